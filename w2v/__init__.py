@@ -1,0 +1,18 @@
+"""Self-supervised speech pre-training. `__all__` is the whole public API; see docs/api.md."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from w2v.errors import W2VError
+
+if TYPE_CHECKING:
+    from w2v.checkpoints.loading import load
+
+__all__ = ["W2VError", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports torch on first use, so that `w2v --help` answers at once."""
+    if name == "load":
+        return importlib.import_module("w2v.checkpoints.loading").load
+    raise AttributeError(f"module 'w2v' has no attribute {name!r}")

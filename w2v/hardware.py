@@ -1,0 +1,88 @@
+"""Choosing the device and the precision, and setting the process up for them."""
+
+import ctypes
+import resource
+import sys
+
+import torch
+
+from w2v.errors import require
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        _keep_freed_memory()
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    require(
+        index < count,
+        f"This needs {index + 1} CUDA device(s), and torch {torch.__version__} sees {count}. "
+        "Ask for fewer, check CUDA_VISIBLE_DEVICES and the driver, or set the device to cpu.",
+    )
+    name, capability = torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
+    check_architecture(name, capability, torch.cuda.get_arch_list())
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def check_architecture(name: str, capability: tuple[int, int], built_for: list[str]) -> None:
+    """A kernel runs on later cards of its generation, and PTX (`compute_`) on any later card."""
+    card = 10 * capability[0] + capability[1]
+    builds = [build.rstrip("af").partition("_")[::2] for build in built_for]
+    builds = [(kind, number) for kind, number in builds if number.isdigit()]  # ROCm has none
+    runs = any(
+        int(number) <= card and (kind == "compute" or int(number) // 10 == capability[0])
+        for kind, number in builds
+    )
+    fix = "torch==2.9.1 torchaudio==2.9.1" if card < 75 else "--upgrade torch torchaudio"
+    require(
+        runs or not builds,
+        f"torch {torch.__version__} has no kernels for the {name} (sm_{card}); it was built for "
+        f"{', '.join(built_for)}. Install a build that has them: pip install {fix}",
+    )
+
+
+def pick_precision(wanted: str, capability: tuple[int, int] | None) -> str:
+    """`capability` is None on a CPU. torch's own bf16 check counts emulation, so a V100 passes it."""
+    if capability is None:
+        return "fp32" if wanted == "auto" else wanted
+    require(
+        wanted != "bf16" or capability >= (8, 0),
+        "This GPU has no bf16, which needs an A100 or newer. Use the precision fp16 or auto.",
+    )
+    return wanted if wanted != "auto" else "bf16" if capability >= (8, 0) else "fp16"
+
+
+def capability_of(device: torch.device) -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    half = precision != "fp32"
+    return torch.autocast(device.type, DTYPES[precision] if half else None, enabled=half)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """cuDNN, cuBLAS and the CPU allocator report it as plain RuntimeErrors."""
+    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands freed tensors back to the kernel, and each step then faults their pages in again."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -1,0 +1,158 @@
+"""The convolutional stacks of wav2vec."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from w2v.models.geometry import Geometry
+from w2v.models.wav2vec_config import Wav2VecConfig
+from w2v.ops.conv import conv
+from w2v.ops.lengths import Lengths
+from w2v.ops.norm import norm_act
+from w2v.ops.waveform_layer import waveform_layer
+
+
+class Block(nn.Module):
+    """A convolution, a norm over the whole utterance and an activation."""
+
+    norm_gain: Tensor
+    norm_bias: Tensor
+    skips: bool
+
+    def __init__(self, inputs: int, layer: list[int], bias: bool, config: Wav2VecConfig) -> None:
+        super().__init__()
+        self.width, self.kernel, self.stride = layer
+        self.conv = nn.Conv1d(inputs, self.width, self.kernel, self.stride, bias=bias)
+        self.activation = config.activation
+        self.skip_scale = math.sqrt(config.residual_scale)
+        for name, start in (("norm_gain", torch.ones), ("norm_bias", torch.zeros)):
+            if config.non_affine_group_norm:
+                self.register_buffer(name, start(self.width), persistent=False)
+            else:
+                self.register_parameter(name, nn.Parameter(start(self.width)))
+
+    def convolve(self, x: Tensor) -> Tensor:
+        return conv(x, self.conv.weight, self.conv.bias, self.stride)
+
+    def normalise(self, x: Tensor, lengths: Lengths) -> Tensor:
+        return norm_act(x, lengths, self.norm_gain, self.norm_bias, self.activation)
+
+
+class EncoderBlock(Block):
+    def __init__(self, inputs: int, layer: list[int], config: Wav2VecConfig) -> None:
+        super().__init__(inputs, layer, False, config)
+        nn.init.kaiming_normal_(self.conv.weight)
+        self.skips = config.skip_connections_feat and inputs == self.width
+
+    def forward(self, x: Tensor, before: Lengths, after: Lengths) -> Tensor:
+        if self.conv.in_channels == 1:
+            weights = (self.conv.weight, self.stride, self.norm_gain, self.norm_bias)
+            y = waveform_layer(x, after, *weights, self.activation)
+        else:
+            y = self.normalise(self.convolve(x), after)
+        if not self.skips:
+            return y
+        step = before.each // after.each.clamp(min=1)  # each row's own, so padding has no say
+        frames = torch.arange(y.shape[1], device=y.device) * step[:, None]
+        frames = frames.clamp(max=x.shape[1] - 1)[..., None].expand(-1, -1, self.width)
+        return (y + after.zero_padding(x.gather(1, frames))) * self.skip_scale
+
+
+class AggregatorBlock(Block):
+    def __init__(self, inputs: int, layer: list[int], config: Wav2VecConfig) -> None:
+        super().__init__(inputs, layer, not config.no_conv_bias, config)
+        self.zero_pad, self.dropout = config.agg_zero_pad, config.dropout
+        self.skips = config.skip_connections_agg
+        widens = self.skips and inputs != self.width
+        self.shortcut = nn.Linear(inputs, self.width, bias=False) if widens else nn.Identity()
+
+    def pad(self, x: Tensor, frames: int) -> Tensor:
+        edge = torch.zeros_like(x[:, :1]) if self.zero_pad else x[:, :1]
+        return torch.cat([edge.expand(-1, frames, -1), x], dim=1)
+
+    def forward(self, x: Tensor, lengths: Lengths) -> Tensor:
+        y = self.convolve(self.pad(x, self.kernel - 1))[:, : x.shape[1]]
+        y = self.normalise(F.dropout(y, self.dropout, self.training), lengths)
+        return (y + self.shortcut(x)) * self.skip_scale if self.skips else y
+
+
+class Stack(nn.Module):
+    """Blocks in sequence. With `recompute`, backward reruns each instead of storing its insides."""
+
+    recompute = False
+
+    def __init__(
+        self,
+        make_block: Callable[[int, list[int], Wav2VecConfig], Block],
+        inputs: int,
+        layers: list[list[int]],
+        config: Wav2VecConfig,
+    ) -> None:
+        super().__init__()
+        widths = [inputs] + [layer[0] for layer in layers]
+        blocks = (make_block(widths[i], layer, config) for i, layer in enumerate(layers))
+        self.blocks = nn.ModuleList(blocks)
+        self.width, self.depth = widths[-1], len(layers)
+
+    def first(self, depth: int | None) -> Iterator[Block]:
+        return iter(list(self.blocks)[:depth])  # type: ignore[arg-type]
+
+    def run(self, block: Block, *inputs: Tensor | Lengths) -> Tensor:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(block, *inputs, use_reentrant=False)
+        return block(*inputs)
+
+
+class Encoder(Stack):
+    def __init__(self, config: Wav2VecConfig) -> None:
+        super().__init__(EncoderBlock, 1, config.conv_feature_layers, config)
+
+    def geometry(self, depth: int | None = None) -> Geometry:
+        geometry = Geometry()
+        for block in self.first(depth):
+            geometry = geometry.then(block.kernel, block.stride)
+        return geometry
+
+    def forward(
+        self, waveforms: Tensor, lengths: Lengths, depth: int | None = None
+    ) -> tuple[Tensor, Lengths]:
+        """[B, samples] to [B, T, C] through the first `depth` blocks. T is at least 1."""
+        geometry, opening = self.geometry(depth), self.geometry(1)
+        samples = torch.sym_max(waveforms.shape[1], geometry.receptive_field)
+        # Pad once, so that every layer's frames are a multiple of the next layer's stride.
+        strides = (samples + geometry.stride - 1) // geometry.stride
+        padded = opening.samples(strides * (geometry.stride // opening.stride))
+        padded += max(0, opening.stride - opening.receptive_field)
+        x = lengths.zero_padding(waveforms[..., None])
+        x = F.pad(x, (0, 0, 0, padded - waveforms.shape[1]))
+        for block in self.first(depth):
+            before, lengths = lengths, lengths.after(block.kernel, block.stride)
+            x = self.run(block, x, before, lengths)
+        return x[:, : (samples - geometry.receptive_field) // geometry.stride + 1], lengths
+
+
+class ConvAggregator(Stack):
+    def __init__(self, inputs: int, config: Wav2VecConfig) -> None:
+        super().__init__(AggregatorBlock, inputs, config.conv_aggregator_layers, config)
+
+    def forward(self, x: Tensor, lengths: Lengths, depth: int | None = None) -> Tensor:
+        for block in self.first(depth):
+            x = self.run(block, x, lengths)
+        return x
+
+
+class GruAggregator(nn.Module):
+    depth = 1
+
+    def __init__(self, inputs: int, config: Wav2VecConfig) -> None:
+        super().__init__()
+        self.gru = nn.GRU(inputs, config.gru_dim, batch_first=True)
+        self.width = config.gru_dim
+
+    def forward(self, x: Tensor, lengths: Lengths, depth: int | None = None) -> Tensor:
+        # Padding follows the real frames, so a forward GRU never carries it into them.
+        return lengths.zero_padding(self.gru(x.to(self.gru.weight_ih_l0.dtype))[0])

@@ -1,0 +1,5 @@
+"""Tensor kernels, each fast form beside its plain reference.
+
+Shapes: B utterances, T frames, C channels, S prediction steps, N negatives.
+Activations are [B, T, C] throughout.
+"""

@@ -1,0 +1,28 @@
+"""Which form of each op runs. Nothing is timed, so the choice is the same on every launch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+FORMS = ("auto", "plain", "cuda")
+_selected = "auto"
+
+
+@contextmanager
+def use_forms(forms: str) -> Iterator[None]:
+    """Run the `plain` references, or on any device the forms that `cuda` would pick."""
+    global _selected
+    previous, _selected = _selected, forms
+    try:
+        yield
+    finally:
+        _selected = previous
+
+
+def is_plain() -> bool:
+    return _selected == "plain"
+
+
+def is_cpu_form(x: Tensor) -> bool:
+    return _selected == "auto" and x.device.type == "cpu"

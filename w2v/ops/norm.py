@@ -1,0 +1,100 @@
+"""One-group normalisation over an utterance's real frames, fused with its activation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from w2v.ops.forms import is_plain
+from w2v.ops.lengths import Lengths
+
+EPSILON = 1e-5
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "gelu": F.gelu}
+
+
+def norm_act(x: Tensor, lengths: Lengths, gain: Tensor, bias: Tensor, activation: str) -> Tensor:
+    """activation(norm(x)) for x [B, T, C], with statistics in fp32. Padding comes out as zero."""
+    if is_plain() or torch.compiler.is_compiling():  # the compiler does its own fusing
+        return norm_act_plain(x, lengths, gain, bias, activation)
+    return _NormAct.apply(x, gain, bias, lengths, activation)
+
+
+def norm_act_plain(
+    x: Tensor, lengths: Lengths, gain: Tensor, bias: Tensor, activation: str
+) -> Tensor:
+    y = standardise(x, lengths) * gain + bias
+    return lengths.zero_padding(ACTIVATIONS[activation](y)).to(x.dtype)
+
+
+def standardise(x: Tensor, lengths: Lengths) -> Tensor:
+    """Zero mean and unit variance over each row's real frames and all channels, in fp32 or more."""
+
+    def mean(values: Tensor) -> Tensor:  # in two stages, which keeps long sums accurate
+        total = values.mean(2, keepdim=True).sum(1, keepdim=True)
+        return total / lengths.each.clamp(min=1)[:, None, None]
+
+    x = lengths.zero_padding(x.to(_statistics_dtype(x)))
+    centred = lengths.zero_padding(x - mean(x))
+    return centred * (mean(centred.square()) + EPSILON).rsqrt()
+
+
+def frame_moments(x: Tensor) -> Tensor:
+    """[B, T, 2] in float64: each frame's sum and sum of squares."""
+    dtype = _statistics_dtype(x)
+    total = x.sum(2, dtype=dtype).double()
+    squares = torch.linalg.vector_norm(x, dim=2, dtype=dtype).double().square()
+    return torch.stack([total, squares], dim=2)
+
+
+def mean_and_inverse_std(moments: Tensor) -> tuple[Tensor, Tensor]:
+    """From [..., 2], the mean and the mean square."""
+    mean, mean_square = moments.unbind(-1)
+    return mean, ((mean_square - mean.square()).clamp(min=0) + EPSILON).rsqrt()
+
+
+def _statistics_dtype(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+class _NormAct(torch.autograd.Function):
+    """Folds the norm into one scale and shift per row and channel, so few passes touch x."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gain: Tensor, bias: Tensor, lengths: Lengths, activation: str
+    ) -> Tensor:
+        count = (lengths.each * x.shape[2]).clamp(min=1)[:, None, None]  # [B, 1, 1]
+        moments = lengths.zero_padding_(frame_moments(x)).sum(1, keepdim=True) / count
+        mean, inverse_std = (s[..., None].to(gain.dtype) for s in mean_and_inverse_std(moments))
+        scale = inverse_std * gain  # [B, 1, C]
+        shift = bias - mean * scale
+        y = lengths.zero_padding_(torch.addcmul(shift, x, scale, out=x.new_empty(x.shape)))
+        ctx.lengths, ctx.activation = lengths, activation
+        # ReLU's backward can read its output, which the next layer keeps anyway.
+        out = y.relu_() if activation == "relu" else F.gelu(y)
+        ctx.save_for_backward(x, y, gain, mean, inverse_std, count)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, y, gain, mean, inverse_std, count = ctx.saved_tensors
+        if ctx.activation == "relu":
+            grad = torch.ops.aten.threshold_backward(grad, y, 0)  # y is 0 on padding
+        else:
+            grad = ctx.lengths.zero_padding_(torch.ops.aten.gelu_backward(grad, y))
+        grad = grad.to(gain.dtype)
+        scratch = grad * x
+        grad_bias = grad.sum(1, keepdim=True)  # [B, 1, C]
+        grad_gain = (scratch.sum(1, keepdim=True) - mean * grad_bias) * inverse_std
+        # The gradient through the statistics is linear in x: slope * x + intercept.
+        per_value = -inverse_std / count
+        slope = (grad_gain * gain).sum(2, keepdim=True) * per_value * inverse_std
+        intercept = (grad_bias * gain).sum(2, keepdim=True) * per_value - slope * mean
+        # Spread over channels, because two scalar operands take a CPU kernel off its vector path.
+        intercept = intercept.expand_as(grad_bias).contiguous()
+        grad_x = torch.addcmul(intercept, x, slope, out=scratch).addcmul_(grad, inverse_std * gain)
+        grad_x = ctx.lengths.zero_padding_(grad_x).to(x.dtype)
+        return grad_x, grad_gain.sum((0, 1)), grad_bias.sum((0, 1)), None, None

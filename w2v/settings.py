@@ -1,0 +1,69 @@
+"""Helpers for the plain dataclasses that hold settings."""
+
+import dataclasses
+import math
+import typing
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from w2v.errors import W2VError, require, suggest
+
+Settings = TypeVar("Settings")
+
+
+def check_range(
+    group: str,
+    settings: object,
+    names: str,
+    *,
+    at_least: float = -math.inf,
+    above: float = -math.inf,
+    below: float = math.inf,
+) -> None:
+    """Refuse a value out of range in any of the space-separated `names`. None passes."""
+    bounds = {"at least": at_least, "above": above, "below": below}
+    wanted = " and ".join(f"{word} {n:g}" for word, n in bounds.items() if math.isfinite(n))
+    for name in names.split():
+        value = getattr(settings, name)
+        if value is not None and not (at_least <= value < below and value > above):
+            raise W2VError(f"{_key(group, name)}={value} is impossible: it must be {wanted}.")
+
+
+def check_choice(group: str, settings: object, name: str, choices: Collection[str]) -> None:
+    value = getattr(settings, name)
+    require(value in choices, f"{_key(group, name)}={value} is unknown. {suggest(value, choices)}")
+
+
+def from_dict(kind: type[Settings], values: Mapping[str, Any], group: str = "") -> Settings:
+    """Build a dataclass, nested ones included, refusing keys that it does not have."""
+    fields = typing.get_type_hints(kind)
+    arguments = {}
+    for name, value in values.items():
+        key = _key(group, name)
+        if name not in fields:
+            known = (_key(group, field) for field in fields)
+            raise W2VError(f"{key} is not a setting. {suggest(key, known)}")
+        if dataclasses.is_dataclass(fields[name]) and isinstance(value, Mapping):
+            value = from_dict(fields[name], value, key)
+        arguments[name] = value
+    return kind(**arguments)
+
+
+def as_paths(value: Any) -> list[str] | None:
+    """A setting that takes one path or several."""
+    if not value:
+        return None
+    return [str(path) for path in (value if isinstance(value, list | tuple) else [value])]
+
+
+def flatten(values: Mapping[str, Any], group: str = "") -> dict[str, Any]:
+    """{"a": {"b": 1}} becomes {"a.b": 1}."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        key = _key(group, name)
+        flat |= flatten(value, key) if isinstance(value, Mapping) else {key: value}
+    return flat
+
+
+def _key(group: str, name: str) -> str:
+    return f"{group}.{name}" if group else name

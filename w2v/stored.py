@@ -1,0 +1,60 @@
+"""The container of checkpoints and corpus indexes: tensors and plain values, with a version."""
+
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from w2v.errors import W2VError, require
+
+
+class DamagedFile(W2VError):
+    """The bytes are not the ones that were written."""
+
+
+def write_stored(file: IO[bytes], kind: str, version: int, contents: dict[str, Any]) -> None:
+    writer = _Writer(file)
+    try:
+        torch.save({"format": kind, "version": version, **contents}, writer)  # type: ignore
+    except RuntimeError as error:
+        raise writer.failure or error from None
+
+
+def read_stored(path: Path, kind: str, version: int, verify: bool = True) -> dict[str, Any]:
+    """Tensors are mapped, not read, so ranks share them and unused ones cost nothing."""
+    try:
+        if verify:  # torch writes checksums but never checks them
+            with zipfile.ZipFile(path) as archive:
+                if member := archive.testzip():
+                    raise zipfile.BadZipFile(f"wrong checksum in {member}")
+        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except PermissionError as error:
+        raise W2VError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    except Exception as error:  # damage can surface as nearly any type
+        cause = str(error).splitlines()[0] if str(error) else type(error).__name__
+        raise DamagedFile(f"{path} is damaged ({cause}). Use another copy of it.") from error
+    require(
+        isinstance(contents, dict) and contents.get("format") == kind, f"{path} is not a {kind}."
+    )
+    require(
+        contents["version"] <= version,
+        f"{path} has format version {contents['version']}, and this w2v reads up to {version}. "
+        "Upgrade w2v.",
+    )
+    return contents
+
+
+class _Writer:
+    """Remembers the system's error, which torch.save replaces with one that gives no cause."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.flush = file, file.flush
+        self.failure: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        try:
+            return self.file.write(data)
+        except OSError as error:
+            self.failure = error
+            raise
