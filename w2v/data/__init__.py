@@ -1,0 +1,1 @@
+"""From files on disk to batches: lists, audio, the corpus index, the plan and the loader."""

@@ -1,0 +1,81 @@
+"""Examples, and padded batches of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from w2v.data.utterance import Utterance
+from w2v.ops.lengths import Lengths
+
+
+@dataclass
+class Example:
+    utterance: Utterance
+    audio: np.ndarray  # [samples], float32 at 16 kHz
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # padded along axis 0 in a batch
+
+
+@dataclass
+class Batch:
+    examples: Sequence[Example]  # the host's copy; rows past these are empty
+    waveforms: Tensor  # [B, samples], zero on padding
+    lengths: Lengths
+    extras: dict[str, Tensor]
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(
+            self.examples,
+            move(self.waveforms),
+            replace(self.lengths, each=move(self.lengths.each)),
+            {name: move(values) for name, values in self.extras.items()},
+        )
+
+    def to(self, device: torch.device | str) -> "Batch":
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def collate(examples: Sequence[Example], standard_up_to: int | None = None) -> Batch:
+    """Pad examples into a batch.
+
+    With `standard_up_to`, the longest possible example, sizes are rounded up to a small set so
+    that cuDNN's plans and compiled graphs are reused.
+    """
+    rows = len(examples) if standard_up_to is None else standard_size(len(examples))
+
+    def pad(arrays: list[np.ndarray], width: int) -> Tensor:
+        like = arrays[0] if arrays else np.empty(0, np.float32)
+        padded = np.zeros((rows, width, *like.shape[1:]), like.dtype)
+        for row, values in enumerate(arrays):
+            padded[row, : len(values)] = values
+        return torch.from_numpy(padded)
+
+    lengths = [len(example.audio) for example in examples] + [0] * (rows - len(examples))
+    samples = max(lengths, default=0)
+    if standard_up_to is not None:
+        samples = max(samples, min(standard_size(samples), standard_up_to))
+    waveforms = pad([example.audio for example in examples], samples)
+    extras = {}
+    for name in examples[0].extras if examples else ():
+        arrays = [example.extras[name] for example in examples]
+        extras[name] = pad(arrays, max(map(len, arrays)))
+    return Batch(examples, waveforms, Lengths.of(lengths, waveforms), extras)
+
+
+def standard_size(size: int) -> int:
+    """Round up to one of eight sizes per doubling, which adds at most an eighth."""
+    step = 1 << max(0, size.bit_length() - 4)
+    return -(-size // step) * step
+
+
+def split_by_size(examples: Sequence[Example], max_samples: int) -> list[list[Example]]:
+    """Groups of like length whose padded size is within `max_samples`, or of one example."""
+    groups: list[list[Example]] = []
+    for example in sorted(examples, key=lambda example: -len(example.audio)):
+        if groups and (len(groups[-1]) + 1) * len(groups[-1][0].audio) <= max_samples:
+            groups[-1].append(example)
+        else:
+            groups.append([example])
+    return groups

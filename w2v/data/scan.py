@@ -1,0 +1,152 @@
+"""Building the index: every listed file is checked, but its header is read only when it changed."""
+
+import itertools
+import os
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from w2v.data.audio import Header, read_header
+from w2v.data.containers import BadAudio, unreadable
+from w2v.data.index import UNUSABLE, CorpusIndex, encode_record, stable_hash
+from w2v.data.lists import Listing, open_listing
+from w2v.data.lists.paths import Roots
+from w2v.data.utterance import Reject, Utterance
+from w2v.data.workers import WorkerPool, available_cores
+from w2v.errors import W2VError, require
+from w2v.files import atomic_file, cache_folder
+from w2v.progress import bar, say, tick
+
+_ROWS_PER_JOB = 256
+# `stamp` hashes a file's path, size and modification time.
+_HEADER = np.dtype(
+    [("stamp", "i8"), ("frames", "i8"), ("rate", "i4"), ("channels", "i2"), ("seekable", "?")]
+)
+_ROW = np.dtype([("header", _HEADER), ("bytes", "i4"), ("key", "i8"), ("samples", "i8")])
+_NO_HEADER = (0, 0, 0, 0, False)
+
+
+def scan(
+    data: str | Sequence[str], audio_root: str | None = None, timeout: float = 60.0
+) -> CorpusIndex:
+    """Index one corpus or several. Unusable rows are kept, each with its reason."""
+    sources = [data] if isinstance(data, str) else list(data)
+    listings = [open_listing(source, audio_root) for source in sources]
+    records, packed, counts = bytearray(), bytearray(), []
+    for source, listing in zip(sources, listings, strict=True):
+        cache, start = _HeaderCache(source), len(packed)
+        for part_records, part_rows in _scan_listing(listing, cache, timeout):
+            records += part_records
+            packed += part_rows
+        counts.append((len(packed) - start) // _ROW.itemsize)
+        require(
+            counts[-1],
+            f"{source} holds no audio files. Give a folder that has some, at any depth, or a list.",
+        )
+        read = cache.replace(np.frombuffer(packed, _ROW, offset=start)["header"])
+        say(f"{source}: {listing.format}, {counts[-1]} utterances, {read} new headers read")
+    rows = np.frombuffer(packed, _ROW)
+    return CorpusIndex(
+        records=np.frombuffer(records, np.uint8),
+        ends=rows["bytes"].cumsum(dtype=np.int64),
+        keys=rows["key"].copy(),
+        samples=rows["samples"].copy(),
+        rates=rows["header"]["rate"].copy(),
+        seekable=rows["header"]["seekable"].copy(),
+        corpus=np.repeat(np.arange(len(counts), dtype=np.int16), counts),
+    )
+
+
+class _HeaderCache:
+    """Kept in the user's cache folder, so a read-only corpus works. Losing it only costs time."""
+
+    def __init__(self, source: str) -> None:
+        name = stable_hash(os.path.abspath(source)) % 2**64
+        self.path = cache_folder() / "headers-v1" / f"{name:016x}.npz"
+        try:
+            with np.load(self.path, allow_pickle=False) as stored:
+                self.headers = stored["headers"].astype(_HEADER, copy=False)
+        except Exception:  # absent, or damaged in any way
+            self.headers = np.empty(0, _HEADER)
+        self.stamps = self.headers["stamp"].copy()
+
+    def get(self, stamp: int) -> Header | None:
+        position = self.stamps.searchsorted(stamp)
+        if position < len(self.stamps) and self.stamps[position] == stamp:
+            return Header(*self.headers[position].item()[1:])
+        return None
+
+    def replace(self, headers: np.ndarray) -> int:
+        """Store the headers now in use, and return how many are new."""
+        stamps, first = np.unique(headers["stamp"], return_index=True)
+        stamps, first = stamps[stamps != 0], first[stamps != 0]
+        if np.array_equal(stamps, self.stamps):
+            return 0
+        try:
+            with atomic_file(self.path, durable=False) as file:
+                np.savez(file, headers=headers[first])
+        except W2VError:
+            say(f"Cannot write to {self.path.parent}; set W2V_CACHE to keep headers between runs.")
+        return len(np.setdiff1d(stamps, self.stamps, assume_unique=True))
+
+
+@dataclass
+class _Scanner:
+    roots: Roots
+    cache: _HeaderCache
+
+    def __call__(self, utterances: list[Utterance]) -> tuple[bytes, bytes]:
+        headers: dict[int, Header] = {}  # segments of one recording come together
+        return _pack(self._describe(utterance, headers) for utterance in utterances)
+
+    def _describe(
+        self, utterance: Utterance, headers: dict[int, Header]
+    ) -> tuple[Utterance, tuple, int]:
+        tick()
+        if utterance.problem:
+            return utterance, _NO_HEADER, UNUSABLE
+        try:
+            path, status = self.roots.locate(utterance.path)
+            utterance = utterance._replace(path=path)
+            if not stat.S_ISREG(status.st_mode):
+                raise BadAudio("not audio: a folder, pipe or device")
+            stamp = stable_hash(f"{path}\0{status.st_size}\0{status.st_mtime_ns}")
+            header = headers.get(stamp) or self.cache.get(stamp) or read_header(path)
+            headers[stamp] = header
+            return utterance, (stamp, *header), header.samples(utterance)
+        except OSError as error:
+            utterance = utterance._replace(path=error.filename, problem=str(unreadable(error)))
+        except BadAudio as error:
+            utterance = utterance._replace(problem=str(error))
+        return utterance, _NO_HEADER, UNUSABLE
+
+
+def _pack(described: Iterable[tuple[Utterance, tuple, int]]) -> tuple[bytes, bytes]:
+    records, rows = [], []
+    for utterance, header, samples in described:
+        records.append(encode_record(utterance))
+        rows.append((header, len(records[-1]), stable_hash(utterance.id), samples))
+    return b"".join(records), np.array(rows, _ROW).tobytes()
+
+
+def _scan_listing(
+    listing: Listing, cache: _HeaderCache, timeout: float
+) -> Iterator[tuple[bytes, bytes]]:
+    rows = iter(listing.rows)
+    jobs = iter(lambda: list(itertools.islice(rows, _ROWS_PER_JOB)), [])
+    workers = min(16, max(2, available_cores()))
+    with (
+        WorkerPool(_Scanner(listing.roots, cache), workers, timeout) as pool,
+        bar("scanning", "file") as progress,
+    ):
+        for job, part in pool.map(jobs):
+            if isinstance(part, Reject):  # one of these files hangs or crashes its reader
+                for (row,), one in pool.map([row] for row in job):
+                    if isinstance(one, Reject):
+                        one = _pack([(row._replace(problem=one.reason), _NO_HEADER, UNUSABLE)])
+                    yield one
+            else:
+                yield part
+            progress.update(len(job))

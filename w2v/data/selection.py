@@ -1,0 +1,143 @@
+"""Which rows of an index a task can train on, how much of each at a time, and why not the rest."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from w2v.data.index import UNUSABLE, CorpusIndex
+from w2v.data.utterance import SAMPLE_RATE, Accept, Reject, Utterance, kind_of
+from w2v.errors import W2VError
+
+HELD_OUT_SHARE, HELD_OUT_MAX_SECONDS, HELD_OUT_MIN_ROWS = 0.01, 3600, 8
+_ADVICE = {
+    "missing": " If the corpus has moved, give its new place as audio_root=.",
+    "outside the length range": " Widen min_seconds and max_seconds.",
+}
+
+
+class Judge(Protocol):
+    reads_text: bool
+
+    def admit(self, utterance: Utterance, samples: int) -> Accept | Reject: ...
+
+
+@dataclass(frozen=True)
+class Limits:
+    crop: int  # samples
+    min_seconds: float | None = None
+    max_seconds: float | None = None
+
+    def outside(self, samples: np.ndarray) -> np.ndarray:
+        seconds = samples / SAMPLE_RATE
+        return (seconds < (self.min_seconds or 0)) | (seconds > (self.max_seconds or np.inf))
+
+    def judge(self, task: Judge, utterance: Utterance, samples: int) -> Accept | Reject:
+        """The task's answer for what is read at once: all of the utterance, or one crop."""
+        verdict = task.admit(utterance, samples)
+        if isinstance(verdict, Accept) and self.outside(np.array(samples)):
+            return Reject(f"outside the length range: {samples / SAMPLE_RATE:.2f} s")
+        if isinstance(verdict, Accept) and verdict.croppable and samples > self.crop:
+            return task.admit(utterance, self.crop)
+        return verdict
+
+
+@dataclass
+class Selection:
+    index: CorpusIndex
+    rows: np.ndarray  # into the index
+    lengths: np.ndarray  # samples read at a time
+    terms: np.ndarray  # loss terms in that many samples
+    croppable: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def subset(self, keep: np.ndarray) -> "Selection":
+        names = ("rows", "lengths", "terms", "croppable")
+        return replace(self, **{name: getattr(self, name)[keep] for name in names})
+
+    def hold_out(self) -> tuple["Selection", "Selection"]:
+        """(train, validation), chosen by a hash of the id, so order and seed have no say."""
+        held = np.zeros(len(self), bool)
+        if len(self) >= HELD_OUT_MIN_ROWS:
+            keys, count = self.index.keys[self.rows], max(1, round(HELD_OUT_SHARE * len(self)))
+            lowest = np.argpartition(keys, count)[:count]
+            lowest = lowest[np.argsort(keys[lowest], kind="stable")]
+            seconds = self.index.samples[self.rows[lowest]].cumsum() / SAMPLE_RATE
+            held[lowest[: max(1, (seconds <= HELD_OUT_MAX_SECONDS).sum())]] = True
+        return self.subset(~held), self.subset(held)
+
+
+def select(index: CorpusIndex, task: Judge, limits: Limits) -> Selection:
+    rows = np.flatnonzero((index.samples != UNUSABLE) & ~limits.outside(index.samples))
+    rows = rows.astype(np.int32)
+    samples = index.samples[rows]
+    unlimited = Limits(limits.crop)  # the range is applied already, to all rows at once
+    if task.reads_text:
+        questions = ((index[row], length) for row, length in zip(rows, samples, strict=True))
+        answer_of = np.arange(len(rows))
+    else:
+        lengths = np.unique(samples)
+        questions = ((Utterance("", ""), length) for length in lengths)
+        answer_of = lengths.searchsorted(samples)
+    verdicts = (unlimited.judge(task, utterance, int(length)) for utterance, length in questions)
+    answers = np.fromiter(
+        ((v.terms, v.croppable) if isinstance(v, Accept) else (-1, False) for v in verdicts),
+        dtype=[("terms", "i4"), ("croppable", "?")],
+    )[answer_of]
+    at_once = np.where(answers["croppable"], samples.clip(max=limits.crop), samples)
+    everything = Selection(index, rows, at_once, answers["terms"], answers["croppable"])
+    return everything.subset(answers["terms"] >= 0)
+
+
+def rejections(selection: Selection, task: Judge, limits: Limits) -> Iterator[tuple[str, str]]:
+    """(where, reason) for each row of the index that was not selected."""
+    index = selection.index
+    for row in np.flatnonzero(~_is_selected(selection)):
+        utterance = index[row]
+        if utterance.problem:
+            yield utterance.where, utterance.problem
+        elif isinstance(verdict := limits.judge(task, utterance, int(index.samples[row])), Reject):
+            yield utterance.where, verdict.reason
+
+
+def check_enough_left(
+    name: str, selection: Selection, task: Judge, limits: Limits, max_share: float
+) -> None:
+    """Stop if too much audio is lost. What the user's own range leaves out is not a loss."""
+    samples = selection.index.samples
+    known = samples != UNUSABLE
+    # An unreadable file counts as one of average length.
+    sizes = np.where(known, samples, max(1, samples[known].mean()) if known.any() else 1)
+    wanted = ~(known & limits.outside(samples))
+    lost = sizes[wanted & ~_is_selected(selection)].sum() / max(1, sizes[wanted].sum())
+    if not len(selection) or lost > max_share:
+        found = rejections(selection, task, limits)
+        if len(selection):
+            found = (item for item in found if not item[1].startswith("outside the length range"))
+        share = f"{lost:.0%} of the audio" if len(selection) else "Everything"
+        limit = " To train on the rest, raise loader.max_rejected_share." if len(selection) else ""
+        raise W2VError(f"{share} in {name} is rejected. {commonest_reason(found)}{limit}")
+
+
+def commonest_reason(rejected: Iterator[tuple[str, str]]) -> str:
+    counts: Counter[str] = Counter()
+    examples: dict[str, tuple[str, str]] = {}
+    for where, reason in rejected:
+        counts[kind_of(reason)] += 1
+        examples.setdefault(kind_of(reason), (where, reason))
+    kind, count = counts.most_common(1)[0]
+    where, reason = examples[kind]
+    return (
+        f'The commonest reason is "{kind}", with {count} of {counts.total()} rejects, '
+        f"such as {where} ({reason}).{_ADVICE.get(kind, '')}"
+    )
+
+
+def _is_selected(selection: Selection) -> np.ndarray:
+    selected = np.zeros(len(selection.index), bool)
+    selected[selection.rows] = True
+    return selected

@@ -1,0 +1,43 @@
+"""One row of a corpus, and the two answers to whether it can be used."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+SAMPLE_RATE = 16_000
+
+
+class Utterance(NamedTuple):
+    id: str
+    path: str
+    text: str | None = None
+    offset: float = 0.0  # seconds into the file
+    duration: float | None = None  # seconds; None reads to the end
+    channel: int | None = None  # from 0; None mixes all down
+    via_rate: int | None = None  # a rate that the list says to resample through
+    label: str | None = None
+    speaker: str | None = None
+    problem: str | None = None  # a rejection's reason, when the list or the header gave one
+
+    @property
+    def where(self) -> str:
+        """The path, with what tells this utterance from others in the same file."""
+        channel = "" if self.channel is None else f" [channel {self.channel}]"
+        if self.duration is None and not self.offset:
+            return self.path + channel
+        end = "the end" if self.duration is None else f"{self.offset + self.duration:.2f} s"
+        return f"{self.path}{channel} [{self.offset:.2f} s to {end}]"
+
+
+@dataclass(frozen=True)
+class Accept:
+    terms: int  # how many loss terms the utterance gives
+    croppable: bool = True
+
+
+@dataclass(frozen=True)
+class Reject:
+    reason: str  # "kind: details". Counters group by the kind.
+
+
+def kind_of(reason: str) -> str:
+    return reason.partition(":")[0]

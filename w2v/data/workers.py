@@ -1,0 +1,203 @@
+"""Worker processes that are replaced when they die or hang, which torch's DataLoader cannot do.
+
+Each worker is driven by a thread of its own, so results arrive while the main thread computes.
+"""
+
+import contextlib
+import gc
+import os
+import pickle
+import queue
+import signal
+import socket
+import threading
+import time
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, NoReturn, TypeVar
+
+import torch
+
+from w2v import progress
+from w2v.data.utterance import Reject
+from w2v.errors import W2VError
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+TIMED_OUT = "timed out"
+_forking = threading.Lock()  # a worker forked meanwhile would keep its sibling's socket open
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class WorkerPool(Generic[Job, Result]):
+    """Runs `work` on jobs. One whose worker fails twice gives a Reject; an exception is raised."""
+
+    def __init__(self, work: Callable[[Job], Result], workers: int, timeout: float) -> None:
+        self._work, self._workers = work, [_Worker(work, timeout) for _ in range(workers)]
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            worker.start()
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(max(1, workers), thread_name_prefix="w2v-loader")
+
+    def submit(self, job: Job) -> "Future[Result | Reject]":
+        return self._threads.submit(self._run, job)
+
+    def map(self, jobs: Iterable[Job], ahead: int = 0) -> Iterator[tuple[Job, Result | Reject]]:
+        """Each job with its result, in order, with only a few, or `ahead`, in flight."""
+        pending: deque[tuple[Job, Future[Result | Reject]]] = deque()
+        for job in jobs:
+            pending.append((job, self.submit(job)))
+            if len(pending) > max(ahead, 2 * len(self._workers)):
+                done, result = pending.popleft()
+                yield done, result.result()
+        for done, result in pending:
+            yield done, result.result()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.retire()
+        self._threads.shutdown()
+        for worker in self._workers:
+            worker.stop()
+
+    def __enter__(self) -> "WorkerPool[Job, Result]":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, job: Job) -> Result | Reject:
+        if not self._workers:
+            return self._work(job)
+        worker = self._idle.get()
+        try:
+            result = worker.call(job)
+            result = worker.call(job) if isinstance(result, _Lost) else result
+        finally:
+            self._idle.put(worker)
+        if isinstance(result, Exception):
+            raise result
+        return Reject(result.reason) if isinstance(result, _Lost) else result
+
+
+@dataclass
+class _Lost:
+    reason: str
+
+
+class _StillWorking:
+    """Sent by a worker during a long job, to restart the timeout."""
+
+
+class _Worker:
+    def __init__(self, work: Callable[[Any], Any], timeout: float) -> None:
+        self.work, self.timeout = work, timeout
+        self.pid, self.retired = 0, False
+
+    def start(self) -> None:
+        with _forking, warnings.catch_warnings():
+            if self.retired:
+                raise ConnectionAbortedError
+            # Python warns of forking beside threads. A worker stuck on their locks times out.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            self.socket, theirs = socket.socketpair()
+            parent, self.pid = os.getpid(), os.fork()
+            if not self.pid:
+                self._serve(theirs, parent)
+            theirs.close()
+        self.socket.settimeout(self.timeout)
+        self.replies = self.socket.makefile("rb")
+
+    def call(self, job: Any) -> Any:
+        try:
+            if not self.pid:
+                self.start()
+            self.socket.sendall(pickle.dumps(job))
+            while True:
+                reply = pickle.load(self.replies)  # written by our own child
+                progress.tick()
+                if not isinstance(reply, _StillWorking):
+                    return reply
+        except TimeoutError:
+            reason = f"{TIMED_OUT}: reading made no progress for {self.timeout:g} s, twice"
+        except (ConnectionError, EOFError, pickle.UnpicklingError):
+            reason = "crashes the reader: a worker died twice on it"
+        progress.tick()
+        self.stop()
+        return _Lost(reason)
+
+    def retire(self) -> None:
+        """From another thread: end the job in hand, and start no other."""
+        with _forking:
+            self.retired = True
+            if self.pid:
+                with contextlib.suppress(OSError):
+                    self.socket.shutdown(socket.SHUT_RDWR)
+
+    def stop(self) -> None:
+        pid, self.pid = self.pid, 0
+        if not pid:
+            return
+        for kill in (os.killpg, os.kill):  # the group holds its ffmpeg too
+            with contextlib.suppress(OSError):
+                kill(pid, signal.SIGKILL)
+        self.replies.close()
+        self.socket.close()
+        # A process blocked on a dead file server outlives SIGKILL, so wait only briefly.
+        deadline = time.monotonic() + 1
+        with contextlib.suppress(ChildProcessError):
+            while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+                time.sleep(0.002)
+
+    def _serve(self, connection: socket.socket, parent: int) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            # Schedulers signal every process of a job. The rank decides when its workers end.
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+                signal.signal(number, signal.SIG_IGN)
+            gc.freeze()  # collecting would copy the parent's pages, and free its CUDA tensors
+            torch.set_num_threads(1)
+            watch_parent(parent, lambda: os.killpg(0, signal.SIGKILL))
+            jobs, last_sent = connection.makefile("rb"), time.monotonic()
+
+            def keep_alive() -> None:
+                nonlocal last_sent
+                if time.monotonic() - last_sent > self.timeout / 4:
+                    connection.sendall(pickle.dumps(_StillWorking()))
+                    last_sent = time.monotonic()
+
+            progress.on_tick(keep_alive)
+            while True:
+                job = pickle.load(jobs)
+                try:
+                    reply = self.work(job)
+                except W2VError as error:
+                    reply = error
+                except Exception:
+                    reply = RuntimeError(f"A loader worker raised:\n{traceback.format_exc()}")
+                connection.sendall(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+        finally:
+            os._exit(0)
+
+
+def watch_parent(parent: int, on_death: Callable[[], None]) -> None:
+    """Call `on_death` from a thread soon after process `parent` is gone, even by kill -9."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        on_death()
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,166 @@
+"""wav2vec's objective: from the context, tell future frames from negatives."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from w2v.data.batch import Batch, Example
+from w2v.data.utterance import Accept, Reject, Utterance
+from w2v.errors import require
+from w2v.models.wav2vec import Features, Wav2Vec
+from w2v.ops.lengths import Lengths
+from w2v.ops.rank import effective_rank
+from w2v.settings import check_choice, check_range
+from w2v.tasks.base import Loss, Metrics, Task
+
+
+@dataclass
+class Wav2VecTaskConfig:
+    name: str = "wav2vec"
+    loss: str = "bce"
+    num_negatives: int = 10  # from the same utterance
+    cross_sample_negatives: int = 0  # from anywhere in the micro-batch
+    sample_distance: int | None = None  # frames between a target and its own negatives, at most
+    balanced_classes: bool = False
+    offset: int | None = None  # frames skipped before step 1; None: past the receptive field
+    quantizer_weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_choice("task", self, "loss", ("bce", "infonce"))
+        check_range("task", self, "num_negatives cross_sample_negatives", at_least=0)
+        check_range("task", self, "quantizer_weight", at_least=0)
+        check_range("task", self, "sample_distance offset", at_least=1)
+        require(
+            self.num_negatives + self.cross_sample_negatives > 0,
+            "The loss needs negatives: raise task.num_negatives or task.cross_sample_negatives.",
+        )
+
+
+class Wav2VecTask(Task):
+    model: Wav2Vec
+
+    def __init__(self, config: Wav2VecTaskConfig, model: Wav2Vec) -> None:
+        super().__init__()
+        self.config, self.model = config, model
+        geometry = model.geometry
+        self.offset = config.offset or math.ceil(geometry.receptive_field / geometry.stride)
+        self.steps = model.config.prediction_steps
+        self.negatives = config.num_negatives + config.cross_sample_negatives
+        balanced = config.balanced_classes and config.loss == "bce"
+        self.negative_weight = 1 / (config.num_negatives or self.negatives) if balanced else 1.0
+
+    def admit(self, utterance: Utterance, samples: int) -> Accept | Reject:
+        reach = self.model.geometry.frames(samples) - self.offset
+        if reach < 1:
+            needed = self.model.geometry.samples(self.offset + 1)
+            return Reject(f"too short: {samples} samples at 16 kHz, and the model needs {needed}")
+        steps = min(self.steps, reach)
+        return Accept(terms=steps * reach - steps * (steps - 1) // 2)
+
+    def prepare(self, utterance: Utterance, audio: np.ndarray, rng: np.random.Generator) -> Example:
+        frames = self.model.geometry.frames(len(audio))
+        target = np.arange(frames)[:, None]
+        reach = self.config.sample_distance or frames
+        first, last = np.maximum(target - reach, 0), np.minimum(target + reach, frames - 1)
+        # Draw among one frame fewer, then step over the positive.
+        draws = rng.random((frames, self.config.num_negatives))
+        own = first + (draws * (last - first)).astype(np.int64)
+        own = np.minimum(own + (own >= target), last)
+        cross = rng.random((frames, self.config.cross_sample_negatives))
+        return Example(utterance, audio, {"negatives": own, "cross_draws": cross})
+
+    def forward(self, batch: Batch, update: int) -> Loss:
+        features = self.model(batch.waveforms, batch.lengths, update)
+        return self.loss(features, self.candidates(batch, features))
+
+    def candidates(self, batch: Batch, features: Features) -> Tensor:
+        """[B, T, 1 + N]: each frame, then its negatives, as indices into the B * T frames."""
+        rows, frames = features.z.shape[:2]
+        positive = torch.arange(rows * frames, device=features.z.device).view(rows, frames, 1)
+        if not batch.extras:  # no examples
+            return positive.expand(-1, -1, 1 + self.negatives)
+
+        def drawn(name: str) -> Tensor:
+            return F.pad(batch.extras[name], (0, 0, 0, frames - batch.extras[name].shape[1]))
+
+        parts = [positive, positive[:, :1] + drawn("negatives")]
+        if self.config.cross_sample_negatives:
+            parts.append(_across_utterances(drawn("cross_draws"), features.frames))
+        return torch.cat(parts, dim=2)
+
+    def loss(self, features: Features, candidates: Tensor) -> Loss:
+        scores = self.model.scores(features, candidates, self.offset)  # [B, T, S, 1 + N]
+        frames = scores.shape[1]
+        delay = torch.arange(self.steps, device=scores.device) + self.offset
+        has_context = torch.arange(frames, device=scores.device)[:, None] >= delay
+        valid = features.frames.mask(frames) & has_context  # [B, T, S]
+        positive, negative = scores.split([1, self.negatives], dim=3)
+        if self.config.loss == "infonce":
+            terms = scores.logsumexp(3) - positive[..., 0]
+        else:
+            against = F.softplus(negative.contiguous()).sum(3)
+            terms = F.softplus(-positive[..., 0]) + self.negative_weight * against
+        total, count = terms.where(valid, 0.0).sum(), valid.sum()
+
+        correct = valid & (positive[..., 0].detach() > negative.detach().amax(3))
+        ranks = [effective_rank(x, features.frames) for x in (features.c, features.z)]
+        metrics = {
+            "contrastive": total.detach(),
+            "correct": correct.sum((0, 1)),
+            "predictions": valid.sum((0, 1)),
+            "ranks": (torch.stack(ranks) * features.lengths).sum(1),
+            "frames": features.lengths.sum(),
+        }
+        if features.quantized:
+            total = total + self.config.quantizer_weight * features.quantized.penalty * count
+            metrics |= self._code_use(features.quantized.codes, features.frames)
+        return Loss(total, count, metrics)
+
+    def _code_use(self, codes: Tensor, frames: Lengths) -> Metrics:
+        real = frames.mask(codes.shape[1]).expand_as(codes).flatten(0, 1).T.float()  # [G, B * T]
+        uses = real.new_zeros(codes.shape[2], self.model.config.vq_vars)
+        return {"code_uses": uses.scatter_add(1, codes.flatten(0, 1).T, real)}
+
+    def summarise(self, sums: dict[str, np.ndarray]) -> dict[str, float]:
+        bits = 1 / (sums["count"] * math.log(2))
+        values = {
+            "loss": sums["contrastive"] * bits / (1 + self.negatives),
+            "chance": self.chance(),
+            "loss_fairseq": sums["sum"] * bits,
+            "accuracy": sums["correct"].sum() / sums["count"],
+            "effective_rank": sums["ranks"][0] / sums["frames"],
+            "effective_rank_z": sums["ranks"][1] / sums["frames"],
+        }
+        for step, accuracy in enumerate(sums["correct"] / sums["predictions"], start=1):
+            values[f"accuracy_step_{step}"] = accuracy
+        if "code_uses" in sums:
+            shares = sums["code_uses"] / sums["frames"]  # [G, V]
+            entropy = -(shares * np.log(shares + 1e-12)).sum(1)
+            values["code_perplexity"] = np.exp(entropy).mean()
+            values["codes_used"] = (shares > 0).mean()
+        return {name: float(value) for name, value in values.items()}
+
+    def chance(self) -> float:
+        """Bits per score for the best answer that ignores the audio."""
+        mass = self.negative_weight * self.negatives
+        bits = math.log2(1 + mass)
+        if self.config.loss == "bce":
+            bits += mass * math.log2(1 + 1 / mass)
+        return bits / (1 + self.negatives)
+
+
+def _across_utterances(draws: Tensor, lengths: Lengths) -> Tensor:
+    """Turn uniform draws [B, T, N] into real frames of any row, other than the positive."""
+    rows, frames, _ = draws.shape
+    ends = lengths.each.cumsum(0)
+    starts = ends - lengths.each
+    # Frames are numbered with the padding squeezed out.
+    positive = starts[:, None, None] + torch.arange(frames, device=draws.device)[:, None]
+    number = (draws * (ends[-1] - 1).clamp(min=0)).long()
+    number = (number + (number >= positive)).minimum(ends[-1] - 1).clamp(min=0)
+    row = torch.searchsorted(ends, number, right=True).clamp(max=rows - 1)
+    return row * frames + number - starts[row]
