@@ -1,0 +1,1 @@
+schedule: inverse_sqrt

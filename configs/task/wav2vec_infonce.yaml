@@ -1,0 +1,5 @@
+defaults:
+  - wav2vec
+  - _self_
+
+loss: infonce

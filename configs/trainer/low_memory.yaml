@@ -1,0 +1,2 @@
+micro_batch_seconds: 20
+recompute: true

@@ -1,0 +1,1 @@
+"""The stored format, and conversion from and to other toolkits."""

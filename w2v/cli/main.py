@@ -1,0 +1,51 @@
+"""The `w2v` command."""
+
+import gc
+import importlib
+import os
+import sys
+import warnings
+from importlib.metadata import version
+
+from w2v.errors import W2VError, suggest
+from w2v.progress import printable
+
+COMMANDS = {
+    "check": "audit a corpus and print the plan",
+    "train": "pre-train, or resume a run",
+    "report": "write a run's curves and verdict as one HTML page",
+    "extract": "write features for a corpus",
+    "probe": "fit a linear classifier on frozen features, beside two baselines",
+    "export": "convert a checkpoint for fairseq or ONNX",
+    "fairseq-train": "train from a fairseq command line",
+}
+
+
+def main() -> None:
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"w2v {version('w2v')}" if command == "--version" else _usage())
+        return
+    # Large CPU tensors then come as huge pages, which fault in far faster. torch reads this once.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
+    try:
+        if command not in COMMANDS:
+            raise W2VError(f"{command} is not a command. {suggest(command, COMMANDS)}")
+        gc.disable()  # importing torch makes many objects and no garbage
+        module = importlib.import_module(f"w2v.cli.{command.replace('-', '_')}")
+        gc.freeze()
+        gc.enable()
+        module.main(arguments)
+    except W2VError as error:
+        sys.exit(f"error: {printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _usage() -> str:
+    commands = "".join(f"  {name:15}{purpose}\n" for name, purpose in COMMANDS.items())
+    return (
+        f"usage: w2v COMMAND [key=value ...]\n\n{commands}\n"
+        "`w2v COMMAND --help` lists a command's settings. To begin: w2v train data=demo"
+    )

@@ -1,0 +1,59 @@
+"""Quoting paths for Hydra, so that users need only quote them for their shell."""
+
+import os
+import re
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+_PATH_KEYS = "data valid audio_root run_dir init_from checkpoint out train test alignments"
+_OVERRIDE = re.compile(rf"(\+*(?:probe\.)?(?:{'|'.join(_PATH_KEYS.split())}))=(.*)", re.S)
+_LIST_KEYS = ("data", "valid", "run_dir", "alignments", "probe.alignments")
+
+
+def quote_paths(arguments: list[str]) -> list[str]:
+    sweeps = is_multirun(arguments)
+    return [
+        f"{match[1]}={_value(match[1].lstrip('+'), match[2], sweeps)}"
+        if (match := _OVERRIDE.fullmatch(argument))
+        else argument
+        for argument in arguments
+    ]
+
+
+def is_multirun(arguments: list[str]) -> bool:
+    return bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
+
+
+def _value(key: str, text: str, sweeps: bool) -> str:
+    if not _exists(text):
+        if text == "null" or re.fullmatch(r"""(["']).*\1""", text, re.S):
+            return text
+        inner = text[1:-1] if key in _LIST_KEYS and re.fullmatch(r"\[.*\]", text, re.S) else None
+        if inner is not None:
+            quoted_already = inner.lstrip()[:1] in ("'", '"')
+            return text if quoted_already else f"[{','.join(map(_quote, _split(inner)))}]"
+        if sweeps and "," in text and key not in ("run_dir", "out"):
+            return ",".join(map(_quote, _split(text)))
+    return _quote(text)
+
+
+def _split(text: str) -> list[str]:
+    """At commas, except those inside the name of something that exists."""
+    parts, paths = text.split(","), []
+    while parts:
+        joined = (n for n in range(len(parts), 1, -1) if _exists(",".join(parts[:n]).strip()))
+        taken = next(joined, 1)
+        paths.append(",".join(parts[:taken]).strip())
+        parts = parts[taken:]
+    return [path for path in paths if path]
+
+
+def _quote(path: str) -> str:
+    """${seed} and the like stay interpolations, unless a file really has that name."""
+    if _exists(path):
+        path = path.replace("${", "\\${")
+    return QuotedString(path, Quote.single).with_quotes()
+
+
+def _exists(path: str) -> bool:
+    return os.path.lexists(os.path.expanduser(path))

@@ -1,0 +1,39 @@
+"""w2v probe"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from w2v.checkpoints.loading import load
+from w2v.cli.hydra_app import run_simple
+from w2v.errors import require
+from w2v.features.probe import Probe, ProbeConfig
+from w2v.files import write_text
+from w2v.hardware import pick_device
+from w2v.progress import say
+from w2v.settings import check_choice
+
+
+@dataclass
+class ProbeCommand(ProbeConfig):
+    checkpoint: str | None = None
+    device: str = "auto"
+    out: str | None = None  # a JSON file for the accuracies
+
+
+def main(arguments: list[str]) -> None:
+    run_simple("probe", ProbeCommand, arguments, _job)
+
+
+def _job(config: ProbeCommand) -> None:
+    require(config.checkpoint, "Say what to probe: w2v probe checkpoint=RUN train=LIST test=LIST.")
+    check_choice("", config, "device", ("auto", "cpu", "cuda"))
+    probe = Probe(config)
+    scores = probe.scores(load(str(config.checkpoint)).to(pick_device(config.device)))
+    unit = "frames" if config.alignments else "utterances"
+    split = "" if config.test else ", leaving out one speaker at a time"
+    say(f"\nAccuracy of a linear classifier on {unit}, layer {config.layer}{split}:")
+    for source, accuracy in scores.items():
+        say(f"  {source:15} {accuracy:6.1%}")
+    if config.out:
+        write_text(Path(config.out).expanduser(), json.dumps(scores) + "\n")

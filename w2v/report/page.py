@@ -1,0 +1,104 @@
+"""The page itself. Every value goes through `_text`, so a file's name stays text."""
+
+import html
+from collections import Counter
+from collections.abc import Iterable
+
+from w2v.data.utterance import kind_of
+from w2v.progress import printable
+from w2v.report import charts
+from w2v.report.run import Picture, RunRecord
+from w2v.train.audit import length_histogram
+from w2v.train.health import ALARMS
+
+_REJECTS_SHOWN = 200
+_STATE_COLOURS = {"Healthy": "#e3f4e8", "Needs attention": "#fde4e1"}
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 75rem; margin: 2rem auto; padding: 0 1rem;
+       color: #1c1c1c; background: #fff; overflow-wrap: anywhere }
+.verdict { border-left: 6px solid; padding: .6rem 1rem; margin: .6rem 0 }
+.verdict p { margin: .2rem 0 }
+.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(20rem, 1fr)); gap: 1rem }
+figure { margin: 0 } figcaption { font-weight: 600 } img { width: 100% }
+table { border-collapse: collapse; margin: .5rem 0 }
+td, th { text-align: left; padding: .15rem 1.2rem .15rem 0; border-bottom: 1px solid #ddd }
+"""
+
+
+def render(runs: list[RunRecord]) -> str:
+    figures = [
+        _figure(title, charts.curves(runs, names))
+        for title, names in charts.CURVES.items()
+        if any(run.series(names[0])[0] for run in runs)
+    ]
+    figures.append(_figure("Latest accuracy by step", charts.accuracy_by_step(runs)))
+    figures.append(_figure("Where the time goes", charts.phases(runs)))
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>w2v: {_text(', '.join(run.path.name for run in runs))}</title>",
+        f"<style>{_STYLE}</style><h1>w2v training report</h1>",
+        *(_verdict(run, number) for number, run in enumerate(runs)),
+        f'<h2>Curves</h2><div class="grid">{"".join(figures)}</div>',
+        _differences(runs),
+        *(_details(run, number) for number, run in enumerate(runs)),
+    ]
+    return "\n".join(parts) + "\n</html>\n"
+
+
+def _verdict(run: RunRecord, number: int) -> str:
+    current = run.rows[-1].get("alarms", []) if run.rows else []
+    history = "".join(
+        f"<p>Alarm <b>{_text(name)}</b> from update {_text(first)} to {_text(last)}."
+        + ("" if name in current else f" It has cleared. It said: {_text(ALARMS.get(name, ''))}")
+        + "</p>"
+        for name, (first, last) in run.alarms().items()
+    )
+    style = f"border-color: {charts.colour(number)}; background: {_STATE_COLOURS.get(run.state(), '#f1f1f1')}"
+    name, verdict = _text(run.path), _text(run.verdict())
+    return f'<div class="verdict" style="{style}"><b>{name}</b><p>{verdict}</p>{history}</div>'
+
+
+def _differences(runs: list[RunRecord]) -> str:
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "run_dir")
+    rows = [[key, *(run.settings.get(key) for run in runs)] for key in keys]
+    differing = [row for row in rows if any(value != row[1] for value in row[2:])]
+    header = ["setting", *(run.path for run in runs)]
+    return f"<h2>Settings that differ</h2>{_table(header, differing)}" if differing else ""
+
+
+def _details(run: RunRecord, number: int) -> str:
+    parts = [f"<h2>{_text(run.path)}</h2>"]
+    if isinstance(run.picture, Picture):
+        parts.append(_figure(f"Features of {run.picture.where}", charts.features(run.picture)))
+    else:
+        parts.append(f"<p>No feature picture: {_text(run.picture)}</p>")
+    parts.append('<div class="grid">')
+    if run.index is not None:
+        title = f"Lengths: {len(run.index)} utterances, {run.index.hours():.2f} hours"
+        parts.append(_figure(title, charts.histogram(length_histogram(run.index), number)))
+    kinds = Counter(kind_of(reason) for _, reason in run.rejects).most_common()
+    table = _table(["reason", "count"], kinds) if kinds else ""
+    parts.append(f"<div><b>Rejected: {len(run.rejects)}</b>{table}</div></div>")
+    if run.rejects:
+        shown = run.rejects[:_REJECTS_SHOWN]
+        title = f"{len(shown)} of {len(run.rejects)} rejects (rejected.tsv has all)"
+        parts.append(
+            f"<details><summary>{title}</summary>{_table(['path', 'reason'], shown)}</details>"
+        )
+    settings = _table(["setting", "value"], run.settings.items())
+    return "\n".join([*parts, f"<details><summary>Settings</summary>{settings}</details>"])
+
+
+def _figure(title: str, uri: str) -> str:
+    return f'<figure><figcaption>{_text(title)}</figcaption><img alt="{_text(title)}" src="{uri}"></figure>'
+
+
+def _table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    head = "".join(f"<th>{_text(cell)}</th>" for cell in header)
+    body = ("".join(f"<td>{_text(cell)}</td>" for cell in row) for row in rows)
+    return "<table>" + "".join(f"<tr>{row}</tr>" for row in [head, *body]) + "</table>"
+
+
+def _text(value: object) -> str:
+    return html.escape(printable(str(value)))

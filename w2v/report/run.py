@@ -1,0 +1,111 @@
+"""What a report knows of a run, read from its folder while it trains or afterwards."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+
+from w2v.checkpoints.loading import load
+from w2v.data.audio import read_or_reject
+from w2v.data.index import CorpusIndex
+from w2v.data.rejects import read_rejects
+from w2v.data.utterance import SAMPLE_RATE, Reject
+from w2v.data.workers import WorkerPool
+from w2v.errors import W2VError, require
+from w2v.features.log_mel import LogMel
+from w2v.settings import flatten
+from w2v.train.health import ALARMS
+from w2v.train.metrics import Row, read_rows
+
+_PICTURED_SAMPLES = 4 * SAMPLE_RATE
+_PICTURE_TRIES, _READ_TIMEOUT = 5, 10.0
+
+
+@dataclass
+class Picture:
+    where: str
+    seconds: float
+    panels: dict[str, np.ndarray]  # each [frames, channels]
+
+
+@dataclass
+class RunRecord:
+    path: Path
+    rows: list[Row]
+    settings: dict[str, Any]
+    rejects: list[tuple[str, str]]
+    index: CorpusIndex | None
+    picture: Picture | str  # or why there is none
+
+    def series(self, name: str) -> tuple[list[int], list[float]]:
+        rows = [row for row in self.rows if row.get(name) is not None]
+        return [row["update"] for row in rows], [row[name] for row in rows]
+
+    def alarms(self) -> dict[str, tuple[int, int]]:
+        """Each alarm's first and last update."""
+        spans: dict[str, tuple[int, int]] = {}
+        for row in self.rows:
+            for alarm in row.get("alarms", []):
+                spans[alarm] = (spans.get(alarm, (row["update"],))[0], row["update"])
+        return spans
+
+    def state(self) -> str:
+        last = self.rows[-1] if self.rows else {}
+        if set(last.get("alarms", [])) - {"slow_data"}:
+            return "Needs attention"
+        loss = last.get("valid_loss") or last.get("loss")
+        learning = loss is not None and loss < 0.99 * last.get("chance", np.inf)
+        return "Healthy" if learning else "Too early to tell"
+
+    def verdict(self) -> str:
+        if not self.rows:
+            return f"{self.state()}. No update has been logged yet."
+        last = self.rows[-1]
+        facts = [
+            f"{text} {values[-1]:.3f}"
+            for name, text in (
+                ("loss", "loss"),
+                ("valid_loss", "validation loss"),
+                ("chance", "chance"),
+            )
+            if (values := self.series(name)[1])
+        ]
+        advice = "".join(f" {ALARMS[alarm]}" for alarm in last.get("alarms", []))
+        return f"{self.state()}. At update {last['update']}: {', '.join(facts)}.{advice}"
+
+
+def read_run(path: Path) -> RunRecord:
+    require(
+        (path / "config.yaml").is_file(),
+        f"{path} is not a run folder: it has no config.yaml. Give the run_dir of a `w2v train`.",
+    )
+    settings = flatten(yaml.safe_load((path / "config.yaml").read_text(encoding="utf-8")))
+    index = None
+    try:
+        index = CorpusIndex.load(path / "data.index", verify=False)
+        picture = _picture(path, index)
+    except W2VError as error:  # the curves are worth having without it
+        picture = str(error)
+    return RunRecord(path, read_rows(path), settings, read_rejects(path), index, picture)
+
+
+@torch.no_grad()
+def _picture(run: Path, index: CorpusIndex) -> Picture | str:
+    model = load(run)
+    # The first of those that fill the picture, or else the longest.
+    rows = np.argsort(-index.samples.clip(max=_PICTURED_SAMPLES), kind="stable")[:_PICTURE_TRIES]
+    read = functools.partial(read_or_reject, crop=_PICTURED_SAMPLES)
+    with WorkerPool(read, 1, _READ_TIMEOUT) as pool:
+        for row in rows:
+            audio = pool.submit(index[row]).result()
+            if not isinstance(audio, Reject) and model.geometry.frames(len(audio)):
+                waveform = torch.from_numpy(audio)
+                out = model(waveform[None])
+                panels = {"log-mel": LogMel(model.geometry)(waveform), "z": out.z[0], "c": out.c[0]}
+                arrays = {name: panel.numpy() for name, panel in panels.items()}
+                return Picture(index[row].where, len(audio) / SAMPLE_RATE, arrays)
+    return "The run's audio cannot be read from this machine."

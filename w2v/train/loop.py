@@ -1,0 +1,232 @@
+"""A run on one rank: set up, then update, validate, log and save until the end."""
+
+import contextlib
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from w2v import progress
+from w2v.checkpoints.native import read_checkpoint
+from w2v.data.loader import Share
+from w2v.data.rejects import FailedReads
+from w2v.errors import W2VError
+from w2v.ops.forms import use_forms
+from w2v.progress import say
+from w2v.train.config import TrainConfig
+from w2v.train.corpus import Corpus, describe_plans, last_update, length_limits
+from w2v.train.health import is_collapsed
+from w2v.train.loss_scale import LossScale
+from w2v.train.monitor import Monitor, Report
+from w2v.train.optim import learning_rate
+from w2v.train.run_folder import RunFolder
+from w2v.train.setup import initial_task, make_stepper, profiler
+from w2v.train.signals import on_stop_signals
+from w2v.train.step import Outcome
+from w2v.train.team import Team
+from w2v.train.timing import PhaseTimes
+from w2v.train.validation import validate
+from w2v.train.watchdog import list_files
+
+ExtraValidation = Callable[[Any], dict[str, float]]  # given the model, on rank 0
+
+
+def run_training(config: TrainConfig, team: Team, extra_validation: ExtraValidation | None) -> bool:
+    with contextlib.ExitStack() as resources:
+        resources.enter_context(use_forms(config.trainer.ops))
+        return Run(config, team, extra_validation, resources).train()
+
+
+class Run:
+    def __init__(
+        self,
+        config: TrainConfig,
+        team: Team,
+        extra_validation: ExtraValidation | None,
+        resources: contextlib.ExitStack,
+    ) -> None:
+        self.config, self.team, self.extra_validation = config, team, extra_validation
+        self.folder = RunFolder(config)
+        self.task, device, precision = initial_task(config, team.seat)
+        length_limits(config, self.task)  # refuse an impossible crop before any work
+        if team.leads:
+            resources.enter_context(self.folder.locked())
+        progress.set_output(team.leads, self.folder.path / "train.log")
+
+        resume_from, names = team.lead(self.folder.prepare)
+        corpus = Corpus(config, self.task, self.folder.load_indexes(names))
+        self.digests = {name: index.digest() for name, index in corpus.indexes.items()}
+        checkpoint = read_checkpoint(resume_from) if resume_from else None
+        done = checkpoint["update"] if checkpoint else 0
+        self.monitor = None
+        if team.leads:  # first, so that rejected.tsv explains a refusal
+            self.monitor = Monitor(
+                self.folder.path, config.trainer, self.task, device, done, corpus.rejections()
+            )
+            resources.callback(self.monitor.close)
+        self.plan, self.valid_plan = corpus.plans()
+        self.last = last_update(config, self.plan)
+        self.updates = range(done + 1, self.last + 1)
+        for line in describe_plans(config, self.plan, self.valid_plan):
+            say(line)
+
+        self.stepper = make_stepper(
+            config, self.task, team, device, precision, self.plan, not checkpoint
+        )
+        resources.callback(self.stepper.loader.close)
+        self.failed_reads = FailedReads(config.loader.max_rejected_share)
+        self.best_loss, self.failures, self.stop_requested = math.inf, 0, False
+        if checkpoint:
+            self._restore(checkpoint)
+        team.share_parameters(self.task, device, config.trainer.half_precision_reduction)
+        resources.enter_context(on_stop_signals(self._request_stop))
+
+    def train(self) -> bool:
+        trainer, team = self.config.trainer, self.team
+        if not self.updates:
+            say(
+                f"The run is finished. To train on, raise trainer.max_updates above {self.updates.start - 1}."
+            )
+            return True
+        shares = self._shares()
+        self.stepper.try_largest(next(shares))
+        if self.monitor:
+            self.monitor.start(self.last)
+        saved_at = time.monotonic()
+        with profiler(self.config, team) as profiler_step:
+            for update in self.updates:
+                started, times = time.monotonic(), PhaseTimes(self.stepper.device)
+                team.watchdog.begin(f"update {update}", self._files_of(update))
+                with times.host("data_wait"):
+                    share = next(shares)
+                lr = learning_rate(self.config.optim, update - 1, self.last)
+                overdue = started - saved_at > 60 * trainer.save_every_minutes
+                votes = {"stop": self.stop_requested, "save": overdue}
+                outcome = self.stepper.update(
+                    update, share, self.plan.terms(update), lr, votes, times
+                )
+                seconds = time.monotonic() - started
+                profiler_step()
+
+                self._note_rejects(update, share, outcome)
+                self.failures = 0 if outcome.applied else self.failures + outcome.failed
+                final = update == self.last
+                stopping = bool(outcome.facts["stop"]) and not final
+                row = {"update": update, "epoch": self.plan.epoch_of(update), "lr": lr}
+                if self.stepper.precision == "fp16":
+                    row["loss_scale"] = self.stepper.scale.value
+                validating = final or update % trainer.validate_every == 0
+                best = validating and self._validate(update, row)
+                if self.monitor:
+                    logged = validating or update == 1 or update % trainer.log_every == 0
+                    self.monitor.record(Report(outcome, times, seconds, row, logged))
+                    self.folder.finish_saving(wait=False)
+                self._check_progress(outcome, update, final)
+
+                # Weights whose updates are failing must not push good checkpoints out.
+                due = best or outcome.facts["save"] or update % trainer.save_every == 0
+                if final or (stopping and self.failures < 2) or (due and not self.failures):
+                    team.lead(functools.partial(self._save, update, best, wait=final or stopping))
+                    saved_at = time.monotonic()
+                if stopping:
+                    say(f"Stopped by a signal at update {update}. Run the same command to resume.")
+                    return False
+        say(f"Finished. The checkpoints are in {self.folder.checkpoints}")
+        return True
+
+    def _shares(self) -> Iterator[Share]:
+        """The largest batch there can be, then each update's."""
+        rank, size = self.team.rank, self.team.size
+        planned = (self.plan.pieces(update, rank, size) for update in self.updates)
+        return self.stepper.loader.shares(
+            itertools.chain([self.plan.largest_pieces(size)], planned)
+        )
+
+    def _files_of(self, update: int) -> Callable[[int], list[str]]:
+        size = self.team.size
+        return lambda rank: [
+            piece.utterance.where for piece in self.plan.pieces(update, rank, size)
+        ]
+
+    def _request_stop(self, _signal: int) -> None:
+        self.stop_requested = True
+
+    def _note_rejects(self, update: int, share: Share, outcome: Outcome) -> None:
+        facts = outcome.facts
+        rejects = self.team.gather(share.rejects) if facts["rejects"] else []
+        if self.monitor:
+            self.monitor.reject(rejects)
+        failed = facts["failed_samples"] / max(1, facts["failed_samples"] + facts["samples"])
+        self.failed_reads.record(len(self.plan.members(update)), failed, rejects)
+
+    def _check_progress(self, outcome: Outcome, update: int, final: bool) -> None:
+        """Stop a run whose updates keep failing, or that would end without having made one."""
+        limit, never_stepped = (
+            self.config.trainer.max_failed_updates,
+            not self.stepper.optimizer.steps,
+        )
+        if self.failures >= limit or (final and self.failures >= (1 if never_stepped else 3)):
+            raise W2VError(
+                f"The loss or gradient was not finite in {self.failures} updates in a row, up to "
+                f"update {update}, last for {list_files(outcome.culprits)}. Their samples are "
+                "finite, so the weights have most likely diverged. No checkpoint was written "
+                "since. Lower optim.lr or set optim.clip_norm, and start a new run with init_from= "
+                "an earlier checkpoint."
+            )
+        if final and never_stepped and not outcome.facts["samples"]:
+            raise self.failed_reads.error("All of the audio read")
+
+    def _validate(self, update: int, row: dict[str, Any]) -> bool:
+        """Add validation's values to the row. True if this is the best model so far."""
+        self.team.watchdog.begin(f"the validation after update {update}")
+        if self.extra_validation:
+            row |= self.team.lead(functools.partial(self.extra_validation, self.task.model))
+        if not self.valid_plan:
+            return False
+        values, rejects = validate(self.stepper, self.valid_plan)
+        row |= {f"valid_{name}": value for name, value in values.items()}
+        if self.monitor:
+            self.monitor.reject(rejects)
+        best = values["loss"] < self.best_loss and not is_collapsed(values) and not self.failures
+        self.best_loss = values["loss"] if best else self.best_loss
+        return best
+
+    def _save(self, update: int, best: bool, wait: bool) -> None:
+        assert self.monitor
+        self.team.watchdog.begin(f"the save after update {update}")
+        self.monitor.flush()
+        contents = {
+            "update": update,
+            "config": self.config.to_dict(),
+            "corpus": self.digests,
+            "weights": dict(self.task.state_dict()),
+            "optimizer": self.stepper.optimizer.state_dict(),
+            "loss_scale": asdict(self.stepper.scale),
+            "best_loss": self.best_loss,
+            "monitor": self.monitor.state_dict(),
+        }
+        self.folder.save(contents, best)
+        self.folder.finish_saving(wait)
+
+    def _restore(self, checkpoint: dict[str, Any]) -> None:
+        self.task.load_state_dict(checkpoint["weights"])
+        self.stepper.optimizer.load_state_dict(checkpoint["optimizer"])
+        self.stepper.scale = LossScale(**checkpoint["loss_scale"])
+        self.best_loss = checkpoint["best_loss"]
+        if self.monitor:
+            self.monitor.load_state_dict(checkpoint["monitor"])
+        say(f"Resuming after update {checkpoint['update']}.")
+        before, now = (
+            learning_rate(self.config.optim, checkpoint["update"], last)
+            for last in (
+                last_update(TrainConfig.from_dict(checkpoint["config"]), self.plan),
+                self.last,
+            )
+        )
+        if self.updates and before != now:
+            say(
+                f"The schedule now ends at update {self.last}: the rate goes from {before:.2e} to {now:.2e}."
+            )

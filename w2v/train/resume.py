@@ -1,0 +1,70 @@
+"""Whether a run may continue, and if not, what differs."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from w2v.data.index import UNUSABLE, CorpusIndex
+from w2v.errors import W2VError
+from w2v.progress import say
+from w2v.settings import flatten
+from w2v.train.config import TrainConfig
+
+# These decide what is learnt. The rest only decide how the work is done, and may change.
+_RECIPE = ("model.", "task.", "optim.", "seed", "weights", "min_seconds", "max_seconds")
+_RECIPE += ("loader.crop_seconds", "trainer.batch_seconds")
+ADVICE = (
+    "Undo that to resume. To carry the weights into a new run, give a new run_dir= and "
+    "init_from= this one."
+)
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    before, now = flatten(before), flatten(now)
+    return [
+        f"{key} was {before.get(key)} and is now {now.get(key)}"
+        for key in now
+        if key.startswith(_RECIPE) and before.get(key) != now.get(key)
+    ]
+
+
+def check_recipe(stored: dict[str, Any], config: TrainConfig) -> None:
+    # Through the dataclasses, so that settings added since the run began have their defaults.
+    if changed := differences(TrainConfig.from_dict(stored).to_dict(), config.to_dict()):
+        raise W2VError(f"{config.run_dir} holds a different run: {'; '.join(changed)}. {ADVICE}")
+
+
+def reconcile(name: str, before: CorpusIndex, now: CorpusIndex) -> CorpusIndex:
+    """The index to resume with.
+
+    Files that broke, vanished or were mended must not stop a requeued job, so the run keeps its
+    plan, and rejects what it can no longer read. Any other change is refused.
+    """
+    if before.digest() == now.digest():
+        return now  # with today's paths, in case the corpus moved
+    was_usable, is_usable = before.samples != UNUSABLE, now.samples != UNUSABLE
+    added = np.flatnonzero(is_usable & ~np.isin(now.keys, before.keys))
+    resized = is_usable & np.isin(now.keys, before.keys[was_usable])
+    resized &= ~np.isin(now.keys ^ now.samples, before.keys ^ before.samples)
+    unlisted = np.flatnonzero(was_usable & ~np.isin(before.keys, now.keys))
+    removed = [row for row in unlisted if os.path.exists(before[row].path)]
+    changes = [
+        f"{len(rows)} {what}, such as {index[rows[0]].where}"
+        for what, index, rows in (
+            ("added", now, added),
+            ("of another length", now, np.flatnonzero(resized)),
+            ("no longer listed", before, np.array(removed)),
+        )
+        if len(rows)
+    ]
+    if changes:
+        raise W2VError(f"The corpus in {name}= has changed: {'; '.join(changes)}. {ADVICE}")
+    lost = np.flatnonzero(was_usable & ~np.isin(before.keys, now.keys[is_usable]))
+    what = (
+        f"{len(lost)} utterances went missing or bad, such as {before[lost[0]].where}"
+        if len(lost)
+        else "only its order or its unusable files differ"
+    )
+    say(f"The corpus in {name}= has changed: {what}. The run keeps its plan.")
+    return before

@@ -1,0 +1,118 @@
+"""Building a rank's task, optimiser and loader for its device."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from w2v.checkpoints.loading import load
+from w2v.data.loader import Loader
+from w2v.data.plan import Plan
+from w2v.data.utterance import SAMPLE_RATE
+from w2v.data.workers import available_cores
+from w2v.errors import require
+from w2v.hardware import capability_of, pick_device, pick_precision
+from w2v.models.blocks import Stack
+from w2v.progress import say
+from w2v.tasks import build_task
+from w2v.tasks.base import Task
+from w2v.train.config import TrainConfig
+from w2v.train.loss_scale import LossScale
+from w2v.train.optim import Optimizer
+from w2v.train.step import Stepper
+from w2v.train.team import Seat, Team
+
+
+def initial_task(config: TrainConfig, seat: Seat) -> tuple[Task, torch.device, str]:
+    """The task with its seeded weights, and the device and precision it will run in."""
+    device = pick_device(config.trainer.device, seat.local_rank)
+    precision = pick_precision(config.trainer.precision, capability_of(device))
+    torch.manual_seed(config.seed)
+    return build_task(config.task, config.model), device, precision
+
+
+def make_stepper(
+    config: TrainConfig,
+    task: Task,
+    team: Team,
+    device: torch.device,
+    precision: str,
+    plan: Plan,
+    fresh: bool,
+) -> Stepper:
+    trainer, on_gpu = config.trainer, device.type == "cuda"
+    if fresh and config.init_from:
+        _init_from(config.init_from, task)
+    for module in task.modules():
+        if isinstance(module, Stack):
+            module.recompute = trainer.recompute
+    compiles = trainer.compile and (capability_of(device) or (8, 0)) >= (8, 0)
+    if trainer.compile and not compiles:
+        say("trainer.compile is off: Triton does not use this GPU's tensor cores.")
+
+    spare_cores = available_cores() // team.seat.local_size - 1
+    workers = config.loader.workers
+    loader = Loader(
+        task,
+        config.loader,
+        workers if workers is not None else min(6, max(2, spare_cores)) if on_gpu else 1,
+        round(trainer.micro_batch_seconds * SAMPLE_RATE),
+        standard_up_to=plan.longest if on_gpu or compiles else None,
+        pin_memory_for=device if on_gpu else None,
+    )
+    task.to(device)
+    if on_gpu:
+        # Scores stay in true fp32 under half precision; TF32 is for convolutions. Shapes come from
+        # a small set, so cuDNN's search for each is paid once.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
+        torch.backends.cuda.matmul.allow_tf32 = precision == "fp32"
+    if compiles:
+        task.compile(fullgraph=False, dynamic=True)
+
+    weights = sum(parameter.numel() for parameter in task.parameters())
+    where = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
+    say(f"{weights / 1e6:.2f}M parameters in {precision}, {team.size} rank(s) on {where}")
+    if on_gpu and team.size == 1 < torch.cuda.device_count():
+        say(f"To use every GPU here, set trainer.devices={torch.cuda.device_count()}.")
+    if team.size > max(1, plan.batch_samples // plan.longest):
+        say("Some ranks will have no audio: trainer.batch_seconds is shared by all, so raise it.")
+    optimizer, scale = Optimizer(config.optim, task), LossScale(trainer.loss_scale)
+    return Stepper(task, optimizer, team, loader, device, precision, scale, config.seed)
+
+
+@contextlib.contextmanager
+def profiler(config: TrainConfig, team: Team) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each update. The third to fifth of a launch are traced."""
+    if not config.trainer.profile:
+        yield lambda: None
+        return
+    path = Path(config.run_dir).expanduser() / f"trace-rank{team.rank}.json"
+
+    def write(trace: torch.profiler.profile) -> None:
+        trace.export_chrome_trace(os.fspath(path))
+        say(f"Wrote {path}; open it in Perfetto or chrome://tracing.")
+
+    schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=write) as trace:
+        yield trace.step
+
+
+def _init_from(checkpoint: str, task: Task) -> None:
+    source = load(checkpoint)
+    theirs, ours = asdict(source.config), asdict(task.model.config)  # type: ignore[arg-type]
+    free = ("dropout", "vq_temp", "vq_gamma")  # they do not change what the weights mean
+    changed = [
+        f"model.{key} is {theirs[key]} there and {value} here"
+        for key, value in ours.items()
+        if theirs[key] != value and not key.startswith(free)
+    ]
+    require(
+        not changed,
+        f"init_from={checkpoint} has another architecture: {'; '.join(changed)}. "
+        "Leave model= out to use the checkpoint's.",
+    )
+    task.model.load_state_dict(source.state_dict())
+    say(f"Starting from the weights in {checkpoint}.")
