@@ -10,6 +10,10 @@ class W2VError(Exception):
     """Something the user can put right. The message names the cause and the fix."""
 
 
+class AlreadyReported(W2VError):
+    """A failure whose report is printed already, by this process or another."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise W2VError(message)

@@ -1,6 +1,7 @@
 """Export to ONNX, with dynamic batch size and length."""
 
 import contextlib
+import copy
 import io
 import logging
 import warnings
@@ -12,13 +13,39 @@ from torch import Tensor, nn
 from w2v.errors import import_extra, require
 from w2v.files import atomic_path
 from w2v.models import Wav2Vec
+from w2v.models.blocks import GruAggregator
 from w2v.ops.forms import use_forms
+
+
+class _GruNode(nn.Module):
+    """ONNX's own GRU. The exporter would unroll torch's over a fixed number of frames."""
+
+    def __init__(self, gru: nn.GRU) -> None:
+        super().__init__()
+        self.width = gru.hidden_size
+        for name, weight in gru.named_parameters():
+            reset, update, new = weight.detach().chunk(3)
+            self.register_buffer(name, torch.cat([update, reset, new])[None])  # ONNX's order
+
+    def forward(self, x: Tensor) -> tuple[Tensor]:
+        weights = dict(self.named_buffers())
+        bias = torch.cat([weights["bias_ih_l0"], weights["bias_hh_l0"]], dim=1)
+        y = torch.onnx.ops.symbolic(
+            "GRU",
+            (x.transpose(0, 1), weights["weight_ih_l0"], weights["weight_hh_l0"], bias),
+            {"hidden_size": self.width, "linear_before_reset": 1},
+            dtype=x.dtype,
+            shape=(x.shape[1], 1, x.shape[0], self.width),
+        )
+        return (y.squeeze(1).transpose(0, 1),)
 
 
 class _Outputs(nn.Module):
     def __init__(self, model: Wav2Vec) -> None:
         super().__init__()
-        self.model = model
+        self.model = copy.deepcopy(model)
+        if isinstance(self.model.aggregator, GruAggregator):
+            self.model.aggregator.gru = _GruNode(self.model.aggregator.gru)  # type: ignore[assignment]
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
         out = self.model(waveforms, lengths)
@@ -58,9 +85,9 @@ def export_onnx(model: Wav2Vec, out: Path) -> float:
             {"waveforms": waveforms.numpy(), "lengths": lengths.numpy()},
         )
         with torch.no_grad():
-            ours = module(waveforms, lengths)
+            expected = model(waveforms, lengths)
         # A near tie between two codes may fall either way, so a quantised model is judged by z.
-        pairs = zip(ours, map(torch.from_numpy, theirs), strict=False)
+        pairs = zip((expected.z, expected.c), map(torch.from_numpy, theirs), strict=False)
         error = max(float((a - b).abs().max() / a.abs().max().clamp(min=1e-9)) for a, b in pairs)
         require(
             error < 1e-3,

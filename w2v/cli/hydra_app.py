@@ -36,8 +36,17 @@ def run_hydra(
     for name, schema in schemas.items():
         ConfigStore.instance().store(group="schema", name=name, node=schema, package="_global_")
 
+    failures: list[W2VError] = []
+    launcher = os.getpid()
+
     def run(config: DictConfig) -> None:
-        job(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))  # type: ignore
+        # Caught here, or Hydra would print its own preamble. The rest of a sweep still runs.
+        try:
+            job(_resolved(config, schemas))
+        except W2VError as error:
+            if os.getpid() != launcher:  # a cluster launcher's job must be seen to fail
+                raise
+            failures.append(error)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise to us instead of printing a traceback
     # Hydra's parser wants the overrides in one stretch, so a flag among them moves to the front.
@@ -48,6 +57,10 @@ def run_hydra(
         hydra.main(str(CONFIGS), command, version_base="1.3")(run)()
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise W2VError(_explain(error, schemas)) from error
+    if len(failures) > 1:
+        raise W2VError(f"{len(failures)} jobs failed: " + " ".join(map(str, failures)))
+    if failures:
+        raise failures[0]
 
 
 def run_simple(
@@ -57,6 +70,13 @@ def run_simple(
     run_hydra(
         command, {"settings": schema}, arguments, lambda values: job(from_dict(schema, values))
     )
+
+
+def _resolved(config: DictConfig, schemas: dict[str, type]) -> Any:
+    try:
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise W2VError(_explain(error, schemas)) from error
 
 
 def _explain(error: Exception, schemas: dict[str, type]) -> str:

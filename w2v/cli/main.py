@@ -7,7 +7,7 @@ import sys
 import warnings
 from importlib.metadata import version
 
-from w2v.errors import W2VError, suggest
+from w2v.errors import AlreadyReported, W2VError, suggest
 from w2v.progress import printable
 
 COMMANDS = {
@@ -37,6 +37,8 @@ def main() -> None:
         gc.freeze()
         gc.enable()
         module.main(arguments)
+    except AlreadyReported:
+        sys.exit(1)
     except W2VError as error:
         sys.exit(f"error: {printable(str(error))}")
     except KeyboardInterrupt:

@@ -7,13 +7,13 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 _PATH_KEYS = "data valid audio_root run_dir init_from checkpoint out train test alignments"
 _OVERRIDE = re.compile(rf"(\+*(?:probe\.)?(?:{'|'.join(_PATH_KEYS.split())}))=(.*)", re.S)
-_LIST_KEYS = ("data", "valid", "run_dir", "alignments", "probe.alignments")
+_LIST_KEYS = ("data", "valid", "run_dir", "train", "test", "alignments")
 
 
 def quote_paths(arguments: list[str]) -> list[str]:
     sweeps = is_multirun(arguments)
     return [
-        f"{match[1]}={_value(match[1].lstrip('+'), match[2], sweeps)}"
+        f"{match[1]}={_value(match[1].lstrip('+').removeprefix('probe.'), match[2], sweeps)}"
         if (match := _OVERRIDE.fullmatch(argument))
         else argument
         for argument in arguments

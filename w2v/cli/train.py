@@ -17,7 +17,7 @@ from w2v.progress import say
 from w2v.settings import from_dict
 from w2v.tasks import TASKS
 from w2v.train.config import TrainConfig
-from w2v.train.launch import RunFailed, train
+from w2v.train.launch import train
 from w2v.train.signals import INTERRUPTED
 from w2v.train.team import Seat
 
@@ -60,17 +60,16 @@ def run_config(values: dict[str, Any]) -> TrainConfig:
 
 def _job(values: dict[str, Any]) -> None:
     config = run_config(values)
-    probe = from_dict(ProbeConfig, values["probe"], "probe")
-    try:
-        finished = train(config, Probe(probe) if probe.train else None)
-    except RunFailed:
-        sys.exit(1)
-    if not finished:
+    leads = not (Seat.from_environment() or Seat()).rank
+    probing = from_dict(ProbeConfig, values["probe"], "probe")
+    probe = Probe(probing) if probing.train or probing.test else None
+    if probe and leads:
+        probe.check()
+    if not train(config, probe):
         sys.exit(INTERRUPTED)
-    if not (Seat.from_environment() or Seat()).rank:
+    if leads:
         run, data = shlex.quote(config.run_dir), shlex.quote(config.data[0])
-        say(
-            f"Next:\n  w2v report run_dir={run}\n  w2v extract checkpoint={run} data={data} out=features"
-        )
+        say(f"Next:\n  w2v report run_dir={run}")
+        say(f"  w2v extract checkpoint={run} data={data} out=features")
         if config.data == ["demo"]:
             say("  w2v check data=YOUR_AUDIO\n  w2v train data=YOUR_AUDIO model=wav2vec_small")

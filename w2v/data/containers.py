@@ -12,7 +12,51 @@ import soundfile as sf
 
 AUDIO_SUFFIXES = frozenset(
     f".{suffix}"
-    for suffix in ["aac", "aif", "aifc", "aiff", "amr", "ape", "au", "avr", "caf", "flac", "htk", "ircam", "m4a", "m4b", "mka", "mp2", "mp3", "mp4", "nist", "oga", "ogg", "opus", "paf", "pvf", "rf64", "sd2", "sds", "sf", "shn", "snd", "sph", "svx", "voc", "w64", "wav", "wave", "wavex", "webm", "wma", "wv", "wv1", "wv2", "wve"]
+    for suffix in [
+        "aac",
+        "aif",
+        "aifc",
+        "aiff",
+        "amr",
+        "ape",
+        "au",
+        "avr",
+        "caf",
+        "flac",
+        "htk",
+        "ircam",
+        "m4a",
+        "m4b",
+        "mka",
+        "mp2",
+        "mp3",
+        "mp4",
+        "nist",
+        "oga",
+        "ogg",
+        "opus",
+        "paf",
+        "pvf",
+        "rf64",
+        "sd2",
+        "sds",
+        "sf",
+        "shn",
+        "snd",
+        "sph",
+        "svx",
+        "voc",
+        "w64",
+        "wav",
+        "wave",
+        "wavex",
+        "webm",
+        "wma",
+        "wv",
+        "wv1",
+        "wv2",
+        "wve",
+    ]
 )
 # Containers that hold their own audio. Playlists, which could name other files or hosts, are out.
 _FFMPEG_FORMATS = "aac,aiff,amr,ape,asf,au,caf,flac,matroska,mov,mp3,nistsphere,ogg,shn,w64,wav,wv"
@@ -112,7 +156,7 @@ def _open_with_ffmpeg(path: str, start: bytes) -> Iterator[sf.SoundFile]:
             if known
             else f"{kind}: soundfile cannot read it (for a rare encoding, install ffmpeg)"
         )
-    command = ["ffmpeg", "-nostdin", "-v", "error", "-xerror", "-threads", "1"]
+    command = ["ffmpeg", "-nostdin", "-v", "error", "-threads", "1"]
     command += ["-protocol_whitelist", "file", "-format_whitelist", _FFMPEG_FORMATS]
     command += ["-i", f"file:{os.path.abspath(path)}", "-map", "0:a:0", "-map_metadata", "-1"]
     command += ["-c:a", "pcm_f32be", "-f", "au", "pipe:1"]

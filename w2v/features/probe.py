@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from w2v.data.batch import Example
-from w2v.data.index import UNUSABLE
+from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
 from w2v.data.utterance import SAMPLE_RATE
-from w2v.errors import require
+from w2v.errors import W2VError, require
 from w2v.features import linear
 from w2v.features.alignments import Alignments
 from w2v.features.featurizer import Featurizer, read_groups
@@ -60,11 +60,21 @@ class Probe:
         self.config = config
         self._latest: dict[str, float] = {}
 
+    def check(self) -> None:
+        """Refuse lists that cannot work now, and not hours into a run."""
+        for data in filter(None, (self.config.train, self.config.test)):
+            self._labelled(data)
+
     def __call__(self, model: Wav2Vec) -> dict[str, float]:
         """For the trainer, at each validation. The baselines are computed once."""
         was_training = model.training
-        self._latest |= self.scores(model.eval(), baselines=not self._latest)
-        model.train(was_training)
+        try:
+            self._latest |= self.scores(model.eval(), baselines=not self._latest)
+        except W2VError as error:  # no reason to lose the run
+            say(f"The probe failed: {error}")
+            return {}
+        finally:
+            model.train(was_training)
         names = {"trained": "", "random weights": "_random", "log-mel": "_log_mel"}
         return {f"probe_accuracy{names[source]}": score for source, score in self._latest.items()}
 
@@ -102,9 +112,7 @@ class Probe:
     def _alignments(self) -> Alignments | None:
         return Alignments(self.config.alignments) if self.config.alignments else None
 
-    def _collect(
-        self, data: list[str], sources: dict[str, FeatureSource], geometry: Geometry
-    ) -> _Set:
+    def _labelled(self, data: list[str]) -> tuple[CorpusIndex, np.ndarray]:
         index, alignments = scan(data, self.config.audio_root), self._alignments
         labelled = np.array(
             [bool(alignments.of(row) if alignments else row.label) for row in index]
@@ -113,6 +121,12 @@ class Probe:
             "ids that match the alignments' first column" if alignments else "a column named label"
         )
         require(labelled.any(), f"{', '.join(data)} has no labels. It needs {fix}.")
+        return index, labelled
+
+    def _collect(
+        self, data: list[str], sources: dict[str, FeatureSource], geometry: Geometry
+    ) -> _Set:
+        index, labelled = self._labelled(data)
         rows = np.flatnonzero(labelled & (index.samples != UNUSABLE))
         rejected = [
             (index[row].where, index[row].problem or "no label: the list gives none")

@@ -18,7 +18,10 @@ class Lengths:
         if isinstance(lengths, Lengths):
             return lengths
         rows, width = padded.shape[:2]
-        each = torch.as_tensor([width] * rows if lengths is None else lengths).long()
+        each = torch.as_tensor([width] * rows if lengths is None else lengths)
+        if each.is_floating_point() and rows:  # some toolkits give shares of the longest row
+            raise ValueError("lengths must be whole numbers of samples")
+        each = each.long()
         if each.shape != (rows,):
             raise ValueError(f"lengths has shape {tuple(each.shape)}, but there are {rows} rows")
         if each.device.type != "cpu" or torch.compiler.is_compiling():

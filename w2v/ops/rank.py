@@ -16,7 +16,9 @@ def effective_rank(features: Tensor, lengths: Lengths) -> Tensor:
     """
     spacing = torch.arange(SAMPLED_FRAMES, device=features.device)
     frames = spacing * lengths.each[:, None] // SAMPLED_FRAMES
-    sample = features.detach().take_along_dim(frames[..., None], dim=1).double()
+    sample = (
+        features.detach().gather(1, frames[..., None].expand(-1, -1, features.shape[2])).double()
+    )
     floor = 1e-4 * sample.square().sum((1, 2)) + 1e-12
     centred = sample - sample.mean(1, keepdim=True)
     gram = centred @ centred.mT

@@ -16,8 +16,9 @@ from typing import NoReturn
 import torch
 
 from w2v import progress
+from w2v.data.lists import locate
 from w2v.data.workers import available_cores, watch_parent
-from w2v.errors import W2VError, require
+from w2v.errors import AlreadyReported, W2VError, require
 from w2v.train.config import TrainConfig
 from w2v.train.loop import ExtraValidation, run_training
 from w2v.train.signals import INTERRUPTED, on_stop_signals
@@ -27,12 +28,10 @@ from w2v.train.watchdog import Watchdog
 _GRACE_SECONDS = 5.0  # for the other ranks to report, once one has failed
 
 
-class RunFailed(Exception):
-    """A rank failed, and its report is already printed."""
-
-
 def train(config: TrainConfig, extra_validation: ExtraValidation | None = None) -> bool:
     """Start or resume a run. True when it is finished; False when a signal stopped it, saved."""
+    for source in [*config.data, *(config.valid or [])]:
+        locate(source)  # a mistyped path should not leave a run folder behind
     seat, devices = Seat.from_environment(), config.trainer.devices
     if seat:
         require(
@@ -80,7 +79,7 @@ def _run_rank(config: TrainConfig, seat: Seat, extra_validation: ExtraValidation
                     fail(report)
                 print(progress.printable(report.rstrip()), file=sys.stderr)
                 progress.record(report.rstrip())
-                raise RunFailed from error
+                raise AlreadyReported("The run failed.") from error
     finally:
         progress.set_output()
 
@@ -128,7 +127,7 @@ def _supervise(config: TrainConfig, extra_validation: ExtraValidation | None) ->
             print(
                 f"Rank {number} was ended by {signal.Signals(-code).name}{hint}.", file=sys.stderr
             )
-    raise RunFailed
+    raise AlreadyReported("A rank failed.")
 
 
 def _wait(ranks: list) -> list[int | None]:

@@ -200,5 +200,5 @@ class Stepper:
 def to_host(metrics: Metrics) -> Sums:
     """In one transfer."""
     return unpack(
-        torch.cat([value.double().flatten() for value in metrics.values()]).cpu(), metrics
+        torch.cat([value.detach().double().flatten() for value in metrics.values()]).cpu(), metrics
     )

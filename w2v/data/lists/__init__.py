@@ -27,7 +27,7 @@ class Listing:
 
 
 def open_listing(source: str, audio_root: str | None = None) -> Listing:
-    path = _locate(source)
+    path = locate(source)
     if audio_root:
         audio_root = os.path.abspath(os.path.expanduser(audio_root))
         require(os.path.isdir(audio_root), f"audio_root={audio_root} is not a folder. Check it.")
@@ -45,7 +45,7 @@ def open_listing(source: str, audio_root: str | None = None) -> Listing:
 
 def validation_list(source: str) -> str | None:
     """The validation split that comes with a fairseq or Common Voice folder."""
-    folder = _locate(source)
+    folder = locate(source)
     if folder.is_dir() and _list_in(folder) == folder / "train.tsv":
         for name in ("valid.tsv", "dev.tsv"):
             # fairseq writes a valid.tsv with only its root line when asked for a share of 0.
@@ -54,7 +54,7 @@ def validation_list(source: str) -> str | None:
     return None
 
 
-def _locate(source: str) -> Path:
+def locate(source: str) -> Path:
     if source == "demo":
         return demo_corpus()
     path = Path(os.path.abspath(os.path.expanduser(source)))

@@ -1,5 +1,6 @@
 """Kaldi data folders: wav.scp, with segments, text and utt2spk where they exist."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,12 +16,17 @@ def read_kaldi(wav_scp: Path) -> Iterator[Utterance]:
     texts = _table(wav_scp.with_name("text")) if companions else {}
     speakers = _table(wav_scp.with_name("utt2spk")) if companions else {}
     segments = wav_scp.with_name("segments")
-    rows = (_recording(line) for line in content_lines(wav_scp))
+    rows = (_recording(line) for line in itertools.dropwhile(_is_title, content_lines(wav_scp)))
     if companions and segments.is_file():
         recordings = {recording.id: recording for recording in rows}
         rows = (_segment(line, recordings) for line in content_lines(segments))
     for row in rows:
         yield row._replace(text=texts.get(row.id), speaker=speakers.get(row.id))
+
+
+def _is_title(line: Line) -> bool:
+    """Words with no sign of a path or a command."""
+    return len(line.text.split()) != 2 and not re.search(r"[/\\|]|\.\w", line.text)
 
 
 def _table(file: Path) -> dict[str, str]:

@@ -126,7 +126,9 @@ def _apply(meaning: str, value: str, found: dict[str, Any]) -> None:
         found["via_rate"] = max(1000, min(rate, found.get("via_rate", rate)))
     elif meaning == "channel" and re.fullmatch(r"[1-9]\d*", value):
         found.setdefault("channel", int(value) - 1)
-    elif (meaning == "map_channel" and (match := re.fullmatch(r"0\.0\.(\d+)", value))) or (meaning == "pan" and (match := re.fullmatch(r"pan=(?:mono|1c)\|c0=c(\d+)", value))):
+    elif (meaning == "map_channel" and (match := re.fullmatch(r"0\.0\.(\d+)", value))) or (
+        meaning == "pan" and (match := re.fullmatch(r"pan=(?:mono|1c)\|c0=c(\d+)", value))
+    ):
         found.setdefault("channel", int(match[1]))
     elif meaning == "range" and (match := re.fullmatch(r"([\d.]*):([\d.]*)", value)):
         found["offset"] = float(match[1] or 0)

@@ -1,0 +1,164 @@
+"""Audio, tiny models and ways to run commands, shared by all tests."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import soundfile as sf
+import torch
+
+from w2v.data.batch import collate
+from w2v.data.demo import speak
+from w2v.data.utterance import Utterance
+from w2v.models import Wav2VecConfig
+from w2v.tasks import Wav2VecTaskConfig, build_task
+
+REPO = Path(__file__).resolve().parents[1]
+SHARED = Path(os.environ.get("W2V_SHARED", REPO.parent / "shared"))
+WORDS = ["ZERO", "ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX", "SEVEN", "EIGHT", "NINE"]
+# The published geometry, narrow enough for a step in a few milliseconds.
+ENCODER = [[8, 10, 5], [8, 8, 4], [8, 4, 2], [8, 4, 2], [16, 4, 2]]
+AGGREGATOR = [[16, 2, 1], [16, 3, 1]]
+MICRO = [
+    f"model.conv_feature_layers={ENCODER}",
+    f"model.conv_aggregator_layers={AGGREGATOR}",
+    "loader.crop_seconds=0.5",
+    "optim.warmup_updates=4",
+    "trainer.batch_seconds=2",
+    "trainer.log_every=1",
+    "trainer.device=cpu",
+]
+
+
+def need(present, reason):
+    """Skip without an outside resource; CI, which has them all, fails instead."""
+    if not present:
+        (pytest.fail if os.environ.get("W2V_NO_SKIPS") else pytest.skip)(reason)
+
+
+def shared(relative):
+    need((SHARED / relative).exists(), f"needs real data in {SHARED / relative}; set W2V_SHARED")
+    return SHARED / relative
+
+
+def speech(samples, seed=0):
+    rng = np.random.default_rng(seed)
+    words = list(rng.choice(WORDS, size=2 + samples // 4000))
+    return speak(words, seed % 8, rng)[2000 : 2000 + samples]
+
+
+def write_audio(path, audio, rate=16000, subtype=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sf.write(path, audio, rate, subtype)
+    return path
+
+
+def write_corpus(folder, lengths):
+    for number, samples in enumerate(lengths):
+        write_audio(folder / f"u{number:02d}.wav", speech(samples, number))
+    return folder
+
+
+def make_task(task=None, **model):
+    torch.manual_seed(0)
+    model = {"conv_feature_layers": ENCODER, "conv_aggregator_layers": AGGREGATOR} | model
+    built = build_task(Wav2VecTaskConfig(**task or {}), Wav2VecConfig(**model))
+    with torch.no_grad():  # fresh norms are the identity, which would hide mistakes
+        for name, parameter in built.named_parameters():
+            if "norm_" in name:
+                parameter += 0.2 * torch.randn_like(parameter)
+    return built
+
+
+def examples_for(task, lengths):
+    return [
+        task.prepare(Utterance(f"u{i}", f"u{i}.wav"), speech(n, i), np.random.default_rng(i))
+        for i, n in enumerate(lengths)
+    ]
+
+
+def batch_for(task, lengths):
+    return collate(examples_for(task, lengths))
+
+
+def gradients(task, loss):
+    return torch.autograd.grad(loss, list(task.parameters()), materialize_grads=True)
+
+
+def assert_near(actual, expected, relative=1e-4):
+    """Within a share of the expected array's largest value."""
+    actual, expected = (torch.as_tensor(x).detach().double().cpu() for x in (actual, expected))
+    assert actual.shape == expected.shape
+    if expected.numel():
+        assert (actual - expected).abs().max() <= relative * expected.abs().max() + 1e-9
+
+
+def start(*arguments, program=("-m", "w2v"), env=None, **options):
+    return subprocess.Popen(
+        [sys.executable, *program, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | (env or {}),
+        **options,
+    )
+
+
+def finish(process, timeout=300):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def run(*arguments, status=0, **options):
+    """A command in a process of its own."""
+    done = finish(start(*arguments, **options))
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def wait_until(condition, process=None, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert not process or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+
+
+def assert_all_gone(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    wait_until(lambda: not any(map(alive, processes)), seconds=20)
+
+
+def rows_of(run_dir):
+    path = run_dir / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def checkpoint_of(run_dir, name="last.pt"):
+    return torch.load(run_dir / "checkpoints" / name, weights_only=True)
+
+
+def assert_same_run(actual, expected, relative=0.0):
+    """The same weights, and the same logged losses without a gap or a duplicate."""
+    ours, theirs = checkpoint_of(actual)["weights"], checkpoint_of(expected)["weights"]
+    for name in theirs:
+        assert_near(ours[name], theirs[name], relative)
+        assert relative or torch.equal(ours[name], theirs[name])
+    ours, theirs = rows_of(actual), rows_of(expected)
+    assert [row["update"] for row in ours] == [row["update"] for row in theirs]
+    losses = [pytest.approx(row["loss"], rel=relative, abs=0) for row in theirs]
+    assert [row["loss"] for row in ours] == losses

@@ -1,0 +1,102 @@
+"""Every fast form equals its plain reference, gradients included."""
+
+import pytest
+import torch
+
+from tests.helpers import assert_near
+from w2v.ops import conv, tiled_conv
+from w2v.ops.forms import use_forms
+from w2v.ops.lengths import Lengths
+from w2v.ops.norm import norm_act
+from w2v.ops.rank import effective_rank
+from w2v.ops.scores import step_scores
+from w2v.ops.waveform_layer import waveform_layer
+
+
+def random(*shapes):
+    torch.manual_seed(0)
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+def assert_equals_plain(op, inputs, forms="auto"):
+    results = []
+    for selected in (forms, "plain"):
+        with use_forms(selected):
+            y = op(*inputs)
+        upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+        results.append([y, *torch.autograd.grad(y, inputs, upstream)])
+    for fast, plain in zip(*results, strict=True):
+        assert_near(fast, plain, 2e-5)
+
+
+@pytest.mark.parametrize("forms", ["auto", "cuda"])
+@pytest.mark.parametrize(("kernel", "stride"), [(8, 4), (4, 2), (3, 2), (1, 1), (13, 1), (2, 5)])
+@pytest.mark.parametrize("frames", [13, 40, 41])
+def test_convolution(forms, kernel, stride, frames):
+    whole = (frames - kernel) // stride + 1
+    inputs = random((3, frames, 6), (5, 6, kernel), (5,))
+    assert_equals_plain(lambda *args: conv.conv(*args, stride)[:, :whole], inputs, forms)
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(8, 4), *((k, 1) for k in (2, 3, 4, 5, 8, 13, 16))])
+def test_tiled_convolution_across_blocks(kernel, stride, monkeypatch):
+    monkeypatch.setattr(tiled_conv, "_TILES_PER_BLOCK", 16)
+    frames, taps = 523 * stride, kernel // stride
+    assert tiled_conv.pays_off(torch.empty(2 * 523, 0), torch.empty(taps, 256 * stride, 256))
+    whole = (frames - kernel) // stride + 1
+    inputs = random((2, frames, 256), (256, 256, kernel), (256,))
+    assert_equals_plain(lambda *args: conv.conv(*args, stride)[:, :whole], inputs)
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.parametrize("lengths", [[9, 9, 9], [9, 4, 1], [0, 9, 5]])
+def test_norm(activation, lengths):
+    x, gain, bias = random((3, 9, 7), (7,), (7,))
+    real = Lengths.of(lengths, x)
+    assert_equals_plain(lambda x, *w: norm_act(3 * x + 2, real, *w, activation), [x, gain, bias])
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-4, 0), (2.0**31, 0), (0.01, 0.5)])
+def test_waveform_layer(activation, scale, offset):
+    samples = (torch.randn(3, 400, 1) + offset / scale) * scale
+    frames = Lengths.of([400, 133, 3], samples).after(10, 5)
+
+    def layer(weight, gain, bias):
+        return waveform_layer(samples, frames, weight, 5, gain, bias, activation)
+
+    assert_equals_plain(layer, random((6, 1, 10), (6,), (6,)))
+
+
+@pytest.mark.parametrize("frames", [2, 7, 30])
+def test_scores(frames):
+    candidates = torch.randint(3 * frames, (3, frames, 4))
+    has_context = (torch.arange(frames)[:, None] >= torch.arange(5) + 1)[..., None]
+
+    def scores(context, targets, weight, bias):
+        return step_scores(context, targets, candidates, weight, bias, 1) * has_context
+
+    assert_equals_plain(scores, random((3, frames, 6), (3, frames, 8), (5, 6, 8), (8,)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_norm_statistics_and_scores_are_fp32_under_autocast(dtype):
+    x = (300 * torch.randn(1, 500, 64)).to(dtype)  # its squares overflow fp16
+    weights = (Lengths.of(None, x), torch.ones(64), torch.zeros(64), "relu")
+    with torch.autocast("cpu", dtype):
+        y = norm_act(x, *weights)
+        scores = step_scores(
+            x, x, torch.arange(500).view(1, 500, 1), torch.eye(64)[None], weights[2], 1
+        )
+    assert y.dtype == dtype
+    assert_near(y, norm_act(x.float(), *weights), 5e-3)
+    assert_near(scores[0, 1:, 0, 0], (x[0, 1:].float() * x[0, :-1].float()).sum(1), 1e-6)
+
+
+def test_effective_rank_counts_directions():
+    time = torch.arange(64) * 2 * torch.pi / 64
+    waves = torch.stack([(k * time).sin() for k in range(1, 6)], dim=1)
+    features = torch.stack([waves, waves[:, :1].expand(-1, 5), torch.ones(64, 5)])
+    assert effective_rank(features, Lengths.of(None, features)).tolist() == pytest.approx(
+        [5, 1, 0], abs=1e-3
+    )

@@ -1,0 +1,133 @@
+"""Rules 1 to 4 of docs/architecture.md, for every task. A new task adds a line to CASES."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import assert_near, batch_for, examples_for, gradients, make_task
+from w2v.data.batch import collate
+from w2v.data.utterance import Accept, Utterance
+from w2v.ops.forms import use_forms
+from w2v.tasks import TASKS
+
+UNUSUAL = {"activation": "gelu", "skip_connections_feat": True, "project_features": "new"}
+CASES = {
+    "wav2vec": lambda: make_task(),
+    "wav2vec infonce": lambda: make_task({"loss": "infonce", "sample_distance": 3}),
+    "wav2vec options": lambda: make_task({"balanced_classes": True}, **UNUSUAL),
+    "wav2vec gru": lambda: make_task(aggregator="gru", gru_dim=8),
+}
+# Their losses couple the utterances of a batch, so they are not sums over utterances.
+COUPLED = {
+    "wav2vec cross": lambda: make_task({"cross_sample_negatives": 3}),
+    "wav2vec gumbel": lambda: make_task(vq_type="gumbel", vq_vars=6),
+    "wav2vec kmeans": lambda: make_task(vq_type="kmeans", vq_vars=6),
+}
+EDGES = [0, 1, 464, 465, 624, 625, 944, 945, 2704]
+every_task = pytest.mark.parametrize("build", (CASES | COUPLED).values(), ids=CASES | COUPLED)
+
+
+def test_every_registered_task_has_a_case():
+    assert {name.split()[0] for name in CASES} == set(TASKS)
+
+
+@every_task
+def test_admission_is_exactly_having_a_loss_term(build):
+    task = build()
+    for samples in EDGES:
+        verdict = task.admit(Utterance("u", "u.wav"), samples)
+        count = task(batch_for(task, [samples]), 0).count
+        assert count == (verdict.terms if isinstance(verdict, Accept) else 0)
+        assert (count > 0) == isinstance(verdict, Accept)
+
+
+@every_task
+@pytest.mark.parametrize("forms", ["auto", "plain", "cuda"])
+def test_every_batch_has_a_finite_loss_and_gradient(build, forms):
+    task = build()
+    for lengths in [[], *([n] for n in EDGES), EDGES, [*EDGES, 9000, 16000]]:
+        with use_forms(forms):
+            loss = task(batch_for(task, lengths), 0)
+        assert loss.sum.isfinite()
+        assert loss.count or loss.sum == 0
+        assert all(gradient.isfinite().all() for gradient in gradients(task, loss.sum))
+
+
+@pytest.mark.parametrize("build", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("forms", ["auto", "cuda"])
+def test_a_batch_is_the_sum_of_its_utterances(build, forms):
+    task = build()
+    examples = examples_for(task, [9000, 945, 464, 2704, 5111])
+    with use_forms(forms):
+        together, alone = task(collate(examples), 0), [task(collate([e]), 0) for e in examples]
+    total = sum(loss.sum for loss in alone)
+    assert together.count == sum(loss.count for loss in alone)
+    assert_near(together.sum, total, 1e-5)
+    for ours, theirs in zip(gradients(task, together.sum), gradients(task, total), strict=True):
+        assert_near(ours, theirs)
+
+
+@every_task
+def test_extra_padding_and_its_content_change_nothing(build):
+    task = build().eval()
+    examples = examples_for(task, [9001, 945, 2704] * 6)[:17]
+    tight, loose = collate(examples), collate(examples, standard_up_to=20000)
+    assert loose.waveforms.shape == (18, 9216)
+    loose.waveforms.masked_fill_(~loose.lengths.mask(9216)[..., 0], torch.nan)
+    assert_near(task(loose, 0).sum, task(tight, 0).sum, 1e-5)
+
+
+@every_task
+def test_preparing_depends_on_the_generator_alone(build):
+    task = build()
+    first, second = (examples_for(task, [5000])[0] for _ in range(2))
+    other = task.prepare(first.utterance, first.audio, np.random.default_rng(99))
+    np.testing.assert_equal(first.extras, second.extras)
+    assert any((other.extras[name] != values).any() for name, values in first.extras.items())
+
+
+@every_task
+@pytest.mark.parametrize("forms", ["cuda", "plain"])
+def test_a_step_reads_no_value_and_misplaces_no_tensor(build, forms):
+    task = build()
+    batch = batch_for(task, [4000, 945, 0]).to("meta")
+    with use_forms(forms):
+        loss = task.to("meta")(batch, 0)
+    loss.sum.backward()
+    results = [loss.sum, loss.count, *loss.metrics.values(), *(p.grad for p in task.parameters())]
+    assert all(result.is_meta for result in results)
+
+
+@every_task
+def test_half_precision_stays_close_at_any_loudness(build):
+    task = build().eval()
+    for dtype, forms, loudness in itertools.product(
+        [torch.float16, torch.bfloat16], ["auto", "cuda"], [1, 2.0**31]
+    ):
+        batch = batch_for(task, [4000, 945, 0])
+        batch.waveforms *= loudness
+        with use_forms(forms), torch.autocast("cpu", dtype):
+            loss = task(batch, 0)
+        assert loss.sum.dtype == torch.float32
+        assert_near(loss.sum, task(batch, 0).sum, 0.05)
+        assert all(g.isfinite().all() for g in gradients(task, loss.sum / loss.count))
+
+
+@pytest.mark.cuda
+@every_task
+def test_a_gpu_agrees_with_the_cpu_without_a_host_wait(build):
+    task = build()
+    if task.model.quantizer:
+        task.eval()  # the two devices draw different Gumbel noise
+    batch = batch_for(task, [9000, 945, 0])
+    expected, batch = task(batch, 0).sum, batch.to("cuda")
+    task.cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = task(batch, 0)
+        loss.sum.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_near(loss.sum, expected, 5e-3)

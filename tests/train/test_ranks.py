@@ -1,0 +1,126 @@
+"""Several ranks, as real processes."""
+
+import json
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from tests.helpers import (
+    MICRO,
+    assert_all_gone,
+    assert_same_run,
+    finish,
+    rows_of,
+    run,
+    start,
+    wait_until,
+    write_corpus,
+)
+
+SABOTEUR = str(Path(__file__).with_name("saboteur.py"))
+ROUNDING = 2e-4
+
+
+def sabotage(**fault):
+    return {"program": [SABOTEUR], "env": {"FAULT": json.dumps(fault)}}
+
+
+def test_two_ranks_and_accumulation_give_one_ranks_updates(w2v, micro, trained, tmp_path):
+    run(*micro, "trainer.devices=2")
+    assert_same_run(tmp_path / "run", trained, ROUNDING)
+    assert rows_of(tmp_path / "run")[-1]["valid_loss"] == pytest.approx(
+        rows_of(trained)[-1]["valid_loss"], rel=ROUNDING
+    )
+    w2v(*micro, "run_dir=split", "trainer.micro_batch_seconds=0.5")
+    assert_same_run(tmp_path / "split", trained, ROUNDING)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_utterances_around_every_length_limit(devices, tmp_path):
+    write_corpus(tmp_path / "audio", [0, 1, 464, 465, 624, 625, 944, 945, 2704, 30000])
+    arguments = "trainer.batch_seconds=0.5", "trainer.max_epochs=2", f"trainer.devices={devices}"
+    run("train", "data=audio", "valid=audio", "run_dir=run", *MICRO, *arguments, cwd=tmp_path)
+    rows = rows_of(tmp_path / "run")  # most updates have one utterance, so a rank has none
+    assert len(rows) == 10
+    assert all(0 < row["loss"] < 10 and not row["skipped_updates"] for row in rows)
+    assert rows[-1]["rejected_files"] == 7
+
+
+def test_a_signal_to_one_rank_saves_and_another_number_of_ranks_carries_on(
+    w2v, micro, trained, tmp_path
+):
+    done = run(*micro, "trainer.devices=3", status=75, **sabotage(kind="SIGUSR1", rank=2, update=5))
+    assert "Stopped by a signal at update 6" in done.stdout
+    assert "Resuming after update 6" in w2v(*micro)
+    assert_same_run(tmp_path / "run", trained, ROUNDING)
+
+
+def test_out_of_memory_in_one_ranks_backward_retries_the_update(micro, trained, tmp_path):
+    done = run(*micro, "trainer.devices=2", **sabotage(kind="memory", rank=1, update=4))
+    assert "Out of memory: rank 1 retries" in done.stdout
+    assert_same_run(tmp_path / "run", trained, ROUNDING)
+
+
+def test_a_non_finite_loss_on_one_rank_skips_the_update_on_all(micro, tmp_path):
+    arguments = "trainer.devices=2", "trainer.half_precision_reduction=true"
+    done = run(*micro, *arguments, **sabotage(kind="nan", rank=1, update=4))
+    (line,) = (line for line in done.stdout.splitlines() if "skipped:" in line)
+    assert line.startswith("update 4 skipped: the loss or gradient is not finite for")
+    assert ".wav" in line
+    rows = rows_of(tmp_path / "run")
+    assert [row["loss"] is None for row in rows] == [row["update"] == 4 for row in rows]
+    assert rows[-1]["skipped_updates"] == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "rank", "what", "evidence"),
+    [
+        ("raise", 1, "failed", "ValueError: injected mistake"),
+        ("stall", 0, "stalled for 15 s", "time.sleep(600)"),
+        ("SIGKILL", 0, "died or froze", "Rank 0 was ended by SIGKILL"),
+        ("SIGSTOP", 1, "died or froze", "Run the same command"),
+    ],
+)
+def test_one_ranks_failure_ends_all_and_is_read_first(kind, rank, what, evidence, micro, tmp_path):
+    arguments = "trainer.devices=2", "trainer.stall_seconds=15", "loader.timeout_seconds=5"
+    process = start(*micro, *arguments, **sabotage(kind=kind, rank=rank, update=4))
+    wait_until(lambda: rows_of(tmp_path / "run"), process)
+    family = psutil.Process(process.pid).children(recursive=True)
+    done = finish(process, timeout=15 + 30)  # the documented bound
+    assert done.returncode == 1
+    first = done.stderr.splitlines()[0]
+    assert first.startswith(f"Rank {rank} {what}"), done.stderr
+    assert "in update 4. Its files: /" in first
+    assert evidence in done.stderr
+    assert done.stderr.count("Its files") == 1
+    assert_all_gone(family)
+
+
+def test_a_users_mistake_is_one_paragraph_on_several_ranks(micro):
+    done = run(*micro, "trainer.devices=2", "data=/no/such/place", status=1)
+    assert done.stderr.startswith("error: /no/such/place does not exist")
+    assert len(done.stderr.splitlines()) == 1
+
+
+def test_torchrun_restarts_a_run_whose_rank_was_killed(micro, trained, tmp_path):
+    fault = sabotage(kind="SIGKILL", rank=1, update=8, once=str(tmp_path / "struck"))
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        torchrun += ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    done = run(*micro, "trainer.save_every=3", program=[*torchrun, SABOTEUR], env=fault["env"])
+    assert "Resuming after update" in done.stdout
+    assert_same_run(tmp_path / "run", trained, ROUNDING)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
+def test_every_gpu_trains_and_resumes_on_the_cpu(precision, w2v, micro, trained, tmp_path):
+    gpus = "trainer.device=cuda", f"trainer.devices={torch.cuda.device_count()}"
+    run(*micro, *gpus, f"trainer.precision={precision}", "trainer.loss_scale=128")
+    losses = [[row["loss"] for row in rows_of(folder)] for folder in (tmp_path / "run", trained)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.05)
+    assert "Resuming after update 12" in w2v(*micro, "trainer.max_updates=14")
