@@ -68,7 +68,7 @@ def test_waveform_layer(activation, scale, offset):
     assert_equals_plain(layer, random((6, 1, 10), (6,), (6,)))
 
 
-@pytest.mark.parametrize("frames", [2, 7, 30])
+@pytest.mark.parametrize("frames", [2, 7, 30, 700])
 def test_scores(frames):
     candidates = torch.randint(3 * frames, (3, frames, 4))
     has_context = (torch.arange(frames)[:, None] >= torch.arange(5) + 1)[..., None]

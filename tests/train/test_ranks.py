@@ -59,19 +59,19 @@ def test_a_signal_to_one_rank_saves_and_another_number_of_ranks_carries_on(
 
 
 def test_out_of_memory_in_one_ranks_backward_retries_the_update(micro, trained, tmp_path):
-    done = run(*micro, "trainer.devices=2", **sabotage(kind="memory", rank=1, update=4))
+    done = run(*micro, "trainer.devices=2", **sabotage(kind="memory", rank=1, update=3))
     assert "Out of memory: rank 1 retries" in done.stdout
     assert_same_run(tmp_path / "run", trained, ROUNDING)
 
 
 def test_a_non_finite_loss_on_one_rank_skips_the_update_on_all(micro, tmp_path):
     arguments = "trainer.devices=2", "trainer.half_precision_reduction=true"
-    done = run(*micro, *arguments, **sabotage(kind="nan", rank=1, update=4))
+    done = run(*micro, *arguments, **sabotage(kind="nan", rank=1, update=3))
     (line,) = (line for line in done.stdout.splitlines() if "skipped:" in line)
-    assert line.startswith("update 4 skipped: the loss or gradient is not finite for")
+    assert line.startswith("update 3 skipped: the loss or gradient is not finite for")
     assert ".wav" in line
     rows = rows_of(tmp_path / "run")
-    assert [row["loss"] is None for row in rows] == [row["update"] == 4 for row in rows]
+    assert [row["loss"] is None for row in rows] == [row["update"] == 3 for row in rows]
     assert rows[-1]["skipped_updates"] == 1
 
 
@@ -86,14 +86,14 @@ def test_a_non_finite_loss_on_one_rank_skips_the_update_on_all(micro, tmp_path):
 )
 def test_one_ranks_failure_ends_all_and_is_read_first(kind, rank, what, evidence, micro, tmp_path):
     arguments = "trainer.devices=2", "trainer.stall_seconds=15", "loader.timeout_seconds=5"
-    process = start(*micro, *arguments, **sabotage(kind=kind, rank=rank, update=4))
+    process = start(*micro, *arguments, **sabotage(kind=kind, rank=rank, update=3))
     wait_until(lambda: rows_of(tmp_path / "run"), process)
     family = psutil.Process(process.pid).children(recursive=True)
     done = finish(process, timeout=15 + 30)  # the documented bound
     assert done.returncode == 1
     first = done.stderr.splitlines()[0]
     assert first.startswith(f"Rank {rank} {what}"), done.stderr
-    assert "in update 4. Its files: /" in first
+    assert "in update 3. Its files: /" in first
     assert evidence in done.stderr
     assert done.stderr.count("Its files") == 1
     assert_all_gone(family)

@@ -18,7 +18,7 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """
     if is_plain():
         return conv_plain(x, weight, bias, stride)
-    if is_cpu_form(x) and not torch.compiler.is_compiling():
+    if is_cpu_form(x):
         return conv_as_products(x, weight, bias, stride)
     return conv_channels_last(x, weight, bias, stride)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 FORMS = ("auto", "plain", "cuda")
@@ -25,4 +26,5 @@ def is_plain() -> bool:
 
 
 def is_cpu_form(x: Tensor) -> bool:
-    return _selected == "auto" and x.device.type == "cpu"
+    """The CPU's forms loop over blocks, which would tie a compiled graph to one shape."""
+    return _selected == "auto" and x.device.type == "cpu" and not torch.compiler.is_compiling()

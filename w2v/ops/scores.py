@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.ops.forms import is_plain
+from w2v.ops.forms import is_cpu_form, is_plain
+
+_BLOCK_ROWS = 2048
 
 
 def step_scores(
@@ -54,15 +56,28 @@ def _step_scores_batched(
     """All steps share a frame's negatives, so gather them once and score in one product."""
     batch, frames, copies = candidates.shape
     steps, rows = len(weight), batch * frames
-    # With the batch as one sequence, step i's inputs are that sequence delayed by offset + i.
+    # With the batch as one sequence, step i's inputs are that sequence delayed by offset + i:
+    # overlapping views of it, in the order of the last step first.
     delayed = F.pad(context.flatten(0, 1), (0, 0, offset + steps - 1, 0))
-    earlier = torch.stack([delayed[steps - 1 - i : steps - 1 - i + rows] for i in range(steps)])
-    predicted = F.dropout(torch.baddbmm(bias, earlier, weight), dropout)  # [S, B * T, C']
-    chosen = _at_least_fp32(targets).flatten(0, 1).index_select(0, candidates.flatten())
-    chosen = chosen.view(rows, copies, targets.shape[2])
-    with torch.autocast("cuda" if context.is_cuda else "cpu", enabled=False):
-        scores = torch.bmm(_at_least_fp32(predicted).transpose(0, 1), chosen.mT)
-    return scores.view(batch, frames, steps, copies)
+    weight = weight.flip(0)
+    targets, candidates = _at_least_fp32(targets).flatten(0, 1), candidates.flatten(0, 1)
+
+    def score(start: int, stop: int) -> Tensor:
+        earlier = delayed[start : stop + steps].unfold(0, steps, 1)[:-1].permute(2, 0, 1)
+        predicted = F.dropout(torch.baddbmm(bias, earlier, weight), dropout)  # [S, rows, C']
+        chosen = targets.index_select(0, candidates[start:stop].flatten())
+        chosen = chosen.view(stop - start, copies, targets.shape[1])
+        with torch.autocast("cuda" if context.is_cuda else "cpu", enabled=False):
+            return torch.bmm(_at_least_fp32(predicted).transpose(0, 1), chosen.mT)
+
+    # Backward's scratch tensors are the peak of a whole step. Blocks keep them small.
+    if is_cpu_form(context) and rows > _BLOCK_ROWS:
+        scores = torch.cat(
+            [score(s, min(rows, s + _BLOCK_ROWS)) for s in range(0, rows, _BLOCK_ROWS)]
+        )
+    else:
+        scores = score(0, rows)
+    return scores.view(batch, frames, steps, copies).flip(2)
 
 
 def _at_least_fp32(x: Tensor) -> Tensor:

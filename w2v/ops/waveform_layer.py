@@ -4,13 +4,17 @@ Its convolution is linear in a few samples, so the norm's statistics follow from
 covariance matrix. The norm then folds into the weights, and only the final output is ever written.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from w2v.ops.conv import conv_plain
-from w2v.ops.forms import is_plain
+from w2v.ops.forms import is_cpu_form, is_plain
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, mean_and_inverse_std, norm_act_plain
+
+_BLOCK_VALUES = 1 << 20
 
 
 def waveform_layer(
@@ -45,5 +49,31 @@ def waveform_layer(
     scale = inverse_std[:, None, None] * gain  # [B, 1, C]
     folded = torch.cat([filters * scale * level, bias - mean[:, None, None] * scale], dim=1)
     divisor = torch.cat([level.expand(-1, 1, len(filters)), torch.ones_like(level)], dim=2)
-    y = torch.bmm(windows / divisor.to(windows.dtype), folded.to(windows.dtype))
+    windows, folded = windows / divisor.to(windows.dtype), folded.to(windows.dtype)
+    if activation == "relu" and is_cpu_form(windows) and not windows.requires_grad:
+        return _ReluProduct.apply(windows, folded)
+    y = torch.bmm(windows, folded)
     return y.relu_() if activation == "relu" else ACTIVATIONS[activation](y)
+
+
+class _ReluProduct(torch.autograd.Function):
+    """Backward works in blocks that stay in cache, instead of on a third copy of the output."""
+
+    @staticmethod
+    def forward(ctx: Any, windows: Tensor, weights: Tensor) -> Tensor:
+        y = torch.bmm(windows, weights).relu_()
+        ctx.save_for_backward(windows, y)
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        windows, y = ctx.saved_tensors
+        grad_weights = windows.new_zeros(len(y), windows.shape[2], y.shape[2])
+        frames = max(1, _BLOCK_VALUES // y.shape[2])
+        for row, total in enumerate(grad_weights):
+            blocks = (x[row].split(frames) for x in (windows, y, grad))
+            for inputs, outputs, upstream in zip(*blocks, strict=True):
+                passed = torch.ops.aten.threshold_backward(upstream, outputs, 0)
+                total.addmm_(inputs.T, passed.to(total.dtype))
+        return None, grad_weights

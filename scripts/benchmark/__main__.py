@@ -1,0 +1,74 @@
+import argparse
+import contextlib
+import importlib.util
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from scripts.benchmark import against_peer, counts, scaling
+from scripts.benchmark.bench import Bench
+from w2v.data.lists import locate
+from w2v.hardware import DTYPES
+
+WITH_PEER = {
+    "large": against_peer.large,
+    "tiny": against_peer.tiny,
+    "extraction": against_peer.extraction,
+    "launch": against_peer.launch,
+    "time-to-loss": against_peer.time_to_loss,
+    "counts": counts.counts,
+}
+ALONE = {
+    "loader": scaling.loader,
+    "ranks": scaling.ranks,
+    "growth": scaling.growth,
+    "corpus": scaling.corpus,
+    "workers": scaling.workers,
+    "hour": scaling.hour,
+}
+
+
+def main() -> None:
+    has_fairseq = importlib.util.find_spec("fairseq")
+    parser = argparse.ArgumentParser(
+        "python -m scripts.benchmark", description="See docs/benchmarks.md."
+    )
+    parser.add_argument("train", help="a folder of 16 kHz mono FLAC speech, or demo")
+    parser.add_argument("valid", help="a smaller one, for validation and extraction")
+    parser.add_argument("--only", nargs="+", choices=[*WITH_PEER, *ALONE], help="default: all")
+    parser.add_argument(
+        "--peer",
+        choices=["fairseq", "plain"],
+        default="fairseq" if has_fairseq else "plain",
+        help="plain: w2v's reference ops",
+    )
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--precision", choices=DTYPES, default="fp32")
+    parser.add_argument("--rounds", type=int, default=2, help="alternating runs of each tool")
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory(prefix="w2v-benchmark-") as scratch:
+        os.environ["W2V_CACHE"] = f"{scratch}/cache"
+        with contextlib.redirect_stdout(sys.stderr):
+            folders = locate(options.train), locate(options.valid), Path(scratch)
+            bench = Bench(*folders, options.peer, options.device, options.precision, options.rounds)
+        print(bench.hardware())
+        tables = {
+            f"{options.peer} | w2v | w2v / {options.peer}": WITH_PEER,
+            "first | second | ratio": ALONE,
+        }
+        for header, measurements in tables.items():
+            if chosen := [name for name in measurements if name in (options.only or measurements)]:
+                print(f"\n| measurement | {header} |\n| --- | --- | --- | --- |")
+            for name in chosen:
+                for row in measurements[name](bench):
+                    print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""What all measurements share: the audio, the device and its matrix-multiply rate."""
+
+import platform
+import re
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import soundfile as sf
+import torch
+
+from scripts.benchmark.commands import Job
+from w2v.checkpoints.fairseq import export_fairseq
+from w2v.data.audio import read_audio
+from w2v.data.index import CorpusIndex, stable_hash
+from w2v.data.scan import scan
+from w2v.data.utterance import SAMPLE_RATE, Utterance
+from w2v.hardware import DTYPES
+from w2v.models import Wav2Vec, Wav2VecConfig
+
+
+@dataclass
+class Bench:
+    train: Path
+    valid: Path
+    scratch: Path
+    peer: str
+    device: str
+    precision: str
+    rounds: int
+
+    def __post_init__(self) -> None:
+        self.indexes = {"train": scan(str(self.train)), "valid": scan(str(self.valid))}
+        self.tools = (self.peer, "w2v")
+
+    def job(self, preset: str, updates: int, log_every: int = 1, cut: bool = False) -> Job:
+        """Both tools get the same full batches: utterances that fill a crop, in whole batches.
+
+        fairseq crops a batch to its shortest member, so on this audio it loses nothing to that.
+        With `cut`, validation's utterances are cut to one crop, so both score the same samples.
+        """
+        job = Job(preset, self.scratch / preset, self.device, self.precision, updates, log_every)
+        job.manifest.mkdir(exist_ok=True)
+        for name, index in self.indexes.items():
+            rows = full_batches(index, job)
+            if cut and name == "valid":
+                rows = [(self._first_crop(path, job.crop), job.crop) for path, _ in rows]
+            write_manifest(job.manifest / f"{name}.tsv", rows)
+        return job
+
+    def large_checkpoint(self) -> Path:
+        """Random weights, in a format that both tools load."""
+        export_fairseq(Wav2Vec(Wav2VecConfig()), {}, 0, self.scratch / "large.pt")
+        return self.scratch / "large.pt"
+
+    def matmul_rate(self) -> float:
+        """GFLOP/s of a large square product: the median of several."""
+        size = 2048 if self.device == "cpu" else 8192
+        torch.backends.cuda.matmul.allow_tf32 = True
+        a = torch.randn(size, size, device=self.device, dtype=DTYPES[self.precision])
+        out, seconds = torch.empty_like(a), []
+        for _ in range(11):
+            started = time.perf_counter()
+            float(torch.mm(a, a, out=out)[0, 0])  # reading a value waits for a GPU
+            seconds.append(time.perf_counter() - started)
+        return 2 * size**3 / statistics.median(seconds) / 1e9
+
+    def hardware(self) -> str:
+        name = platform.processor()
+        if Path("/proc/cpuinfo").exists():
+            fields = dict(
+                re.findall(
+                    r"^(model name|cpu family|model)\s*: (.*)$",
+                    Path("/proc/cpuinfo").read_text(),
+                    re.M,
+                )
+            )
+            name = "{}, family {} model {}".format(
+                *(fields.get(k) for k in ("model name", "cpu family", "model"))
+            )
+        cpu = (
+            f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+        )
+        gpu = f"{torch.cuda.get_device_name()}; " if self.device == "cuda" else ""
+        return f"{gpu}{cpu}; torch {torch.__version__}; {self.precision}"
+
+    def _first_crop(self, path: str, crop: int) -> str:
+        target = self.scratch / f"cut-{stable_hash(path)}.flac"
+        sf.write(target, read_audio(Utterance("", path), crop), SAMPLE_RATE)
+        return str(target)
+
+
+def full_batches(index: CorpusIndex, job: Job) -> list[tuple[str, int]]:
+    rows = [
+        (row.path, int(n)) for row, n in zip(index, index.samples, strict=True) if n >= job.crop
+    ]
+    per_batch = round(job.batch_seconds * SAMPLE_RATE / job.crop)
+    return rows[: len(rows) // per_batch * per_batch] or rows
+
+
+def write_manifest(path: Path, rows: list[tuple[str, int]]) -> None:
+    path.write_text("/\n" + "".join(f"{file.lstrip('/')}\t{samples}\n" for file, samples in rows))

@@ -1,0 +1,150 @@
+"""Each tool's own command line for the same job, and timing it from outside."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from w2v.data.utterance import SAMPLE_RATE
+
+W2V = [sys.executable, "-m", "w2v"]
+
+
+@dataclass
+class Timing:
+    seconds: float = 0.0
+    memory_gib: float = 0.0
+    updates: dict[int, float] = field(default_factory=dict)  # when each logged update appeared
+    validations: list[tuple[float, float]] = field(default_factory=list)  # when, bits per positive
+
+    def seconds_per_update(self, after: int) -> float:
+        last = max(self.updates)
+        return (self.updates[last] - self.updates[after]) / (last - after)
+
+
+@dataclass
+class Job:
+    """A preset's recipe on a fairseq manifest folder."""
+
+    preset: str
+    manifest: Path
+    device: str
+    precision: str
+    updates: int
+    log_every: int = 1
+
+    def __post_init__(self) -> None:
+        printed = subprocess.check_output([*W2V, "train", f"model={self.preset}", "--cfg", "job"])
+        self.recipe: dict[str, Any] = yaml.safe_load(printed)
+        self.crop = round(self.recipe["loader"]["crop_seconds"] * SAMPLE_RATE)
+        self.batch_seconds: float = self.recipe["trainer"]["batch_seconds"]
+
+    def run(self, tool: str, *overrides: str, to_end: bool = False, threads: int = 0) -> Timing:
+        """`tool` is fairseq, w2v, or plain: w2v on its reference ops.
+
+        Unless `to_end`, the run is cut at `updates`, before it validates or saves.
+        """
+        last = self.updates if to_end else 10**6
+        with tempfile.TemporaryDirectory() as out:
+            if tool == "fairseq":
+                command = self._fairseq(out, last)
+            else:
+                ops = "plain" if tool == "plain" else "auto"
+                command = [*self._w2v(out, last), f"trainer.ops={ops}", *overrides]
+            return timed(command, None if to_end else self.updates, threads, Path(out))
+
+    def _w2v(self, out: str, last: int) -> list[str]:
+        return [
+            *(*W2V, "train", f"data={self.manifest}", f"model={self.preset}", f"run_dir={out}"),
+            *(f"trainer.max_updates={last}", f"trainer.log_every={self.log_every}"),
+            *(f"trainer.device={self.device}", f"trainer.precision={self.precision}"),
+            *("trainer.validate_every=1000000", "trainer.save_every=1000000"),
+            f"loader.workers={self._workers}",
+        ]
+
+    def _fairseq(self, out: str, last: int) -> list[str]:
+        model, optim = self.recipe["model"], self.recipe["optim"]
+        flags = f"""
+            --arch wav2vec --task audio_pretraining --criterion wav2vec --optimizer adam
+            --lr {optim["lr"]} --min-lr {optim["min_lr"]} --lr-scheduler cosine
+            --warmup-updates {optim["warmup_updates"]} --warmup-init-lr {optim["warmup_init_lr"]}
+            --adam-betas ({optim["betas"][0]},{optim["betas"][1]})
+            --weight-decay {optim["weight_decay"]} --max-update {last}
+            --max-sample-size {self.crop} --max-tokens {round(self.batch_seconds * SAMPLE_RATE)}
+            --required-batch-size-multiple 1 --num-workers {self._workers} --no-save
+            --validate-interval 1000000 --log-format json --log-interval {self.log_every}
+            --distributed-world-size 1
+        """.split()
+        flags += ["--cpu"] if self.device == "cpu" else []
+        flags += [] if self.precision == "fp32" else [f"--{self.precision}"]
+        for name in ("conv_feature_layers", "conv_aggregator_layers"):
+            flags += [f"--{name.replace('_', '-')}", str([tuple(layer) for layer in model[name]])]
+        return [
+            sys.executable,
+            "-m",
+            "fairseq_cli.train",
+            str(self.manifest),
+            "--save-dir",
+            out,
+            *flags,
+        ]
+
+    @property
+    def _workers(self) -> int:
+        return 1 if self.device == "cpu" else 6
+
+
+def timed(
+    command: list[str], stop_at: int | None = None, threads: int = 0, run_dir: Path | None = None
+) -> Timing:
+    """Run a command, noting when its log lines appear and how much memory it took."""
+    env = (
+        os.environ
+        | {"PYTHONUNBUFFERED": "1"}
+        | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    )
+    timing, output, gpu_gib, started = Timing(), [], 0.0, time.perf_counter()
+    process = subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env
+    )
+    assert process.stdout
+    for line in process.stdout:
+        now = time.perf_counter() - started
+        output.append(line)
+        if update := re.match(r'update (\d+)/|.*train_inner.*"num_updates": "(\d+)"', line):
+            timing.updates[int(update[1] or update[2])] = now
+        if loss := re.search(r'"valid_loss": "([\d.]+)"', line):
+            timing.validations.append((now, float(loss[1])))
+        elif update and " valid " in line:
+            timing.validations.append((now, _last_row(run_dir)["valid_loss_fairseq"]))
+        if free := re.search(r'"gb_free": "([\d.]+)"', line):
+            gpu_gib = _gpu_total_gib() - float(free[1])
+        if stop_at in timing.updates:
+            process.kill()
+            break
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode, timing.seconds = status, time.perf_counter() - started
+    if status and stop_at not in timing.updates:
+        sys.exit(f"{' '.join(command)} failed:\n{''.join(output[-30:])}")
+    if "trainer.device=cuda" in command:
+        gpu_gib = _last_row(run_dir)["memory_gib"]
+    timing.memory_gib = gpu_gib or usage.ru_maxrss / 2**20
+    return timing
+
+
+def _last_row(run_dir: Path | None) -> dict[str, float]:
+    assert run_dir
+    return json.loads((run_dir / "metrics.jsonl").read_text().splitlines()[-1])
+
+
+def _gpu_total_gib() -> float:
+    return torch.cuda.get_device_properties(0).total_memory / 2**30

@@ -1,0 +1,164 @@
+"""Measurements that have no peer. Each row is (work, baseline, measured, ratio)."""
+
+import itertools
+import statistics
+import subprocess
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import psutil
+import soundfile as sf
+
+from scripts.benchmark.bench import Bench, write_manifest
+from scripts.benchmark.commands import W2V, timed
+from w2v.data.index import CorpusIndex, encode_record
+from w2v.data.loader import Loader, LoaderConfig
+from w2v.data.plan import Plan
+from w2v.data.selection import Limits, select
+from w2v.data.utterance import SAMPLE_RATE, Utterance
+from w2v.models import Wav2VecConfig
+from w2v.tasks import Wav2VecTaskConfig, build_task
+from w2v.train.config import TrainConfig
+from w2v.train.corpus import Corpus
+
+Row = tuple[str, ...]
+
+
+def loader(bench: Bench) -> Iterator[Row]:
+    index, task = bench.indexes["train"], build_task(Wav2VecTaskConfig(), Wav2VecConfig())
+    plan = Plan(select(index, task, Limits(150_000)), 1_500_000, seed=1)
+    bare, delivered = [], []
+    for _ in range(bench.rounds):
+        started = time.perf_counter()
+        samples = sum(len(sf.read(row.path, dtype="float32")[0]) for row in index)
+        bare.append(samples / SAMPLE_RATE / (time.perf_counter() - started))
+        started, source = time.perf_counter(), Loader(task, LoaderConfig(), 1, 1_600_000)
+        shares = source.shares(plan.pieces(u + 1) for u in range(plan.updates_per_epoch))
+        samples = sum(len(example.audio) for share in shares for example in share.examples)
+        delivered.append(samples / SAMPLE_RATE / (time.perf_counter() - started))
+        source.close()
+    yield _row(
+        "audio s/s: bare decoding, then one loader worker",
+        *map(statistics.median, (bare, delivered)),
+    )
+
+
+def ranks(bench: Bench) -> Iterator[Row]:
+    job, speeds = bench.job("wav2vec_tiny", updates=100, log_every=10), dict[int, list[float]]()
+    for count in (1, 2) * bench.rounds:
+        seconds = count * job.batch_seconds
+        timing = job.run(
+            "w2v", f"trainer.devices={count}", f"trainer.batch_seconds={seconds}", threads=1
+        )
+        speeds.setdefault(count, []).append(seconds / timing.seconds_per_update(10))
+    one, two = (statistics.median(speeds[count]) for count in (1, 2))
+    yield _row("audio s/s: twice one single-thread rank, then two ranks", 2 * one, two)
+
+
+def growth(bench: Bench) -> Iterator[Row]:
+    """Ten times the crop or the batch. Linear growth is a ratio of 10 or less."""
+    job = bench.job("wav2vec_tiny", updates=12)
+    audio = np.concatenate([sf.read(bench.indexes["train"][row].path)[0] for row in range(60)])
+    sf.write(bench.scratch / "long.flac", audio, SAMPLE_RATE)
+    for name in ("train", "valid"):
+        write_manifest(
+            job.manifest / f"{name}.tsv", [(str(bench.scratch / "long.flac"), len(audio))]
+        )
+    crop, batch = job.crop / SAMPLE_RATE, job.batch_seconds
+    tenfold = f"trainer.batch_seconds={10 * batch}", f"trainer.micro_batch_seconds={10 * batch}"
+    usual = job.run("w2v")
+    for name, more in {"batch": (), "crop": (f"loader.crop_seconds={10 * crop}",)}.items():
+        large = job.run("w2v", *tenfold, *more)
+        times = (1000 * timing.seconds_per_update(2) for timing in (usual, large))
+        yield _row(f"ms per update: usual, then ten times the {name}", *times)
+        yield _row(
+            f"peak MiB: usual, then ten times the {name}",
+            *(1024 * t.memory_gib for t in (usual, large)),
+        )
+
+
+def corpus(bench: Bench) -> Iterator[Row]:
+    """Each size in a fresh process, whose peak memory includes torch and the mapped index."""
+    results = []
+    for rows in (1_000_000, 10_000_000):
+        path = bench.scratch / "synthetic.index"
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            process.submit(_write_index, path, rows).result()
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            results.append(process.submit(_plan_an_epoch, path, rows).result())
+        path.unlink()
+    (small_ms, small_mib), (large_ms, large_mib) = results
+    yield _row("ms to plan an epoch: 1M rows, then 10M", small_ms, large_ms)
+    yield _row("peak MiB for that: 1M rows, then 10M", small_mib, large_mib)
+
+
+def workers(bench: Bench) -> Iterator[Row]:
+    """Shared pages count once (PSS), over the trainer and all its workers."""
+    job, found = bench.job("wav2vec_tiny", updates=1), {}
+    for count, marks in ((1, (50, 500)), (6, (50,))):
+        command = [*W2V, "train", f"data={job.manifest}", f"run_dir={bench.scratch}/pss-{count}"]
+        command += [f"loader.workers={count}", "trainer.device=cpu", "trainer.validate_every=10000"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            assert process.stdout
+            for mark in marks:
+                next(line for line in process.stdout if line.startswith(f"update {mark}/"))
+                family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+                found[count, mark] = sum(p.memory_full_info().pss for p in family) / 2**20
+            process.kill()
+    yield _row("MiB in all processes: 1 worker, then 6", found[1, 50], found[6, 50])
+    yield _row("MiB in all processes: update 50, then 500", found[1, 50], found[1, 500])
+
+
+def hour(bench: Bench) -> Iterator[Row]:
+    checkpoint, audio = bench.large_checkpoint(), bench.scratch / "hour.flac"
+    with sf.SoundFile(audio, "w", SAMPLE_RATE, 1) as file:
+        for row in itertools.cycle(bench.indexes["train"]):
+            file.write(sf.read(row.path)[0][: 3600 * SAMPLE_RATE - file.frames])
+            if file.frames == 3600 * SAMPLE_RATE:
+                break
+    command = [
+        *W2V,
+        "extract",
+        f"checkpoint={checkpoint}",
+        f"data={audio}",
+        f"device={bench.device}",
+    ]
+    timing = timed([*command, f"out={bench.scratch}/hour"])
+    yield (
+        "one hour through `wav2vec_large`",
+        "",
+        f"{timing.memory_gib:.2f} GiB, {timing.seconds:.0f} s",
+        "",
+    )
+
+
+def _write_index(path: Path, rows: int) -> None:
+    rng, name = np.random.default_rng(0), "1088/134315/1088-134315-0000"
+    record = encode_record(Utterance(name, f"/corpora/librispeech/train/{name}.flac"))
+    CorpusIndex(
+        np.tile(np.frombuffer(record, np.uint8), rows),
+        np.arange(1, rows + 1) * len(record),
+        rng.integers(-(2**63), 2**63, rows),
+        rng.integers(500, 20 * SAMPLE_RATE, rows),
+        np.full(rows, SAMPLE_RATE, np.int32),
+        np.ones(rows, bool),
+        np.zeros(rows, np.int16),
+    ).save(path)
+
+
+def _plan_an_epoch(path: Path, rows: int) -> tuple[float, float]:
+    config = TrainConfig(data="synthetic")
+    task, started = build_task(config.task, config.model), time.perf_counter()
+    index = CorpusIndex.load(path, verify=False)
+    assert len(index) == rows and index.digest()
+    assert Corpus(config, task, {"data": index}).plans()[0].pieces(1)
+    status = Path("/proc/self/status").read_text()  # ru_maxrss would inherit the parent's peak
+    return 1000 * (time.perf_counter() - started), int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+
+def _row(work: str, baseline: float, measured: float) -> Row:
+    return work, f"{baseline:.0f}", f"{measured:.0f}", f"{measured / baseline:.2f}"
