@@ -46,7 +46,7 @@ def check_architecture(name: str, capability: tuple[int, int], built_for: list[s
 
 
 def pick_precision(wanted: str, capability: tuple[int, int] | None) -> str:
-    """`capability` is None on a CPU. torch's own bf16 check counts emulation, so a V100 passes it."""
+    """`capability` is None on a CPU. torch's own bf16 check would pass a V100, by emulation."""
     if capability is None:
         return "fp32" if wanted == "auto" else wanted
     require(
@@ -81,7 +81,7 @@ def peak_memory_gib(device: torch.device) -> float:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands freed tensors back to the kernel, and each step then faults their pages in again."""
+    """Or glibc hands freed tensors back to the kernel, and each step faults them in again."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

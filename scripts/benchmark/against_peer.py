@@ -13,7 +13,7 @@ from scripts.benchmark.commands import W2V, Job, timed
 Row = tuple[str, ...]
 Result = TypeVar("Result")
 LARGE_GFLOP_PER_SECOND = 31  # the plain model's, forward and backward, per second of audio
-# fairseq's script asks for a GPU without looking. On a CPU this makes that a no-op, and nothing else.
+# fairseq's script asks for a GPU without looking. On a CPU, this makes that one call a no-op.
 _FEATURIZE = """
 import runpy, torch
 if "{device}" == "cpu":

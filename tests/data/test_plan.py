@@ -86,7 +86,7 @@ def test_a_users_floor_can_only_be_higher_than_the_derived_one():
     kinds = [reason.split(":")[0] for _, reason in rejections(narrowed, TASK, limits)]
     assert kinds == ["too short", "outside the length range", "outside the length range"]
     check_enough_left("it", narrowed, TASK, limits, 0.0)  # the user's own range is no loss
-    with pytest.raises(W2VError, match='Everything in it is rejected.*"too short", with 2 of 2'):
+    with pytest.raises(W2VError, match=r'Everything in it is rejected.*"too short", with 2 of 2'):
         check_enough_left(
             "it", select(index_of([1, 2]), TASK, Limits(16000)), TASK, Limits(16000), 1
         )

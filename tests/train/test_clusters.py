@@ -108,7 +108,7 @@ def test_two_nodes_train_one_is_killed_and_the_run_resumes(nodes, w2v, micro, tm
         command = ["ip", "netns", "exec", nodes[number], sys.executable, "-m"]
         command += ["torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"]
         command += ["--rdzv-backend=c10d", "--rdzv-endpoint=10.77.0.1:29400", "--rdzv-id=test"]
-        command += [f"--rdzv-conf=is_host={int(number == 0)},keep_alive_interval=1"]
+        command += [f"--rdzv-conf=is_host={int(number == 0)}"]
         command += [f"--local-addr=10.77.0.{number + 1}", "-m", "w2v", *arguments]
         return subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "wire"})
 

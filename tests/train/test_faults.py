@@ -39,7 +39,7 @@ def own_corpus(corpus, tmp_path):
 
 @pytest.fixture
 def before_forward(monkeypatch):
-    """Register a function of (task, batch, update) that may raise, or return a factor for the loss."""
+    """Register a function of (task, batch, update) that raises, or returns a loss factor."""
     forward = Wav2VecTask.forward
 
     def register(function):

@@ -17,7 +17,7 @@ from w2v.models import Wav2Vec, Wav2VecConfig
 
 _MAX_LAYERS = 1000
 # Options that are absent from an old file were off, whatever today's defaults are.
-_OFF_WHEN_ABSENT = {"log_compression": False, "skip_connections_agg": False}
+_OFF_WHEN_ABSENT: dict[str, Any] = {"log_compression": False, "skip_connections_agg": False}
 _TASK_OPTIONS = ("num_negatives", "cross_sample_negatives", "sample_distance", "balanced_classes")
 _STACKS = {
     "encoder": "feature_extractor",
@@ -43,7 +43,7 @@ _RENAMES = [
 
 
 def parse_layers(text: str) -> list[list[int]]:
-    """fairseq passes strings like "[(512, 10, 5)] + [(512, 4, 2)] * 3" to eval. This parses them."""
+    """fairseq passes strings like "[(512, 10, 5)] + [(512, 4, 2)] * 3" to eval. Parse them."""
 
     def value(node: ast.expr) -> Any:
         if not isinstance(node, ast.BinOp):

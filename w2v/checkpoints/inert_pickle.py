@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-_ALLOWED = {
+_ALLOWED: dict[tuple[str, str], Any] = {
     ("collections", "OrderedDict"): collections.OrderedDict,
     ("torch._utils", "_rebuild_tensor_v2"): torch._utils._rebuild_tensor_v2,
     ("torch._utils", "_rebuild_parameter"): torch._utils._rebuild_parameter,
@@ -65,7 +65,7 @@ def load_inert(path: Path) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Turn the placeholders of argparse, omegaconf and enum objects into dicts, lists and values."""
+    """Turn placeholders for argparse, omegaconf and enum objects into plain values."""
     if isinstance(value, Placeholder):
         state = value.state
         if not isinstance(state, dict):

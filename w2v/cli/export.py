@@ -45,6 +45,5 @@ def _job(config: ExportConfig) -> None:
         export_fairseq(trained.model, trained.task, trained.update, out)
         say(f"Wrote {out}.")
     else:
-        say(
-            f"Wrote {out}. onnxruntime agrees with the model to {export_onnx(trained.model, out):.0e}."
-        )
+        error = export_onnx(trained.model, out)
+        say(f"Wrote {out}. onnxruntime agrees with the model to {error:.0e}.")

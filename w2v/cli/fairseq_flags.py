@@ -67,12 +67,15 @@ COMBINED: dict[str, Any] = {
 }
 # Flags without a counterpart: those with a value, the switches, and what w2v does instead.
 NOTED = [
-    ("save_interval validate_interval", "", "w2v saves and validates by updates, and saves by the clock"),
-    ("keep_best_checkpoints", "no_epoch_checkpoints no_last_checkpoints no_save no_save_optimizer_state",
+    ("save_interval validate_interval", "",
+     "w2v saves and validates by updates, and saves by the clock"),
+    ("keep_best_checkpoints",
+     "no_epoch_checkpoints no_last_checkpoints no_save no_save_optimizer_state",
      "w2v keeps the last, the best and trainer.keep_checkpoints numbered checkpoints"),
     ("best_checkpoint_metric patience", "disable_validation maximize_best_checkpoint_metric",
      "w2v always validates, takes the lowest loss as best, and does not stop early"),
-    ("max_tokens_valid batch_size_valid fixed_validation_seed", "skip_invalid_size_inputs_valid_test",
+    ("max_tokens_valid batch_size_valid fixed_validation_seed",
+     "skip_invalid_size_inputs_valid_test",
      "validation uses training's batch size and fixed crops, and lists what it rejects"),
     ("batch_size max_sentences required_batch_size_multiple num_batch_buckets", "enable_padding",
      "batches are sized in seconds of audio, and always padded"),
@@ -81,7 +84,8 @@ NOTED = [
     ("ddp_backend distributed_backend distributed_port distributed_init_method bucket_cap_mb",
      "find_unused_parameters fast_stat_sync distributed_no_spawn",
      "w2v sets up DistributedDataParallel itself; use torchrun for several nodes"),
-    ("fp16_scale_window fp16_scale_tolerance min_loss_scale threshold_loss_scale", "fp16_no_flatten_grads",
+    ("fp16_scale_window fp16_scale_tolerance min_loss_scale threshold_loss_scale",
+     "fp16_no_flatten_grads",
      "the loss scale stops at 1, where an update that overflows is redone in fp32"),
     ("stop_min_lr", "", "a low rate does not stop a run"),
     ("lr_shrink t_mult", "", "the cosine has one cycle, then stays at its floor"),
@@ -127,7 +131,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def translate(flags: Flags, gpus: int) -> tuple[list[str], list[str]]:
-    """The overrides, and a note for each thing that will differ. Every flag is in one or the other."""
+    """The overrides, and notes on what will differ. Every flag ends up in one or the other."""
     flags = dict(flags)
     older = "max_lr" in flags or flags.get("criterion") == "binary_cross_entropy"
     generation = "older flags, where --lr is the floor" if older else "flags of 0.12"
@@ -239,8 +243,8 @@ def _batch(flags: Flags, gpus: int, notes: list[str]) -> dict[str, Any]:
     require(len(steps) == 1, "--update-freq varies by epoch, which w2v lacks. Give one value.")
     seconds = tokens * ranks * steps[0] / SAMPLE_RATE
     notes.append(
-        f"--max-tokens is per GPU and step: {tokens} x {ranks} x {steps[0]:g} (--update-freq) makes "
-        f"a global batch of {seconds:g} s, on however many devices."
+        f"--max-tokens is per GPU and step: {tokens} x {ranks} x {steps[0]:g} (--update-freq) "
+        f"makes a global batch of {seconds:g} s, on however many devices."
     )
     half = [
         name for name in ("fp16", "memory_efficient_fp16", "amp", "bf16") if flags.pop(name, False)

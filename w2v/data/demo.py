@@ -88,7 +88,7 @@ def write_demo(folder: Path) -> None:
 
 
 def speak(words: list[str], voice: int, rng: np.random.Generator) -> np.ndarray:
-    """Filter a pulse train and noise through gliding resonances. Higher voices are shorter tracts."""
+    """Filter pulses and noise through gliding resonances. Later voices are higher."""
     sounds = "_" + "_".join(_WORDS[word] for word in words) + "_"
     steps = [int(rng.uniform(0.8, 1.3) * (26 if _SOUNDS[s][3] == 1 else 15)) for s in sounds]
     tracks = np.repeat(np.array([_SOUNDS[sound] for sound in sounds]), steps, axis=0)

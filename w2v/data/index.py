@@ -31,7 +31,7 @@ class CorpusIndex:
     def __len__(self) -> int:
         return len(self.ends)
 
-    def __getitem__(self, row: int) -> Utterance:
+    def __getitem__(self, row: int | np.integer) -> Utterance:
         start = self.ends[row - 1] if row else 0
         return Utterance(*json.loads(self.records[start : self.ends[row]].tobytes()))
 

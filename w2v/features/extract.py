@@ -132,13 +132,9 @@ def extract(config: ExtractConfig) -> None:
     centre, shift = geometry.receptive_field / 2 / SAMPLE_RATE, geometry.stride / SAMPLE_RATE
     say(f"Frame t is centred {centre:g} + {shift:g} * t seconds into its utterance.")
     if short:
-        say(
-            f"{len(short)} short clips were padded to one frame, such as {min(short)}; see utterances.tsv."
-        )
+        say(f"{len(short)} short clips were padded to one frame; utterances.tsv marks them.")
     if rejected:
-        say(
-            f"{len(rejected)} were rejected; see {out / REJECTS}. {commonest_reason(iter(rejected))}"
-        )
+        say(f"{len(rejected)} are in {out / REJECTS}. {commonest_reason(iter(rejected))}")
 
 
 def _shard(config: ExtractConfig) -> tuple[int, int]:

@@ -79,7 +79,7 @@ class Probe:
         return {f"probe_accuracy{names[source]}": score for source, score in self._latest.items()}
 
     def scores(self, model: Wav2Vec, baselines: bool = True) -> dict[str, float]:
-        """Accuracy from 0 to 1, for `trained` and, with baselines, `random weights` and `log-mel`."""
+        """Accuracy from 0 to 1: `trained`, and as baselines `random weights` and `log-mel`."""
         trained = Featurizer(model, self.config.layer)
         sources: dict[str, FeatureSource] = {"trained": trained}
         if baselines:
@@ -147,9 +147,8 @@ class Probe:
                 for name in sources:
                     features[name].append(reduce(torch.from_numpy(found[name][id(example)])))
         if rejected:
-            say(
-                f"The probe leaves out {len(rejected)} utterances. {commonest_reason(iter(rejected))}"
-            )
+            why = commonest_reason(iter(rejected))
+            say(f"The probe leaves out {len(rejected)} utterances. {why}")
         require(described, f"Nothing in {', '.join(data)} has both usable audio and a label.")
         columns = (np.array(column) for column in zip(*described, strict=True))
         return _Set({name: torch.cat(parts) for name, parts in features.items()}, *columns)

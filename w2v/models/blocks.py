@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -122,7 +123,7 @@ class Encoder(Stack):
     ) -> tuple[Tensor, Lengths]:
         """[B, samples] to [B, T, C] through the first `depth` blocks. T is at least 1."""
         geometry, opening = self.geometry(depth), self.geometry(1)
-        samples = torch.sym_max(waveforms.shape[1], geometry.receptive_field)
+        samples = cast(int, torch.sym_max(waveforms.shape[1], geometry.receptive_field))
         # Pad once, so that every layer's frames are a multiple of the next layer's stride.
         strides = (samples + geometry.stride - 1) // geometry.stride
         padded = opening.samples(strides * (geometry.stride // opening.stride))
@@ -155,4 +156,4 @@ class GruAggregator(nn.Module):
 
     def forward(self, x: Tensor, lengths: Lengths, depth: int | None = None) -> Tensor:
         # Padding follows the real frames, so a forward GRU never carries it into them.
-        return lengths.zero_padding(self.gru(x.to(self.gru.weight_ih_l0.dtype))[0])
+        return lengths.zero_padding(self.gru(x.float())[0])

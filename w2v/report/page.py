@@ -54,7 +54,8 @@ def _verdict(run: RunRecord, number: int) -> str:
         + "</p>"
         for name, (first, last) in run.alarms().items()
     )
-    style = f"border-color: {charts.colour(number)}; background: {_STATE_COLOURS.get(run.state(), '#f1f1f1')}"
+    background = _STATE_COLOURS.get(run.state(), "#f1f1f1")
+    style = f"border-color: {charts.colour(number)}; background: {background}"
     name, verdict = _text(run.path), _text(run.verdict())
     return f'<div class="verdict" style="{style}"><b>{name}</b><p>{verdict}</p>{history}</div>'
 
@@ -91,7 +92,8 @@ def _details(run: RunRecord, number: int) -> str:
 
 
 def _figure(title: str, uri: str) -> str:
-    return f'<figure><figcaption>{_text(title)}</figcaption><img alt="{_text(title)}" src="{uri}"></figure>'
+    title = _text(title)
+    return f'<figure><figcaption>{title}</figcaption><img alt="{title}" src="{uri}"></figure>'
 
 
 def _table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:

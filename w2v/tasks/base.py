@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Accept, Reject, Utterance
+from w2v.models import Wav2Vec
 
 Metrics = dict[str, Tensor]  # sums, with the same names and shapes for every batch
 
@@ -22,7 +23,7 @@ class Loss:
 class Task(nn.Module, ABC):
     """An objective. It owns its weights, with the reusable ones under `model`."""
 
-    model: nn.Module
+    model: Wav2Vec
     # False promises that `admit` looks only at the length, so a huge corpus asks once per length.
     reads_text = False
 

@@ -41,8 +41,6 @@ class Wav2VecTaskConfig:
 
 
 class Wav2VecTask(Task):
-    model: Wav2Vec
-
     def __init__(self, config: Wav2VecTaskConfig, model: Wav2Vec) -> None:
         super().__init__()
         self.config, self.model = config, model

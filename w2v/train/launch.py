@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -53,10 +54,12 @@ def _run_rank(config: TrainConfig, seat: Seat, extra_validation: ExtraValidation
     team = Team(seat, watchdog)
     progress.set_output(speaks=team.leads)
 
-    def fail(report: str) -> NoReturn:
+    def fail(report: str, linger: float = 0.0) -> NoReturn:
         if team.report_failure(report):
             print(progress.printable(report.rstrip()), file=sys.stderr, flush=True)
             progress.record(report.rstrip())
+        with watchdog.allowing(math.inf):
+            time.sleep(linger)
         os._exit(1)  # a normal exit would wait on whatever is stuck
 
     try:
@@ -67,7 +70,7 @@ def _run_rank(config: TrainConfig, seat: Seat, extra_validation: ExtraValidation
                 team.close()
                 return finished
             except PeerLost as error:
-                fail(_blame(team, error))
+                fail(_blame(team, error), _linger_seconds())
             except W2VError as error:
                 if seat.size > 1:
                     fail(f"error: {error}")
@@ -91,6 +94,14 @@ def _blame(team: Team, error: PeerLost) -> str:
     lines = [team.watchdog.describe(rank, "died or froze") for rank in answer[:8]]
     lines = lines or [team.watchdog.describe(team.rank, "lost contact with the others")]
     return "\n".join([*lines, f"Run the same command to resume. Rank {team.rank} saw: {error}"])
+
+
+def _linger_seconds() -> float:
+    """torchrun counts a silent node as alive for 15 s. Restarted sooner, it waits for that node
+    and then gives up for good.
+    """
+    nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
+    return 16.0 if nodes > 1 and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) else 0.0
 
 
 def _supervise(config: TrainConfig, extra_validation: ExtraValidation | None) -> bool:
@@ -118,7 +129,7 @@ def _supervise(config: TrainConfig, extra_validation: ExtraValidation | None) ->
                 if rank.pid:
                     rank.kill()
                     rank.join()
-    # A stop signal that comes before training starts finds nothing to save, and ends a rank at once.
+    # A stop signal before training starts finds nothing to save, and ends a rank at once.
     if set(codes) <= {0, INTERRUPTED, -signal.SIGTERM}:
         return set(codes) == {0}
     for number, code in enumerate(codes):

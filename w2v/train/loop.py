@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from typing import Any
 from w2v import progress
 from w2v.checkpoints.native import read_checkpoint
 from w2v.data.loader import Share
+from w2v.data.plan import Piece
 from w2v.data.rejects import FailedReads
 from w2v.errors import W2VError
 from w2v.ops.forms import use_forms
@@ -78,78 +78,65 @@ class Run:
         )
         resources.callback(self.stepper.loader.close)
         self.failed_reads = FailedReads(config.loader.max_rejected_share)
-        self.best_loss, self.failures, self.stop_requested = math.inf, 0, False
+        self.best_loss, self.stop_requested = math.inf, False
+        self.failures = 0  # updates in a row that were not finite
         if checkpoint:
             self._restore(checkpoint)
         team.share_parameters(self.task, device, config.trainer.half_precision_reduction)
         resources.enter_context(on_stop_signals(self._request_stop))
 
     def train(self) -> bool:
-        trainer, team = self.config.trainer, self.team
+        """True when the run is finished, and False when a signal stopped it."""
         if not self.updates:
-            say(
-                f"The run is finished. To train on, raise trainer.max_updates above {self.updates.start - 1}."
-            )
+            say("The run is finished. To train on, raise trainer.max_updates.")
             return True
-        shares = self._shares()
+        shares = self.stepper.loader.shares(self._planned())
         self.stepper.try_largest(next(shares))
         if self.monitor:
             self.monitor.start(self.last)
-        saved_at = time.monotonic()
-        with profiler(self.config, team) as profiler_step:
+        self.saved_at, self.save_due = time.monotonic(), False
+        with profiler(self.config, self.team) as profiler_step:
             for update in self.updates:
-                started, times = time.monotonic(), PhaseTimes(self.stepper.device)
-                team.watchdog.begin(f"update {update}", self._files_of(update))
-                with times.host("data_wait"):
-                    share = next(shares)
-                lr = learning_rate(self.config.optim, update - 1, self.last)
-                overdue = started - saved_at > 60 * trainer.save_every_minutes
-                votes = {"stop": self.stop_requested, "save": overdue}
-                outcome = self.stepper.update(
-                    update, share, self.plan.terms(update), lr, votes, times
-                )
-                seconds = time.monotonic() - started
+                report = self._update(update, shares)
                 profiler_step()
-
-                self._note_rejects(update, share, outcome)
-                self.failures = 0 if outcome.applied else self.failures + outcome.failed
                 final = update == self.last
-                stopping = bool(outcome.facts["stop"]) and not final
-                row = {"update": update, "epoch": self.plan.epoch_of(update), "lr": lr}
-                if self.stepper.precision == "fp16":
-                    row["loss_scale"] = self.stepper.scale.value
-                validating = final or update % trainer.validate_every == 0
-                best = validating and self._validate(update, row)
+                stopping = bool(report.outcome.facts["stop"]) and not final
+                validating = final or update % self.config.trainer.validate_every == 0
+                best = validating and self._validate(update, report.row)
                 if self.monitor:
-                    logged = validating or update == 1 or update % trainer.log_every == 0
-                    self.monitor.record(Report(outcome, times, seconds, row, logged))
-                    self.folder.finish_saving(wait=False)
-                self._check_progress(outcome, update, final)
-
-                # Weights whose updates are failing must not push good checkpoints out.
-                due = best or outcome.facts["save"] or update % trainer.save_every == 0
-                if final or (stopping and self.failures < 2) or (due and not self.failures):
-                    team.lead(functools.partial(self._save, update, best, wait=final or stopping))
-                    saved_at = time.monotonic()
+                    self.monitor.record(report, always_log=validating)
+                self._stop_if_failing(update, report.outcome)
+                self._save_if_due(update, report.outcome, best, ending=final or stopping)
                 if stopping:
                     say(f"Stopped by a signal at update {update}. Run the same command to resume.")
                     return False
         say(f"Finished. The checkpoints are in {self.folder.checkpoints}")
         return True
 
-    def _shares(self) -> Iterator[Share]:
-        """The largest batch there can be, then each update's."""
-        rank, size = self.team.rank, self.team.size
-        planned = (self.plan.pieces(update, rank, size) for update in self.updates)
-        return self.stepper.loader.shares(
-            itertools.chain([self.plan.largest_pieces(size)], planned)
-        )
+    def _planned(self) -> Iterator[list[Piece]]:
+        """This rank's reads: for the largest batch there can be, then for each update."""
+        yield self.plan.largest_pieces(self.team.size)
+        for update in self.updates:
+            yield self.plan.pieces(update, self.team.rank, self.team.size)
 
-    def _files_of(self, update: int) -> Callable[[int], list[str]]:
-        size = self.team.size
-        return lambda rank: [
-            piece.utterance.where for piece in self.plan.pieces(update, rank, size)
-        ]
+    def _update(self, update: int, shares: Iterator[Share]) -> Report:
+        def files_of(rank: int) -> list[str]:
+            return [p.utterance.where for p in self.plan.pieces(update, rank, self.team.size)]
+
+        started, times = time.monotonic(), PhaseTimes(self.stepper.device)
+        self.team.watchdog.begin(f"update {update}", files_of)
+        with times.host("data_wait"):
+            share = next(shares)
+        lr = learning_rate(self.config.optim, update - 1, self.last)
+        overdue = started - self.saved_at > 60 * self.config.trainer.save_every_minutes
+        votes = {"stop": self.stop_requested, "save": overdue}
+        outcome = self.stepper.update(update, share, self.plan.terms(update), lr, votes, times)
+        self.failures = 0 if outcome.applied else self.failures + outcome.failed
+        self._note_rejects(update, share, outcome)
+        row = {"update": update, "epoch": self.plan.epoch_of(update), "lr": lr}
+        if self.stepper.precision == "fp16":
+            row["loss_scale"] = self.stepper.scale.value
+        return Report(outcome, times, time.monotonic() - started, row)
 
     def _request_stop(self, _signal: int) -> None:
         self.stop_requested = True
@@ -162,13 +149,11 @@ class Run:
         failed = facts["failed_samples"] / max(1, facts["failed_samples"] + facts["samples"])
         self.failed_reads.record(len(self.plan.members(update)), failed, rejects)
 
-    def _check_progress(self, outcome: Outcome, update: int, final: bool) -> None:
+    def _stop_if_failing(self, update: int, outcome: Outcome) -> None:
         """Stop a run whose updates keep failing, or that would end without having made one."""
-        limit, never_stepped = (
-            self.config.trainer.max_failed_updates,
-            not self.stepper.optimizer.steps,
-        )
-        if self.failures >= limit or (final and self.failures >= (1 if never_stepped else 3)):
+        limit, final = self.config.trainer.max_failed_updates, update == self.last
+        never_stepped = not self.stepper.optimizer.steps
+        if self.failures >= limit or (final and self.failures >= (1 if never_stepped else 2)):
             raise W2VError(
                 f"The loss or gradient was not finite in {self.failures} updates in a row, up to "
                 f"update {update}, last for {list_files(outcome.culprits)}. Their samples are "
@@ -193,6 +178,15 @@ class Run:
         best = values["loss"] < self.best_loss and not is_collapsed(values) and not self.failures
         self.best_loss = values["loss"] if best else self.best_loss
         return best
+
+    def _save_if_due(self, update: int, outcome: Outcome, best: bool, ending: bool) -> None:
+        self.folder.finish_saving(wait=False)  # a failed write ends the run now
+        self.save_due |= bool(outcome.facts["save"]) or update % self.config.trainer.save_every == 0
+        # Weights whose updates are failing must not push good checkpoints out, so a save waits.
+        healthy = not (self.failures or outcome.culprits)
+        if best or (self.save_due and healthy) or (ending and self.failures < 2):
+            self.team.lead(functools.partial(self._save, update, best, wait=ending))
+            self.saved_at, self.save_due = time.monotonic(), False
 
     def _save(self, update: int, best: bool, wait: bool) -> None:
         assert self.monitor
@@ -219,14 +213,8 @@ class Run:
         if self.monitor:
             self.monitor.load_state_dict(checkpoint["monitor"])
         say(f"Resuming after update {checkpoint['update']}.")
-        before, now = (
-            learning_rate(self.config.optim, checkpoint["update"], last)
-            for last in (
-                last_update(TrainConfig.from_dict(checkpoint["config"]), self.plan),
-                self.last,
-            )
-        )
-        if self.updates and before != now:
-            say(
-                f"The schedule now ends at update {self.last}: the rate goes from {before:.2e} to {now:.2e}."
-            )
+        old_end = last_update(TrainConfig.from_dict(checkpoint["config"]), self.plan)
+        rate = functools.partial(learning_rate, self.config.optim, checkpoint["update"])
+        if self.updates and rate(old_end) != rate(self.last):
+            change = f"the rate goes from {rate(old_end):.2e} to {rate(self.last):.2e}"
+            say(f"The schedule now ends at update {self.last}: {change}.")

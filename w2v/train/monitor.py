@@ -35,7 +35,7 @@ class Report:
     times: PhaseTimes
     seconds: float
     row: Row  # values that are not averaged: the update, its epoch, the rate, validation
-    logged: bool
+    logged: bool = False
 
 
 class Monitor:
@@ -53,7 +53,7 @@ class Monitor:
         self.rejects = RejectLog(run, rejected, resumed=resumed_at > 0)
         if len(self.rejects):
             say(f"{len(self.rejects)} utterances are rejected; see {self.rejects.path}")
-        self.health = Health(config.patience)
+        self.log_every, self.health = config.log_every, Health(config.patience)
         for row in self.metrics.earlier:
             self.health.observe(row)
         self._sums: Sums = {}  # the task's metrics, since the last row
@@ -74,9 +74,11 @@ class Monitor:
             if self._rejects_shown <= _REJECTS_SHOWN:
                 say(f"rejected {where} ({reason})")
 
-    def record(self, report: Report) -> None:
+    def record(self, report: Report, always_log: bool) -> None:
         """On a GPU an update is booked after the next one, when reading its numbers is free."""
         self._book_pending()
+        update = report.row["update"]
+        report.logged = always_log or update == 1 or update % self.log_every == 0
         self._pending = report
         self._bar.update()
         if not report.outcome.applied:

@@ -12,8 +12,17 @@ from w2v.settings import flatten
 from w2v.train.config import TrainConfig
 
 # These decide what is learnt. The rest only decide how the work is done, and may change.
-_RECIPE = ("model.", "task.", "optim.", "seed", "weights", "min_seconds", "max_seconds")
-_RECIPE += ("loader.crop_seconds", "trainer.batch_seconds")
+_RECIPE = (
+    "model.",
+    "task.",
+    "optim.",
+    "seed",
+    "weights",
+    "min_seconds",
+    "max_seconds",
+    "loader.crop_seconds",
+    "trainer.batch_seconds",
+)
 ADVICE = (
     "Undo that to resume. To carry the weights into a new run, give a new run_dir= and "
     "init_from= this one."

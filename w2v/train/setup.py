@@ -102,7 +102,7 @@ def profiler(config: TrainConfig, team: Team) -> Iterator[Callable[[], None]]:
 
 def _init_from(checkpoint: str, task: Task) -> None:
     source = load(checkpoint)
-    theirs, ours = asdict(source.config), asdict(task.model.config)  # type: ignore[arg-type]
+    theirs, ours = asdict(source.config), asdict(task.model.config)
     free = ("dropout", "vq_temp", "vq_gamma")  # they do not change what the weights mean
     changed = [
         f"model.{key} is {theirs[key]} there and {value} here"

@@ -99,8 +99,8 @@ class Stepper:
 
     def try_largest(self, share: Share) -> None:
         """Meet the limit of memory at start-up, with the optimiser's state held in reserve."""
-        reserve = [] if self.optimizer.steps else self.optimizer.parameters * 2
-        reserve = [torch.empty_like(parameter) for parameter in reserve]
+        missing = 0 if self.optimizer.steps else 2  # Adam's moments come with its first step
+        _reserve = [torch.empty_like(p) for p in self.optimizer.parameters * missing]
         times, factor = PhaseTimes(self.device), 0.0
         self.within_memory(
             share, lambda batches: self._accumulate(batches[:1], 0, self.precision, factor, times)
@@ -140,7 +140,9 @@ class Stepper:
         with torch.cuda.stream(self._copies):
             batch = batch.to(self.device)
         computation.wait_stream(self._copies)
-        return batch.map(lambda tensor: tensor.record_stream(computation) or tensor)
+        for tensor in (batch.waveforms, batch.lengths.each, *batch.extras.values()):
+            tensor.record_stream(computation)  # or its memory could be reused too early
+        return batch
 
     def _accumulate(
         self, batches: list[Batch], number: int, precision: str, factor: float, times: PhaseTimes

@@ -51,8 +51,8 @@ class Seat:
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             return None
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        local = os.environ.get("LOCAL_RANK", 0), os.environ.get("LOCAL_WORLD_SIZE", 1)
-        return cls(rank, size, *map(int, local))
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        return cls(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 class Team:

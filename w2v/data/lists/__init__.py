@@ -113,8 +113,8 @@ def _read_list(file: Path) -> tuple[str, Iterable[Utterance], list[Path]]:
             return "list of paths", plain.read_paths(line), []
         above = line
     raise W2VError(
-        f"{lines[0].error('this is not a list that w2v knows')}. It reads fairseq, wav2letter, NeMo, "
-        "Lhotse and Kaldi lists, bare paths, and tables whose header has a column named path."
+        f"{lines[0].error('this is not a list that w2v knows')}. It reads fairseq, wav2letter, "
+        "NeMo, Lhotse and Kaldi lists, bare paths, and tables with a column named path."
     )
 
 

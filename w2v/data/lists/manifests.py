@@ -62,7 +62,7 @@ def _utterance(
 
 
 def _nemo(line: Line, record: Record) -> Utterance:
-    path = record.get("audio_filepath", record.get("audio_file")).strip()
+    path = record["audio_filepath" if "audio_filepath" in record else "audio_file"].strip()
     # Without an offset the duration only describes the file, and the decoded length is better.
     offset = duration = None
     if record.get("offset") not in (None, ""):

@@ -1,4 +1,4 @@
-"""Kaldi's "command |" entries. They are never run: the usual ones are read as a file and options."""
+"""Kaldi's "command |" entries. None is run: the usual ones are read as a file and options."""
 
 import os
 import re
