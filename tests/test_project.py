@@ -18,7 +18,8 @@ LEVELS = [
     {"tasks", "checkpoints"},
     {"train", "features"},
     {"report"},
-    {"cli", "__init__", "__main__"},
+    {"cli"},
+    {"__init__", "__main__"},
 ]
 
 

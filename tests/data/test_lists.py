@@ -81,6 +81,12 @@ def test_backslashes(kind, folder):
     assert scan(listed(folder, LISTS[kind].replace("/", "\\"))).samples.tolist() == [8000, 16000]
 
 
+def test_a_skipped_title_is_reported_and_a_blank_start_means_zero(folder, capsys):
+    index = scan(listed(folder, f"Draft two\npath,start,duration\n{SECOND},,0.25\n"))
+    assert index.samples.tolist() == [4000]
+    assert "line 1, is skipped as a title: 'Draft two'" in capsys.readouterr().out
+
+
 def test_transcripts_labels_and_speakers(folder):
     texts = {"wav2letter": "no", "csv": "well, no", "semicolons": "no", "common voice": '"no'}
     for kind, text in texts.items():
@@ -136,6 +142,7 @@ def test_segments_in_every_format_that_has_them(folder):
         (LISTS["nemo"] + '{"audio_filepath": \n', "line 3: not valid JSON"),
         (LISTS["nemo"] + '{"audio_filepath": 7}\n', "line 3: this is no whole NeMo"),
         (LISTS["fairseq"] + "oops\n", "line 4: expected a path, a tab"),
+        (f"/root\n{FIRST}\tn/a\n{SECOND}\t5\n", "line 2: this is not a list that w2v knows"),
         ("name,words\na,b\n", "line 1: this is not a list that w2v knows"),
         ("\n\n", "is empty"),
     ],

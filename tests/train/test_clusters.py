@@ -110,7 +110,8 @@ def test_two_nodes_train_one_is_killed_and_the_run_resumes(nodes, w2v, micro, tm
         command += ["--rdzv-backend=c10d", "--rdzv-endpoint=10.77.0.1:29400", "--rdzv-id=test"]
         command += [f"--rdzv-conf=is_host={int(number == 0)}"]
         command += [f"--local-addr=10.77.0.{number + 1}", "-m", "w2v", *arguments]
-        return subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "wire"})
+        env = {"GLOO_SOCKET_IFNAME": "wire", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        return subprocess.Popen(command, env=os.environ | env)
 
     survivor, victim = node(0), node(1)
     wait_until(lambda: len(rows_of(tmp_path / "run")) > 35, survivor)

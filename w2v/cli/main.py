@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -26,6 +27,8 @@ def main() -> None:
     if command in ("-h", "--help", "--version"):
         print(f"w2v {version('w2v')}" if command == "--version" else _usage())
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not choke on a file name
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Large CPU tensors then come as huge pages, which fault in far faster. torch reads this once.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import math
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -54,12 +53,10 @@ def _run_rank(config: TrainConfig, seat: Seat, extra_validation: ExtraValidation
     team = Team(seat, watchdog)
     progress.set_output(speaks=team.leads)
 
-    def fail(report: str, linger: float = 0.0) -> NoReturn:
+    def fail(report: str) -> NoReturn:
         if team.report_failure(report):
             print(progress.printable(report.rstrip()), file=sys.stderr, flush=True)
             progress.record(report.rstrip())
-        with watchdog.allowing(math.inf):
-            time.sleep(linger)
         os._exit(1)  # a normal exit would wait on whatever is stuck
 
     try:
@@ -70,7 +67,8 @@ def _run_rank(config: TrainConfig, seat: Seat, extra_validation: ExtraValidation
                 team.close()
                 return finished
             except PeerLost as error:
-                fail(_blame(team, error), _linger_seconds())
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun's would cut the report off
+                fail(_blame(team, error))
             except W2VError as error:
                 if seat.size > 1:
                     fail(f"error: {error}")
@@ -94,14 +92,6 @@ def _blame(team: Team, error: PeerLost) -> str:
     lines = [team.watchdog.describe(rank, "died or froze") for rank in answer[:8]]
     lines = lines or [team.watchdog.describe(team.rank, "lost contact with the others")]
     return "\n".join([*lines, f"Run the same command to resume. Rank {team.rank} saw: {error}"])
-
-
-def _linger_seconds() -> float:
-    """torchrun counts a silent node as alive for 15 s. Restarted sooner, it waits for that node
-    and then gives up for good.
-    """
-    nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
-    return 16.0 if nodes > 1 and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) else 0.0
 
 
 def _supervise(config: TrainConfig, extra_validation: ExtraValidation | None) -> bool:

@@ -13,6 +13,7 @@ from w2v.data.lists.paths import Roots
 from w2v.data.lists.text import Line, is_comment, read_lines, unquote
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
+from w2v.progress import say
 
 _SNIFFED_LINES = 30
 _AUDIO_START = re.compile(rb"RIF[FX]....WAVE|RF64|fLaC\0|OggS\0|NIST_1A|ID3[\2-\4]|....ftyp", re.S)
@@ -94,27 +95,49 @@ def _read_list(file: Path) -> tuple[str, Iterable[Utterance], list[Path]]:
     """
     lines = _first_lines(file)
     require(lines, f"{file} is empty. Give a list with one utterance a line.")
-    above: Line | None = None
+    above: list[Line] = []
     for line in lines:
-        if manifests.JSON_START.match(line.text):
-            return "JSON manifest", manifests.read_manifest(file), []
-        if header := tables.as_header(line):
-            return "table", tables.read_table(header), []
+        if found := _recognise(line):
+            name, rows = found
+            roots = _fairseq_roots(above.pop()) if name == "fairseq" and above else []
+            for title in above:
+                say(f"{file}, line {title.number}, is skipped as a title: {title.text[:100]!r}")
+            return name, rows, roots
         if is_comment(line):
             continue
-        if file.suffix == ".scp" or _SCP_ROW.fullmatch(line.text.strip()):
-            return "Kaldi", kaldi.read_kaldi(file), []
-        if _is_fairseq_row(line):
-            root = unquote(above.text.strip().rstrip(";,")).replace("\\", "/") if above else "."
-            return "fairseq", plain.read_fairseq(line), [file.parent / root, Path.cwd() / root]
-        if plain.WAV2LETTER_ROW.fullmatch(line.text):
-            return "wav2letter", plain.read_wav2letter(line), []
-        if plain.PATH_ROW.fullmatch(line.text) and "\t" not in line.text.strip():
-            return "list of paths", plain.read_paths(line), []
-        above = line
-    raise W2VError(
-        f"{lines[0].error('this is not a list that w2v knows')}. It reads fairseq, wav2letter, "
-        "NeMo, Lhotse and Kaldi lists, bare paths, and tables with a column named path."
+        if plain.NAMES_AUDIO.search(line.text):  # a broken row, not a title
+            raise _unknown(line)
+        above.append(line)
+    raise _unknown(lines[0])
+
+
+def _recognise(line: Line) -> tuple[str, Iterable[Utterance]] | None:
+    if manifests.JSON_START.match(line.text):
+        return "JSON manifest", manifests.read_manifest(line.file)
+    if header := tables.as_header(line):
+        return "table", tables.read_table(header)
+    if is_comment(line):
+        return None
+    if line.file.suffix.lower() == ".scp" or _SCP_ROW.fullmatch(line.text.strip()):
+        return "Kaldi", kaldi.read_kaldi(line.file)
+    if _is_fairseq_row(line):
+        return "fairseq", plain.read_fairseq(line)
+    if plain.WAV2LETTER_ROW.fullmatch(line.text):
+        return "wav2letter", plain.read_wav2letter(line)
+    if plain.PATH_ROW.fullmatch(line.text) and "\t" not in line.text.strip(" "):
+        return "list of paths", plain.read_paths(line)
+    return None
+
+
+def _fairseq_roots(line: Line) -> list[Path]:
+    root = unquote(line.text.strip().rstrip(";,")).replace("\\", "/")
+    return [line.file.parent / root, Path.cwd() / root]
+
+
+def _unknown(line: Line) -> W2VError:
+    return W2VError(
+        f"{line.error('this is not a list that w2v knows')}. It reads fairseq, wav2letter, NeMo, "
+        "Lhotse and Kaldi lists, bare paths, and tables with a column named path."
     )
 
 

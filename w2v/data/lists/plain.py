@@ -15,6 +15,7 @@ _NUMBER = r"\d[\d.,]*(?:[eE][-+]?\d+)?"
 FAIRSEQ_ROW = re.compile(rf'([^\t]+?)\s*\t\s*"?{_NUMBER}"?\s*|(.+{_SUFFIX}"?)[;,]"?\d+"?\s*')
 WAV2LETTER_ROW = re.compile(rf"\s*(\S+)\s+(.+?{_SUFFIX}\"?|\S*/\S+)\s+{_NUMBER}(?:\s+(.*))?")
 PATH_ROW = re.compile(rf'.+{_SUFFIX}"?\s*')
+NAMES_AUDIO = re.compile(rf"{_SUFFIX}(?![\w/.-])")
 
 
 def lines_from(first: Line) -> Iterator[Line]:

@@ -98,9 +98,9 @@ def _segment(
     line: Line, row: dict[str, str], decimal_comma: bool
 ) -> tuple[float | None, float | None]:
     """Without an offset, a duration only describes the file, and the decoded length is better."""
-    if not row.get("offset"):
+    if "offset" not in row and "end" not in row:
         return None, None
-    offset = line.seconds(row["offset"], "the offset", decimal_comma)
+    offset = line.seconds(row.get("offset") or 0, "the offset", decimal_comma)
     if row.get("end"):
         return offset, max(0.0, line.seconds(row["end"], "the end", decimal_comma) - offset)
     if row.get("duration"):
