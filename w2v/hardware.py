@@ -25,6 +25,7 @@ def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
     name, capability = torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
     check_architecture(name, capability, torch.cuda.get_arch_list())
     torch.cuda.set_device(index)
+    torch.backends.cudnn.allow_tf32 = False  # features in fp32 should equal the CPU's
     return torch.device("cuda", index)
 
 

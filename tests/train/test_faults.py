@@ -91,6 +91,13 @@ def test_two_runs_cannot_share_a_folder_and_workers_do_not_outlive_a_kill(w2v, m
     assert_all_gone(workers)
 
 
+@pytest.mark.parametrize("name", ["config.yaml", "checkpoint_last.pt"])
+def test_a_folder_with_someone_elses_work_is_not_taken_over(name, w2v, micro, tmp_path):
+    (tmp_path / name).write_text("mine")
+    assert "another run_dir" in w2v.refuses(*micro, "run_dir=.")
+    assert (tmp_path / name).read_text() == "mine"
+
+
 def test_saving_by_the_clock_keeps_n_checkpoints_with_last_and_best(w2v, micro, tmp_path):
     w2v(*micro, "trainer.save_every_minutes=1e-9", "trainer.keep_checkpoints=2")
     names = sorted(path.name for path in (tmp_path / "run" / "checkpoints").iterdir())

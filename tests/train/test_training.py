@@ -1,5 +1,14 @@
+import contextlib
+import fcntl
 import json
 import math
+import os
+import pty
+import re
+import struct
+import subprocess
+import sys
+import termios
 import threading
 
 import pytest
@@ -7,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import w2v as package
-from tests.helpers import assert_same_run, checkpoint_of, rows_of, shared
+from tests.helpers import assert_same_run, checkpoint_of, finish, rows_of, shared, start
 from w2v.errors import W2VError
 from w2v.hardware import check_architecture, pick_precision
 from w2v.train import step
@@ -128,6 +137,19 @@ def test_profile_writes_a_trace_with_the_phases(w2v, micro, tmp_path):
     assert {"data_wait", "forward", "backward", "optimizer"} <= {e.get("name") for e in events}
 
 
+def test_a_terminal_gets_a_progress_bar_with_an_eta(micro):
+    terminal, device = pty.openpty()
+    fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
+    process = subprocess.Popen([sys.executable, "-m", "w2v", *micro], stdout=device, stderr=device)
+    os.close(device)
+    shown = b""
+    with contextlib.suppress(OSError), open(terminal, "rb", buffering=0) as screen:
+        while chunk := screen.read(4096):  # raises once the other end is closed
+            shown += chunk
+    assert process.wait() == 0
+    assert re.search(r"training: +\d+%.*/12 \[\d\d:\d\d<\d\d:\d\d", shown.decode())
+
+
 def test_schedules():
     def rates(schedule, **settings):
         config = OptimConfig(1.0, schedule, 4, 0.0, 0.0, **settings)
@@ -166,3 +188,10 @@ def test_a_torch_without_the_cards_architecture_gives_the_fix():
         check_architecture("a later card", card, current)
     with pytest.raises(W2VError, match="--upgrade"):
         check_architecture("B200", (10, 0), ["sm_70", "sm_90"])
+
+
+@pytest.mark.optin
+def test_a_compiled_run_follows_the_eager_one(micro, trained, tmp_path):
+    assert not finish(start(*micro, "trainer.compile=true"), timeout=1800).returncode
+    losses = [[row["loss"] for row in rows_of(folder)] for folder in (tmp_path / "run", trained)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)

@@ -67,12 +67,9 @@ class RunFolder:
         """Check a resume and index the corpus. Returns the checkpoint and the indexes' names."""
         for folder in (self.path, self.checkpoints):
             remove_partial_files(folder)
-        require(
-            not any(self.path.glob("checkpoint*.pt")) or self.checkpoints.is_dir(),
-            f"{self.path} holds another toolkit's checkpoints. Choose a new run_dir, and start "
-            "from one of them with init_from=.",
-        )
         path, checkpoint = native.newest_whole(self.checkpoints) or (None, None)
+        if not checkpoint and not self._index_path("data").exists():
+            self._check_is_unused()
         if checkpoint:
             check_recipe(checkpoint["config"], self.config)
         indexes = scan_corpora(self.config)
@@ -109,6 +106,18 @@ class RunFolder:
         if self._saving and (wait or self._saving.done()):
             saving, self._saving = self._saving, None
             saving.result()
+
+    def _check_is_unused(self) -> None:
+        for name in ("config.yaml", "metrics.jsonl", "rejected.tsv"):
+            require(
+                not (self.path / name).exists(),
+                f"{self.path} has a {name} that is not a w2v run's. Choose another run_dir.",
+            )
+        require(
+            self.config.init_from or not any(self.path.glob("checkpoint*.pt")),
+            f"{self.path} holds another toolkit's checkpoints, which w2v cannot resume. Start from "
+            "one's weights with init_from=, or choose another run_dir.",
+        )
 
     def _write(self, contents: dict[str, Any], best: bool) -> None:
         path = self.checkpoints / native.numbered_name(contents["update"])

@@ -65,10 +65,9 @@ def make_stepper(
     )
     task.to(device)
     if on_gpu:
-        # Scores stay in true fp32 under half precision; TF32 is for convolutions. Shapes come from
-        # a small set, so cuDNN's search for each is paid once.
+        # TF32 is for convolutions only, so scores stay in true fp32. Shapes come from a small set,
+        # so cuDNN's search for each is paid once.
         torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
-        torch.backends.cuda.matmul.allow_tf32 = precision == "fp32"
     if compiles:
         task.compile(fullgraph=False, dynamic=True)
 
