@@ -136,4 +136,4 @@ def test_a_compiled_step_has_no_graph_break_and_few_graphs():
             torch.manual_seed(update)
             results.append(forward(batch, update).sum)
         assert_near(*results, 1e-2)
-    assert 1 <= len(graphs) <= 4
+    assert 1 <= len(graphs) <= 2  # one for single utterances, and one for the rest

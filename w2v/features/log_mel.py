@@ -30,4 +30,4 @@ class LogMel:
         for first in range(0, frames, _FRAMES_AT_ONCE):
             samples = windows.samples(min(_FRAMES_AT_ONCE, frames - first))
             parts.append(self._mel(audio[first * windows.stride :][:samples]).T)
-        return (torch.cat(parts) + 1e-8).log()
+        return (torch.cat(parts) + 1e-6).log()

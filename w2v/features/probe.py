@@ -26,6 +26,7 @@ from w2v.progress import say
 from w2v.settings import as_paths, check_range
 
 FeatureSource = Callable[[list[Example]], Iterable[tuple[Example, np.ndarray]]]
+_BASELINE_BINS = 40  # a stronger baseline on spoken digits than 80
 _GROUP_SAMPLES = 60 * SAMPLE_RATE
 
 
@@ -87,7 +88,9 @@ class Probe:
                 torch.default_generator.manual_seed(0)
                 untrained = build_model(model.config).to(trained.device).eval()
             sources["random weights"] = Featurizer(untrained, self.config.layer)
-            sources["log-mel"] = functools.partial(_log_mel, LogMel(trained.geometry))
+            sources["log-mel"] = functools.partial(
+                _log_mel, LogMel(trained.geometry, _BASELINE_BINS)
+            )
         train = self._collect(self.config.train, sources, trained.geometry)
         require(
             len(set(train.labels)) > 1, "A probe needs at least two different labels in train=."

@@ -123,9 +123,11 @@ class Encoder(Stack):
     ) -> tuple[Tensor, Lengths]:
         """[B, samples] to [B, T, C] through the first `depth` blocks. T is at least 1."""
         geometry, opening = self.geometry(depth), self.geometry(1)
-        samples = cast(int, torch.sym_max(waveforms.shape[1], geometry.receptive_field))
+        # In this form the compiler can tell that every size is positive.
+        spare = cast(int, torch.sym_max(0, waveforms.shape[1] - geometry.receptive_field))
+        frames = spare // geometry.stride + 1
         # Pad once, so that every layer's frames are a multiple of the next layer's stride.
-        strides = (samples + geometry.stride - 1) // geometry.stride
+        strides = frames + math.ceil((geometry.receptive_field - 1) / geometry.stride)
         padded = opening.samples(strides * (geometry.stride // opening.stride))
         padded += max(0, opening.stride - opening.receptive_field)
         x = lengths.zero_padding(waveforms[..., None])
@@ -133,7 +135,7 @@ class Encoder(Stack):
         for block in self.first(depth):
             before, lengths = lengths, lengths.after(block.kernel, block.stride)
             x = self.run(block, x, before, lengths)
-        return x[:, : (samples - geometry.receptive_field) // geometry.stride + 1], lengths
+        return x[:, :frames], lengths
 
 
 class ConvAggregator(Stack):

@@ -105,7 +105,10 @@ def _picture(run: Path, index: CorpusIndex) -> Picture | str:
             if not isinstance(audio, Reject) and model.geometry.frames(len(audio)):
                 waveform = torch.from_numpy(audio)
                 out = model(waveform[None])
-                panels = {"log-mel": LogMel(model.geometry)(waveform), "z": out.z[0], "c": out.c[0]}
+                panels = {"log-mel": LogMel(model.geometry)(waveform)}
+                # A few constant channels would use up the colour scale, so each gets its own.
+                for name, x in (("z", out.z[0]), ("c", out.c[0])):
+                    panels[name] = (x - x.amin(0)) / (x.amax(0) - x.amin(0) + 1e-6)
                 arrays = {name: panel.numpy() for name, panel in panels.items()}
                 return Picture(index[row].where, len(audio) / SAMPLE_RATE, arrays)
     return "The run's audio cannot be read from this machine."

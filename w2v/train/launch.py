@@ -25,6 +25,7 @@ from w2v.train.signals import INTERRUPTED, on_stop_signals
 from w2v.train.team import PeerLost, Seat, Team
 from w2v.train.watchdog import Watchdog
 
+_COMPILE_SECONDS = 3000.0  # a compilation shows no progress, and may come at any update
 _GRACE_SECONDS = 5.0  # for the other ranks to report, once one has failed
 
 
@@ -49,7 +50,8 @@ def train(config: TrainConfig, extra_validation: ExtraValidation | None = None) 
 def _run_rank(config: TrainConfig, seat: Seat, extra_validation: ExtraValidation | None) -> bool:
     with contextlib.suppress(Exception):  # a notebook's stderr is no real file
         faulthandler.enable()
-    watchdog = Watchdog(config.trainer.stall_seconds)
+    compiling = _COMPILE_SECONDS if config.trainer.compile else 0.0
+    watchdog = Watchdog(config.trainer.stall_seconds + compiling)
     team = Team(seat, watchdog)
     progress.set_output(speaks=team.leads)
 
