@@ -139,7 +139,7 @@ def _ends_soon(process: psutil.Process) -> bool:
 def soak(command: list[str], run: Path, faults: int, updates: int, rng: random.Random) -> None:
     launch, start_up_seconds = None, 5.0
     # The last fault comes well before the end, so that none of them meets a finished run.
-    targets = sorted(rng.sample(range(1, updates - 30), faults))
+    targets = sorted(rng.sample(range(1, updates * 2 // 3), faults))
     for count, (target, (victim, number, when)) in enumerate(
         zip(targets, itertools.cycle(FAULTS)), 1
     ):

@@ -172,7 +172,9 @@ def test_an_interrupted_job_resumes(kind, stop, w2v, extract, corpus, trained, t
 
     def under_way():
         growing = [
-            path.stat().st_size for path in Path("out").rglob("*.partial") if kind == "kaldi"
+            path.stat().st_size
+            for path in Path("out/.journal").rglob("*.partial")
+            if kind == "kaldi"
         ]
         return len(list(Path("out").glob("*.npy"))) > 3 or sum(growing) > 50_000
 

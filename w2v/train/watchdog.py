@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from w2v import progress
 
 _FILES_SHOWN = 20
+_START_UP_SECONDS = 120.0  # at least: importing from a cold disk shows no progress
 
 
 class Watchdog:
@@ -17,11 +18,11 @@ class Watchdog:
         self.seconds = seconds
         self._doing = "start-up"
         self._files_of: Callable[[int], list[str]] = lambda rank: []
-        self._allowed, self._last_progress = seconds, time.monotonic()
+        self._allowed, self._last_progress = max(seconds, _START_UP_SECONDS), time.monotonic()
 
     def begin(self, doing: str, files_of: Callable[[int], list[str]] = lambda rank: []) -> None:
         """`files_of` names any rank's files: the plan tells them even of a rank that is dead."""
-        self._doing, self._files_of = doing, files_of
+        self._doing, self._files_of, self._allowed = doing, files_of, self.seconds
         self.feed()
 
     def feed(self) -> None:
