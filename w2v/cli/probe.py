@@ -9,7 +9,7 @@ from w2v.cli.hydra_app import run_simple
 from w2v.errors import require
 from w2v.features.probe import Probe, ProbeConfig
 from w2v.files import write_text
-from w2v.hardware import pick_device
+from w2v.hardware import DEVICES, pick_device
 from w2v.progress import say
 from w2v.settings import check_choice
 
@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> None:
 
 def _job(config: ProbeCommand) -> None:
     require(config.checkpoint, "Say what to probe: w2v probe checkpoint=RUN train=LIST test=LIST.")
-    check_choice("", config, "device", ("auto", "cpu", "cuda"))
+    check_choice("", config, "device", DEVICES)
     probe = Probe(config)
     scores = probe.scores(load(str(config.checkpoint)).to(pick_device(config.device)))
     unit = "frames" if config.alignments else "utterances"

@@ -21,7 +21,7 @@ from w2v.features.log_mel import BINS, LogMel
 from w2v.features.names import Names, source_of
 from w2v.features.store import Entry, FeatureStore
 from w2v.features.writers import WRITERS
-from w2v.hardware import DTYPES, capability_of, pick_device, pick_precision
+from w2v.hardware import DEVICES, DTYPES, capability_of, pick_device, pick_precision
 from w2v.progress import bar, say
 from w2v.settings import check_choice, check_range
 
@@ -49,7 +49,7 @@ class ExtractConfig:
         )
         check_choice("", self, "format", WRITERS)
         check_choice("", self, "precision", DTYPES)
-        check_choice("", self, "device", ("auto", "cpu", "cuda"))
+        check_choice("", self, "device", DEVICES)
         check_range("", self, "batch_seconds shards", above=0, below=1e6)
         check_range("", self, "workers", at_least=0)
         require((self.shard is None) == (self.shards is None), "Give shard= and shards= together.")

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-FORMS = ("auto", "plain", "cuda")
 _selected = "auto"
 
 

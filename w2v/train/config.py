@@ -6,6 +6,7 @@ from typing import Any
 
 from w2v.data.loader import LoaderConfig
 from w2v.errors import require
+from w2v.hardware import DEVICES
 from w2v.models import Wav2VecConfig, model_config
 from w2v.settings import as_paths, check_choice, check_range, from_dict
 from w2v.tasks import Wav2VecTaskConfig, task_config
@@ -37,7 +38,7 @@ class TrainerConfig:
     ops: str = "auto"  # or `plain`, the reference forms
 
     def __post_init__(self) -> None:
-        check_choice("trainer", self, "device", ("auto", "cpu", "cuda"))
+        check_choice("trainer", self, "device", DEVICES)
         check_choice("trainer", self, "precision", ("auto", "fp32", "fp16", "bf16"))
         check_choice("trainer", self, "ops", ("auto", "plain"))
         counts = "max_updates max_epochs devices log_every validate_every save_every"
