@@ -3,6 +3,8 @@
 import ctypes
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -16,6 +18,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         _keep_freed_memory()
+        _prefer_onednn()
         return torch.device("cpu")
     count = torch.cuda.device_count()
     require(
@@ -67,6 +70,22 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, DTYPES[precision] if half else None, enabled=half)
 
 
+def full_precision(x: torch.Tensor) -> torch.autocast:
+    """Turns autocast off on x's device."""
+    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
+
+
+@contextmanager
+def strided_products() -> Iterator[None]:
+    """For batches of small products on views, which oneDNN would copy first."""
+    before = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+    torch._C._set_fp32_precision_setter("mkldnn", "matmul", "ieee")
+    try:
+        yield
+    finally:
+        torch._C._set_fp32_precision_setter("mkldnn", "matmul", before)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """cuDNN, cuBLAS and the CPU allocator report it as plain RuntimeErrors."""
     signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
@@ -80,6 +99,20 @@ def peak_memory_gib(device: torch.device) -> float:
         return torch.cuda.max_memory_allocated(device) / 2**30
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+
+
+def _prefer_onednn() -> None:
+    """MKL leaves AVX-512 unused on AMD's CPUs, where oneDNN is over twice as fast.
+
+    torch sends fp32 products to oneDNN only if that is allowed to round them to bf16. It does so
+    on CPUs with AMX alone, so the others get true fp32. A product that bf16 would spoil checks it.
+    """
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or torch.cpu._is_amx_tile_supported():
+        return
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
+    values = torch.full((256, 256), 1 + 2.0**-20)
+    if not torch.equal(values @ torch.eye(256), values):
+        torch.backends.mkldnn.matmul.fp32_precision = "ieee"  # type: ignore[attr-defined]
 
 
 def _keep_freed_memory() -> None:

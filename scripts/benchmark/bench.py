@@ -16,7 +16,7 @@ from w2v.data.audio import read_audio
 from w2v.data.index import CorpusIndex, stable_hash
 from w2v.data.scan import scan
 from w2v.data.utterance import SAMPLE_RATE, Utterance
-from w2v.hardware import DTYPES
+from w2v.hardware import DTYPES, pick_device
 from w2v.models import Wav2Vec, Wav2VecConfig
 
 
@@ -32,6 +32,7 @@ class Bench:
 
     def __post_init__(self) -> None:
         self.indexes = {"train": scan(str(self.train)), "valid": scan(str(self.valid))}
+        pick_device(self.device)  # so that the rate is that of the faster library
         self.tools = (self.peer, "w2v")
 
     def job(self, preset: str, updates: int, log_every: int = 1, cut: bool = False) -> Job:

@@ -77,8 +77,6 @@ def _w2v_update(forms: str) -> Callable[[], None]:
     )
     example = task.prepare(Utterance("", ""), np.zeros(SAMPLES, np.float32), rng)
     batch, optimizer = collate([example] * ROWS).to("meta"), Optimizer(OptimConfig(), task)
-    # torch checks the device before it picks the fused kernel, and does not list meta.
-    importlib.import_module("torch.optim.adam")._device_dtype_check_for_fused = lambda *_: None  # type: ignore[attr-defined]
 
     def update() -> None:
         optimizer.zero_grad()

@@ -46,7 +46,7 @@ def loss_with(task, waveform, negatives, update=0):
 def test_features_loss_and_every_gradient(name, forms, monkeypatch):
     task, expected = task_of(name), recorded(name)
     if forms == "tiled":  # the forms that wide layers get
-        monkeypatch.setattr(conv, "pays_off", lambda rows, taps: len(taps) > 1)
+        monkeypatch.setattr(conv, "pays_off", lambda taps, rows: len(taps) > 1)
     if name == "vq_gumbel":
         task.model.quantizer.noise = lambda logits: expected["gumbel_noise"]
         assert_near(task.model.quantizer.temperature(3), expected["temperature"], 1e-6)

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from tests.helpers import assert_near
-from w2v.ops import conv, tiled_conv
+from w2v.hardware import pick_device
+from w2v.ops import conv, scores, tiled_conv, waveform_layer
 from w2v.ops.forms import use_forms
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act
 from w2v.ops.rank import effective_rank
 from w2v.ops.scores import step_scores
-from w2v.ops.waveform_layer import waveform_layer
+from w2v.ops.waveform_layer import WaveformLayer
 
 
 def random(*shapes):
@@ -18,7 +19,7 @@ def random(*shapes):
     return [torch.randn(shape, requires_grad=True) for shape in shapes]
 
 
-def assert_equals_plain(op, inputs, forms="auto"):
+def assert_equals_plain(op, inputs, forms="auto", relative=2e-5):
     results = []
     for selected in (forms, "plain"):
         with use_forms(selected):
@@ -26,7 +27,7 @@ def assert_equals_plain(op, inputs, forms="auto"):
         upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
         results.append([y, *torch.autograd.grad(y, inputs, upstream)])
     for fast, plain in zip(*results, strict=True):
-        assert_near(fast, plain, 2e-5)
+        assert_near(fast, plain, relative)
 
 
 @pytest.mark.parametrize("forms", ["auto", "cuda"])
@@ -42,7 +43,7 @@ def test_convolution(forms, kernel, stride, frames):
 def test_tiled_convolution_across_blocks(kernel, stride, monkeypatch):
     monkeypatch.setattr(tiled_conv, "_TILES_PER_BLOCK", 16)
     frames, taps = 523 * stride, kernel // stride
-    assert tiled_conv.pays_off(torch.empty(2 * 523, 0), torch.empty(taps, 256 * stride, 256))
+    assert tiled_conv.pays_off(torch.empty(taps, 256 * stride, 256), 2 * 523)
     whole = (frames - kernel) // stride + 1
     inputs = random((2, frames, 256), (256, 256, kernel), (256,))
     assert_equals_plain(lambda *args: conv.conv(*args, stride)[:, :whole], inputs)
@@ -58,25 +59,54 @@ def test_norm(activation, lengths):
 
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-4, 0), (2.0**31, 0), (0.01, 0.5)])
-def test_waveform_layer(activation, scale, offset):
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_waveform_layer(activation, scale, offset, per_channel):
     samples = (torch.randn(3, 400, 1) + offset / scale) * scale
     frames = Lengths.of([400, 133, 3], samples).after(10, 5)
 
     def layer(weight, gain, bias):
-        return waveform_layer(samples, frames, weight, 5, gain, bias, activation)
+        return WaveformLayer(
+            samples, frames, weight, 5, gain, bias, activation, per_channel
+        ).output()
 
-    assert_equals_plain(layer, random((6, 1, 10), (6,), (6,)))
+    # The plain form loses digits when it takes a large offset from one channel.
+    relative = 5e-4 if per_channel and offset else 2e-5
+    assert_equals_plain(layer, random((6, 1, 10), (6,), (6,)), relative=relative)
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.parametrize(
+    ("width", "kernel", "stride"), [(6, 8, 4), (6, 3, 2), (6, 1, 1), (256, 4, 2)]
+)
+def test_two_layers_in_blocks(activation, width, kernel, stride, monkeypatch):
+    monkeypatch.setattr(waveform_layer, "_BLOCK_ROWS", 300)
+    samples, *weights = random((2, 10_500, 1), (width, 1, 10), width, width, (width, width, kernel))
+    frames = Lengths.of([10_500, 4000], samples).after(10, 5)
+
+    def layers(weight, gain, bias, second):
+        first = WaveformLayer(samples.detach(), frames, weight, 5, gain, bias, activation)
+        return first.convolved(second, stride)[:, : (2099 - kernel) // stride + 1]
+
+    # Of a million ReLUs, a few are within rounding of zero, and switch between the forms.
+    assert_equals_plain(layers, weights, relative=2e-5 if activation == "gelu" else 2e-3)
+
+
+def test_products_on_the_cpu_stay_in_true_fp32():
+    pick_device("cpu")
+    a, b = random((700, 512), (512, 512))
+    assert_near(a @ b, a.double() @ b.double(), 2e-6)
 
 
 @pytest.mark.parametrize("frames", [2, 7, 30, 700])
-def test_scores(frames):
+def test_scores(frames, monkeypatch):
+    monkeypatch.setattr(scores, "_BLOCK_VALUES", 20_000)
     candidates = torch.randint(3 * frames, (3, frames, 4))
     has_context = (torch.arange(frames)[:, None] >= torch.arange(5) + 1)[..., None]
 
-    def scores(context, targets, weight, bias):
+    def masked(context, targets, weight, bias):
         return step_scores(context, targets, candidates, weight, bias, 1) * has_context
 
-    assert_equals_plain(scores, random((3, frames, 6), (3, frames, 8), (5, 6, 8), (8,)))
+    assert_equals_plain(masked, random((3, frames, 6), (3, frames, 8), (5, 6, 8), (8,)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from w2v.models.wav2vec_config import Wav2VecConfig
 from w2v.ops.conv import conv
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act
-from w2v.ops.waveform_layer import waveform_layer
+from w2v.ops.waveform_layer import WaveformLayer
 
 
 class Block(nn.Module):
@@ -49,12 +49,18 @@ class EncoderBlock(Block):
         nn.init.kaiming_normal_(self.conv.weight)
         self.skips = config.skip_connections_feat and inputs == self.width
 
-    def forward(self, x: Tensor, before: Lengths, after: Lengths) -> Tensor:
-        if self.conv.in_channels == 1:
+    def forward(
+        self, x: Tensor | WaveformLayer, before: Lengths, after: Lengths
+    ) -> Tensor | WaveformLayer:
+        """The first block puts off its work, which the second can then do together with its own."""
+        if isinstance(x, WaveformLayer):
+            if not self.skips:
+                return self.normalise(x.convolved(self.conv.weight, self.stride), after)
+            x = x.output()
+        if self.conv.in_channels == 1 and not self.skips:
             weights = (self.conv.weight, self.stride, self.norm_gain, self.norm_bias)
-            y = waveform_layer(x, after, *weights, self.activation)
-        else:
-            y = self.normalise(self.convolve(x), after)
+            return WaveformLayer(x, after, *weights, self.activation)
+        y = self.normalise(self.convolve(x), after)
         if not self.skips:
             return y
         step = before.each // after.each.clamp(min=1)  # each row's own, so padding has no say
@@ -102,7 +108,7 @@ class Stack(nn.Module):
     def first(self, depth: int | None) -> Iterator[Block]:
         return iter(list(self.blocks)[:depth])  # type: ignore[arg-type]
 
-    def run(self, block: Block, *inputs: Tensor | Lengths) -> Tensor:
+    def run(self, block: Block, *inputs: Any) -> Any:
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(block, *inputs, use_reentrant=False)
         return block(*inputs)
@@ -130,12 +136,12 @@ class Encoder(Stack):
         strides = frames + math.ceil((geometry.receptive_field - 1) / geometry.stride)
         padded = opening.samples(strides * (geometry.stride // opening.stride))
         padded += max(0, opening.stride - opening.receptive_field)
-        x = lengths.zero_padding(waveforms[..., None])
+        x: Any = lengths.zero_padding(waveforms[..., None])
         x = F.pad(x, (0, 0, 0, padded - waveforms.shape[1]))
         for block in self.first(depth):
             before, lengths = lengths, lengths.after(block.kernel, block.stride)
             x = self.run(block, x, before, lengths)
-        return x[:, :frames], lengths
+        return (x.output() if isinstance(x, WaveformLayer) else x)[:, :frames], lengths
 
 
 class ConvAggregator(Stack):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from w2v.hardware import full_precision
 from w2v.models.blocks import AggregatorBlock, Block, ConvAggregator, EncoderBlock
 from w2v.models.wav2vec import Wav2Vec
 from w2v.ops.lengths import Lengths
@@ -116,7 +117,7 @@ def _convolved(block: Block, source: _Signal) -> _Signal:
             x = source.read(start * stride, (stop - 1) * stride + kernel)
         # Raw audio can be too loud for half precision.
         loud = block.conv.in_channels == 1
-        with torch.autocast(x.device.type, enabled=False) if loud else contextlib.nullcontext():
+        with full_precision(x) if loud else contextlib.nullcontext():
             return block.convolve(x)[:, : stop - start]
 
     frames = (

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from w2v.hardware import full_precision
 from w2v.models.wav2vec_config import Wav2VecConfig
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, standardise
@@ -92,7 +93,7 @@ class KMeansQuantizer(Quantizer):
         encoded = torch.cat([standardise(group, lengths) for group in groups], dim=2)
         encoded = (encoded * self.norm_gain + self.norm_bias).unflatten(2, (self.groups, -1))
         # Half precision would confuse near codes.
-        with torch.autocast("cuda" if z.is_cuda else "cpu", enabled=False):
+        with full_precision(z):
             book = self.codebook.detach().expand(self.groups, -1, -1)
             overlap = torch.einsum("btgd,gvd->btgv", encoded.detach(), book)
             codes = (book.square().sum(2) - 2 * overlap).argmin(3)

@@ -1,5 +1,6 @@
 """Convolution over time on [B, T, C], and the rule that picks its form."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from w2v.ops.forms import is_cpu_form, is_plain
-from w2v.ops.tiled_conv import pays_off, tiled_conv
+from w2v.ops.tiled_conv import TiledProducts, pays_off
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
@@ -44,34 +45,70 @@ def conv_as_products(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int
         x, weight = x.to(dtype), weight.to(dtype)
     if x.shape[1] % stride:
         x = F.pad(x, (0, 0, 0, -x.shape[1] % stride))
-    if weight.shape[2] % stride:
-        weight = F.pad(weight, (0, -weight.shape[2] % stride))
     batch, frames, width = len(x), x.shape[1] // stride, stride * x.shape[2]
-    rows = x.reshape(batch * frames, width)
-    taps = weight.permute(2, 1, 0).reshape(-1, width, len(weight)).contiguous()
-    y = tiled_conv(rows, taps) if pays_off(rows, taps) else _ShiftedProducts.apply(rows, taps)
+    y = _RowConv.apply(x.reshape(batch * frames, width), as_taps(weight, stride))
     y = y if bias is None else y.add_(bias)
     return y.view(batch, frames, len(weight))
 
 
-class _ShiftedProducts(torch.autograd.Function):
-    """y[r] = sum over j of rows[r + j] @ taps[j], accumulated in place."""
+def as_taps(weight: Tensor, stride: int) -> Tensor:
+    """[C', C, kernel] as [taps, stride * C, C']."""
+    if weight.shape[2] % stride:
+        weight = F.pad(weight, (0, -weight.shape[2] % stride))
+    # A matrix is transposed far faster than three axes are permuted.
+    flat = weight.flatten(1).T.contiguous().view(weight.shape[1], -1, len(weight))
+    return flat.transpose(0, 1).reshape(-1, stride * weight.shape[1], len(weight)).contiguous()
 
+
+class ShiftedProducts:
+    """y[r] = sum over j of rows[r + j] @ taps[j]. Rows past the end count as zero."""
+
+    def __init__(self, taps: Tensor) -> None:
+        self.taps = taps
+
+    def forward(self, rows: Tensor, out: Tensor) -> Tensor:
+        """`out` may have fewer rows than `rows`."""
+        torch.mm(rows[: len(out)], self.taps[0], out=out)
+        for shift in range(1, len(self.taps)):
+            shifted = rows[shift : shift + len(out)]
+            out[: len(shifted)].addmm_(shifted, self.taps[shift])
+        return out
+
+    def backward(self, rows: Tensor, grad: Tensor) -> Tensor:
+        """The gradient of `rows`. That of the taps adds up over calls."""
+        grad_rows = rows.new_empty(rows.shape)
+        torch.mm(grad, self.taps[0].T, out=grad_rows[: len(grad)])
+        grad_rows[len(grad) :] = 0
+        for shift, total in enumerate(self._grad_taps):
+            shifted = rows[shift : shift + len(grad)]
+            total.addmm_(shifted.T, grad[: len(shifted)])
+            if shift:
+                target = grad_rows[shift : shift + len(grad)]
+                target.addmm_(grad[: len(shifted)], self.taps[shift].T)
+        return grad_rows
+
+    def grad_taps(self) -> Tensor:
+        return self._grad_taps
+
+    @functools.cached_property
+    def _grad_taps(self) -> Tensor:
+        return torch.zeros_like(self.taps)
+
+
+def row_kernel(taps: Tensor, rows: int) -> ShiftedProducts | TiledProducts:
+    return TiledProducts(taps) if pays_off(taps, rows) else ShiftedProducts(taps)
+
+
+class _RowConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, taps: Tensor) -> Tensor:
         ctx.save_for_backward(rows, taps)
-        y = rows @ taps[0]
-        for shift in range(1, len(taps)):
-            y[:-shift].addmm_(rows[shift:], taps[shift])
-        return y
+        y = rows.new_empty(len(rows), taps.shape[2])
+        return row_kernel(taps, len(rows)).forward(rows.contiguous(), y)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         rows, taps = ctx.saved_tensors
-        grad = grad.contiguous()
-        grad_rows, grad_taps = grad @ taps[0].T, [rows.T @ grad]
-        for shift in range(1, len(taps)):
-            grad_rows[shift:].addmm_(grad[:-shift], taps[shift].T)
-            grad_taps.append(rows[shift:].T @ grad[:-shift])
-        return grad_rows, torch.stack(grad_taps)
+        kernel = row_kernel(taps, len(rows))
+        return kernel.backward(rows.contiguous(), grad.contiguous()), kernel.grad_taps()

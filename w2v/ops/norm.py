@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.ops.forms import is_plain
+from w2v.ops.forms import is_cpu_form, is_plain
 from w2v.ops.lengths import Lengths
 
 EPSILON = 1e-5
+_BLOCK_VALUES = 1 << 20
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "gelu": F.gelu}
 
 
@@ -22,22 +23,34 @@ def norm_act(x: Tensor, lengths: Lengths, gain: Tensor, bias: Tensor, activation
 
 
 def norm_act_plain(
-    x: Tensor, lengths: Lengths, gain: Tensor, bias: Tensor, activation: str
+    x: Tensor,
+    lengths: Lengths,
+    gain: Tensor,
+    bias: Tensor,
+    activation: str,
+    per_channel: bool = False,
 ) -> Tensor:
-    y = standardise(x, lengths) * gain + bias
+    y = standardise(x, lengths, per_channel) * gain + bias
     return lengths.zero_padding(ACTIVATIONS[activation](y)).to(x.dtype)
 
 
-def standardise(x: Tensor, lengths: Lengths) -> Tensor:
-    """Zero mean and unit variance over each row's real frames and all channels, in fp32 or more."""
+def standardise(x: Tensor, lengths: Lengths, per_channel: bool = False) -> Tensor:
+    """Zero mean and unit variance over each row's real frames, in fp32 or more."""
 
     def mean(values: Tensor) -> Tensor:  # in two stages, which keeps long sums accurate
-        total = values.mean(2, keepdim=True).sum(1, keepdim=True)
+        total = (values if per_channel else values.mean(2, keepdim=True)).sum(1, keepdim=True)
         return total / lengths.each.clamp(min=1)[:, None, None]
 
     x = lengths.zero_padding(x.to(_statistics_dtype(x)))
     centred = lengths.zero_padding(x - mean(x))
     return centred * (mean(centred.square()) + EPSILON).rsqrt()
+
+
+def activation_backward(activation: str, grad: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    """`x` is the activation's input. For ReLU its output does as well."""
+    if activation == "relu":
+        return torch.ops.aten.threshold_backward.grad_input(grad, x, 0, grad_input=out)
+    return torch.ops.aten.gelu_backward.grad_input(grad, x, grad_input=out)
 
 
 def frame_moments(x: Tensor) -> Tensor:
@@ -81,20 +94,22 @@ class _NormAct(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, y, gain, mean, inverse_std, count = ctx.saved_tensors
-        if ctx.activation == "relu":
-            grad = torch.ops.aten.threshold_backward(grad, y, 0)  # y is 0 on padding
-        else:
-            grad = ctx.lengths.zero_padding_(torch.ops.aten.gelu_backward(grad, y))
+        grad = activation_backward(ctx.activation, grad, y, y.new_empty(y.shape))
+        if ctx.activation != "relu":  # y is 0 on padding, where ReLU passes nothing
+            ctx.lengths.zero_padding_(grad)
         grad = grad.to(gain.dtype)
-        scratch = grad * x
         grad_bias = grad.sum(1, keepdim=True)  # [B, 1, C]
-        grad_gain = (scratch.sum(1, keepdim=True) - mean * grad_bias) * inverse_std
+        # On a CPU, fresh memory for the whole product would cost more than computing it.
+        rows = max(1, _BLOCK_VALUES // (x.shape[1] * x.shape[2]) if is_cpu_form(x) else len(x))
+        pairs = zip(grad.split(rows), x.split(rows), strict=True)
+        overlap = torch.cat([(a * b).sum(1, keepdim=True) for a, b in pairs])
+        grad_gain = (overlap - mean * grad_bias) * inverse_std
         # The gradient through the statistics is linear in x: slope * x + intercept.
         per_value = -inverse_std / count
         slope = (grad_gain * gain).sum(2, keepdim=True) * per_value * inverse_std
         intercept = (grad_bias * gain).sum(2, keepdim=True) * per_value - slope * mean
         # Spread over channels, because two scalar operands take a CPU kernel off its vector path.
         intercept = intercept.expand_as(grad_bias).contiguous()
-        grad_x = torch.addcmul(intercept, x, slope, out=scratch).addcmul_(grad, inverse_std * gain)
+        grad_x = torch.addcmul(intercept, grad, inverse_std * gain, out=grad).addcmul_(x, slope)
         grad_x = ctx.lengths.zero_padding_(grad_x).to(x.dtype)
         return grad_x, grad_gain.sum((0, 1)), grad_bias.sum((0, 1)), None, None

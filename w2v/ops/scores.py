@@ -1,12 +1,15 @@
 """Contrastive scores: each step's prediction of a frame against that frame and its negatives."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from w2v.hardware import full_precision, strided_products
 from w2v.ops.forms import is_cpu_form, is_plain
 
-_BLOCK_ROWS = 2048
+_BLOCK_VALUES = 6 << 20
 
 
 def step_scores(
@@ -56,28 +59,64 @@ def _step_scores_batched(
     """All steps share a frame's negatives, so gather them once and score in one product."""
     batch, frames, copies = candidates.shape
     steps, rows = len(weight), batch * frames
-    # With the batch as one sequence, step i's inputs are that sequence delayed by offset + i:
-    # overlapping views of it, in the order of the last step first.
+    # With the batch as one sequence, step i's inputs are that sequence delayed by offset + i.
     delayed = F.pad(context.flatten(0, 1), (0, 0, offset + steps - 1, 0))
-    weight = weight.flip(0)
+    weight, bias = weight.flip(0).transpose(0, 1).flatten(1), bias.repeat(steps)  # last step first
     targets, candidates = _at_least_fp32(targets).flatten(0, 1), candidates.flatten(0, 1)
 
     def score(start: int, stop: int) -> Tensor:
-        earlier = delayed[start : stop + steps].unfold(0, steps, 1)[:-1].permute(2, 0, 1)
-        predicted = F.dropout(torch.baddbmm(bias, earlier, weight), dropout)  # [S, rows, C']
-        chosen = targets.index_select(0, candidates[start:stop].flatten())
-        chosen = chosen.view(stop - start, copies, targets.shape[1])
-        with torch.autocast("cuda" if context.is_cuda else "cpu", enabled=False):
-            return torch.bmm(_at_least_fp32(predicted).transpose(0, 1), chosen.mT)
+        predicted = F.dropout(torch.addmm(bias, delayed[start : stop + steps - 1], weight), dropout)
+        predicted = _at_least_fp32(predicted).unflatten(1, (steps, -1))
+        form = _score if torch.compiler.is_compiling() else _Score.apply
+        with full_precision(context):
+            return form(predicted, targets, candidates[start:stop])
 
     # Backward's scratch tensors are the peak of a whole step. Blocks keep them small.
-    if is_cpu_form(context) and rows > _BLOCK_ROWS:
-        scores = torch.cat(
-            [score(s, min(rows, s + _BLOCK_ROWS)) for s in range(0, rows, _BLOCK_ROWS)]
-        )
+    block = max(1, _BLOCK_VALUES // weight.shape[1])
+    if is_cpu_form(context) and rows > block:
+        scores = torch.cat([score(s, min(rows, s + block)) for s in range(0, rows, block)])
     else:
         scores = score(0, rows)
     return scores.view(batch, frames, steps, copies).flip(2)
+
+
+def _aligned(predicted: Tensor, rows: int) -> Tensor:
+    """A view [rows, S, C'] of predicted [rows + S - 1, S, C'], whose [u, i] is its [u + i, i]."""
+    _, steps, width = predicted.shape
+    return predicted.as_strided((rows, steps, width), (steps * width, (steps + 1) * width, 1))
+
+
+def _gathered(targets: Tensor, candidates: Tensor) -> Tensor:
+    return targets.index_select(0, candidates.flatten()).view(*candidates.shape, targets.shape[1])
+
+
+def _score(predicted: Tensor, targets: Tensor, candidates: Tensor) -> Tensor:
+    rows = len(candidates)
+    aligned = torch.stack([predicted[i : i + rows, i] for i in range(predicted.shape[1])], dim=1)
+    return torch.bmm(aligned, _gathered(targets, candidates).mT)
+
+
+class _Score(torch.autograd.Function):
+    """`_score` without its copy. Backward gathers again, which is cheaper than the memory."""
+
+    @staticmethod
+    def forward(ctx: Any, predicted: Tensor, targets: Tensor, candidates: Tensor) -> Tensor:
+        ctx.save_for_backward(predicted, targets, candidates)
+        with strided_products():
+            aligned = _aligned(predicted, len(candidates))
+            return torch.bmm(aligned, _gathered(targets, candidates).mT)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        predicted, targets, candidates = ctx.saved_tensors
+        rows, grad = len(candidates), grad.contiguous()
+        grad_predicted = torch.zeros_like(predicted)
+        with strided_products(), full_precision(grad):
+            _aligned(grad_predicted, rows).copy_(torch.bmm(grad, _gathered(targets, candidates)))
+            grad_chosen = torch.bmm(grad.mT, _aligned(predicted, rows)).flatten(0, 1)
+        grad_targets = targets.new_zeros(targets.shape)
+        return grad_predicted, grad_targets.index_add_(0, candidates.flatten(), grad_chosen), None
 
 
 def _at_least_fp32(x: Tensor) -> Tensor:

@@ -8,16 +8,18 @@ outputs. Winograd's points suit short kernels; the DFT's stay accurate for long 
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from w2v.hardware import strided_products
+
 _WINOGRAD_POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)  # and infinity
 _WINOGRAD_MAX_TAPS = 4
 _DFT_SIZE = 32
-_TILES_PER_BLOCK = 768  # enough for an efficient product; bounds the scratch memory
+_TILES_PER_BLOCK = 384  # enough for an efficient product; bounds the scratch memory
 
 
 class Transforms(NamedTuple):
@@ -26,20 +28,15 @@ class Transforms(NamedTuple):
     outputs: Tensor  # [hop, P], where hop = tile - taps + 1
 
 
-def pays_off(rows: Tensor, taps: Tensor) -> bool:
+def pays_off(taps: Tensor, rows: int) -> bool:
     """Transforms cost memory traffic, which only wide layers and long inputs repay."""
     count, width, out_width = taps.shape
     return (
-        rows.dtype == torch.float32
+        taps.dtype == torch.float32
         and 2 <= count <= _DFT_SIZE // 2
         and min(width, out_width) * count >= 512
-        and len(rows) >= 1024
+        and rows >= 1024
     )
-
-
-def tiled_conv(rows: Tensor, taps: Tensor) -> Tensor:
-    """y[r] = sum over j of rows[r + j] @ taps[j], for rows [R, C] and taps [taps, C, C']."""
-    return _TiledConv.apply(rows.contiguous(), taps)
 
 
 @functools.cache
@@ -85,59 +82,84 @@ def _blocks(rows: int, hop: int) -> Iterator[tuple[int, int]]:
 
 
 def _to_points(matrix: Tensor, rows: Tensor, start: int, tiles: int, hop: int) -> Tensor:
-    """[P, tiles, C]: `matrix` [P, tile] applied to the tiles from row `start` on."""
-    needed = (tiles - 1) * hop + matrix.shape[1]
-    block = rows[start : start + needed]
-    if len(block) < needed:
-        block = F.pad(block, (0, 0, 0, needed - len(block)))
-    windows = block.unfold(0, matrix.shape[1], hop).mT  # [tiles, tile, C]
-    return torch.bmm(matrix.expand(tiles, -1, -1), windows).transpose(0, 1)
+    """[tiles, P, C]: `matrix` [P, tile] applied to the tiles from row `start` on."""
+    size, rows = matrix.shape[1], rows[start:]
+    points = rows.new_empty(tiles, len(matrix), rows.shape[1])
+    whole = min(tiles, max(0, (len(rows) - size) // hop + 1))
+    if whole:
+        _transform(matrix, rows.unfold(0, size, hop)[:whole].mT, points[:whole])
+    if whole < tiles:  # only the tiles that run past the end are copied
+        rest = rows[whole * hop :]
+        rest = F.pad(rest, (0, 0, 0, (tiles - whole - 1) * hop + size - len(rest)))
+        _transform(matrix, rest.unfold(0, size, hop).mT, points[whole:])
+    return points
 
 
-def _from_points(matrix: Tensor, points: Tensor, out: Tensor | None = None) -> Tensor:
-    """[tiles, n, C]: `matrix` [n, P] applied to points [P, tiles, C]."""
-    return torch.bmm(matrix.expand(points.shape[1], -1, -1), points.transpose(0, 1), out=out)
+def _transform(matrix: Tensor, tiles: Tensor, out: Tensor | None = None) -> Tensor:
+    """[tiles, m, C]: `matrix` [m, n] applied to each of tiles [tiles, n, C]."""
+    with strided_products():
+        return torch.bmm(matrix.expand(len(tiles), -1, -1), tiles, out=out)
+
+
+def _per_point(points: Tensor, weights: Tensor) -> Tensor:
+    """[tiles, P, C] times [P, C, C']."""
+    out = points.new_empty(*points.shape[:2], weights.shape[2])
+    for point, weight in enumerate(weights):
+        torch.mm(points[:, point], weight, out=out[:, point])
+    return out
 
 
 def _mix(matrix: Tensor, weights: Tensor) -> Tensor:
-    return (matrix @ weights.flatten(1)).unflatten(1, weights.shape[1:])
+    with strided_products():
+        return (matrix @ weights.flatten(1)).unflatten(1, weights.shape[1:])
 
 
-class _TiledConv(torch.autograd.Function):
-    """Backward transforms its inputs again, which costs less than the memory to keep them."""
+class TiledProducts:
+    """The same as `conv.ShiftedProducts`.
 
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, taps: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, taps)
-        transforms = _transforms(len(taps), rows.dtype)
-        hop = len(transforms.outputs)
-        weights = _mix(transforms.taps, taps)  # [P, C, C']
-        y = rows.new_empty(len(rows) + hop, taps.shape[2])
-        for start, tiles in _blocks(len(rows), hop):
-            points = torch.bmm(_to_points(transforms.inputs, rows, start, tiles, hop), weights)
-            block = y[start : start + tiles * hop].view(tiles, hop, -1)
-            _from_points(transforms.outputs, points, out=block)
-        return y.resize_(len(rows), taps.shape[2])
+    Backward transforms its inputs again, which costs less than the memory to keep them.
+    """
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        rows, taps = ctx.saved_tensors
-        transforms = _transforms(len(taps), rows.dtype)
-        hop, overlap = len(transforms.outputs), len(taps) - 1
-        weights = _mix(transforms.taps, taps)
-        grad, grad_weights = grad.contiguous(), torch.zeros_like(weights)
-        grad_rows = rows.new_empty(len(rows) + hop, rows.shape[1])
+    def __init__(self, taps: Tensor) -> None:
+        self.transforms = _transforms(len(taps), taps.dtype)
+        self.hop, self.overlap = len(self.transforms.outputs), len(taps) - 1
+        self.weights = _mix(self.transforms.taps, taps)  # [P, C, C']
+
+    def forward(self, rows: Tensor, out: Tensor) -> Tensor:
+        inputs, _, outputs = self.transforms
+        for start, tiles in _blocks(len(out), self.hop):
+            points = _per_point(_to_points(inputs, rows, start, tiles, self.hop), self.weights)
+            block = out[start : start + tiles * self.hop]
+            whole, rest = divmod(len(block), self.hop)
+            _transform(
+                outputs, points[:whole], block[: whole * self.hop].unflatten(0, (whole, self.hop))
+            )
+            if rest:
+                torch.mm(outputs[:rest], points[whole], out=block[-rest:])
+        return out
+
+    def backward(self, rows: Tensor, grad: Tensor) -> Tensor:
+        (inputs, _, outputs), hop, overlap = self.transforms, self.hop, self.overlap
+        grad_rows = rows.new_empty(len(grad) + hop + overlap, rows.shape[1])
         carried = rows.new_zeros(overlap, rows.shape[1])  # what the tile before adds to this one
-        for start, tiles in _blocks(len(rows), hop):
-            grad_points = _to_points(transforms.outputs.T, grad, start, tiles, hop)
-            points = _to_points(transforms.inputs, rows, start, tiles, hop)
-            grad_weights.baddbmm_(points.mT, grad_points)
-            grad_inputs = torch.bmm(grad_points, weights.mT)
+        for start, tiles in _blocks(len(grad), hop):
+            grad_points = _to_points(outputs.T, grad, start, tiles, hop)
+            points = _to_points(inputs, rows, start, tiles, hop)
+            for point, total in enumerate(self._grad_weights):
+                total.addmm_(points[:, point].T, grad_points[:, point])
+            grad_inputs = _per_point(grad_points, self.weights.mT)
             block = grad_rows[start : start + tiles * hop].view(tiles, hop, -1)
-            _from_points(transforms.inputs.T[:hop], grad_inputs, out=block)
-            spill = _from_points(transforms.inputs.T[hop:], grad_inputs)  # [tiles, overlap, C]
+            _transform(inputs.T[:hop], grad_inputs, block)
+            spill = _transform(inputs.T[hop:], grad_inputs)  # [tiles, overlap, C]
             block[0, :overlap] += carried
             block[1:, :overlap] += spill[:-1]
             carried = spill[-1]
-        return grad_rows[: len(rows)], _mix(transforms.taps.T, grad_weights)
+        grad_rows[start + tiles * hop :][:overlap] = carried
+        return grad_rows[: len(rows)]
+
+    def grad_taps(self) -> Tensor:
+        return _mix(self.transforms.taps.T, self._grad_weights)
+
+    @functools.cached_property
+    def _grad_weights(self) -> Tensor:
+        return torch.zeros_like(self.weights)

@@ -48,5 +48,9 @@ class Task(nn.Module, ABC):
         loss = self(batch, 0)
         return {"sum": loss.sum, "count": loss.count, **loss.metrics}
 
+    def model_rate(self, update: int) -> float:
+        """The learning rate of `model` over that of the other weights. 0 leaves it as it is."""
+        return 1.0
+
     def after_update(self) -> None:
         """Override it to constrain weights after each optimiser step."""

@@ -92,15 +92,15 @@ class Stepper:
             with times.device("reduce"):
                 self.team.average_gradients()
             with times.device("optimizer"):
-                norm = self.optimizer.step(lr, self.team.size / (factor * count))
+                norm = self.optimizer.step(
+                    lr, self.team.size / (factor * count), self.task.model_rate(number - 1)
+                )
                 self.task.after_update()
             outcome.applied, outcome.grad_norm = True, norm.to("cpu", non_blocking=True)
         return outcome
 
     def try_largest(self, share: Share) -> None:
-        """Meet the limit of memory at start-up, with the optimiser's state held in reserve."""
-        missing = 0 if self.optimizer.steps else 2  # Adam's moments come with its first step
-        _reserve = [torch.empty_like(p) for p in self.optimizer.parameters * missing]
+        """Meet the limit of memory at start-up."""
         times, factor = PhaseTimes(self.device), 0.0
         self.within_memory(
             share, lambda batches: self._accumulate(batches[:1], 0, self.precision, factor, times)
