@@ -6,5 +6,5 @@ defaults:
 hydra:
   help:
     header: |
-      w2v export checkpoint=RUN format=fairseq|onnx out=FILE
+      w2v export checkpoint=RUN format=fairseq|hf|onnx|fst out=PATH
       Convert a checkpoint for another tool.

@@ -27,7 +27,7 @@ from w2v.checkpoints.native import read_checkpoint
 from w2v.data.audio import read_audio
 from w2v.data.rejects import read_rejects
 from w2v.data.scan import scan
-from w2v.data.utterance import SAMPLE_RATE
+from w2v.settings import SAMPLE_RATE
 from w2v.train.metrics import read_rows
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)

@@ -15,6 +15,7 @@ LEVELS = [
     {"errors", "settings", "progress", "files", "stored", "hardware"},
     {"ops"},
     {"models", "data"},
+    {"text"},
     {"tasks", "checkpoints"},
     {"train", "features"},
     {"report"},

@@ -7,12 +7,14 @@ from w2v.errors import W2VError
 
 if TYPE_CHECKING:
     from w2v.checkpoints.loading import load
+    from w2v.features.transcription import transcribe
 
-__all__ = ["W2VError", "load"]
+__all__ = ["W2VError", "load", "transcribe"]
+_HOMES = {"load": "w2v.checkpoints.loading", "transcribe": "w2v.features.transcription"}
 
 
 def __getattr__(name: str) -> Any:
     """Imports torch on first use, so that `w2v --help` answers at once."""
-    if name == "load":
-        return importlib.import_module("w2v.checkpoints.loading").load
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'w2v' has no attribute {name!r}")

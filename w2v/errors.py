@@ -3,6 +3,7 @@
 import difflib
 import importlib
 from collections.abc import Iterable
+from importlib.metadata import version
 from types import ModuleType
 
 
@@ -34,4 +35,15 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise W2VError(
             f"This needs {module}, which is optional ({error}). "
             f'In the w2v checkout, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def import_torchaudio() -> ModuleType:
+    """Imported on first use, with the fix for the commonest broken installation."""
+    try:
+        return importlib.import_module("torchaudio")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise W2VError(
+            f"torchaudio does not load beside torch {version('torch')} ({error}). Install the two "
+            "from the same index in one command: pip install --force-reinstall torch torchaudio"
         ) from error

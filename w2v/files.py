@@ -6,12 +6,13 @@ import io
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from w2v.errors import W2VError
+from w2v.errors import W2VError, require
 from w2v.progress import printable
 
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
@@ -50,6 +51,19 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def check_writable(out: Path, inputs: Iterable[str | None]) -> None:
+    """Refuse now what would fail, or destroy an input, only after the work."""
+    require(not out.is_dir(), f"out={out} is a folder. Give the name of a file.")
+    for path in (Path(name).expanduser() for name in inputs if name):
+        same = out.exists() and path.exists() and out.samefile(path)
+        require(not same, f"out={out} is also an input, which would be lost. Choose another.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise write_error(out, error) from error
 
 
 def as_tsv(rows: Iterable[Iterable[object]]) -> str:

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from w2v.errors import W2VError, require, suggest
 
+SAMPLE_RATE = 16_000  # of all audio, once it is read
+
 Settings = TypeVar("Settings")
 
 
@@ -32,6 +34,25 @@ def check_range(
 def check_choice(group: str, settings: object, name: str, choices: Collection[str]) -> None:
     value = getattr(settings, name)
     require(value in choices, f"{_key(group, name)}={value} is unknown. {suggest(value, choices)}")
+
+
+def check_layers(group: str, settings: object, names: str) -> None:
+    for name in names.split():
+        layers = getattr(settings, name)
+        require(
+            layers and all(len(layer) == 3 and min(layer) > 0 for layer in layers),
+            f"{_key(group, name)}={layers} is impossible: give one or more layers as "
+            "[channels, kernel, stride], all positive.",
+        )
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A phrase for each key of `now` that differs."""
+    return [
+        f"{key} was {before.get(key)} and is now {value}"
+        for key, value in now.items()
+        if before.get(key) != value
+    ]
 
 
 def from_dict(kind: type[Settings], values: Mapping[str, Any], group: str = "") -> Settings:

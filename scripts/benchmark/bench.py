@@ -15,9 +15,10 @@ from w2v.checkpoints.fairseq import export_fairseq
 from w2v.data.audio import read_audio
 from w2v.data.index import CorpusIndex, stable_hash
 from w2v.data.scan import scan
-from w2v.data.utterance import SAMPLE_RATE, Utterance
+from w2v.data.utterance import Utterance
 from w2v.hardware import DTYPES, pick_device
 from w2v.models import Wav2Vec, Wav2VecConfig
+from w2v.settings import SAMPLE_RATE
 
 
 @dataclass

@@ -19,8 +19,9 @@ from w2v.data.index import CorpusIndex, encode_record
 from w2v.data.loader import Loader, LoaderConfig
 from w2v.data.plan import Plan
 from w2v.data.selection import Limits, select
-from w2v.data.utterance import SAMPLE_RATE, Utterance
+from w2v.data.utterance import Utterance
 from w2v.models import Wav2VecConfig
+from w2v.settings import SAMPLE_RATE
 from w2v.tasks import Wav2VecTaskConfig, build_task
 from w2v.train.config import TrainConfig
 from w2v.train.corpus import Corpus

@@ -14,8 +14,8 @@ import torch
 import w2v as package
 from tests.helpers import assert_near, finish, run, speech, start, wait_until, write_audio
 from w2v.features import writers
-from w2v.features.log_mel import LogMel
 from w2v.models.geometry import Geometry
+from w2v.models.log_mel import LogMel
 
 
 @pytest.fixture

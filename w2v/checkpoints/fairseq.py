@@ -14,6 +14,7 @@ from w2v.checkpoints.inert_pickle import plain
 from w2v.errors import W2VError, require
 from w2v.files import atomic_file
 from w2v.models import Wav2Vec, Wav2VecConfig
+from w2v.models.base import SpeechModel
 
 _MAX_LAYERS = 1000
 # Options that are absent from an old file were off, whatever today's defaults are.
@@ -122,7 +123,12 @@ def import_fairseq(contents: Any, path: Path) -> tuple[Wav2Vec, dict[str, Any]]:
     return model, task
 
 
-def export_fairseq(model: Wav2Vec, task: dict[str, Any], update: int, out: Path) -> None:
+def export_fairseq(model: SpeechModel, task: dict[str, Any], update: int, out: Path) -> None:
+    if not isinstance(model, Wav2Vec) or task.get("name", "wav2vec") != "wav2vec":
+        raise W2VError(
+            "format=fairseq is for pre-trained wav2vec and vq-wav2vec models. For wav2vec 2.0, "
+            "use format=hf."
+        )
     require(
         model.config.aggregator != "gru",
         "A GRU aggregator cannot be exported to fairseq, which would run it across the batch "

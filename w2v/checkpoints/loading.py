@@ -2,53 +2,60 @@
 
 import os
 import zipfile
-from dataclasses import dataclass
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from w2v.checkpoints import native
+from w2v.checkpoints import hugging_face, native
 from w2v.checkpoints.fairseq import import_fairseq
 from w2v.checkpoints.inert_pickle import load_inert
+from w2v.checkpoints.trained import Trained
 from w2v.errors import W2VError, require
-from w2v.models import Wav2Vec, build_model, model_config
+from w2v.models import build_model, model_config
+from w2v.models.base import SpeechModel
+from w2v.models.recogniser import Readout, ReadoutConfig, Recogniser
+from w2v.settings import from_dict
 
 
-@dataclass
-class Trained:
-    model: Wav2Vec
-    task: dict[str, Any]  # the settings of the task that it was trained on
-    update: int
-
-
-def load(checkpoint: str | os.PathLike[str]) -> Wav2Vec:
-    """The model in a run folder, a w2v checkpoint or a fairseq one: on the CPU, in eval mode."""
-    return load_trained(checkpoint).model
+def load(checkpoint: str | os.PathLike[str]) -> SpeechModel:
+    """The model in a run folder, a checkpoint file or `hf:NAME`: on the CPU, in eval mode."""
+    trained = load_trained(checkpoint)
+    return trained.recogniser or trained.model
 
 
 def load_trained(checkpoint: str | os.PathLike[str]) -> Trained:
-    path = Path(checkpoint).expanduser()
-    require(
-        not str(checkpoint).startswith("hf:"),
-        f"{checkpoint} names a Hugging Face model, which this version of w2v cannot load.",
-    )
+    name = os.fspath(checkpoint)
+    path = hugging_face.download(name[3:]) if name.startswith("hf:") else Path(name).expanduser()
     require(path.exists(), f"{path} does not exist. Give a run folder or a checkpoint file.")
-    with torch.random.fork_rng(devices=[]):  # building a model draws weights that are thrown away
-        trained = _from_contents(_read(path), path)
-    trained.model.eval()
+    with torch.random.fork_rng(devices=[]):  # building a model draws weights
+        torch.default_generator.manual_seed(0)  # for those that another toolkit's file lacks
+        if (path / "config.json").is_file():
+            trained = hugging_face.import_hf(path)
+        else:
+            trained = _from_contents(_read(path), path)
+    (trained.recogniser or trained.model).eval()
     return trained
 
 
 def _from_contents(contents: Any, path: Path) -> Trained:
     if not isinstance(contents, dict) or contents.get("format") != native.FORMAT:
-        return Trained(*import_fairseq(contents, path), update=0)
-    model = build_model(model_config(contents["config"]["model"]))
-    weights = contents["weights"].items()
-    model.load_state_dict(
-        {k.removeprefix("model."): v for k, v in weights if k.startswith("model.")}
-    )
-    return Trained(model, contents["config"]["task"], contents["update"])
+        return Trained(*import_fairseq(contents, path))
+
+    def weights(owner: str) -> dict[str, torch.Tensor]:
+        stored = contents["weights"].items()
+        return {key.removeprefix(owner): value for key, value in stored if key.startswith(owner)}
+
+    model, task = build_model(model_config(contents["config"]["model"])), contents["config"]["task"]
+    model.load_state_dict(weights("model."))
+    trained = Trained(model, task, contents["update"])
+    if head := weights("readout."):
+        settings = {field.name: task[field.name] for field in fields(ReadoutConfig)}
+        readout = Readout(from_dict(ReadoutConfig, settings), model, len(head["head.output.bias"]))
+        readout.load_state_dict(head)
+        trained.recogniser = Recogniser(model, readout, task["name"], contents["vocabulary"])
+    return trained
 
 
 def _read(path: Path) -> Any:

@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from w2v.errors import import_extra, require
+from w2v.errors import W2VError, import_extra, require
 from w2v.files import atomic_path
 from w2v.models import Wav2Vec
+from w2v.models.base import SpeechModel
 from w2v.models.blocks import GruAggregator
 from w2v.ops.forms import use_forms
 
@@ -52,8 +53,10 @@ class _Outputs(nn.Module):
         return (out.z, out.c, out.lengths, *(() if out.codes is None else (out.codes,)))
 
 
-def export_onnx(model: Wav2Vec, out: Path) -> float:
+def export_onnx(model: SpeechModel, out: Path) -> float:
     """Write the graph, check it with onnxruntime on another shape, and return the error found."""
+    if not isinstance(model, Wav2Vec):
+        raise W2VError("format=onnx is for pre-trained wav2vec and vq-wav2vec models.")
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
     module = _Outputs(model).eval()

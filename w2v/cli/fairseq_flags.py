@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from w2v.checkpoints.fairseq import parse_layers
-from w2v.data.utterance import SAMPLE_RATE
 from w2v.errors import W2VError, require, suggest
+from w2v.settings import SAMPLE_RATE
 
 Flags = dict[str, Any]
 

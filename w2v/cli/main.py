@@ -14,10 +14,12 @@ from w2v.progress import printable
 COMMANDS = {
     "check": "audit a corpus and print the plan",
     "train": "pre-train, or resume a run",
+    "finetune": "train a recogniser with CTC or LF-MMI, or resume a run",
+    "transcribe": "turn audio into words, and score them",
     "report": "write a run's curves and verdict as one HTML page",
     "extract": "write features for a corpus",
     "probe": "fit a linear classifier on frozen features, beside two baselines",
-    "export": "convert a checkpoint for fairseq or ONNX",
+    "export": "convert a checkpoint for fairseq, Hugging Face, ONNX or Kaldi",
     "fairseq-train": "train from a fairseq command line",
 }
 

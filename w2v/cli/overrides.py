@@ -6,18 +6,33 @@ import re
 from hydra.core.override_parser.types import Quote, QuotedString
 
 _PATH_KEYS = "data valid audio_root run_dir init_from checkpoint out train test alignments"
-_OVERRIDE = re.compile(rf"(\+*(?:probe\.)?(?:{'|'.join(_PATH_KEYS.split())}))=(.*)", re.S)
+_PATH_KEYS += " tokens lexicon lm features den_graph"
+_OVERRIDE = re.compile(rf"(\+*(?:probe\.|task\.)?(?:{'|'.join(_PATH_KEYS.split())}))=(.*)", re.S)
 _LIST_KEYS = ("data", "valid", "run_dir", "train", "test", "alignments")
 
 
+_TOKEN = re.compile(r"""(task\.(?:word_separator|surround))=([^"'].*)""", re.S)
+
+
 def quote_paths(arguments: list[str]) -> list[str]:
+    """And the settings that name a token, which is often punctuation."""
     sweeps = is_multirun(arguments)
+    arguments = [_TOKEN.sub(lambda m: f"{m[1]}={_quote(m[2])}", word) for word in arguments]
     return [
         f"{match[1]}={_value(match[1].lstrip('+').removeprefix('probe.'), match[2], sweeps)}"
         if (match := _OVERRIDE.fullmatch(argument))
         else argument
         for argument in arguments
     ]
+
+
+def value_of(key: str, arguments: list[str]) -> str | None:
+    """What the user gave for a key, before Hydra sees it."""
+    given = [word.partition("=")[2] for word in arguments if word.lstrip("+").startswith(f"{key}=")]
+    if not given or given[-1] in ("", "null"):
+        return None
+    quoted = not _exists(given[-1]) and re.fullmatch(r"""(["'])(.*)\1""", given[-1], re.S)
+    return quoted[2] if quoted else given[-1]
 
 
 def is_multirun(arguments: list[str]) -> bool:

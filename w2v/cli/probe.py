@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from w2v.checkpoints.loading import load
+from w2v.checkpoints.loading import load_trained
 from w2v.cli.hydra_app import run_simple
 from w2v.errors import require
 from w2v.features.probe import Probe, ProbeConfig
@@ -29,7 +29,7 @@ def _job(config: ProbeCommand) -> None:
     require(config.checkpoint, "Say what to probe: w2v probe checkpoint=RUN train=LIST test=LIST.")
     check_choice("", config, "device", DEVICES)
     probe = Probe(config)
-    scores = probe.scores(load(str(config.checkpoint)).to(pick_device(config.device)))
+    scores = probe.scores(load_trained(str(config.checkpoint)).model.to(pick_device(config.device)))
     unit = "frames" if config.alignments else "utterances"
     split = "" if config.test else ", leaving out one speaker at a time"
     say(f"\nAccuracy of a linear classifier on {unit}, layer {config.layer}{split}:")

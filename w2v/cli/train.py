@@ -1,5 +1,6 @@
 """w2v train"""
 
+import json
 import shlex
 import sys
 from dataclasses import asdict, dataclass, field
@@ -9,8 +10,10 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from w2v.checkpoints.loading import load
+from w2v.checkpoints.loading import load_trained
 from w2v.cli.hydra_app import run_hydra
+from w2v.cli.overrides import value_of
+from w2v.errors import require
 from w2v.features.probe import Probe, ProbeConfig
 from w2v.models import MODELS
 from w2v.progress import say
@@ -25,6 +28,13 @@ GROUP_SCHEMAS: dict[str, type] = {
     **{f"model_{name}": config for name, (config, _) in MODELS.items()},
     **{f"task_{name}": config for name, (config, _) in TASKS.items()},
 }
+FINETUNING_TASKS = [name for name, (_, task) in TASKS.items() if task.reads_text]
+_PRESETS = {
+    "wav2vec": "wav2vec_tiny",
+    "wav2vec2": "wav2vec2_base",
+    "conformer": "conformer_large",
+    "log_mel": "log_mel",
+}
 
 
 @dataclass
@@ -36,29 +46,49 @@ class RunSchema(TrainConfig):
 
 
 def main(arguments: list[str]) -> None:
-    run_hydra("train", {"run": RunSchema, **GROUP_SCHEMAS}, arguments, _job)
+    run_hydra("train", {"run": RunSchema, **GROUP_SCHEMAS}, with_model(arguments), _job)
 
 
-def run_config(values: dict[str, Any]) -> TrainConfig:
-    """Fill in what depends on what the user typed."""
-    hydra = HydraConfig.get()
-    typed = {override.lstrip("+").partition("=")[0] for override in hydra.overrides.task}
+def with_model(arguments: list[str]) -> list[str]:
+    """Without model=, init_from= brings its architecture, and a preset of that kind the recipe."""
+    source = value_of("init_from", arguments)
+    if not source or value_of("model", arguments) or value_of("experiment", arguments):
+        return arguments
+    return with_architecture(arguments, source)
+
+
+def with_architecture(arguments: list[str], checkpoint: str) -> list[str]:
+    """As overrides, in front, so that the user's own model.KEY= still has the last word."""
+    settings = asdict(load_trained(checkpoint).model.config)
+    preset = _PRESETS[settings.pop("name")]
+    overrides = [f"model.{key}={json.dumps(value)}" for key, value in settings.items()]
+    return [f"model={preset}", *overrides, *arguments]
+
+
+def typed_keys() -> set[str]:
+    return {override.lstrip("+").partition("=")[0] for override in HydraConfig.get().overrides.task}
+
+
+def run_config(values: dict[str, Any], name: str | None = None) -> TrainConfig:
+    """Fill in what depends on what the user typed. `name` starts that of a default run folder."""
+    hydra, typed = HydraConfig.get(), typed_keys()
     values = {key: value for key, value in values.items() if key != "probe"}
     if "trainer.max_epochs" in typed and "trainer.max_updates" not in typed:
         values["trainer"]["max_updates"] = None  # or the preset's limit would cut the epochs short
-    if values["init_from"] and not typed & {"model", "experiment"}:
-        own = {key: value for key, value in values["model"].items() if f"model.{key}" in typed}
-        values["model"] = asdict(load(values["init_from"]).config) | own
     config = TrainConfig.from_dict(values)
     if not config.run_dir:
         corpus = Path(config.data[0]).expanduser().absolute().stem
-        config.run_dir = f"runs/{hydra.runtime.choices['model']}-{corpus}"
+        config.run_dir = f"runs/{name or hydra.runtime.choices['model']}-{corpus}"
     if hydra.mode == RunMode.MULTIRUN:
         config.run_dir = str(Path(config.run_dir, str(hydra.job.num)))
     return config
 
 
 def _job(values: dict[str, Any]) -> None:
+    require(
+        values["task"]["name"] not in FINETUNING_TASKS,
+        f"task={values['task']['name']} trains a recogniser. Use `w2v finetune`.",
+    )
     config = run_config(values)
     leads = not (Seat.from_environment() or Seat()).rank
     probing = from_dict(ProbeConfig, values["probe"], "probe")
@@ -71,5 +101,6 @@ def _job(values: dict[str, Any]) -> None:
         run, data = shlex.quote(config.run_dir), shlex.quote(config.data[0])
         say(f"Next:\n  w2v report run_dir={run}")
         say(f"  w2v extract checkpoint={run} data={data} out=features")
+        say(f"  w2v finetune checkpoint={run} data={data if data == 'demo' else 'TRANSCRIBED'}")
         if config.data == ["demo"]:
             say("  w2v check data=YOUR_AUDIO\n  w2v train data=YOUR_AUDIO model=wav2vec_small")

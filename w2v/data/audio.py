@@ -10,8 +10,9 @@ import soundfile as sf
 
 from w2v.data.containers import BadAudio, open_audio, seeks_exactly
 from w2v.data.resample import ratio, resample
-from w2v.data.utterance import SAMPLE_RATE, Reject, Utterance
+from w2v.data.utterance import Reject, Utterance
 from w2v.progress import tick
+from w2v.settings import SAMPLE_RATE
 
 LOWEST_RATE, HIGHEST_RATE = 1_000, 768_000
 LARGEST_SAMPLE = 2.0**31

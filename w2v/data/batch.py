@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from w2v.data.utterance import Utterance
@@ -16,6 +18,7 @@ class Example:
     utterance: Utterance
     audio: np.ndarray  # [samples], float32 at 16 kHz
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # padded along axis 0 in a batch
+    labels: Any = None  # whatever the task wants on the host
 
 
 @dataclass
@@ -24,6 +27,11 @@ class Batch:
     waveforms: Tensor  # [B, samples], zero on padding
     lengths: Lengths
     extras: dict[str, Tensor]
+
+    def extra(self, name: str, width: int) -> Tensor:
+        """One of `extras`, padded to [B, width, ...]."""
+        values = self.extras[name]
+        return F.pad(values, (0, 0) * (values.ndim - 2) + (0, width - values.shape[1]))
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from w2v.data.utterance import SAMPLE_RATE, Utterance
+from w2v.data.utterance import Utterance
 from w2v.files import atomic_file
+from w2v.settings import SAMPLE_RATE
 from w2v.stored import read_stored, write_stored
 
 FORMAT, VERSION = "w2v corpus index", 1

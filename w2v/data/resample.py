@@ -3,13 +3,12 @@
 import functools
 import math
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 import torch
 
-from w2v.data.utterance import SAMPLE_RATE
-from w2v.errors import W2VError
+from w2v.errors import import_torchaudio
+from w2v.settings import SAMPLE_RATE
 
 _FILTER_WIDTH = 16
 _BLOCK = 1 << 20  # input samples filtered at once; bounds the memory for long recordings
@@ -35,18 +34,6 @@ def resample(audio: np.ndarray, rate: int, target: int = SAMPLE_RATE) -> np.ndar
         part = out[start * up // down : (start + block) * up // down]
         part[:] = filtered[: len(part)]
     return out
-
-
-def import_torchaudio() -> Any:
-    """Imported on first use, with the fix for the commonest broken installation."""
-    try:
-        import torchaudio
-    except (ImportError, OSError, RuntimeError) as error:
-        raise W2VError(
-            f"torchaudio does not load beside torch {torch.__version__} ({error}). Install the two "
-            "from the same index in one command: pip install --force-reinstall torch torchaudio"
-        ) from error
-    return torchaudio
 
 
 @functools.lru_cache(maxsize=16)

@@ -8,13 +8,17 @@ from typing import Protocol
 import numpy as np
 
 from w2v.data.index import UNUSABLE, CorpusIndex
-from w2v.data.utterance import SAMPLE_RATE, Accept, Reject, Utterance, kind_of
+from w2v.data.utterance import Accept, Reject, Utterance, kind_of
 from w2v.errors import W2VError
+from w2v.settings import SAMPLE_RATE
 
 HELD_OUT_SHARE, HELD_OUT_MAX_SECONDS, HELD_OUT_MIN_ROWS = 0.01, 3600, 8
 _ADVICE = {
     "missing": " If the corpus has moved, give its new place as audio_root=.",
     "outside the length range": " Widen min_seconds and max_seconds.",
+    "too long": " Cut the recordings into utterances, or raise task.longest_seconds.",
+    "unknown token": " Add it to tokens=, or leave that out to take the transcripts' own.",
+    "word not in the lexicon": " Add the missing words; `w2v check` lists the commonest.",
 }
 
 

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-SAMPLE_RATE = 16_000
-
 
 class Utterance(NamedTuple):
     id: str
@@ -17,6 +15,12 @@ class Utterance(NamedTuple):
     label: str | None = None
     speaker: str | None = None
     problem: str | None = None  # a rejection's reason, when the list or the header gave one
+
+    @property
+    def source(self) -> str:
+        """Tells apart any two utterances whose audio differs."""
+        cut = (self.offset or None, self.duration, self.channel, self.via_rate)
+        return self.path if cut == (None,) * 4 else f"{self.path} {list(cut)}"
 
     @property
     def where(self) -> str:

@@ -1,6 +1,5 @@
 """Writing a layer's features for a whole corpus."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,20 +9,22 @@ import numpy as np
 import torch
 
 from w2v.checkpoints.loading import load
+from w2v.checkpoints.trained import weights_digest
 from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
 from w2v.data.rejects import FILE_NAME as REJECTS
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
-from w2v.data.utterance import SAMPLE_RATE, Utterance
+from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, import_extra, require
 from w2v.features.featurizer import Featurizer, read_groups
-from w2v.features.log_mel import BINS, LogMel
-from w2v.features.names import Names, source_of
+from w2v.features.names import Names
 from w2v.features.store import Entry, FeatureStore
 from w2v.features.writers import WRITERS
 from w2v.hardware import DEVICES, DTYPES, capability_of, pick_device, pick_precision
+from w2v.models.log_mel import BINS, LogMel
+from w2v.models.recogniser import LOGITS, Recogniser
 from w2v.progress import bar, say
-from w2v.settings import check_choice, check_range
+from w2v.settings import SAMPLE_RATE, check_choice, check_range
 
 
 @dataclass
@@ -32,7 +33,7 @@ class ExtractConfig:
     data: Any = None
     out: str | None = None
     format: str = "npy"
-    layer: str = "c"
+    layer: str | None = None  # None: c, or the logits of an LF-MMI model
     log_mel: bool = False  # append 80 frame-aligned log-mel bins
     precision: str = "fp32"  # fp16 also stores float16, except in Kaldi archives
     device: str = "auto"
@@ -67,7 +68,9 @@ def extract(config: ExtractConfig) -> None:
     device = pick_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
     precision = pick_precision(config.precision, capability_of(device))
     model = load(str(config.checkpoint)).to(device)
-    featurizer = Featurizer(model, config.layer, precision, config.batch_seconds)
+    for_kaldi = isinstance(model, Recogniser) and model.task == "lfmmi"
+    layer = config.layer or (LOGITS if for_kaldi else "c")
+    featurizer = Featurizer(model, layer, precision, config.batch_seconds)
     geometry = featurizer.geometry
     log_mel = LogMel(geometry) if config.log_mel else None
 
@@ -83,7 +86,7 @@ def extract(config: ExtractConfig) -> None:
         return {
             "name": names(utterance),
             "id": utterance.id,
-            "source": source_of(utterance),
+            "source": utterance.source,
             **outcome,
         }
 
@@ -110,7 +113,9 @@ def extract(config: ExtractConfig) -> None:
                     reject(utterance, reason)
                 for example, features in featurizer(examples):
                     if log_mel:
-                        features = np.hstack([features, log_mel(torch.from_numpy(example.audio))])
+                        features = np.hstack(
+                            [features, log_mel.of(torch.from_numpy(example.audio))]
+                        )
                     if precision == "fp16" and config.layer != "codes":
                         features = features.astype(np.float16)
                     if not np.isfinite([features.min(), features.max()]).all():
@@ -129,7 +134,7 @@ def extract(config: ExtractConfig) -> None:
     if rejected and len(rejected) == len(todo) and not finished:
         raise W2VError(f"Every utterance was rejected. {commonest_reason(iter(rejected))}")
     say(f"Wrote {len(todo) - len(rejected)} utterances to {out}; {finished} were there already.")
-    centre, shift = geometry.receptive_field / 2 / SAMPLE_RATE, geometry.stride / SAMPLE_RATE
+    centre, shift = geometry.centre(0) / SAMPLE_RATE, geometry.stride / SAMPLE_RATE
     say(f"Frame t is centred {centre:g} + {shift:g} * t seconds into its utterance.")
     if short:
         say(f"{len(short)} short clips were padded to one frame; utterances.tsv marks them.")
@@ -156,7 +161,7 @@ def _remaining(
         seen.add(name)
         if name not in entries or not store.holds(entries[name]):
             rows.append(row)
-        elif entries[name]["source"] != source_of(utterance):
+        elif entries[name]["source"] != utterance.source:
             raise W2VError(
                 f"{store.out} already has {name}, made from {entries[name]['source']}, and "
                 f"{utterance.where} would get the same name. Choose another out=."
@@ -165,16 +170,14 @@ def _remaining(
 
 
 def _description(config: ExtractConfig, featurizer: Featurizer) -> dict[str, Any]:
-    weights = hashlib.blake2b(digest_size=8)
-    for tensor in featurizer.model.state_dict().values():
-        weights.update(tensor.cpu().contiguous().numpy().data)
-    geometry = featurizer.geometry
+    geometry, checkpoint = featurizer.geometry, os.path.expanduser(str(config.checkpoint))
     return {
         "files": config.format,
-        "weights": weights.hexdigest(),
-        "layer": config.layer,
+        "checkpoint": os.path.abspath(checkpoint) if os.path.exists(checkpoint) else checkpoint,
+        "weights": weights_digest(featurizer.model),
+        "layer": featurizer.layer,
         "log_mel_bins": BINS if config.log_mel else 0,
         "precision": config.precision,
         "frame_shift_seconds": geometry.stride / SAMPLE_RATE,
-        "first_frame_centre_seconds": geometry.receptive_field / 2 / SAMPLE_RATE,
+        "first_frame_centre_seconds": geometry.centre(0) / SAMPLE_RATE,
     }

@@ -9,31 +9,38 @@ import torch
 from w2v.data.audio import read_or_reject
 from w2v.data.batch import Example, collate, split_by_size
 from w2v.data.index import CorpusIndex
-from w2v.data.utterance import SAMPLE_RATE, Reject, Utterance
+from w2v.data.utterance import Reject, Utterance
 from w2v.data.workers import WorkerPool
 from w2v.hardware import autocast, is_out_of_memory
 from w2v.models import Wav2Vec
+from w2v.models.base import SpeechModel
 from w2v.models.long_audio import long_layer
+from w2v.models.recogniser import LOGITS, Recogniser
+from w2v.models.windows import WHOLE_SAMPLES, windowed_layer
 from w2v.progress import tick
+from w2v.settings import SAMPLE_RATE
 
 _READ_TIMEOUT = 60.0
 
 
 @dataclass
 class Featurizer:
-    model: Wav2Vec
+    model: SpeechModel
     layer: str
     precision: str = "fp32"
-    batch_seconds: float = 60.0  # a longer recording goes through alone, in passes
+    batch_seconds: float = 60.0
 
     def __post_init__(self) -> None:
-        self.geometry = self.model.layer_geometry(self.layer)
-        self.device = self.model.step_bias.device
+        self.geometry, self.device = self.model.layer_geometry(self.layer), self.model.device
         self.batch_samples = round(self.batch_seconds * SAMPLE_RATE)
+        if isinstance(self.model, Recogniser) and self.layer != LOGITS:
+            self.model = self.model.encoder
 
     def __call__(self, examples: list[Example]) -> Iterator[tuple[Example, np.ndarray]]:
-        """Each example with its [frames, channels] features, longest first."""
-        for group in split_by_size(examples, self.batch_samples):
+        """Each example with its [frames, channels] features."""
+        long = [[example] for example in examples if self._is_long(example)]
+        whole = [example for example in examples if not self._is_long(example)]
+        for group in long + split_by_size(whole, self.batch_samples):
             try:
                 features = self._compute(group)
             except (RuntimeError, MemoryError) as error:
@@ -47,12 +54,20 @@ class Featurizer:
                 yield from zip(group, features, strict=True)
             tick()
 
+    def _is_long(self, example: Example) -> bool:
+        """Windows change the result, so where they begin cannot depend on the batch size."""
+        exact = isinstance(self.model, Wav2Vec)
+        return len(example.audio) > (self.batch_samples if exact else WHOLE_SAMPLES)
+
     @torch.no_grad()
     def _compute(self, group: list[Example]) -> list[np.ndarray]:
         with autocast(self.device, self.precision):
-            if len(group[0].audio) > self.batch_samples:
+            if self._is_long(group[0]):
                 audio = torch.from_numpy(group[0].audio).to(self.device)
-                values = long_layer(self.model, self.layer, audio)[None]
+                if isinstance(self.model, Wav2Vec):
+                    values = long_layer(self.model, self.layer, audio)[None]
+                else:
+                    values = windowed_layer(self.model, self.layer, audio)[None]
             else:
                 batch = collate(group).to(self.device)
                 values = self.model.layer(self.layer, batch.waveforms, batch.lengths)[0]

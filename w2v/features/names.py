@@ -28,7 +28,7 @@ class Names:
 
     def __call__(self, utterance: Utterance) -> str:
         name = self._plain(utterance)
-        return f"{name}~{_hex(source_of(utterance))}" if _key(name) in self._shared else name
+        return f"{name}~{_hex(utterance.source)}" if _key(name) in self._shared else name
 
     def _plain(self, utterance: Utterance) -> str:
         name = utterance.id
@@ -38,12 +38,6 @@ class Names:
         # No leading dots: that rules out "..", and hidden files.
         parts = [re.sub(r"^\.+", lambda dots: "_" * len(dots[0]), part) for part in parts]
         return "/".join(map(_shortened, parts)) or "_"
-
-
-def source_of(utterance: Utterance) -> str:
-    """Tells apart any two utterances whose audio differs."""
-    cut = (utterance.offset or None, utterance.duration, utterance.channel, utterance.via_rate)
-    return utterance.path if cut == (None,) * 4 else f"{utterance.path} {list(cut)}"
 
 
 def _key(name: str) -> int:

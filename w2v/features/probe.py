@@ -14,16 +14,16 @@ from w2v.data.batch import Example
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
-from w2v.data.utterance import SAMPLE_RATE
 from w2v.errors import W2VError, require
 from w2v.features import linear
 from w2v.features.alignments import Alignments
 from w2v.features.featurizer import Featurizer, read_groups
-from w2v.features.log_mel import LogMel
-from w2v.models import Wav2Vec, build_model
+from w2v.models import build_model
+from w2v.models.base import SpeechModel
 from w2v.models.geometry import Geometry
+from w2v.models.log_mel import LogMel
 from w2v.progress import say
-from w2v.settings import as_paths, check_range
+from w2v.settings import SAMPLE_RATE, as_paths, check_range
 
 FeatureSource = Callable[[list[Example]], Iterable[tuple[Example, np.ndarray]]]
 _BASELINE_BINS = 40  # a stronger baseline on spoken digits than 80
@@ -66,7 +66,7 @@ class Probe:
         for data in filter(None, (self.config.train, self.config.test)):
             self._labelled(data)
 
-    def __call__(self, model: Wav2Vec) -> dict[str, float]:
+    def __call__(self, model: SpeechModel) -> dict[str, float]:
         """For the trainer, at each validation. The baselines are computed once."""
         was_training = model.training
         try:
@@ -79,7 +79,7 @@ class Probe:
         names = {"trained": "", "random weights": "_random", "log-mel": "_log_mel"}
         return {f"probe_accuracy{names[source]}": score for source, score in self._latest.items()}
 
-    def scores(self, model: Wav2Vec, baselines: bool = True) -> dict[str, float]:
+    def scores(self, model: SpeechModel, baselines: bool = True) -> dict[str, float]:
         """Accuracy from 0 to 1: `trained`, and as baselines `random weights` and `log-mel`."""
         trained = Featurizer(model, self.config.layer)
         sources: dict[str, FeatureSource] = {"trained": trained}
@@ -166,7 +166,7 @@ class Probe:
                 x.T, spans
             ).reshape(1, -1)
         frames = np.arange(0, geometry.frames(len(example.audio)), every)
-        times = (frames * geometry.stride + geometry.receptive_field / 2) / SAMPLE_RATE
+        times = (frames * geometry.stride + geometry.centre(0)) / SAMPLE_RATE
         labels = self._alignments.labels_at(example.utterance, times)
         covered = frames[[label is not None for label in labels]]
         return [label for label in labels if label is not None], lambda x: x[covered]
@@ -175,7 +175,7 @@ class Probe:
 def _log_mel(log_mel: LogMel, examples: list[Example]) -> Iterable[tuple[Example, np.ndarray]]:
     """Standardised per utterance, as the model's own first norm does."""
     for example in examples:
-        x = log_mel(torch.from_numpy(example.audio))
+        x = log_mel.of(torch.from_numpy(example.audio))
         yield example, ((x - x.mean()) / (x.std() + 1e-5)).numpy()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from w2v.data.rejects import FILE_NAME as REJECTS
 from w2v.data.rejects import rejects_table
+from w2v.data.stored_features import DESCRIPTION, FORMAT, TABLE, VERSION
 from w2v.errors import W2VError, require
 from w2v.files import (
     append_text,
@@ -17,8 +18,8 @@ from w2v.files import (
     write_error,
     write_text,
 )
+from w2v.settings import changes
 
-FORMAT, VERSION = "w2v features", 1
 Entry = dict[str, Any]  # name, id, source, and either place, frames and note, or reason
 
 
@@ -61,7 +62,7 @@ class FeatureStore:
             done = sorted((e for e in entries.values() if "place" in e), key=lambda e: e["name"])
             columns = ("name", "id", "source", "place", "frames", "note")
             table = [columns, *([entry[column] for column in columns] for entry in done)]
-            write_text(self.out / "utterances.tsv", as_tsv(table))
+            write_text(self.out / TABLE, as_tsv(table))
             rejected = [(e["source"], e["reason"]) for e in entries.values() if "reason" in e]
             write_text(self.out / REJECTS, rejects_table(sorted(rejected)))
             if self._kaldi:
@@ -74,8 +75,8 @@ class FeatureStore:
 
     def _claim(self, description: dict[str, Any]) -> None:
         """Features made in two different ways must never mix in one folder."""
-        path = self.out / "features.json"
-        for name in (REJECTS, "utterances.tsv", "feats.scp", "utt2num_frames"):
+        path = self.out / DESCRIPTION
+        for name in (REJECTS, TABLE, "feats.scp", "utt2num_frames"):
             require(
                 not (self.out / name).exists() or path.is_file(),
                 f"{self.out} has a {name} that this would replace. Choose another out=.",
@@ -86,11 +87,8 @@ class FeatureStore:
             stored = json.loads(path.read_text(encoding="utf-8"))
         except ValueError as error:
             raise W2VError(f"{path} is not JSON. Choose another out=.") from error
-        changed = [
-            f"{key} was {stored.get(key)} and is now {value}"
-            for key, value in description.items()
-            if stored.get(key) != value
-        ]
+        # Where the checkpoint lies may change; its weights may not.
+        changed = changes(stored, description | {"checkpoint": stored.get("checkpoint")})
         require(
             not changed,
             f"{self.out} holds other features: {'; '.join(changed)}. Choose another out=.",

@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from w2v.models.base import Recomputable
 from w2v.models.geometry import Geometry
 from w2v.models.wav2vec_config import Wav2VecConfig
 from w2v.ops.conv import conv
@@ -87,11 +87,7 @@ class AggregatorBlock(Block):
         return (y + self.shortcut(x)) * self.skip_scale if self.skips else y
 
 
-class Stack(nn.Module):
-    """Blocks in sequence. With `recompute`, backward reruns each instead of storing its insides."""
-
-    recompute = False
-
+class Stack(Recomputable):
     def __init__(
         self,
         make_block: Callable[[int, list[int], Wav2VecConfig], Block],
@@ -103,15 +99,10 @@ class Stack(nn.Module):
         widths = [inputs] + [layer[0] for layer in layers]
         blocks = (make_block(widths[i], layer, config) for i, layer in enumerate(layers))
         self.blocks = nn.ModuleList(blocks)
-        self.width, self.depth = widths[-1], len(layers)
+        self.width, self.widths = widths[-1], widths[1:]
 
     def first(self, depth: int | None) -> Iterator[Block]:
         return iter(list(self.blocks)[:depth])  # type: ignore[arg-type]
-
-    def run(self, block: Block, *inputs: Any) -> Any:
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(block, *inputs, use_reentrant=False)
-        return block(*inputs)
 
 
 class Encoder(Stack):
@@ -128,20 +119,29 @@ class Encoder(Stack):
         self, waveforms: Tensor, lengths: Lengths, depth: int | None = None
     ) -> tuple[Tensor, Lengths]:
         """[B, samples] to [B, T, C] through the first `depth` blocks. T is at least 1."""
-        geometry, opening = self.geometry(depth), self.geometry(1)
-        # In this form the compiler can tell that every size is positive.
-        spare = cast(int, torch.sym_max(0, waveforms.shape[1] - geometry.receptive_field))
-        frames = spare // geometry.stride + 1
-        # Pad once, so that every layer's frames are a multiple of the next layer's stride.
-        strides = frames + math.ceil((geometry.receptive_field - 1) / geometry.stride)
-        padded = opening.samples(strides * (geometry.stride // opening.stride))
-        padded += max(0, opening.stride - opening.receptive_field)
-        x: Any = lengths.zero_padding(waveforms[..., None])
-        x = F.pad(x, (0, 0, 0, padded - waveforms.shape[1]))
+        x: Any
+        x, frames = whole_strides(waveforms, lengths, self.geometry(1), self.geometry(depth))
         for block in self.first(depth):
             before, lengths = lengths, lengths.after(block.kernel, block.stride)
             x = self.run(block, x, before, lengths)
         return (x.output() if isinstance(x, WaveformLayer) else x)[:, :frames], lengths
+
+
+def whole_strides(
+    waveforms: Tensor, lengths: Lengths, first: Geometry, last: Geometry
+) -> tuple[Tensor, int]:
+    """[B, samples, 1], padded so that each layer's frames are a multiple of the next one's stride.
+
+    Also the frames that the last layer has for the unpadded batch, at least 1.
+    """
+    # In this form the compiler can tell that every size is positive.
+    spare = cast(int, torch.sym_max(0, waveforms.shape[1] - last.receptive_field))
+    frames = spare // last.stride + 1
+    strides = frames + math.ceil((last.receptive_field - 1) / last.stride)
+    padded = first.samples(strides * (last.stride // first.stride))
+    padded += max(0, first.stride - first.receptive_field)
+    x = lengths.zero_padding(waveforms[..., None])
+    return F.pad(x, (0, 0, 0, padded - waveforms.shape[1])), frames
 
 
 class ConvAggregator(Stack):
@@ -155,12 +155,10 @@ class ConvAggregator(Stack):
 
 
 class GruAggregator(nn.Module):
-    depth = 1
-
     def __init__(self, inputs: int, config: Wav2VecConfig) -> None:
         super().__init__()
         self.gru = nn.GRU(inputs, config.gru_dim, batch_first=True)
-        self.width = config.gru_dim
+        self.width, self.widths = config.gru_dim, [config.gru_dim]
 
     def forward(self, x: Tensor, lengths: Lengths, depth: int | None = None) -> Tensor:
         # Padding follows the real frames, so a forward GRU never carries it into them.

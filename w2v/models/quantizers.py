@@ -1,14 +1,38 @@
-"""The two vector quantisers of vq-wav2vec. G groups each pick one of V codes of width D."""
+"""Vector quantisers. G groups each pick one of V codes of width D."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
+from w2v.errors import require
 from w2v.hardware import full_precision
-from w2v.models.wav2vec_config import Wav2VecConfig
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, standardise
+from w2v.settings import check_range
+
+
+@dataclass
+class CodebookConfig:
+    vq_type: str = "none"
+    vq_vars: int = 320
+    vq_groups: int = 2
+    vq_dim: int = 0  # 0: the width of the quantiser's input
+    combine_groups: bool = False  # the groups share one codebook
+    vq_temp: list[float] = field(default_factory=lambda: [2.0, 0.5, 0.999995])  # start, end, decay
+
+    def check_codebook(self, inputs: int) -> None:
+        check_range("model", self, "vq_vars vq_groups", above=0)
+        check_range("model", self, "vq_dim", at_least=0)
+        width = self.vq_dim or inputs
+        require(
+            self.vq_type == "none" or width % self.vq_groups == 0,
+            f"model.vq_groups={self.vq_groups} must divide the code width, {width}.",
+        )
+        require(
+            len(self.vq_temp) == 3 and min(self.vq_temp) > 0 and self.vq_temp[2] <= 1,
+            f"model.vq_temp={self.vq_temp} must be [start, end, decay]: positive, decay at most 1.",
+        )
 
 
 @dataclass
@@ -16,10 +40,11 @@ class Quantized:
     vectors: Tensor  # [B, T, G * D], zero on padding
     codes: Tensor  # [B, T, G], zero on padding
     penalty: Tensor  # the extra loss term, a mean over the batch's real frames
+    chosen: Tensor  # the codes that `vectors` hold: Gumbel noise moves them in training
 
 
 class Quantizer(nn.Module):
-    def __init__(self, inputs: int, config: Wav2VecConfig) -> None:
+    def __init__(self, inputs: int, config: CodebookConfig) -> None:
         super().__init__()
         self.width = config.vq_dim or inputs
         self.groups, self.size = config.vq_groups, config.vq_vars
@@ -33,28 +58,37 @@ class Quantizer(nn.Module):
         """[B, T, G, V] weights to [B, T, G, D] vectors."""
         return torch.einsum("btgv,gvd->btgd", choice, self.codebook.expand(self.groups, -1, -1))
 
+    def uses(self, codes: Tensor, lengths: Lengths) -> Tensor:
+        """[G, V]: how many real frames chose each code."""
+        real = lengths.mask(codes.shape[1]).expand_as(codes).flatten(0, 1).T.float()  # [G, B * T]
+        return real.new_zeros(self.groups, self.size).scatter_add(1, codes.flatten(0, 1).T, real)
+
     @staticmethod
     def frame_mean(values: Tensor, lengths: Lengths) -> Tensor:
         """[B, T, n] to [n], over real frames."""
         return lengths.zero_padding(values).sum((0, 1)) / lengths.each.sum().clamp(min=1)
 
     @staticmethod
-    def result(vectors: Tensor, codes: Tensor, penalty: Tensor, lengths: Lengths) -> Quantized:
+    def result(
+        vectors: Tensor, codes: Tensor, penalty: Tensor, chosen: Tensor, lengths: Lengths
+    ) -> Quantized:
         real = lengths.mask(codes.shape[1])
-        return Quantized(vectors.flatten(2) * real, codes * real, penalty)
+        return Quantized(vectors.flatten(2) * real, codes * real, penalty, chosen)
 
 
 class GumbelQuantizer(Quantizer):
-    def __init__(self, inputs: int, config: Wav2VecConfig) -> None:
+    def __init__(
+        self, inputs: int, config: CodebookConfig, hidden_layers: int = 0, activation: str = "gelu"
+    ) -> None:
         super().__init__(inputs, config)
         nn.init.uniform_(self.codebook)
-        widths = [inputs] + [2 * inputs] * (config.vq_depth - 1)
+        widths = [inputs] + [2 * inputs] * hidden_layers
         self.hidden = nn.ModuleList(nn.Linear(width, 2 * inputs) for width in widths[:-1])
         self.logits = nn.Linear(widths[-1], self.groups * self.size)
         if not self.hidden:
             nn.init.normal_(self.logits.weight)
             nn.init.zeros_(self.logits.bias)
-        self.activation, self.schedule = config.activation, config.vq_temp
+        self.activation, self.schedule = activation, config.vq_temp
 
     def temperature(self, update: int) -> Tensor:
         start, end, decay = self.schedule
@@ -67,26 +101,27 @@ class GumbelQuantizer(Quantizer):
         for layer in self.hidden:
             z = ACTIVATIONS[self.activation](layer(z))
         logits = self.logits(z).float().unflatten(2, (self.groups, self.size))
-        usage = self.frame_mean(logits.softmax(3).flatten(2), lengths).view(self.groups, -1)
+        usage = self.frame_mean(logits.softmax(3).flatten(2), lengths).view(self.groups, self.size)
         perplexity = (-(usage * (usage + 1e-7).log()).sum(1)).exp().sum()
-        codes = logits.argmax(3)
+        codes = chosen = logits.argmax(3)
         if self.training:
             soft = ((logits + self.noise(logits)) / self.temperature(update)).softmax(3)
-            choice = self.one_hot(soft.argmax(3)) + (soft - soft.detach())
+            chosen = soft.argmax(3)
+            choice = self.one_hot(chosen) + (soft - soft.detach())
         else:
             choice = self.one_hot(codes)
         penalty = self.groups * self.size - perplexity
-        return self.result(self.look_up(choice), codes, penalty, lengths)
+        return self.result(self.look_up(choice), codes, penalty, chosen, lengths)
 
 
 class KMeansQuantizer(Quantizer):
-    def __init__(self, inputs: int, config: Wav2VecConfig) -> None:
+    def __init__(self, inputs: int, config: CodebookConfig, gamma: float) -> None:
         super().__init__(inputs, config)
         nn.init.normal_(self.codebook, std=0.01)
         self.projection = nn.Conv1d(inputs, inputs, 1, groups=self.groups, bias=False)
         self.norm_gain = nn.Parameter(torch.ones(inputs))
         self.norm_bias = nn.Parameter(torch.zeros(inputs))
-        self.gamma = config.vq_gamma
+        self.gamma = gamma
 
     def forward(self, z: Tensor, lengths: Lengths, update: int = 0) -> Quantized:
         groups = self.projection(z.mT).mT.chunk(self.groups, dim=2)
@@ -101,7 +136,6 @@ class KMeansQuantizer(Quantizer):
         errors = (nearest - encoded.detach()).square()
         errors = errors + self.gamma * (encoded - nearest.detach()).square()
         penalty = self.frame_mean(errors.flatten(2), lengths).mean()
-        return self.result(nearest.detach() + (encoded - encoded.detach()), codes, penalty, lengths)
-
-
-QUANTIZERS = {"gumbel": GumbelQuantizer, "kmeans": KMeansQuantizer}
+        return self.result(
+            nearest.detach() + (encoded - encoded.detach()), codes, penalty, codes, lengths
+        )

@@ -1,49 +1,30 @@
 """wav2vec: an encoder that gives z, an optional quantiser, and an aggregator that gives c."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from w2v.errors import require, suggest
+from w2v.models.base import AnyLengths, Features, SpeechModel
 from w2v.models.blocks import ConvAggregator, Encoder, GruAggregator
 from w2v.models.geometry import Geometry
-from w2v.models.quantizers import QUANTIZERS, Quantized
+from w2v.models.quantizers import GumbelQuantizer, KMeansQuantizer, Quantizer
 from w2v.models.wav2vec_config import Wav2VecConfig
 from w2v.ops.lengths import Lengths
 from w2v.ops.scores import step_scores
 
-AnyLengths = Lengths | Tensor | Sequence[int] | None  # in samples; None means no padding
 
-
-@dataclass
-class Features:
-    z: Tensor  # [B, T, C], before quantisation; zero on padding
-    c: Tensor  # [B, T, C']; zero on padding
-    frames: Lengths
-    quantized: Quantized | None = None
-
-    @property
-    def lengths(self) -> Tensor:
-        """[B]: the real frames in each row."""
-        return self.frames.each
-
-    @property
-    def codes(self) -> Tensor | None:
-        """[B, T, groups], for a model with a quantiser."""
-        return self.quantized.codes if self.quantized else None
-
-
-class Wav2Vec(nn.Module):
+class Wav2Vec(SpeechModel):
     def __init__(self, config: Wav2VecConfig) -> None:
         super().__init__()
         self.config = config
         self.encoder = Encoder(config)
         self.geometry = self.encoder.geometry()
-        quantizer = QUANTIZERS.get(config.vq_type)
-        self.quantizer = quantizer(self.encoder.width, config) if quantizer else None
+        self.quantizer: Quantizer | None = None
+        if config.vq_type == "gumbel":
+            hidden = (config.vq_depth - 1, config.activation)
+            self.quantizer = GumbelQuantizer(self.encoder.width, config, *hidden)
+        elif config.vq_type == "kmeans":
+            self.quantizer = KMeansQuantizer(self.encoder.width, config, config.vq_gamma)
         width = (self.quantizer or self.encoder).width
         aggregator = GruAggregator if config.aggregator == "gru" else ConvAggregator
         self.aggregator = aggregator(width, config)
@@ -79,18 +60,13 @@ class Wav2Vec(nn.Module):
         head = (self.step_weight, self.step_bias)
         return step_scores(features.c, targets, candidates, *head, offset, dropout)
 
-    def layer_names(self) -> list[str]:
-        """What `layer` can return, from input to output."""
-        encoder = [f"encoder.{i}" for i in range(self.encoder.depth)]
-        aggregator = [f"aggregator.{i}" for i in range(self.aggregator.depth)]
-        return [*encoder, "z", *(["codes", "q"] if self.quantizer else []), *aggregator, "c"]
-
-    def locate(self, layer: str) -> tuple[str, int | None]:
-        """A layer's part, and how many of that part's blocks lead to it (None: all)."""
-        names = self.layer_names()
-        require(layer in names, f"This model has no layer {layer}. {suggest(layer, names)}")
-        part, _, index = layer.partition(".")
-        return part, int(index) + 1 if index else None
+    def layer_widths(self) -> dict[str, int]:
+        widths = {f"encoder.{i}": width for i, width in enumerate(self.encoder.widths)}
+        widths["z"] = self.encoder.width
+        if self.quantizer:
+            widths |= {"codes": self.quantizer.groups, "q": self.quantizer.width}
+        widths |= {f"aggregator.{i}": width for i, width in enumerate(self.aggregator.widths)}
+        return widths | {"c": self.aggregator.width}
 
     def layer_geometry(self, layer: str) -> Geometry:
         part, depth = self.locate(layer)
@@ -99,10 +75,9 @@ class Wav2Vec(nn.Module):
     def layer(
         self, name: str, waveforms: Tensor, lengths: AnyLengths = None
     ) -> tuple[Tensor, Tensor]:
-        """One layer's output [B, T, C] and its lengths, computing no more than it needs."""
         part, depth = self.locate(name)
         if part == "encoder":
-            x, frames = self.encoder(waveforms, Lengths.of(lengths, waveforms), depth)
+            x, frames = self.encoder(*self.checked(waveforms, lengths), depth)
             return x, frames.each
         x, frames = self._encode(waveforms, lengths)
         if part != "z" and self.quantizer:
@@ -116,8 +91,5 @@ class Wav2Vec(nn.Module):
         return x.abs().log1p() if self.config.log_compression else x
 
     def _encode(self, waveforms: Tensor, lengths: AnyLengths) -> tuple[Tensor, Lengths]:
-        if waveforms.ndim != 2 or not waveforms.is_floating_point():
-            found = f"{waveforms.dtype} {tuple(waveforms.shape)}"
-            raise ValueError(f"waveforms must be floats of shape [batch, samples], not {found}")
-        x, frames = self.encoder(waveforms.to(self.step_bias.dtype), Lengths.of(lengths, waveforms))
+        x, frames = self.encoder(*self.checked(waveforms, lengths))
         return self.compress(x), frames

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from w2v.errors import require
+from w2v.models.quantizers import CodebookConfig
 from w2v.ops.norm import ACTIVATIONS
-from w2v.settings import check_choice, check_range
+from w2v.settings import check_choice, check_layers, check_range
 
 
 def _large_encoder() -> list[list[int]]:
@@ -13,7 +14,7 @@ def _large_encoder() -> list[list[int]]:
 
 
 @dataclass
-class Wav2VecConfig:
+class Wav2VecConfig(CodebookConfig):
     name: str = "wav2vec"
     # Layers are [channels, kernel, stride].
     conv_feature_layers: list[list[int]] = field(default_factory=_large_encoder)
@@ -35,13 +36,7 @@ class Wav2VecConfig:
     dropout_agg: float = 0.0
     prediction_steps: int = 12
     project_features: str = "none"
-    vq_type: str = "none"
-    vq_vars: int = 320
-    vq_groups: int = 2
-    vq_dim: int = 0  # 0: the encoder's width
     vq_depth: int = 1
-    combine_groups: bool = False
-    vq_temp: list[float] = field(default_factory=lambda: [2.0, 0.5, 0.999995])  # start, end, decay
     vq_gamma: float = 0.25
 
     def __post_init__(self) -> None:
@@ -50,34 +45,17 @@ class Wav2VecConfig:
         check_choice("model", self, "project_features", ("none", "same", "new"))
         check_choice("model", self, "vq_type", ("none", "gumbel", "kmeans"))
         check_range("model", self, "dropout dropout_features dropout_agg", at_least=0, below=1)
-        check_range("model", self, "gru_dim prediction_steps vq_vars vq_groups vq_depth", above=0)
+        check_range("model", self, "gru_dim prediction_steps vq_depth", above=0)
         check_range("model", self, "residual_scale", above=0)
-        check_range("model", self, "vq_dim vq_gamma", at_least=0)
-        for name in ("conv_feature_layers", "conv_aggregator_layers"):
-            layers = getattr(self, name)
-            require(
-                layers and all(len(layer) == 3 and min(layer) > 0 for layer in layers),
-                f"model.{name}={layers} is impossible: give one or more layers as "
-                "[channels, kernel, stride], all positive.",
-            )
+        check_range("model", self, "vq_gamma", at_least=0)
+        check_layers("model", self, "conv_feature_layers conv_aggregator_layers")
         require(
             all(stride == 1 for _, _, stride in self.conv_aggregator_layers),
             "model.conv_aggregator_layers must have stride 1, so that c has a frame for each of z.",
         )
-        if self.vq_type != "none":
-            self._check_quantizer()
-
-    def _check_quantizer(self) -> None:
         width = self.conv_feature_layers[-1][0]
-        require(
-            (self.vq_dim or width) % self.vq_groups == 0,
-            f"model.vq_groups={self.vq_groups} must divide the code width, {self.vq_dim or width}.",
-        )
+        self.check_codebook(width)
         require(
             self.vq_type != "kmeans" or self.vq_dim in (0, width),
             f"model.vq_dim={self.vq_dim} is impossible for k-means: use 0 or {width}.",
-        )
-        require(
-            len(self.vq_temp) == 3 and min(self.vq_temp) > 0 and self.vq_temp[2] <= 1,
-            f"model.vq_temp={self.vq_temp} must be [start, end, decay]: positive, decay at most 1.",
         )

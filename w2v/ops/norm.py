@@ -34,7 +34,9 @@ def norm_act_plain(
     return lengths.zero_padding(ACTIVATIONS[activation](y)).to(x.dtype)
 
 
-def standardise(x: Tensor, lengths: Lengths, per_channel: bool = False) -> Tensor:
+def standardise(
+    x: Tensor, lengths: Lengths, per_channel: bool = False, epsilon: float = EPSILON
+) -> Tensor:
     """Zero mean and unit variance over each row's real frames, in fp32 or more."""
 
     def mean(values: Tensor) -> Tensor:  # in two stages, which keeps long sums accurate
@@ -43,7 +45,7 @@ def standardise(x: Tensor, lengths: Lengths, per_channel: bool = False) -> Tenso
 
     x = lengths.zero_padding(x.to(_statistics_dtype(x)))
     centred = lengths.zero_padding(x - mean(x))
-    return centred * (mean(centred.square()) + EPSILON).rsqrt()
+    return centred * (mean(centred.square()) + epsilon).rsqrt()
 
 
 def activation_backward(activation: str, grad: Tensor, x: Tensor, out: Tensor) -> Tensor:

@@ -13,7 +13,10 @@ from w2v.train.timing import PHASES
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 # A chart's title, then its solid line and any others.
 CURVES = {
-    "Loss (bits per score)": ("loss", "valid_loss", "chance"),
+    "Loss": ("loss", "valid_loss", "chance"),
+    "Word error rate (%)": ("valid_wer",),
+    "Token error rate (%)": ("valid_ter",),
+    "Share of blanks": ("valid_blank_share",),
     "Accuracy": ("accuracy", "valid_accuracy"),
     "Effective rank of c": ("effective_rank", "valid_effective_rank"),
     "Effective rank of z": ("effective_rank_z", "valid_effective_rank_z"),

@@ -31,7 +31,8 @@ def render(runs: list[RunRecord]) -> str:
         for title, names in charts.CURVES.items()
         if any(run.series(names[0])[0] for run in runs)
     ]
-    figures.append(_figure("Latest accuracy by step", charts.accuracy_by_step(runs)))
+    if any(run.series("accuracy_step_1")[0] for run in runs):
+        figures.append(_figure("Latest accuracy by step", charts.accuracy_by_step(runs)))
     figures.append(_figure("Where the time goes", charts.phases(runs)))
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
@@ -74,6 +75,8 @@ def _details(run: RunRecord, number: int) -> str:
         parts.append(_figure(f"Features of {run.picture.where}", charts.features(run.picture)))
     else:
         parts.append(f"<p>No feature picture: {_text(run.picture)}</p>")
+    if samples := next((row["samples"] for row in reversed(run.rows) if "samples" in row), None):
+        parts.append(_table(["reference", "output"], (sample.values() for sample in samples)))
     parts.append('<div class="grid">')
     if run.index is not None:
         title = f"Lengths: {len(run.index)} utterances, {run.index.hours():.2f} hours"

@@ -13,11 +13,11 @@ from w2v.checkpoints.loading import load
 from w2v.data.audio import read_or_reject
 from w2v.data.index import CorpusIndex
 from w2v.data.rejects import read_rejects
-from w2v.data.utterance import SAMPLE_RATE, Reject
+from w2v.data.utterance import Reject
 from w2v.data.workers import WorkerPool
 from w2v.errors import W2VError, require
-from w2v.features.log_mel import LogMel
-from w2v.settings import flatten
+from w2v.models.log_mel import LogMel
+from w2v.settings import SAMPLE_RATE, flatten
 from w2v.train.health import ALARMS
 from w2v.train.metrics import Row, read_rows
 
@@ -59,6 +59,7 @@ class RunRecord:
             return "Needs attention"
         loss = last.get("valid_loss") or last.get("loss")
         learning = loss is not None and loss < 0.99 * last.get("chance", np.inf)
+        learning &= min(self.series("valid_wer")[1], default=0) < 99
         return "Healthy" if learning else "Too early to tell"
 
     def verdict(self) -> str:
@@ -71,6 +72,7 @@ class RunRecord:
                 ("loss", "loss"),
                 ("valid_loss", "validation loss"),
                 ("chance", "chance"),
+                ("valid_wer", "WER"),
             )
             if (values := self.series(name)[1])
         ]
@@ -105,7 +107,7 @@ def _picture(run: Path, index: CorpusIndex) -> Picture | str:
             if not isinstance(audio, Reject) and model.geometry.frames(len(audio)):
                 waveform = torch.from_numpy(audio)
                 out = model(waveform[None])
-                panels = {"log-mel": LogMel(model.geometry)(waveform)}
+                panels = {"log-mel": LogMel(model.geometry).of(waveform)}
                 # A few constant channels would use up the colour scale, so each gets its own.
                 for name, x in (("z", out.z[0]), ("c", out.c[0])):
                     panels[name] = (x - x.amin(0)) / (x.amax(0) - x.amin(0) + 1e-6)

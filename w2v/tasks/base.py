@@ -1,16 +1,19 @@
 """All that the trainer knows of an objective."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from w2v.data.batch import Batch, Example
+from w2v.data.batch import Batch, Example, collate
 from w2v.data.utterance import Accept, Reject, Utterance
-from w2v.models import Wav2Vec
+from w2v.models.base import SpeechModel
 
 Metrics = dict[str, Tensor]  # sums, with the same names and shapes for every batch
+Vocabulary = dict[str, Any]  # what a task takes from the transcripts, as plain values
 
 
 @dataclass
@@ -23,7 +26,7 @@ class Loss:
 class Task(nn.Module, ABC):
     """An objective. It owns its weights, with the reusable ones under `model`."""
 
-    model: Wav2Vec
+    model: SpeechModel
     # False promises that `admit` looks only at the length, so a huge corpus asks once per length.
     reads_text = False
 
@@ -43,10 +46,21 @@ class Task(nn.Module, ABC):
     def summarise(self, sums: dict[str, np.ndarray]) -> dict[str, float]:
         """Log values from summed metrics, `sum` and `count` among them. One must be `loss`."""
 
-    def evaluate(self, batch: Batch) -> Metrics:
+    def study(self, utterances: Iterable[Utterance]) -> Vocabulary:
+        """For a task that reads text: run once, on rank 0. Checkpoints keep the result."""
+        return {}
+
+    def adopt(self, vocabulary: Vocabulary) -> None:
+        """Build what depends on the result of `study`. Run on every rank, before `admit`."""
+
+    def evaluate(self, batch: Batch, update: int = 0) -> Metrics:
         """Validation's metrics. Override it to add what training does not need."""
-        loss = self(batch, 0)
+        loss = self(batch, update)
         return {"sum": loss.sum, "count": loss.count, **loss.metrics}
+
+    def take_samples(self) -> list[dict[str, str]]:
+        """A few outputs of the validation that just ended, for people to read."""
+        return []
 
     def model_rate(self, update: int) -> float:
         """The learning rate of `model` over that of the other weights. 0 leaves it as it is."""
@@ -54,3 +68,13 @@ class Task(nn.Module, ABC):
 
     def after_update(self) -> None:
         """Override it to constrain weights after each optimiser step."""
+
+    def stand_in(self, empty: Batch) -> Batch:
+        """One example without audio, for a `forward` whose kernels refuse a batch of no rows."""
+        silence = np.empty(0, np.float32)
+        example = self.prepare(Utterance("", ""), silence, np.random.default_rng(0))
+        return collate([example]).to(empty.waveforms.device)
+
+
+def too_short(samples: int, needed: int, needer: str = "the model") -> Reject:
+    return Reject(f"too short: {samples} samples at 16 kHz, and {needer} needs {needed}")

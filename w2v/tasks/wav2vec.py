@@ -11,11 +11,12 @@ from torch import Tensor
 from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import require
-from w2v.models.wav2vec import Features, Wav2Vec
+from w2v.models.base import Features
+from w2v.models.wav2vec import Wav2Vec
 from w2v.ops.lengths import Lengths
-from w2v.ops.rank import effective_rank
 from w2v.settings import check_choice, check_range
-from w2v.tasks.base import Loss, Metrics, Task
+from w2v.tasks.base import Loss, Task, too_short
+from w2v.tasks.contrastive_metrics import collapse_summary, rank_sums
 
 
 @dataclass
@@ -41,8 +42,15 @@ class Wav2VecTaskConfig:
 
 
 class Wav2VecTask(Task):
+    model: Wav2Vec
+
     def __init__(self, config: Wav2VecTaskConfig, model: Wav2Vec) -> None:
         super().__init__()
+        require(
+            isinstance(model, Wav2Vec),
+            f"task=wav2vec cannot train a {model.config.name} model. Leave task= out, or choose "
+            "a preset such as model=wav2vec_small.",
+        )
         self.config, self.model = config, model
         geometry = model.geometry
         self.offset = config.offset or math.ceil(geometry.receptive_field / geometry.stride)
@@ -54,8 +62,7 @@ class Wav2VecTask(Task):
     def admit(self, utterance: Utterance, samples: int) -> Accept | Reject:
         reach = self.model.geometry.frames(samples) - self.offset
         if reach < 1:
-            needed = self.model.geometry.samples(self.offset + 1)
-            return Reject(f"too short: {samples} samples at 16 kHz, and the model needs {needed}")
+            return too_short(samples, self.model.geometry.samples(self.offset + 1))
         steps = min(self.steps, reach)
         return Accept(terms=steps * reach - steps * (steps - 1) // 2)
 
@@ -82,12 +89,9 @@ class Wav2VecTask(Task):
         if not batch.extras:  # no examples
             return positive.expand(-1, -1, 1 + self.negatives)
 
-        def drawn(name: str) -> Tensor:
-            return F.pad(batch.extras[name], (0, 0, 0, frames - batch.extras[name].shape[1]))
-
-        parts = [positive, positive[:, :1] + drawn("negatives")]
+        parts = [positive, positive[:, :1] + batch.extra("negatives", frames)]
         if self.config.cross_sample_negatives:
-            parts.append(_across_utterances(drawn("cross_draws"), features.frames))
+            parts.append(_across_utterances(batch.extra("cross_draws", frames), features.frames))
         return torch.cat(parts, dim=2)
 
     def loss(self, features: Features, candidates: Tensor) -> Loss:
@@ -105,23 +109,18 @@ class Wav2VecTask(Task):
         total, count = terms.where(valid, 0.0).sum(), valid.sum()
 
         correct = valid & (positive[..., 0].detach() > negative.detach().amax(3))
-        ranks = [effective_rank(x, features.frames) for x in (features.c, features.z)]
         metrics = {
             "contrastive": total.detach(),
             "correct": correct.sum((0, 1)),
             "predictions": valid.sum((0, 1)),
-            "ranks": (torch.stack(ranks) * features.lengths).sum(1),
-            "frames": features.lengths.sum(),
+            **rank_sums(features.c, features.z, features.frames),
         }
-        if features.quantized:
+        if features.quantized and self.model.quantizer:
             total = total + self.config.quantizer_weight * features.quantized.penalty * count
-            metrics |= self._code_use(features.quantized.codes, features.frames)
+            metrics["code_uses"] = self.model.quantizer.uses(
+                features.quantized.codes, features.frames
+            )
         return Loss(total, count, metrics)
-
-    def _code_use(self, codes: Tensor, frames: Lengths) -> Metrics:
-        real = frames.mask(codes.shape[1]).expand_as(codes).flatten(0, 1).T.float()  # [G, B * T]
-        uses = real.new_zeros(codes.shape[2], self.model.config.vq_vars)
-        return {"code_uses": uses.scatter_add(1, codes.flatten(0, 1).T, real)}
 
     def summarise(self, sums: dict[str, np.ndarray]) -> dict[str, float]:
         bits = 1 / (sums["count"] * math.log(2))
@@ -130,16 +129,10 @@ class Wav2VecTask(Task):
             "chance": self.chance(),
             "loss_fairseq": sums["sum"] * bits,
             "accuracy": sums["correct"].sum() / sums["count"],
-            "effective_rank": sums["ranks"][0] / sums["frames"],
-            "effective_rank_z": sums["ranks"][1] / sums["frames"],
+            **collapse_summary(sums),
         }
         for step, accuracy in enumerate(sums["correct"] / sums["predictions"], start=1):
             values[f"accuracy_step_{step}"] = accuracy
-        if "code_uses" in sums:
-            shares = sums["code_uses"] / sums["frames"]  # [G, V]
-            entropy = -(shares * np.log(shares + 1e-12)).sum(1)
-            values["code_perplexity"] = np.exp(entropy).mean()
-            values["codes_used"] = (shares > 0).mean()
         return {name: float(value) for name, value in values.items()}
 
     def chance(self) -> float:

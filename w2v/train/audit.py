@@ -12,10 +12,11 @@ from w2v.data.audio import read_or_reject
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.rejects import rejects_table
 from w2v.data.selection import Selection
-from w2v.data.utterance import SAMPLE_RATE, Reject, Utterance, kind_of
+from w2v.data.utterance import Reject, Utterance, kind_of
 from w2v.data.workers import WorkerPool, available_cores
 from w2v.files import write_text
 from w2v.progress import bar, say
+from w2v.settings import SAMPLE_RATE
 from w2v.tasks import build_task
 from w2v.train.config import TrainConfig
 from w2v.train.corpus import Corpus, describe_plans, length_limits, scan_corpora
@@ -29,7 +30,9 @@ _EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600)
 def audit(config: TrainConfig, decode: bool | None = None, out: str | None = None) -> None:
     task = build_task(config.task, config.model)
     length_limits(config, task)
-    corpus = Corpus(config, task, scan_corpora(config))
+    indexes = scan_corpora(config)
+    task.adopt(task.study(indexes["data"]))
+    corpus = Corpus(config, task, indexes)
     rejected = list(corpus.rejections())
     if decode is None:
         decode = sum(index.hours() for index in corpus.indexes.values()) <= _DECODE_UP_TO_HOURS

@@ -9,8 +9,9 @@ from w2v.data.lists import validation_list
 from w2v.data.plan import Plan
 from w2v.data.scan import scan
 from w2v.data.selection import Limits, Selection, check_enough_left, rejections, select
-from w2v.data.utterance import SAMPLE_RATE, Reject, Utterance
+from w2v.data.utterance import Reject, Utterance
 from w2v.errors import W2VError
+from w2v.settings import SAMPLE_RATE
 from w2v.tasks.base import Task
 from w2v.train.config import TrainConfig
 

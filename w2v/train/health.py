@@ -12,6 +12,12 @@ ALARMS = {
     "then try another optim.lr or a larger trainer.batch_seconds.",
     "divergence": "The loss is diverging. Lower optim.lr or set optim.clip_norm, and start a new "
     "run with init_from= the best checkpoint.",
+    "no_words": "The WER is stuck at 100, with outputs that are blank or unrelated to the audio. "
+    "The usual cause is too low an optim.lr: try 0.002 with Adam, or 0.1 with SGD. Otherwise "
+    "check that the transcripts belong to the audio.",
+    "no_separators": "The WER is stuck at 100 though many tokens are right, so the words are split "
+    "or spelt otherwise than in the transcripts. Compare the sample outputs with their references, "
+    "and check task.word_separator and the lexicon.",
     "loss_scale": "The fp16 loss scale has shrunk far, so gradients are exploding or losing "
     "precision. Lower optim.lr, or set trainer.precision to bf16 or fp32.",
     "slow_data": "Over 10% of the time goes on waiting for audio. Raise loader.workers, or copy "
@@ -19,7 +25,7 @@ ALARMS = {
 }
 # A healthy run dips to a rank near 1.3 while it leaves chance, and its loss is noisy. So a symptom
 # must last this many updates to be an alarm.
-_LASTS = {"collapse": 100, "stuck": 0, "divergence": 50, "loss_scale": 0, "slow_data": 20}
+_LASTS = {"collapse": 100, "divergence": 50, "slow_data": 20}
 _COLLAPSED_RANK, _COLLAPSED_PERPLEXITY = 1.05, 1.5
 _SMOOTHING_UPDATES = 50
 
@@ -38,6 +44,7 @@ class Health:
         self.loss: float | None = None  # smoothed
         self.lowest_loss, self.highest_scale, self.last_below_chance = float("inf"), 0.0, 0
         self.healthy_until = dict.fromkeys(ALARMS, 0)
+        self.word_symptoms: dict[str, bool] = {}  # of the latest validation
 
     def observe(self, row: Row) -> list[str]:
         """The alarms that hold at this row."""
@@ -46,12 +53,15 @@ class Health:
             "loss_scale": self._scale_has_shrunk(row),
             "slow_data": row["data_wait_share"] > 0.1,
             **self._judge_loss(row),
+            **self._judge_words(row),
         }
         self.update = row["update"]
         for name in ALARMS:
             if not symptoms.get(name):
                 self.healthy_until[name] = self.update
-        return [name for name in ALARMS if self.update - self.healthy_until[name] > _LASTS[name]]
+        return [
+            name for name in ALARMS if self.update - self.healthy_until[name] > _LASTS.get(name, 0)
+        ]
 
     def _judge_loss(self, row: Row) -> dict[str, bool]:
         loss, chance, update = row["loss"], row.get("chance"), row["update"]
@@ -66,10 +76,18 @@ class Health:
         relapsed = (
             chance is not None and self.lowest_loss < 0.9 * chance < 0.98 * chance < self.loss
         )
+        margin = 0.0 if chance else 0.5  # a recogniser's loss nears 0, where ratios are noise
         return {
             "stuck": update - self.last_below_chance >= self.patience,
-            "divergence": relapsed or self.loss > 1.5 * self.lowest_loss,
+            "divergence": relapsed or self.loss > 1.5 * self.lowest_loss + margin,
         }
+
+    def _judge_words(self, row: Row) -> dict[str, bool]:
+        if row.get("valid_wer") is not None:
+            stuck = row["valid_wer"] >= 99 and row["update"] >= self.patience
+            spelt = row.get("valid_ter", 100) < 40
+            self.word_symptoms = {"no_words": stuck and not spelt, "no_separators": stuck and spelt}
+        return self.word_symptoms
 
     def _scale_has_shrunk(self, row: Row) -> bool:
         if "loss_scale" not in row:

@@ -18,12 +18,13 @@ from w2v.ops.forms import use_forms
 from w2v.progress import say
 from w2v.train.config import TrainConfig
 from w2v.train.corpus import Corpus, describe_plans, last_update, length_limits
+from w2v.train.frozen import FrozenFeatures
 from w2v.train.health import is_collapsed
 from w2v.train.loss_scale import LossScale
 from w2v.train.monitor import Monitor, Report
 from w2v.train.optim import learning_rate
 from w2v.train.run_folder import RunFolder
-from w2v.train.setup import initial_task, make_stepper, profiler
+from w2v.train.setup import init_from, initial_task, make_stepper, profiler
 from w2v.train.signals import on_stop_signals
 from w2v.train.step import Outcome
 from w2v.train.team import Team
@@ -56,7 +57,8 @@ class Run:
             resources.enter_context(self.folder.locked())
         progress.set_output(team.leads, self.folder.path / "train.log")
 
-        resume_from, names = team.lead(self.folder.prepare)
+        resume_from, names, self.vocabulary = team.lead(lambda: self.folder.prepare(self.task))
+        self.task.adopt(self.vocabulary)
         corpus = Corpus(config, self.task, self.folder.load_indexes(names))
         self.digests = {name: index.digest() for name, index in corpus.indexes.items()}
         checkpoint = read_checkpoint(resume_from) if resume_from else None
@@ -73,9 +75,14 @@ class Run:
         for line in describe_plans(config, self.plan, self.valid_plan):
             say(line)
 
-        self.stepper = make_stepper(
-            config, self.task, team, device, precision, self.plan, not checkpoint
-        )
+        if checkpoint:
+            self.task.load_state_dict(checkpoint["weights"])
+        elif config.init_from:
+            init_from(config.init_from, self.task, self.vocabulary)
+        # Before the loader's workers are forked, as they read the stored features.
+        self.frozen = FrozenFeatures(self.task, self.folder.path, self.plan, self.valid_plan)
+        self.frozen.attach(self.updates, team)
+        self.stepper = make_stepper(config, self.task, team, device, precision, self.plan)
         resources.callback(self.stepper.loader.close)
         self.failed_reads = FailedReads(config.loader.max_rejected_share)
         self.best_loss, self.stop_requested = math.inf, False
@@ -90,6 +97,9 @@ class Run:
         if not self.updates:
             say("The run is finished. To train on, raise trainer.max_updates.")
             return True
+        if not self.frozen.fill(self.stepper, lambda: self.stop_requested):
+            say("Stopped by a signal. Run the same command to resume.")
+            return False
         shares = self.stepper.loader.shares(self._planned())
         self.stepper.try_largest(next(shares))
         if self.monitor:
@@ -110,6 +120,7 @@ class Run:
                 if stopping:
                     say(f"Stopped by a signal at update {update}. Run the same command to resume.")
                     return False
+        self.team.lead(self.frozen.discard)
         say(f"Finished. The checkpoints are in {self.folder.checkpoints}")
         return True
 
@@ -171,12 +182,16 @@ class Run:
             row |= self.team.lead(functools.partial(self.extra_validation, self.task.model))
         if not self.valid_plan:
             return False
-        values, rejects = validate(self.stepper, self.valid_plan)
+        values, rejects = validate(self.stepper, self.valid_plan, update)
         row |= {f"valid_{name}": value for name, value in values.items()}
+        if samples := self.task.take_samples():
+            row["samples"] = samples
         if self.monitor:
             self.monitor.reject(rejects)
-        best = values["loss"] < self.best_loss and not is_collapsed(values) and not self.failures
-        self.best_loss = values["loss"] if best else self.best_loss
+        # A recogniser is judged by its words, and by its loss only among equals.
+        loss = values["wer"] + 1e-3 * values["loss"] if "wer" in values else values["loss"]
+        best = loss < self.best_loss and not is_collapsed(values) and not self.failures
+        self.best_loss = loss if best else self.best_loss
         return best
 
     def _save_if_due(self, update: int, outcome: Outcome, best: bool, ending: bool) -> None:
@@ -196,6 +211,7 @@ class Run:
             "update": update,
             "config": self.config.to_dict(),
             "corpus": self.digests,
+            "vocabulary": self.vocabulary,
             "weights": dict(self.task.state_dict()),
             "optimizer": self.stepper.optimizer.state_dict(),
             "loss_scale": asdict(self.stepper.scale),
@@ -206,7 +222,6 @@ class Run:
         self.folder.finish_saving(wait)
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
-        self.task.load_state_dict(checkpoint["weights"])
         self.stepper.optimizer.load_state_dict(checkpoint["optimizer"])
         self.stepper.scale = LossScale(**checkpoint["loss_scale"])
         self.best_loss = checkpoint["best_loss"]

@@ -45,6 +45,10 @@ class MetricsLog:
             for name, value in row.items():
                 if isinstance(value, int | float) and name != "update":
                     self._board.add_scalar(name, value, row["update"])
+            if samples := row.get("samples"):
+                # Indented, so that TensorBoard shows the text as it is and not as Markdown.
+                lines = [f"    {name}: {text}" for pair in samples for name, text in pair.items()]
+                self._board.add_text("samples", "\n".join(lines), row["update"])
         except OSError as error:
             raise write_error(self.path, error) from error
 

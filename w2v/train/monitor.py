@@ -12,9 +12,9 @@ import torch
 from tqdm import tqdm
 
 from w2v.data.rejects import RejectLog
-from w2v.data.utterance import SAMPLE_RATE
 from w2v.hardware import peak_memory_gib
 from w2v.progress import bar, say
+from w2v.settings import SAMPLE_RATE
 from w2v.tasks.base import Task
 from w2v.train.config import TrainerConfig
 from w2v.train.health import ALARMS, Health
@@ -148,6 +148,10 @@ class Monitor:
         self.metrics.write(row)
         remaining = (self.last_update - row["update"]) * totals["seconds"] / totals["updates"]
         say(f"{_line(row, self.last_update)}  eta {timedelta(seconds=round(remaining))}")
+        for sample in row.get("samples", []):
+            say(
+                f"  reference: {sample['reference'][:200]}\n  output:    {sample['hypothesis'][:200]}"
+            )
         for alarm in row["alarms"]:
             if time.monotonic() - self._warned.get(alarm, -np.inf) > _REMINDER_SECONDS:
                 self._warned[alarm] = time.monotonic()
@@ -176,6 +180,9 @@ def _line(row: Row, last_update: int) -> str:
         "loss": "loss {:.4f}",
         "chance": "(chance {:.3f})",
         "valid_loss": "valid {:.4f}",
+        "valid_wer": "WER {:.2f}",
+        "valid_ter": "TER {:.2f}",
+        "valid_blank_share": "blanks {:.0%}",
         "accuracy": "accuracy {:.1%}",
         "probe_accuracy": "probe {:.1%}",
         "lr": "lr {:.2e}",

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from w2v.data.index import UNUSABLE, CorpusIndex
-from w2v.errors import W2VError
+from w2v.errors import W2VError, require
 from w2v.progress import say
-from w2v.settings import flatten
+from w2v.settings import changes, flatten
+from w2v.tasks.base import Vocabulary
 from w2v.train.config import TrainConfig
 
 # These decide what is learnt. The rest only decide how the work is done, and may change.
@@ -23,25 +24,26 @@ _RECIPE = (
     "loader.crop_seconds",
     "trainer.batch_seconds",
 )
+# Files that may move. Their contents are compared instead, as the run's vocabulary.
+_PLACES = ("task.tokens", "task.lexicon", "task.den_graph", "task.features", "task.cache")
 ADVICE = (
     "Undo that to resume. To carry the weights into a new run, give a new run_dir= and "
     "init_from= this one."
 )
 
 
-def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    before, now = flatten(before), flatten(now)
-    return [
-        f"{key} was {before.get(key)} and is now {now.get(key)}"
-        for key in now
-        if key.startswith(_RECIPE) and before.get(key) != now.get(key)
-    ]
-
-
 def check_recipe(stored: dict[str, Any], config: TrainConfig) -> None:
     # Through the dataclasses, so that settings added since the run began have their defaults.
-    if changed := differences(TrainConfig.from_dict(stored).to_dict(), config.to_dict()):
+    before, now = flatten(TrainConfig.from_dict(stored).to_dict()), flatten(config.to_dict())
+    recipe = {key: now[key] for key in now if key.startswith(_RECIPE) and key not in _PLACES}
+    if changed := changes(before, recipe):
         raise W2VError(f"{config.run_dir} holds a different run: {'; '.join(changed)}. {ADVICE}")
+
+
+def check_vocabulary(before: Vocabulary, now: Vocabulary) -> None:
+    same_text = before.get("digest") == now.get("digest")
+    what = "tokens, lexicon or graph" if same_text else "transcripts"
+    require(before == now, f"The {what} have changed since the run began. {ADVICE}")
 
 
 def reconcile(name: str, before: CorpusIndex, now: CorpusIndex) -> CorpusIndex:

@@ -21,9 +21,10 @@ from w2v.errors import W2VError, require
 from w2v.files import atomic_path, link_or_copy, remove_partial_files, write_error, write_text
 from w2v.progress import say
 from w2v.stored import DamagedFile
+from w2v.tasks.base import Task, Vocabulary
 from w2v.train.config import TrainConfig
 from w2v.train.corpus import Indexes, scan_corpora
-from w2v.train.resume import ADVICE, check_recipe, reconcile
+from w2v.train.resume import ADVICE, check_recipe, check_vocabulary, reconcile
 
 _LOCK_WAIT_SECONDS = 3.0  # a killed run's ranks take a moment to go
 
@@ -63,8 +64,11 @@ class RunFolder:
             finally:
                 self._writer.shutdown()
 
-    def prepare(self) -> tuple[Path | None, list[str]]:
-        """Check a resume and index the corpus. Returns the checkpoint and the indexes' names."""
+    def prepare(self, task: Task) -> tuple[Path | None, list[str], Vocabulary]:
+        """Check a resume and index the corpus.
+
+        Returns the checkpoint, the indexes' names, and what the task takes from the transcripts.
+        """
         for folder in (self.path, self.checkpoints):
             remove_partial_files(folder)
         path, checkpoint = native.newest_whole(self.checkpoints) or (None, None)
@@ -75,11 +79,14 @@ class RunFolder:
         indexes = scan_corpora(self.config)
         if path and checkpoint:
             indexes = self._resumable(indexes, checkpoint["corpus"])
+        vocabulary = task.study(indexes["data"])
+        if path and checkpoint:
+            check_vocabulary(checkpoint.get("vocabulary", {}), vocabulary)
             self._drop_damaged(after=path)
         for name, index in indexes.items():
             index.save(self._index_path(name))
         write_text(self.path / "config.yaml", OmegaConf.to_yaml(_escaped(self.config.to_dict())))
-        return path, list(indexes)
+        return path, list(indexes), vocabulary
 
     def load_indexes(self, names: list[str]) -> Indexes:
         for name in names:
@@ -93,7 +100,8 @@ class RunFolder:
     def save(self, contents: dict[str, Any], best: bool) -> None:
         """Copy the state now, and write it while training goes on."""
         self.finish_saving()
-        snapshot = tree_map_only(torch.Tensor, lambda t: t.detach().to("cpu", copy=True), contents)
+        changing = {name: contents[name] for name in ("weights", "optimizer")}
+        snapshot = contents | tree_map_only(torch.Tensor, _host_copy, changing)
         require(
             all(weight.isfinite().all() for weight in snapshot["weights"].values()),
             f"The weights are not finite at update {contents['update']}, so they are not saved. "
@@ -160,6 +168,10 @@ class RunFolder:
 
     def _index_path(self, name: str) -> Path:
         return self.path / f"{name}.index"
+
+
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -8,17 +8,19 @@ from pathlib import Path
 
 import torch
 
-from w2v.checkpoints.loading import load
+from w2v.checkpoints.loading import load_trained
 from w2v.data.loader import Loader
 from w2v.data.plan import Plan
-from w2v.data.utterance import SAMPLE_RATE
 from w2v.data.workers import available_cores
 from w2v.errors import require
 from w2v.hardware import capability_of, pick_device, pick_precision
-from w2v.models.blocks import Stack
+from w2v.models.base import Recomputable
+from w2v.models.recogniser import Readout
 from w2v.progress import say
+from w2v.settings import SAMPLE_RATE
 from w2v.tasks import build_task
-from w2v.tasks.base import Task
+from w2v.tasks.base import Task, Vocabulary
+from w2v.tasks.finetuning import FinetuningTask
 from w2v.train.config import TrainConfig
 from w2v.train.loss_scale import LossScale
 from w2v.train.optim import Optimizer
@@ -41,13 +43,10 @@ def make_stepper(
     device: torch.device,
     precision: str,
     plan: Plan,
-    fresh: bool,
 ) -> Stepper:
     trainer, on_gpu = config.trainer, device.type == "cuda"
-    if fresh and config.init_from:
-        _init_from(config.init_from, task)
     for module in task.modules():
-        if isinstance(module, Stack):
+        if isinstance(module, Recomputable):
             module.recompute = trainer.recompute
     compiles = trainer.compile and (capability_of(device) or (8, 0)) >= (8, 0)
     if trainer.compile and not compiles:
@@ -99,19 +98,35 @@ def profiler(config: TrainConfig, team: Team) -> Iterator[Callable[[], None]]:
         yield trace.step
 
 
-def _init_from(checkpoint: str, task: Task) -> None:
-    source = load(checkpoint)
-    theirs, ours = asdict(source.config), asdict(task.model.config)
-    free = ("dropout", "vq_temp", "vq_gamma")  # they do not change what the weights mean
+def init_from(checkpoint: str, task: Task, vocabulary: Vocabulary) -> None:
+    """The encoder's weights, and a recogniser's head too if it is the same in all else."""
+    source = load_trained(checkpoint)
+    theirs, ours = asdict(source.model.config), asdict(task.model.config)
+    free = ("dropout", "vq_temp", "vq_gamma", "conv_gradient")  # no say in what the weights mean
     changed = [
-        f"model.{key} is {theirs[key]} there and {value} here"
+        f"model.{key} is {theirs.get(key)} there and {value} here"
         for key, value in ours.items()
-        if theirs[key] != value and not key.startswith(free)
+        if theirs.get(key) != value and not key.startswith(free)
     ]
     require(
         not changed,
-        f"init_from={checkpoint} has another architecture: {'; '.join(changed)}. "
+        f"{checkpoint} has another architecture: {'; '.join(changed[:8])}. "
         "Leave model= out to use the checkpoint's.",
     )
-    task.model.load_state_dict(source.state_dict())
-    say(f"Starting from the weights in {checkpoint}.")
+    task.model.load_state_dict(source.model.state_dict())
+    part = "weights"
+    if isinstance(task, FinetuningTask):
+        recogniser, part = source.recogniser, "encoder"
+        if recogniser and _outputs(recogniser.readout, recogniser.vocabulary) == _outputs(
+            task.readout, vocabulary
+        ):
+            task.readout.load_state_dict(recogniser.readout.state_dict())
+            part = "encoder and head"
+    say(f"Starting from the {part} in {checkpoint}.")
+
+
+def _outputs(readout: Readout, vocabulary: Vocabulary) -> tuple[object, ...]:
+    """What gives a head's weights their meaning."""
+    labels = vocabulary.get("tokens") or vocabulary["units"]
+    shapes = {name: weight.shape for name, weight in readout.state_dict().items()}
+    return readout.config.layer, shapes, *map(labels.get, ("names", "phones", "biphones"))

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from w2v.data.batch import Batch, collate
 from w2v.data.loader import Loader, Share
-from w2v.data.utterance import SAMPLE_RATE
 from w2v.errors import W2VError
 from w2v.hardware import autocast, is_out_of_memory
 from w2v.progress import say, tick
+from w2v.settings import SAMPLE_RATE
 from w2v.tasks.base import Metrics, Task
 from w2v.train.loss_scale import LossScale
 from w2v.train.optim import Optimizer
@@ -121,7 +121,7 @@ class Stepper:
                     raise W2VError(
                         f"Rank {self.team.rank} is out of memory even for one utterance at a time, "
                         f"such as {len(longest.audio) / SAMPLE_RATE:.1f} s of "
-                        f"{longest.utterance.where}. Lower loader.crop_seconds, or set "
+                        f"{longest.utterance.where}. Lower {self._length_setting}, or set "
                         "trainer.recompute=true."
                     ) from error
             gc.collect()  # outside the handler, whose traceback holds the activations
@@ -131,6 +131,10 @@ class Stepper:
             message = f"Out of memory: rank {self.team.rank} retries, {seconds:.1f} s at a time."
             say(message, any_rank=True)
             share.batches = self.loader.micro_batches(share.examples)
+
+    @property
+    def _length_setting(self) -> str:
+        return "task.longest_seconds" if self.task.reads_text else "loader.crop_seconds"
 
     def to_device(self, batch: Batch) -> Batch:
         """On a GPU, copy on a second stream, beside the computation that is still queued."""

@@ -14,14 +14,16 @@ from w2v.train.step import Stepper, to_host
 
 
 @torch.no_grad()
-def validate(stepper: Stepper, plan: Plan) -> tuple[dict[str, float], list[tuple[str, str]]]:
+def validate(
+    stepper: Stepper, plan: Plan, update: int
+) -> tuple[dict[str, float], list[tuple[str, str]]]:
     """The task's summary over all ranks, and what they rejected."""
     task, team = stepper.task, stepper.team
 
     def add(sums: Metrics, batches: list[Batch]) -> Metrics:
         for batch in batches:
             with autocast(stepper.device, stepper.precision):
-                found = task.evaluate(stepper.to_device(batch))
+                found = task.evaluate(stepper.to_device(batch), update - 1)
             sums = {name: sums.get(name, 0) + value.double() for name, value in found.items()}
             tick()
         return sums

@@ -1,0 +1,3 @@
+# @package task.head
+# One matrix, as for a large encoder that is fine-tuned whole.
+layers: []

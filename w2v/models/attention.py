@@ -1,0 +1,57 @@
+"""Self-attention over real frames, with or without Transformer-XL's relative positions."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from w2v.ops.lengths import Lengths
+
+
+def padding_bias(frames: Lengths, width: int) -> Tensor:
+    """[B, 1, 1, T], to add to the scores. An empty row keeps one key, or it would be NaN."""
+    allowed = Lengths(frames.each.clamp(min=1)).mask(width)[:, None, None, :, 0]
+    return torch.where(allowed, 0.0, -math.inf)
+
+
+def relative_positions(frames: int, like: Tensor) -> Tensor:
+    """[2T - 1, C]: sinusoids of the distances from T - 1 down to 1 - T."""
+    width, device = like.shape[2], like.device
+    rates = (torch.arange(0, width, 2, device=device) * (-math.log(10_000) / width)).exp()
+    angles = torch.arange(frames - 1, -frames, -1, device=device)[:, None] * rates
+    return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1).to(like.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float, relative: bool = False) -> None:
+        super().__init__()
+        self.heads, self.dropout = heads, dropout
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        if relative:
+            self.position = nn.Linear(width, width, bias=False)
+            self.content_bias = nn.Parameter(torch.zeros(heads, width // heads))
+            self.position_bias = nn.Parameter(torch.zeros(heads, width // heads))
+
+    def forward(self, x: Tensor, bias: Tensor, positions: Tensor | None = None) -> Tensor:
+        query, key, value = (self._split(part(x)) for part in (self.query, self.key, self.value))
+        bias = bias.to(query.dtype)
+        if positions is not None:
+            bias = bias + self._position_scores(query, positions)
+            query = query + self.content_bias[:, None].to(query.dtype)
+        dropout = self.dropout if self.training else 0.0
+        y = F.scaled_dot_product_attention(query, key, value, bias, dropout)
+        return self.out(y.transpose(1, 2).flatten(2))
+
+    def _split(self, x: Tensor) -> Tensor:
+        """[B, T, C] to [B, heads, T, C / heads]."""
+        return x.unflatten(2, (self.heads, -1)).transpose(1, 2)
+
+    def _position_scores(self, query: Tensor, positions: Tensor) -> Tensor:
+        frames, width = query.shape[2:]
+        # Scaled before the product, which keeps it within fp16's range.
+        query = (query + self.position_bias[:, None].to(query.dtype)) / math.sqrt(width)
+        scores = query @ self._split(self.position(positions[None])).mT  # [B, heads, T, 2T - 1]
+        # Query i finds key j in column T - 1 - i + j. Rows that are one shorter line those up.
+        shifted = F.pad(scores, (0, 1)).flatten(2)[..., frames - 1 : -1]
+        return shifted.unflatten(2, (frames, 2 * frames - 1))[..., :frames]

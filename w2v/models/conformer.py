@@ -1,0 +1,126 @@
+"""NeMo's Conformer on log-mel features, with LayerNorm where it has BatchNorm."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from w2v.errors import require
+from w2v.models.attention import Attention, padding_bias, relative_positions
+from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel
+from w2v.models.masked import MaskedConfig, MaskedModel, Masks, feed_forward
+from w2v.ops.lengths import Lengths
+from w2v.settings import check_range
+
+
+@dataclass
+class ConformerConfig(MaskedConfig):
+    """The defaults are NeMo's large model."""
+
+    name: str = "conformer"
+    bins: int = 80
+    subsampling: int = 4
+    subsampling_channels: int | None = None  # None: the width
+    width: int = 512
+    layers: int = 18
+    heads: int = 8
+    kernel: int = 31
+    final_dim: int = 128
+    vq_vars: int = 300
+    vq_dim: int = 128
+    combine_groups: bool = True
+
+    def __post_init__(self) -> None:
+        self.check_blocks()
+        check_range("model", self, "bins", at_least=1, below=MOST_BINS + 1)
+        check_range("model", self, "subsampling_channels kernel", at_least=1)
+        require(
+            self.subsampling in (2, 4, 8),
+            f"model.subsampling={self.subsampling} is impossible: use 2, 4 or 8.",
+        )
+        require(self.kernel % 2, f"model.kernel={self.kernel} must be odd: use {self.kernel + 1}.")
+        require(self.width % 2 == 0, f"model.width={self.width} must be even.")
+        self.check_codebook(self.bins * self.subsampling)
+
+
+class _ConvModule(nn.Module):
+    def __init__(self, width: int, kernel: int) -> None:
+        super().__init__()
+        self.gate, self.out = nn.Linear(width, 2 * width), nn.Linear(width, width)
+        self.depthwise = nn.Conv2d(width, width, (1, kernel), padding="same", groups=width)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, x: Tensor, steps: Lengths) -> Tensor:
+        x = steps.zero_padding(F.glu(self.gate(x)))
+        x = self.depthwise(x[:, None].permute(0, 3, 1, 2))  # a channels-last image of height 1
+        return self.out(F.silu(self.norm(x.permute(0, 2, 3, 1)[:, 0].to(self.norm.weight.dtype))))
+
+
+class _Block(nn.Module):
+    def __init__(self, config: ConformerConfig) -> None:
+        super().__init__()
+        self.first, self.last = (feed_forward(config, nn.SiLU(), config.dropout) for _ in range(2))
+        self.attention = Attention(config.width, config.heads, config.dropout_attention, True)
+        self.conv = _ConvModule(config.width, config.kernel)
+        self.norms = nn.ModuleList(nn.LayerNorm(config.width) for _ in range(5))
+        self.drop = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, steps: Lengths, bias: Tensor, positions: Tensor) -> Tensor:
+        x = x.add(self.drop(self.first(self.norms[0](x))), alpha=0.5)
+        x = x + self.drop(self.attention(self.norms[1](x), bias, positions))
+        x = x + self.drop(self.conv(self.norms[2](x), steps))
+        x = x.add(self.drop(self.last(self.norms[3](x))), alpha=0.5)
+        return self.norms[4](x)
+
+
+class Conformer(MaskedModel):
+    config: ConformerConfig
+
+    def __init__(self, config: ConformerConfig) -> None:
+        super().__init__()
+        self.config, self.geometry = config, EVERY_10_MS.subsampled(config.subsampling)
+        self.input_width, self.inputs_per_step = config.bins, config.subsampling
+        self.log_mel = LogMel(EVERY_10_MS, config.bins)
+        channels = config.subsampling_channels or config.width
+        self.subsample = nn.ModuleList(
+            nn.Conv2d(channels if i else 1, channels, 3, stride=2, padding=1)
+            for i in range(config.subsampling.bit_length() - 1)
+        )
+        bands = math.ceil(config.bins / config.subsampling)
+        self.projection = nn.Linear(channels * bands, config.width)
+        self.blocks = nn.ModuleList(_Block(config) for _ in range(config.layers))
+        final = config.final_dim
+        self.predictor = nn.Sequential(
+            nn.Linear(config.width, final), nn.ReLU(), nn.Linear(final, final)
+        )
+        self.add_targets(config)
+
+    def inputs(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
+        x, frames = self.log_mel(waveforms, lengths)
+        count = frames.each[:, None, None]
+        # From the first frame, so that a constant bin is exactly zero and not amplified rounding.
+        x = frames.zero_padding(x - x[:, :1])
+        x = frames.zero_padding(x - x.sum(1, keepdim=True) / count.clamp(min=1))
+        deviation = (x.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
+        x = F.pad(x / (deviation + 1e-5), (0, 0, 0, -x.shape[1] % self.inputs_per_step))
+        return x.to(waveforms.dtype), frames
+
+    def embed(self, inputs: Tensor, lengths: Lengths, masks: Masks | None) -> Tensor:
+        if masks:
+            hidden = masks.steps.repeat_interleave(self.inputs_per_step, dim=1) | masks.channels
+            inputs = inputs.masked_fill(hidden, 0.0)
+        x = inputs[:, None]  # [B, channels, frames, bands]
+        for conv in self.subsample:
+            x, lengths = conv(x.contiguous(memory_format=torch.channels_last)), lengths.after(1, 2)
+            x = x.where(lengths.mask(x.shape[2])[:, None], 0.0).relu_()
+        return lengths.zero_padding(self.projection(x.transpose(1, 2).flatten(2)))
+
+    def contextualise(self, z: Tensor, steps: Lengths, depth: int | None = None) -> Tensor:
+        # Under autocast the residual sum stays in fp32, where this scale cannot overflow.
+        x = self.drop(z.to(self.projection.weight.dtype) * math.sqrt(self.config.width))
+        bias, positions = padding_bias(steps, x.shape[1]), relative_positions(x.shape[1], x)
+        for block in list(self.blocks)[:depth]:
+            x = self.run(block, x, steps, bias, positions)
+        return steps.zero_padding(x)

@@ -1,0 +1,99 @@
+"""Log-mel filterbanks, with NeMo's conventions, and the model that is nothing more."""
+
+import warnings
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from w2v.errors import import_torchaudio
+from w2v.hardware import full_precision
+from w2v.models.base import AnyLengths, Features, SpeechModel
+from w2v.models.geometry import Geometry
+from w2v.ops.lengths import Lengths
+from w2v.ops.norm import standardise
+from w2v.settings import SAMPLE_RATE, check_range
+
+WINDOW, BINS, MOST_BINS = 400, 80, 128
+EVERY_10_MS = Geometry(1, 160)  # the first window is centred on the first sample
+_FFT, _PRE_EMPHASIS, _FLOOR = 512, 0.97, 2.0**-24
+_FRAMES_AT_ONCE = 10_000
+
+
+class LogMel(nn.Module):
+    """25 ms windows, each centred on the matching frame of `geometry`. Always in fp32."""
+
+    def __init__(self, geometry: Geometry, bins: int = BINS) -> None:
+        super().__init__()
+        self.geometry, self.bins = geometry, bins
+        # Not buffers, which `half()` would round.
+        with torch.device("cpu"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about narrow filters that hold no frequency
+            self._window = torch.hann_window(WINDOW, periodic=False)
+            self._filters = import_torchaudio().functional.melscale_fbanks(
+                _FFT // 2 + 1, 0, SAMPLE_RATE / 2, bins, SAMPLE_RATE, "slaney", "slaney"
+            )
+
+    def forward(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
+        """[B, samples] to [B, T, bins], finite on padding, and the lengths in frames."""
+        needed, stride = self.geometry.receptive_field, self.geometry.stride
+        frames = cast(int, torch.sym_max(0, waveforms.shape[1] - needed)) // stride + 1
+        x = lengths.zero_padding(waveforms.float()[..., None])
+        x = lengths.zero_padding(x - _PRE_EMPHASIS * F.pad(x, (0, 0, 1, 0))[:, :-1])[..., 0]
+        x = F.pad(x, (0, WINDOW + needed))
+        x = F.pad(x, (WINDOW // 2 - needed // 2, 0))  # negative trims
+        windows = x.unfold(1, WINDOW, stride)[:, :frames]
+        parts = [windows] if torch.compiler.is_compiling() else windows.split(_FRAMES_AT_ONCE, 1)
+        return torch.cat([self._energies(part) for part in parts], 1), lengths.after(needed, stride)
+
+    def of(self, audio: Tensor) -> Tensor:
+        """One utterance: [samples] to [frames, bins]."""
+        return self(audio[None], Lengths.of(None, audio[None]))[0][0]
+
+    def _energies(self, windows: Tensor) -> Tensor:
+        if self._window.device != windows.device:
+            self._window, self._filters = (
+                constant.to(windows.device, non_blocking=True)
+                for constant in (self._window, self._filters)
+            )
+        if not len(windows):  # the FFT refuses an empty batch
+            return windows[..., : self.bins]
+        with full_precision(windows):
+            spectrum = torch.view_as_real(torch.fft.rfft(windows * self._window, _FFT)).square()
+            return ((spectrum[..., 0] + spectrum[..., 1]) @ self._filters + _FLOOR).log()
+
+
+@dataclass
+class LogMelConfig:
+    name: str = "log_mel"
+    bins: int = 40
+
+    def __post_init__(self) -> None:
+        check_range("model", self, "bins", at_least=1, below=MOST_BINS + 1)
+
+
+class LogMelModel(SpeechModel):
+    """The baseline without weights: z and c are log-mel, standardised over the whole utterance."""
+
+    def __init__(self, config: LogMelConfig, geometry: Geometry = EVERY_10_MS) -> None:
+        super().__init__()
+        self.config, self.geometry = config, geometry
+        self.log_mel = LogMel(geometry, config.bins)
+        self.register_buffer("_place", torch.empty(0), persistent=False)  # gives it a device
+
+    def forward(self, waveforms: Tensor, lengths: AnyLengths = None) -> Features:
+        x, frames = self.log_mel(*self.checked(waveforms, lengths))
+        x = standardise(x, frames)
+        return Features(x, x, frames)
+
+    def layer_widths(self) -> dict[str, int]:
+        return dict.fromkeys("zc", self.config.bins)
+
+    def layer(
+        self, name: str, waveforms: Tensor, lengths: AnyLengths = None
+    ) -> tuple[Tensor, Tensor]:
+        self.locate(name)
+        features = self(waveforms, lengths)
+        return features.c, features.lengths

@@ -1,0 +1,203 @@
+"""Sums over all paths through a graph, whose gradient is the occupancy of each pdf.
+
+Scores are [B, T, pdfs]. Both recursions run without autograd and in fp32 or more. The backward
+one is the forward one on the reversed graph and each row's reversed frames, so no frame is masked.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from w2v.hardware import full_precision
+
+_NEVER = -1e30  # a log probability; finite, so that differences are too
+_DENSE_UP_TO = 256  # states
+_RESCALE_EVERY = 8  # frames
+
+
+@dataclass
+class Graph:
+    """A path visits one state a frame, which emits its pdf. Weights are natural logs."""
+
+    pdfs: np.ndarray  # [S]
+    first: np.ndarray  # [S]: the weight of starting there, or -inf
+    last: np.ndarray  # [S]: and of ending there
+    sources: np.ndarray  # [arcs]
+    targets: np.ndarray
+    weights: np.ndarray
+
+
+def each_log_total(
+    scores: Tensor, lengths: Tensor, graphs: Sequence[Graph]
+) -> tuple[Tensor, Tensor]:
+    """[B] and the occupancies [B, T, pdfs], with a small graph for each row.
+
+    In log space, because a transcript's graph can force a path far below the likeliest states.
+    A row with no path of its length has a total of -inf and no gradient.
+    """
+    states = max(len(graph.pdfs) for graph in graphs)
+    pdfs = np.stack([np.resize(graph.pdfs, states) for graph in graphs])
+    on_device = [_to(scores, table) for table in (pdfs, *_tables(graphs, states))]
+    return _PathSum.apply(scores, lambda x: _in_logs(x, lengths, *on_device))
+
+
+class SharedGraph:
+    """One large graph for every row, in probability space, where a frame is one matrix product.
+
+    With a `leak`, between any two frames that share of the mass may also jump to wherever paths
+    usually are. That keeps every state reachable, so nothing underflows.
+    """
+
+    def __init__(self, graph: Graph, leak: float = 0.0) -> None:
+        self.graph, self.leak = graph, leak
+        self._constants: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+
+    def log_total(self, scores: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """As `each_log_total`. The scores of a frame should span less than about 60."""
+        return _PathSum.apply(scores, lambda x: self._in_probabilities(x, lengths))
+
+    def usual_states(self) -> np.ndarray:
+        """[S]: where a path is, on average over its first 100 frames."""
+        graph, states = self.graph, len(self.graph.pdfs)
+        now, total, weights = np.exp(graph.first), np.zeros(states), np.exp(graph.weights)
+        for _ in range(100):
+            total += (now := now / max(now.sum(), 1e-300))
+            now = np.bincount(graph.targets, now[graph.sources] * weights, states)
+        return total / total.sum()
+
+    def _constants_for(self, x: Tensor) -> list[Tensor]:
+        if (x.device, x.dtype) not in self._constants:
+            graph, states = self.graph, len(self.graph.pdfs)
+            ends = torch.from_numpy(np.stack([graph.targets, graph.sources]))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # that sparse tensors are in beta
+                matrix = torch.sparse_coo_tensor(ends, np.exp(graph.weights), (states, states))
+                matrices = [
+                    m.to_dense() if states <= _DENSE_UP_TO else m.to_sparse_csr()
+                    for m in (matrix.to(x.dtype), matrix.t().to(x.dtype))
+                ]
+            vectors = (np.exp(graph.first), np.exp(graph.last), self.leak * self.usual_states())
+            self._constants[x.device, x.dtype] = [
+                *(matrix.to(x.device) for matrix in matrices),
+                *(_to(x, vector[:, None]) for vector in vectors),
+                _to(x, graph.pdfs),
+            ]
+        return self._constants[x.device, x.dtype]
+
+    def _in_probabilities(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        onward, backward, first, last, jump, pdfs = self._constants_for(x)
+        (rows, frames, _), tiny = x.shape, torch.finfo(x.dtype).tiny
+        peak = x.amax(2, keepdim=True)
+        emitted = (x - peak).exp()
+        # [T, S, B], so that a frame is a contiguous matrix.
+        alphas, betas = (
+            values.index_select(2, pdfs).permute(1, 2, 0).contiguous()
+            for values in (emitted, _reversed(emitted, lengths))
+        )
+        sums, arriving = x.new_empty(frames, 1, rows), first
+        for alpha, total in zip(alphas, sums, strict=True):
+            torch.sum(alpha.mul_(arriving), 0, keepdim=True, out=total)
+            arriving = torch.addmm(jump, onward, alpha.div_(total.clamp_(min=tiny)))
+        leaving, jump = last, jump.T
+        for beta in betas:
+            emitting = beta * leaving
+            beta.copy_(leaving)
+            emitting.div_(emitting.sum(0).clamp_(min=tiny))
+            leaving = torch.addmm(jump @ emitting, backward, emitting)
+
+        alphas, real = alphas.permute(2, 0, 1), _real(lengths, frames)
+        ending = (_last_frame(alphas, lengths) @ last)[:, 0].log()
+        totals = (sums.permute(2, 0, 1).log() + peak).where(real, 0.0).sum((1, 2)) + ending
+        visits = alphas * _reversed(betas.permute(2, 0, 1), lengths)
+        visits = torch.zeros_like(x).index_add_(2, pdfs, visits)
+        return _results(totals, visits / visits.sum(2, keepdim=True).clamp(min=tiny), lengths)
+
+
+def _tables(graphs: Sequence[Graph], states: int) -> tuple[np.ndarray, ...]:
+    """For the graphs and then their reverses: each state's K neighbours, weights and start."""
+    sides = [(g.targets, g.sources, g.weights, g.first) for g in graphs]
+    sides += [(g.sources, g.targets, g.weights, g.last) for g in graphs]
+    most = max(np.bincount(into, minlength=1).max() for into, *_ in sides)
+    neighbours = np.zeros((len(sides), max(1, most), states), np.int64)
+    weights, starts = np.full(neighbours.shape, _NEVER), np.full((len(sides), states), _NEVER)
+    for row, (into, out_of, arc_weights, start) in enumerate(sides):
+        order = np.argsort(into, kind="stable")
+        slots = np.arange(len(into)) - np.searchsorted(into[order], into[order])
+        neighbours[row, slots, into[order]] = out_of[order]
+        weights[row, slots, into[order]] = arc_weights[order].clip(min=_NEVER)
+        starts[row, : len(start)] = start.clip(min=_NEVER)
+    return neighbours, weights, starts
+
+
+def _in_logs(
+    x: Tensor, lengths: Tensor, pdfs: Tensor, neighbours: Tensor, weights: Tensor, starts: Tensor
+) -> tuple[Tensor, Tensor]:
+    rows, frames, _ = x.shape
+    pdfs = pdfs[:, None].expand(-1, frames, -1)
+    emitted = x.gather(2, pdfs)  # [B, T, S]
+    both = torch.cat([emitted, _reversed(emitted, lengths)]).transpose(0, 1).contiguous()
+    removed, arriving, flat = x.new_zeros(frames, 2 * rows, 1), starts, neighbours.flatten(1)
+    for frame, values in enumerate(both):
+        values += arriving
+        if frame % _RESCALE_EVERY == 0:  # large logs would lose their small differences
+            values -= torch.amax(values, 1, keepdim=True, out=removed[frame]).clamp_(min=-1e9)
+        options = values.gather(1, flat).view_as(weights).add_(weights)  # [2B, K, S]
+        best = options.amax(1, keepdim=True)
+        # The floor keeps exp on its fast path, and is far below what fp32 can add to 1.
+        arriving = options.sub_(best).clamp_(min=-60).exp_().sum(1).log_().add_(best[:, 0])
+
+    alphas, betas = both.transpose(0, 1).split(rows)
+    totals = (_last_frame(alphas, lengths) + starts[rows:]).logsumexp(1)
+    totals += removed.transpose(0, 1)[:rows].where(_real(lengths, frames), 0.0).sum((1, 2))
+    visits = alphas + _reversed(betas, lengths) - emitted
+    visits = (visits - visits.amax(2, keepdim=True)).clamp_(min=-60).softmax(2)
+    totals = totals.where(totals > _NEVER / 2, -torch.inf)
+    return _results(totals, torch.zeros_like(x).scatter_add_(2, pdfs, visits), lengths)
+
+
+def _results(totals: Tensor, visits: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    totals = totals.where(lengths > 0, -torch.inf)
+    counted = _real(lengths, visits.shape[1]) & ~totals.isneginf()[:, None, None]
+    return totals, visits.where(counted, 0.0)
+
+
+def _real(lengths: Tensor, frames: int) -> Tensor:
+    return (torch.arange(frames, device=lengths.device) < lengths[:, None])[..., None]
+
+
+def _reversed(x: Tensor, lengths: Tensor) -> Tensor:
+    """Each row's real frames, last first."""
+    frames = (lengths[:, None] - 1 - torch.arange(x.shape[1], device=x.device)).clamp(min=0)
+    return x[torch.arange(len(x), device=x.device)[:, None], frames]
+
+
+def _last_frame(x: Tensor, lengths: Tensor) -> Tensor:
+    return x[torch.arange(len(x), device=x.device), (lengths - 1).clamp(min=0)]
+
+
+def _to(like: Tensor, values: np.ndarray) -> Tensor:
+    tensor = torch.from_numpy(values)
+    dtype = torch.promote_types(like.dtype, torch.float32) if tensor.is_floating_point() else None
+    return tensor.to(dtype or torch.long).to(like.device, non_blocking=True)
+
+
+class _PathSum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, scores: Tensor, recursions: Callable[[Tensor], tuple[Tensor, Tensor]]
+    ) -> tuple[Tensor, Tensor]:
+        with full_precision(scores):
+            totals, visits = recursions(scores.to(torch.promote_types(scores.dtype, torch.float32)))
+        ctx.save_for_backward(visits)
+        ctx.mark_non_differentiable(visits)
+        return totals, visits
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
+        return grad[:, None, None] * ctx.saved_tensors[0], None

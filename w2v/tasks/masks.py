@@ -1,0 +1,32 @@
+"""Random masks for one utterance. How much they hide depends on its length alone."""
+
+import numpy as np
+
+
+def block_mask(
+    rng: np.random.Generator, length: int, hidden: int, size: int, aligned: bool = False
+) -> np.ndarray:
+    """[length] booleans, `hidden` of them True.
+
+    Blocks of `size` are laid in random order until that many are covered, so only the last can be
+    cut short. Aligned blocks are patches, which never overlap; the others start anywhere.
+    """
+    size, mask = min(size, length), np.zeros(length, bool)
+    if not hidden:
+        return mask
+    if aligned:
+        turn = rng.permutation(-(-length // size)).repeat(size)[:length]
+    else:
+        starts = np.pad(rng.permutation(length - size + 1), size - 1, constant_values=length)
+        turn = np.lib.stride_tricks.sliding_window_view(starts, size).min(1)
+    mask[np.argsort(turn, kind="stable")[:hidden]] = True
+    return mask
+
+
+def band_mask(rng: np.random.Generator, channels: int, bands: int, widest: int) -> np.ndarray:
+    """[channels] booleans: `bands` runs of up to `widest` each, as SpecAugment draws them."""
+    mask = np.zeros(channels, bool)
+    for width in rng.integers(0, min(widest, channels) + 1, bands):
+        start = rng.integers(0, channels - width + 1)
+        mask[start : start + width] = True
+    return mask

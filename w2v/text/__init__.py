@@ -1,0 +1,1 @@
+"""Tokens, lexicons, graphs, decoding and error rates."""

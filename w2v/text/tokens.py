@@ -1,0 +1,181 @@
+"""A CTC model's tokens: from words to labels, and from a path of labels back to words."""
+
+import functools
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from w2v.errors import require
+from w2v.text.census import Census, commonest
+from w2v.text.lists import Lexicon
+from w2v.text.normalise import fold
+
+BLANK = "<blank>"
+_SILENT = {"<s>", "</s>", "<pad>", BLANK}
+
+
+class Span(NamedTuple):
+    """A word, over the frames from `start` to before `end`."""
+
+    text: str
+    start: int
+    end: int
+
+
+@dataclass
+class Tokens:
+    names: list[str]  # by label
+    blank: int
+    separator: str = "|"
+    surround: str = ""
+    replabel: int = 0  # <1> to <N> repeat the token before them that many times
+    aliases: dict[str, int] = field(default_factory=dict)
+    lexicon: Lexicon = field(default_factory=dict)
+
+    @classmethod
+    def build(
+        cls,
+        census: Census,
+        listed: list[list[str]] | None,
+        lexicon: Lexicon,
+        separator: str,
+        surround: str,
+        replabel: int,
+    ) -> "Tokens":
+        """From a token file's rows, or else from whatever spells the transcripts."""
+        if listed is None:
+            used = {token for spellings in lexicon.values() for s in spellings for token in s}
+            if _is_by_letters(lexicon, separator):
+                known = {fold(token) for token in used}
+                used |= {letter for letter in census.letters() if letter not in known}
+            listed = [[token] for token in sorted((used | {separator, surround}) - {""})]
+        names = [row[0] for row in listed] + [f"<{n + 1}>" for n in range(replabel)] + [BLANK]
+        aliases = {alias: label for label, row in enumerate(listed) for alias in row[1:]}
+        tokens = cls(names, len(names) - 1, separator, surround, replabel, aliases, lexicon)
+        near = ", ".join(repr(name) for name in names[:-1] if not name.isalnum())[:80]
+        for key, token in (("word_separator", separator), ("surround", surround)):
+            require(
+                not token or token in tokens.labels or any(token in name for name in names[:-1]),
+                f"task.{key}={token!r} is not among the tokens. Add it to the token file, or set "
+                f"task.{key} to the one that it has{f', perhaps {near}' if near else ''}.",
+            )
+        return tokens
+
+    @functools.cached_property
+    def labels(self) -> dict[str, int]:
+        exact = {name: label for label, name in enumerate(self.names) if label != self.blank}
+        exact = self.aliases | exact
+        return {fold(name): label for name, label in exact.items()} | exact
+
+    @functools.cached_property
+    def by_letters(self) -> bool:
+        """False for phones, where the letters of a missing word would be taken for sounds."""
+        return _is_by_letters(self.lexicon, self.separator)
+
+    def spellings(self, word: str) -> list[list[str]]:
+        """With the separator. A word that the lexicon lacks is spelt by its letters."""
+        found = self.lexicon.get(word) or ([list(word)] if self.by_letters else [])
+        return [self.separated(spelling) for spelling in found]
+
+    def separated(self, spelling: list[str]) -> list[str]:
+        has_one = spelling[0].startswith(self.separator) or spelling[-1].endswith(self.separator)
+        return spelling if has_one else [*spelling, self.separator]
+
+    def label(self, token: str) -> int | None:
+        return self.labels.get(token, self.labels.get(fold(token)))
+
+    def unknown(self, word: str) -> list[str]:
+        """The tokens that a word needs and the model lacks; the word, if it has no spelling."""
+        spellings = self.spellings(word)
+        if self.separator and self.separator in word and word not in self.lexicon:
+            return [self.separator]
+        return [t for t in spellings[0] if self.label(t) is None] if spellings else [word]
+
+    def encode(self, words: list[str]) -> list[int]:
+        """For words that have nothing `unknown`."""
+        spelt = [token for word in words for token in self.spellings(word)[0]]
+        if spelt[-1:] == [self.separator]:
+            spelt.pop()
+        if self.surround and spelt:
+            spelt = [self.surround, *spelt, self.surround]
+        return self.packed(spelt)
+
+    def packed(self, spelt: list[str]) -> list[int]:
+        labels: list[int] = []
+        for label, run in itertools.groupby(map(self.label, spelt)):
+            assert label is not None
+            count = len(list(run))
+            while count:
+                repeats = min(count - 1, self.replabel)
+                labels += [label, self.labels[f"<{repeats}>"]] if repeats else [label]
+                count -= 1 + repeats
+        return labels
+
+    def emitted(self, path: Sequence[int]) -> list[tuple[int, int, int]]:
+        """(label, start, end) for each run of a frame-by-frame path, without the blanks."""
+        runs, start = [], 0
+        for label, run in itertools.groupby(path):
+            end = start + len(list(run))
+            if label != self.blank:
+                runs.append((label, start, end))
+            start = end
+        return runs
+
+    def words(self, path: Sequence[int]) -> list[Span]:
+        groups: list[list[Span]] = [[]]
+        for label, start, end in self.emitted(path):
+            name = self.names[label]
+            if self.replabel and (repeat := re.fullmatch(r"<(\d+)>", name)):
+                groups[-1] += [Span(s.text, start, end) for s in groups[-1][-1:]] * int(repeat[1])
+            elif name == self.surround:
+                groups.append([])
+            elif name not in _SILENT:
+                parts = name.split(self.separator) if self.separator else [name]
+                for number, part in enumerate(parts):
+                    groups += [[]] if number else []
+                    groups[-1] += [Span(part, start, end)] if part else []
+        return [Span(self._word(g), g[0].start, g[-1].end) for g in groups if g]
+
+    def mismatches(self, census: Census) -> list[str]:
+        """Sentences on where the tokens, the lexicon and the transcripts do not fit."""
+        missing = Counter({w: n for w, n in census.words.items() if w not in self.lexicon})
+        unknown: Counter[str] = Counter()
+        for word, count in census.words.items():
+            unknown.update(dict.fromkeys(self.unknown(word) if self.spellings(word) else (), count))
+        strays = Counter(
+            token
+            for spellings in self.lexicon.values()
+            for token in itertools.chain(*spellings)
+            if self.label(token) is None
+        )
+        outcome = "are spelt by letter" if self.by_letters else "get their utterances rejected"
+        found = {
+            f"words are not in the lexicon, and {outcome}": missing if self.lexicon else None,
+            "tokens of the transcripts are unknown, and get their utterances rejected": unknown,
+            "tokens of the lexicon are not in the token file": strays,
+        }
+        return [f"{len(c)} {text}: {commonest(c)}" for text, c in found.items() if c]
+
+    def _word(self, parts: list[Span]) -> str:
+        spelling = tuple(part.text for part in parts)
+        return self._spelt_as.get(spelling) or fold(("" if self.by_letters else "-").join(spelling))
+
+    @functools.cached_property
+    def _spelt_as(self) -> dict[tuple[str, ...], str]:
+        """Of words that sound alike, the lexicon's first."""
+        return {
+            tuple(token for token in spelling if token != self.separator): word
+            for word, spellings in reversed(self.lexicon.items())
+            for spelling in spellings
+        }
+
+
+def _is_by_letters(lexicon: Lexicon, separator: str) -> bool:
+    literal = sum(
+        fold("".join(spellings[0])).replace(separator, "") == word
+        for word, spellings in lexicon.items()
+    )
+    return 2 * literal >= len(lexicon)
