@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 import sys
@@ -5,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.helpers import MICRO, run, write_corpus
+from tests.helpers import FINETUNE, MICRO, run, write_corpus, write_spoken
 from w2v.cli.main import main
 
 # One thread everywhere: results are then bit-equal between processes, and two tests fit two cores.
@@ -38,6 +39,34 @@ def trained(corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     run("train", f"data={corpus}", f"run_dir={folder}", *MICRO, "trainer.max_updates=12")
     return folder
+
+
+@pytest.fixture(scope="session")
+def spoken(tmp_path_factory):
+    """A table of 27 short utterances with their text. Do not change it."""
+    words = ["ONE", "SIX", "THREE"]
+    sentences = [*words, *(f"{a} {b}" for a in words for b in words if a != b)]
+    return write_spoken(tmp_path_factory.mktemp("spoken"), sentences * 3)
+
+
+@pytest.fixture(scope="session")
+def recognisers(spoken, tmp_path_factory):
+    """By task, a run on log-mel that has learnt `spoken` by heart. Do not change them."""
+
+    @functools.cache
+    def recogniser(task):
+        folder = tmp_path_factory.mktemp(task)
+        recipe = [
+            "trainer.max_updates=400",
+            "optim.lr=0.01",
+            "task.head.layers=[[64,9],[64,9],[64,9]]",
+        ]
+        clean = ["task.time_mask_share=0", "task.channel_mask_share=0", "task.head.bottleneck=0"]
+        data = [f"data={spoken}", f"valid={spoken}", f"run_dir={folder}"]
+        run("finetune", f"task={task}", *data, *FINETUNE, *recipe, *clean)
+        return folder
+
+    return recogniser
 
 
 class Command:

@@ -16,12 +16,13 @@ import torch
 from w2v.data.batch import collate
 from w2v.data.demo import speak
 from w2v.data.utterance import Utterance
-from w2v.models import Wav2VecConfig
-from w2v.tasks import Wav2VecTaskConfig, build_task
+from w2v.models import model_config
+from w2v.tasks import build_task, task_config
 
 REPO = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("W2V_SHARED", REPO.parent / "shared"))
 WORDS = ["ZERO", "ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX", "SEVEN", "EIGHT", "NINE"]
+TEXT = "TOO ON"
 # The published geometry, narrow enough for a step in a few milliseconds.
 ENCODER = [[8, 10, 5], [8, 8, 4], [8, 4, 2], [8, 4, 2], [16, 4, 2]]
 AGGREGATOR = [[16, 2, 1], [16, 3, 1]]
@@ -34,6 +35,34 @@ MICRO = [
     "trainer.log_every=1",
     "trainer.device=cpu",
 ]
+
+_BLOCKS = {"width": 16, "layers": 2, "heads": 2, "final_dim": 8, "vq_vars": 6, "vq_dim": 8}
+_BLOCKS |= {"dropout": 0.0, "dropout_attention": 0.0}
+SMALLEST = {
+    "wav2vec": {"conv_feature_layers": ENCODER, "conv_aggregator_layers": AGGREGATOR},
+    "conformer": _BLOCKS | {"kernel": 5, "subsampling_channels": 4},
+    "wav2vec2": _BLOCKS
+    | {
+        "conv_feature_layers": [[8, 10, 5], *[[8, 3, 2]] * 4, [8, 2, 2], [12, 2, 2]],
+        "position_kernel": 6,
+        "position_groups": 2,
+        "dropout_inputs": 0.0,
+    },
+    "log_mel": {},
+}
+FINETUNE = [
+    "task.head.layers=[[32,5],[32,3]]",
+    "optim.warmup_updates=4",
+    "trainer.batch_seconds=2",
+    "trainer.log_every=1",
+    "trainer.device=cpu",
+]
+
+
+def smallest(model):
+    """The arguments for a Conformer or wav2vec 2.0 that steps in milliseconds."""
+    sizes = [f"model.{key}={value}" for key, value in SMALLEST[model].items()]
+    return [f"model={model}_tiny", "model.feed_forward=32", *sizes, *MICRO[3:]]
 
 
 def need(present, reason):
@@ -65,20 +94,33 @@ def write_corpus(folder, lengths):
     return folder
 
 
-def make_task(task=None, **model):
+def write_spoken(folder, sentences):
+    """Generated speech, and the table that lists it with its text."""
+    rows = ["path\ttext\n"]
+    for number, sentence in enumerate(sentences):
+        audio = speak(sentence.split(), number % 8, np.random.default_rng(number))
+        write_audio(folder / f"s{number:02d}.wav", audio)
+        rows.append(f"s{number:02d}.wav\t{sentence}\n")
+    (folder / "list.tsv").write_text("".join(rows))
+    return folder / "list.tsv"
+
+
+def make_task(task=None, name="wav2vec", **model):
+    """`task` holds the task's settings, and the rest are the model's."""
     torch.manual_seed(0)
-    model = {"conv_feature_layers": ENCODER, "conv_aggregator_layers": AGGREGATOR} | model
-    built = build_task(Wav2VecTaskConfig(**task or {}), Wav2VecConfig(**model))
+    model = model_config({"name": name} | SMALLEST[name] | model)
+    built = build_task(task_config({"name": "wav2vec"} | (task or {})), model)
+    built.adopt(built.study([Utterance("a", "", TEXT), Utterance("b", "", "ONE TWO")]))
     with torch.no_grad():  # fresh norms are the identity, which would hide mistakes
         for name, parameter in built.named_parameters():
-            if "norm_" in name:
+            if "norm" in name or name.endswith("_bias"):
                 parameter += 0.2 * torch.randn_like(parameter)
     return built
 
 
 def examples_for(task, lengths):
     return [
-        task.prepare(Utterance(f"u{i}", f"u{i}.wav"), speech(n, i), np.random.default_rng(i))
+        task.prepare(Utterance(f"u{i}", f"u{i}.wav", TEXT), speech(n, i), np.random.default_rng(i))
         for i, n in enumerate(lengths)
     ]
 
@@ -88,7 +130,9 @@ def batch_for(task, lengths):
 
 
 def gradients(task, loss):
-    return torch.autograd.grad(loss, list(task.parameters()), materialize_grads=True)
+    return torch.autograd.grad(
+        loss, [p for p in task.parameters() if p.requires_grad], materialize_grads=True
+    )
 
 
 def assert_near(actual, expected, relative=1e-4):

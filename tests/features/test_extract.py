@@ -87,11 +87,11 @@ def test_a_block_with_log_mel_in_half_precision_and_its_frame_times(w2v, extract
 def test_log_mel_frames_are_centred_on_the_models(geometry):
     click = torch.zeros(8000)
     click[7 * geometry.stride + geometry.receptive_field // 2] = 1
-    energy = LogMel(geometry)(click).exp().sum(1)
+    energy = LogMel(geometry).of(click).exp().sum(1)
     assert len(energy) == geometry.frames(8000)
     assert energy.argmax() == 7
     assert energy[7] == pytest.approx(
-        float(LogMel(Geometry(400, 1))(torch.eye(400)[200]).exp().sum()), rel=1e-3
+        float(LogMel(Geometry(400, 1)).of(torch.eye(400)[200]).exp().sum()), rel=1e-3
     )
 
 

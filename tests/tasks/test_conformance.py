@@ -6,26 +6,45 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers import assert_near, batch_for, examples_for, gradients, make_task
+from tests.helpers import TEXT, assert_near, batch_for, examples_for, gradients, make_task
 from w2v.data.batch import collate
 from w2v.data.utterance import Accept, Utterance
 from w2v.ops.forms import use_forms
 from w2v.tasks import TASKS
 
 UNUSUAL = {"activation": "gelu", "skip_connections_feat": True, "project_features": "new"}
+SPANS = {"name": "masked_contrastive", "span_size": 2, "num_negatives": 4, "channel_masks": 1}
+SPANS |= {"channel_mask_size": 3}
+PATCHES = SPANS | {"masking": "patch", "patch_size": 8}
+LARGE = {"conv_norm": "layer", "conv_bias": True, "norm_first": True, "normalize": True}
+HEAD = {"layers": [[8, 4], [8, 3]], "dropout": 0.0}
+CTC = {"name": "ctc", "head": HEAD, "unfreeze_after": 0}
+LFMMI = CTC | {"name": "lfmmi", "head": HEAD | {"bottleneck": 4, "frame_ms": 30}}
 CASES = {
     "wav2vec": lambda: make_task(),
     "wav2vec infonce": lambda: make_task({"loss": "infonce", "sample_distance": 3}),
     "wav2vec options": lambda: make_task({"balanced_classes": True}, **UNUSUAL),
     "wav2vec gru": lambda: make_task(aggregator="gru", gru_dim=8),
+    "masked_contrastive conformer": lambda: make_task(PATCHES, "conformer", vq_type="none"),
+    "masked_contrastive wav2vec2": lambda: make_task(SPANS, "wav2vec2", vq_type="none"),
+    "masked_contrastive large": lambda: make_task(SPANS, "wav2vec2", vq_type="none", **LARGE),
+    "ctc": lambda: make_task(CTC, "log_mel"),
+    "ctc frozen": lambda: make_task(CTC | {"unfreeze_after": None, "log_mel": True}),
+    "ctc gated": lambda: make_task(CTC | {"head": HEAD | {"activation": "glu"}}, "wav2vec2"),
+    "lfmmi": lambda: make_task(LFMMI),
+    "lfmmi biphone": lambda: make_task(
+        LFMMI | {"units": "biphone", "biphone_min_count": 0.5, "log_mel": True}, "conformer"
+    ),
 }
 # Their losses couple the utterances of a batch, so they are not sums over utterances.
 COUPLED = {
     "wav2vec cross": lambda: make_task({"cross_sample_negatives": 3}),
     "wav2vec gumbel": lambda: make_task(vq_type="gumbel", vq_vars=6),
     "wav2vec kmeans": lambda: make_task(vq_type="kmeans", vq_vars=6),
+    "masked_contrastive conformer gumbel": lambda: make_task(PATCHES, "conformer"),
+    "masked_contrastive wav2vec2 gumbel": lambda: make_task(SPANS, "wav2vec2"),
 }
-EDGES = [0, 1, 464, 465, 624, 625, 944, 945, 2704]
+EDGES = [0, 1, 464, 465, 624, 625, 944, 945, 1039, 1040, 1280, 1281, 1920, 1921, 2704]
 every_task = pytest.mark.parametrize("build", (CASES | COUPLED).values(), ids=CASES | COUPLED)
 
 
@@ -36,11 +55,12 @@ def test_every_registered_task_has_a_case():
 @every_task
 def test_admission_is_exactly_having_a_loss_term(build):
     task = build()
-    for samples in EDGES:
-        verdict = task.admit(Utterance("u", "u.wav"), samples)
+    for samples in [*EDGES, 9000]:
+        verdict = task.admit(Utterance("u", "u.wav", TEXT), samples)
         count = task(batch_for(task, [samples]), 0).count
         assert count == (verdict.terms if isinstance(verdict, Accept) else 0)
         assert (count > 0) == isinstance(verdict, Accept)
+    assert count > 0
 
 
 @every_task
@@ -66,7 +86,10 @@ def test_a_batch_is_the_sum_of_its_utterances(build, forms):
     assert together.count == sum(loss.count for loss in alone)
     assert_near(together.sum, total, 1e-5)
     for ours, theirs in zip(gradients(task, together.sum), gradients(task, total), strict=True):
-        assert_near(ours, theirs)
+        # A gradient that is zero in theory, such as a key's bias, is rounding alone.
+        assert_near(ours, theirs, 1e-3) if theirs.abs().max() > 1e-4 else assert_near(
+            ours + 1, theirs + 1
+        )
 
 
 @every_task
@@ -90,13 +113,22 @@ def test_preparing_depends_on_the_generator_alone(build):
 
 @every_task
 @pytest.mark.parametrize("forms", ["cuda", "plain"])
-def test_a_step_reads_no_value_and_misplaces_no_tensor(build, forms):
+def test_a_step_reads_no_value_and_misplaces_no_tensor(build, forms, monkeypatch):
     task = build()
     batch = batch_for(task, [4000, 945, 0]).to("meta")
+    # torch has no meta kernel for this op's gradient.
+    monkeypatch.setattr(
+        torch.nn.functional, "ctc_loss", lambda x, labels, *_: x.sum((0, 2)) + labels[0]
+    )
     with use_forms(forms):
         loss = task.to("meta")(batch, 0)
     loss.sum.backward()
-    results = [loss.sum, loss.count, *loss.metrics.values(), *(p.grad for p in task.parameters())]
+    results = [
+        loss.sum,
+        loss.count,
+        *loss.metrics.values(),
+        *(p.grad for p in task.parameters() if p.grad is not None),
+    ]
     assert all(result.is_meta for result in results)
 
 
@@ -119,12 +151,14 @@ def test_half_precision_stays_close_at_any_loudness(build):
 @every_task
 def test_a_gpu_agrees_with_the_cpu_without_a_host_wait(build):
     task = build()
-    if task.model.quantizer:
+    if getattr(task.model, "quantizer", None):
         task.eval()  # the two devices draw different Gumbel noise
     batch = batch_for(task, [9000, 945, 0])
     expected, batch = task(batch, 0).sum, batch.to("cuda")
     task.cuda()
-    torch.cuda.set_sync_debug_mode("error")
+    task(batch, 0)  # constants move to the device once
+    # torch's own CTC kernel copies its lengths there, and waits for that.
+    torch.cuda.set_sync_debug_mode("default" if task.config.name == "ctc" else "error")
     try:
         loss = task(batch, 0)
         loss.sum.backward()

@@ -106,7 +106,7 @@ class GraphSearch:
         return build_fst(arcs, finals or {states[()]: 0.0})
 
     def _lexicon(self) -> tuple[Any, range]:
-        """State 0 is before an optional silence, and state 1 after it. Every word ends in a mark."""
+        """An optional silence leads from state 0 to state 1. Every word ends in a mark."""
         first_mark, uses = len(self.units.phones) + 1, Counter[History]()
         pause, go_on = -math.log(SILENCE_BETWEEN), -math.log(1 - SILENCE_BETWEEN)
         arcs: list[Arc] = [(0, 1, SILENCE + 1, 0, pause), (0, 1, 0, 0, go_on)]

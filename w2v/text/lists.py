@@ -9,6 +9,7 @@ from w2v.errors import require
 from w2v.text.normalise import fold
 
 Lexicon = dict[str, list[list[str]]]  # a folded word's spellings, in the file's order
+_COMMENT = re.compile(r"\s*(;;;|#\S*\s.*[^\W\d]{3})")  # `#` may be a token, so it needs prose too
 _HEADINGS = {"word", "words", "token", "tokens"}
 
 
@@ -42,12 +43,8 @@ def read_lexicon(file: str) -> Lexicon:
 
 
 def _rows(file: str) -> list[tuple[Line, list[str]]]:
-    """Fields, without comments or a heading. # alone may be a token, so a comment needs prose."""
-    lines = [
-        line
-        for line in read_lines(Path(file).expanduser())
-        if not re.match(r"\s*(;;;|#+ *[^\W\d]{3,}.* \S|#+ +[^\W\d]{3,})", line.text)
-    ]
+    """Fields, without comments or a heading."""
+    lines = [line for line in read_lines(Path(file).expanduser()) if not _COMMENT.match(line.text)]
     # A spreadsheet's separator follows the first field of every line.
     cell = r'("(?:[^"]|"")*"|[^\s"]+?)'
     table = next((c for c in ",;" if all(re.match(rf"{cell}{c}.", x.text) for x in lines)), "\t")

@@ -40,7 +40,7 @@ class FrozenFeatures:
         if task.config.features:
             task.stored = self._extracted(task, task.config.features)
             return
-        # From the run's start, so that a resume decides as the first launch did.
+        # Counted from the run's start, so that a resume decides as the first launch did.
         frozen_updates = min(updates.stop - 1, task.config.unfreeze_after or updates.stop)
         if (
             updates
@@ -53,7 +53,7 @@ class FrozenFeatures:
                 task.stored = self.cache = FeatureCache(folder)
 
     def fill(self, stepper: Stepper, stop_requested: Callable[[], bool]) -> bool:
-        """False if a signal stopped it. Each batch is a plan's, so any split gives the same bits."""
+        """False if a signal stopped it. A batch is a plan's, so any split gives the same bits."""
         team, cache = stepper.team, self.cache
         if not cache or team.lead((cache.folder / "complete").exists):
             return True

@@ -149,9 +149,8 @@ class Monitor:
         remaining = (self.last_update - row["update"]) * totals["seconds"] / totals["updates"]
         say(f"{_line(row, self.last_update)}  eta {timedelta(seconds=round(remaining))}")
         for sample in row.get("samples", []):
-            say(
-                f"  reference: {sample['reference'][:200]}\n  output:    {sample['hypothesis'][:200]}"
-            )
+            say(f"  reference: {sample['reference'][:200]}")
+            say(f"  output:    {sample['hypothesis'][:200]}")
         for alarm in row["alarms"]:
             if time.monotonic() - self._warned.get(alarm, -np.inf) > _REMINDER_SECONDS:
                 self._warned[alarm] = time.monotonic()

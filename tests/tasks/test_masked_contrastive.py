@@ -1,0 +1,135 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.helpers import (
+    assert_near,
+    batch_for,
+    examples_for,
+    make_task,
+    rows_of,
+    run,
+    smallest,
+    speech,
+    write_audio,
+)
+from w2v.data.resample import resample
+from w2v.tasks import MaskedContrastiveTask
+from w2v.tasks.masks import block_mask
+from w2v.train.health import ALARMS
+
+TASK = {"name": "masked_contrastive", "span_size": 4, "num_negatives": 12}
+both_encoders = pytest.mark.parametrize("encoder", ["conformer", "wav2vec2"])
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 90), st.floats(0, 1), st.integers(1, 20), st.booleans())
+def test_a_mask_hides_whole_blocks_but_for_its_last(length, share, size, aligned):
+    hidden = int(share * length)
+    mask = block_mask(np.random.default_rng(length), length, hidden, size, aligned)
+    assert (len(mask), mask.sum()) == (length, hidden)
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    starts, ends = edges[::2], edges[1::2]
+    if aligned:
+        assert not (starts % size).any() and (ends[ends < length] % size > 0).sum() <= 1
+    else:
+        assert (ends - starts < size).sum() <= 1
+
+
+@both_encoders
+def test_negatives_are_other_masked_steps_and_repeat_only_when_they_must(encoder):
+    for example in examples_for(make_task(TASK, encoder), [2000, 6000, 40000]):
+        negatives, masked = example.extras["negatives"], example.extras["mask"].sum()
+        assert negatives.shape == (masked, 12)
+        assert 0 <= negatives.min() <= negatives.max() < masked
+        assert (negatives != np.arange(masked)[:, None]).all()
+        assert all(len(set(row)) == 12 for row in negatives) == (masked > 12)
+
+
+@both_encoders
+def test_the_context_sees_nothing_of_a_masked_step(encoder):
+    task = make_task(TASK, encoder, vq_type="none")
+    batch, seen = batch_for(task, [16000]), []
+    inputs, lengths = task.model.inputs(batch.waveforms, batch.lengths)
+    hidden = batch.extras["mask"].repeat_interleave(task.model.inputs_per_step, 1)[..., None]
+    task.model.predictor.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    for changed in (inputs, inputs + hidden, inputs + ~hidden):
+        task.model.inputs = lambda *_, changed=changed: (changed, lengths)
+        task(batch, 0)
+    assert torch.equal(seen[0], seen[1]) and not torch.allclose(seen[0], seen[2])
+
+
+@both_encoders
+def test_features_are_the_same_alone_and_in_a_batch(encoder):
+    task = make_task(TASK, encoder).eval()
+    batch = batch_for(task, [16001, 900, 5555])
+    together = task.model(batch.waveforms, batch.lengths)
+    for row, example in enumerate(batch.examples):
+        alone = task.model(torch.from_numpy(example.audio)[None]).c[0]
+        assert len(alone) == together.lengths[row] == task.model.geometry.frames(len(example.audio))
+        assert_near(together.c[row, : len(alone)], alone)
+        assert not together.c[row, len(alone) :].any()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["model=conformer_tiny", "task.patch_size=18"], "Use 16 or 20"),
+        (["model=conformer_tiny", "model.subsampling=8"], "Use 8 or 16"),
+        (["model=conformer_tiny", "task.combine_time_steps=2"], "Use 4, or leave it out"),
+        (["model=conformer_tiny", "model.subsampling=3"], "use 2, 4 or 8"),
+        (["model=conformer_tiny", "model.heads=5"], "as [1, 2, 4, 8, 16, 32] do"),
+        (["model=wav2vec2_tiny", "task=wav2vec"], "cannot train a wav2vec2 model"),
+        (["task=masked_contrastive"], "cannot train a wav2vec model"),
+        (["task=ctc"], "w2v finetune"),
+    ],
+)
+def test_settings_that_cannot_work_together_are_refused(w2v, corpus, arguments, message, tmp_path):
+    assert message in w2v.refuses("train", f"data={corpus}", "run_dir=run", *arguments)
+    assert not (tmp_path / "run").exists()
+
+
+@both_encoders
+def test_nemos_failing_case_on_two_ranks_in_fp16(encoder, tmp_path):
+    """One batch of 8 from 1 to 20 s, with near-silence and 8 kHz audio among them."""
+    for number, seconds in enumerate([1, 15, 20, 2, 7, 11]):
+        write_audio(tmp_path / f"audio/{number}.wav", speech(16000 * seconds, number))
+    write_audio(tmp_path / "audio/quiet.wav", 1e-7 * speech(48000), subtype="FLOAT")
+    write_audio(tmp_path / "audio/narrow.wav", resample(speech(80000), 16000, 8000), 8000)
+    arguments = "data=audio valid=audio run_dir=run loader.crop_seconds=20 trainer.devices=2"
+    arguments += " trainer.batch_seconds=160 trainer.precision=fp16 trainer.max_updates=3"
+    arguments += " task.masking=patch task.patch_size=16 task.num_negatives=12"
+    arguments += " model.vq_type=gumbel model.layers=1 trainer.loss_scale=64"
+    out = run("train", *smallest(encoder), *arguments.split(), cwd=tmp_path).stdout
+    assert "training on 8 utterances" in out and "1 updates per epoch" in out
+    rows = rows_of(tmp_path / "run")
+    assert [0 < row["loss"] < 20 and row["grad_norm"] > 0 for row in rows] == [True] * 3
+    assert rows[-1]["skipped_updates"] == rows[-1]["rejected_files"] == 0
+
+
+def test_a_codebook_that_collapses_raises_the_alarm(w2v, corpus, monkeypatch):
+    def favour_one_code(task):
+        task.model.quantizer.logits.bias.detach()[::6] = 1000
+
+    monkeypatch.setattr(MaskedContrastiveTask, "after_update", favour_one_code)
+    arguments = f"data={corpus}", "trainer.max_updates=110", "loader.crop_seconds=0.3"
+    assert ALARMS["collapse"] in w2v("train", *smallest("wav2vec2"), *arguments, "model.layers=1")
+
+
+@both_encoders
+def test_every_command_takes_the_run(encoder, w2v, spoken, tmp_path):
+    data, short = f"data={spoken}", "trainer.max_updates=2"
+    w2v("train", data, "run_dir=run", *smallest(encoder), short)
+    out = w2v("train", data, "run_dir=more", "init_from=run", "trainer.batch_seconds=2", short)
+    assert "Starting from the weights in run" in out
+    w2v("extract", "checkpoint=run", data, "out=features", "layer=block.0", "log_mel=true")
+    assert np.load("features/s00.npy").shape[1] == 16 + 80
+    labels = spoken.read_text().replace("text", "label").replace("\ns", f"\n{spoken.parent}/s")
+    (tmp_path / "labels.tsv").write_text(labels)
+    assert "random weights" in w2v("probe", "checkpoint=run", "train=labels.tsv", "test=labels.tsv")
+    w2v("finetune", "checkpoint=run", data, "run_dir=asr", "task.unfreeze_after=1", short)
+    assert "\nWER " in w2v("transcribe", "checkpoint=asr", data)
+    w2v("report", "run_dir=[run,asr]", "out=report.html")
+    assert "Word error rate" in (tmp_path / "report.html").read_text()
