@@ -46,6 +46,21 @@ def test_the_readmes_script_takes_a_folder_and_overrides(corpus, tmp_path):
     assert len(rows_of(tmp_path / "runs" / f"wav2vec_tiny-{corpus.name}")) == 2
 
 
+def test_the_manuals_new_task_trains(corpus, tmp_path):
+    section = (REPO / "docs" / "architecture.md").read_text().split("## Add a task")[1]
+    for folder in ("w2v", "configs"):
+        shutil.copytree(REPO / folder, tmp_path / folder)
+    files = re.findall(r"`([\w/]+\.(?:py|yaml))`:\n\n```\w+\n(.*?)```", section, re.S)
+    assert len(files) == 3
+    for name, code in files:
+        with (tmp_path / name).open("a") as file:
+            file.write(code)
+    arguments = f"data={corpus}", "run_dir=run", "task=predictive", "trainer.max_updates=40"
+    run("train", *MICRO, *arguments, cwd=tmp_path)
+    losses = [row["loss"] for row in rows_of(tmp_path / "run")]
+    assert sum(losses[-10:]) < 0.9 * sum(losses[:10])
+
+
 def test_imports_point_one_way_and_only_the_command_line_uses_hydra():
     level = {name: number for number, names in enumerate(LEVELS) for name in names}
     for path in (REPO / "w2v").rglob("*.py"):

@@ -28,6 +28,7 @@ ALONE = {
     "corpus": scaling.corpus,
     "workers": scaling.workers,
     "hour": scaling.hour,
+    "criterion": scaling.criterion,
 }
 
 

@@ -12,17 +12,20 @@ from pathlib import Path
 import numpy as np
 import psutil
 import soundfile as sf
+import yaml
 
 from scripts.benchmark.bench import Bench, write_manifest
 from scripts.benchmark.commands import W2V, timed
+from w2v.data.batch import Example, collate
 from w2v.data.index import CorpusIndex, encode_record
-from w2v.data.loader import Loader, LoaderConfig
+from w2v.data.loader import Loader, LoaderConfig, read_piece
 from w2v.data.plan import Plan
 from w2v.data.selection import Limits, select
 from w2v.data.utterance import Utterance
-from w2v.models import Wav2VecConfig
+from w2v.models import Wav2VecConfig, model_config
 from w2v.settings import SAMPLE_RATE
-from w2v.tasks import Wav2VecTaskConfig, build_task
+from w2v.tasks import Wav2VecTaskConfig, build_task, task_config
+from w2v.tasks.finetuning import FinetuningTask
 from w2v.train.config import TrainConfig
 from w2v.train.corpus import Corpus
 
@@ -135,6 +138,32 @@ def hour(bench: Bench) -> Iterator[Row]:
         f"{timing.memory_gib:.2f} GiB, {timing.seconds:.0f} s",
         "",
     )
+
+
+def criterion(bench: Bench) -> Iterator[Row]:
+    """LF-MMI's CPU recipe on log-mel, with letters as phones. It needs transcripts."""
+    printed = subprocess.check_output([*W2V, "finetune", "task=lfmmi", "--cfg", "job"])
+    settings, index = yaml.safe_load(printed), bench.indexes["train"]
+    task = build_task(task_config(settings["task"]), model_config(settings["model"]))
+    assert isinstance(task, FinetuningTask)
+    task.adopt(task.study(index))
+    task.to(bench.device)
+    plan = Plan(select(index, task, Limits(0)), 30 * SAMPLE_RATE, seed=1)
+    seconds = [0.0, 0.0]
+    for update in range(1, 21):
+        examples = [read_piece(task, piece) for piece in plan.pieces(update)]
+        batch = collate([e for e in examples if isinstance(e, Example)]).to(bench.device)
+        started = time.perf_counter()
+        features = task.model(batch.waveforms, batch.lengths)
+        hidden, frames = task.readout.head.hidden(features.c, features.frames)
+        hidden.square().sum().backward()
+        float(hidden.detach().sum())  # reading a value waits for a GPU
+        between = time.perf_counter()
+        leaf = hidden.detach().requires_grad_()
+        task.criterion(leaf, frames, batch)[0].sum.backward()
+        float(leaf.detach().sum())
+        seconds = [seconds[0] + between - started, seconds[1] + time.perf_counter() - between]
+    yield _row("ms per LF-MMI update: the network, then the criterion", *(50 * s for s in seconds))
 
 
 def _write_index(path: Path, rows: int) -> None:

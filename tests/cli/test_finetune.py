@@ -67,7 +67,11 @@ def test_a_stopped_run_resumes_exactly_and_two_ranks_agree(
     assert_same_run(tmp_path / "ranks", tmp_path / "whole", 1e-3)
     with monkeypatch.context() as patch:
         constrain = FinetuningTask.after_update
-        patch.setattr(FinetuningTask, "after_update", lambda task: constrain(task) or os.kill(os.getpid(), signal.SIGTERM))
+        patch.setattr(
+            FinetuningTask,
+            "after_update",
+            lambda task: constrain(task) or os.kill(os.getpid(), signal.SIGTERM),
+        )
         assert w2v._call(arguments) == 75
     shutil.rmtree("run/frozen-features")
     assert "Resuming after update 2" in w2v(*arguments)

@@ -72,6 +72,9 @@ def test_a_sweep_finds_the_weights_that_work(task, w2v, recognisers, spoken):
     assert "The best is lm_weight=0.5 word_score=0" in out and "\nWER 0.00" in out
     Path("lexicon.txt").write_text("UNO o n e\nsix s i x\nthree t h r e e\n")
     assert "s03\tUNO SIX\n" in w2v(*transcribe[:-1], "lexicon=lexicon.txt")
+    if task == "ctc":  # a model of letters takes only the words from a lexicon of phones
+        Path("lexicon.txt").write_text("ONE W AH N\nSIX S IH K S\n")
+        assert "s03\tONE SIX\n" in w2v(*transcribe, "lexicon=lexicon.txt")
 
 
 @both_tasks
@@ -92,13 +95,13 @@ def test_a_long_recording_and_a_waveform_from_python(task, recognisers, spoken, 
 
 
 def test_mistakes_are_refused_before_the_work(w2v, recognisers, trained, spoken, corpus):
-    Path("phones.txt").write_text("one W AH N\n")
+    Path("phones.txt").write_text("два D V A\n")
     transcribe = ["transcribe", f"checkpoint={recognisers('ctc')}", f"data={spoken}"]
     for arguments, message in {
         (f"checkpoint={trained}",): "w2v finetune",
         (f"out={spoken}",): "is also an input",
         ("lm=nothing.arpa",): "is not a file",
-        ("lexicon=phones.txt",): "Only 0 of 1 words can be spelt",
+        ("lexicon=phones.txt",): "None of 1 words can be spelt",
         ("lm_weight=[1,2]",): "nothing to sweep",
         ("lm_weight=high",): "give a number",
         ("format=srt",): "format=srt is unknown",

@@ -217,7 +217,7 @@ def _weights(folder: Path) -> dict[str, Tensor]:
     read = import_extra("safetensors.torch", "hf").load_file if safe else load_inert
     files = safe or sorted(folder.glob("pytorch_model*.bin"))
     require(files, f"{folder} has no model.safetensors or pytorch_model.bin. Download one too.")
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for file in files:
         try:
             weights |= read(file)

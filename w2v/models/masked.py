@@ -15,6 +15,7 @@ from w2v.settings import check_choice, check_range
 
 @dataclass
 class MaskedConfig(CodebookConfig):
+    name: str = ""
     vq_type: str = "gumbel"  # or none, for targets that are only projected
     width: int = 768
     layers: int = 12

@@ -87,7 +87,8 @@ class CtcTask(FinetuningTask):
             for values in (labels, usable, weights, torch.tensor(sum(targets)))
         )
         scores = logits.float().log_softmax(2).transpose(0, 1)
-        losses = F.ctc_loss(scores, labels, inputs, targets, self.tokens.blank, "none")
+        lengths = torch.tensor(inputs), torch.tensor(targets)
+        losses = F.ctc_loss(scores, labels, *lengths, self.tokens.blank, "none")
         metrics = {"nats": (losses.detach() * usable).sum(), "tokens": total}
         return Loss((losses * weights).sum(), usable.sum(), metrics), logits
 

@@ -26,7 +26,8 @@ from w2v.text.lists import read_lexicon
 from w2v.text.openfst import read_graph
 
 _LARGEST_OUTPUT = 30.0  # beyond it the denominator's probabilities would leave fp32's range
-_NO_PATH = Graph(np.zeros(1, int), *np.full((2, 1), -np.inf), *np.zeros((2, 0), int), np.zeros(0))
+_NOWHERE, _NO_ARCS = np.full(1, -np.inf), np.zeros(0, int)
+_NO_PATH = Graph(np.zeros(1, int), _NOWHERE, _NOWHERE, _NO_ARCS, _NO_ARCS, np.zeros(0))
 
 
 @dataclass

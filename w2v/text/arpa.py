@@ -9,6 +9,8 @@ from typing import NamedTuple
 from w2v.data.lists.text import read_lines
 from w2v.errors import require
 
+NOT_WORDS = ("<s>", "</s>", "<unk>")
+
 
 class Ngram(NamedTuple):
     words: tuple[str, ...]  # as the file spells them

@@ -10,12 +10,10 @@ import numpy as np
 
 from w2v.errors import W2VError, import_extra, require
 from w2v.progress import say
-from w2v.text.arpa import is_kenlm_binary, read_arpa
+from w2v.text.arpa import NOT_WORDS, is_kenlm_binary, read_arpa
 from w2v.text.lists import Lexicon
 from w2v.text.normalise import fold
 from w2v.text.tokens import Span, Tokens
-
-_NOT_WORDS = {"<s>", "</s>", "<unk>"}
 
 
 class BeamSearch:
@@ -30,21 +28,7 @@ class BeamSearch:
             in_lm = {fold(words[0]): words[0] for words, *_ in unigrams}
         else:
             in_lm = _kenlm_words(lm) if lm else {}
-        spelt = {word: list(map(tokens.separated, ways)) for word, ways in lexicon.items()}
-        spelt = spelt or {word: tokens.spellings(word) for word in in_lm if word not in _NOT_WORDS}
-        usable = {
-            word: known
-            for word, ways in spelt.items()
-            if (known := [way for way in ways if all(tokens.label(t) is not None for t in way)])
-        }
-        require(
-            2 * len(usable) > len(spelt) or (usable and not lexicon),
-            f"Only {len(usable)} of {len(spelt)} words can be spelt with this model's tokens "
-            f"({' '.join(tokens.names[:12])} ...). Give a lexicon= in those, or none to spell the "
-            "language model's words.",
-        )
-        if len(usable) < len(spelt):
-            say(f"{len(spelt) - len(usable)} words need tokens that the model lacks.")
+        usable = _spellable(tokens, lexicon, [word for word in in_lm if word not in NOT_WORDS])
         require(
             not lm or any(word in in_lm for word in usable),
             f"{lm} has none of the lexicon's words. Give a language model of words.",
@@ -88,6 +72,31 @@ class BeamSearch:
                 spans.append(Span(self._words[word], spoken[0], spoken[-1] + 1))
                 start = end
         return spans
+
+
+def _spellable(tokens: Tokens, lexicon: Lexicon, lm_words: list[str]) -> Lexicon:
+    """The words to search for, with those of their spellings that the model has tokens for."""
+
+    def known(spelt: Lexicon) -> Lexicon:
+        kept = {
+            w: [s for s in ways if None not in map(tokens.label, s)] for w, ways in spelt.items()
+        }
+        return {word: ways for word, ways in kept.items() if ways}
+
+    words = list(lexicon) or lm_words
+    usable = known({word: list(map(tokens.separated, ways)) for word, ways in lexicon.items()})
+    if 2 * len(usable) <= len(lexicon):
+        if lexicon:
+            say("The lexicon is not in this model's tokens, so its words are spelt as in training.")
+        usable = known({word: tokens.spellings(word) for word in words})
+    require(
+        usable,
+        f"None of {len(words)} words can be spelt with this model's tokens "
+        f"({' '.join(tokens.names[:12])} ...). Give a lexicon= in those.",
+    )
+    if len(usable) < len(words):
+        say(f"{len(words) - len(usable)} words need tokens that the model lacks.")
+    return usable
 
 
 def _kenlm(file: str, words: list[str]) -> Any:

@@ -6,8 +6,9 @@ pronunciations and optional silences, so it holds each of those paths, with the 
 """
 
 import functools
+import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,16 +46,16 @@ class ChainUnits:
         spelt = (lexicon.get(word, []) if lexicon else [list(word)] for word in census.words)
         phones = sorted({phone for ways in spelt for way in ways for phone in way})
         units = cls([SILENCE_NAME, *phones], lexicon, dict(census.words), order)
-        counts: dict[History, Counter[int]] = defaultdict(Counter)
-        pairs: Counter[History] = Counter()
+        counts: dict[History, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        pairs: dict[History, float] = defaultdict(float)
         for words in census.sentences:
             if all(map(units.pronunciations, words)):
                 for (_, history), phone, _, share in units._expand(words):
-                    counts[history[len(history) - order + 1 :]][phone] += share  # type: ignore[assignment]
-                    pairs[history[-1], phone] += share  # type: ignore[assignment]
+                    counts[history[len(history) - order + 1 :]][phone] += share
+                    pairs[history[-1], phone] += share
             tick()
         ngrams = [
-            [*history, phone, math.log(count / following.total())]
+            [*history, phone, math.log(count / sum(following.values()))]
             for history, following in sorted(counts.items())
             for phone, count in sorted(following.items())
         ]
@@ -112,7 +113,7 @@ class ChainUnits:
     def _expand(self, words: list[str]) -> Iterator[tuple[Node, int, Node | None, float]]:
         """Arcs in order: source, phone, target (None after the end), and its share of all paths."""
         reached: dict[Node, float] = {(0, self._start): 1.0}  # the nodes before the next word
-        places = iter(range(1, 1 << 62))
+        places = itertools.count(1)
 
         def step(
             sources: dict[Node, float], phone: int, place: int, into: dict[Node, float], by: float
@@ -134,7 +135,8 @@ class ChainUnits:
             for way in ways:
                 sources, by = before, 1 / len(ways)
                 for phone in way[:-1]:
-                    yield from step(sources, phone, next(places), inside := {}, by)
+                    inside: dict[Node, float] = {}
+                    yield from step(sources, phone, next(places), inside, by)
                     sources, by = inside, 1.0
                 yield from step(sources, way[-1], end, reached, by)
 
@@ -144,7 +146,7 @@ class ChainUnits:
         for _, target, _ in arcs:
             numbers.setdefault(target, len(numbers) - 2)
         pdfs = np.array([self.pdf(*node[1][-2:]) for node in list(numbers)[2:] if node])
-        sources, targets = (2 * np.array([numbers[arc[i]] for arc in arcs]) for i in (0, 1))
+        sources, targets = 2 * np.array([(numbers[a], numbers[b]) for a, b, _ in arcs]).T
         weights = np.array([arc[2] for arc in arcs])
         first, last = np.full((2, 2 * len(pdfs)), -np.inf)
         opening, closing = sources < 0, targets < 0

@@ -9,7 +9,7 @@ import numpy as np
 
 from w2v.errors import import_extra, require
 from w2v.progress import say
-from w2v.text.arpa import read_arpa
+from w2v.text.arpa import NOT_WORDS, read_arpa
 from w2v.text.chain import EDGE, SILENCE, SILENCE_BETWEEN, ChainUnits, History
 from w2v.text.lists import Lexicon
 from w2v.text.normalise import fold
@@ -29,7 +29,7 @@ class GraphSearch:
         self._decoder = import_extra("kaldi_decoder", "fst")
         self._ngrams = _read_ngrams(lm) if lm else {}
         listed = lexicon or [words[0] for words in self._ngrams if len(words) == 1] or units.words
-        listed = [word for word in listed if word not in ("<s>", "</s>", "<unk>")]
+        listed = [word for word in listed if word not in NOT_WORDS]
         self._ways = {w: ways for w in listed if (ways := units.pronunciations(w, lexicon))}
         require(
             self._ways,
@@ -45,6 +45,9 @@ class GraphSearch:
             self._ngrams["</s>",] = (0.0, 0.0)
         self._words = [word for word in self._ways if (word,) in self._ngrams]
         require(self._words, f"{lm} has none of the lexicon's words. Give a model of words.")
+        if unknown := self._ngrams.get(("<unk>",)):  # as KenLM scores a word that it lacks
+            self._words = list(self._ways)
+            self._ngrams = {(word,): (unknown[0], 0.0) for word in self._words} | self._ngrams
         self._graphs: dict[tuple[float, float], Any] = {}
 
     def __call__(self, logits: np.ndarray, lm_weight: float, word_score: float) -> list[Span]:

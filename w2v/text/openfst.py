@@ -94,10 +94,10 @@ def _read_text(path: Path) -> tuple[int, list[Arc], dict[int, float]]:
         fields = line.text.split()
         try:
             if len(fields) <= 2:
-                finals[int(fields[0])] = float([*fields, 0][1])
+                finals[int(fields[0])] = float([*fields, "0"][1])
             else:
                 source, target, label, output = map(int, fields[:4])
-                (cost,) = fields[4:] or [0]
+                (cost,) = fields[4:] or ["0"]
                 arcs.append((source, target, label, output, float(cost)))
         except ValueError:
             expected = "expected `source target input output [cost]` or `state [cost]`, in numbers"
