@@ -235,3 +235,12 @@ def test_lfmmi_from_a_kaldi_folder_with_its_graph_and_archives(w2v, finetune, sp
     assert_near(
         scores, package.load("run").layer("logits", torch.tensor(audio[None] / 2**15))[0][0], 1e-3
     )
+
+
+def test_a_run_outlives_the_checkpoint_that_it_began_from(w2v, finetune, trained, spoken):
+    shutil.copy(trained / "checkpoints" / "last.pt", "encoder.pt")
+    w2v(*finetune, "checkpoint=encoder.pt")
+    os.remove("encoder.pt")
+    assert "Resuming" in w2v(*finetune, "checkpoint=encoder.pt", "trainer.max_updates=7")
+    assert "\nWER " in w2v("transcribe", "checkpoint=run", f"data={spoken}")
+    assert f"does not start from {trained}" in w2v(*finetune, f"checkpoint={trained}")

@@ -84,6 +84,7 @@ def test_the_toolkits_own_files():
     [
         "\ufeffRÉ\tR EY\r\n\r\nré R IY\r\nno N OW".encode(),
         "RE\u0301 R EY\nRE\u0301 R IY\nNO N OW\n".encode("utf-16"),
+        "Our lexicon\nré\t0.9\t1.5\tR EY\nré\t0.1\t1.0\tR IY\nno\t1\t0.2\tN OW\n".encode(),
         ";;; CMUdict\nRÉ  R EY\nRÉ(2)  R IY # name\nNO  N OW\n".encode(),
         gzip.compress("ré 1.0 R EY\nré 0.3 R IY\nno 1.0 N OW\n".encode()),
         '# my words\nWord;Pronunciation\n"ré";"R EY"\nré;R IY\nno;N OW\n'.encode(),
@@ -105,6 +106,9 @@ def test_punctuation_is_a_token_and_mistakes_name_their_line(tmp_path):
     with pytest.raises(W2VError, match="line 3: 'a' is on line 1 too"):
         read_tokens(file)
     with pytest.raises(W2VError, match="line 1: a word needs its tokens"):
+        read_lexicon(file)
+    file.write_text("to\tT UW\tchecked\n")
+    with pytest.raises(W2VError, match="line 1: there is a column after the tokens"):
         read_lexicon(file)
 
 

@@ -11,8 +11,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from w2v.checkpoints.loading import load_trained
+from w2v.checkpoints.native import LAST
 from w2v.cli.hydra_app import run_hydra
-from w2v.cli.overrides import value_of
+from w2v.cli.overrides import is_multirun, value_of
 from w2v.errors import require
 from w2v.features.probe import Probe, ProbeConfig
 from w2v.models import MODELS
@@ -59,6 +60,12 @@ def with_model(arguments: list[str]) -> list[str]:
 
 def with_architecture(arguments: list[str], checkpoint: str) -> list[str]:
     """As overrides, in front, so that the user's own model.KEY= still has the last word."""
+    run = Path(value_of("run_dir", arguments) or "").expanduser() / "checkpoints" / LAST
+    if not Path(checkpoint).expanduser().exists():
+        if run.exists():  # a resume needs only its own checkpoint
+            checkpoint = str(run)
+        elif is_multirun(arguments):
+            checkpoint = checkpoint.partition(",")[0]
     settings = asdict(load_trained(checkpoint).model.config)
     preset = _PRESETS[settings.pop("name")]
     overrides = [f"model.{key}={json.dumps(value)}" for key, value in settings.items()]

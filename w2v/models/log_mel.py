@@ -19,6 +19,7 @@ from w2v.settings import SAMPLE_RATE, check_range
 WINDOW, BINS, MOST_BINS = 400, 80, 128
 EVERY_10_MS = Geometry(1, 160)  # the first window is centred on the first sample
 _FFT, _PRE_EMPHASIS, _FLOOR = 512, 0.97, 2.0**-24
+_RANGE = 12.0  # 52 dB. What is quieter than that, such as the top of 8 kHz audio, is only noise
 _FRAMES_AT_ONCE = 10_000
 
 
@@ -75,7 +76,7 @@ class LogMelConfig:
 
 
 class LogMelModel(SpeechModel):
-    """The baseline without weights: z and c are log-mel, standardised over the whole utterance."""
+    """The baseline without weights: z and c are log-mel, less each bin's mean, at unit variance."""
 
     def __init__(self, config: LogMelConfig, geometry: Geometry = EVERY_10_MS) -> None:
         super().__init__()
@@ -85,7 +86,11 @@ class LogMelModel(SpeechModel):
 
     def forward(self, waveforms: Tensor, lengths: AnyLengths = None) -> Features:
         x, frames = self.log_mel(*self.checked(waveforms, lengths))
-        x = standardise(x, frames)
+        loudest = x.where(frames.mask(x.shape[1]), -torch.inf).amax((1, 2), keepdim=True)
+        x = frames.zero_padding(x.maximum(loudest - _RANGE))
+        x = standardise(
+            x - x.sum(1, keepdim=True) / frames.each.clamp(min=1)[:, None, None], frames
+        )
         return Features(x, x, frames)
 
     def layer_widths(self) -> dict[str, int]:

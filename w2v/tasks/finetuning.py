@@ -14,6 +14,7 @@ from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.models.base import SpeechModel
 from w2v.models.recogniser import Readout, ReadoutConfig
 from w2v.ops.lengths import Lengths
+from w2v.progress import tick
 from w2v.settings import SAMPLE_RATE, check_range
 from w2v.tasks.base import Loss, Metrics, Task, too_short
 from w2v.tasks.masks import block_mask
@@ -76,6 +77,7 @@ class FinetuningTask(Task):
         return 1
 
     def admit(self, utterance: Utterance, samples: int) -> Accept | Reject:
+        tick()  # a large corpus takes minutes
         if not (words := words_of(utterance.text)):
             return Reject("no transcript: the list gives no text for it")
         if isinstance(needed := self.fewest_frames(words), Reject):
@@ -131,7 +133,8 @@ class FinetuningTask(Task):
         return samples
 
     def is_frozen(self, update: int) -> bool:
-        return self.config.unfreeze_after is None or update < self.config.unfreeze_after
+        """The trial of memory at start-up is update -1, and must meet the larger need."""
+        return self.config.unfreeze_after is None or 0 <= update < self.config.unfreeze_after
 
     def model_rate(self, update: int) -> float:
         return 0.0 if self.is_frozen(update) else self.config.encoder_lr_ratio

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from w2v.data.index import stable_hash
 from w2v.data.utterance import Utterance
 from w2v.errors import require
+from w2v.progress import tick
 from w2v.text.normalise import words_of
 
 _SENTENCES_KEPT = 20_000
@@ -26,6 +27,7 @@ class Census:
         for utterance in utterances:
             if not (words := words_of(utterance.text)):
                 continue
+            tick()
             census.words.update(words)
             census.upper_case &= utterance.text == str(utterance.text).upper()
             key = stable_hash(f"{utterance.id} {' '.join(words)}")

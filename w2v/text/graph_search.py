@@ -18,6 +18,7 @@ from w2v.text.tokens import Span
 
 Ngrams = dict[tuple[str, ...], tuple[float, float]]  # costs, of the n-gram and of backing off
 _BEAM, _UNHEARD_COUNT = 15.0, 0.05
+_ANY = EDGE - 1  # a left phone that no biphone has
 
 
 class GraphSearch:
@@ -127,17 +128,23 @@ class GraphSearch:
         return build_fst(arcs, {1: 0.0}), range(first_mark, first_mark + max(uses.values()) + 1)
 
     def _topology(self, marks: range) -> Any:
-        """From pdfs to phones. A state is the unit that is being said; state 0 is none yet."""
-        units, phones = self.units, range(len(self.units.phones))
-        last_phones = [EDGE, *(phone for _, phone in units.units())]
+        """From pdfs to phones. Each unit has a state that loops, and leads to a junction.
+
+        A junction stands between two phones: there is one for each left phone that has biphones,
+        and one for all others. State 0 is the junction before the first phone.
+        """
+        units, lefts = self.units, [EDGE, *(left for left, _ in self.units.biphones), _ANY]
+        junctions = {left: state for state, left in enumerate(dict.fromkeys(lefts))}
         arcs: list[Arc] = []
-        for state, left in enumerate(last_phones):
-            for phone in phones:
+        for left, junction in junctions.items():
+            for phone in range(len(units.phones)):
                 pdf = units.pdf(left, phone)
-                arcs.append((state, pdf // 2 + 1, pdf + 1, phone + 1, 0.0))
-            arcs += [(state, state, 2 * state, 0, 0.0)] if state else []
-            arcs += [(state, state, 0, mark, 0.0) for mark in marks]
-        return build_fst(arcs, dict.fromkeys(range(len(last_phones)), 0.0))
+                arcs.append((junction, len(junctions) + pdf // 2, pdf + 1, phone + 1, 0.0))
+            arcs += [(junction, junction, 0, mark, 0.0) for mark in marks]
+        for unit, (_, phone) in enumerate(units.units()):
+            state, onward = len(junctions) + unit, junctions.get(phone, junctions[_ANY])
+            arcs += [(state, state, 2 * unit + 2, 0, 0.0), (state, onward, 0, 0, 0.0)]
+        return build_fst(arcs, dict.fromkeys(junctions.values(), 0.0))
 
     def _timed(self, words: list[str], labels: list[int]) -> list[Span]:
         """Determinising moves a word's label, so its time comes from matching its phones."""

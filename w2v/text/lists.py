@@ -6,10 +6,12 @@ from pathlib import Path
 
 from w2v.data.lists.text import Line, read_lines, unquote
 from w2v.errors import require
+from w2v.progress import say
 from w2v.text.normalise import fold
 
 Lexicon = dict[str, list[list[str]]]  # a folded word's spellings, in the file's order
 _COMMENT = re.compile(r"\s*(;;;|#\S*\s.*[^\W\d]{3})")  # `#` may be a token, so it needs prose too
+_PROBABILITY = re.compile(r"\d[.,]\d+(e-\d+)?|1")
 _HEADINGS = {"word", "words", "token", "tokens"}
 
 
@@ -27,14 +29,15 @@ def read_tokens(file: str) -> list[list[str]]:
 
 
 def read_lexicon(file: str) -> Lexicon:
-    """Lines of `word token token ...`. Kaldi's column of probabilities is dropped."""
-    rows = _rows(file)
-    weighted = all(re.fullmatch(r"[01][.,]\d+(e-\d+)?|1", "".join(row[1:2])) for _, row in rows)
+    """Lines of `word token token ...`. Columns of probabilities, as Kaldi has, are dropped."""
+    rows, numbers = _rows(file), 0
+    while all(_PROBABILITY.fullmatch("".join(row[numbers + 1 :][:1])) for _, row in rows):
+        numbers += 1
     lexicon: Lexicon = {}
     for line, (word, *spelling) in rows:
         if "#" in spelling[1:-1] and len(spelling[spelling.index("#") + 1]) > 3:
             del spelling[spelling.index("#") :]  # CMUdict's remarks
-        if not (spelling := spelling[weighted:]):
+        if not (spelling := spelling[numbers:]):
             raise line.error("a word needs its tokens or phones after it, with spaces between")
         spellings = lexicon.setdefault(fold(re.sub(r"(?<=.)\(\d+\)$", "", word)), [])
         if spelling not in spellings:
@@ -45,14 +48,19 @@ def read_lexicon(file: str) -> Lexicon:
 def _rows(file: str) -> list[tuple[Line, list[str]]]:
     """Fields, without comments or a heading."""
     lines = [line for line in read_lines(Path(file).expanduser()) if not _COMMENT.match(line.text)]
-    # A spreadsheet's separator follows the first field of every line.
-    cell = r'("(?:[^"]|"")*"|[^\s"]+?)'
-    table = next((c for c in ",;" if all(re.match(rf"{cell}{c}.", x.text) for x in lines)), "\t")
+    # A table's separator follows the first field of every line, but perhaps for a title.
+    cell, body = r'("(?:[^"]|"")*"|[^\s"]+?)', lines[1:] if len(lines) > 2 else lines
+    table = next((c for c in "\t,;" if all(re.match(rf"{cell}{c}.", x.text) for x in body)), None)
     rows = []
     for line in lines:
-        cells = unicodedata.normalize("NFC", line.text).split(table)
-        if fields := [field for text in cells for field in unquote(text).split()]:
+        text = unicodedata.normalize("NFC", line.text)
+        cells = [unquote(cell).split() for cell in (text.split(table) if table else [text])]
+        if len(cells) > 2 and any(len(cell) > 1 for cell in cells[1:-1]) and cells[-1]:
+            raise line.error("there is a column after the tokens; delete it")
+        if (not table or len(cells) > 1) and (fields := [f for cell in cells for f in cell]):
             rows.append((line, fields))
+        elif line is lines[0]:
+            say(f"{file}: line {line.number} is taken for a title.")
     if rows and _is_heading(rows[0][1]):
         del rows[0]
     require(rows, f"{file} is empty. It needs one token, or one word with its tokens, a line.")

@@ -85,7 +85,7 @@ class Tokens:
         return spelling if has_one else [*spelling, self.separator]
 
     def label(self, token: str) -> int | None:
-        return self.labels.get(token, self.labels.get(fold(token)))
+        return self.labels.get(token if token in self.labels else fold(token))
 
     def unknown(self, word: str) -> list[str]:
         """The tokens that a word needs and the model lacks; the word, if it has no spelling."""

@@ -38,6 +38,8 @@ def check_recipe(stored: dict[str, Any], config: TrainConfig) -> None:
     recipe = {key: now[key] for key in now if key.startswith(_RECIPE) and key not in _PLACES}
     if changed := changes(before, recipe):
         raise W2VError(f"{config.run_dir} holds a different run: {'; '.join(changed)}. {ADVICE}")
+    if config.init_from not in (None, before["init_from"]):
+        say(f"WARNING: this run has begun, so it does not start from {config.init_from}.")
 
 
 def check_vocabulary(before: Vocabulary, now: Vocabulary) -> None:
