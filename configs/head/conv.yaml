@@ -1,7 +1,7 @@
 # @package task.head
-# Layers are [channels, kernel]. Each frame sees about half a second.
-layers: [[192, 5], [192, 5], [192, 5], [192, 5], [192, 5], [192, 5]]
-frame_ms: 20
+# Layers are [channels, kernel]. A frame sees a second: with less, a word's first letter is a guess.
+layers: [[160, 7], [160, 7], [160, 7], [160, 7], [160, 7], [160, 7]]
+frame_ms: 30
 activation: relu
 norm: true
 bypass: 1.0

@@ -1,7 +1,7 @@
 # @package task.head
 # Gated linear units, as in wav2letter's larger models.
-layers: [[160, 5], [160, 5], [160, 5], [160, 5], [160, 5], [160, 5]]
-frame_ms: 20
+layers: [[128, 7], [128, 7], [128, 7], [128, 7], [128, 7], [128, 7]]
+frame_ms: 30
 activation: glu
 norm: true
 bypass: 1.0

@@ -16,7 +16,7 @@ from w2v.settings import check_choice, check_range
 @dataclass
 class HeadConfig:
     layers: list[list[int]] = field(default_factory=list)  # [channels, kernel]; none: linear
-    frame_ms: float = 20.0  # the first layer's stride brings the frames nearest to this
+    frame_ms: float = 20.0  # the first layer's stride makes frames up to this long
     activation: str = "relu"  # or glu
     norm: bool = True  # of each frame, after the activation
     bypass: float = 1.0  # how much of a layer's input is added to its output, where they fit
@@ -63,7 +63,7 @@ class Head(Recomputable):
     def __init__(self, config: HeadConfig, inputs: int, input_ms: float, outputs: int) -> None:
         super().__init__()
         self.config, self.outputs = config, outputs
-        self.stride = max(1, round(config.frame_ms / input_ms)) if config.layers else 1
+        self.stride = max(1, int(config.frame_ms // input_ms)) if config.layers else 1
         widths = [inputs] + [width for width, _ in config.layers]
         self.layers = nn.ModuleList(
             _Layer(widths[i], layer, 1 if i else self.stride, config)
