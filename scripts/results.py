@@ -24,10 +24,9 @@ Row = tuple[object, ...]
 Timed = tuple[str, float, float]  # a word, its start and its end
 ENCODERS = ("wav2vec_small", "conformer_tiny", "wav2vec2_tiny")
 PUBLISHED = "facebook/wav2vec2-base-960h"
-DIGITS = ("trainer.max_updates=2000",)
 FEW_DIGITS = ("trainer.max_updates=600", "trainer.batch_seconds=8")
 LIBRISPEECH = (
-    "trainer.max_updates=3500",
+    "trainer.max_updates=2500",
     "task.time_mask_share=0.05",
     "task.channel_mask_share=0.1",
 )
@@ -86,11 +85,11 @@ class Results:
         w2v("finetune", f"data={data}", f"run_dir={self.runs / name}", *settings)
         return self.runs / name
 
-    def front_ends(self) -> Iterator[tuple[str, str, list[str]]]:
+    def front_ends(self, *lfmmi_settings: str) -> Iterator[tuple[str, str, list[str]]]:
         for task in self.tasks:
-            phones = [self.lexicon] if task == "lfmmi" else []
-            yield task, "pre-trained", [f"task={task}", *phones, self.pretrained()]
-            yield task, "log-mel", [f"task={task}", *phones]
+            settings = [f"task={task}", *(lfmmi_settings if task == "lfmmi" else ())]
+            yield task, "pre-trained", [*settings, self.pretrained()]
+            yield task, "log-mel", settings
 
     def probes(self) -> Iterator[Row]:
         yield "model", "probe", "pre-trained", "random weights", "log-mel"
@@ -115,9 +114,7 @@ class Results:
     def digits(self) -> Iterator[Row]:
         yield "criterion", "front end", "WER", "minutes of updates"
         for task, front, settings in self.front_ends():
-            run = self.finetuned(
-                f"digits-{task}-{front}", self.fsdd / "train.tsv", *settings, *DIGITS
-            )
+            run = self.finetuned(f"digits-{task}-{front}", self.fsdd / "train.tsv", *settings)
             yield task, front, rates(run, self.fsdd / "test.tsv")["WER"], _minutes(run)
 
     def few_digits(self) -> Iterator[Row]:
@@ -145,7 +142,7 @@ class Results:
 
     def librispeech(self) -> Iterator[Row]:
         yield "criterion", "front end", "CER", "WER", "CER with the LM", "WER with it", "minutes"
-        for task, front, settings in self.front_ends():
+        for task, front, settings in self.front_ends(self.lexicon):
             run = self.finetuned(f"librispeech-{task}-{front}", self.train, *settings, *LIBRISPEECH)
             found = [rates(run, self.test, *lm).values() for lm in ([], [self.lm])]
             yield task, front, *found[0], *found[1], _minutes(run)
