@@ -25,11 +25,8 @@ Timed = tuple[str, float, float]  # a word, its start and its end
 ENCODERS = ("wav2vec_small", "conformer_tiny", "wav2vec2_tiny")
 PUBLISHED = "facebook/wav2vec2-base-960h"
 FEW_DIGITS = ("trainer.max_updates=600", "trainer.batch_seconds=8")
-LIBRISPEECH = (
-    "trainer.max_updates=2500",
-    "task.time_mask_share=0.05",
-    "task.channel_mask_share=0.1",
-)
+LIGHT_MASKS = ("task.time_mask_share=0.05", "task.channel_mask_share=0.1")
+LIBRISPEECH_UPDATES = {"ctc": 2500, "lfmmi": 1200}  # about equal in time
 # transformers as its documentation uses it: one utterance at a time, greedy.
 _TRANSFORMERS = """
 import pathlib, sys, jiwer, soundfile, torch, transformers
@@ -141,11 +138,12 @@ class Results:
             yield ", ".join(held), *(rates(run, test)["WER"] for run in runs)
 
     def librispeech(self) -> Iterator[Row]:
-        yield "criterion", "front end", "CER", "WER", "CER with the LM", "WER with it", "minutes"
+        yield "criterion", "front end", "CER", "WER", "CER with the LM", "WER with it"
         for task, front, settings in self.front_ends(self.lexicon):
-            run = self.finetuned(f"librispeech-{task}-{front}", self.train, *settings, *LIBRISPEECH)
+            recipe = *LIGHT_MASKS, f"trainer.max_updates={LIBRISPEECH_UPDATES[task]}"
+            run = self.finetuned(f"librispeech-{task}-{front}", self.train, *settings, *recipe)
             found = [rates(run, self.test, *lm).values() for lm in ([], [self.lm])]
-            yield task, front, *found[0], *found[1], _minutes(run)
+            yield task, front, *found[0], *found[1]
 
     def published(self) -> Iterator[Row]:
         yield "decoder", "WER", "seconds, launch included", "word starts", "word ends"
@@ -153,7 +151,7 @@ class Results:
         started = time.monotonic()
         wer = python("-c", _TRANSFORMERS, PUBLISHED, self.test).strip()
         yield "transformers", wer, round(time.monotonic() - started), "", ""
-        decoders = {"greedy": [], "LM": [self.lm], "LM and lexicon": [self.lm, self.lexicon]}
+        decoders = {"greedy": [], "LM": [self.lm]}
         for name, settings in decoders.items():
             started, out = time.monotonic(), self.runs / "published.ctm"
             wer = rates(f"hf:{PUBLISHED}", self.test, f"out={out}", *settings)["WER"]

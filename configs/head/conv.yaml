@@ -3,7 +3,7 @@
 layers: [[160, 7], [160, 7], [160, 7], [160, 7], [160, 7], [160, 7]]
 frame_ms: 30
 activation: relu
-norm: true
+norm: frame
 bypass: 1.0
 bottleneck: 0
 dropout: 0.1

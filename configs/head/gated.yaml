@@ -3,7 +3,7 @@
 layers: [[128, 7], [128, 7], [128, 7], [128, 7], [128, 7], [128, 7]]
 frame_ms: 30
 activation: glu
-norm: true
+norm: frame
 bypass: 1.0
 bottleneck: 0
 dropout: 0.1

@@ -1,9 +1,10 @@
 # @package task.head
-# Its factorised form. The convolutions are narrow, and kept semi-orthogonal.
-layers: [[384, 5], [384, 3], [384, 3], [384, 3], [384, 3], [384, 3], [384, 3], [384, 3]]
+# The factorised TDNN: its convolutions are narrow, and kept semi-orthogonal. Kaldi's bypass of 0.66
+# needs its BatchNorm. With a norm of each frame, it lets a flat start fade to a constant output.
+layers: [[320, 5], [320, 3], [320, 3], [320, 3], [320, 3], [320, 3]]
 frame_ms: 30
 activation: relu
-norm: true
-bypass: 0.66
-bottleneck: 96
+norm: frame
+bypass: 1.0
+bottleneck: 80
 dropout: 0.1

@@ -8,6 +8,7 @@ from tests.helpers import MICRO, REPO, checkpoint_of, rows_of, run, speech, writ
 from w2v.cli.main import COMMANDS
 
 PRESETS = sorted(path.stem for path in (REPO / "configs" / "model").glob("*.yaml"))
+PRESETS.remove("log_mel")  # it has nothing to pre-train
 
 
 def settings(w2v, *arguments):
@@ -96,6 +97,7 @@ def test_every_preset_takes_an_update(preset, w2v, corpus, tmp_path):
         "run_dir=run",
         "trainer.max_updates=1",
         "trainer.batch_seconds=1",
+        *(["model.layers=1"] if preset.startswith(("conformer", "wav2vec2")) else []),
     )
     assert 0 < rows_of(tmp_path / "run")[0]["loss"] < 100
     shutil.rmtree(tmp_path / "run")  # up to 400 MB

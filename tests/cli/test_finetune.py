@@ -144,7 +144,7 @@ def test_every_head_with_sgd(head, w2v, spoken, tmp_path):
     w2v("finetune", *arguments, f"head={head}", "optim.name=sgd", "optim.lr=0.1")
     assert all(0 < row["loss"] < 100 for row in rows_of(tmp_path / "run"))
     head = package.load("run").readout.head
-    assert (len(head.layers), head.stride) in [(0, 1), (9, 2), (6, 3), (8, 3)]
+    assert (len(head.layers), head.stride) in [(0, 1), (9, 2), (6, 3)]
 
 
 @both_tasks

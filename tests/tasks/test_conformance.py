@@ -19,7 +19,7 @@ PATCHES = SPANS | {"masking": "patch", "patch_size": 8}
 LARGE = {"conv_norm": "layer", "conv_bias": True, "norm_first": True, "normalize": True}
 HEAD = {"layers": [[8, 4], [8, 3]], "dropout": 0.0}
 CTC = {"name": "ctc", "head": HEAD, "unfreeze_after": 0}
-LFMMI = CTC | {"name": "lfmmi", "head": HEAD | {"bottleneck": 4, "frame_ms": 30}}
+LFMMI = CTC | {"name": "lfmmi", "head": HEAD | {"bottleneck": 4, "frame_ms": 30, "norm": "channel"}}
 CASES = {
     "wav2vec": lambda: make_task(),
     "wav2vec infonce": lambda: make_task({"loss": "infonce", "sample_distance": 3}),

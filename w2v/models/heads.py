@@ -10,6 +10,7 @@ from w2v.errors import require
 from w2v.models.base import Recomputable
 from w2v.ops.conv import conv
 from w2v.ops.lengths import Lengths
+from w2v.ops.norm import standardise
 from w2v.settings import check_choice, check_range
 
 
@@ -18,13 +19,14 @@ class HeadConfig:
     layers: list[list[int]] = field(default_factory=list)  # [channels, kernel]; none: linear
     frame_ms: float = 20.0  # the first layer's stride makes frames up to this long
     activation: str = "relu"  # or glu
-    norm: bool = True  # of each frame, after the activation
+    norm: str = "frame"  # after the activation; or each `channel` over time, or `none`
     bypass: float = 1.0  # how much of a layer's input is added to its output, where they fit
     bottleneck: int = 0  # TDNN-F: the convolution is this narrow, and kept semi-orthogonal
     dropout: float = 0.1
 
     def __post_init__(self) -> None:
         check_choice("task.head", self, "activation", ("relu", "glu"))
+        check_choice("task.head", self, "norm", ("frame", "channel", "none"))
         check_range("task.head", self, "frame_ms", above=0, below=1000)
         check_range("task.head", self, "bypass bottleneck", at_least=0)
         check_range("task.head", self, "dropout", at_least=0, below=1)
@@ -45,7 +47,7 @@ class _Layer(nn.Module):
         self.expand = nn.Linear(narrow, wide) if narrow else None
         if narrow:
             nn.init.orthogonal_(self.conv.weight)
-        elif not config.norm:  # nothing else keeps a deep stack's signal from fading
+        elif config.norm == "none":  # nothing else keeps a deep stack's signal from fading
             nn.init.kaiming_normal_(self.conv.weight)
 
     def forward(self, x: Tensor, after: Lengths) -> Tensor:
@@ -54,7 +56,10 @@ class _Layer(nn.Module):
         y = conv(padded, self.conv.weight, self.conv.bias, self.stride)[:, :frames]
         y = self.expand(y) if self.expand else y
         y = F.glu(y) if self.config.activation == "glu" else F.relu(y)
-        y = F.layer_norm(y, y.shape[2:]) if self.config.norm else y
+        if self.config.norm == "frame":
+            y = F.layer_norm(y, y.shape[2:])
+        elif self.config.norm == "channel":
+            y = standardise(y, after, per_channel=True, epsilon=1e-3).to(y.dtype)
         y = _dropout(y, self.config.dropout if self.training else 0.0)
         return after.zero_padding(y.add(x, alpha=self.bypass) if self.bypass else y)
 

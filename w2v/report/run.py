@@ -59,7 +59,7 @@ class RunRecord:
             return "Needs attention"
         loss = last.get("valid_loss") or last.get("loss")
         learning = loss is not None and loss < 0.99 * last.get("chance", np.inf)
-        learning &= min(self.series("valid_wer")[1], default=0) < 99
+        learning &= min(self.series("valid_wer")[1], default=0) < 95
         return "Healthy" if learning else "Too early to tell"
 
     def verdict(self) -> str:

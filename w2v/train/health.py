@@ -12,10 +12,10 @@ ALARMS = {
     "then try another optim.lr or a larger trainer.batch_seconds.",
     "divergence": "The loss is diverging. Lower optim.lr or set optim.clip_norm, and start a new "
     "run with init_from= the best checkpoint.",
-    "no_words": "The WER is stuck at 100, with outputs that are blank or unrelated to the audio. "
+    "no_words": "The WER is stuck near 100, with outputs that are blank or unrelated to the audio. "
     "The usual cause is too low an optim.lr: try 0.002 with Adam, or 0.1 with SGD. Otherwise "
     "check that the transcripts belong to the audio.",
-    "no_separators": "The WER is stuck at 100 though many tokens are right, so the words are split "
+    "no_separators": "The WER is stuck near 100 though many tokens are right, so the words are split "
     "or spelt otherwise than in the transcripts. Compare the sample outputs with their references, "
     "and check task.word_separator and the lexicon.",
     "loss_scale": "The fp16 loss scale has shrunk far, so gradients are exploding or losing "
@@ -84,7 +84,7 @@ class Health:
 
     def _judge_words(self, row: Row) -> dict[str, bool]:
         if row.get("valid_wer") is not None:
-            stuck = row["valid_wer"] >= 99 and row["update"] >= self.patience
+            stuck = row["valid_wer"] >= 95 and row["update"] >= self.patience
             spelt = row.get("valid_ter", 100) < 40
             self.word_symptoms = {"no_words": stuck and not spelt, "no_separators": stuck and spelt}
         return self.word_symptoms
