@@ -152,7 +152,7 @@ def test_a_terminal_gets_a_progress_bar_with_an_eta(micro):
 
 def test_schedules():
     def rates(schedule, **settings):
-        config = OptimConfig(1.0, schedule, 4, 0.0, 0.0, **settings)
+        config = OptimConfig("adam", 1.0, schedule, 4, 0.0, 0.0, **settings)
         return [learning_rate(config, done, 16) for done in (0, 2, 4, 10, 16, 64)]
 
     assert rates("cosine") == pytest.approx([0, 0.5, 1, 0.5, 0, 0])

@@ -15,9 +15,9 @@ ALARMS = {
     "no_words": "The WER is stuck near 100, with outputs that are blank or unrelated to the audio. "
     "The usual cause is too low an optim.lr: try 0.002 with Adam, or 0.1 with SGD. Otherwise "
     "check that the transcripts belong to the audio.",
-    "no_separators": "The WER is stuck near 100 though many tokens are right, so the words are split "
-    "or spelt otherwise than in the transcripts. Compare the sample outputs with their references, "
-    "and check task.word_separator and the lexicon.",
+    "no_separators": "The WER is stuck near 100 though many tokens are right, so the words are "
+    "split or spelt otherwise than in the transcripts. Compare the sample outputs with their "
+    "references, and check task.word_separator and the lexicon.",
     "loss_scale": "The fp16 loss scale has shrunk far, so gradients are exploding or losing "
     "precision. Lower optim.lr, or set trainer.precision to bf16 or fp32.",
     "slow_data": "Over 10% of the time goes on waiting for audio. Raise loader.workers, or copy "
