@@ -51,10 +51,12 @@ def test_tiled_convolution_across_blocks(kernel, stride, monkeypatch):
 
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
 @pytest.mark.parametrize("lengths", [[9, 9, 9], [9, 4, 1], [0, 9, 5]])
-def test_norm(activation, lengths):
+@pytest.mark.parametrize("kept", [False, True])
+def test_norm(activation, lengths, kept):
     x, gain, bias = random((3, 9, 7), (7,), (7,))
     real = Lengths.of(lengths, x)
-    assert_equals_plain(lambda x, *w: norm_act(3 * x + 2, real, *w, activation), [x, gain, bias])
+    settings = activation, kept
+    assert_equals_plain(lambda x, *w: norm_act(3 * x + 2, real, *w, *settings), [x, gain, bias])
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu"])

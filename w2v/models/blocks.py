@@ -39,8 +39,8 @@ class Block(nn.Module):
     def convolve(self, x: Tensor) -> Tensor:
         return conv(x, self.conv.weight, self.conv.bias, self.stride)
 
-    def normalise(self, x: Tensor, lengths: Lengths) -> Tensor:
-        return norm_act(x, lengths, self.norm_gain, self.norm_bias, self.activation)
+    def normalise(self, x: Tensor, lengths: Lengths, kept: bool = False) -> Tensor:
+        return norm_act(x, lengths, self.norm_gain, self.norm_bias, self.activation, kept)
 
 
 class EncoderBlock(Block):
@@ -55,12 +55,12 @@ class EncoderBlock(Block):
         """The first block puts off its work, which the second can then do together with its own."""
         if isinstance(x, WaveformLayer):
             if not self.skips:
-                return self.normalise(x.convolved(self.conv.weight, self.stride), after)
+                return self.normalise(x.convolved(self.conv.weight, self.stride), after, kept=True)
             x = x.output()
         if self.conv.in_channels == 1 and not self.skips:
             weights = (self.conv.weight, self.stride, self.norm_gain, self.norm_bias)
             return WaveformLayer(x, after, *weights, self.activation)
-        y = self.normalise(self.convolve(x), after)
+        y = self.normalise(self.convolve(x), after, kept=not self.skips)
         if not self.skips:
             return y
         step = before.each // after.each.clamp(min=1)  # each row's own, so padding has no say

@@ -15,11 +15,16 @@ _BLOCK_VALUES = 1 << 20
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "gelu": F.gelu}
 
 
-def norm_act(x: Tensor, lengths: Lengths, gain: Tensor, bias: Tensor, activation: str) -> Tensor:
-    """activation(norm(x)) for x [B, T, C], with statistics in fp32. Padding comes out as zero."""
+def norm_act(
+    x: Tensor, lengths: Lengths, gain: Tensor, bias: Tensor, activation: str, kept: bool = False
+) -> Tensor:
+    """activation(norm(x)) for x [B, T, C], with statistics in fp32. Padding comes out as zero.
+
+    `kept` says that the next layer stores the result, so backward can read it at no cost.
+    """
     if is_plain() or torch.compiler.is_compiling():  # the compiler does its own fusing
         return norm_act_plain(x, lengths, gain, bias, activation)
-    return _NormAct.apply(x, gain, bias, lengths, activation)
+    return _NormAct.apply(x, gain, bias, lengths, activation, kept)
 
 
 def norm_act_plain(
@@ -73,30 +78,43 @@ def _statistics_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
+def _scaled(x: Tensor, scale: Tensor, shift: Tensor, lengths: Lengths) -> Tensor:
+    return lengths.zero_padding_(torch.addcmul(shift, x, scale, out=x.new_empty(x.shape)))
+
+
 class _NormAct(torch.autograd.Function):
     """Folds the norm into one scale and shift per row and channel, so few passes touch x."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gain: Tensor, bias: Tensor, lengths: Lengths, activation: str
+        ctx: Any,
+        x: Tensor,
+        gain: Tensor,
+        bias: Tensor,
+        lengths: Lengths,
+        activation: str,
+        kept: bool,
     ) -> Tensor:
         count = (lengths.each * x.shape[2]).clamp(min=1)[:, None, None]  # [B, 1, 1]
         moments = lengths.zero_padding_(frame_moments(x)).sum(1, keepdim=True) / count
         mean, inverse_std = (s[..., None].to(gain.dtype) for s in mean_and_inverse_std(moments))
         scale = inverse_std * gain  # [B, 1, C]
         shift = bias - mean * scale
-        y = lengths.zero_padding_(torch.addcmul(shift, x, scale, out=x.new_empty(x.shape)))
+        y = _scaled(x, scale, shift, lengths)
+        y = y.relu_() if activation == "relu" else F.gelu(y)
         ctx.lengths, ctx.activation = lengths, activation
-        # ReLU's backward can read its output, which the next layer keeps anyway.
-        out = y.relu_() if activation == "relu" else F.gelu(y)
-        ctx.save_for_backward(x, y, gain, mean, inverse_std, count)
-        return out
+        out = y if kept and activation == "relu" else None  # GELU's backward needs its input
+        ctx.save_for_backward(x, out, gain, mean, inverse_std, count, scale, shift)
+        return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, y, gain, mean, inverse_std, count = ctx.saved_tensors
-        grad = activation_backward(ctx.activation, grad, y, y.new_empty(y.shape))
+        x, out, gain, mean, inverse_std, count, scale, shift = ctx.saved_tensors
+        y = _scaled(x, scale, shift, ctx.lengths) if out is None else out
+        grad = activation_backward(
+            ctx.activation, grad, y, y if out is None else y.new_empty(y.shape)
+        )
         if ctx.activation != "relu":  # y is 0 on padding, where ReLU passes nothing
             ctx.lengths.zero_padding_(grad)
         grad = grad.to(gain.dtype)
@@ -112,6 +130,6 @@ class _NormAct(torch.autograd.Function):
         intercept = (grad_bias * gain).sum(2, keepdim=True) * per_value - slope * mean
         # Spread over channels, because two scalar operands take a CPU kernel off its vector path.
         intercept = intercept.expand_as(grad_bias).contiguous()
-        grad_x = torch.addcmul(intercept, grad, inverse_std * gain, out=grad).addcmul_(x, slope)
+        grad_x = torch.addcmul(intercept, grad, scale, out=grad).addcmul_(x, slope)
         grad_x = ctx.lengths.zero_padding_(grad_x).to(x.dtype)
-        return grad_x, grad_gain.sum((0, 1)), grad_bias.sum((0, 1)), None, None
+        return grad_x, grad_gain.sum((0, 1)), grad_bias.sum((0, 1)), None, None, None
