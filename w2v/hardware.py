@@ -12,7 +12,8 @@ from w2v.errors import require
 
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+_DEFAULT_MMAP_MAX = 65536
 
 
 def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
@@ -86,6 +87,19 @@ def strided_products() -> Iterator[None]:
         torch._C._set_fp32_precision_setter("mkldnn", "matmul", before)
 
 
+@contextmanager
+def recycled_memory() -> Iterator[None]:
+    """Even the largest CPU tensors come from the heap, whose pages are already faulted in.
+
+    For inference only: the activations that training keeps would fragment the heap.
+    """
+    _mallopt(_M_MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        _mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """cuDNN, cuBLAS and the CPU allocator report it as plain RuntimeErrors."""
     signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
@@ -117,7 +131,10 @@ def _prefer_onednn() -> None:
 
 def _keep_freed_memory() -> None:
     """Or glibc hands freed tensors back to the kernel, and each step faults them in again."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt:
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def _mallopt(option: int, value: int) -> None:
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(option, value)

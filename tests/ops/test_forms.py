@@ -132,3 +132,16 @@ def test_effective_rank_counts_directions():
     assert effective_rank(features, Lengths.of(None, features)).tolist() == pytest.approx(
         [5, 1, 0], abs=1e-3
     )
+
+
+@pytest.mark.parametrize("width", [6, 256])
+@torch.no_grad()
+def test_reused_kernels_change_no_bit_at_any_length(width):
+    weights, kernels = random((width, width, 4), (width, width, 4)), {}
+    for frames in (1200, 30, 2500):
+        (x,) = random((2, frames, width))
+        for weight in weights:
+            with conv.reusing(kernels):
+                reused = conv.conv(x, weight, None, 2)
+            assert torch.equal(reused, conv.conv(x, weight, None, 2))
+    assert len(kernels) == 2

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from w2v.checkpoints.inert_pickle import plain
+from w2v.checkpoints.trained import SkipRandomWeights
 from w2v.errors import W2VError, require
 from w2v.files import atomic_file
 from w2v.models import Wav2Vec, Wav2VecConfig
@@ -90,7 +91,8 @@ def import_fairseq(contents: Any, path: Path) -> tuple[Wav2Vec, dict[str, Any]]:
             settings[name] = parse_layers(settings[name])
     if isinstance(settings.get("vq_temp"), str):
         settings["vq_temp"] = list(ast.literal_eval(settings["vq_temp"]))
-    with torch.device("meta"):  # shapes first, so that a wrong file allocates nothing
+    # Shapes first, so that a wrong file allocates nothing.
+    with torch.device("meta"), SkipRandomWeights():
         shapes = Wav2Vec(Wav2VecConfig(**settings))
     theirs, weights = contents["model"], {}
     for name, like in shapes.state_dict().items():
@@ -102,7 +104,8 @@ def import_fairseq(contents: Any, path: Path) -> tuple[Wav2Vec, dict[str, Any]]:
             f"and {'is missing' if found is None else f'has {tuple(found)}'}. Is the file edited?",
         )
         weights[name] = _reshape_back(name, theirs[key].float(), like, shapes.config)
-    model = Wav2Vec(shapes.config)
+    with SkipRandomWeights():
+        model = Wav2Vec(shapes.config)
     model.load_state_dict(weights)
     if model.config.aggregator == "gru":
         warnings.warn(

@@ -11,7 +11,7 @@ import torch
 from w2v.checkpoints import hugging_face, native
 from w2v.checkpoints.fairseq import import_fairseq
 from w2v.checkpoints.inert_pickle import load_inert
-from w2v.checkpoints.trained import Trained
+from w2v.checkpoints.trained import SkipRandomWeights, Trained
 from w2v.errors import W2VError, require
 from w2v.models import build_model, model_config
 from w2v.models.base import SpeechModel
@@ -47,7 +47,9 @@ def _from_contents(contents: Any, path: Path) -> Trained:
         stored = contents["weights"].items()
         return {key.removeprefix(owner): value for key, value in stored if key.startswith(owner)}
 
-    model, task = build_model(model_config(contents["config"]["model"])), contents["config"]["task"]
+    with SkipRandomWeights():
+        model = build_model(model_config(contents["config"]["model"]))
+    task = contents["config"]["task"]
     model.load_state_dict(weights("model."))
     trained = Trained(model, task, contents["update"])
     if head := weights("readout."):

@@ -4,6 +4,9 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
 from w2v.models.base import SpeechModel
 from w2v.models.recogniser import Recogniser
 
@@ -14,6 +17,17 @@ class Trained:
     task: dict[str, Any]  # the settings of the task that it was trained on
     update: int = 0
     recogniser: Recogniser | None = None  # around `model`, after fine-tuning
+
+
+class SkipRandomWeights(TorchFunctionMode):
+    """For building a model whose weights will all be loaded. Drawing them takes seconds."""
+
+    _DRAWS = (Tensor.normal_, Tensor.uniform_, nn.init.kaiming_uniform_, nn.init.normal_)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._DRAWS:
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
 
 
 def weights_digest(model: SpeechModel) -> str:

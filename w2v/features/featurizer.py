@@ -11,12 +11,13 @@ from w2v.data.batch import Example, collate, split_by_size
 from w2v.data.index import CorpusIndex
 from w2v.data.utterance import Reject, Utterance
 from w2v.data.workers import WorkerPool
-from w2v.hardware import autocast, is_out_of_memory
+from w2v.hardware import autocast, is_out_of_memory, recycled_memory
 from w2v.models import Wav2Vec
 from w2v.models.base import SpeechModel
 from w2v.models.long_audio import long_layer
 from w2v.models.recogniser import LOGITS, Recogniser
 from w2v.models.windows import WHOLE_SAMPLES, windowed_layer
+from w2v.ops.conv import Kernels, reusing
 from w2v.progress import tick
 from w2v.settings import SAMPLE_RATE
 
@@ -33,6 +34,7 @@ class Featurizer:
     def __post_init__(self) -> None:
         self.geometry, self.device = self.model.layer_geometry(self.layer), self.model.device
         self.batch_samples = round(self.batch_seconds * SAMPLE_RATE)
+        self._kernels: Kernels = {}
         if isinstance(self.model, Recogniser) and self.layer != LOGITS:
             self.model = self.model.encoder
 
@@ -63,6 +65,7 @@ class Featurizer:
     def _compute(self, group: list[Example]) -> list[np.ndarray]:
         with autocast(self.device, self.precision):
             if self._is_long(group[0]):
+                self._kernels.clear()  # a long recording needs the memory
                 audio = torch.from_numpy(group[0].audio).to(self.device)
                 if isinstance(self.model, Wav2Vec):
                     values = long_layer(self.model, self.layer, audio)[None]
@@ -70,7 +73,8 @@ class Featurizer:
                     values = windowed_layer(self.model, self.layer, audio)[None]
             else:
                 batch = collate(group).to(self.device)
-                values = self.model.layer(self.layer, batch.waveforms, batch.lengths)[0]
+                with reusing(self._kernels), recycled_memory():
+                    values = self.model.layer(self.layer, batch.waveforms, batch.lengths)[0]
         rows = (values.float() if values.is_floating_point() else values).cpu().numpy()
         return [rows[i, : self.geometry.frames(len(e.audio))] for i, e in enumerate(group)]
 

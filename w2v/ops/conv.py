@@ -1,6 +1,9 @@
 """Convolution over time on [B, T, C], and the rule that picks its form."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -8,7 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from w2v.ops.forms import is_cpu_form, is_plain
-from w2v.ops.tiled_conv import TiledProducts, pays_off
+from w2v.ops.tiled_conv import MIN_ROWS, TiledProducts, pays_off
+
+Kernels = dict[Tensor, "ShiftedProducts | TiledProducts"]  # by weight
+_kernels: ContextVar[Kernels | None] = ContextVar("kernels", default=None)
+
+
+@contextmanager
+def reusing(kernels: Kernels) -> Iterator[None]:
+    """For inference with fixed weights: their rearranged forms are kept in `kernels`."""
+    token = _kernels.set(kernels)
+    try:
+        yield
+    finally:
+        _kernels.reset(token)
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
@@ -41,12 +57,17 @@ def conv_as_products(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int
     What is left is a stride-1 convolution of a matrix with few taps: two if kernel = 2 * stride.
     """
     if torch.is_autocast_enabled("cpu"):
-        dtype = torch.get_autocast_dtype("cpu")
-        x, weight = x.to(dtype), weight.to(dtype)
+        x = x.to(torch.get_autocast_dtype("cpu"))
     if x.shape[1] % stride:
         x = F.pad(x, (0, 0, 0, -x.shape[1] % stride))
     batch, frames, width = len(x), x.shape[1] // stride, stride * x.shape[2]
-    y = _RowConv.apply(x.reshape(batch * frames, width), as_taps(weight, stride))
+    rows, kernels = x.reshape(batch * frames, width), _kernels.get()
+    if kernels is None or len(rows) < MIN_ROWS:  # fewer rows may get another kernel
+        y = _RowConv.apply(rows, as_taps(weight.to(x.dtype), stride))
+    else:
+        if weight not in kernels:
+            kernels[weight] = row_kernel(as_taps(weight.to(x.dtype), stride), len(rows))
+        y = kernels[weight].forward(rows.contiguous(), rows.new_empty(len(rows), len(weight)))
     y = y if bias is None else y.add_(bias)
     return y.view(batch, frames, len(weight))
 

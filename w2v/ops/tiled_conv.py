@@ -16,6 +16,7 @@ from torch import Tensor
 
 from w2v.hardware import strided_products
 
+MIN_ROWS = 1024
 _WINOGRAD_POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)  # and infinity
 _WINOGRAD_MAX_TAPS = 4
 _DFT_SIZE = 32
@@ -35,7 +36,7 @@ def pays_off(taps: Tensor, rows: int) -> bool:
         taps.dtype == torch.float32
         and 2 <= count <= _DFT_SIZE // 2
         and min(width, out_width) * count >= 512
-        and rows >= 1024
+        and rows >= MIN_ROWS
     )
 
 
