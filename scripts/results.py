@@ -151,7 +151,7 @@ class Results:
         started = time.monotonic()
         wer = python("-c", _TRANSFORMERS, PUBLISHED, self.test).strip()
         yield "transformers", wer, round(time.monotonic() - started), "", ""
-        decoders = {"greedy": [], "LM": [self.lm]}
+        decoders = {"greedy": [], "LM": [self.lm], "LM and lexicon": [self.lm, self.lexicon]}
         for name, settings in decoders.items():
             started, out = time.monotonic(), self.runs / "published.ctm"
             wer = rates(f"hf:{PUBLISHED}", self.test, f"out={out}", *settings)["WER"]

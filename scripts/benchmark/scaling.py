@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -52,15 +52,21 @@ def loader(bench: Bench) -> Iterator[Row]:
 
 
 def ranks(bench: Bench) -> Iterator[Row]:
-    job, speeds = bench.job("wav2vec_tiny", updates=100, log_every=10), dict[int, list[float]]()
-    for count in (1, 2) * bench.rounds:
+    """Two unrelated runs at once show what the cores lose to each other without any reduction."""
+    job = bench.job("wav2vec_tiny", updates=200, log_every=10)
+
+    def speed(count: int) -> float:
         seconds = count * job.batch_seconds
-        timing = job.run(
-            "w2v", f"trainer.devices={count}", f"trainer.batch_seconds={seconds}", threads=1
-        )
-        speeds.setdefault(count, []).append(seconds / timing.seconds_per_update(10))
-    one, two = (statistics.median(speeds[count]) for count in (1, 2))
-    yield _row("audio s/s: twice one single-thread rank, then two ranks", 2 * one, two)
+        settings = f"trainer.devices={count}", f"trainer.batch_seconds={seconds}"
+        return seconds / job.run("w2v", *settings, threads=1).seconds_per_update(20)
+
+    with ThreadPoolExecutor(2) as pool:
+        rounds = [
+            (2 * speed(1), sum(pool.map(speed, (1, 1))), speed(2)) for _ in range(bench.rounds)
+        ]
+    twice, unrelated, joined = map(statistics.median, zip(*rounds, strict=True))
+    yield _row("audio s/s: twice one single-thread rank, then two ranks", twice, joined)
+    yield _row("audio s/s: two unrelated single-thread runs, then two ranks", unrelated, joined)
 
 
 def growth(bench: Bench) -> Iterator[Row]:
@@ -148,7 +154,8 @@ def criterion(bench: Bench) -> Iterator[Row]:
     assert isinstance(task, FinetuningTask)
     task.adopt(task.study(index))
     task.to(bench.device)
-    plan = Plan(select(index, task, Limits(0)), 30 * SAMPLE_RATE, seed=1)
+    batch_samples = round(settings["trainer"]["batch_seconds"] * SAMPLE_RATE)
+    plan = Plan(select(index, task, Limits(0)), batch_samples, seed=1)
     seconds = [0.0, 0.0]
     for update in range(1, 21):
         examples = [read_piece(task, piece) for piece in plan.pieces(update)]

@@ -7,6 +7,7 @@ one is the forward one on the reversed graph and each row's reversed frames, so 
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch import Tensor
 from w2v.hardware import full_precision
 
 _NEVER = -1e30  # a log probability; finite, so that differences are too
-_DENSE_UP_TO = 256  # states
+_DENSE_UP_TO = 64  # states
 _RESCALE_EVERY = 8  # frames
 
 
@@ -72,50 +73,68 @@ class SharedGraph:
 
     def _constants_for(self, x: Tensor) -> list[Tensor]:
         if (x.device, x.dtype) not in self._constants:
-            graph, states = self.graph, len(self.graph.pdfs)
-            ends = torch.from_numpy(np.stack([graph.targets, graph.sources]))
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that sparse tensors are in beta
-                matrix = torch.sparse_coo_tensor(ends, np.exp(graph.weights), (states, states))
-                matrices = [
-                    m.to_dense() if states <= _DENSE_UP_TO else m.to_sparse_csr()
-                    for m in (matrix.to(x.dtype), matrix.t().to(x.dtype))
-                ]
-            vectors = (np.exp(graph.first), np.exp(graph.last), self.leak * self.usual_states())
+            graph, jump = self.graph, self.leak * self.usual_states()
+            ones, starts = np.ones_like(jump), np.exp([graph.first, graph.last])
             self._constants[x.device, x.dtype] = [
-                *(matrix.to(x.device) for matrix in matrices),
-                *(_to(x, vector[:, None]) for vector in vectors),
+                _both_ways(graph, leaks_from=(ones, jump), dtype=x.dtype).to(x.device),
+                _to(x, np.stack([jump, ones])[..., None]),  # where the leak goes, each way
+                _to(x, starts[..., None]),
                 _to(x, graph.pdfs),
             ]
         return self._constants[x.device, x.dtype]
 
     def _in_probabilities(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        onward, backward, first, last, jump, pdfs = self._constants_for(x)
-        (rows, frames, _), tiny = x.shape, torch.finfo(x.dtype).tiny
+        matrix, leaks_to, starts, pdfs = self._constants_for(x)
+        (rows, frames, _), states, tiny = x.shape, len(pdfs), torch.finfo(x.dtype).tiny
         peak = x.amax(2, keepdim=True)
         emitted = (x - peak).exp()
-        # [T, S, B], so that a frame is a contiguous matrix.
-        alphas, betas = (
-            values.index_select(2, pdfs).permute(1, 2, 0).contiguous()
-            for values in (emitted, _reversed(emitted, lengths))
-        )
-        sums, arriving = x.new_empty(frames, 1, rows), first
-        for alpha, total in zip(alphas, sums, strict=True):
-            torch.sum(alpha.mul_(arriving), 0, keepdim=True, out=total)
-            arriving = torch.addmm(jump, onward, alpha.div_(total.clamp_(min=tiny)))
-        leaving, jump = last, jump.T
-        for beta in betas:
-            emitting = beta * leaving
-            beta.copy_(leaving)
-            emitting.div_(emitting.sum(0).clamp_(min=tiny))
-            leaving = torch.addmm(jump @ emitting, backward, emitting)
+        both = torch.stack([emitted, _reversed(emitted, lengths)]).permute(2, 0, 3, 1)
+        both = both.contiguous().index_select(2, pdfs)  # [T, 2, S, B]
+        arriving, sums = x.new_empty(frames + 1, 2, states, rows), x.new_empty(frames, 2, 1, rows)
+        arriving[0], product = starts, x.new_zeros(len(matrix), rows)
+        moved, mass, leaked = product.view(2, -1, rows).split([states, 1, 1], dim=1)
+        # Calls cost more than arithmetic here, so the loop makes few, and allocates nothing.
+        for now, (before, after), total in zip(both, pairwise(arriving), sums, strict=True):
+            torch.addmm(product, matrix, now.mul_(before).view(-1, rows), beta=0, out=product)
+            torch.clamp(mass, min=tiny, out=total)
+            torch.addcmul(moved, leaks_to, leaked, out=after).div_(total)
 
-        alphas, real = alphas.permute(2, 0, 1), _real(lengths, frames)
-        ending = (_last_frame(alphas, lengths) @ last)[:, 0].log()
-        totals = (sums.permute(2, 0, 1).log() + peak).where(real, 0.0).sum((1, 2)) + ending
-        visits = alphas * _reversed(betas.permute(2, 0, 1), lengths)
-        visits = torch.zeros_like(x).index_add_(2, pdfs, visits)
+        alphas, betas = arriving[:-1].permute(1, 3, 0, 2)  # [B, T, S], without the frame's own pdf
+        sums, real = sums[:, 0].permute(2, 0, 1), _real(lengths, frames)
+        emitted = emitted / sums
+        ending = _last_frame(alphas, lengths) * _last_frame(emitted, lengths)[:, pdfs] @ starts[1]
+        totals = (sums.log() + peak).where(real, 0.0).sum((1, 2)) + ending[:, 0].log()
+        visits = _reversed(betas, lengths).mul_(alphas)
+        visits = torch.zeros_like(x).index_add_(2, pdfs, visits) * emitted
         return _results(totals, visits / visits.sum(2, keepdim=True).clamp(min=tiny), lengths)
+
+
+def _both_ways(graph: Graph, leaks_from: tuple[np.ndarray, ...], dtype: torch.dtype) -> Tensor:
+    """[2 * (S + 2), 2 * S]: a step along the arcs, and one against them.
+
+    Each half has two more rows, which sum all of the mass and the mass that leaks.
+    """
+    states = len(graph.pdfs)
+    every, ends, rows, columns, values = (
+        np.arange(states),
+        (graph.targets, graph.sources),
+        [],
+        [],
+        [],
+    )
+    for way, leaks in enumerate(leaks_from):
+        rows.append(np.r_[ends[way], np.repeat([states, states + 1], states)] + way * (states + 2))
+        columns.append(np.r_[ends[1 - way], every, every] + way * states)
+        values.append(np.r_[np.exp(graph.weights), np.ones(states), leaks])
+    places, shape = torch.from_numpy(np.block([rows, columns])), (2 * states + 4, 2 * states)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that sparse tensors are in beta
+        matrix = torch.sparse_coo_tensor(places, np.concatenate(values), shape).to(dtype)
+        if states <= _DENSE_UP_TO:
+            return matrix.to_dense()
+        matrix = matrix.to_sparse_csr()  # with 64-bit indices, which each product would narrow
+        indices = matrix.crow_indices().int(), matrix.col_indices().int()
+        return torch.sparse_csr_tensor(*indices, matrix.values(), shape)
 
 
 def _tables(graphs: Sequence[Graph], states: int) -> tuple[np.ndarray, ...]:
@@ -142,14 +161,16 @@ def _in_logs(
     emitted = x.gather(2, pdfs)  # [B, T, S]
     both = torch.cat([emitted, _reversed(emitted, lengths)]).transpose(0, 1).contiguous()
     removed, arriving, flat = x.new_zeros(frames, 2 * rows, 1), starts, neighbours.flatten(1)
+    options, best = torch.empty_like(weights), x.new_empty(2 * rows, 1, both.shape[2])  # [2B, K, S]
+    flat_options, flat_best = options.flatten(1), best[:, 0]
     for frame, values in enumerate(both):
         values += arriving
         if frame % _RESCALE_EVERY == 0:  # large logs would lose their small differences
             values -= torch.amax(values, 1, keepdim=True, out=removed[frame]).clamp_(min=-1e9)
-        options = values.gather(1, flat).view_as(weights).add_(weights)  # [2B, K, S]
-        best = options.amax(1, keepdim=True)
+        torch.gather(values, 1, flat, out=flat_options)
+        torch.amax(options.add_(weights), 1, keepdim=True, out=best)
         # The floor keeps exp on its fast path, and is far below what fp32 can add to 1.
-        arriving = options.sub_(best).clamp_(min=-60).exp_().sum(1).log_().add_(best[:, 0])
+        arriving = options.sub_(best).clamp_(min=-60).exp_().sum(1).log_().add_(flat_best)
 
     alphas, betas = both.transpose(0, 1).split(rows)
     totals = (_last_frame(alphas, lengths) + starts[rows:]).logsumexp(1)
