@@ -4,6 +4,7 @@ Scores are [B, T, pdfs]. Both recursions run without autograd and in fp32 or mor
 one is the forward one on the reversed graph and each row's reversed frames, so no frame is masked.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -161,16 +162,15 @@ def _in_logs(
     emitted = x.gather(2, pdfs)  # [B, T, S]
     both = torch.cat([emitted, _reversed(emitted, lengths)]).transpose(0, 1).contiguous()
     removed, arriving, flat = x.new_zeros(frames, 2 * rows, 1), starts, neighbours.flatten(1)
-    options, best = torch.empty_like(weights), x.new_empty(2 * rows, 1, both.shape[2])  # [2B, K, S]
-    flat_options, flat_best = options.flatten(1), best[:, 0]
+    options = torch.empty_like(weights)  # [2B, K, S]
+    flat_options, slots = options.flatten(1), options.unbind(1)
     for frame, values in enumerate(both):
         values += arriving
         if frame % _RESCALE_EVERY == 0:  # large logs would lose their small differences
             values -= torch.amax(values, 1, keepdim=True, out=removed[frame]).clamp_(min=-1e9)
         torch.gather(values, 1, flat, out=flat_options)
-        torch.amax(options.add_(weights), 1, keepdim=True, out=best)
-        # The floor keeps exp on its fast path, and is far below what fp32 can add to 1.
-        arriving = options.sub_(best).clamp_(min=-60).exp_().sum(1).log_().add_(flat_best)
+        options += weights
+        arriving = functools.reduce(torch.logaddexp, slots)
 
     alphas, betas = both.transpose(0, 1).split(rows)
     totals = (_last_frame(alphas, lengths) + starts[rows:]).logsumexp(1)
@@ -212,8 +212,9 @@ class _PathSum(torch.autograd.Function):
     def forward(
         ctx: Any, scores: Tensor, recursions: Callable[[Tensor], tuple[Tensor, Tensor]]
     ) -> tuple[Tensor, Tensor]:
-        with full_precision(scores):
-            totals, visits = recursions(scores.to(torch.promote_types(scores.dtype, torch.float32)))
+        with full_precision(scores), torch.inference_mode():  # which makes each call cheaper
+            results = recursions(scores.to(torch.promote_types(scores.dtype, torch.float32)))
+        totals, visits = (result.clone() for result in results)  # autograd takes only copies
         ctx.save_for_backward(visits)
         ctx.mark_non_differentiable(visits)
         return totals, visits
