@@ -165,3 +165,31 @@ def test_a_gpu_agrees_with_the_cpu_without_a_host_wait(build):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_near(loss.sum, expected, 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "networks"),
+    [
+        ("masked_contrastive conformer gumbel", 1),
+        ("masked_contrastive wav2vec2 gumbel", 1),
+        ("ctc frozen", 2),
+        ("lfmmi", 2),
+    ],
+)
+def test_compiling_keeps_the_loss_and_makes_one_graph_a_network(name, networks):
+    graphs = []
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    task, eager = ((CASES | COUPLED)[name]().eval() for _ in range(2))
+    eager.load_state_dict(task.state_dict())
+    task.compile(backend=count, dynamic=True)
+    rng = np.random.default_rng(0)
+    for update in range(12):
+        examples = examples_for(task, rng.integers(3000, 9000, size=rng.integers(2, 6)).tolist())
+        batch = collate(examples, standard_up_to=9000)
+        assert_near(task(batch, update).sum, eager(batch, update).sum, 1e-3)
+    assert len(graphs) == networks

@@ -115,22 +115,16 @@ def _both_ways(graph: Graph, leaks_from: tuple[np.ndarray, ...], dtype: torch.dt
 
     Each half has two more rows, which sum all of the mass and the mass that leaks.
     """
-    states = len(graph.pdfs)
-    every, ends, rows, columns, values = (
-        np.arange(states),
-        (graph.targets, graph.sources),
-        [],
-        [],
-        [],
-    )
-    for way, leaks in enumerate(leaks_from):
-        rows.append(np.r_[ends[way], np.repeat([states, states + 1], states)] + way * (states + 2))
-        columns.append(np.r_[ends[1 - way], every, every] + way * states)
-        values.append(np.r_[np.exp(graph.weights), np.ones(states), leaks])
-    places, shape = torch.from_numpy(np.block([rows, columns])), (2 * states + 4, 2 * states)
+    states, ends = len(graph.pdfs), (graph.targets, graph.sources)
+    every, totals = np.arange(states), np.repeat([states, states + 1], states)
+    rows = [np.r_[ends[way], totals] + way * (states + 2) for way in (0, 1)]
+    columns = [np.r_[ends[1 - way], every, every] + way * states for way in (0, 1)]
+    weights = [np.r_[np.exp(graph.weights), np.ones(states), leaks] for leaks in leaks_from]
+    places, values = map(torch.from_numpy, (np.block([rows, columns]), np.concatenate(weights)))
+    shape = 2 * (states + 2), 2 * states
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that sparse tensors are in beta
-        matrix = torch.sparse_coo_tensor(places, np.concatenate(values), shape).to(dtype)
+        matrix = torch.sparse_coo_tensor(places, values, shape).to(dtype)
         if states <= _DENSE_UP_TO:
             return matrix.to_dense()
         matrix = matrix.to_sparse_csr()  # with 64-bit indices, which each product would narrow

@@ -142,6 +142,11 @@ class FinetuningTask(Task):
     def after_update(self) -> None:
         self.readout.head.keep_orthonormal()
 
+    def compile(self, **options: Any) -> None:  # type: ignore[override]
+        """The networks alone. A criterion's loops would tie a graph to one batch's transcripts."""
+        for owner, name in ((self.model, "layer"), (self.readout.head, "hidden")):
+            setattr(owner, name, torch.compile(getattr(owner, name), **options))
+
     def encode(self, batch: Batch, frozen: bool) -> Tensor:
         if self.model.training != (learning := self.training and not frozen):
             self.model.train(learning)

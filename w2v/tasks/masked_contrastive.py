@@ -93,7 +93,7 @@ class MaskedContrastiveTask(Task):
         return Example(utterance, audio, extras)
 
     def forward(self, batch: Batch, update: int) -> Loss:
-        if not batch.examples:
+        if not len(batch.waveforms):  # the compiler would specialise on the number of examples
             batch = self.stand_in(batch)
         model = self.model
         inputs, lengths = model.inputs(batch.waveforms, batch.lengths)
@@ -105,8 +105,10 @@ class MaskedContrastiveTask(Task):
         # From here on each row holds its K masked steps, then padding.
         masked, width = Lengths(mask.sum(1)), max(1, batch.extras["steps"].shape[1])
         where = batch.extra("steps", width)[..., None]
-        targets, quantized = model.targets(clean.take_along_dim(where, 1), masked, update)
-        predictions = model.predictor(c.take_along_dim(where, 1))
+        # Not take_along_dim, which ties a compiled graph to one shape.
+        hidden, filled = (x.gather(1, where.expand(-1, -1, x.shape[2])) for x in (clean, c))
+        targets, quantized = model.targets(hidden, masked, update)
+        predictions = model.predictor(filled)
         negatives = batch.extra("negatives", width)  # [B, K, N]
         positive, negative = self._scores(predictions, targets, negatives)
         if quantized:  # a negative with the positive's codes is the positive
