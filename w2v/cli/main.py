@@ -33,6 +33,9 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Large CPU tensors then come as huge pages, which fault in far faster. torch reads this once.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Idle threads spin 100 times as long by default. With one core busy, that is 9 times slower.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     try:
         if command not in COMMANDS:
