@@ -137,3 +137,15 @@ def test_too_much_rejected_stops_the_run_and_is_listed(w2v, micro, tmp_path):
     assert '75% of the audio in audio is rejected. The commonest reason is "not audio"' in message
     assert len((tmp_path / "run" / "rejected.tsv").read_text().splitlines()) == 4
     w2v(*micro, "data=audio", "loader.max_rejected_share=0.8")
+
+
+@pytest.mark.parametrize(
+    ("chosen", "spins"),
+    [({}, "3000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "passive"}, "0")],
+)
+def test_idle_threads_spin_briefly_unless_the_user_chose(chosen, spins, monkeypatch):
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    done = run("check", "--help", env={"OMP_DISPLAY_ENV": "verbose", **chosen})
+    if "GOMP_SPINCOUNT" not in done.stdout + done.stderr:
+        pytest.skip("this torch does not use GNU OpenMP")
+    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stdout + done.stderr
