@@ -86,7 +86,7 @@ def test_the_toolkits_own_files():
         "RE\u0301 R EY\nRE\u0301 R IY\nNO N OW\n".encode("utf-16"),
         "Our lexicon\nré\t0.9\t1.5\tR EY\nré\t0.1\t1.0\tR IY\nno\t1\t0.2\tN OW\n".encode(),
         ";;; CMUdict\nRÉ  R EY\nRÉ(2)  R IY # name\nNO  N OW\n".encode(),
-        gzip.compress("ré 1.0 R EY\nré 0.3 R IY\nno 1.0 N OW\n".encode()),
+        gzip.compress("ré 1.0 R EY\nré 0.3 R IY\nno 1.0 N OW\n".encode(), mtime=0),  # a stable id
         '# my words\nWord;Pronunciation\n"ré";"R EY"\nré;R IY\nno;N OW\n'.encode(),
     ],
 )
