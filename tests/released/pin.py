@@ -1,0 +1,143 @@
+"""Records what a release stores and accepts, for test_released.py to hold later code to.
+
+Run it with that release installed, or first on PYTHONPATH:
+
+    python tests/released/pin.py tests/released/v1
+
+Everything is made from generated audio, under ROOT, whose name the tests replace in their copies.
+"""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import soundfile as sf
+import torch
+import yaml
+
+import w2v
+from w2v.cli.fairseq_flags import parser
+from w2v.cli.main import COMMANDS, main
+from w2v.data.demo import speak
+
+ROOT = Path("/tmp/w2v-release")
+STORED, RESUMED = 3, 6  # updates
+SENTENCES = ["ONE", "SIX", "TWO", "ONE SIX", "SIX TWO", "TWO ONE", "ONE", "SIX", "TWO"]
+
+_RECIPE = f"""data=audio/list.tsv trainer.device=cpu trainer.batch_seconds=1.5 trainer.log_every=1
+    optim.warmup_updates=1 optim.warmup_init_lr=0.002 optim.lr=0.01 optim.decay_updates={RESUMED}"""
+_CONVS = "model.conv_feature_layers=[[4,10,5],[4,8,4],[4,4,2],[4,4,2],[8,4,2]]"
+_WAV2VEC = f"{_CONVS} model.conv_aggregator_layers=[[8,2,1]] model.prediction_steps=3"
+_BLOCKS = """model.width=8 model.layers=1 model.heads=2 model.feed_forward=8 model.final_dim=4
+    model.vq_type=gumbel model.vq_vars=4 model.vq_dim=4"""
+_HEAD = "task.head.layers=[[8,3],[8,3]]"
+RUNS = {
+    "wav2vec": f"train loader.crop_seconds=0.4 {_WAV2VEC} model.project_features=new",
+    "quantised": f"""train loader.crop_seconds=0.4 {_WAV2VEC} model.vq_type=gumbel model.vq_vars=4
+        model.vq_temp=[2,0.1,0.6]""",
+    "conformer": f"""train model=conformer_tiny loader.crop_seconds=0.4 {_BLOCKS} model.bins=16
+        model.kernel=3 model.subsampling_channels=2""",
+    "wav2vec2": f"""train model=wav2vec2_tiny loader.crop_seconds=0.4 {_BLOCKS} {_CONVS}
+        model.position_kernel=4 model.position_groups=2""",
+    "ctc": f"finetune checkpoint=runs/wav2vec2 {_HEAD} task.unfreeze_after=2",
+    "lfmmi": f"""finetune task=lfmmi checkpoint=runs/wav2vec {_HEAD} task.head.bottleneck=4
+        optim.name=sgd""",
+}
+FEATURES = {"npy": "wav2vec", "h5": "conformer", "kaldi": "wav2vec2"}  # each format's encoder
+
+
+def command(*arguments):
+    sys.argv, printed = ["w2v", *arguments], io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        main()
+    return printed.getvalue()
+
+
+def write_audio():
+    Path("audio").mkdir()
+    rows = []
+    for number, sentence in enumerate(SENTENCES):
+        audio = speak(sentence.split(), number % 8, np.random.default_rng(number))
+        sf.write(f"audio/s{number}.flac", audio, 16000)
+        rows.append(f"s{number}.flac\t{sentence}\n")
+    Path("audio/list.tsv").write_text("path\ttext\n" + "".join(rows))
+    Path("audio/half.tsv").write_text("path\ttext\n" + "".join(rows[:4]))
+
+
+@torch.no_grad()
+def outputs(run):
+    audio = torch.from_numpy(sf.read("audio/s0.flac", dtype="float32")[0][:4000])
+    model = w2v.load(run)
+    return {name: model.layer(name, audio[None])[0][0] for name in model.layer_names()}
+
+
+def pin_run(name, arguments):
+    """The run after STORED updates, and what the release makes of it when it goes on."""
+    command(*arguments, f"run_dir=runs/{name}", f"trainer.max_updates={STORED}")
+    resumed = shutil.copytree(f"runs/{name}", Path("resumed", name))
+    command(*arguments, f"run_dir={resumed}", f"trainer.max_updates={RESUMED}")
+    rows = [json.loads(line) for line in (resumed / "metrics.jsonl").read_text().splitlines()]
+    expected = {f"stored/{layer}": x for layer, x in outputs(f"runs/{name}").items()}
+    expected |= {f"resumed/{layer}": x for layer, x in outputs(resumed).items()}
+    np.savez_compressed(f"expected/{name}.npz", losses=[row["loss"] for row in rows], **expected)
+
+
+def surface():
+    """Each command's settings with their defaults, also under each option of each group."""
+    configs = Path(w2v.__file__).parents[1] / "configs"
+    groups = {"train": "model task loader optim trainer experiment", "finetune": "task head"}
+    lines = [name for name in COMMANDS if name != "fairseq-train"] + ["check task=ctc"]
+    for name, own in groups.items():
+        for group in own.split():
+            options = sorted(path.stem for path in (configs / group).glob("*.yaml"))
+            if group == "task":
+                options = [o for o in options if (o in ("ctc", "lfmmi")) == (name == "finetune")]
+            lines += [f"{name} {group}={option}" for option in options]
+    return {
+        "settings": {
+            line: yaml.safe_load(command(*line.split(), "--cfg", "job")) for line in lines
+        },
+        "fairseq flags": sorted(flag for a in parser()._actions for flag in a.option_strings),
+        "python": w2v.__all__,
+    }
+
+
+def pin(out):
+    ROOT.mkdir()
+    os.chdir(ROOT)
+    os.environ["W2V_CACHE"] = str(ROOT / "cache")
+    torch.set_num_threads(1)
+    write_audio()
+    Path("expected").mkdir()
+    commands = {name: [*own.split(), *_RECIPE.split()] for name, own in RUNS.items()}
+    for name, arguments in commands.items():
+        pin_run(name, arguments)
+    for files, run in FEATURES.items():
+        inputs = f"checkpoint=runs/{run}", "data=audio/half.tsv", "device=cpu"
+        command("extract", *inputs, f"out=features/{files}", f"format={files}")
+    words = {name: w2v.transcribe(f"runs/{name}", "audio/list.tsv") for name in ("ctc", "lfmmi")}
+    record = {
+        "root": str(ROOT),
+        "commands": commands,
+        "features": FEATURES,
+        "transcripts": {name: [t.text for t in found] for name, found in words.items()},
+    }
+    Path("expected/record.json").write_text(json.dumps(record, indent=1) + "\n")
+    Path("expected/surface.json").write_text(json.dumps(surface()) + "\n")
+
+    # These name the machine that wrote them.
+    for path in Path("runs").glob("*/.lock"):
+        path.unlink()
+    for path in Path("runs").glob("*/tensorboard/*"):
+        path.rename(path.with_name("events.out.tfevents.0.release"))
+    shutil.copytree(ROOT, out, ignore=shutil.ignore_patterns("cache", "resumed"))
+    shutil.rmtree(ROOT)
+
+
+if __name__ == "__main__":
+    pin(Path(sys.argv[1]).absolute())

@@ -1,0 +1,137 @@
+"""What a release stored still opens and resumes, and what it accepted is still accepted.
+
+v1/ was written by pin.py with the first release. Never write it again with later code.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import h5py
+import kaldiio
+import numpy as np
+import pytest
+import soundfile as sf
+import torch
+import yaml
+
+import w2v as package
+from tests.helpers import assert_near, rows_of
+from w2v.cli.fairseq_flags import parser
+from w2v.settings import flatten
+
+V1 = Path(__file__).with_name("v1")
+RECORD, SURFACE = (
+    json.loads((V1 / "expected" / f"{name}.json").read_text()) for name in ("record", "surface")
+)
+every_run = pytest.mark.parametrize("name", RECORD["commands"])
+every_format = pytest.mark.parametrize("files", RECORD["features"])
+
+
+@pytest.fixture
+def released(w2v, tmp_path):
+    """A copy in the working folder, with the features' tables as if it had been made there."""
+    shutil.copytree(V1, tmp_path, dirs_exist_ok=True)
+    for path in (tmp_path / "features").rglob("*"):
+        if path.suffix in (".json", ".jsonl", ".tsv", ".scp"):
+            path.write_text(path.read_text().replace(RECORD["root"], str(tmp_path)))
+
+
+@torch.no_grad()
+def assert_outputs(checkpoint, name, stage, relative):
+    audio = torch.from_numpy(sf.read("audio/s0.flac", dtype="float32")[0][:4000])[None]
+    model, recorded = package.load(checkpoint), np.load(f"expected/{name}.npz")
+    layers = [key.partition("/")[2] for key in recorded if key.startswith(stage)]
+    assert model.layer_names() == layers
+    for layer in layers:
+        assert_near(model.layer(layer, audio)[0][0], recorded[f"{stage}/{layer}"], relative)
+    out = model(audio, [4000])
+    assert_near(out.z[0], recorded[f"{stage}/z"], relative)
+    assert_near(out.c[0], recorded[f"{stage}/c"], relative)
+    assert out.lengths.tolist() == [model.geometry.frames(4000)] == [len(out.c[0])]
+    assert (out.codes is None) == ("codes" not in layers)
+    assert model.geometry.stride > 0 < model.geometry.receptive_field
+
+
+def stored_features(files):
+    folder = Path("features", files)
+    if files == "kaldi":
+        return dict(kaldiio.load_scp(str(folder / "feats.scp")))
+    if files == "npy":
+        return {path.stem: np.load(path) for path in folder.glob("*.npy")}
+    found = {}
+    for path in folder.glob("*.h5context"):
+        with h5py.File(path) as file:
+            found[path.stem] = file["features"][:].reshape(int(file["info"][1]), -1)
+    return found
+
+
+@every_run
+def test_a_released_run_gives_the_same_outputs(name, w2v, released):
+    for checkpoint in (f"runs/{name}", f"runs/{name}/checkpoints/last.pt"):
+        assert_outputs(checkpoint, name, "stored", 1e-4)
+    if name in RECORD["transcripts"]:
+        found = package.transcribe(f"runs/{name}", "audio/list.tsv", workers=0)
+        assert [transcript.text for transcript in found] == RECORD["transcripts"][name]
+        assert (found[0].id, found[0].problem) == ("s0", None)
+        assert found[0].words[0].start < found[0].words[0].end
+    assert "At update 3" in w2v("report", f"run_dir=runs/{name}")
+
+
+@every_run
+def test_a_released_run_resumes_as_the_release_did(name, w2v, released):
+    """Twice, so that it also goes on from what today's code stored for it."""
+    for done, last in ((3, 4), (4, 6)):
+        out = w2v(*RECORD["commands"][name], f"run_dir=runs/{name}", f"trainer.max_updates={last}")
+        assert f"Resuming after update {done}" in out
+    losses = [row["loss"] for row in rows_of(Path("runs", name))]
+    assert losses == pytest.approx(np.load(f"expected/{name}.npz")["losses"], rel=1e-3)
+    # With Adam's or SGD's state lost, these differ by over a hundredth.
+    assert_outputs(f"runs/{name}/checkpoints/last.pt", name, "resumed", 2e-3)
+
+
+@every_format
+def test_a_released_feature_folder_resumes(files, w2v, released):
+    before = {name: values.copy() for name, values in stored_features(files).items()}
+    extract = "extract", "data=audio/list.tsv", f"out=features/{files}", f"format={files}"
+    run = f"runs/{RECORD['features'][files]}"
+    w2v(*RECORD["commands"][Path(run).name], "run_dir=other", "seed=2", "trainer.max_updates=1")
+    assert "holds other features" in w2v.refuses(*extract, "checkpoint=other")
+    assert "4 were there already" in w2v(*extract, f"checkpoint={run}")
+    assert "9 were there already" in w2v(*extract, f"checkpoint={run}")
+    after = stored_features(files)
+    np.testing.assert_equal({name: after[name] for name in before}, before)
+    for name, values in after.items():
+        audio = torch.from_numpy(sf.read(f"audio/{name}.flac", dtype="float32")[0])
+        assert_near(values.copy(), package.load(run)(audio[None]).c[0])
+
+
+@every_format
+def test_a_released_feature_folder_feeds_fine_tuning(files, w2v, released):
+    finetune = "finetune", "data=audio/half.tsv", "trainer.max_updates=2", "trainer.log_every=1"
+    finetune += ("trainer.device=cpu", "head=conv")
+    run = f"runs/{RECORD['features'][files]}"
+    assert "lacks" not in w2v(*finetune, f"features=features/{files}", "run_dir=stored")
+    w2v(*finetune, f"checkpoint={run}", "run_dir=live")
+    stored, live = ([row["loss"] for row in rows_of(Path(name))] for name in ("stored", "live"))
+    assert stored == pytest.approx(live, rel=1e-3)
+    other = "run_dir=other", "checkpoint=runs/quantised", f"features=features/{files}"
+    assert "does not hold layer c of this encoder" in w2v.refuses(*finetune, *other)
+
+
+@pytest.mark.parametrize("line", SURFACE["settings"])
+def test_every_released_command_preset_and_setting_keeps_its_place(line, w2v):
+    before = flatten(SURFACE["settings"][line])
+    now = flatten(yaml.safe_load(w2v(*line.split(), "--cfg", "job")))
+    assert set(before) <= set(now)
+    typed = [f"{key}={json.dumps(value)}" for key, value in before.items()]
+    again = flatten(yaml.safe_load(w2v(*line.split(), *typed, "--cfg", "job")))
+    assert {key: again[key] for key in before} == before
+
+
+def test_every_released_flag_and_python_name_is_there():
+    flags = {flag for action in parser()._actions for flag in action.option_strings}
+    assert set(SURFACE["fairseq flags"]) <= flags
+    assert set(SURFACE["python"]) <= set(package.__all__)
+    with pytest.raises(package.W2VError):
+        package.load(checkpoint="nowhere")
