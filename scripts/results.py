@@ -18,7 +18,7 @@ from pathlib import Path
 
 from rapidfuzz.distance import Levenshtein
 
-from w2v.files import cache_folder
+from w2v.utils.files import cache_folder
 
 Row = tuple[object, ...]
 Timed = tuple[str, float, float]  # a word, its start and its end

@@ -24,11 +24,11 @@ import soundfile as sf
 import torch
 
 from w2v.checkpoints.native import read_checkpoint
-from w2v.data.audio import read_audio
+from w2v.data.audio.read import read_audio
 from w2v.data.rejects import read_rejects
 from w2v.data.scan import scan
-from w2v.settings import SAMPLE_RATE
-from w2v.train.metrics import read_rows
+from w2v.training.monitoring.metrics import read_rows
+from w2v.utils.settings import SAMPLE_RATE
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 FAULTS = [

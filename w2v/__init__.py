@@ -7,10 +7,10 @@ from w2v.errors import W2VError
 
 if TYPE_CHECKING:
     from w2v.checkpoints.loading import load
-    from w2v.features.transcription import transcribe
+    from w2v.inference.transcription import transcribe
 
 __all__ = ["W2VError", "load", "transcribe"]
-_HOMES = {"load": "w2v.checkpoints.loading", "transcribe": "w2v.features.transcription"}
+_HOMES = {"load": "w2v.checkpoints.loading", "transcribe": "w2v.inference.transcription"}
 
 
 def __getattr__(name: str) -> Any:

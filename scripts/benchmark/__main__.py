@@ -10,8 +10,8 @@ import torch
 
 from scripts.benchmark import against_peer, counts, scaling
 from scripts.benchmark.bench import Bench
-from w2v.data.lists import locate
-from w2v.hardware import DTYPES
+from w2v.data.manifests import locate
+from w2v.utils.devices import DTYPES
 
 WITH_PEER = {
     "large": against_peer.large,

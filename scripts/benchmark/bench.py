@@ -11,14 +11,14 @@ import soundfile as sf
 import torch
 
 from scripts.benchmark.commands import Job
-from w2v.checkpoints.fairseq import export_fairseq
-from w2v.data.audio import read_audio
+from w2v.checkpoints.convert.fairseq import export_fairseq
+from w2v.data.audio.read import read_audio
 from w2v.data.index import CorpusIndex, stable_hash
 from w2v.data.scan import scan
 from w2v.data.utterance import Utterance
-from w2v.hardware import DTYPES, pick_device
 from w2v.models import Wav2Vec, Wav2VecConfig
-from w2v.settings import SAMPLE_RATE
+from w2v.utils.devices import DTYPES, pick_device
+from w2v.utils.settings import SAMPLE_RATE
 
 
 @dataclass

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import yaml
 
-from w2v.settings import SAMPLE_RATE
+from w2v.utils.settings import SAMPLE_RATE
 
 W2V = [sys.executable, "-m", "w2v"]
 

@@ -15,10 +15,10 @@ from scripts.benchmark.bench import Bench
 from w2v.data.batch import collate
 from w2v.data.utterance import Utterance
 from w2v.models import Wav2VecConfig
-from w2v.ops.forms import use_forms
+from w2v.ops.backend import use_forms
 from w2v.tasks import Wav2VecTaskConfig, build_task
-from w2v.train.optim import OptimConfig, Optimizer
-from w2v.train.step import to_host
+from w2v.training.optim import OptimConfig, Optimizer
+from w2v.training.step import to_host
 
 ROWS, SAMPLES = 10, 150_000
 

@@ -17,17 +17,17 @@ import yaml
 from scripts.benchmark.bench import Bench, write_manifest
 from scripts.benchmark.commands import W2V, timed
 from w2v.data.batch import Example, collate
+from w2v.data.corpus import Corpus
 from w2v.data.index import CorpusIndex, encode_record
 from w2v.data.loader import Loader, LoaderConfig, read_piece
 from w2v.data.plan import Plan
 from w2v.data.selection import Limits, select
 from w2v.data.utterance import Utterance
 from w2v.models import Wav2VecConfig, model_config
-from w2v.settings import SAMPLE_RATE
 from w2v.tasks import Wav2VecTaskConfig, build_task, task_config
-from w2v.tasks.finetuning import FinetuningTask
-from w2v.train.config import TrainConfig
-from w2v.train.corpus import Corpus
+from w2v.tasks.asr.finetuning import FinetuningTask
+from w2v.training.config import TrainConfig
+from w2v.utils.settings import SAMPLE_RATE
 
 Row = tuple[str, ...]
 

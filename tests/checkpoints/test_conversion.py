@@ -13,9 +13,9 @@ from omegaconf import OmegaConf
 
 import w2v as package
 from tests.helpers import assert_near, batch_for, checkpoint_of, make_task, speech
-from w2v.checkpoints.fairseq import export_fairseq, parse_layers
+from w2v.checkpoints.convert.fairseq import export_fairseq, parse_layers
+from w2v.checkpoints.convert.onnx import export_onnx
 from w2v.checkpoints.loading import load_trained
-from w2v.checkpoints.onnx import export_onnx
 from w2v.errors import W2VError
 
 OPTIONS = {

@@ -10,12 +10,12 @@ import torch
 
 import w2v as package
 from tests.helpers import assert_near, shared, write_audio
-from w2v.checkpoints.fairseq import to_fairseq_weights
+from w2v.checkpoints.convert.fairseq import to_fairseq_weights
 from w2v.checkpoints.loading import load_trained
 from w2v.ops import conv
-from w2v.ops.forms import use_forms
+from w2v.ops.backend import use_forms
 from w2v.tasks import Wav2VecTask, task_config
-from w2v.train.optim import OptimConfig, Optimizer, learning_rate
+from w2v.training.optim import OptimConfig, Optimizer, learning_rate
 
 NAMES = ["large", "base", "options", "infonce", "vq_gumbel", "vq_kmeans", "legacy_2019"]
 

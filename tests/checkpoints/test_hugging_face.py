@@ -19,7 +19,7 @@ from tests.helpers import (
     smallest,
     speech,
 )
-from w2v.checkpoints.hugging_face import their_name
+from w2v.checkpoints.convert.hugging_face import their_name
 from w2v.models.quantizers import GumbelQuantizer
 from w2v.tasks import MaskedContrastiveConfig, MaskedContrastiveTask
 

@@ -10,7 +10,7 @@ import torchaudio
 
 from tests.helpers import assert_near, need, shared, speech, write_audio
 from w2v.data import resample
-from w2v.data.audio import read_audio, read_header, read_or_reject
+from w2v.data.audio.read import read_audio, read_header, read_or_reject
 from w2v.data.scan import scan
 from w2v.data.utterance import Reject, Utterance, kind_of
 

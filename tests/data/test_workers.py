@@ -6,10 +6,10 @@ import psutil
 import pytest
 
 from tests.helpers import assert_all_gone, speech, write_audio
-from w2v import progress
 from w2v.data import scan
 from w2v.data.utterance import Reject, kind_of
 from w2v.data.workers import WorkerPool
+from w2v.utils import progress
 
 
 @pytest.mark.parametrize(

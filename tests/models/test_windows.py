@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.helpers import make_task
-from w2v.models.recogniser import Recogniser
-from w2v.models.windows import windowed_layer
+from w2v.inference.windows import windowed_layer
+from w2v.models.asr.recogniser import Recogniser
 
 
 @pytest.mark.parametrize("name", ["wav2vec2", "conformer", "wav2vec", "log_mel"])

@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from tests.helpers import assert_near
-from w2v.hardware import pick_device
-from w2v.ops import conv, scores, tiled_conv, waveform_layer
-from w2v.ops.forms import use_forms
+from w2v.ops import conv, scores, waveform_layer
+from w2v.ops.backend import use_forms
+from w2v.ops.cpu import tiled_conv
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act
 from w2v.ops.rank import effective_rank
 from w2v.ops.scores import step_scores
 from w2v.ops.waveform_layer import WaveformLayer
+from w2v.utils.devices import pick_device
 
 
 def random(*shapes):

@@ -18,7 +18,7 @@ import yaml
 import w2v as package
 from tests.helpers import assert_near, rows_of
 from w2v.cli.fairseq_flags import parser
-from w2v.settings import flatten
+from w2v.utils.settings import flatten
 
 V1 = Path(__file__).with_name("v1")
 RECORD, SURFACE = (

@@ -9,7 +9,7 @@ import torch
 from tests.helpers import TEXT, assert_near, batch_for, examples_for, gradients, make_task
 from w2v.data.batch import collate
 from w2v.data.utterance import Accept, Utterance
-from w2v.ops.forms import use_forms
+from w2v.ops.backend import use_forms
 from w2v.tasks import TASKS
 
 UNUSUAL = {"activation": "gelu", "skip_connections_feat": True, "project_features": "new"}

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from tests.helpers import TEXT, assert_near, batch_for, examples_for, gradients, make_task
 from w2v.data.batch import collate
 from w2v.data.utterance import Accept, Utterance
-from w2v.models.heads import Head, HeadConfig
-from w2v.models.recogniser import Recogniser
+from w2v.models.asr.heads import Head, HeadConfig
+from w2v.models.asr.recogniser import Recogniser
 
 
 @pytest.mark.parametrize(

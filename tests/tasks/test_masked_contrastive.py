@@ -15,10 +15,10 @@ from tests.helpers import (
     speech,
     write_audio,
 )
-from w2v.data.resample import resample
+from w2v.data.audio.resample import resample
 from w2v.tasks import MaskedContrastiveTask
 from w2v.tasks.masks import block_mask
-from w2v.train.health import ALARMS
+from w2v.training.monitoring.alarms import ALARMS
 
 TASK = {"name": "masked_contrastive", "span_size": 4, "num_negatives": 12}
 both_encoders = pytest.mark.parametrize("encoder", ["conformer", "wav2vec2"])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.helpers import assert_near, batch_for, gradients, make_task
 from w2v.data.batch import collate
 from w2v.data.utterance import Accept, Utterance
-from w2v.train.step import to_host
+from w2v.training.step import to_host
 
 layers = st.lists(
     st.tuples(st.integers(1, 5), st.integers(1, 9), st.integers(1, 5)), min_size=1, max_size=3

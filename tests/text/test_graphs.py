@@ -6,14 +6,14 @@ import torch
 
 from tests.helpers import assert_near
 from w2v.data.utterance import Utterance
+from w2v.decoding.beam_search import BeamSearch
+from w2v.decoding.chain import EDGE, ChainUnits
+from w2v.decoding.graph_search import GraphSearch
+from w2v.decoding.openfst import read_graph, write_graph
 from w2v.errors import W2VError
 from w2v.ops.forward_backward import SharedGraph, each_log_total
-from w2v.text.beam_search import BeamSearch
-from w2v.text.census import Census
-from w2v.text.chain import EDGE, ChainUnits
-from w2v.text.graph_search import GraphSearch
-from w2v.text.openfst import read_graph, write_graph
 from w2v.text.tokens import Tokens
+from w2v.text.transcripts import Census
 
 LEXICON = {
     "a": [["AH"], ["EY"]],

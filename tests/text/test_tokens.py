@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from tests.helpers import shared
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
-from w2v.text.census import Census
 from w2v.text.error_rates import Errors
-from w2v.text.lists import read_lexicon, read_tokens
+from w2v.text.lexicon import read_lexicon, read_tokens
 from w2v.text.normalise import fold, words_of
 from w2v.text.tokens import Tokens
+from w2v.text.transcripts import Census
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 

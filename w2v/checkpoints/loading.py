@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from w2v.checkpoints import hugging_face, native
-from w2v.checkpoints.fairseq import import_fairseq
-from w2v.checkpoints.inert_pickle import load_inert
-from w2v.checkpoints.trained import SkipRandomWeights, Trained
+from w2v.checkpoints import native
+from w2v.checkpoints.convert import hugging_face
+from w2v.checkpoints.convert.fairseq import import_fairseq
+from w2v.checkpoints.convert.inert_pickle import load_inert
+from w2v.checkpoints.pretrained import SkipRandomWeights, Trained
 from w2v.errors import W2VError, require
 from w2v.models import build_model, model_config
+from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
 from w2v.models.base import SpeechModel
-from w2v.models.recogniser import Readout, ReadoutConfig, Recogniser
-from w2v.settings import from_dict
+from w2v.utils.settings import from_dict
 
 
 def load(checkpoint: str | os.PathLike[str]) -> SpeechModel:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from w2v.errors import W2VError
-from w2v.progress import say
-from w2v.stored import DamagedFile, read_stored, write_stored
+from w2v.utils.progress import say
+from w2v.utils.stored import DamagedFile, read_stored, write_stored
 
 FORMAT, VERSION = "w2v checkpoint", 1
 LAST, BEST = "last.pt", "best.pt"

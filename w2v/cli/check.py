@@ -7,7 +7,7 @@ from w2v.cli.finetune import FILE_KEYS, FinetuneSchema, completed, finetuning_co
 from w2v.cli.hydra_app import run_hydra
 from w2v.cli.overrides import value_of
 from w2v.cli.train import FINETUNING_TASKS, GROUP_SCHEMAS, RunSchema, run_config, with_model
-from w2v.train.audit import audit
+from w2v.report.check import audit
 
 
 @dataclass

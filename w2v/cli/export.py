@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from w2v.checkpoints.fairseq import export_fairseq
-from w2v.checkpoints.hugging_face import export_hf
+from w2v.checkpoints.convert.fairseq import export_fairseq
+from w2v.checkpoints.convert.hugging_face import export_hf
+from w2v.checkpoints.convert.onnx import export_onnx
 from w2v.checkpoints.loading import load_trained
-from w2v.checkpoints.onnx import export_onnx
-from w2v.checkpoints.trained import Trained
+from w2v.checkpoints.pretrained import Trained
 from w2v.cli.hydra_app import run_simple
+from w2v.decoding.chain import ChainUnits, denominator_of
+from w2v.decoding.openfst import write_graph
 from w2v.errors import W2VError, require
-from w2v.files import write_text
-from w2v.progress import say
-from w2v.settings import check_choice
-from w2v.text.chain import ChainUnits, denominator_of
-from w2v.text.openfst import write_graph
+from w2v.utils.files import write_text
+from w2v.utils.progress import say
+from w2v.utils.settings import check_choice
 
 
 @dataclass

@@ -4,7 +4,7 @@ import signal
 import sys
 
 from w2v.cli.hydra_app import run_simple
-from w2v.features.extract import ExtractConfig, extract
+from w2v.inference.extract import ExtractConfig, extract
 
 
 def main(arguments: list[str]) -> None:

@@ -6,9 +6,9 @@ import json
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from w2v.checkpoints.fairseq import parse_layers
+from w2v.checkpoints.convert.fairseq import parse_layers
 from w2v.errors import W2VError, require, suggest
-from w2v.settings import SAMPLE_RATE
+from w2v.utils.settings import SAMPLE_RATE
 
 Flags = dict[str, Any]
 

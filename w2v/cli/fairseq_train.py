@@ -6,7 +6,7 @@ import torch
 
 from w2v.cli import train
 from w2v.cli.fairseq_flags import parser, translate
-from w2v.progress import say
+from w2v.utils.progress import say
 
 
 def main(arguments: list[str]) -> None:

@@ -14,13 +14,13 @@ from w2v.cli.train import (
     typed_keys,
     with_architecture,
 )
-from w2v.data.stored_features import describe_features
+from w2v.data.stores.readers import describe_features
 from w2v.errors import require, suggest
-from w2v.progress import say
-from w2v.train.config import TrainConfig
-from w2v.train.launch import train
-from w2v.train.signals import INTERRUPTED
-from w2v.train.team import Seat
+from w2v.training.config import TrainConfig
+from w2v.training.distributed.launch import train
+from w2v.training.distributed.process_group import Seat
+from w2v.training.distributed.signals import INTERRUPTED
+from w2v.utils.progress import say
 
 FILE_KEYS = ("tokens", "lexicon", "features", "den_graph")  # short for task.KEY
 

@@ -16,7 +16,7 @@ from yaml import YAMLError
 
 from w2v.cli.overrides import quote_paths
 from w2v.errors import W2VError, suggest
-from w2v.settings import Settings, flatten, from_dict
+from w2v.utils.settings import Settings, flatten, from_dict
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed from a wheel, and beside it in a checkout.

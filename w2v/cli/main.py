@@ -9,7 +9,7 @@ import warnings
 from importlib.metadata import version
 
 from w2v.errors import AlreadyReported, W2VError, suggest
-from w2v.progress import printable
+from w2v.utils.progress import printable
 
 COMMANDS = {
     "check": "audit a corpus and print the plan",

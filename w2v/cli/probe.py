@@ -7,11 +7,11 @@ from pathlib import Path
 from w2v.checkpoints.loading import load_trained
 from w2v.cli.hydra_app import run_simple
 from w2v.errors import require
-from w2v.features.probe import Probe, ProbeConfig
-from w2v.files import write_text
-from w2v.hardware import DEVICES, pick_device
-from w2v.progress import say
-from w2v.settings import check_choice
+from w2v.inference.probe import Probe, ProbeConfig
+from w2v.utils.devices import DEVICES, pick_device
+from w2v.utils.files import write_text
+from w2v.utils.progress import say
+from w2v.utils.settings import check_choice
 
 
 @dataclass

@@ -6,11 +6,11 @@ from typing import Any
 
 from w2v.cli.hydra_app import run_simple
 from w2v.errors import require
-from w2v.files import write_text
-from w2v.progress import say
 from w2v.report.page import render
 from w2v.report.run import read_run
-from w2v.settings import as_paths
+from w2v.utils.files import write_text
+from w2v.utils.progress import say
+from w2v.utils.settings import as_paths
 
 
 @dataclass

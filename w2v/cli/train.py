@@ -15,15 +15,15 @@ from w2v.checkpoints.native import LAST
 from w2v.cli.hydra_app import run_hydra
 from w2v.cli.overrides import is_multirun, value_of
 from w2v.errors import require
-from w2v.features.probe import Probe, ProbeConfig
+from w2v.inference.probe import Probe, ProbeConfig
 from w2v.models import MODELS
-from w2v.progress import say
-from w2v.settings import from_dict
 from w2v.tasks import TASKS
-from w2v.train.config import TrainConfig
-from w2v.train.launch import train
-from w2v.train.signals import INTERRUPTED
-from w2v.train.team import Seat
+from w2v.training.config import TrainConfig
+from w2v.training.distributed.launch import train
+from w2v.training.distributed.process_group import Seat
+from w2v.training.distributed.signals import INTERRUPTED
+from w2v.utils.progress import say
+from w2v.utils.settings import from_dict
 
 GROUP_SCHEMAS: dict[str, type] = {
     **{f"model_{name}": config for name, (config, _) in MODELS.items()},

@@ -12,12 +12,12 @@ from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
-from w2v.features.transcription import DecodingConfig, Transcriber, Transcript
-from w2v.files import check_writable, one_line, write_text
-from w2v.progress import bar, say
-from w2v.settings import as_paths, check_choice
+from w2v.inference.transcription import DecodingConfig, Transcriber, Transcript
 from w2v.text.error_rates import Errors
 from w2v.text.normalise import words_of
+from w2v.utils.files import check_writable, one_line, write_text
+from w2v.utils.progress import bar, say
+from w2v.utils.settings import as_paths, check_choice
 
 Results = list[tuple[Utterance, Transcript]]
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import soundfile as sf
 
-from w2v.files import cache_folder, write_error
-from w2v.settings import SAMPLE_RATE
+from w2v.utils.files import cache_folder, write_error
+from w2v.utils.settings import SAMPLE_RATE
 
 VOICES, UTTERANCES_PER_VOICE = 8, 30
 _HOP = 80  # samples between the synthesiser's control points

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from w2v.data.utterance import Utterance
-from w2v.files import atomic_file
-from w2v.settings import SAMPLE_RATE
-from w2v.stored import read_stored, write_stored
+from w2v.utils.files import atomic_file
+from w2v.utils.settings import SAMPLE_RATE
+from w2v.utils.stored import read_stored, write_stored
 
 FORMAT, VERSION = "w2v corpus index", 1
 UNUSABLE = -1  # in `samples`; the utterance's `problem` says why

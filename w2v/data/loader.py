@@ -10,13 +10,13 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from w2v.data.audio import read_or_reject
+from w2v.data.audio.read import read_or_reject
 from w2v.data.batch import Batch, Example, collate, split_by_size
 from w2v.data.plan import Piece
 from w2v.data.selection import Judge
 from w2v.data.utterance import Reject, Utterance, kind_of
 from w2v.data.workers import TIMED_OUT, WorkerPool
-from w2v.settings import check_range
+from w2v.utils.settings import check_range
 
 
 @dataclass

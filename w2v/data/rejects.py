@@ -7,7 +7,7 @@ from pathlib import Path
 
 from w2v.data.selection import commonest_reason
 from w2v.errors import W2VError
-from w2v.files import append_text, as_tsv, one_line, whole_lines, write_text
+from w2v.utils.files import append_text, as_tsv, one_line, whole_lines, write_text
 
 FILE_NAME = "rejected.tsv"
 _MEMORY_READS = 200  # the share of failed audio is averaged over about this many reads

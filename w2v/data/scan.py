@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from w2v.data.audio import Header, read_header
-from w2v.data.containers import BadAudio, unreadable
+from w2v.data.audio.containers import BadAudio, unreadable
+from w2v.data.audio.read import Header, read_header
 from w2v.data.index import UNUSABLE, CorpusIndex, encode_record, stable_hash
-from w2v.data.lists import Listing, open_listing
-from w2v.data.lists.paths import Roots
+from w2v.data.manifests import Listing, open_listing
+from w2v.data.manifests.paths import Roots
 from w2v.data.utterance import Reject, Utterance
 from w2v.data.workers import WorkerPool, available_cores
 from w2v.errors import W2VError, require
-from w2v.files import atomic_file, cache_folder
-from w2v.progress import bar, say, tick
+from w2v.utils.files import atomic_file, cache_folder
+from w2v.utils.progress import bar, say, tick
 
 _ROWS_PER_JOB = 256
 # `stamp` hashes a file's path, size and modification time.

@@ -10,7 +10,7 @@ import numpy as np
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.utterance import Accept, Reject, Utterance, kind_of
 from w2v.errors import W2VError
-from w2v.settings import SAMPLE_RATE
+from w2v.utils.settings import SAMPLE_RATE
 
 HELD_OUT_SHARE, HELD_OUT_MAX_SECONDS, HELD_OUT_MIN_ROWS = 0.01, 3600, 8
 _ADVICE = {

@@ -22,9 +22,9 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
-from w2v import progress
 from w2v.data.utterance import Reject
 from w2v.errors import W2VError
+from w2v.utils import progress
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")

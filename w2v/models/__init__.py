@@ -7,10 +7,10 @@ from w2v.errors import require, suggest
 from w2v.models.base import SpeechModel
 from w2v.models.conformer import Conformer, ConformerConfig
 from w2v.models.log_mel import LogMelConfig, LogMelModel
-from w2v.models.wav2vec import Wav2Vec
+from w2v.models.wav2vec.config import Wav2VecConfig
+from w2v.models.wav2vec.model import Wav2Vec
 from w2v.models.wav2vec2 import Wav2Vec2, Wav2Vec2Config
-from w2v.models.wav2vec_config import Wav2VecConfig
-from w2v.settings import from_dict
+from w2v.utils.settings import from_dict
 
 MODELS: dict[str, tuple[type, Callable[[Any], SpeechModel]]] = {
     "wav2vec": (Wav2VecConfig, Wav2Vec),

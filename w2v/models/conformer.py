@@ -12,7 +12,7 @@ from w2v.models.attention import Attention, padding_bias, relative_positions
 from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel
 from w2v.models.masked import MaskedConfig, MaskedModel, Masks, feed_forward
 from w2v.ops.lengths import Lengths
-from w2v.settings import check_range
+from w2v.utils.settings import check_range
 
 
 @dataclass

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import import_torchaudio
-from w2v.hardware import full_precision
 from w2v.models.base import AnyLengths, Features, SpeechModel
 from w2v.models.geometry import Geometry
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import standardise
-from w2v.settings import SAMPLE_RATE, check_range
+from w2v.utils.devices import full_precision
+from w2v.utils.settings import SAMPLE_RATE, check_range
 
 WINDOW, BINS, MOST_BINS = 400, 80, 128
 EVERY_10_MS = Geometry(1, 160)  # the first window is centred on the first sample

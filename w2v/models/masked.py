@@ -10,7 +10,7 @@ from w2v.errors import require
 from w2v.models.base import AnyLengths, Features, Recomputable, SpeechModel
 from w2v.models.quantizers import CodebookConfig, GumbelQuantizer, Quantized
 from w2v.ops.lengths import Lengths
-from w2v.settings import check_choice, check_range
+from w2v.utils.settings import check_choice, check_range
 
 
 @dataclass

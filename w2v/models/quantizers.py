@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.hardware import full_precision
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, standardise
-from w2v.settings import check_range
+from w2v.utils.devices import full_precision
+from w2v.utils.settings import check_range
 
 
 @dataclass

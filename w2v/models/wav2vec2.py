@@ -9,16 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.hardware import full_precision
 from w2v.models.attention import Attention, padding_bias
-from w2v.models.blocks import whole_strides
 from w2v.models.geometry import Geometry
 from w2v.models.masked import MaskedConfig, MaskedModel, Masks, feed_forward
+from w2v.models.wav2vec.blocks import whole_strides
 from w2v.ops.conv import conv
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import standardise
 from w2v.ops.waveform_layer import WaveformLayer
-from w2v.settings import check_choice, check_layers, check_range
+from w2v.utils.devices import full_precision
+from w2v.utils.settings import check_choice, check_layers, check_range
 
 
 @dataclass

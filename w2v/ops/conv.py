@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.ops.forms import is_cpu_form, is_plain
-from w2v.ops.tiled_conv import MIN_ROWS, TiledProducts, pays_off
+from w2v.ops.backend import is_cpu_form, is_plain
+from w2v.ops.cpu.tiled_conv import MIN_ROWS, TiledProducts, pays_off
 
 Kernels = dict[Tensor, "ShiftedProducts | TiledProducts"]  # by weight
 _kernels: ContextVar[Kernels | None] = ContextVar("kernels", default=None)

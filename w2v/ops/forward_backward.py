@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from w2v.hardware import full_precision
+from w2v.utils.devices import full_precision
 
 _NEVER = -1e30  # a log probability; finite, so that differences are too
 _DENSE_UP_TO = 64  # states

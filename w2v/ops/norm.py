@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.ops.forms import is_cpu_form, is_plain
+from w2v.ops.backend import is_cpu_form, is_plain
 from w2v.ops.lengths import Lengths
 
 EPSILON = 1e-5

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.hardware import full_precision, strided_products
-from w2v.ops.forms import is_cpu_form, is_plain
+from w2v.ops.backend import is_cpu_form, is_plain
+from w2v.utils.devices import full_precision, strided_products
 
 _BLOCK_VALUES = 6 << 20
 

@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.hardware import full_precision
+from w2v.ops.backend import is_cpu_form, is_plain
 from w2v.ops.conv import as_taps, conv, conv_plain, row_kernel
-from w2v.ops.forms import is_cpu_form, is_plain
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, activation_backward, mean_and_inverse_std, norm_act_plain
+from w2v.utils.devices import full_precision
 
 _BLOCK_ROWS = 2688  # of the second layer's output: whole tiles, and few enough to stay in cache
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from w2v.report.run import Picture, RunRecord
-from w2v.train.timing import PHASES
+from w2v.training.monitoring.timing import PHASES
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 # A chart's title, then its solid line and any others.

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable
 
 from w2v.data.utterance import kind_of
-from w2v.progress import printable
 from w2v.report import charts
+from w2v.report.check import length_histogram
 from w2v.report.run import Picture, RunRecord
-from w2v.train.audit import length_histogram
-from w2v.train.health import ALARMS
+from w2v.training.monitoring.alarms import ALARMS
+from w2v.utils.progress import printable
 
 _REJECTS_SHOWN = 200
 _STATE_COLOURS = {"Healthy": "#e3f4e8", "Needs attention": "#fde4e1"}

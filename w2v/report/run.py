@@ -10,16 +10,16 @@ import torch
 import yaml
 
 from w2v.checkpoints.loading import load
-from w2v.data.audio import read_or_reject
+from w2v.data.audio.read import read_or_reject
 from w2v.data.index import CorpusIndex
 from w2v.data.rejects import read_rejects
 from w2v.data.utterance import Reject
 from w2v.data.workers import WorkerPool
 from w2v.errors import W2VError, require
 from w2v.models.log_mel import LogMel
-from w2v.settings import SAMPLE_RATE, flatten
-from w2v.train.health import ALARMS
-from w2v.train.metrics import Row, read_rows
+from w2v.training.monitoring.alarms import ALARMS
+from w2v.training.monitoring.metrics import Row, read_rows
+from w2v.utils.settings import SAMPLE_RATE, flatten
 
 _PICTURED_SAMPLES = 4 * SAMPLE_RATE
 _PICTURE_TRIES, _READ_TIMEOUT = 5, 10.0

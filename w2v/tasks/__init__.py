@@ -5,12 +5,12 @@ from typing import Any
 
 from w2v.errors import require, suggest
 from w2v.models import build_model
-from w2v.settings import from_dict
+from w2v.tasks.asr.ctc import CtcConfig, CtcTask
+from w2v.tasks.asr.lfmmi import LfmmiConfig, LfmmiTask
 from w2v.tasks.base import Task
-from w2v.tasks.ctc import CtcConfig, CtcTask
-from w2v.tasks.lfmmi import LfmmiConfig, LfmmiTask
 from w2v.tasks.masked_contrastive import MaskedContrastiveConfig, MaskedContrastiveTask
 from w2v.tasks.wav2vec import Wav2VecTask, Wav2VecTaskConfig
+from w2v.utils.settings import from_dict
 
 TASKS: dict[str, tuple[type, type[Task]]] = {
     "wav2vec": (Wav2VecTaskConfig, Wav2VecTask),

@@ -11,13 +11,13 @@ from torch import Tensor
 from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import require
-from w2v.hardware import full_precision
 from w2v.models.masked import MaskedModel, Masks
 from w2v.ops.lengths import Lengths
-from w2v.settings import check_choice, check_range
 from w2v.tasks.base import Loss, Task, too_short
 from w2v.tasks.contrastive_metrics import collapse_summary, rank_sums
 from w2v.tasks.masks import band_mask, block_mask
+from w2v.utils.devices import full_precision
+from w2v.utils.settings import check_choice, check_range
 
 _FEWEST_STEPS = 3  # a positive, a negative and some context
 

@@ -12,11 +12,11 @@ from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import require
 from w2v.models.base import Features
-from w2v.models.wav2vec import Wav2Vec
+from w2v.models.wav2vec.model import Wav2Vec
 from w2v.ops.lengths import Lengths
-from w2v.settings import check_choice, check_range
 from w2v.tasks.base import Loss, Task, too_short
 from w2v.tasks.contrastive_metrics import collapse_summary, rank_sums
+from w2v.utils.settings import check_choice, check_range
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""Tokens, lexicons, graphs, decoding and error rates."""
+"""Transcripts: normalisation, tokens, lexicons and error rates."""

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from w2v.errors import require
-from w2v.text.census import Census, commonest
-from w2v.text.lists import Lexicon
+from w2v.text.lexicon import Lexicon
 from w2v.text.normalise import fold
+from w2v.text.transcripts import Census, commonest
 
 BLANK = "<blank>"
 _SILENT = {"<s>", "</s>", "<pad>", BLANK}

@@ -1,0 +1,93 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.helpers import assert_same_run, rows_of, write_audio
+from w2v.data.demo import speak
+from w2v.inference import linear
+
+
+@pytest.fixture
+def words(tmp_path):
+    """Three words from three voices. Takes 0 to 3 train; takes 4 and 5 test."""
+    rng, tables = np.random.default_rng(0), {"train": "", "test": ""}
+    for voice in range(3):
+        for word in ("ONE", "SIX", "EIGHT"):
+            for take in range(6):
+                name = f"{word}-{voice}-{take}.wav"
+                write_audio(tmp_path / name, speak([word], voice, rng))
+                tables["train" if take < 4 else "test"] += f"{name},{word},{voice}\n"
+    for name, rows in tables.items():
+        (tmp_path / f"{name}.csv").write_text("path,label,speaker\n" + rows)
+
+
+def scores():
+    return json.loads(Path("scores.json").read_text())
+
+
+def test_utterance_labels_beside_two_baselines(w2v, trained, words):
+    probe = "probe", f"checkpoint={trained}", "out=scores.json"
+    out = w2v(*probe, "train=train.csv", "test=test.csv")
+    assert list(scores()) == ["trained", "random weights", "log-mel"]
+    assert scores()["log-mel"] == 1
+    assert f"{scores()['trained']:.1%}" in out
+    assert "one speaker at a time" in w2v(*probe, "train=[train.csv,test.csv]")
+    assert scores()["log-mel"] > 0.8
+    # With two test labels swapped, only the third word can be right.
+    text = Path("test.csv").read_text()
+    Path("test.csv").write_text(
+        text.replace(",ONE", ",six").replace(",SIX", ",ONE").replace("six", "SIX")
+    )
+    w2v(*probe, "train=train.csv", "test=test.csv")
+    assert scores()["log-mel"] == pytest.approx(1 / 3)
+
+
+def test_frame_labels_from_alignments(w2v, trained, tmp_path):
+    rng, lines = np.random.default_rng(0), [";; made by the test"]
+    for name in ("train/a", "train/b", "test/c"):
+        hertz = rng.choice([300, 1500, 4000], size=12)
+        audio = 0.3 * np.sin(2 * np.pi * np.repeat(hertz, 4000) * np.arange(48000) / 16000)
+        write_audio(tmp_path / f"{name}.wav", audio + 0.01 * rng.standard_normal(48000))
+        lines += [f"{name[-1]} 1 {i / 4} 0.25 {label}" for i, label in enumerate(hertz)]
+    write_audio(tmp_path / "train" / "unaligned.wav", audio)
+    Path("tones.ctm").write_text("\n".join(lines))
+    out = w2v(
+        "probe",
+        f"checkpoint={trained}",
+        "train=train",
+        "test=test",
+        "alignments=tones.ctm",
+        "out=scores.json",
+    )
+    assert scores()["log-mel"] > 0.95
+    assert "leaves out 1 utterances" in out
+
+
+def test_missing_labels_are_explained(w2v, trained, corpus):
+    assert "a column named label" in w2v.refuses(
+        "probe", f"checkpoint={trained}", f"train={corpus}"
+    )
+
+
+def test_a_probe_at_each_validation_is_logged_and_changes_nothing(
+    w2v, micro, trained, words, tmp_path
+):
+    w2v(*micro, "trainer.validate_every=6", "probe.train=train.csv", "probe.test=test.csv")
+    board = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload()
+    assert [event.step for event in board.Scalars("probe_accuracy")] == [6, 12]
+    assert rows_of(tmp_path / "run")[-1]["probe_accuracy_log_mel"] == 1
+    assert_same_run(tmp_path / "run", trained)
+
+
+def test_the_classifier_reaches_the_best_possible_accuracy():
+    torch.manual_seed(0)
+    labels = torch.randint(2, (8000,))
+    x = torch.randn(8000, 10) + torch.eye(10)[0] * (2 * labels[:, None] - 1)
+    found = linear.accuracy(
+        (x[:4000] * 1e3, labels[:4000]), torch.arange(4000), (x[4000:] * 1e3, labels[4000:])
+    )
+    assert found == pytest.approx(0.841, abs=0.015)  # unit Gaussians two apart

@@ -1,0 +1,216 @@
+"""wav2vec and vq-wav2vec checkpoints, from and to fairseq."""
+
+import ast
+import re
+import warnings
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from w2v.checkpoints.convert.inert_pickle import plain
+from w2v.checkpoints.pretrained import SkipRandomWeights
+from w2v.errors import W2VError, require
+from w2v.models import Wav2Vec, Wav2VecConfig
+from w2v.models.base import SpeechModel
+from w2v.utils.files import atomic_file
+
+_MAX_LAYERS = 1000
+# Options that are absent from an old file were off, whatever today's defaults are.
+_OFF_WHEN_ABSENT: dict[str, Any] = {"log_compression": False, "skip_connections_agg": False}
+_TASK_OPTIONS = ("num_negatives", "cross_sample_negatives", "sample_distance", "balanced_classes")
+_STACKS = {
+    "encoder": "feature_extractor",
+    "aggregator": "feature_aggregator",
+    "target_aggregator": "project_features",
+}
+# w2v's names to fairseq's, in order.
+_RENAMES = [
+    (r"^encoder\.blocks\.(\d+)\.conv\.", r"encoder.conv_layers.\1.0."),
+    (r"^encoder\.blocks\.(\d+)\.norm_", r"encoder.conv_layers.\1.2."),
+    (r"blocks\.(\d+)\.conv\.", r"conv_layers.\1.1."),
+    (r"blocks\.(\d+)\.norm_", r"conv_layers.\1.3."),
+    (r"blocks\.(\d+)\.shortcut\.", r"residual_proj.\1."),
+    (r"\.gru\.", ".1."),
+    (r"^step_", "wav2vec_predictions.project_to_steps."),
+    (r"^quantizer\.hidden\.(\d+)\.", r"quantizer.weight_proj.\1.0."),
+    (r"^quantizer\.projection\.", "quantizer.projection.0."),
+    (r"^quantizer\.norm_", "quantizer.projection.1."),
+    (r"gain$", "weight"),
+    (r"^quantizer\.", "vector_quantizer."),
+    *((rf"^{ours}\.", f"{theirs}.") for ours, theirs in _STACKS.items()),
+]
+
+
+def parse_layers(text: str) -> list[list[int]]:
+    """fairseq passes strings like "[(512, 10, 5)] + [(512, 4, 2)] * 3" to eval. Parse them."""
+
+    def value(node: ast.expr) -> Any:
+        if not isinstance(node, ast.BinOp):
+            return ast.literal_eval(node)
+        left, right = value(node.left), value(node.right)
+        if isinstance(node.op, ast.Add):
+            return left + right
+        count, layers = (left, right) if isinstance(left, int) else (right, left)
+        if isinstance(node.op, ast.Mult) and count * len(layers) <= _MAX_LAYERS:
+            return layers * count
+        raise ValueError
+
+    try:
+        layers = [list(layer) for layer in value(ast.parse(text.strip(), mode="eval").body)]
+        if all(type(number) is int for layer in layers for number in layer):
+            return layers
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        pass
+    raise W2VError(
+        f"{text[:200]!r} is not a list of layers. Write up to {_MAX_LAYERS} (channels, kernel, "
+        "stride) tuples of whole numbers; lists may be joined with + and repeated with *."
+    )
+
+
+def to_fairseq_weights(model: Wav2Vec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename and reshape weights, or their gradients."""
+    return {
+        _key(name, model.config): _reshape(name, t, model.config) for name, t in tensors.items()
+    }
+
+
+def import_fairseq(contents: Any, path: Path) -> tuple[Wav2Vec, dict[str, Any]]:
+    """The model, and the settings of the wav2vec task that it was trained with."""
+    require(
+        isinstance(contents, dict) and isinstance(contents.get("model"), dict),
+        f"{path} is {_other_kind(contents)}. Give a w2v checkpoint or a fairseq wav2vec one.",
+    )
+    options = _options(contents, path)
+    known = {field.name for field in fields(Wav2VecConfig)} - {"name"}
+    settings = _OFF_WHEN_ABSENT | {k: v for k, v in options.items() if k in known and v is not None}
+    for name in ("conv_feature_layers", "conv_aggregator_layers"):
+        if isinstance(settings.get(name), str):
+            settings[name] = parse_layers(settings[name])
+    if isinstance(settings.get("vq_temp"), str):
+        settings["vq_temp"] = list(ast.literal_eval(settings["vq_temp"]))
+    # Shapes first, so that a wrong file allocates nothing.
+    with torch.device("meta"), SkipRandomWeights():
+        shapes = Wav2Vec(Wav2VecConfig(**settings))
+    theirs, weights = contents["model"], {}
+    for name, like in shapes.state_dict().items():
+        key, expected = _key(name, shapes.config), _reshape(name, like, shapes.config).shape
+        found = getattr(theirs.get(key), "shape", None)
+        require(
+            found == expected,
+            f"{path} does not match its own options: {key} should have shape {tuple(expected)}, "
+            f"and {'is missing' if found is None else f'has {tuple(found)}'}. Is the file edited?",
+        )
+        weights[name] = _reshape_back(name, theirs[key].float(), like, shapes.config)
+    with SkipRandomWeights():
+        model = Wav2Vec(shapes.config)
+    model.load_state_dict(weights)
+    if model.config.aggregator == "gru":
+        warnings.warn(
+            f"{path} has a GRU aggregator, which fairseq runs across the batch and w2v runs over "
+            "time. Its z is as in fairseq, but its c is not.",
+            stacklevel=2,
+        )
+    task = {name: options[name] for name in _TASK_OPTIONS if options.get(name) is not None}
+    offset = options.get("offset", "auto")
+    task |= {
+        "name": "wav2vec",
+        "loss": "infonce" if options.get("infonce") is True else "bce",
+        "offset": None if offset == "auto" else int(offset),
+    }
+    loss_weights = options.get("loss_weights")
+    if isinstance(loss_weights, list) and loss_weights:
+        task["quantizer_weight"] = float(loss_weights[0])
+    return model, task
+
+
+def export_fairseq(model: SpeechModel, task: dict[str, Any], update: int, out: Path) -> None:
+    if not isinstance(model, Wav2Vec) or task.get("name", "wav2vec") != "wav2vec":
+        raise W2VError(
+            "format=fairseq is for pre-trained wav2vec and vq-wav2vec models. For wav2vec 2.0, "
+            "use format=hf."
+        )
+    require(
+        model.config.aggregator != "gru",
+        "A GRU aggregator cannot be exported to fairseq, which would run it across the batch "
+        "instead of over time and give other features. Export to ONNX instead.",
+    )
+    options = asdict(model.config) | {name: task[name] for name in _TASK_OPTIONS if name in task}
+    infonce = task.get("loss") == "infonce"
+    options |= {"_name": options.pop("name"), "infonce": infonce}
+    options["offset"] = str(task.get("offset") or "auto")
+    for name in ("conv_feature_layers", "conv_aggregator_layers"):
+        options[name] = str([tuple(layer) for layer in options[name]])
+    criterion: dict[str, Any] = {"_name": "wav2vec", "infonce": infonce}
+    if model.quantizer:
+        criterion["loss_weights"] = [task.get("quantizer_weight", 1.0)]
+    weights = to_fairseq_weights(model, model.state_dict())
+    if model.config.project_features == "same":  # fairseq lists the shared module twice
+        shared = {k: v for k, v in weights.items() if k.startswith("feature_aggregator.")}
+        weights |= {
+            k.replace("feature_aggregator", "project_features"): v for k, v in shared.items()
+        }
+    history = {"criterion_name": "Wav2vecCriterion", "optimizer_name": "FairseqAdam"}
+    contents = {
+        "args": None,
+        "cfg": {
+            "model": options,
+            "criterion": criterion,
+            "task": {"_name": "audio_pretraining", "data": "", "sample_rate": 16000},
+        },
+        "model": {key: tensor.contiguous() for key, tensor in weights.items()},
+        "optimizer_history": [history | {"lr_scheduler_state": {}, "num_updates": update}],
+        "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
+    }
+    with atomic_file(out) as file:
+        torch.save(contents, file)
+
+
+def _options(contents: dict[str, Any], path: Path) -> dict[str, Any]:
+    cfg = plain(contents.get("cfg")) or {}
+    model = cfg.get("model") or plain(contents.get("args")) or {}
+    name = model.get("_name") or model.get("arch")
+    require(name, f"{path} has weights but no fairseq options. Give a whole fairseq checkpoint.")
+    require(
+        name in ("wav2vec", "audio_cpc"),
+        f"{path} is a fairseq {name} checkpoint. Only wav2vec and vq-wav2vec ones can be loaded.",
+    )
+    criterion = cfg.get("criterion") or {}
+    return model | {key: criterion[key] for key in ("infonce", "loss_weights") if key in criterion}
+
+
+def _other_kind(contents: Any) -> str:
+    if not isinstance(contents, dict):
+        return "a pickled object, not a checkpoint"
+    if "pytorch-lightning_version" in contents:
+        return "a PyTorch Lightning or NeMo checkpoint"
+    if contents and all(isinstance(value, Tensor) for value in contents.values()):
+        return "a bare state dict, without the options that define a model"
+    return f"a torch file of another kind, with the keys {', '.join(map(str, list(contents)[:6]))}"
+
+
+def _key(name: str, config: Wav2VecConfig) -> str:
+    logits = "weight_proj" + (f".{config.vq_depth - 1}" if config.vq_depth > 1 else "")
+    name = name.replace("quantizer.logits", f"quantizer.{logits}")
+    name = name.replace("codebook", "vars" if config.vq_type == "gumbel" else "embedding")
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _reshape(name: str, tensor: Tensor, config: Wav2VecConfig) -> Tensor:
+    if name == "step_weight":
+        return tensor.permute(1, 2, 0).unsqueeze(2)  # [C, C', 1, S]
+    if name.endswith("codebook"):
+        return tensor.flatten(0, 1)[None] if config.vq_type == "gumbel" else tensor.transpose(0, 1)
+    return tensor.unsqueeze(2) if "shortcut" in name else tensor
+
+
+def _reshape_back(name: str, tensor: Tensor, like: Tensor, config: Wav2VecConfig) -> Tensor:
+    if name == "step_weight":
+        return tensor.squeeze(2).permute(2, 0, 1)
+    if name.endswith("codebook") and config.vq_type == "kmeans":
+        return tensor.transpose(0, 1)
+    return tensor.reshape(like.shape)

@@ -1,0 +1,42 @@
+"""Bringing audio to 16 kHz."""
+
+import functools
+import math
+from fractions import Fraction
+
+import numpy as np
+import torch
+
+from w2v.errors import import_torchaudio
+from w2v.utils.settings import SAMPLE_RATE
+
+_FILTER_WIDTH = 16
+_BLOCK = 1 << 20  # input samples filtered at once; bounds the memory for long recordings
+
+
+def ratio(rate: int, target: int = SAMPLE_RATE) -> Fraction:
+    """Exact for every usual rate. An odd one such as 44,101 Hz would need a filter of gigabytes."""
+    return Fraction(target, rate).limit_denominator(1000)
+
+
+def resample(audio: np.ndarray, rate: int, target: int = SAMPLE_RATE) -> np.ndarray:
+    up, down = ratio(rate, target).as_integer_ratio()
+    if up == down or not len(audio):
+        return audio
+    # Blocks start on multiples of `down`, where the filter's phases repeat, so they join exactly.
+    margin = down * math.ceil(2 * _FILTER_WIDTH / min(up, down))
+    block = _BLOCK // down * down
+    out = np.empty(-(-len(audio) * up // down), np.float32)
+    for start in range(0, len(audio), block):
+        lead = min(start, margin)
+        source = np.pad(audio[start - lead : start + block + margin], (0, down))
+        filtered = _resampler(down, up)(torch.from_numpy(source)).numpy()[lead * up // down :]
+        part = out[start * up // down : (start + block) * up // down]
+        part[:] = filtered[: len(part)]
+    return out
+
+
+@functools.lru_cache(maxsize=16)
+def _resampler(down: int, up: int) -> torch.nn.Module:
+    transforms = import_torchaudio().transforms
+    return transforms.Resample(down, up, lowpass_filter_width=_FILTER_WIDTH, rolloff=0.95)

@@ -1,0 +1,94 @@
+"""Feature files. Each appears whole or not at all, and is reported only once it has."""
+
+import contextlib
+import struct
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from w2v.errors import import_extra
+from w2v.utils.files import atomic_path
+
+_ARK_BYTES, _ARK_SECONDS = 1 << 30, 120  # an archive is closed at either; a kill loses at most one
+
+
+@dataclass
+class Writer(ABC):
+    out: Path
+    scratch: Path
+    frame_rate: float
+    on_written: Callable[[str, str], None]  # a name, and its place relative to `out`
+
+    @abstractmethod
+    def write(self, name: str, features: np.ndarray) -> None: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Finish what is still open."""
+
+
+class NpyWriter(Writer):
+    def write(self, name: str, features: np.ndarray) -> None:
+        place = f"{name}.npy"
+        with atomic_path(self.out / place, False, self.scratch) as path, path.open("wb") as file:
+            np.save(file, features)
+        self.on_written(name, place)
+
+
+class H5Writer(Writer):
+    """fairseq's .h5context layout."""
+
+    def write(self, name: str, features: np.ndarray) -> None:
+        h5py, place = import_extra("h5py", "h5"), f"{name}.h5context"
+        # No lock, which some cluster file systems refuse: nobody else knows the scratch name.
+        with (
+            atomic_path(self.out / place, False, self.scratch) as path,
+            h5py.File(path, "w", locking=False) as file,
+        ):
+            file["features"] = features.ravel()
+            file["info"] = np.array([self.frame_rate, *features.shape], np.float64)
+        self.on_written(name, place)
+
+
+class KaldiWriter(Writer):
+    """Binary float matrices in archives of bounded size."""
+
+    _file: IO[bytes] | None = None
+
+    def write(self, name: str, features: np.ndarray) -> None:
+        if not self._file:
+            self._archive, self._opened = f"feats.{uuid.uuid4().hex[:12]}.ark", time.monotonic()
+            self._open, self._places = contextlib.ExitStack(), dict[str, str]()
+            path = self._open.enter_context(
+                atomic_path(self.out / self._archive, True, self.scratch)
+            )
+            self._file = self._open.enter_context(path.open("wb"))
+        try:
+            self._file.write(name.encode() + b" ")
+            start = self._file.tell()
+            self._file.write(
+                b"\0BFM " + struct.pack("<bibi", 4, len(features), 4, features.shape[1])
+            )
+            self._file.write(np.ascontiguousarray(features, "<f4").data)
+        except BaseException as error:  # the archive now ends in half a matrix, so drop it
+            self._file = None
+            self._open.__exit__(type(error), error, error.__traceback__)
+            raise
+        self._places[name] = f"{self._archive}:{start}"
+        if self._file.tell() > _ARK_BYTES or time.monotonic() - self._opened > _ARK_SECONDS:
+            self.close()
+
+    def close(self) -> None:
+        if self._file:
+            self._file = None
+            self._open.close()
+            for name, place in self._places.items():
+                self.on_written(name, place)
+
+
+WRITERS: dict[str, type[Writer]] = {"npy": NpyWriter, "h5": H5Writer, "kaldi": KaldiWriter}

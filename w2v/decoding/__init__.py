@@ -1,0 +1,1 @@
+"""From scores to words: beam search, WFST search, n-grams and graphs."""

@@ -1,0 +1,182 @@
+"""Decoding an LF-MMI model to words: Kaldi's decoder on a graph composed with kaldifst."""
+
+import itertools
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from w2v.decoding.arpa import NOT_WORDS, read_arpa
+from w2v.decoding.chain import EDGE, SILENCE, SILENCE_BETWEEN, ChainUnits, History
+from w2v.decoding.openfst import Arc, build_fst
+from w2v.errors import import_extra, require
+from w2v.text.lexicon import Lexicon
+from w2v.text.normalise import fold
+from w2v.text.tokens import Span
+from w2v.utils.progress import say
+
+Ngrams = dict[tuple[str, ...], tuple[float, float]]  # costs, of the n-gram and of backing off
+_BEAM, _UNHEARD_COUNT = 15.0, 0.05
+_ANY = EDGE - 1  # a left phone that no biphone has
+
+
+class GraphSearch:
+    """Without a language model, words are as likely as they were in the training transcripts."""
+
+    def __init__(self, units: ChainUnits, lexicon: Lexicon, lm: str | None, beam: int) -> None:
+        self.units, self.beam = units, beam
+        self._fst = import_extra("kaldifst", "fst")
+        self._decoder = import_extra("kaldi_decoder", "fst")
+        self._ngrams = _read_ngrams(lm) if lm else {}
+        listed = lexicon or [words[0] for words in self._ngrams if len(words) == 1] or units.words
+        listed = [word for word in listed if word not in NOT_WORDS]
+        self._ways = {w: ways for w in listed if (ways := units.pronunciations(w, lexicon))}
+        require(
+            self._ways,
+            f"No word can be said with this model's phones ({' '.join(units.phones[1:13])} ...). "
+            "Give a lexicon= in those.",
+        )
+        if len(self._ways) < len(listed) and (lexicon or lm):
+            say(f"{len(listed) - len(self._ways)} words have no pronunciation in known phones.")
+        if not lm:
+            counts = {word: units.words.get(word, _UNHEARD_COUNT) for word in self._ways}
+            total = sum(counts.values())
+            self._ngrams = {(w,): (math.log(total / n), 0.0) for w, n in counts.items()}
+            self._ngrams["</s>",] = (0.0, 0.0)
+        self._words = [word for word in self._ways if (word,) in self._ngrams]
+        require(self._words, f"{lm} has none of the lexicon's words. Give a model of words.")
+        if unknown := self._ngrams.get(("<unk>",)):  # as KenLM scores a word that it lacks
+            self._words = list(self._ways)
+            self._ngrams = {(word,): (unknown[0], 0.0) for word in self._words} | self._ngrams
+        self._graphs: dict[tuple[float, float], Any] = {}
+
+    def __call__(self, logits: np.ndarray, lm_weight: float, word_score: float) -> list[Span]:
+        if (lm_weight, word_score) not in self._graphs:
+            self._graphs[lm_weight, word_score] = self._compose(lm_weight, word_score)
+        options = self._decoder.FasterDecoderOptions(_BEAM, 50 * self.beam, min(200, self.beam))
+        decoder = self._decoder.FasterDecoder(self._graphs[lm_weight, word_score], options)
+        decoder.decode(self._decoder.DecodableCtc(np.ascontiguousarray(logits, np.float32)))
+        found, path = decoder.get_best_path()
+        if not found:
+            return []
+        _, labels, words, _ = self._fst.get_linear_symbol_sequence(path)
+        return self._timed([self._words[word - 1] for word in words], labels)
+
+    def _compose(self, lm_weight: float, word_score: float) -> Any:
+        """Labels count from 1. Marks that keep homophones apart follow the phones or words."""
+        lexicon, marks = self._lexicon()
+        graph = self._joined(lexicon, self._grammar(lm_weight, word_score))
+        self._fst.determinize_star(graph)
+        self._fst.minimize_encoded(graph)
+        return self._joined(self._topology(marks), graph)
+
+    def _joined(self, left: Any, right: Any) -> Any:
+        self._fst.arcsort(left, "olabel")
+        self._fst.arcsort(right, "ilabel")
+        return self._fst.compose(left, right)
+
+    def _grammar(self, lm_weight: float, word_score: float) -> Any:
+        labels = {word: label for label, word in enumerate(self._words, start=1)}
+        ngrams = {
+            words: costs
+            for words, costs in self._ngrams.items()
+            if all(word in labels or word in ("<s>", "</s>") for word in words)
+        }
+        histories = [("<s>",), (), *(words[:-1] for words in ngrams)]
+        states = {history: state for state, history in enumerate(dict.fromkeys(histories))}
+
+        def reach(words: tuple[str, ...]) -> tuple[int, float]:
+            """The longest known history that ends so, and the cost of backing off to it."""
+            if words in states:
+                return states[words], 0.0
+            state, cost = reach(words[1:])
+            return state, cost + ngrams.get(words, (0, 0))[1]
+
+        arcs: list[Arc] = []
+        finals = {}
+        for words, (cost, _) in ngrams.items():
+            if words[-1] == "</s>":
+                finals[states[words[:-1]]] = lm_weight * cost
+            elif words[-1] != "<s>":
+                (target, extra), label = reach(words), labels[words[-1]]
+                cost = lm_weight * (cost + extra) - word_score
+                arcs.append((states[words[:-1]], target, label, label, cost))
+        for history, state in states.items():
+            if history:
+                target, extra = reach(history[1:])
+                cost = lm_weight * (ngrams.get(history, (0, 0))[1] + extra)
+                arcs.append((state, target, len(labels) + 1, 0, cost))
+        return build_fst(arcs, finals or {states[()]: 0.0})
+
+    def _lexicon(self) -> tuple[Any, range]:
+        """An optional silence leads from state 0 to state 1. Every word ends in a mark."""
+        first_mark, uses = len(self.units.phones) + 1, Counter[History]()
+        pause, go_on = -math.log(SILENCE_BETWEEN), -math.log(1 - SILENCE_BETWEEN)
+        arcs: list[Arc] = [(0, 1, SILENCE + 1, 0, pause), (0, 1, 0, 0, go_on)]
+        arcs.append((1, 1, first_mark, len(self._words) + 1, 0.0))  # lets the grammar back off
+        fresh = itertools.count(2)
+        for label, word in enumerate(self._words, start=1):
+            for way in self._ways[word]:
+                uses[way] += 1
+                source = 1
+                for phone in way:
+                    target = next(fresh)
+                    arcs.append((source, target, phone + 1, label if source == 1 else 0, 0.0))
+                    source = target
+                arcs.append((source, 0, first_mark + uses[way], 0, 0.0))
+        return build_fst(arcs, {1: 0.0}), range(first_mark, first_mark + max(uses.values()) + 1)
+
+    def _topology(self, marks: range) -> Any:
+        """From pdfs to phones. Each unit has a state that loops, and leads to a junction.
+
+        A junction stands between two phones: there is one for each left phone that has biphones,
+        and one for all others. State 0 is the junction before the first phone.
+        """
+        units, lefts = self.units, [EDGE, *(left for left, _ in self.units.biphones), _ANY]
+        junctions = {left: state for state, left in enumerate(dict.fromkeys(lefts))}
+        arcs: list[Arc] = []
+        for left, junction in junctions.items():
+            for phone in range(len(units.phones)):
+                pdf = units.pdf(left, phone)
+                arcs.append((junction, len(junctions) + pdf // 2, pdf + 1, phone + 1, 0.0))
+            arcs += [(junction, junction, 0, mark, 0.0) for mark in marks]
+        for unit, (_, phone) in enumerate(units.units()):
+            state, onward = len(junctions) + unit, junctions.get(phone, junctions[_ANY])
+            arcs += [(state, state, 2 * unit + 2, 0, 0.0), (state, onward, 0, 0, 0.0)]
+        return build_fst(arcs, dict.fromkeys(junctions.values(), 0.0))
+
+    def _timed(self, words: list[str], labels: list[int]) -> list[Span]:
+        """Determinising moves a word's label, so its time comes from matching its phones."""
+        phone_of = [phone for _, phone in self.units.units()]
+        starts = [frame for frame, label in enumerate(labels) if label % 2]
+        said = [
+            (phone, start, end)
+            for start, end in itertools.pairwise([*starts, len(labels)])
+            if (phone := phone_of[labels[start] // 2]) != SILENCE
+        ]
+        phones = tuple(phone for phone, _, _ in said)
+        came_from: list[dict[int, int]] = [{0: 0}]  # after each word: phones used, and before it
+        for word in words:
+            fits = {
+                min(used + len(way), len(phones)): used  # the audio may end inside a word
+                for used in came_from[-1]
+                for way in self._ways[word]
+                if used < len(phones)
+                and way[: len(phones) - used] == phones[used : used + len(way)]
+            }
+            if fits:
+                came_from.append(fits)
+        spans, used = [], max(came_from[-1])
+        for word, fits in reversed(list(zip(words, came_from[1:], strict=False))):
+            spans.append(Span(word, said[fits[used]][1], said[used - 1][2]))
+            used = fits[used]
+        return spans[::-1]
+
+
+def _read_ngrams(file: str) -> Ngrams:
+    costs = -math.log(10)
+    return {
+        tuple(map(fold, words)): (costs * probability, costs * backoff)
+        for words, probability, backoff in read_arpa(file)
+    }

@@ -1,1 +1,0 @@
-"""Using a trained model: extraction, its writers, and probes."""

@@ -1,0 +1,41 @@
+"""Frame labels from CTM files: utterance, channel, start, duration, label."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from w2v.data.utterance import Utterance
+from w2v.utils.lines import content_lines
+
+Span = tuple[float, float, str]  # start, end, label
+
+
+class Alignments:
+    def __init__(self, files: list[str]) -> None:
+        self._spans: dict[str, list[Span]] = defaultdict(list)
+        for file in files:
+            for line in content_lines(Path(file).expanduser()):
+                if line.text.startswith(";;"):  # CTM's own comments
+                    continue
+                fields = line.text.split()
+                if len(fields) < 5:
+                    raise line.error(
+                        "expected an utterance, a channel, a start, a duration and a label"
+                    )
+                start = line.seconds(fields[2], "the start", decimal_comma=True)
+                duration = line.seconds(fields[3], "the duration", decimal_comma=True)
+                self._spans[fields[0]].append((start, start + duration, fields[4]))
+
+    def of(self, utterance: Utterance) -> list[Span]:
+        """By the utterance's id, or by its last part, which for a folder is the file's name."""
+        return self._spans.get(utterance.id) or self._spans.get(utterance.id.rpartition("/")[2], [])
+
+    def labels_at(self, utterance: Utterance, times: np.ndarray) -> list[str | None]:
+        """None where no span covers the time."""
+        spans = sorted(self.of(utterance))
+        positions = np.searchsorted([start for start, _, _ in spans], times, side="right") - 1
+        return [
+            spans[i][2] if i >= 0 and time < spans[i][1] + 1e-6 else None
+            for i, time in zip(positions, times, strict=True)
+        ]

@@ -1,0 +1,183 @@
+"""Writing a layer's features for a whole corpus."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from w2v.checkpoints.loading import load
+from w2v.checkpoints.pretrained import weights_digest
+from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
+from w2v.data.rejects import FILE_NAME as REJECTS
+from w2v.data.scan import scan
+from w2v.data.selection import commonest_reason
+from w2v.data.stores.folder import Entry, FeatureStore
+from w2v.data.stores.names import Names
+from w2v.data.stores.writers import WRITERS
+from w2v.data.utterance import Utterance
+from w2v.errors import W2VError, import_extra, require
+from w2v.inference.featurizer import Featurizer, read_groups
+from w2v.models.asr.recogniser import LOGITS, Recogniser
+from w2v.models.log_mel import BINS, LogMel
+from w2v.utils.devices import DEVICES, DTYPES, capability_of, pick_device, pick_precision
+from w2v.utils.progress import bar, say
+from w2v.utils.settings import SAMPLE_RATE, check_choice, check_range
+
+
+@dataclass
+class ExtractConfig:
+    checkpoint: str | None = None
+    data: Any = None
+    out: str | None = None
+    format: str = "npy"
+    layer: str | None = None  # None: c, or the logits of an LF-MMI model
+    log_mel: bool = False  # append 80 frame-aligned log-mel bins
+    precision: str = "fp32"  # fp16 also stores float16, except in Kaldi archives
+    device: str = "auto"
+    batch_seconds: float = 60.0
+    workers: int = 2
+    shard: int | None = None  # from 0; under torchrun, the rank
+    shards: int | None = None
+    audio_root: str | None = None
+
+    def __post_init__(self) -> None:
+        require(
+            self.checkpoint and self.data and self.out,
+            "Say what to do: w2v extract checkpoint=RUN data=AUDIO out=FOLDER.",
+        )
+        check_choice("", self, "format", WRITERS)
+        check_choice("", self, "precision", DTYPES)
+        check_choice("", self, "device", DEVICES)
+        check_range("", self, "batch_seconds shards", above=0, below=1e6)
+        check_range("", self, "workers", at_least=0)
+        require((self.shard is None) == (self.shards is None), "Give shard= and shards= together.")
+        check_range("", self, "shard", at_least=0, below=self.shards or 1)
+        require(
+            not (self.log_mel and self.layer == "codes"),
+            "log_mel=true cannot be appended to layer=codes, which are integers. Use layer=q.",
+        )
+
+
+def extract(config: ExtractConfig) -> None:
+    if config.format == "h5":
+        import_extra("h5py", "h5")
+    shard, shards = _shard(config)
+    device = pick_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
+    precision = pick_precision(config.precision, capability_of(device))
+    model = load(str(config.checkpoint)).to(device)
+    for_kaldi = isinstance(model, Recogniser) and model.task == "lfmmi"
+    layer = config.layer or (LOGITS if for_kaldi else "c")
+    featurizer = Featurizer(model, layer, precision, config.batch_seconds)
+    geometry = featurizer.geometry
+    log_mel = LogMel(geometry) if config.log_mel else None
+
+    index = scan(config.data, config.audio_root)
+    names = Names(index, spaces=config.format != "kaldi")
+    out = Path(str(config.out)).expanduser()
+    store = FeatureStore(out, _description(config, featurizer), shard, shards)
+    todo, finished = _remaining(index, names, store, shard, shards)
+    pending: dict[str, Entry] = {}
+    rejected: list[tuple[str, str]] = []
+
+    def entry(utterance: Utterance, **outcome: Any) -> Entry:
+        return {
+            "name": names(utterance),
+            "id": utterance.id,
+            "source": utterance.source,
+            **outcome,
+        }
+
+    def reject(utterance: Utterance, reason: str) -> None:
+        rejected.append((utterance.where, reason))
+        store.record(entry(utterance, reason=reason))
+        progress.update()
+
+    def on_written(name: str, place: str) -> None:
+        store.record(pending.pop(name) | {"place": place})
+
+    writer = WRITERS[config.format](out, store.scratch, SAMPLE_RATE / geometry.stride, on_written)
+    usable = todo[index.samples[todo] != UNUSABLE]
+    short = {names(index[row]) for row in usable[index.samples[usable] < geometry.receptive_field]}
+    groups = read_groups(
+        index, usable, featurizer.batch_samples, geometry.receptive_field, config.workers
+    )
+    with bar("extracting", "file", len(todo) + finished, finished) as progress:
+        try:
+            for row in np.setdiff1d(todo, usable):
+                reject(index[row], str(index[row].problem))
+            for examples, rejects in groups:
+                for utterance, reason in rejects:
+                    reject(utterance, reason)
+                for example, features in featurizer(examples):
+                    if log_mel:
+                        features = np.hstack(
+                            [features, log_mel.of(torch.from_numpy(example.audio))]
+                        )
+                    if precision == "fp16" and config.layer != "codes":
+                        features = features.astype(np.float16)
+                    if not np.isfinite([features.min(), features.max()]).all():
+                        reject(example.utterance, f"features not finite: in {precision}")
+                        continue
+                    name = names(example.utterance)
+                    note = "padded to one frame" if name in short else ""
+                    pending[name] = entry(example.utterance, frames=len(features), note=note)
+                    writer.write(name, features)
+                    progress.update()
+        finally:
+            groups.close()
+            writer.close()
+    store.write_tables()
+
+    if rejected and len(rejected) == len(todo) and not finished:
+        raise W2VError(f"Every utterance was rejected. {commonest_reason(iter(rejected))}")
+    say(f"Wrote {len(todo) - len(rejected)} utterances to {out}; {finished} were there already.")
+    centre, shift = geometry.centre(0) / SAMPLE_RATE, geometry.stride / SAMPLE_RATE
+    say(f"Frame t is centred {centre:g} + {shift:g} * t seconds into its utterance.")
+    if short:
+        say(f"{len(short)} short clips were padded to one frame; utterances.tsv marks them.")
+    if rejected:
+        say(f"{len(rejected)} are in {out / REJECTS}. {commonest_reason(iter(rejected))}")
+
+
+def _shard(config: ExtractConfig) -> tuple[int, int]:
+    """Under torchrun, the ranks divide whatever shard they were given."""
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    shards = config.shards or 1
+    return (config.shard or 0) + shards * rank, shards * ranks
+
+
+def _remaining(
+    index: CorpusIndex, names: Names, store: FeatureStore, shard: int, shards: int
+) -> tuple[np.ndarray, int]:
+    """This shard's rows that still need writing, and how many do not."""
+    entries, rows, seen = store.entries(), [], set()
+    for row, utterance in enumerate(index):
+        name = names(utterance)
+        if stable_hash(name) % shards != shard or name in seen:
+            continue
+        seen.add(name)
+        if name not in entries or not store.holds(entries[name]):
+            rows.append(row)
+        elif entries[name]["source"] != utterance.source:
+            raise W2VError(
+                f"{store.out} already has {name}, made from {entries[name]['source']}, and "
+                f"{utterance.where} would get the same name. Choose another out=."
+            )
+    return np.array(rows, np.int64), len(seen) - len(rows)
+
+
+def _description(config: ExtractConfig, featurizer: Featurizer) -> dict[str, Any]:
+    geometry, checkpoint = featurizer.geometry, os.path.expanduser(str(config.checkpoint))
+    return {
+        "files": config.format,
+        "checkpoint": os.path.abspath(checkpoint) if os.path.exists(checkpoint) else checkpoint,
+        "weights": weights_digest(featurizer.model),
+        "layer": featurizer.layer,
+        "log_mel_bins": BINS if config.log_mel else 0,
+        "precision": config.precision,
+        "frame_shift_seconds": geometry.stride / SAMPLE_RATE,
+        "first_frame_centre_seconds": geometry.centre(0) / SAMPLE_RATE,
+    }

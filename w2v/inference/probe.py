@@ -1,0 +1,194 @@
+"""Is the representation any good? A linear classifier on frozen features, beside two baselines."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from w2v.data.batch import Example
+from w2v.data.index import UNUSABLE, CorpusIndex
+from w2v.data.scan import scan
+from w2v.data.selection import commonest_reason
+from w2v.errors import W2VError, require
+from w2v.inference import linear
+from w2v.inference.alignments import Alignments
+from w2v.inference.featurizer import Featurizer, read_groups
+from w2v.models import build_model
+from w2v.models.base import SpeechModel
+from w2v.models.geometry import Geometry
+from w2v.models.log_mel import LogMel
+from w2v.utils.progress import say
+from w2v.utils.settings import SAMPLE_RATE, as_paths, check_range
+
+FeatureSource = Callable[[list[Example]], Iterable[tuple[Example, np.ndarray]]]
+_BASELINE_BINS = 40  # a stronger baseline on spoken digits than 80
+_GROUP_SAMPLES = 60 * SAMPLE_RATE
+
+
+@dataclass
+class ProbeConfig:
+    train: Any = None  # tables with `path` and `label` columns; with alignments, any corpus
+    test: Any = None  # None: leave out one speaker of `train` at a time
+    alignments: Any = None  # CTM files, for a probe of frames instead of utterances
+    layer: str = "c"
+    spans: int = 4  # an utterance's features are averaged over this many equal parts
+    max_frames: int = 100_000  # frames are thinned evenly to about this many, in each set
+    audio_root: str | None = None
+
+    def __post_init__(self) -> None:
+        self.train, self.test = as_paths(self.train), as_paths(self.test)
+        self.alignments = as_paths(self.alignments)
+        check_range("", self, "spans max_frames", at_least=1)
+        require(self.layer != "codes", "Codes are names, not quantities. Probe layer=q instead.")
+
+
+@dataclass
+class _Set:
+    features: dict[str, Tensor]  # by source: [rows, width]
+    labels: np.ndarray
+    speakers: np.ndarray  # empty strings where the list names none
+    utterances: np.ndarray
+
+
+class Probe:
+    def __init__(self, config: ProbeConfig) -> None:
+        require(config.train, "Give the labelled audio as train=LIST, and test=LIST.")
+        self.config = config
+        self._latest: dict[str, float] = {}
+
+    def check(self) -> None:
+        """Refuse lists that cannot work now, and not hours into a run."""
+        for data in filter(None, (self.config.train, self.config.test)):
+            self._labelled(data)
+
+    def __call__(self, model: SpeechModel) -> dict[str, float]:
+        """For the trainer, at each validation. The baselines are computed once."""
+        was_training = model.training
+        try:
+            self._latest |= self.scores(model.eval(), baselines=not self._latest)
+        except W2VError as error:  # no reason to lose the run
+            say(f"The probe failed: {error}")
+            return {}
+        finally:
+            model.train(was_training)
+        names = {"trained": "", "random weights": "_random", "log-mel": "_log_mel"}
+        return {f"probe_accuracy{names[source]}": score for source, score in self._latest.items()}
+
+    def scores(self, model: SpeechModel, baselines: bool = True) -> dict[str, float]:
+        """Accuracy from 0 to 1: `trained`, and as baselines `random weights` and `log-mel`."""
+        trained = Featurizer(model, self.config.layer)
+        sources: dict[str, FeatureSource] = {"trained": trained}
+        if baselines:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                untrained = build_model(model.config).to(trained.device).eval()
+            sources["random weights"] = Featurizer(untrained, self.config.layer)
+            sources["log-mel"] = functools.partial(
+                _log_mel, LogMel(trained.geometry, _BASELINE_BINS)
+            )
+        train = self._collect(self.config.train, sources, trained.geometry)
+        require(
+            len(set(train.labels)) > 1, "A probe needs at least two different labels in train=."
+        )
+        if self.config.test:
+            test = self._collect(self.config.test, sources, trained.geometry)
+            return {
+                name: _accuracy(name, train, slice(None), test, slice(None)) for name in sources
+            }
+        speakers = sorted(set(train.speakers))
+        require(
+            len(speakers) > 1 and all(speakers),
+            "Give test=LIST, or a speaker column with two or more speakers to leave out in turn.",
+        )
+        folds = [train.speakers == speaker for speaker in speakers]
+        return {
+            name: float(np.mean([_accuracy(name, train, ~fold, train, fold) for fold in folds]))
+            for name in sources
+        }
+
+    @functools.cached_property
+    def _alignments(self) -> Alignments | None:
+        return Alignments(self.config.alignments) if self.config.alignments else None
+
+    def _labelled(self, data: list[str]) -> tuple[CorpusIndex, np.ndarray]:
+        index, alignments = scan(data, self.config.audio_root), self._alignments
+        labelled = np.array(
+            [bool(alignments.of(row) if alignments else row.label) for row in index]
+        )
+        fix = (
+            "ids that match the alignments' first column" if alignments else "a column named label"
+        )
+        require(labelled.any(), f"{', '.join(data)} has no labels. It needs {fix}.")
+        return index, labelled
+
+    def _collect(
+        self, data: list[str], sources: dict[str, FeatureSource], geometry: Geometry
+    ) -> _Set:
+        index, labelled = self._labelled(data)
+        rows = np.flatnonzero(labelled & (index.samples != UNUSABLE))
+        rejected = [
+            (index[row].where, index[row].problem or "no label: the list gives none")
+            for row in np.setdiff1d(np.arange(len(index)), rows)
+        ]
+        every = 1 + int(index.samples[rows].sum()) // geometry.stride // self.config.max_frames
+        features: dict[str, list[Tensor]] = {name: [] for name in sources}
+        described: list[tuple[str, str, str]] = []  # label, speaker, utterance
+        for examples, rejects in read_groups(
+            index, rows, _GROUP_SAMPLES, geometry.receptive_field, 2
+        ):
+            rejected += [(utterance.where, reason) for utterance, reason in rejects]
+            found = {name: {id(e): x for e, x in run(examples)} for name, run in sources.items()}
+            for example in examples:
+                labels, reduce = self._labels(example, geometry, every)
+                utterance = example.utterance
+                described += [(label, utterance.speaker or "", utterance.id) for label in labels]
+                for name in sources:
+                    features[name].append(reduce(torch.from_numpy(found[name][id(example)])))
+        if rejected:
+            why = commonest_reason(iter(rejected))
+            say(f"The probe leaves out {len(rejected)} utterances. {why}")
+        require(described, f"Nothing in {', '.join(data)} has both usable audio and a label.")
+        columns = (np.array(column) for column in zip(*described, strict=True))
+        return _Set({name: torch.cat(parts) for name, parts in features.items()}, *columns)
+
+    def _labels(
+        self, example: Example, geometry: Geometry, every: int
+    ) -> tuple[list[str], Callable[[Tensor], Tensor]]:
+        """An example's labels, and how to turn its features [T, C] into one row for each."""
+        if not self._alignments:
+            spans = self.config.spans
+            return [str(example.utterance.label)], lambda x: F.adaptive_avg_pool1d(
+                x.T, spans
+            ).reshape(1, -1)
+        frames = np.arange(0, geometry.frames(len(example.audio)), every)
+        times = (frames * geometry.stride + geometry.centre(0)) / SAMPLE_RATE
+        labels = self._alignments.labels_at(example.utterance, times)
+        covered = frames[[label is not None for label in labels]]
+        return [label for label in labels if label is not None], lambda x: x[covered]
+
+
+def _log_mel(log_mel: LogMel, examples: list[Example]) -> Iterable[tuple[Example, np.ndarray]]:
+    """Standardised per utterance, as the model's own first norm does."""
+    for example in examples:
+        x = log_mel.of(torch.from_numpy(example.audio))
+        yield example, ((x - x.mean()) / (x.std() + 1e-5)).numpy()
+
+
+def _accuracy(source: str, train: _Set, fitted: Any, test: _Set, tested: Any) -> float:
+    classes, labels = np.unique(train.labels[fitted], return_inverse=True)
+    number = {label: i for i, label in enumerate(classes)}
+    answers = torch.tensor([number.get(label, -1) for label in test.labels[tested]])
+    by_speaker = len(set(train.speakers[fitted])) > 1
+    groups = np.unique(
+        (train.speakers if by_speaker else train.utterances)[fitted], return_inverse=True
+    )[1]
+    return linear.accuracy(
+        (train.features[source][fitted], torch.from_numpy(labels)),
+        torch.from_numpy(groups),
+        (test.features[source][tested], answers),
+    )

@@ -1,0 +1,1 @@
+"""Acoustic heads, and the recogniser that joins one to an encoder."""

@@ -1,0 +1,1 @@
+"""The kernels and tuning that only a CPU uses."""

@@ -1,0 +1,112 @@
+"""Connectionist temporal classification, with wav2letter's conventions for tokens and loss."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from w2v.data.batch import Batch, Example
+from w2v.data.utterance import Reject, Utterance
+from w2v.models.asr.recogniser import Readout
+from w2v.ops.lengths import Lengths
+from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask
+from w2v.tasks.base import Loss, Vocabulary
+from w2v.text.error_rates import Errors
+from w2v.text.lexicon import read_lexicon, read_tokens
+from w2v.text.tokens import Tokens
+from w2v.text.transcripts import Census
+from w2v.utils.progress import say
+from w2v.utils.settings import check_choice, check_range
+
+
+@dataclass
+class CtcConfig(FinetuningConfig):
+    name: str = "ctc"
+    tokens: str | None = None  # None: the transcripts' letters, or the lexicon's tokens
+    word_separator: str = "|"
+    surround: str = ""  # a token for both ends of each transcript
+    replabel: int = 0
+    onorm: str = "target"  # divide an utterance's loss by its `target` or `input` length, or `none`
+    sqnorm: bool = False  # by the square root of that length instead
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("task", self, "onorm", ("none", "input", "target"))
+        check_range("task", self, "replabel", at_least=0, below=10)
+
+
+class CtcTask(FinetuningTask):
+    config: CtcConfig
+
+    def study(self, utterances: Iterable[Utterance]) -> Vocabulary:
+        config, census = self.config, Census.of(utterances)
+        listed = read_tokens(config.tokens) if config.tokens else None
+        lexicon = read_lexicon(config.lexicon) if config.lexicon else {}
+        # Commonest first, so that greedy decoding picks it among words that sound alike.
+        lexicon = dict(sorted(lexicon.items(), key=lambda entry: -census.words[entry[0]]))
+        spelling = (config.word_separator, config.surround, config.replabel)
+        tokens = Tokens.build(census, listed, lexicon, *spelling)
+        say(f"{len(tokens.names)} tokens, for {len(census.words)} different words")
+        for mismatch in tokens.mismatches(census):
+            say(f"WARNING: {mismatch}")
+        return {"tokens": asdict(tokens), "upper_case": census.upper_case, "digest": census.digest}
+
+    def adopt(self, vocabulary: Vocabulary) -> None:
+        self.tokens = Tokens(**vocabulary["tokens"])
+        self.readout = Readout(self.config, self.model, len(self.tokens.names))
+
+    def fewest_frames(self, words: list[str]) -> int | Reject:
+        for word in words:
+            if not self.tokens.spellings(word):
+                return Reject(f"word not in the lexicon: {word!r}")
+            if unknown := self.tokens.unknown(word):
+                return Reject(f"unknown token: {unknown[0]!r} in {word!r}")
+        labels = self.labels(words)
+        return len(labels) + sum(a == b for a, b in itertools.pairwise(labels))  # a blank between
+
+    def labels(self, words: list[str]) -> list[int]:
+        return self.tokens.encode(words)
+
+    def criterion(self, hidden: Tensor, frames: Lengths, batch: Batch) -> tuple[Loss, Tensor]:
+        logits = self.readout.head.output(hidden)[: len(batch.examples)]
+        # The kernel wants its lengths on the host. A row without labels gets an easy stand-in.
+        rows = [example.labels or [] for example in batch.examples]
+        targets = [len(row) for row in rows]
+        inputs = [max(1, self.readout.geometry.frames(len(e.audio))) for e in batch.examples]
+        labels = torch.tensor(list(itertools.chain(*rows)), dtype=torch.long)
+        usable = torch.tensor(targets) > 0
+        sizes = {"none": [1] * len(rows), "input": inputs, "target": targets}[self.config.onorm]
+        weights = usable / torch.tensor(sizes).clamp(min=1) ** (0.5 if self.config.sqnorm else 1)
+        labels, usable, weights, total = (
+            values.to(logits.device, non_blocking=True)
+            for values in (labels, usable, weights, torch.tensor(sum(targets)))
+        )
+        scores = logits.float().log_softmax(2).transpose(0, 1)
+        lengths = torch.tensor(inputs), torch.tensor(targets)
+        losses = F.ctc_loss(scores, labels, *lengths, self.tokens.blank, "none")
+        metrics = {"nats": (losses.detach() * usable).sum(), "tokens": total}
+        return Loss((losses * weights).sum(), usable.sum(), metrics), logits
+
+    def judge(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
+        paths, errors = [row.argmax(1).tolist() for row in logits], Errors()
+        for example, path in zip(examples, paths, strict=True):
+            errors.add(example.labels or [], [label for label, *_ in self.tokens.emitted(path)])
+        hypotheses = [[span.text for span in self.tokens.words(path)] for path in paths]
+        return self.count_words(examples, hypotheses) | {
+            "token_errors": errors.count,
+            "blanks": sum(path.count(self.tokens.blank) for path in paths),
+            "frames": sum(map(len, paths)),
+        }
+
+    def summarise(self, sums: dict[str, np.ndarray]) -> dict[str, float]:
+        values = {"loss": sums["nats"] / sums["tokens"] / math.log(2)}
+        if "words" in sums:
+            values["wer"] = 100 * sums["word_errors"] / sums["words"]
+            values["ter"] = 100 * sums["token_errors"] / sums["tokens"]
+            values["blank_share"] = sums["blanks"] / sums["frames"]
+        return {name: float(value) for name, value in values.items()}

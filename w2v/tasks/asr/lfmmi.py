@@ -1,0 +1,128 @@
+"""Flat-start lattice-free MMI: the transcript's paths against those of all phone sequences."""
+
+import functools
+import importlib.util
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+
+import numpy as np
+from torch import Tensor, nn
+
+from w2v.data.batch import Batch, Example
+from w2v.data.utterance import Reject, Utterance
+from w2v.decoding.chain import ChainUnits, denominator_of
+from w2v.decoding.graph_search import GraphSearch
+from w2v.decoding.openfst import read_graph
+from w2v.errors import require
+from w2v.models.asr.recogniser import Readout
+from w2v.ops.forward_backward import Graph, SharedGraph, each_log_total
+from w2v.ops.lengths import Lengths
+from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask
+from w2v.tasks.base import Loss, Vocabulary
+from w2v.text.lexicon import read_lexicon
+from w2v.text.transcripts import Census, commonest
+from w2v.utils.progress import say
+from w2v.utils.settings import check_choice, check_range
+
+_LARGEST_OUTPUT = 30.0  # beyond it the denominator's probabilities would leave fp32's range
+_NOWHERE, _NO_ARCS = np.full(1, -np.inf), np.zeros(0, int)
+_NO_PATH = Graph(np.zeros(1, int), _NOWHERE, _NOWHERE, _NO_ARCS, _NO_ARCS, np.zeros(0))
+
+
+@dataclass
+class LfmmiConfig(FinetuningConfig):
+    name: str = "lfmmi"
+    units: str = "monophone"  # or biphone
+    biphone_min_count: float = 100.0  # rarer pairs share their phone's pdfs
+    phone_lm_order: int = 3
+    den_graph: str | None = None  # an OpenFst file, in place of that n-gram's graph
+    leaky_hmm: float = 0.1
+    l2: float = 5e-5
+    xent: float = 0.025
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("task", self, "units", ("monophone", "biphone"))
+        check_range("task", self, "phone_lm_order", at_least=1, below=5)
+        check_range("task", self, "biphone_min_count l2 xent", at_least=0)
+        check_range("task", self, "leaky_hmm", at_least=1e-8, below=1)
+
+
+class LfmmiTask(FinetuningTask):
+    config: LfmmiConfig
+
+    def study(self, utterances: Iterable[Utterance]) -> Vocabulary:
+        config, census = self.config, Census.of(utterances)
+        lexicon = read_lexicon(config.lexicon) if config.lexicon else {}
+        missing = Counter({w: n for w, n in census.words.items() if lexicon and w not in lexicon})
+        problem = f"{len(missing)} words are not in the lexicon: {commonest(missing)}"
+        least = config.biphone_min_count if config.units == "biphone" else None
+        units = ChainUnits.build(census, lexicon, config.phone_lm_order, least)
+        require(units.ngrams, f"No transcript can be used, as {problem}. Add them to the lexicon.")
+        say(f"{len(units.phones)} phones, {units.pdf_count} pdfs, {len(census.words)} words")
+        if missing:
+            say(f"WARNING: {problem}. Their utterances are rejected.")
+        found = {"units": asdict(units), "upper_case": census.upper_case, "digest": census.digest}
+        if config.den_graph:
+            graph = read_graph(config.den_graph, units.pdf_count)
+            found["denominator"] = {name: column.tolist() for name, column in vars(graph).items()}
+        return found
+
+    def adopt(self, vocabulary: Vocabulary) -> None:
+        self.units = ChainUnits(**vocabulary["units"])
+        self.denominator = SharedGraph(denominator_of(vocabulary), self.config.leaky_hmm)
+        self.readout = Readout(self.config, self.model, self.units.pdf_count)
+        output = self.readout.head.output
+        self.xent_output = nn.Linear(output.in_features, output.out_features)
+        for weight in (output.weight, self.xent_output.weight):  # a flat start: all pdfs alike
+            weight.detach().mul_(0.01)
+
+    def terms(self, frames: int) -> int:
+        return frames
+
+    def fewest_frames(self, words: list[str]) -> int | Reject:
+        for word in words:
+            if self.units.lexicon and word not in self.units.lexicon:
+                return Reject(f"word not in the lexicon: {word!r}")
+            if not self.units.pronunciations(word):
+                return Reject(f"unknown token: {word!r} has one that no training transcript has")
+        return sum(min(map(len, self.units.pronunciations(word))) for word in words)
+
+    def labels(self, words: list[str]) -> Graph:
+        return self.units.numerator(words)
+
+    def criterion(self, hidden: Tensor, frames: Lengths, batch: Batch) -> tuple[Loss, Tensor]:
+        logits = self.readout.head.output(hidden)
+        outputs = logits.float()
+        scores = outputs.clamp(-_LARGEST_OUTPUT, _LARGEST_OUTPUT)
+        graphs = [example.labels or _NO_PATH for example in batch.examples]
+        graphs += [_NO_PATH] * (len(scores) - len(graphs))
+        numerator, visits = each_log_total(scores, frames.each, graphs)
+        denominator, _ = self.denominator.log_total(scores, frames.each)
+        # A row without a path leaves both sums, or the denominator alone would push its pdfs down.
+        usable = ~(numerator.isneginf() | denominator.isneginf())
+        mmi = (denominator.where(usable, 0.0) - numerator.where(usable, 0.0)).sum()
+        real = frames.mask(scores.shape[1]) & usable[:, None, None]
+        l2 = 0.5 * outputs.where(real, 0.0).square().sum()
+        xent = -(visits * self.xent_output(hidden).float().log_softmax(2)).where(real, 0.0).sum()
+        total = mmi + self.config.l2 * l2 + self.config.xent * xent
+        return Loss(total, real.sum(), {"mmi": mmi.detach(), "xent": xent.detach()}), logits
+
+    def judge(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
+        if not (search := self._search):
+            return {}
+        hypotheses = [[span.text for span in search(row, 1.0, 0.0)] for row in logits]
+        return self.count_words(examples, hypotheses)
+
+    def summarise(self, sums: dict[str, np.ndarray]) -> dict[str, float]:
+        values = {"loss": sums["mmi"] / sums["count"], "xent": sums["xent"] / sums["count"]}
+        if "words" in sums:
+            values["wer"] = 100 * sums["word_errors"] / sums["words"]
+        return {name: float(value) for name, value in values.items()}
+
+    @functools.cached_property
+    def _search(self) -> GraphSearch | None:
+        """Training works without the decoder's extra, and then logs no WER."""
+        installed = importlib.util.find_spec("kaldi_decoder")
+        return GraphSearch(self.units, {}, None, beam=20) if installed else None

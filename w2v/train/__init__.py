@@ -1,1 +1,0 @@
-"""The trainer. Read `loop.py` for a run and `step.py` for one update."""

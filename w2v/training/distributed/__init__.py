@@ -1,0 +1,1 @@
+"""Ranks: starting them, their collective calls, and ending them when one fails."""

@@ -1,0 +1,245 @@
+"""The ranks of a run, and every collective call they make.
+
+Decisions travel over gloo on the host, where a dead peer is an immediate error even on a GPU
+cluster. Gradients travel over NCCL where there are GPUs.
+"""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from w2v.training.distributed.watchdog import Watchdog
+
+Result = TypeVar("Result")
+
+# Waiting ranks are more patient than the watchdog, so the rank that is stuck speaks first.
+EXTRA_PATIENCE = 10.0
+_ROLL_CALL_SECONDS = 2.0
+_START_SECONDS = 300.0  # ranks may differ this much in how long they take to import torch
+
+
+class PeerLost(Exception):
+    """Another rank is gone or silent."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A process's place in the run."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    meeting_file: str | None = None  # how local ranks find each other; None: torchrun's way
+
+    @classmethod
+    def from_environment(cls) -> "Seat | None":
+        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+            return None
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        return cls(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+class Team:
+    def __init__(self, seat: Seat, watchdog: Watchdog) -> None:
+        self.seat, self.rank, self.size, self.watchdog = seat, seat.rank, seat.size, watchdog
+        self.leads = seat.rank == 0
+        self._timeout = timedelta(seconds=watchdog.seconds + EXTRA_PATIENCE)
+        self._store: dist.Store | None = None
+        self._wrapper: DistributedDataParallel | None = None
+
+    def connect(self) -> None:
+        if self.size == 1:
+            return
+        patience = max(self._timeout, timedelta(seconds=_START_SECONDS))
+        with self._waiting(patience.total_seconds()):
+            store: dist.Store
+            if self.seat.meeting_file:
+                store = dist.FileStore(self.seat.meeting_file, self.size)
+            else:
+                store = next(dist.rendezvous("env://", timeout=patience))[0]
+            store = _fresh_namespace(store, self.rank, self.size, patience)
+            dist.init_process_group(
+                "gloo", store=store, rank=self.rank, world_size=self.size, timeout=self._timeout
+            )
+            self._store = store
+
+    def close(self) -> None:
+        if self.size > 1:
+            with self._waiting():
+                dist.barrier()
+                self._wrapper = None
+                dist.destroy_process_group()
+
+    def sum(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Add up arrays that have the same names and shapes on every rank, in one call."""
+        if self.size == 1:
+            return values
+        flat = torch.from_numpy(np.concatenate([np.ravel(v) for v in values.values()], dtype=float))
+        with self._waiting():
+            dist.all_reduce(flat)
+        return unpack(flat, values)
+
+    def gather(self, items: list[Any]) -> list[Any]:
+        """Every rank's items, on every rank."""
+        if self.size == 1:
+            return items
+        parts: list[Any] = [None] * self.size
+        with self._waiting():
+            dist.all_gather_object(parts, items)
+        return [item for part in parts for item in part]
+
+    def lead(self, work: Callable[[], Result]) -> Result:
+        """Run `work` on rank 0 and give everyone its small result.
+
+        It may take hours. The others wait while rank 0 keeps saying that it is alive, and its own
+        watchdog ends it if the work stops making progress.
+        """
+        if self.size == 1:
+            return work()
+        if not self.leads:
+            while not self._broadcast(False):
+                pass
+            return self._broadcast(None)
+        done = threading.Event()
+
+        def keep_others_waiting() -> None:
+            while not done.wait(1.0):
+                dist.broadcast_object_list([False])
+
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(keep_others_waiting)
+            try:
+                result = work()
+            finally:
+                done.set()
+        self._broadcast(True)
+        return self._broadcast(result)
+
+    def share_parameters(self, module: nn.Module, device: torch.device, half: bool) -> None:
+        if self.size == 1:
+            return
+        with self._waiting():
+            group = (
+                dist.new_group(backend="nccl", timeout=self._timeout)
+                if device.type == "cuda"
+                else None
+            )
+            self._wrapper = DistributedDataParallel(
+                _EveryParameter(module), process_group=group, gradient_as_bucket_view=True
+            )
+            if half:
+                self._wrapper.register_comm_hook(group, _average_in_bf16)
+        # DDP regroups its buckets after the first reduction, which changes the order of additions.
+        # Get that over with, or a resumed run would round differently.
+        for _ in range(2):
+            self.average_gradients()
+
+    def average_gradients(self) -> None:
+        """Backward through a zero that touches every parameter makes DDP reduce what is there."""
+        if self._wrapper:
+            with self._waiting():
+                self._wrapper().backward()
+
+    def report_failure(self, report: str) -> bool:
+        """Leave this rank's report for the others. True if it is the first on its machine."""
+        with contextlib.suppress(RuntimeError):  # the store went down with its host
+            if self._store:
+                self._store.compare_set("report", "", report)
+                return self._store.add(f"speaker/{socket.gethostname()}/{os.getppid()}", 1) == 1
+        return True
+
+    def roll_call(self) -> str | list[int]:
+        """After losing a peer: the report it left, or else the ranks that do not answer."""
+        with contextlib.suppress(RuntimeError):
+            if self._store:
+                self._store.set(f"present/{self.rank}", "yes")
+                time.sleep(_ROLL_CALL_SECONDS)
+                if self._store.check(["report"]):
+                    return self._store.get("report").decode()
+                return [r for r in range(self.size) if not self._store.check([f"present/{r}"])]
+        return []
+
+    def _broadcast(self, value: Any) -> Any:
+        box = [value]
+        with self._waiting():
+            dist.broadcast_object_list(box)
+        return box[0]
+
+    @contextlib.contextmanager
+    def _waiting(self, seconds: float | None = None) -> Iterator[None]:
+        with self.watchdog.allowing((seconds or self._timeout.total_seconds()) + EXTRA_PATIENCE):
+            try:
+                yield
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise PeerLost(str(error).splitlines()[0]) from error
+
+
+def unpack(flat: Tensor, like: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Cut a flat host tensor back into arrays shaped as those in `like`."""
+    arrays, start, values = {}, 0, flat.numpy()
+    for name, example in like.items():
+        shape = getattr(example, "shape", ())
+        size = int(np.prod(shape))
+        arrays[name], start = values[start : start + size].reshape(shape), start + size
+    return arrays
+
+
+def _fresh_namespace(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:
+    """Wait for all ranks, and agree on keys that no earlier attempt has used.
+
+    torchrun may keep its store across restarts, where gloo would find dead ranks' addresses. Its
+    restart count is no help, because nodes count separately. So each rank posts a new token, and
+    believes only the answer that rank 0 addresses to that token.
+    """
+    token, deadline = uuid.uuid4().hex, time.monotonic() + patience.total_seconds()
+    store.set(f"w2v/token/{rank}", token)
+    if rank:
+        store.wait([f"w2v/answer/{token}"], patience)
+        token = store.get(f"w2v/answer/{token}").decode()
+        store.set(f"w2v/{token}/arrived/{rank}", "yes")
+    arrivals = [f"w2v/{token}/arrived/{other}" for other in range(1, size)]
+    while not store.check(arrivals):
+        if time.monotonic() > deadline:
+            raise RuntimeError(
+                f"not all {size} ranks started within {patience.total_seconds():g} s"
+            )
+        for key in (f"w2v/token/{other}" for other in range(1, size) if rank == 0):
+            if store.check([key]):
+                store.set(f"w2v/answer/{store.get(key).decode()}", token)
+        time.sleep(0.05)
+    return dist.PrefixStore(f"w2v/{token}", store)
+
+
+class _EveryParameter(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(p for p in module.parameters() if p.requires_grad)
+
+    def forward(self) -> Tensor:
+        return torch.stack([weight.sum() for weight in self.weights]).sum() * 0
+
+
+def _average_in_bf16(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """bf16 has fp32's range, so a gradient that passed the finite check stays finite."""
+    gradients = bucket.buffer()
+    half = (gradients / dist.get_world_size(group)).bfloat16()
+    reduction = dist.all_reduce(half, group=group, async_op=True)
+    return reduction.get_future().then(lambda done: gradients.copy_(done.value()[0]))

@@ -1,0 +1,75 @@
+"""Knows what this rank is doing, and ends it with a stack when it stops making progress."""
+
+import contextlib
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+
+from w2v.utils import progress
+
+_FILES_SHOWN = 20
+_START_UP_SECONDS = 120.0  # at least: importing from a cold disk shows no progress
+
+
+class Watchdog:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._doing = "start-up"
+        self._files_of: Callable[[int], list[str]] = lambda rank: []
+        self._allowed, self._last_progress = max(seconds, _START_UP_SECONDS), time.monotonic()
+
+    def begin(self, doing: str, files_of: Callable[[int], list[str]] = lambda rank: []) -> None:
+        """`files_of` names any rank's files: the plan tells them even of a rank that is dead."""
+        self._doing, self._files_of, self._allowed = doing, files_of, self.seconds
+        self.feed()
+
+    def feed(self) -> None:
+        self._last_progress = time.monotonic()
+
+    def describe(self, rank: int, what: str) -> str:
+        files = self._files_of(rank)
+        return f"Rank {rank} {what} in {self._doing}." + (
+            f" Its files: {list_files(files)}" if files else ""
+        )
+
+    @contextlib.contextmanager
+    def allowing(self, seconds: float) -> Iterator[None]:
+        self.feed()
+        before, self._allowed = self._allowed, seconds
+        try:
+            yield
+        finally:
+            self.feed()
+            self._allowed = before
+
+    @contextlib.contextmanager
+    def watching(self, rank: int, on_stall: Callable[[str], None]) -> Iterator[None]:
+        """Call `on_stall` with a report, from another thread, if the calling thread gets stuck."""
+        finished, watched = threading.Event(), threading.get_ident()
+
+        def watch() -> None:
+            checked = time.monotonic()
+            while not finished.wait(0.25):
+                if time.monotonic() - checked > 5:  # the whole process was suspended, not stuck
+                    self.feed()
+                checked = time.monotonic()
+                if checked - self._last_progress > self._allowed:
+                    stack = "".join(traceback.format_stack(sys._current_frames()[watched]))
+                    what = f"stalled for {self._allowed:g} s (trainer.stall_seconds)"
+                    on_stall(f"{self.describe(rank, what)}\nIt is stuck here:\n{stack}")
+
+        progress.on_tick(self.feed)
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            finished.set()
+            progress.on_tick(None)
+
+
+def list_files(files: list[str]) -> str:
+    files = list(dict.fromkeys(files))
+    more = f" and {len(files) - _FILES_SHOWN} more" if len(files) > _FILES_SHOWN else ""
+    return ", ".join(files[:_FILES_SHOWN]) + more

@@ -1,0 +1,193 @@
+"""What rank 0 tells the user: rows of metrics, rejects, alarms and the progress bar."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from w2v.data.rejects import RejectLog
+from w2v.tasks.base import Task
+from w2v.training.config import TrainerConfig
+from w2v.training.distributed.watchdog import list_files
+from w2v.training.monitoring.alarms import ALARMS, Health
+from w2v.training.monitoring.metrics import MetricsLog, Row, json_safe
+from w2v.training.monitoring.timing import PHASES, PhaseTimes
+from w2v.training.step import Outcome, Sums
+from w2v.utils.devices import peak_memory_gib
+from w2v.utils.progress import bar, say
+from w2v.utils.settings import SAMPLE_RATE
+
+_REJECTS_SHOWN = 10
+_REMINDER_SECONDS = 600  # between repeats of an alarm that still holds
+
+
+@dataclass
+class Report:
+    """One update, as the loop hands it over."""
+
+    outcome: Outcome
+    times: PhaseTimes
+    seconds: float
+    row: Row  # values that are not averaged: the update, its epoch, the rate, validation
+    logged: bool = False
+
+
+class Monitor:
+    def __init__(
+        self,
+        run: Path,
+        config: TrainerConfig,
+        task: Task,
+        device: torch.device,
+        resumed_at: int,
+        rejected: Iterable[tuple[str, str]],
+    ) -> None:
+        self.task, self.device, self.resumed_at, self.last_update = task, device, resumed_at, 0
+        self.metrics = MetricsLog(run, resumed_at)
+        self.rejects = RejectLog(run, rejected, resumed=resumed_at > 0)
+        if len(self.rejects):
+            say(f"{len(self.rejects)} utterances are rejected; see {self.rejects.path}")
+        self.log_every, self.health = config.log_every, Health(config.patience)
+        for row in self.metrics.earlier:
+            self.health.observe(row)
+        self._sums: Sums = {}  # the task's metrics, since the last row
+        self._totals: dict[str, float] = {}  # times and counts, since the last row
+        self._counters = {"skipped_updates": 0, "fp32_redos": 0}
+        self._pending: Report | None = None
+        self._warned: dict[str, float] = {}
+        self._rejects_shown = 0
+        self._bar = tqdm(disable=True)
+
+    def start(self, last_update: int) -> None:
+        self.last_update = last_update
+        self._bar = bar("training", "update", last_update, self.resumed_at)
+
+    def reject(self, rejects: list[tuple[str, str]]) -> None:
+        for where, reason in self.rejects.add(rejects):
+            self._rejects_shown += 1
+            if self._rejects_shown <= _REJECTS_SHOWN:
+                say(f"rejected {where} ({reason})")
+
+    def record(self, report: Report, always_log: bool) -> None:
+        """On a GPU an update is booked after the next one, when reading its numbers is free."""
+        self._book_pending()
+        update = report.row["update"]
+        report.logged = always_log or update == 1 or update % self.log_every == 0
+        self._pending = report
+        self._bar.update()
+        if not report.outcome.applied:
+            _explain_skip(report)
+        if self.device.type != "cuda":
+            self._book_pending()
+
+    def flush(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self._book_pending()
+        self.metrics.sync()
+
+    def close(self) -> None:
+        self._bar.close()
+        self.metrics.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        sums = {name: np.asarray(value).tolist() for name, value in self._sums.items()}
+        return {"sums": sums, "totals": dict(self._totals), "counters": dict(self._counters)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._sums = {name: np.array(value) for name, value in state["sums"].items()}
+        self._totals, self._counters = state["totals"], state["counters"]
+
+    def _book_pending(self) -> None:
+        report, self._pending = self._pending, None
+        if not report:
+            return
+        outcome = report.outcome
+        self._counters["skipped_updates"] += not outcome.applied
+        self._counters["fp32_redos"] += outcome.redone_in_fp32
+        for name, value in outcome.sums.items():
+            self._sums[name] = self._sums.get(name, 0) + (
+                value if outcome.applied else np.zeros_like(value)
+            )
+        totals = report.times.seconds() | {
+            "data_wait": outcome.facts["data_wait"],  # the mean over ranks
+            "seconds": report.seconds,
+            "samples": outcome.facts["samples"],
+            "updates": 1,
+            "applied": outcome.applied,
+            "grad_norm": 0.0 if outcome.grad_norm is None else float(outcome.grad_norm),
+        }
+        self._totals = {name: self._totals.get(name, 0.0) + v for name, v in totals.items()}
+        if report.logged:
+            self._log(report.row)
+            self._sums, self._totals = {}, {}
+
+    def _log(self, fixed: Row) -> None:
+        totals = self._totals
+        row = json_safe(
+            fixed
+            | summarise(self.task, self._sums)
+            | {
+                "grad_norm": totals["grad_norm"] / totals["applied"] if totals["applied"] else None,
+                "audio_seconds_per_second": totals["samples"] / SAMPLE_RATE / totals["seconds"],
+                **{f"{phase}_seconds": totals[phase] / totals["updates"] for phase in PHASES},
+                "data_wait_share": totals["data_wait"] / totals["seconds"],
+                "reduce_share": totals["reduce"] / totals["seconds"],
+                "memory_gib": peak_memory_gib(self.device),
+                "rejected_files": len(self.rejects),
+                **self._counters,
+            }
+        )
+        row["alarms"] = self.health.observe(row)
+        self.metrics.write(row)
+        remaining = (self.last_update - row["update"]) * totals["seconds"] / totals["updates"]
+        say(f"{_line(row, self.last_update)}  eta {timedelta(seconds=round(remaining))}")
+        for sample in row.get("samples", []):
+            say(f"  reference: {sample['reference'][:200]}")
+            say(f"  output:    {sample['hypothesis'][:200]}")
+        for alarm in row["alarms"]:
+            if time.monotonic() - self._warned.get(alarm, -np.inf) > _REMINDER_SECONDS:
+                self._warned[alarm] = time.monotonic()
+                say(f"WARNING at update {row['update']}: {ALARMS[alarm]}")
+
+
+def summarise(task: Task, sums: Sums) -> dict[str, float]:
+    with np.errstate(all="ignore"):  # a mean of nothing is NaN, and is logged as null
+        return task.summarise(sums)
+
+
+def _explain_skip(report: Report) -> None:
+    outcome = report.outcome
+    if not outcome.culprits:
+        cause = "none of its audio could be used"
+    elif outcome.failed:
+        cause = f"the loss or gradient is not finite for {list_files(outcome.culprits)}"
+    else:
+        scale = f"the loss scale is now {report.row['loss_scale']:g}"
+        cause = f"fp16 overflowed and {scale}; it held {list_files(outcome.culprits)}"
+    say(f"update {report.row['update']} skipped: {cause}")
+
+
+def _line(row: Row, last_update: int) -> str:
+    formats = {
+        "loss": "loss {:.4f}",
+        "chance": "(chance {:.3f})",
+        "valid_loss": "valid {:.4f}",
+        "valid_wer": "WER {:.2f}",
+        "valid_ter": "TER {:.2f}",
+        "valid_blank_share": "blanks {:.0%}",
+        "accuracy": "accuracy {:.1%}",
+        "probe_accuracy": "probe {:.1%}",
+        "lr": "lr {:.2e}",
+        "audio_seconds_per_second": "{:.0f} audio s/s",
+    }
+    parts = [f"update {row['update']}/{last_update}", f"epoch {row['epoch']}"]
+    parts += [text.format(row[name]) for name, text in formats.items() if row.get(name) is not None]
+    counters = {"rejected": row["rejected_files"], "skipped": row["skipped_updates"]}
+    return "  ".join(parts + [f"{name} {count}" for name, count in counters.items() if count])
