@@ -8,6 +8,7 @@ import torch
 
 from tests.helpers import FINETUNE, MICRO, run, write_corpus, write_spoken
 from w2v.cli.main import main
+from w2v.utils.log import console_log
 
 # One thread everywhere: results are then bit-equal between processes, and two tests fit two cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -25,6 +26,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["W2V_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _printed_log():
+    with console_log(always=True):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -110,7 +110,9 @@ def make_task(task=None, name="wav2vec", **model):
     torch.manual_seed(0)
     model = model_config({"name": name} | SMALLEST[name] | model)
     built = build_task(task_config({"name": "wav2vec"} | (task or {})), model)
-    built.adopt(built.study([Utterance("a", "", TEXT), Utterance("b", "", "ONE TWO")]))
+    built.set_vocabulary(
+        built.build_vocabulary([Utterance("a", "", TEXT), Utterance("b", "", "ONE TWO")])
+    )
     with torch.no_grad():  # fresh norms are the identity, which would hide mistakes
         for name, parameter in built.named_parameters():
             if "norm" in name or name.endswith("_bias"):

@@ -15,7 +15,7 @@ from scripts.benchmark.bench import Bench
 from w2v.data.batch import collate
 from w2v.data.utterance import Utterance
 from w2v.models import Wav2VecConfig
-from w2v.ops.backend import use_forms
+from w2v.ops.backend import use_backend
 from w2v.tasks import Wav2VecTaskConfig, build_task
 from w2v.training.optim import OptimConfig, Optimizer
 from w2v.training.step import to_host
@@ -70,7 +70,7 @@ def _count(update: Callable[[], None]) -> tuple[float, ...]:
     return counter.calls, counter.bytes / 1e9, counter.reads
 
 
-def _w2v_update(forms: str) -> Callable[[], None]:
+def _w2v_update(backend: str) -> Callable[[], None]:
     task, rng = (
         build_task(Wav2VecTaskConfig(), Wav2VecConfig()).to("meta"),
         np.random.default_rng(0),
@@ -80,7 +80,7 @@ def _w2v_update(forms: str) -> Callable[[], None]:
 
     def update() -> None:
         optimizer.zero_grad()
-        with use_forms(forms):
+        with use_backend(backend):
             loss = task(batch, 0)
         (loss.sum * 1e-5).backward()
         to_host({"sum": loss.sum, "norm": optimizer.grad_norm(), **loss.metrics})

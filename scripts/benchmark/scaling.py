@@ -41,7 +41,7 @@ def loader(bench: Bench) -> Iterator[Row]:
         samples = sum(len(sf.read(row.path, dtype="float32")[0]) for row in index)
         bare.append(samples / SAMPLE_RATE / (time.perf_counter() - started))
         started, source = time.perf_counter(), Loader(task, LoaderConfig(), 1, 1_600_000)
-        shares = source.shares(plan.pieces(u + 1) for u in range(plan.updates_per_epoch))
+        shares = source.local_batches(plan.pieces(u + 1) for u in range(plan.updates_per_epoch))
         samples = sum(len(example.audio) for share in shares for example in share.examples)
         delivered.append(samples / SAMPLE_RATE / (time.perf_counter() - started))
         source.close()
@@ -152,7 +152,7 @@ def criterion(bench: Bench) -> Iterator[Row]:
     settings, index = yaml.safe_load(printed), bench.indexes["train"]
     task = build_task(task_config(settings["task"]), model_config(settings["model"]))
     assert isinstance(task, FinetuningTask)
-    task.adopt(task.study(index))
+    task.set_vocabulary(task.build_vocabulary(index))
     task.to(bench.device)
     batch_samples = round(settings["trainer"]["batch_seconds"] * SAMPLE_RATE)
     plan = Plan(select(index, task, Limits(0)), batch_samples, seed=1)

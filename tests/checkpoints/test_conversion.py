@@ -15,7 +15,7 @@ import w2v as package
 from tests.helpers import assert_near, batch_for, checkpoint_of, make_task, speech
 from w2v.checkpoints.convert.fairseq import export_fairseq, parse_layers
 from w2v.checkpoints.convert.onnx import export_onnx
-from w2v.checkpoints.loading import load_trained
+from w2v.checkpoints.loading import load_pretrained
 from w2v.errors import W2VError
 
 OPTIONS = {
@@ -45,7 +45,7 @@ def exported(tmp_path):
 def test_fairseq_round_trip(options, tmp_path):
     model = make_task(**options).model
     export_fairseq(model, {"loss": "infonce", "offset": 5}, 7, tmp_path / "model.pt")
-    back = load_trained(tmp_path / "model.pt")
+    back = load_pretrained(tmp_path / "model.pt")
     assert back.model.config == model.config
     assert (back.task["loss"], back.task["offset"]) == ("infonce", 5)
     torch.testing.assert_close(back.model.state_dict(), model.state_dict(), rtol=0, atol=0)

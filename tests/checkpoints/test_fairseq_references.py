@@ -11,9 +11,9 @@ import torch
 import w2v as package
 from tests.helpers import assert_near, shared, write_audio
 from w2v.checkpoints.convert.fairseq import to_fairseq_weights
-from w2v.checkpoints.loading import load_trained
+from w2v.checkpoints.loading import load_pretrained
 from w2v.ops import conv
-from w2v.ops.backend import use_forms
+from w2v.ops.backend import use_backend
 from w2v.tasks import Wav2VecTask, task_config
 from w2v.training.optim import OptimConfig, Optimizer, learning_rate
 
@@ -30,7 +30,7 @@ def recorded(name):
 
 
 def task_of(name):
-    trained = load_trained(reference(f"{name}.pt"))
+    trained = load_pretrained(reference(f"{name}.pt"))
     return Wav2VecTask(task_config(trained.task), trained.model).train()
 
 
@@ -41,16 +41,16 @@ def loss_with(task, waveform, negatives, update=0):
     return features, task.loss(features, torch.cat([positive, negatives.mT], dim=2))
 
 
-@pytest.mark.parametrize("forms", ["auto", "plain", "cuda", "tiled"])
+@pytest.mark.parametrize("backend", ["auto", "plain", "cuda", "tiled"])
 @pytest.mark.parametrize("name", NAMES[:-1])
-def test_features_loss_and_every_gradient(name, forms, monkeypatch):
+def test_features_loss_and_every_gradient(name, backend, monkeypatch):
     task, expected = task_of(name), recorded(name)
-    if forms == "tiled":  # the forms that wide layers get
+    if backend == "tiled":  # the forms that wide layers get
         monkeypatch.setattr(conv, "pays_off", lambda taps, rows: len(taps) > 1)
     if name == "vq_gumbel":
         task.model.quantizer.noise = lambda logits: expected["gumbel_noise"]
         assert_near(task.model.quantizer.temperature(3), expected["temperature"], 1e-6)
-    with use_forms("auto" if forms == "tiled" else forms):
+    with use_backend("auto" if backend == "tiled" else backend):
         features, loss = loss_with(task, expected["waveform"], expected["negatives"], update=3)
     loss.sum.backward()
     assert task.offset == expected["offset"]

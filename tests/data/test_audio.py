@@ -9,7 +9,7 @@ import torch
 import torchaudio
 
 from tests.helpers import assert_near, need, shared, speech, write_audio
-from w2v.data import resample
+from w2v.data.audio import resample
 from w2v.data.audio.read import read_audio, read_header, read_or_reject
 from w2v.data.scan import scan
 from w2v.data.utterance import Reject, Utterance, kind_of
@@ -47,7 +47,7 @@ def test_the_decoded_length_wins_over_an_mp3s_estimate():
     path = shared("data/containers/lhotse/common_voice_en_651325.mp3")
     whole = read(path)
     assert len(whole) == (read_header(str(path)).frames - 198) / 3
-    assert_near(read(path, 8000, 0.99999)[100:], whole[-7900:], 1e-3)
+    assert_near(read(path, 8000, len(whole))[100:], whole[-7900:], 1e-3)
 
 
 def test_ffmpeg_reads_what_soundfile_cannot_and_is_asked_for_when_absent(
@@ -56,7 +56,7 @@ def test_ffmpeg_reads_what_soundfile_cannot_and_is_asked_for_when_absent(
     source, path = write_audio(tmp_path / "a.wav", speech(40000)), tmp_path / "-a: b.m4a"
     ffmpeg("-i", source, "-c:a", "alac", "-movflags", "+faststart", f"file:{path}")
     assert read_header(str(path)).frames == 40000
-    np.testing.assert_array_equal(read(path, 8000, 0.5, 40000), read(source, 8000, 0.5))
+    np.testing.assert_array_equal(read(path, 8000, 16000), read(source, 8000, 16000))
     (tmp_path / "cut.m4a").write_bytes(path.read_bytes()[:-9000])
     assert kind_of(read(tmp_path / "cut.m4a").reason) == "truncated or corrupt"
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -93,8 +93,8 @@ def test_a_file_that_goes_bad_halfway_loses_only_those_crops(value, kind, tmp_pa
     audio = speech(16000)
     audio[12000] = value
     path = write_audio(tmp_path / "a.wav", audio, subtype="FLOAT")
-    assert kind_of(read(path).reason) == kind_of(read(path, 8000, 0.9).reason) == kind
-    np.testing.assert_array_equal(read(path, 8000, 0.0), audio[:8000])
+    assert kind_of(read(path).reason) == kind_of(read(path, 8000, len(audio) - 9000).reason) == kind
+    np.testing.assert_array_equal(read(path, 8000, 0), audio[:8000])
 
 
 def test_other_bad_files_get_their_reasons(tmp_path):
@@ -111,8 +111,8 @@ def test_other_bad_files_get_their_reasons(tmp_path):
 @pytest.mark.parametrize("name", ["a.flac", "a.ogg"])
 def test_a_crop_is_a_slice_of_the_whole(name, tmp_path):
     path = write_audio(tmp_path / name, speech(30000))
-    for position, start in [(0, 0), (0.5, 11000), (0.999999, 22000)]:
-        np.testing.assert_array_equal(read(path, 8000, position), read(path)[start:][:8000])
+    for start in (0, 11000, 22000):
+        np.testing.assert_array_equal(read(path, 8000, start), read(path)[start:][:8000])
     np.testing.assert_array_equal(read(path, offset=0.5, duration=0.25), read(path)[8000:12000])
     assert "ends at 1.88 s" in read(path, offset=2.0).reason
 
@@ -123,7 +123,7 @@ def test_only_the_crop_is_read_where_the_format_seeks(tmp_path):
     raw[20_000:21_000] = bytes(1000)
     path.write_bytes(raw)
     assert kind_of(read(path).reason) == "truncated or corrupt"
-    np.testing.assert_array_equal(read(path, 8000, 0.9999999), expected)
+    np.testing.assert_array_equal(read(path, 8000, 192_000), expected)
 
 
 @pytest.mark.parametrize("rate", [8000, 11025, 44100, 44101, 48000])
@@ -136,7 +136,7 @@ def test_rates_are_converted_and_channels_mixed(rate, tmp_path):
     assert_near(read(path)[inner], (tone(440, 16000) + tone(700, 16000))[inner] / 2, 0.02)
     assert_near(read(path, channel=1)[inner], tone(700, 16000)[inner], 0.02)
     assert len(read(path)) == scan(str(path)).samples[0]
-    assert len(read(path, 4000, 0.3)) == 4000
+    assert len(read(path, 4000, 3600)) == 4000
     assert kind_of(read(path, channel=2).reason) == "no such channel"
 
 

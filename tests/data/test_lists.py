@@ -10,6 +10,7 @@ from tests.helpers import shared, speech, write_audio
 from w2v.data.manifests import open_listing, validation_list
 from w2v.data.manifests.pipes import from_command
 from w2v.data.scan import scan
+from w2v.data.source import SourceConfig
 from w2v.data.utterance import kind_of
 from w2v.errors import W2VError
 
@@ -59,7 +60,7 @@ def folder(tmp_path):
 
 
 def rows(source):
-    return list(open_listing(str(source)).rows)
+    return list(open_listing(str(source), SourceConfig()).rows)
 
 
 def listed(folder, text, name="list.csv"):
@@ -159,14 +160,14 @@ def test_relative_paths_try_audio_root_then_the_list_then_clips_then_here(tmp_pa
     monkeypatch.chdir(places[-1])
     source = listed(places[1], "a.wav\n")
     for place in places:
-        assert scan(source, str(places[0]))[0].path == str(place / "a.wav")
+        assert scan(source, SourceConfig(audio_root=str(places[0])))[0].path == str(place / "a.wav")
         (place / "a.wav").unlink()
     assert kind_of(scan(source)[0].problem) == "missing"
 
 
 def test_absolute_paths_follow_a_corpus_that_moved(folder):
     source = listed(folder.parent, f"/old/disk/{FIRST}\nD:\\old\\wav\\two.FLAC\n")
-    assert scan(source, str(folder)).samples.tolist() == [8000, 16000]
+    assert scan(source, SourceConfig(audio_root=str(folder))).samples.tolist() == [8000, 16000]
 
 
 def test_a_folder_skips_hidden_files_and_survives_link_loops(folder, tmp_path):
@@ -252,7 +253,7 @@ def test_other_commands_are_refused_by_name_and_never_run(command, named, tmp_pa
     ],
 )
 def test_lists_as_their_tools_write_them(name, kind, text):
-    listing = open_listing(str(shared(f"data/lists/{name}")))
+    listing = open_listing(str(shared(f"data/lists/{name}")), SourceConfig())
     assert listing.format == kind
     assert next(iter(listing.rows)).text.startswith(text)
 

@@ -9,7 +9,7 @@ from tests.helpers import assert_all_gone, speech, write_audio
 from w2v.data import scan
 from w2v.data.utterance import Reject, kind_of
 from w2v.data.workers import WorkerPool
-from w2v.utils import progress
+from w2v.utils.heartbeat import heartbeat
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_slow_work_that_makes_progress_does_not_time_out():
     def work(steps):
         for _ in range(steps):
             time.sleep(0.05)
-            progress.tick()
+            heartbeat()
         return steps
 
     with WorkerPool(work, 1, timeout=1) as pool:

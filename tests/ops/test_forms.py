@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers import assert_near
 from w2v.ops import conv, scores, waveform_layer
-from w2v.ops.backend import use_forms
+from w2v.ops.backend import use_backend
 from w2v.ops.cpu import tiled_conv
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act
@@ -20,10 +20,10 @@ def random(*shapes):
     return [torch.randn(shape, requires_grad=True) for shape in shapes]
 
 
-def assert_equals_plain(op, inputs, forms="auto", relative=2e-5):
+def assert_equals_plain(op, inputs, backend="auto", relative=2e-5):
     results = []
-    for selected in (forms, "plain"):
-        with use_forms(selected):
+    for selected in (backend, "plain"):
+        with use_backend(selected):
             y = op(*inputs)
         upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
         results.append([y, *torch.autograd.grad(y, inputs, upstream)])
@@ -31,13 +31,13 @@ def assert_equals_plain(op, inputs, forms="auto", relative=2e-5):
         assert_near(fast, plain, relative)
 
 
-@pytest.mark.parametrize("forms", ["auto", "cuda"])
+@pytest.mark.parametrize("backend", ["auto", "cuda"])
 @pytest.mark.parametrize(("kernel", "stride"), [(8, 4), (4, 2), (3, 2), (1, 1), (13, 1), (2, 5)])
 @pytest.mark.parametrize("frames", [13, 40, 41])
-def test_convolution(forms, kernel, stride, frames):
+def test_convolution(backend, kernel, stride, frames):
     whole = (frames - kernel) // stride + 1
     inputs = random((3, frames, 6), (5, 6, kernel), (5,))
-    assert_equals_plain(lambda *args: conv.conv(*args, stride)[:, :whole], inputs, forms)
+    assert_equals_plain(lambda *args: conv.conv(*args, stride)[:, :whole], inputs, backend)
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(8, 4), *((k, 1) for k in (2, 3, 4, 5, 8, 13, 16))])
@@ -90,7 +90,7 @@ def test_two_layers_in_blocks(activation, width, kernel, stride, monkeypatch):
         first = WaveformLayer(samples.detach(), frames, weight, 5, gain, bias, activation)
         return first.convolved(second, stride)[:, : (2099 - kernel) // stride + 1]
 
-    # Of a million ReLUs, a few are within rounding of zero, and switch between the forms.
+    # Of a million ReLUs, a few are within rounding of zero, and switch between the backend.
     assert_equals_plain(layers, weights, relative=2e-5 if activation == "gelu" else 2e-3)
 
 

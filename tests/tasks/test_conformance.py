@@ -9,7 +9,7 @@ import torch
 from tests.helpers import TEXT, assert_near, batch_for, examples_for, gradients, make_task
 from w2v.data.batch import collate
 from w2v.data.utterance import Accept, Utterance
-from w2v.ops.backend import use_forms
+from w2v.ops.backend import use_backend
 from w2v.tasks import TASKS
 
 UNUSUAL = {"activation": "gelu", "skip_connections_feat": True, "project_features": "new"}
@@ -64,11 +64,11 @@ def test_admission_is_exactly_having_a_loss_term(build):
 
 
 @every_task
-@pytest.mark.parametrize("forms", ["auto", "plain", "cuda"])
-def test_every_batch_has_a_finite_loss_and_gradient(build, forms):
+@pytest.mark.parametrize("backend", ["auto", "plain", "cuda"])
+def test_every_batch_has_a_finite_loss_and_gradient(build, backend):
     task = build()
     for lengths in [[], *([n] for n in EDGES), EDGES, [*EDGES, 9000, 16000]]:
-        with use_forms(forms):
+        with use_backend(backend):
             loss = task(batch_for(task, lengths), 0)
         assert loss.sum.isfinite()
         assert loss.count or loss.sum == 0
@@ -76,11 +76,11 @@ def test_every_batch_has_a_finite_loss_and_gradient(build, forms):
 
 
 @pytest.mark.parametrize("build", CASES.values(), ids=CASES)
-@pytest.mark.parametrize("forms", ["auto", "cuda"])
-def test_a_batch_is_the_sum_of_its_utterances(build, forms):
+@pytest.mark.parametrize("backend", ["auto", "cuda"])
+def test_a_batch_is_the_sum_of_its_utterances(build, backend):
     task = build()
     examples = examples_for(task, [9000, 945, 464, 2704, 5111])
-    with use_forms(forms):
+    with use_backend(backend):
         together, alone = task(collate(examples), 0), [task(collate([e]), 0) for e in examples]
     total = sum(loss.sum for loss in alone)
     assert together.count == sum(loss.count for loss in alone)
@@ -112,15 +112,15 @@ def test_preparing_depends_on_the_generator_alone(build):
 
 
 @every_task
-@pytest.mark.parametrize("forms", ["cuda", "plain"])
-def test_a_step_reads_no_value_and_misplaces_no_tensor(build, forms, monkeypatch):
+@pytest.mark.parametrize("backend", ["cuda", "plain"])
+def test_a_step_reads_no_value_and_misplaces_no_tensor(build, backend, monkeypatch):
     task = build()
     batch = batch_for(task, [4000, 945, 0]).to("meta")
     # torch has no meta kernel for this op's gradient.
     monkeypatch.setattr(
         torch.nn.functional, "ctc_loss", lambda x, labels, *_: x.sum((0, 2)) + labels[0]
     )
-    with use_forms(forms):
+    with use_backend(backend):
         loss = task.to("meta")(batch, 0)
     loss.sum.backward()
     results = [
@@ -135,12 +135,12 @@ def test_a_step_reads_no_value_and_misplaces_no_tensor(build, forms, monkeypatch
 @every_task
 def test_half_precision_stays_close_at_any_loudness(build):
     task = build().eval()
-    for dtype, forms, loudness in itertools.product(
+    for dtype, backend, loudness in itertools.product(
         [torch.float16, torch.bfloat16], ["auto", "cuda"], [1, 2.0**31]
     ):
         batch = batch_for(task, [4000, 945, 0])
         batch.waveforms *= loudness
-        with use_forms(forms), torch.autocast("cpu", dtype):
+        with use_backend(backend), torch.autocast("cpu", dtype):
             loss = task(batch, 0)
         assert loss.sum.dtype == torch.float32
         assert_near(loss.sum, task(batch, 0).sum, 0.05)

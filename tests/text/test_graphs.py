@@ -13,7 +13,7 @@ from w2v.decoding.openfst import read_graph, write_graph
 from w2v.errors import W2VError
 from w2v.ops.forward_backward import SharedGraph, each_log_total
 from w2v.text.tokens import Tokens
-from w2v.text.transcripts import Census
+from w2v.text.transcripts import TranscriptStats
 
 LEXICON = {
     "a": [["AH"], ["EY"]],
@@ -22,7 +22,7 @@ LEXICON = {
     "tate": [["T", "EY", "T"]],
 }
 SENTENCES = ["a two", "to a tate", "tate"]
-CENSUS = Census.of(Utterance(text, "", text) for text in SENTENCES)
+CENSUS = TranscriptStats.of(Utterance(text, "", text) for text in SENTENCES)
 ARPA = """\\data\\
 ngram 1=7
 ngram 2=2

@@ -12,14 +12,14 @@ from w2v.text.error_rates import Errors
 from w2v.text.lexicon import read_lexicon, read_tokens
 from w2v.text.normalise import fold, words_of
 from w2v.text.tokens import Tokens
-from w2v.text.transcripts import Census
+from w2v.text.transcripts import TranscriptStats
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 
 
 def tokens_for(text, listed=None, lexicon=None, separator="|", surround="", replabel=0):
-    census = Census.of([Utterance("u", "", text)])
-    return Tokens.build(census, listed, lexicon or {}, separator, surround, replabel)
+    stats = TranscriptStats.of([Utterance("u", "", text)])
+    return Tokens.build(stats, listed, lexicon or {}, separator, surround, replabel)
 
 
 def spelt(tokens, text):

@@ -12,21 +12,21 @@ from w2v.checkpoints import native
 from w2v.checkpoints.convert import hugging_face
 from w2v.checkpoints.convert.fairseq import import_fairseq
 from w2v.checkpoints.convert.inert_pickle import load_inert
-from w2v.checkpoints.pretrained import SkipRandomWeights, Trained
+from w2v.checkpoints.pretrained import Pretrained, SkipRandomWeights
 from w2v.errors import W2VError, require
 from w2v.models import build_model, model_config
 from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
-from w2v.models.base import SpeechModel
+from w2v.models.base import Encoder
 from w2v.utils.settings import from_dict
 
 
-def load(checkpoint: str | os.PathLike[str]) -> SpeechModel:
+def load(checkpoint: str | os.PathLike[str]) -> Encoder:
     """The model in a run folder, a checkpoint file or `hf:NAME`: on the CPU, in eval mode."""
-    trained = load_trained(checkpoint)
+    trained = load_pretrained(checkpoint)
     return trained.recogniser or trained.model
 
 
-def load_trained(checkpoint: str | os.PathLike[str]) -> Trained:
+def load_pretrained(checkpoint: str | os.PathLike[str]) -> Pretrained:
     name = os.fspath(checkpoint)
     path = hugging_face.download(name[3:]) if name.startswith("hf:") else Path(name).expanduser()
     require(path.exists(), f"{path} does not exist. Give a run folder or a checkpoint file.")
@@ -40,9 +40,9 @@ def load_trained(checkpoint: str | os.PathLike[str]) -> Trained:
     return trained
 
 
-def _from_contents(contents: Any, path: Path) -> Trained:
+def _from_contents(contents: Any, path: Path) -> Pretrained:
     if not isinstance(contents, dict) or contents.get("format") != native.FORMAT:
-        return Trained(*import_fairseq(contents, path))
+        return Pretrained(*import_fairseq(contents, path))
 
     def weights(owner: str) -> dict[str, torch.Tensor]:
         stored = contents["weights"].items()
@@ -52,7 +52,7 @@ def _from_contents(contents: Any, path: Path) -> Trained:
         model = build_model(model_config(contents["config"]["model"]))
     task = contents["config"]["task"]
     model.load_state_dict(weights("model."))
-    trained = Trained(model, task, contents["update"])
+    trained = Pretrained(model, task, contents["update"])
     if head := weights("readout."):
         settings = {field.name: task[field.name] for field in fields(ReadoutConfig)}
         readout = Readout(from_dict(ReadoutConfig, settings), model, len(head["head.output.bias"]))

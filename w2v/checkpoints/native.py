@@ -1,13 +1,15 @@
 """w2v's own checkpoints, and the folder of them that a run keeps."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from w2v.errors import W2VError
-from w2v.utils.progress import say
 from w2v.utils.stored import DamagedFile, read_stored, write_stored
+
+logger = logging.getLogger(__name__)
 
 FORMAT, VERSION = "w2v checkpoint", 1
 LAST, BEST = "last.pt", "best.pt"
@@ -38,7 +40,7 @@ def newest_whole(folder: Path) -> tuple[Path, dict[str, Any]] | None:
         try:
             return path, read_checkpoint(path)
         except DamagedFile as error:
-            say(f"{path} is damaged, so the checkpoint before it is used.")
+            logger.info(f"{path} is damaged, so the checkpoint before it is used.")
             damage = damage or error
     if damage:
         raise W2VError(f"No checkpoint in {folder} is whole. {damage}")

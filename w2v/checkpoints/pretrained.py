@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from w2v.models.asr.recogniser import Recogniser
-from w2v.models.base import SpeechModel
+from w2v.models.base import Encoder
 
 
 @dataclass
-class Trained:
-    model: SpeechModel  # the encoder
+class Pretrained:
+    model: Encoder  # the encoder
     task: dict[str, Any]  # the settings of the task that it was trained on
     update: int = 0
     recogniser: Recogniser | None = None  # around `model`, after fine-tuning
@@ -30,7 +30,7 @@ class SkipRandomWeights(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def weights_digest(model: SpeechModel) -> str:
+def weights_digest(model: Encoder) -> str:
     digest = hashlib.blake2b(digest_size=8)
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().numpy().data)

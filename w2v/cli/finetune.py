@@ -1,5 +1,6 @@
 """w2v finetune"""
 
+import logging
 import shlex
 import sys
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ from w2v.data.stores.readers import describe_features
 from w2v.errors import require, suggest
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.launch import train
-from w2v.training.distributed.process_group import Seat
+from w2v.training.distributed.process_group import RankInfo
 from w2v.training.distributed.signals import INTERRUPTED
-from w2v.utils.progress import say
+
+logger = logging.getLogger(__name__)
 
 FILE_KEYS = ("tokens", "lexicon", "features", "den_graph")  # short for task.KEY
 
@@ -76,6 +78,8 @@ def _job(values: dict[str, Any]) -> None:
     config = finetuning_config(values)
     if not train(config):
         sys.exit(INTERRUPTED)
-    if not (Seat.from_environment() or Seat()).rank:
+    if not (RankInfo.from_environment() or RankInfo()).rank:
         run, data = shlex.quote(config.run_dir), shlex.quote((config.valid or config.data)[0])
-        say(f"Next:\n  w2v transcribe checkpoint={run} data={data}\n  w2v report run_dir={run}")
+        logger.info(
+            f"Next:\n  w2v transcribe checkpoint={run} data={data}\n  w2v report run_dir={run}"
+        )

@@ -9,7 +9,7 @@ import warnings
 from importlib.metadata import version
 
 from w2v.errors import AlreadyReported, W2VError, suggest
-from w2v.utils.progress import printable
+from w2v.utils.log import console_log, printable
 
 COMMANDS = {
     "check": "audit a corpus and print the plan",
@@ -44,7 +44,8 @@ def main() -> None:
         module = importlib.import_module(f"w2v.cli.{command.replace('-', '_')}")
         gc.freeze()
         gc.enable()
-        module.main(arguments)
+        with console_log(always=True):
+            module.main(arguments)
     except AlreadyReported:
         sys.exit(1)
     except W2VError as error:

@@ -1,5 +1,6 @@
 """w2v report"""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from w2v.errors import require
 from w2v.report.page import render
 from w2v.report.run import read_run
 from w2v.utils.files import write_text
-from w2v.utils.progress import say
 from w2v.utils.settings import as_paths
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -30,5 +32,5 @@ def _job(config: ReportConfig) -> None:
     out = Path(config.out).expanduser() if config.out else folders[0] / "report.html"
     write_text(out, render(runs))
     for run in runs:
-        say(f"{run.path}: {run.verdict()}")
-    say(f"Wrote {out}")
+        logger.info(f"{run.path}: {run.verdict()}")
+    logger.info(f"Wrote {out}")

@@ -1,6 +1,7 @@
 """w2v train"""
 
 import json
+import logging
 import shlex
 import sys
 from dataclasses import asdict, dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from w2v.checkpoints.loading import load_trained
+from w2v.checkpoints.loading import load_pretrained
 from w2v.checkpoints.native import LAST
 from w2v.cli.hydra_app import run_hydra
 from w2v.cli.overrides import is_multirun, value_of
@@ -20,10 +21,11 @@ from w2v.models import MODELS
 from w2v.tasks import TASKS
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.launch import train
-from w2v.training.distributed.process_group import Seat
+from w2v.training.distributed.process_group import RankInfo
 from w2v.training.distributed.signals import INTERRUPTED
-from w2v.utils.progress import say
 from w2v.utils.settings import from_dict
+
+logger = logging.getLogger(__name__)
 
 GROUP_SCHEMAS: dict[str, type] = {
     **{f"model_{name}": config for name, (config, _) in MODELS.items()},
@@ -66,7 +68,7 @@ def with_architecture(arguments: list[str], checkpoint: str) -> list[str]:
             checkpoint = str(run)
         elif is_multirun(arguments):
             checkpoint = checkpoint.partition(",")[0]
-    settings = asdict(load_trained(checkpoint).model.config)
+    settings = asdict(load_pretrained(checkpoint).model.config)
     preset = _PRESETS[settings.pop("name")]
     overrides = [f"model.{key}={json.dumps(value)}" for key, value in settings.items()]
     return [f"model={preset}", *overrides, *arguments]
@@ -97,7 +99,7 @@ def _job(values: dict[str, Any]) -> None:
         f"task={values['task']['name']} trains a recogniser. Use `w2v finetune`.",
     )
     config = run_config(values)
-    leads = not (Seat.from_environment() or Seat()).rank
+    leads = not (RankInfo.from_environment() or RankInfo()).rank
     probing = from_dict(ProbeConfig, values["probe"], "probe")
     probe = Probe(probing) if probing.train or probing.test else None
     if probe and leads:
@@ -106,8 +108,12 @@ def _job(values: dict[str, Any]) -> None:
         sys.exit(INTERRUPTED)
     if leads:
         run, data = shlex.quote(config.run_dir), shlex.quote(config.data[0])
-        say(f"Next:\n  w2v report run_dir={run}")
-        say(f"  w2v extract checkpoint={run} data={data} out=features")
-        say(f"  w2v finetune checkpoint={run} data={data if data == 'demo' else 'TRANSCRIBED'}")
+        logger.info(f"Next:\n  w2v report run_dir={run}")
+        logger.info(f"  w2v extract checkpoint={run} data={data} out=features")
+        logger.info(
+            f"  w2v finetune checkpoint={run} data={data if data == 'demo' else 'TRANSCRIBED'}"
+        )
         if config.data == ["demo"]:
-            say("  w2v check data=YOUR_AUDIO\n  w2v train data=YOUR_AUDIO model=wav2vec_small")
+            logger.info(
+                "  w2v check data=YOUR_AUDIO\n  w2v train data=YOUR_AUDIO model=wav2vec_small"
+            )

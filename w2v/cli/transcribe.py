@@ -1,6 +1,7 @@
 """w2v transcribe"""
 
 import json
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,8 +17,10 @@ from w2v.inference.transcription import DecodingConfig, Transcriber, Transcript
 from w2v.text.error_rates import Errors
 from w2v.text.normalise import words_of
 from w2v.utils.files import check_writable, one_line, write_text
-from w2v.utils.progress import bar, say
+from w2v.utils.log import bar
 from w2v.utils.settings import as_paths, check_choice
+
+logger = logging.getLogger(__name__)
 
 Results = list[tuple[Utterance, Transcript]]
 
@@ -75,7 +78,7 @@ def _job(config: TranscribeConfig) -> None:
         check_writable(out, inputs)
     transcriber, index = (
         Transcriber(str(config.checkpoint), config),
-        scan(config.data, config.audio_root),
+        scan(config.data, config),
     )
     scored = any(words_of(utterance.text) for utterance in index)
     require(
@@ -96,22 +99,24 @@ def _job(config: TranscribeConfig) -> None:
     text = "".join(_FORMATS[str(config.format)](transcript) for _, transcript in results)
     if out:
         write_text(out, text)
-    say(f"Wrote {len(results)} utterances to {out}." if out else text.removesuffix("\n"))
+    logger.info(f"Wrote {len(results)} utterances to {out}." if out else text.removesuffix("\n"))
     for where, reason in failed:
-        say(f"no words for {where} ({reason})")
+        logger.info(f"no words for {where} ({reason})")
     if scored:
         words, characters = _errors(results)
         if unscored := sum(utterance.text is None for utterance, _ in results):
-            say(f"{unscored} utterances have no reference, and are not scored.")
-        say(f"CER {characters}\nWER {words}")
+            logger.info(f"{unscored} utterances have no reference, and are not scored.")
+        logger.info(f"CER {characters}\nWER {words}")
 
 
 def _best(sweep: list[Results], settings: list[tuple[float, float]]) -> Results:
     rates = [_errors(results)[0].percent for results in sweep]
     for (weight, score), rate in zip(settings, rates, strict=True):
-        say(f"lm_weight={weight:g} word_score={score:g}: {rate:.2f}% of words wrong")
+        logger.info(f"lm_weight={weight:g} word_score={score:g}: {rate:.2f}% of words wrong")
     weight, score = settings[best := rates.index(min(rates))]
-    say(f"The best is lm_weight={weight:g} word_score={score:g}; the results below are with it.")
+    logger.info(
+        f"The best is lm_weight={weight:g} word_score={score:g}; the results below are with it."
+    )
     return sweep[best]
 
 

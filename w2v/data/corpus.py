@@ -23,9 +23,7 @@ def scan_corpora(config: TrainConfig) -> Indexes:
     valid = config.valid or [found for path in config.data if (found := validation_list(path))]
     sources = {"data": config.data, "valid": valid}
     timeout = config.loader.timeout_seconds
-    return {
-        name: scan(paths, config.audio_root, timeout) for name, paths in sources.items() if paths
-    }
+    return {name: scan(paths, config, timeout) for name, paths in sources.items() if paths}
 
 
 def length_limits(config: TrainConfig, task: Task) -> Limits:

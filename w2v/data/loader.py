@@ -13,7 +13,7 @@ import torch
 from w2v.data.audio.read import read_or_reject
 from w2v.data.batch import Batch, Example, collate, split_by_size
 from w2v.data.plan import Piece
-from w2v.data.selection import Judge
+from w2v.data.selection import UtteranceFilter
 from w2v.data.utterance import Reject, Utterance, kind_of
 from w2v.data.workers import TIMED_OUT, WorkerPool
 from w2v.utils.settings import check_range
@@ -32,14 +32,14 @@ class LoaderConfig:
         check_range("loader", self, "workers prefetch max_rejected_share", at_least=0)
 
 
-class Preparer(Judge, Protocol):
+class Preparer(UtteranceFilter, Protocol):
     def prepare(
         self, utterance: Utterance, audio: np.ndarray, rng: np.random.Generator
     ) -> Example: ...
 
 
 @dataclass
-class Share:
+class LocalBatch:
     """One rank's part of one update."""
 
     batches: list[Batch]
@@ -53,7 +53,8 @@ class Share:
 
 def read_piece(task: Preparer, piece: Piece) -> Example | Reject:
     rng = np.random.default_rng(piece.seed)
-    audio = read_or_reject(piece.utterance, piece.crop, rng.random(), piece.samples)
+    start = int(rng.random() * (piece.samples - (piece.crop or piece.samples) + 1))
+    audio = read_or_reject(piece.utterance, piece.crop, start)
     if isinstance(audio, Reject):
         return audio
     verdict = task.admit(piece.utterance, len(audio))
@@ -79,8 +80,8 @@ class Loader:
         self._collator = ThreadPoolExecutor(1, "w2v-collate", initializer=self._start_collator)
         self._hanging: dict[str, Reject] = {}  # not worth two more timeouts in every epoch
 
-    def shares(self, planned: Iterable[list[Piece]]) -> Iterator[Share]:
-        pending: deque[Future[Share]] = deque()
+    def local_batches(self, planned: Iterable[list[Piece]]) -> Iterator[LocalBatch]:
+        pending: deque[Future[LocalBatch]] = deque()
         for pieces in planned:
             reads = [self._hanging.get(p.utterance.path) or self._pool.submit(p) for p in pieces]
             pending.append(self._collator.submit(self._gather, pieces, reads))
@@ -104,7 +105,7 @@ class Loader:
 
     def _gather(
         self, pieces: list[Piece], reads: list["Future[Example | Reject] | Reject"]
-    ) -> Share:
+    ) -> LocalBatch:
         examples, rejects, failed_samples = [], [], 0
         for piece, read in zip(pieces, reads, strict=True):
             result = read if isinstance(read, Reject) else read.result()
@@ -115,4 +116,4 @@ class Loader:
             failed_samples += piece.crop or piece.samples
             if kind_of(result.reason) == TIMED_OUT:
                 self._hanging[piece.utterance.path] = result
-        return Share(self.micro_batches(examples), rejects, failed_samples)
+        return LocalBatch(self.micro_batches(examples), rejects, failed_samples)

@@ -1,6 +1,7 @@
 """Building the index: every listed file is checked, but its header is read only when it changed."""
 
 import itertools
+import logging
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,11 +14,15 @@ from w2v.data.audio.read import Header, read_header
 from w2v.data.index import UNUSABLE, CorpusIndex, encode_record, stable_hash
 from w2v.data.manifests import Listing, open_listing
 from w2v.data.manifests.paths import Roots
+from w2v.data.source import SourceConfig
 from w2v.data.utterance import Reject, Utterance
 from w2v.data.workers import WorkerPool, available_cores
 from w2v.errors import W2VError, require
 from w2v.utils.files import atomic_file, cache_folder
-from w2v.utils.progress import bar, say, tick
+from w2v.utils.heartbeat import heartbeat
+from w2v.utils.log import bar
+
+logger = logging.getLogger(__name__)
 
 _ROWS_PER_JOB = 256
 # `stamp` hashes a file's path, size and modification time.
@@ -29,11 +34,11 @@ _NO_HEADER = (0, 0, 0, 0, False)
 
 
 def scan(
-    data: str | Sequence[str], audio_root: str | None = None, timeout: float = 60.0
+    data: str | Sequence[str], config: SourceConfig | None = None, timeout: float = 60.0
 ) -> CorpusIndex:
     """Index one corpus or several. Unusable rows are kept, each with its reason."""
     sources = [data] if isinstance(data, str) else list(data)
-    listings = [open_listing(source, audio_root) for source in sources]
+    listings = [open_listing(source, config or SourceConfig()) for source in sources]
     records, packed, counts = bytearray(), bytearray(), []
     for source, listing in zip(sources, listings, strict=True):
         cache, start = _HeaderCache(source), len(packed)
@@ -46,7 +51,7 @@ def scan(
             f"{source} holds no audio files. Give a folder that has some, at any depth, or a list.",
         )
         read = cache.replace(np.frombuffer(packed, _ROW, offset=start)["header"])
-        say(f"{source}: {listing.format}, {counts[-1]} utterances, {read} new headers read")
+        logger.info(f"{source}: {listing.format}, {counts[-1]} utterances, {read} new headers read")
     rows = np.frombuffer(packed, _ROW)
     return CorpusIndex(
         records=np.frombuffer(records, np.uint8),
@@ -88,7 +93,9 @@ class _HeaderCache:
             with atomic_file(self.path, durable=False) as file:
                 np.savez(file, headers=headers[first])
         except W2VError:
-            say(f"Cannot write to {self.path.parent}; set W2V_CACHE to keep headers between runs.")
+            logger.info(
+                f"Cannot write to {self.path.parent}; set W2V_CACHE to keep headers between runs."
+            )
         return len(np.setdiff1d(stamps, self.stamps, assume_unique=True))
 
 
@@ -104,7 +111,7 @@ class _Scanner:
     def _describe(
         self, utterance: Utterance, headers: dict[int, Header]
     ) -> tuple[Utterance, tuple, int]:
-        tick()
+        heartbeat()
         if utterance.problem:
             return utterance, _NO_HEADER, UNUSABLE
         try:

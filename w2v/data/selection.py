@@ -22,7 +22,7 @@ _ADVICE = {
 }
 
 
-class Judge(Protocol):
+class UtteranceFilter(Protocol):
     reads_text: bool
 
     def admit(self, utterance: Utterance, samples: int) -> Accept | Reject: ...
@@ -38,7 +38,7 @@ class Limits:
         seconds = samples / SAMPLE_RATE
         return (seconds < (self.min_seconds or 0)) | (seconds > (self.max_seconds or np.inf))
 
-    def judge(self, task: Judge, utterance: Utterance, samples: int) -> Accept | Reject:
+    def admit(self, task: UtteranceFilter, utterance: Utterance, samples: int) -> Accept | Reject:
         """The task's answer for what is read at once: all of the utterance, or one crop."""
         verdict = task.admit(utterance, samples)
         if isinstance(verdict, Accept) and self.outside(np.array(samples)):
@@ -75,7 +75,7 @@ class Selection:
         return self.subset(~held), self.subset(held)
 
 
-def select(index: CorpusIndex, task: Judge, limits: Limits) -> Selection:
+def select(index: CorpusIndex, task: UtteranceFilter, limits: Limits) -> Selection:
     rows = np.flatnonzero((index.samples != UNUSABLE) & ~limits.outside(index.samples))
     rows = rows.astype(np.int32)
     samples = index.samples[rows]
@@ -87,7 +87,7 @@ def select(index: CorpusIndex, task: Judge, limits: Limits) -> Selection:
         lengths = np.unique(samples)
         questions = ((Utterance("", ""), length) for length in lengths)
         answer_of = lengths.searchsorted(samples)
-    verdicts = (unlimited.judge(task, utterance, int(length)) for utterance, length in questions)
+    verdicts = (unlimited.admit(task, utterance, int(length)) for utterance, length in questions)
     answers = np.fromiter(
         ((v.terms, v.croppable) if isinstance(v, Accept) else (-1, False) for v in verdicts),
         dtype=[("terms", "i4"), ("croppable", "?")],
@@ -97,19 +97,21 @@ def select(index: CorpusIndex, task: Judge, limits: Limits) -> Selection:
     return everything.subset(answers["terms"] >= 0)
 
 
-def rejections(selection: Selection, task: Judge, limits: Limits) -> Iterator[tuple[str, str]]:
+def rejections(
+    selection: Selection, task: UtteranceFilter, limits: Limits
+) -> Iterator[tuple[str, str]]:
     """(where, reason) for each row of the index that was not selected."""
     index = selection.index
     for row in np.flatnonzero(~_is_selected(selection)):
         utterance = index[row]
         if utterance.problem:
             yield utterance.where, utterance.problem
-        elif isinstance(verdict := limits.judge(task, utterance, int(index.samples[row])), Reject):
+        elif isinstance(verdict := limits.admit(task, utterance, int(index.samples[row])), Reject):
             yield utterance.where, verdict.reason
 
 
 def check_enough_left(
-    name: str, selection: Selection, task: Judge, limits: Limits, max_share: float
+    name: str, selection: Selection, task: UtteranceFilter, limits: Limits, max_share: float
 ) -> None:
     """Stop if too much audio is lost. What the user's own range leaves out is not a loss."""
     samples = selection.index.samples

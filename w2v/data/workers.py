@@ -24,7 +24,7 @@ import torch
 
 from w2v.data.utterance import Reject
 from w2v.errors import W2VError
-from w2v.utils import progress
+from w2v.utils.heartbeat import heartbeat, on_heartbeat
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -127,14 +127,14 @@ class _Worker:
             self.socket.sendall(pickle.dumps(job))
             while True:
                 reply = pickle.load(self.replies)  # written by our own child
-                progress.tick()
+                heartbeat()
                 if not isinstance(reply, _StillWorking):
                     return reply
         except TimeoutError:
             reason = f"{TIMED_OUT}: reading made no progress for {self.timeout:g} s, twice"
         except (ConnectionError, EOFError, pickle.UnpicklingError):
             reason = "crashes the reader: a worker died twice on it"
-        progress.tick()
+        heartbeat()
         self.stop()
         return _Lost(reason)
 
@@ -178,18 +178,20 @@ class _Worker:
                     connection.sendall(pickle.dumps(_StillWorking()))
                     last_sent = time.monotonic()
 
-            progress.on_tick(keep_alive)
-            while True:
-                job = pickle.load(jobs)
-                try:
-                    reply = self.work(job)
-                except W2VError as error:
-                    reply = error
-                except Exception:
-                    reply = RuntimeError(f"A loader worker raised:\n{traceback.format_exc()}")
-                connection.sendall(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+            with on_heartbeat(keep_alive):
+                while True:
+                    reply = self._reply_to(pickle.load(jobs))
+                    connection.sendall(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
         finally:
             os._exit(0)
+
+    def _reply_to(self, job: Any) -> Any:
+        try:
+            return self.work(job)
+        except W2VError as error:
+            return error
+        except Exception:
+            return RuntimeError(f"A loader worker raised:\n{traceback.format_exc()}")
 
 
 def watch_parent(parent: int, on_death: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 """CTC beam search over a lexicon, with a word language model, through flashlight-text."""
 
 import itertools
+import logging
 import math
 import tempfile
 from pathlib import Path
@@ -13,7 +14,8 @@ from w2v.errors import W2VError, import_extra, require
 from w2v.text.lexicon import Lexicon
 from w2v.text.normalise import fold
 from w2v.text.tokens import Span, Tokens
-from w2v.utils.progress import say
+
+logger = logging.getLogger(__name__)
 
 
 class BeamSearch:
@@ -87,7 +89,9 @@ def _spellable(tokens: Tokens, lexicon: Lexicon, lm_words: list[str]) -> Lexicon
     usable = known({word: list(map(tokens.separated, ways)) for word, ways in lexicon.items()})
     if 2 * len(usable) <= len(lexicon):
         if lexicon:
-            say("The lexicon is not in this model's tokens, so its words are spelt as in training.")
+            logger.info(
+                "The lexicon is not in this model's tokens, so its words are spelt as in training."
+            )
         usable = known({word: tokens.spellings(word) for word in words})
     require(
         usable,
@@ -95,7 +99,7 @@ def _spellable(tokens: Tokens, lexicon: Lexicon, lm_words: list[str]) -> Lexicon
         f"({' '.join(tokens.names[:12])} ...). Give a lexicon= in those.",
     )
     if len(usable) < len(words):
-        say(f"{len(words) - len(usable)} words need tokens that the model lacks.")
+        logger.info(f"{len(words) - len(usable)} words need tokens that the model lacks.")
     return usable
 
 

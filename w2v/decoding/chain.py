@@ -17,8 +17,8 @@ import numpy as np
 
 from w2v.ops.forward_backward import Graph
 from w2v.text.lexicon import Lexicon
-from w2v.text.transcripts import Census
-from w2v.utils.progress import tick
+from w2v.text.transcripts import TranscriptStats
+from w2v.utils.heartbeat import heartbeat
 
 SILENCE, EDGE = 0, -1  # EDGE stands before the first phone and after the last
 SILENCE_NAME = "<sil>"
@@ -41,19 +41,19 @@ class ChainUnits:
 
     @classmethod
     def build(
-        cls, census: Census, lexicon: Lexicon, order: int, biphone_min_count: float | None
+        cls, stats: TranscriptStats, lexicon: Lexicon, order: int, biphone_min_count: float | None
     ) -> "ChainUnits":
-        spelt = (lexicon.get(word, []) if lexicon else [list(word)] for word in census.words)
+        spelt = (lexicon.get(word, []) if lexicon else [list(word)] for word in stats.words)
         phones = sorted({phone for ways in spelt for way in ways for phone in way})
-        units = cls([SILENCE_NAME, *phones], lexicon, dict(census.words), order)
+        units = cls([SILENCE_NAME, *phones], lexicon, dict(stats.words), order)
         counts: dict[History, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         pairs: dict[History, float] = defaultdict(float)
-        for words in census.sentences:
+        for words in stats.sentences:
             if all(map(units.pronunciations, words)):
                 for (_, history), phone, _, share in units._expand(words):
                     counts[history[len(history) - order + 1 :]][phone] += share
                     pairs[history[-1], phone] += share
-            tick()
+            heartbeat()
         ngrams = [
             [*history, phone, math.log(count / sum(following.values()))]
             for history, following in sorted(counts.items())

@@ -1,6 +1,7 @@
 """Decoding an LF-MMI model to words: Kaldi's decoder on a graph composed with kaldifst."""
 
 import itertools
+import logging
 import math
 from collections import Counter
 from typing import Any
@@ -14,7 +15,8 @@ from w2v.errors import import_extra, require
 from w2v.text.lexicon import Lexicon
 from w2v.text.normalise import fold
 from w2v.text.tokens import Span
-from w2v.utils.progress import say
+
+logger = logging.getLogger(__name__)
 
 Ngrams = dict[tuple[str, ...], tuple[float, float]]  # costs, of the n-gram and of backing off
 _BEAM, _UNHEARD_COUNT = 15.0, 0.05
@@ -38,7 +40,9 @@ class GraphSearch:
             "Give a lexicon= in those.",
         )
         if len(self._ways) < len(listed) and (lexicon or lm):
-            say(f"{len(listed) - len(self._ways)} words have no pronunciation in known phones.")
+            logger.info(
+                f"{len(listed) - len(self._ways)} words have no pronunciation in known phones."
+            )
         if not lm:
             counts = {word: units.words.get(word, _UNHEARD_COUNT) for word in self._ways}
             total = sum(counts.values())

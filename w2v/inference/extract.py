@@ -1,5 +1,6 @@
 """Writing a layer's features for a whole corpus."""
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
 from w2v.data.rejects import FILE_NAME as REJECTS
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
+from w2v.data.source import SourceConfig
 from w2v.data.stores.folder import Entry, FeatureStore
 from w2v.data.stores.names import Names
 from w2v.data.stores.writers import WRITERS
@@ -23,12 +25,14 @@ from w2v.inference.featurizer import Featurizer, read_groups
 from w2v.models.asr.recogniser import LOGITS, Recogniser
 from w2v.models.log_mel import BINS, LogMel
 from w2v.utils.devices import DEVICES, DTYPES, capability_of, pick_device, pick_precision
-from w2v.utils.progress import bar, say
+from w2v.utils.log import bar
 from w2v.utils.settings import SAMPLE_RATE, check_choice, check_range
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
-class ExtractConfig:
+class ExtractConfig(SourceConfig):
     checkpoint: str | None = None
     data: Any = None
     out: str | None = None
@@ -41,9 +45,9 @@ class ExtractConfig:
     workers: int = 2
     shard: int | None = None  # from 0; under torchrun, the rank
     shards: int | None = None
-    audio_root: str | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(
             self.checkpoint and self.data and self.out,
             "Say what to do: w2v extract checkpoint=RUN data=AUDIO out=FOLDER.",
@@ -74,7 +78,7 @@ def extract(config: ExtractConfig) -> None:
     geometry = featurizer.geometry
     log_mel = LogMel(geometry) if config.log_mel else None
 
-    index = scan(config.data, config.audio_root)
+    index = scan(config.data, config)
     names = Names(index, spaces=config.format != "kaldi")
     out = Path(str(config.out)).expanduser()
     store = FeatureStore(out, _description(config, featurizer), shard, shards)
@@ -133,13 +137,17 @@ def extract(config: ExtractConfig) -> None:
 
     if rejected and len(rejected) == len(todo) and not finished:
         raise W2VError(f"Every utterance was rejected. {commonest_reason(iter(rejected))}")
-    say(f"Wrote {len(todo) - len(rejected)} utterances to {out}; {finished} were there already.")
+    logger.info(
+        f"Wrote {len(todo) - len(rejected)} utterances to {out}; {finished} were there already."
+    )
     centre, shift = geometry.centre(0) / SAMPLE_RATE, geometry.stride / SAMPLE_RATE
-    say(f"Frame t is centred {centre:g} + {shift:g} * t seconds into its utterance.")
+    logger.info(f"Frame t is centred {centre:g} + {shift:g} * t seconds into its utterance.")
     if short:
-        say(f"{len(short)} short clips were padded to one frame; utterances.tsv marks them.")
+        logger.info(
+            f"{len(short)} short clips were padded to one frame; utterances.tsv marks them."
+        )
     if rejected:
-        say(f"{len(rejected)} are in {out / REJECTS}. {commonest_reason(iter(rejected))}")
+        logger.info(f"{len(rejected)} are in {out / REJECTS}. {commonest_reason(iter(rejected))}")
 
 
 def _shard(config: ExtractConfig) -> tuple[int, int]:

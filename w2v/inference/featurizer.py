@@ -14,11 +14,11 @@ from w2v.data.workers import WorkerPool
 from w2v.inference.windows import WHOLE_SAMPLES, windowed_layer
 from w2v.models import Wav2Vec
 from w2v.models.asr.recogniser import LOGITS, Recogniser
-from w2v.models.base import SpeechModel
+from w2v.models.base import Encoder
 from w2v.models.wav2vec.long_audio import long_layer
 from w2v.ops.conv import Kernels, reusing
 from w2v.utils.devices import autocast, is_out_of_memory, recycled_memory
-from w2v.utils.progress import tick
+from w2v.utils.heartbeat import heartbeat
 from w2v.utils.settings import SAMPLE_RATE
 
 _READ_TIMEOUT = 60.0
@@ -26,7 +26,7 @@ _READ_TIMEOUT = 60.0
 
 @dataclass
 class Featurizer:
-    model: SpeechModel
+    model: Encoder
     layer: str
     precision: str = "fp32"
     batch_seconds: float = 60.0
@@ -54,7 +54,7 @@ class Featurizer:
                 yield from self(group)
             else:
                 yield from zip(group, features, strict=True)
-            tick()
+            heartbeat()
 
     def _is_long(self, example: Example) -> bool:
         """Windows change the result, so where they begin cannot depend on the batch size."""

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.utils.progress import tick
+from w2v.utils.heartbeat import heartbeat
 
 _PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
 _TUNING_ROWS = 20_000
@@ -45,7 +45,7 @@ def _fit(x: Tensor, labels: Tensor, penalty: float, start: Tensor) -> Tensor:
         loss = F.cross_entropy(x @ weights[:-1] + weights[-1], labels)
         loss = loss + penalty * weights[:-1].square().sum()
         loss.backward()
-        tick()
+        heartbeat()
         return loss
 
     search.step(objective)

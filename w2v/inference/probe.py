@@ -1,6 +1,7 @@
 """Is the representation any good? A linear classifier on frozen features, beside two baselines."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,16 +15,18 @@ from w2v.data.batch import Example
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
+from w2v.data.source import SourceConfig
 from w2v.errors import W2VError, require
 from w2v.inference import linear
 from w2v.inference.alignments import Alignments
 from w2v.inference.featurizer import Featurizer, read_groups
 from w2v.models import build_model
-from w2v.models.base import SpeechModel
+from w2v.models.base import Encoder
 from w2v.models.geometry import Geometry
 from w2v.models.log_mel import LogMel
-from w2v.utils.progress import say
 from w2v.utils.settings import SAMPLE_RATE, as_paths, check_range
+
+logger = logging.getLogger(__name__)
 
 FeatureSource = Callable[[list[Example]], Iterable[tuple[Example, np.ndarray]]]
 _BASELINE_BINS = 40  # a stronger baseline on spoken digits than 80
@@ -31,16 +34,16 @@ _GROUP_SAMPLES = 60 * SAMPLE_RATE
 
 
 @dataclass
-class ProbeConfig:
+class ProbeConfig(SourceConfig):
     train: Any = None  # tables with `path` and `label` columns; with alignments, any corpus
     test: Any = None  # None: leave out one speaker of `train` at a time
     alignments: Any = None  # CTM files, for a probe of frames instead of utterances
     layer: str = "c"
     spans: int = 4  # an utterance's features are averaged over this many equal parts
     max_frames: int = 100_000  # frames are thinned evenly to about this many, in each set
-    audio_root: str | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.train, self.test = as_paths(self.train), as_paths(self.test)
         self.alignments = as_paths(self.alignments)
         check_range("", self, "spans max_frames", at_least=1)
@@ -66,20 +69,20 @@ class Probe:
         for data in filter(None, (self.config.train, self.config.test)):
             self._labelled(data)
 
-    def __call__(self, model: SpeechModel) -> dict[str, float]:
+    def __call__(self, model: Encoder) -> dict[str, float]:
         """For the trainer, at each validation. The baselines are computed once."""
         was_training = model.training
         try:
             self._latest |= self.scores(model.eval(), baselines=not self._latest)
         except W2VError as error:  # no reason to lose the run
-            say(f"The probe failed: {error}")
+            logger.info(f"The probe failed: {error}")
             return {}
         finally:
             model.train(was_training)
         names = {"trained": "", "random weights": "_random", "log-mel": "_log_mel"}
         return {f"probe_accuracy{names[source]}": score for source, score in self._latest.items()}
 
-    def scores(self, model: SpeechModel, baselines: bool = True) -> dict[str, float]:
+    def scores(self, model: Encoder, baselines: bool = True) -> dict[str, float]:
         """Accuracy from 0 to 1: `trained`, and as baselines `random weights` and `log-mel`."""
         trained = Featurizer(model, self.config.layer)
         sources: dict[str, FeatureSource] = {"trained": trained}
@@ -116,7 +119,7 @@ class Probe:
         return Alignments(self.config.alignments) if self.config.alignments else None
 
     def _labelled(self, data: list[str]) -> tuple[CorpusIndex, np.ndarray]:
-        index, alignments = scan(data, self.config.audio_root), self._alignments
+        index, alignments = scan(data, self.config), self._alignments
         labelled = np.array(
             [bool(alignments.of(row) if alignments else row.label) for row in index]
         )
@@ -151,7 +154,7 @@ class Probe:
                     features[name].append(reduce(torch.from_numpy(found[name][id(example)])))
         if rejected:
             why = commonest_reason(iter(rejected))
-            say(f"The probe leaves out {len(rejected)} utterances. {why}")
+            logger.info(f"The probe leaves out {len(rejected)} utterances. {why}")
         require(described, f"Nothing in {', '.join(data)} has both usable audio and a label.")
         columns = (np.array(column) for column in zip(*described, strict=True))
         return _Set({name: torch.cat(parts) for name, parts in features.items()}, *columns)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from w2v.checkpoints.loading import load_trained
+from w2v.checkpoints.loading import load_pretrained
 from w2v.data.batch import Example
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.scan import scan
+from w2v.data.source import SourceConfig
 from w2v.data.utterance import Utterance
 from w2v.decoding.beam_search import BeamSearch
 from w2v.decoding.chain import ChainUnits
@@ -49,7 +50,7 @@ class Transcript:
 
 
 @dataclass
-class DecodingConfig:
+class DecodingConfig(SourceConfig):
     lexicon: str | None = None
     lm: str | None = None  # an ARPA file; for CTC also a KenLM binary
     # Several of either are a sweep over all pairs.
@@ -60,9 +61,9 @@ class DecodingConfig:
     precision: str = "fp32"
     batch_seconds: float | None = None  # None: 20 on a CPU, 200 on a GPU
     workers: int = 2
-    audio_root: str | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_choice("", self, "precision", DTYPES)
         check_choice("", self, "device", DEVICES)
         check_range("", self, "beam batch_seconds", above=0, below=1e6)
@@ -80,7 +81,7 @@ class DecodingConfig:
 class Transcriber:
     def __init__(self, checkpoint: str | os.PathLike[str], config: DecodingConfig) -> None:
         device = pick_device(config.device)
-        if not (model := load_trained(checkpoint).recogniser):
+        if not (model := load_pretrained(checkpoint).recogniser):
             raise W2VError(
                 f"{checkpoint} is pre-trained only, and has no vocabulary. Make a recogniser of it "
                 "first: w2v finetune checkpoint=CHECKPOINT data=TRANSCRIBED_AUDIO"
@@ -140,7 +141,7 @@ def transcribe(checkpoint: str | os.PathLike[str], audio: Any, **settings: Any) 
         samples = torch.as_tensor(audio).detach().float().cpu().numpy()
         require(samples.ndim == 1, f"A waveform must have one axis, and this has {samples.ndim}.")
         return transcriber.waveform(samples)
-    index = scan(as_paths(audio) or [], transcriber.config.audio_root)
+    index = scan(as_paths(audio) or [], transcriber.config)
     found = dict(transcriber.corpus(index))
     return [found[utterance][0] for utterance in index]
 

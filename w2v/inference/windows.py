@@ -10,8 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from w2v.models.base import SpeechModel
-from w2v.utils.progress import tick
+from w2v.models.base import Encoder
+from w2v.utils.heartbeat import heartbeat
 from w2v.utils.settings import SAMPLE_RATE
 
 WHOLE_SAMPLES = 40 * SAMPLE_RATE  # up to here a recording is one window
@@ -19,7 +19,7 @@ _KEPT_SAMPLES, _CONTEXT_SAMPLES = 20 * SAMPLE_RATE, 4 * SAMPLE_RATE
 
 
 @torch.no_grad()
-def windowed_layer(model: SpeechModel, name: str, audio: Tensor) -> Tensor:
+def windowed_layer(model: Encoder, name: str, audio: Tensor) -> Tensor:
     """[frames, C] for audio [samples]."""
     geometry = model.layer_geometry(name)
     frames, stride = geometry.frames(len(audio)), geometry.stride
@@ -29,5 +29,5 @@ def windowed_layer(model: SpeechModel, name: str, audio: Tensor) -> Tensor:
         first = max(0, start - context)
         window = audio[first * stride : geometry.samples(end + context + 1)]
         parts.append(model.layer(name, window[None])[0][0, start - first : end - first])
-        tick()
+        heartbeat()
     return torch.cat(parts)

@@ -35,7 +35,7 @@ class Features:
         return self.quantized.codes if self.quantized else None
 
 
-class SpeechModel(nn.Module, ABC):
+class Encoder(nn.Module, ABC):
     """Turns 16 kHz waveforms [B, samples] into frames. Every output has at least one frame."""
 
     config: Any

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import import_torchaudio
-from w2v.models.base import AnyLengths, Features, SpeechModel
+from w2v.models.base import AnyLengths, Encoder, Features
 from w2v.models.geometry import Geometry
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import standardise
@@ -75,7 +75,7 @@ class LogMelConfig:
         check_range("model", self, "bins", at_least=1, below=MOST_BINS + 1)
 
 
-class LogMelModel(SpeechModel):
+class LogMelModel(Encoder):
     """The baseline without weights: z and c are log-mel, less each bin's mean, at unit variance."""
 
     def __init__(self, config: LogMelConfig, geometry: Geometry = EVERY_10_MS) -> None:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.models.base import AnyLengths, Features, Recomputable, SpeechModel
+from w2v.models.base import AnyLengths, Encoder, Features, Recomputable
 from w2v.models.quantizers import CodebookConfig, GumbelQuantizer, Quantized
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import check_choice, check_range
@@ -42,7 +42,7 @@ class Masks:
     channels: Tensor  # [B, 1, input_width]
 
 
-class MaskedModel(SpeechModel, Recomputable):
+class MaskedModel(Encoder, Recomputable):
     """Audio becomes inputs, `inputs_per_step` of them to a step, and masks hide some of those."""
 
     config: MaskedConfig

@@ -1,4 +1,4 @@
-"""Which form of each op runs. Nothing is timed, so the choice is the same on every launch."""
+"""Which implementation of each op runs. Nothing is timed, so every launch chooses alike."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +10,10 @@ _selected = "auto"
 
 
 @contextmanager
-def use_forms(forms: str) -> Iterator[None]:
-    """Run the `plain` references, or on any device the forms that `cuda` would pick."""
+def use_backend(backend: str) -> Iterator[None]:
+    """Run the `plain` references, or on any device the kernels that `cuda` would pick."""
     global _selected
-    previous, _selected = _selected, forms
+    previous, _selected = _selected, backend
     try:
         yield
     finally:
@@ -24,6 +24,6 @@ def is_plain() -> bool:
     return _selected == "plain"
 
 
-def is_cpu_form(x: Tensor) -> bool:
-    """The CPU's forms loop over blocks, which would tie a compiled graph to one shape."""
+def uses_cpu_kernels(x: Tensor) -> bool:
+    """The CPU's kernels loop over blocks, which would tie a compiled graph to one shape."""
     return _selected == "auto" and x.device.type == "cpu" and not torch.compiler.is_compiling()

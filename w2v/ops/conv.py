@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.ops.backend import is_cpu_form, is_plain
+from w2v.ops.backend import is_plain, uses_cpu_kernels
 from w2v.ops.cpu.tiled_conv import MIN_ROWS, TiledProducts, pays_off
 
 Kernels = dict[Tensor, "ShiftedProducts | TiledProducts"]  # by weight
@@ -35,7 +35,7 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """
     if is_plain():
         return conv_plain(x, weight, bias, stride)
-    if is_cpu_form(x):
+    if uses_cpu_kernels(x):
         return conv_as_products(x, weight, bias, stride)
     return conv_channels_last(x, weight, bias, stride)
 

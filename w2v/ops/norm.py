@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.ops.backend import is_cpu_form, is_plain
+from w2v.ops.backend import is_plain, uses_cpu_kernels
 from w2v.ops.lengths import Lengths
 
 EPSILON = 1e-5
@@ -120,7 +120,7 @@ class _NormAct(torch.autograd.Function):
         grad = grad.to(gain.dtype)
         grad_bias = grad.sum(1, keepdim=True)  # [B, 1, C]
         # On a CPU, fresh memory for the whole product would cost more than computing it.
-        rows = max(1, _BLOCK_VALUES // (x.shape[1] * x.shape[2]) if is_cpu_form(x) else len(x))
+        rows = max(1, _BLOCK_VALUES // (x.shape[1] * x.shape[2]) if uses_cpu_kernels(x) else len(x))
         pairs = zip(grad.split(rows), x.split(rows), strict=True)
         overlap = torch.cat([(a * b).sum(1, keepdim=True) for a, b in pairs])
         grad_gain = (overlap - mean * grad_bias) * inverse_std

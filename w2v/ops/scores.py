@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.ops.backend import is_cpu_form, is_plain
+from w2v.ops.backend import is_plain, uses_cpu_kernels
 from w2v.utils.devices import full_precision, strided_products
 
 _BLOCK_VALUES = 6 << 20
@@ -73,7 +73,7 @@ def _step_scores_batched(
 
     # Backward's scratch tensors are the peak of a whole step. Blocks keep them small.
     block = max(1, _BLOCK_VALUES // weight.shape[1])
-    if is_cpu_form(context) and rows > block:
+    if uses_cpu_kernels(context) and rows > block:
         scores = torch.cat([score(s, min(rows, s + block)) for s in range(0, rows, block)])
     else:
         scores = score(0, rows)

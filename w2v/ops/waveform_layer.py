@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.ops.backend import is_cpu_form, is_plain
+from w2v.ops.backend import is_plain, uses_cpu_kernels
 from w2v.ops.conv import as_taps, conv, conv_plain, row_kernel
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, activation_backward, mean_and_inverse_std, norm_act_plain
@@ -47,7 +47,7 @@ class WaveformLayer:
     def convolved(self, weight: Tensor, stride: int) -> Tensor:
         """conv(output, weight, None, stride)."""
         x = self.samples
-        if not is_cpu_form(x) or x.requires_grad or torch.is_autocast_enabled("cpu"):
+        if not uses_cpu_kernels(x) or x.requires_grad or torch.is_autocast_enabled("cpu"):
             return conv(self.output(), weight, None, stride)
         windows, folded = self._folded()
         windows = F.pad(windows, (0, 0, 0, -windows.shape[1] % stride))

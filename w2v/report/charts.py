@@ -16,7 +16,7 @@ CURVES = {
     "Loss": ("loss", "valid_loss", "chance"),
     "Word error rate (%)": ("valid_wer",),
     "Token error rate (%)": ("valid_ter",),
-    "Share of blanks": ("valid_blank_share",),
+    "LocalBatch of blanks": ("valid_blank_share",),
     "Accuracy": ("accuracy", "valid_accuracy"),
     "Effective rank of c": ("effective_rank", "valid_effective_rank"),
     "Effective rank of z": ("effective_rank_z", "valid_effective_rank_z"),

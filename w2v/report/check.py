@@ -1,6 +1,7 @@
 """What a run would make of a corpus, without training."""
 
 import itertools
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,8 +19,10 @@ from w2v.data.workers import WorkerPool, available_cores
 from w2v.tasks import build_task
 from w2v.training.config import TrainConfig
 from w2v.utils.files import write_text
-from w2v.utils.progress import bar, say
+from w2v.utils.log import bar
 from w2v.utils.settings import SAMPLE_RATE
+
+logger = logging.getLogger(__name__)
 
 _DECODE_UP_TO_HOURS = 20
 _EXAMPLES_SHOWN = 5
@@ -31,7 +34,7 @@ def audit(config: TrainConfig, decode: bool | None = None, out: str | None = Non
     task = build_task(config.task, config.model)
     length_limits(config, task)
     indexes = scan_corpora(config)
-    task.adopt(task.study(indexes["data"]))
+    task.set_vocabulary(task.build_vocabulary(indexes["data"]))
     corpus = Corpus(config, task, indexes)
     rejected = list(corpus.rejections())
     if decode is None:
@@ -44,10 +47,12 @@ def audit(config: TrainConfig, decode: bool | None = None, out: str | None = Non
     if out:
         write_text(Path(out).expanduser(), rejects_table(rejected))
     if not decode:
-        say("Only headers were read. Add decode=true to find NaN, silence and damage inside files.")
+        logger.info(
+            "Only headers were read. Add decode=true to find NaN, silence and damage inside files."
+        )
     train, valid = corpus.plans()
-    say("\n" + "\n".join(describe_plans(config, train, valid)))
-    say(f"padding: {train.padding():.1%} of each batch, on average")
+    logger.info("\n" + "\n".join(describe_plans(config, train, valid)))
+    logger.info(f"padding: {train.padding():.1%} of each batch, on average")
 
 
 def length_histogram(index: CorpusIndex) -> list[tuple[str, int]]:
@@ -62,31 +67,33 @@ def length_histogram(index: CorpusIndex) -> list[tuple[str, int]]:
 
 
 def _describe(name: str, index: CorpusIndex) -> None:
-    say(f"\n{name}: {len(index)} utterances, {index.hours():.2f} hours")
+    logger.info(f"\n{name}: {len(index)} utterances, {index.hours():.2f} hours")
     histogram = length_histogram(index)
     for label, count in histogram:
         share = count / max(count for _, count in histogram)
-        say(f"  {label:>9} {count:9} {'#' * math.ceil(40 * share)}")
+        logger.info(f"  {label:>9} {count:9} {'#' * math.ceil(40 * share)}")
     rates, counts = np.unique(index.rates[index.samples != UNUSABLE], return_counts=True)
-    say("rates: " + ", ".join(f"{rate} Hz ({n})" for rate, n in zip(rates, counts, strict=True)))
+    logger.info(
+        "rates: " + ", ".join(f"{rate} Hz ({n})" for rate, n in zip(rates, counts, strict=True))
+    )
     if slow := int((~index.seekable & (index.samples > _LONG_SECONDS * SAMPLE_RATE)).sum()):
-        say(
+        logger.info(
             f"{slow} long recordings are in a format that is decoded from the start for every "
             "crop. They would load much faster as FLAC."
         )
 
 
 def _describe_rejects(rejected: list[tuple[str, str]]) -> None:
-    say(f"\nrejected: {len(rejected)}")
+    logger.info(f"\nrejected: {len(rejected)}")
     examples = defaultdict(list)
     for where, reason in rejected:
         examples[kind_of(reason)].append((where, reason))
     for kind, found in sorted(examples.items(), key=lambda item: -len(item[1])):
-        say(f"  {kind}: {len(found)}")
+        logger.info(f"  {kind}: {len(found)}")
         for where, reason in found[:_EXAMPLES_SHOWN]:
-            say(f"    {where} ({reason.partition(': ')[2]})")
+            logger.info(f"    {where} ({reason.partition(': ')[2]})")
         if len(found) > _EXAMPLES_SHOWN:
-            say("    ... (out=FILE writes the whole list)")
+            logger.info("    ... (out=FILE writes the whole list)")
 
 
 def _decoding_rejects(selection: Selection, timeout: float) -> Iterator[tuple[str, str]]:

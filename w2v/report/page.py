@@ -9,7 +9,7 @@ from w2v.report import charts
 from w2v.report.check import length_histogram
 from w2v.report.run import Picture, RunRecord
 from w2v.training.monitoring.alarms import ALARMS
-from w2v.utils.progress import printable
+from w2v.utils.log import printable
 
 _REJECTS_SHOWN = 200
 _STATE_COLOURS = {"Healthy": "#e3f4e8", "Needs attention": "#fde4e1"}

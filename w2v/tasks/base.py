@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from w2v.data.batch import Batch, Example, collate
 from w2v.data.utterance import Accept, Reject, Utterance
-from w2v.models.base import SpeechModel
+from w2v.models.base import Encoder
 
 Metrics = dict[str, Tensor]  # sums, with the same names and shapes for every batch
 Vocabulary = dict[str, Any]  # what a task takes from the transcripts, as plain values
@@ -26,7 +26,7 @@ class Loss:
 class Task(nn.Module, ABC):
     """An objective. It owns its weights, with the reusable ones under `model`."""
 
-    model: SpeechModel
+    model: Encoder
     # False promises that `admit` looks only at the length, so a huge corpus asks once per length.
     reads_text = False
 
@@ -46,12 +46,12 @@ class Task(nn.Module, ABC):
     def summarise(self, sums: dict[str, np.ndarray]) -> dict[str, float]:
         """Log values from summed metrics, `sum` and `count` among them. One must be `loss`."""
 
-    def study(self, utterances: Iterable[Utterance]) -> Vocabulary:
+    def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
         """For a task that reads text: run once, on rank 0. Checkpoints keep the result."""
         return {}
 
-    def adopt(self, vocabulary: Vocabulary) -> None:
-        """Build what depends on the result of `study`. Run on every rank, before `admit`."""
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Build what depends on the vocabulary. Run on every rank, before `admit`."""
 
     def evaluate(self, batch: Batch, update: int = 0) -> Metrics:
         """Validation's metrics. Override it to add what training does not need."""
@@ -69,7 +69,7 @@ class Task(nn.Module, ABC):
     def after_update(self) -> None:
         """Override it to constrain weights after each optimiser step."""
 
-    def stand_in(self, empty: Batch) -> Batch:
+    def dummy_batch(self, empty: Batch) -> Batch:
         """One example without audio, for a `forward` whose kernels refuse a batch of no rows."""
         silence = np.empty(0, np.float32)
         example = self.prepare(Utterance("", ""), silence, np.random.default_rng(0))

@@ -94,7 +94,7 @@ class MaskedContrastiveTask(Task):
 
     def forward(self, batch: Batch, update: int) -> Loss:
         if not len(batch.waveforms):  # the compiler would specialise on the number of examples
-            batch = self.stand_in(batch)
+            batch = self.dummy_batch(batch)
         model = self.model
         inputs, lengths = model.inputs(batch.waveforms, batch.lengths)
         clean, steps = model.joined(inputs, lengths)

@@ -1,5 +1,6 @@
 """Token files and lexicons, as wav2letter, fairseq, Kaldi and CMUdict write them."""
 
+import logging
 import re
 import unicodedata
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 from w2v.errors import require
 from w2v.text.normalise import fold
 from w2v.utils.lines import Line, read_lines, unquote
-from w2v.utils.progress import say
+
+logger = logging.getLogger(__name__)
 
 Lexicon = dict[str, list[list[str]]]  # a folded word's spellings, in the file's order
 _COMMENT = re.compile(r"\s*(;;;|#\S*\s.*[^\W\d]{3})")  # `#` may be a token, so it needs prose too
@@ -60,7 +62,7 @@ def _rows(file: str) -> list[tuple[Line, list[str]]]:
         if (not table or len(cells) > 1) and (fields := [f for cell in cells for f in cell]):
             rows.append((line, fields))
         elif line is lines[0]:
-            say(f"{file}: line {line.number} is taken for a title.")
+            logger.info(f"{file}: line {line.number} is taken for a title.")
     if rows and _is_heading(rows[0][1]):
         del rows[0]
     require(rows, f"{file} is empty. It needs one token, or one word with its tokens, a line.")

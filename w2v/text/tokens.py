@@ -11,7 +11,7 @@ from typing import NamedTuple
 from w2v.errors import require
 from w2v.text.lexicon import Lexicon
 from w2v.text.normalise import fold
-from w2v.text.transcripts import Census, commonest
+from w2v.text.transcripts import TranscriptStats, commonest
 
 BLANK = "<blank>"
 _SILENT = {"<s>", "</s>", "<pad>", BLANK}
@@ -38,7 +38,7 @@ class Tokens:
     @classmethod
     def build(
         cls,
-        census: Census,
+        stats: TranscriptStats,
         listed: list[list[str]] | None,
         lexicon: Lexicon,
         separator: str,
@@ -50,7 +50,7 @@ class Tokens:
             used = {token for spellings in lexicon.values() for s in spellings for token in s}
             if _is_by_letters(lexicon, separator):
                 known = {fold(token) for token in used}
-                used |= {letter for letter in census.letters() if letter not in known}
+                used |= {letter for letter in stats.letters() if letter not in known}
             listed = [[token] for token in sorted((used | {separator, surround}) - {""})]
         names = [row[0] for row in listed] + [f"<{n + 1}>" for n in range(replabel)] + [BLANK]
         aliases = {alias: label for label, row in enumerate(listed) for alias in row[1:]}
@@ -139,11 +139,11 @@ class Tokens:
                     groups[-1] += [Span(part, start, end)] if part else []
         return [Span(self._word(g), g[0].start, g[-1].end) for g in groups if g]
 
-    def mismatches(self, census: Census) -> list[str]:
+    def mismatches(self, stats: TranscriptStats) -> list[str]:
         """Sentences on where the tokens, the lexicon and the transcripts do not fit."""
-        missing = Counter({w: n for w, n in census.words.items() if w not in self.lexicon})
+        missing = Counter({w: n for w, n in stats.words.items() if w not in self.lexicon})
         unknown: Counter[str] = Counter()
-        for word, count in census.words.items():
+        for word, count in stats.words.items():
             unknown.update(dict.fromkeys(self.unknown(word) if self.spellings(word) else (), count))
         strays = Counter(
             token

@@ -1,6 +1,7 @@
 """Building a rank's task, optimiser and loader for its device."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from w2v.checkpoints.loading import load_trained
+from w2v.checkpoints.loading import load_pretrained
 from w2v.data.loader import Loader
 from w2v.data.plan import Plan
 from w2v.data.workers import available_cores
@@ -19,18 +20,19 @@ from w2v.tasks import build_task
 from w2v.tasks.asr.finetuning import FinetuningTask
 from w2v.tasks.base import Task, Vocabulary
 from w2v.training.config import TrainConfig
-from w2v.training.distributed.process_group import Seat, Team
+from w2v.training.distributed.process_group import ProcessGroup, RankInfo
 from w2v.training.loss_scale import LossScale
 from w2v.training.optim import Optimizer
 from w2v.training.step import Stepper
 from w2v.utils.devices import capability_of, pick_device, pick_precision
-from w2v.utils.progress import say
 from w2v.utils.settings import SAMPLE_RATE
 
+logger = logging.getLogger(__name__)
 
-def initial_task(config: TrainConfig, seat: Seat) -> tuple[Task, torch.device, str]:
+
+def initial_task(config: TrainConfig, info: RankInfo) -> tuple[Task, torch.device, str]:
     """The task with its seeded weights, and the device and precision it will run in."""
-    device = pick_device(config.trainer.device, seat.local_rank)
+    device = pick_device(config.trainer.device, info.local_rank)
     precision = pick_precision(config.trainer.precision, capability_of(device))
     torch.manual_seed(config.seed)
     return build_task(config.task, config.model), device, precision
@@ -39,7 +41,7 @@ def initial_task(config: TrainConfig, seat: Seat) -> tuple[Task, torch.device, s
 def make_stepper(
     config: TrainConfig,
     task: Task,
-    team: Team,
+    group: ProcessGroup,
     device: torch.device,
     precision: str,
     plan: Plan,
@@ -50,9 +52,9 @@ def make_stepper(
             module.recompute = trainer.recompute
     compiles = trainer.compile and (capability_of(device) or (8, 0)) >= (8, 0)
     if trainer.compile and not compiles:
-        say("trainer.compile is off: Triton does not use this GPU's tensor cores.")
+        logger.info("trainer.compile is off: Triton does not use this GPU's tensor cores.")
 
-    spare_cores = available_cores() // team.seat.local_size - 1
+    spare_cores = available_cores() // group.info.local_size - 1
     workers = config.loader.workers
     loader = Loader(
         task,
@@ -72,26 +74,28 @@ def make_stepper(
 
     weights = sum(parameter.numel() for parameter in task.parameters())
     where = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
-    say(f"{weights / 1e6:.2f}M parameters in {precision}, {team.size} rank(s) on {where}")
-    if on_gpu and team.size == 1 < torch.cuda.device_count():
-        say(f"To use every GPU here, set trainer.devices={torch.cuda.device_count()}.")
-    if team.size > max(1, plan.batch_samples // plan.longest):
-        say("Some ranks will have no audio: trainer.batch_seconds is shared by all, so raise it.")
+    logger.info(f"{weights / 1e6:.2f}M parameters in {precision}, {group.size} rank(s) on {where}")
+    if on_gpu and group.size == 1 < torch.cuda.device_count():
+        logger.info(f"To use every GPU here, set trainer.devices={torch.cuda.device_count()}.")
+    if group.size > max(1, plan.batch_samples // plan.longest):
+        logger.info(
+            "Some ranks will have no audio: trainer.batch_seconds is shared by all, so raise it."
+        )
     optimizer, scale = Optimizer(config.optim, task), LossScale(trainer.loss_scale)
-    return Stepper(task, optimizer, team, loader, device, precision, scale, config.seed)
+    return Stepper(task, optimizer, group, loader, device, precision, scale, config.seed)
 
 
 @contextlib.contextmanager
-def profiler(config: TrainConfig, team: Team) -> Iterator[Callable[[], None]]:
+def profiler(config: TrainConfig, group: ProcessGroup) -> Iterator[Callable[[], None]]:
     """Yields what to call after each update. The third to fifth of a launch are traced."""
     if not config.trainer.profile:
         yield lambda: None
         return
-    path = Path(config.run_dir).expanduser() / f"trace-rank{team.rank}.json"
+    path = Path(config.run_dir).expanduser() / f"trace-rank{group.rank}.json"
 
     def write(trace: torch.profiler.profile) -> None:
         trace.export_chrome_trace(os.fspath(path))
-        say(f"Wrote {path}; open it in Perfetto or chrome://tracing.")
+        logger.info(f"Wrote {path}; open it in Perfetto or chrome://tracing.")
 
     schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
     with torch.profiler.profile(schedule=schedule, on_trace_ready=write) as trace:
@@ -100,7 +104,7 @@ def profiler(config: TrainConfig, team: Team) -> Iterator[Callable[[], None]]:
 
 def init_from(checkpoint: str, task: Task, vocabulary: Vocabulary) -> None:
     """The encoder's weights, and a recogniser's head too if it is the same in all else."""
-    source = load_trained(checkpoint)
+    source = load_pretrained(checkpoint)
     theirs, ours = asdict(source.model.config), asdict(task.model.config)
     free = ("dropout", "vq_temp", "vq_gamma", "conv_gradient")  # no say in what the weights mean
     changed = [
@@ -122,7 +126,7 @@ def init_from(checkpoint: str, task: Task, vocabulary: Vocabulary) -> None:
         ):
             task.readout.load_state_dict(recogniser.readout.state_dict())
             part = "encoder and head"
-    say(f"Starting from the {part} in {checkpoint}.")
+    logger.info(f"Starting from the {part} in {checkpoint}.")
 
 
 def _outputs(readout: Readout, vocabulary: Vocabulary) -> tuple[object, ...]:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from w2v.data.loader import LoaderConfig
+from w2v.data.source import SourceConfig
 from w2v.errors import require
 from w2v.models import Wav2VecConfig, model_config
 from w2v.tasks import Wav2VecTaskConfig, task_config
@@ -53,11 +54,10 @@ class TrainerConfig:
 
 
 @dataclass
-class TrainConfig:
+class TrainConfig(SourceConfig):
     data: Any = None  # a folder, an audio file, a list, `demo`, or several of these
     valid: Any = None  # the same; None holds out a small share of `data`
     weights: list[float] | None = None  # how many times an epoch passes over each corpus
-    audio_root: str | None = None  # where a list's audio is now
     min_seconds: float | None = None
     max_seconds: float | None = None
     run_dir: str = "runs/default"
@@ -70,6 +70,7 @@ class TrainConfig:
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.data, "Say what to use: data=FOLDER, data=LIST or data=demo.")
         self.data, self.valid = as_paths(self.data), as_paths(self.valid)
         check_range("", self, "min_seconds", at_least=0)

@@ -1,5 +1,6 @@
 """Whether a run may continue, and if not, what differs."""
 
+import logging
 import os
 from typing import Any
 
@@ -9,8 +10,9 @@ from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.errors import W2VError, require
 from w2v.tasks.base import Vocabulary
 from w2v.training.config import TrainConfig
-from w2v.utils.progress import say
 from w2v.utils.settings import changes, flatten
+
+logger = logging.getLogger(__name__)
 
 # These decide what is learnt. The rest only decide how the work is done, and may change.
 _RECIPE = (
@@ -39,7 +41,7 @@ def check_recipe(stored: dict[str, Any], config: TrainConfig) -> None:
     if changed := changes(before, recipe):
         raise W2VError(f"{config.run_dir} holds a different run: {'; '.join(changed)}. {ADVICE}")
     if config.init_from not in (None, before["init_from"]):
-        say(f"WARNING: this run has begun, so it does not start from {config.init_from}.")
+        logger.warning(f"this run has begun, so it does not start from {config.init_from}.")
 
 
 def check_vocabulary(before: Vocabulary, now: Vocabulary) -> None:
@@ -79,5 +81,5 @@ def reconcile(name: str, before: CorpusIndex, now: CorpusIndex) -> CorpusIndex:
         if len(lost)
         else "only its order or its unusable files differ"
     )
-    say(f"The corpus in {name}= has changed: {what}. The run keeps its plan.")
+    logger.info(f"The corpus in {name}= has changed: {what}. The run keeps its plan.")
     return before

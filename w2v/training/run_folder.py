@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import logging
 import os
 import socket
 import time
@@ -23,8 +24,9 @@ from w2v.tasks.base import Task, Vocabulary
 from w2v.training.config import TrainConfig
 from w2v.training.resume import ADVICE, check_recipe, check_vocabulary, reconcile
 from w2v.utils.files import atomic_path, link_or_copy, remove_partial_files, write_error, write_text
-from w2v.utils.progress import say
 from w2v.utils.stored import DamagedFile
+
+logger = logging.getLogger(__name__)
 
 _LOCK_WAIT_SECONDS = 3.0  # a killed run's ranks take a moment to go
 
@@ -79,7 +81,7 @@ class RunFolder:
         indexes = scan_corpora(self.config)
         if path and checkpoint:
             indexes = self._resumable(indexes, checkpoint["corpus"])
-        vocabulary = task.study(indexes["data"])
+        vocabulary = task.build_vocabulary(indexes["data"])
         if path and checkpoint:
             check_vocabulary(checkpoint.get("vocabulary", {}), vocabulary)
             self._drop_damaged(after=path)
@@ -180,7 +182,9 @@ def _try_lock(descriptor: int) -> bool:
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             return False
-        say(f"This file system has no locks ({error.strerror}): start only one run in a folder.")
+        logger.info(
+            f"This file system has no locks ({error.strerror}): start only one run in a folder."
+        )
     return True
 
 

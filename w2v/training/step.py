@@ -1,6 +1,7 @@
 """One update. Each rank works alone, then all agree, and only then are gradients reduced."""
 
 import gc
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -10,16 +11,19 @@ import torch
 from torch import Tensor
 
 from w2v.data.batch import Batch, collate
-from w2v.data.loader import Loader, Share
+from w2v.data.loader import Loader, LocalBatch
 from w2v.errors import W2VError
 from w2v.tasks.base import Metrics, Task
-from w2v.training.distributed.process_group import Team, unpack
+from w2v.training.distributed.process_group import ProcessGroup, unpack
 from w2v.training.loss_scale import LossScale
 from w2v.training.monitoring.timing import PhaseTimes
 from w2v.training.optim import Optimizer
 from w2v.utils.devices import autocast, is_out_of_memory
-from w2v.utils.progress import say, tick
+from w2v.utils.heartbeat import heartbeat
+from w2v.utils.log import EVERY_RANK
 from w2v.utils.settings import SAMPLE_RATE
+
+logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 Sums = dict[str, np.ndarray]
@@ -42,7 +46,7 @@ class Outcome:
 class Stepper:
     task: Task
     optimizer: Optimizer
-    team: Team
+    group: ProcessGroup
     loader: Loader
     device: torch.device
     precision: str
@@ -61,7 +65,7 @@ class Stepper:
     def update(
         self,
         number: int,
-        share: Share,
+        share: LocalBatch,
         planned_terms: int,
         lr: float,
         votes: dict[str, bool],
@@ -86,27 +90,27 @@ class Stepper:
                 outcome.redone_in_fp32 = True
 
         if outcome.failed:
-            outcome.culprits = self.team.gather(self._culprits(share, number, precision, factor))
+            outcome.culprits = self.group.gather(self._culprits(share, number, precision, factor))
             outcome.failed = precision != "fp16"
         elif count := float(outcome.sums["count"]):
             with times.device("reduce"):
-                self.team.average_gradients()
+                self.group.average_gradients()
             with times.device("optimizer"):
                 norm = self.optimizer.step(
-                    lr, self.team.size / (factor * count), self.task.model_rate(number - 1)
+                    lr, self.group.size / (factor * count), self.task.model_rate(number - 1)
                 )
                 self.task.after_update()
             outcome.applied, outcome.grad_norm = True, norm.to("cpu", non_blocking=True)
         return outcome
 
-    def try_largest(self, share: Share) -> None:
+    def try_largest(self, share: LocalBatch) -> None:
         """Meet the limit of memory at start-up."""
         times, factor = PhaseTimes(self.device), 0.0
         self.within_memory(
             share, lambda batches: self._accumulate(batches[:1], 0, self.precision, factor, times)
         )
 
-    def within_memory(self, share: Share, work: Callable[[list[Batch]], Result]) -> Result:
+    def within_memory(self, share: LocalBatch, work: Callable[[list[Batch]], Result]) -> Result:
         """Run `work` on the share, in ever smaller micro-batches until they fit."""
         while True:
             several = [b.waveforms for b in share.batches if len(b.examples) > 1]
@@ -119,7 +123,7 @@ class Stepper:
                 if not largest:
                     longest = max(share.examples, key=lambda example: len(example.audio))
                     raise W2VError(
-                        f"Rank {self.team.rank} is out of memory even for one utterance at a time, "
+                        f"Rank {self.group.rank} is out of memory even for one utterance, "
                         f"such as {len(longest.audio) / SAMPLE_RATE:.1f} s of "
                         f"{longest.utterance.where}. Lower {self._length_setting}, or set "
                         "trainer.recompute=true."
@@ -128,8 +132,8 @@ class Stepper:
             torch.cuda.empty_cache()
             self.loader.micro_batch_samples = min(self.loader.micro_batch_samples, largest // 2)
             seconds = self.loader.micro_batch_samples / SAMPLE_RATE
-            message = f"Out of memory: rank {self.team.rank} retries, {seconds:.1f} s at a time."
-            say(message, any_rank=True)
+            message = f"Out of memory: rank {self.group.rank} retries, {seconds:.1f} s at a time."
+            logger.info(message, extra=EVERY_RANK)
             share.batches = self.loader.micro_batches(share.examples)
 
     @property
@@ -161,11 +165,11 @@ class Stepper:
                 (loss.sum * factor).backward()
             found = {"sum": loss.sum, "count": loss.count, **loss.metrics}
             sums = {name: total + found[name].detach() for name, total in sums.items()}
-            tick()
+            heartbeat()
         return sums | {"non_finite": ~(sums["sum"] + self.optimizer.grad_norm()).isfinite()}
 
     def _agree(
-        self, metrics: Metrics, share: Share, votes: dict[str, bool], times: PhaseTimes
+        self, metrics: Metrics, share: LocalBatch, votes: dict[str, bool], times: PhaseTimes
     ) -> Outcome:
         sums = to_host(metrics)  # the update's only wait for the device
         self._non_finite_here = bool(sums["non_finite"])
@@ -173,14 +177,14 @@ class Stepper:
             "samples": sum(len(example.audio) for example in share.examples),
             "failed_samples": share.failed_samples,
             "rejects": len(share.rejects),
-            "data_wait": times.data_wait / self.team.size,
+            "data_wait": times.data_wait / self.group.size,
         }
         with times.host("reduce"):
-            sums = self.team.sum(sums | {name: np.array(value) for name, value in facts.items()})
+            sums = self.group.sum(sums | {name: np.array(value) for name, value in facts.items()})
         failed = bool(sums.pop("non_finite"))
         return Outcome(sums, {name: float(sums.pop(name)) for name in facts}, failed=failed)
 
-    def _culprits(self, share: Share, number: int, precision: str, factor: float) -> list[str]:
+    def _culprits(self, share: LocalBatch, number: int, precision: str, factor: float) -> list[str]:
         """This rank's utterances that are non-finite on their own, or else all of them."""
         if not self._non_finite_here:
             return []
@@ -197,7 +201,9 @@ class Stepper:
 
     def _seed_dropout(self, number: int) -> None:
         """From the update's number, so that a checkpoint needs no generator state."""
-        seed = int(np.random.SeedSequence([self.seed, number, self.team.rank]).generate_state(1)[0])
+        seed = int(
+            np.random.SeedSequence([self.seed, number, self.group.rank]).generate_state(1)[0]
+        )
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
         torch.default_generator.manual_seed(seed)

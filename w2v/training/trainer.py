@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -10,15 +11,15 @@ from typing import Any
 
 from w2v.checkpoints.native import read_checkpoint
 from w2v.data.corpus import Corpus, describe_plans, last_update, length_limits
-from w2v.data.loader import Share
+from w2v.data.loader import LocalBatch
 from w2v.data.plan import Piece
 from w2v.data.rejects import FailedReads
 from w2v.errors import W2VError
-from w2v.ops.backend import use_forms
+from w2v.ops.backend import use_backend
 from w2v.tasks.asr.feature_cache import FrozenFeatures
 from w2v.training.build import init_from, initial_task, make_stepper, profiler
 from w2v.training.config import TrainConfig
-from w2v.training.distributed.process_group import Team
+from w2v.training.distributed.process_group import ProcessGroup
 from w2v.training.distributed.signals import on_stop_signals
 from w2v.training.distributed.watchdog import list_files
 from w2v.training.loss_scale import LossScale
@@ -29,42 +30,45 @@ from w2v.training.optim import learning_rate
 from w2v.training.run_folder import RunFolder
 from w2v.training.step import Outcome
 from w2v.training.validation import validate
-from w2v.utils import progress
-from w2v.utils.progress import say
+from w2v.utils.log import file_log
+
+logger = logging.getLogger(__name__)
 
 ExtraValidation = Callable[[Any], dict[str, float]]  # given the model, on rank 0
 
 
-def run_training(config: TrainConfig, team: Team, extra_validation: ExtraValidation | None) -> bool:
+def run_training(
+    config: TrainConfig, group: ProcessGroup, extra_validation: ExtraValidation | None
+) -> bool:
     with contextlib.ExitStack() as resources:
-        resources.enter_context(use_forms(config.trainer.ops))
-        return Run(config, team, extra_validation, resources).train()
+        resources.enter_context(use_backend(config.trainer.ops))
+        return Run(config, group, extra_validation, resources).train()
 
 
 class Run:
     def __init__(
         self,
         config: TrainConfig,
-        team: Team,
+        group: ProcessGroup,
         extra_validation: ExtraValidation | None,
         resources: contextlib.ExitStack,
     ) -> None:
-        self.config, self.team, self.extra_validation = config, team, extra_validation
+        self.config, self.group, self.extra_validation = config, group, extra_validation
         self.folder = RunFolder(config)
-        self.task, device, precision = initial_task(config, team.seat)
+        self.task, device, precision = initial_task(config, group.info)
         length_limits(config, self.task)  # refuse an impossible crop before any work
-        if team.leads:
+        if group.is_main:
             resources.enter_context(self.folder.locked())
-        progress.set_output(team.leads, self.folder.path / "train.log")
+        resources.enter_context(file_log(self.folder.path / "train.log"))
 
-        resume_from, names, self.vocabulary = team.lead(lambda: self.folder.prepare(self.task))
-        self.task.adopt(self.vocabulary)
+        resume_from, names, self.vocabulary = group.on_main(lambda: self.folder.prepare(self.task))
+        self.task.set_vocabulary(self.vocabulary)
         corpus = Corpus(config, self.task, self.folder.load_indexes(names))
         self.digests = {name: index.digest() for name, index in corpus.indexes.items()}
         checkpoint = read_checkpoint(resume_from) if resume_from else None
         done = checkpoint["update"] if checkpoint else 0
         self.monitor = None
-        if team.leads:  # first, so that rejected.tsv explains a refusal
+        if group.is_main:  # first, so that rejected.tsv explains a refusal
             self.monitor = Monitor(
                 self.folder.path, config.trainer, self.task, device, done, corpus.rejections()
             )
@@ -73,7 +77,7 @@ class Run:
         self.last = last_update(config, self.plan)
         self.updates = range(done + 1, self.last + 1)
         for line in describe_plans(config, self.plan, self.valid_plan):
-            say(line)
+            logger.info(line)
 
         if checkpoint:
             self.task.load_state_dict(checkpoint["weights"])
@@ -81,31 +85,31 @@ class Run:
             init_from(config.init_from, self.task, self.vocabulary)
         # Before the loader's workers are forked, as they read the stored features.
         self.frozen = FrozenFeatures(self.task, self.folder.path, self.plan, self.valid_plan)
-        self.frozen.attach(self.updates, team)
-        self.stepper = make_stepper(config, self.task, team, device, precision, self.plan)
+        self.frozen.attach(self.updates, group)
+        self.stepper = make_stepper(config, self.task, group, device, precision, self.plan)
         resources.callback(self.stepper.loader.close)
         self.failed_reads = FailedReads(config.loader.max_rejected_share)
         self.best_loss, self.stop_requested = math.inf, False
         self.failures = 0  # updates in a row that were not finite
         if checkpoint:
             self._restore(checkpoint)
-        team.share_parameters(self.task, device, config.trainer.half_precision_reduction)
+        group.share_parameters(self.task, device, config.trainer.half_precision_reduction)
         resources.enter_context(on_stop_signals(self._request_stop))
 
     def train(self) -> bool:
         """True when the run is finished, and False when a signal stopped it."""
         if not self.updates:
-            say("The run is finished. To train on, raise trainer.max_updates.")
+            logger.info("The run is finished. To train on, raise trainer.max_updates.")
             return True
         if not self.frozen.fill(self.stepper, lambda: self.stop_requested):
-            say("Stopped by a signal. Run the same command to resume.")
+            logger.info("Stopped by a signal. Run the same command to resume.")
             return False
-        shares = self.stepper.loader.shares(self._planned())
+        shares = self.stepper.loader.local_batches(self._planned())
         self.stepper.try_largest(next(shares))
         if self.monitor:
             self.monitor.start(self.last)
         self.saved_at, self.save_due = time.monotonic(), False
-        with profiler(self.config, self.team) as profiler_step:
+        with profiler(self.config, self.group) as profiler_step:
             for update in self.updates:
                 report = self._update(update, shares)
                 profiler_step()
@@ -118,24 +122,26 @@ class Run:
                 self._stop_if_failing(update, report.outcome)
                 self._save_if_due(update, report.outcome, best, ending=final or stopping)
                 if stopping:
-                    say(f"Stopped by a signal at update {update}. Run the same command to resume.")
+                    logger.info(
+                        f"Stopped by a signal at update {update}. Run the same command to resume."
+                    )
                     return False
-        self.team.lead(self.frozen.discard)
-        say(f"Finished. The checkpoints are in {self.folder.checkpoints}")
+        self.group.on_main(self.frozen.discard)
+        logger.info(f"Finished. The checkpoints are in {self.folder.checkpoints}")
         return True
 
     def _planned(self) -> Iterator[list[Piece]]:
         """This rank's reads: for the largest batch there can be, then for each update."""
-        yield self.plan.largest_pieces(self.team.size)
+        yield self.plan.largest_pieces(self.group.size)
         for update in self.updates:
-            yield self.plan.pieces(update, self.team.rank, self.team.size)
+            yield self.plan.pieces(update, self.group.rank, self.group.size)
 
-    def _update(self, update: int, shares: Iterator[Share]) -> Report:
+    def _update(self, update: int, shares: Iterator[LocalBatch]) -> Report:
         def files_of(rank: int) -> list[str]:
-            return [p.utterance.where for p in self.plan.pieces(update, rank, self.team.size)]
+            return [p.utterance.where for p in self.plan.pieces(update, rank, self.group.size)]
 
         started, times = time.monotonic(), PhaseTimes(self.stepper.device)
-        self.team.watchdog.begin(f"update {update}", files_of)
+        self.group.watchdog.begin(f"update {update}", files_of)
         with times.host("data_wait"):
             share = next(shares)
         lr = learning_rate(self.config.optim, update - 1, self.last)
@@ -152,9 +158,9 @@ class Run:
     def _request_stop(self, _signal: int) -> None:
         self.stop_requested = True
 
-    def _note_rejects(self, update: int, share: Share, outcome: Outcome) -> None:
+    def _note_rejects(self, update: int, share: LocalBatch, outcome: Outcome) -> None:
         facts = outcome.facts
-        rejects = self.team.gather(share.rejects) if facts["rejects"] else []
+        rejects = self.group.gather(share.rejects) if facts["rejects"] else []
         if self.monitor:
             self.monitor.reject(rejects)
         failed = facts["failed_samples"] / max(1, facts["failed_samples"] + facts["samples"])
@@ -177,9 +183,9 @@ class Run:
 
     def _validate(self, update: int, row: dict[str, Any]) -> bool:
         """Add validation's values to the row. True if this is the best model so far."""
-        self.team.watchdog.begin(f"the validation after update {update}")
+        self.group.watchdog.begin(f"the validation after update {update}")
         if self.extra_validation:
-            row |= self.team.lead(functools.partial(self.extra_validation, self.task.model))
+            row |= self.group.on_main(functools.partial(self.extra_validation, self.task.model))
         if not self.valid_plan:
             return False
         values, rejects = validate(self.stepper, self.valid_plan, update)
@@ -200,12 +206,12 @@ class Run:
         # Weights whose updates are failing must not push good checkpoints out, so a save waits.
         healthy = not (self.failures or outcome.culprits)
         if best or (self.save_due and healthy) or (ending and self.failures < 2):
-            self.team.lead(functools.partial(self._save, update, best, wait=ending))
+            self.group.on_main(functools.partial(self._save, update, best, wait=ending))
             self.saved_at, self.save_due = time.monotonic(), False
 
     def _save(self, update: int, best: bool, wait: bool) -> None:
         assert self.monitor
-        self.team.watchdog.begin(f"the save after update {update}")
+        self.group.watchdog.begin(f"the save after update {update}")
         self.monitor.flush()
         contents = {
             "update": update,
@@ -227,9 +233,9 @@ class Run:
         self.best_loss = checkpoint["best_loss"]
         if self.monitor:
             self.monitor.load_state_dict(checkpoint["monitor"])
-        say(f"Resuming after update {checkpoint['update']}.")
+        logger.info(f"Resuming after update {checkpoint['update']}.")
         old_end = last_update(TrainConfig.from_dict(checkpoint["config"]), self.plan)
         rate = functools.partial(learning_rate, self.config.optim, checkpoint["update"])
         if self.updates and rate(old_end) != rate(self.last):
             change = f"the rate goes from {rate(old_end):.2e} to {rate(self.last):.2e}"
-            say(f"The schedule now ends at update {self.last}: {change}.")
+            logger.info(f"The schedule now ends at update {self.last}: {change}.")

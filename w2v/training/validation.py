@@ -10,7 +10,7 @@ from w2v.tasks.base import Metrics
 from w2v.training.monitoring.monitor import summarise
 from w2v.training.step import Stepper, to_host
 from w2v.utils.devices import autocast
-from w2v.utils.progress import tick
+from w2v.utils.heartbeat import heartbeat
 
 
 @torch.no_grad()
@@ -18,21 +18,23 @@ def validate(
     stepper: Stepper, plan: Plan, update: int
 ) -> tuple[dict[str, float], list[tuple[str, str]]]:
     """The task's summary over all ranks, and what they rejected."""
-    task, team = stepper.task, stepper.team
+    task, group = stepper.task, stepper.group
 
     def add(sums: Metrics, batches: list[Batch]) -> Metrics:
         for batch in batches:
             with autocast(stepper.device, stepper.precision):
                 found = task.evaluate(stepper.to_device(batch), update - 1)
             sums = {name: sums.get(name, 0) + value.double() for name, value in found.items()}
-            tick()
+            heartbeat()
         return sums
 
     task.eval()
     sums, rejects = add({}, [collate([])]), []
     updates = range(1, plan.updates_per_epoch + 1)
-    for share in stepper.loader.shares(plan.pieces(u, team.rank, team.size) for u in updates):
+    for share in stepper.loader.local_batches(
+        plan.pieces(u, group.rank, group.size) for u in updates
+    ):
         sums = stepper.within_memory(share, functools.partial(add, sums))
         rejects += share.rejects
     task.train()
-    return summarise(task, team.sum(to_host(sums))), team.gather(rejects)
+    return summarise(task, group.sum(to_host(sums))), group.gather(rejects)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from w2v.errors import W2VError, require
-from w2v.utils.progress import printable
+from w2v.utils.log import printable
 
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 

@@ -1,5 +1,6 @@
 """Helpers for the plain dataclasses that hold settings."""
 
+import copy
 import dataclasses
 import math
 import typing
@@ -11,6 +12,14 @@ from w2v.errors import W2VError, require, suggest
 SAMPLE_RATE = 16_000  # of all audio, once it is read
 
 Settings = TypeVar("Settings")
+
+
+def setting(default: Any, help: str, common: bool = False) -> Any:
+    """A dataclass field with its line in `--help`, where the `common` ones come first."""
+    metadata = {"help": help, "common": common}
+    if isinstance(default, list | dict):
+        return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def check_range(

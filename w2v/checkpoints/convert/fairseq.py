@@ -14,7 +14,7 @@ from w2v.checkpoints.convert.inert_pickle import plain
 from w2v.checkpoints.pretrained import SkipRandomWeights
 from w2v.errors import W2VError, require
 from w2v.models import Wav2Vec, Wav2VecConfig
-from w2v.models.base import SpeechModel
+from w2v.models.base import Encoder
 from w2v.utils.files import atomic_file
 
 _MAX_LAYERS = 1000
@@ -126,7 +126,7 @@ def import_fairseq(contents: Any, path: Path) -> tuple[Wav2Vec, dict[str, Any]]:
     return model, task
 
 
-def export_fairseq(model: SpeechModel, task: dict[str, Any], update: int, out: Path) -> None:
+def export_fairseq(model: Encoder, task: dict[str, Any], update: int, out: Path) -> None:
     if not isinstance(model, Wav2Vec) or task.get("name", "wav2vec") != "wav2vec":
         raise W2VError(
             "format=fairseq is for pre-trained wav2vec and vq-wav2vec models. For wav2vec 2.0, "

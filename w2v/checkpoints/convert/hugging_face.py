@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from w2v.checkpoints.convert.inert_pickle import load_inert
-from w2v.checkpoints.pretrained import Trained
+from w2v.checkpoints.pretrained import Pretrained
 from w2v.errors import W2VError, import_extra, require
 from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
 from w2v.models.wav2vec2 import Wav2Vec2, Wav2Vec2Config
@@ -95,7 +95,7 @@ def download(name: str) -> Path:
     return folder
 
 
-def import_hf(folder: Path) -> Trained:
+def import_hf(folder: Path) -> Pretrained:
     theirs = _json(folder / "config.json")
     for key, wanted in _FIXED.items():
         require(
@@ -123,7 +123,7 @@ def import_hf(folder: Path) -> Trained:
             f"{folder} does not match its config.json: {key} is missing or has another size.",
         )
         weight.copy_(found.reshape(weight.shape))  # type: ignore[union-attr]
-    trained = Trained(model, {"name": "masked_contrastive"})
+    trained = Pretrained(model, {"name": "masked_contrastive"})
     if "lm_head.weight" in stored and (folder / "vocab.json").is_file():
         readout = Readout(ReadoutConfig(standardise=False), model, len(stored["lm_head.weight"]))
         readout.head.output.load_state_dict({k: stored[f"lm_head.{k}"] for k in ("weight", "bias")})
@@ -132,7 +132,7 @@ def import_hf(folder: Path) -> Trained:
     return trained
 
 
-def export_hf(trained: Trained, out: Path) -> str:
+def export_hf(trained: Pretrained, out: Path) -> str:
     """Returns the transformers class that loads the folder."""
     model, recogniser = trained.model, trained.recogniser
     require(

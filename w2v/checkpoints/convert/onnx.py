@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from w2v.errors import W2VError, import_extra, require
 from w2v.models import Wav2Vec
-from w2v.models.base import SpeechModel
+from w2v.models.base import Encoder
 from w2v.models.wav2vec.blocks import GruAggregator
-from w2v.ops.backend import use_forms
+from w2v.ops.backend import use_backend
 from w2v.utils.files import atomic_path
 
 
@@ -53,7 +53,7 @@ class _Outputs(nn.Module):
         return (out.z, out.c, out.lengths, *(() if out.codes is None else (out.codes,)))
 
 
-def export_onnx(model: SpeechModel, out: Path) -> float:
+def export_onnx(model: Encoder, out: Path) -> float:
     """Write the graph, check it with onnxruntime on another shape, and return the error found."""
     if not isinstance(model, Wav2Vec):
         raise W2VError("format=onnx is for pre-trained wav2vec and vq-wav2vec models.")
@@ -65,7 +65,7 @@ def export_onnx(model: SpeechModel, out: Path) -> float:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with atomic_path(out) as scratch:
         with (
-            use_forms("plain"),
+            use_backend("plain"),
             warnings.catch_warnings(),
             contextlib.redirect_stdout(io.StringIO()),
         ):

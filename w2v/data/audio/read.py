@@ -11,7 +11,7 @@ import soundfile as sf
 from w2v.data.audio.containers import BadAudio, open_audio, seeks_exactly
 from w2v.data.audio.resample import ratio, resample
 from w2v.data.utterance import Reject, Utterance
-from w2v.utils.progress import tick
+from w2v.utils.heartbeat import heartbeat
 from w2v.utils.settings import SAMPLE_RATE
 
 LOWEST_RATE, HIGHEST_RATE = 1_000, 768_000
@@ -56,12 +56,9 @@ def read_header(path: str) -> Header:
     return header
 
 
-def read_audio(
-    utterance: Utterance, crop: int | None = None, position: float = 0.0, samples: int | None = None
-) -> np.ndarray:
-    """All of an utterance, or at most `crop` samples from `position` (0 to 1) along it.
+def read_audio(utterance: Utterance, crop: int | None = None, start: int = 0) -> np.ndarray:
+    """All of an utterance, or at most `crop` samples from sample `start`, both at 16 kHz.
 
-    `samples`, its length in the index, places the crop in a file whose header has none.
     Raises BadAudio with the reason for anything that must not reach a model.
     """
     with open_audio(utterance.path) as sound:
@@ -71,8 +68,7 @@ def read_audio(
         if crop is not None:
             scale = ratio(header.rate)
             wanted = min(frames, math.ceil(crop / scale))
-            known = frames if sound.seekable() else min(frames, int((samples or 0) / scale))
-            slack = int(position * (max(0, known - wanted) + 1))
+            slack = min(round(start / scale), frames - wanted)
         if header.seekable:
             sound.seek(first + slack)
             audio = _read_mono(sound, wanted, utterance.channel)
@@ -86,7 +82,7 @@ def read_audio(
     if header.seekable and len(audio) < wanted:
         raise BadAudio(f"truncated or corrupt: {len(audio)} of {wanted} samples could be read")
     if slack and not len(audio):
-        return read_audio(utterance, crop, position / 2, samples)
+        return read_audio(utterance, crop, start // 2)
     _check_samples(audio, (first + slack) / header.rate, header.rate)
     rate = header.rate
     if utterance.via_rate and utterance.via_rate < min(rate, SAMPLE_RATE):
@@ -95,12 +91,12 @@ def read_audio(
 
 
 def read_or_reject(
-    utterance: Utterance, crop: int | None = None, position: float = 0.0, samples: int | None = None
+    utterance: Utterance, crop: int | None = None, start: int = 0
 ) -> np.ndarray | Reject:
     """`read_audio`, tried twice because network file systems fail now and then."""
     for _ in range(2):
         try:
-            return read_audio(utterance, crop, position, samples)
+            return read_audio(utterance, crop, start)
         except BadAudio as error:
             reason = str(error)
     return Reject(reason)
@@ -120,7 +116,7 @@ def _blocks(sound: sf.SoundFile, frames: int) -> Iterator[np.ndarray]:
         if not len(block):
             return
         frames -= len(block)
-        tick()
+        heartbeat()
         yield block
 
 

@@ -1,6 +1,7 @@
 """What `data=` points at, recognised by its content."""
 
 import itertools
+import logging
 import os
 import re
 from collections.abc import Iterable
@@ -10,10 +11,12 @@ from pathlib import Path
 from w2v.data.demo import demo_corpus
 from w2v.data.manifests import folders, json_lines, kaldi, plain, tables
 from w2v.data.manifests.paths import Roots
+from w2v.data.source import SourceConfig
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.utils.lines import Line, is_comment, read_lines, unquote
-from w2v.utils.progress import say
+
+logger = logging.getLogger(__name__)
 
 _SNIFFED_LINES = 30
 _AUDIO_START = re.compile(rb"RIF[FX]....WAVE|RF64|fLaC\0|OggS\0|NIST_1A|ID3[\2-\4]|....ftyp", re.S)
@@ -27,9 +30,9 @@ class Listing:
     roots: Roots
 
 
-def open_listing(source: str, audio_root: str | None = None) -> Listing:
+def open_listing(source: str, config: SourceConfig) -> Listing:
     path = locate(source)
-    if audio_root:
+    if audio_root := config.audio_root:
         audio_root = os.path.abspath(os.path.expanduser(audio_root))
         require(os.path.isdir(audio_root), f"audio_root={audio_root} is not a folder. Check it.")
     if path.is_dir():
@@ -101,7 +104,9 @@ def _read_list(file: Path) -> tuple[str, Iterable[Utterance], list[Path]]:
             name, rows = found
             roots = _fairseq_roots(above.pop()) if name == "fairseq" and above else []
             for title in above:
-                say(f"{file}, line {title.number}, is skipped as a title: {title.text[:100]!r}")
+                logger.info(
+                    f"{file}, line {title.number}, is skipped as a title: {title.text[:100]!r}"
+                )
             return name, rows, roots
         if is_comment(line):
             continue

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from w2v.data.audio.containers import AUDIO_SUFFIXES, unreadable
 from w2v.data.utterance import Utterance
+from w2v.utils.heartbeat import heartbeat
 from w2v.utils.lines import content_lines
-from w2v.utils.progress import tick
 
 
 def is_audio_name(name: str) -> bool:
@@ -26,7 +26,7 @@ def read_folder(root: Path) -> Iterator[Utterance]:
 def _walk(
     folder: str, prefix: str, seen: set[tuple[int, int]], linked: list[tuple[str, str]]
 ) -> Iterator[Utterance]:
-    tick()
+    heartbeat()
     try:
         status = os.stat(folder)
         if (status.st_dev, status.st_ino) in seen:

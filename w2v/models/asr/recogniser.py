@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from w2v.errors import require
 from w2v.models.asr.heads import Head, HeadConfig
-from w2v.models.base import AnyLengths, Features, SpeechModel
+from w2v.models.base import AnyLengths, Encoder, Features
 from w2v.models.geometry import Geometry
 from w2v.models.log_mel import LogMelConfig, LogMelModel
 from w2v.ops.lengths import Lengths
@@ -29,7 +29,7 @@ class ReadoutConfig:
 class Readout(nn.Module):
     """All that comes after the encoder."""
 
-    def __init__(self, config: ReadoutConfig, encoder: SpeechModel, outputs: int) -> None:
+    def __init__(self, config: ReadoutConfig, encoder: Encoder, outputs: int) -> None:
         super().__init__()
         require(config.layer != "codes", "Codes are names, not quantities. Use task.layer=q.")
         geometry, learnt = encoder.layer_geometry(config.layer), encoder.config.name != "log_mel"
@@ -48,11 +48,11 @@ class Readout(nn.Module):
         return x, lengths.after(self.input_geometry.receptive_field, self.input_geometry.stride)
 
 
-class Recogniser(SpeechModel):
+class Recogniser(Encoder):
     """Behaves as its encoder does, and has one more layer: `logits`."""
 
     def __init__(
-        self, encoder: SpeechModel, readout: Readout, task: str, vocabulary: dict[str, Any]
+        self, encoder: Encoder, readout: Readout, task: str, vocabulary: dict[str, Any]
     ) -> None:
         super().__init__()
         self.encoder, self.readout, self.task, self.vocabulary = encoder, readout, task, vocabulary

@@ -105,7 +105,7 @@ class Stack(Recomputable):
         return iter(list(self.blocks)[:depth])  # type: ignore[arg-type]
 
 
-class Encoder(Stack):
+class FeatureEncoder(Stack):
     def __init__(self, config: Wav2VecConfig) -> None:
         super().__init__(EncoderBlock, 1, config.conv_feature_layers, config)
 

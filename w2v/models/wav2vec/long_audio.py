@@ -17,7 +17,7 @@ from w2v.models.wav2vec.model import Wav2Vec
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, frame_moments, mean_and_inverse_std
 from w2v.utils.devices import full_precision
-from w2v.utils.progress import tick
+from w2v.utils.heartbeat import heartbeat
 
 CHUNK_SAMPLES = 320_000
 KEEP_BYTES = 1_500_000_000
@@ -31,7 +31,7 @@ class _Signal:
 
     def spans(self) -> Iterator[tuple[int, int]]:
         for start in range(0, self.frames, self.chunk):
-            tick()
+            heartbeat()
             yield start, min(start + self.chunk, self.frames)
 
     def fill(self, out: Tensor | None = None) -> Tensor:

@@ -4,20 +4,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from w2v.models.base import AnyLengths, Features, SpeechModel
+from w2v.models.base import AnyLengths, Encoder, Features
 from w2v.models.geometry import Geometry
 from w2v.models.quantizers import GumbelQuantizer, KMeansQuantizer, Quantizer
-from w2v.models.wav2vec.blocks import ConvAggregator, Encoder, GruAggregator
+from w2v.models.wav2vec.blocks import ConvAggregator, FeatureEncoder, GruAggregator
 from w2v.models.wav2vec.config import Wav2VecConfig
 from w2v.ops.lengths import Lengths
 from w2v.ops.scores import step_scores
 
 
-class Wav2Vec(SpeechModel):
+class Wav2Vec(Encoder):
     def __init__(self, config: Wav2VecConfig) -> None:
         super().__init__()
         self.config = config
-        self.encoder = Encoder(config)
+        self.encoder = FeatureEncoder(config)
         self.geometry = self.encoder.geometry()
         self.quantizer: Quantizer | None = None
         if config.vq_type == "gumbel":

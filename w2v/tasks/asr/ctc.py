@@ -1,6 +1,7 @@
 """Connectionist temporal classification, with wav2letter's conventions for tokens and loss."""
 
 import itertools
+import logging
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -19,9 +20,10 @@ from w2v.tasks.base import Loss, Vocabulary
 from w2v.text.error_rates import Errors
 from w2v.text.lexicon import read_lexicon, read_tokens
 from w2v.text.tokens import Tokens
-from w2v.text.transcripts import Census
-from w2v.utils.progress import say
+from w2v.text.transcripts import TranscriptStats
 from w2v.utils.settings import check_choice, check_range
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -43,20 +45,20 @@ class CtcConfig(FinetuningConfig):
 class CtcTask(FinetuningTask):
     config: CtcConfig
 
-    def study(self, utterances: Iterable[Utterance]) -> Vocabulary:
-        config, census = self.config, Census.of(utterances)
+    def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
+        config, stats = self.config, TranscriptStats.of(utterances)
         listed = read_tokens(config.tokens) if config.tokens else None
         lexicon = read_lexicon(config.lexicon) if config.lexicon else {}
         # Commonest first, so that greedy decoding picks it among words that sound alike.
-        lexicon = dict(sorted(lexicon.items(), key=lambda entry: -census.words[entry[0]]))
+        lexicon = dict(sorted(lexicon.items(), key=lambda entry: -stats.words[entry[0]]))
         spelling = (config.word_separator, config.surround, config.replabel)
-        tokens = Tokens.build(census, listed, lexicon, *spelling)
-        say(f"{len(tokens.names)} tokens, for {len(census.words)} different words")
-        for mismatch in tokens.mismatches(census):
-            say(f"WARNING: {mismatch}")
-        return {"tokens": asdict(tokens), "upper_case": census.upper_case, "digest": census.digest}
+        tokens = Tokens.build(stats, listed, lexicon, *spelling)
+        logger.info(f"{len(tokens.names)} tokens, for {len(stats.words)} different words")
+        for mismatch in tokens.mismatches(stats):
+            logger.warning(f"{mismatch}")
+        return {"tokens": asdict(tokens), "upper_case": stats.upper_case, "digest": stats.digest}
 
-    def adopt(self, vocabulary: Vocabulary) -> None:
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         self.tokens = Tokens(**vocabulary["tokens"])
         self.readout = Readout(self.config, self.model, len(self.tokens.names))
 
@@ -92,7 +94,7 @@ class CtcTask(FinetuningTask):
         metrics = {"nats": (losses.detach() * usable).sum(), "tokens": total}
         return Loss((losses * weights).sum(), usable.sum(), metrics), logits
 
-    def judge(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
+    def count_errors(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
         paths, errors = [row.argmax(1).tolist() for row in logits], Errors()
         for example, path in zip(examples, paths, strict=True):
             errors.add(example.labels or [], [label for label, *_ in self.tokens.emitted(path)])

@@ -1,6 +1,7 @@
 """Running a frozen encoder over the corpus once, instead of once in every epoch."""
 
 import functools
+import logging
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -15,11 +16,14 @@ from w2v.data.stores.readers import ExtractedFeatures, FeatureCache
 from w2v.errors import require
 from w2v.tasks.asr.finetuning import FinetuningTask
 from w2v.tasks.base import Task
-from w2v.training.distributed.process_group import Team
+from w2v.training.distributed.process_group import ProcessGroup
 from w2v.training.step import Stepper
 from w2v.utils.devices import autocast
 from w2v.utils.files import write_text
-from w2v.utils.progress import bar, say, tick
+from w2v.utils.heartbeat import heartbeat
+from w2v.utils.log import bar
+
+logger = logging.getLogger(__name__)
 
 _WORTH_IT_FROM_EPOCHS = 2
 
@@ -32,7 +36,7 @@ class FrozenFeatures:
         self.plans = [plan for plan in plans if plan]
         self.cache: FeatureCache | None = None
 
-    def attach(self, updates: range, team: Team) -> None:
+    def attach(self, updates: range, group: ProcessGroup) -> None:
         """Tell the task where its features are, or will be."""
         task = self.task
         if not isinstance(task, FinetuningTask) or not task.is_frozen(updates.start - 1):
@@ -49,27 +53,29 @@ class FrozenFeatures:
             and frozen_updates >= _WORTH_IT_FROM_EPOCHS * self.plans[0].updates_per_epoch
         ):
             folder = self.root / f"{weights_digest(task.model)}-{task.config.layer}"
-            if team.lead(functools.partial(self._has_room, task, folder)):
+            if group.on_main(functools.partial(self._has_room, task, folder)):
                 task.stored = self.cache = FeatureCache(folder)
 
     def fill(self, stepper: Stepper, stop_requested: Callable[[], bool]) -> bool:
         """False if a signal stopped it. A batch is a plan's, so any split gives the same bits."""
-        team, cache = stepper.team, self.cache
-        if not cache or team.lead((cache.folder / "complete").exists):
+        group, cache = stepper.group, self.cache
+        if not cache or group.on_main((cache.folder / "complete").exists):
             return True
-        say(f"Running the frozen encoder once; {self.root} keeps its features until the end.")
-        team.watchdog.begin("the frozen encoder's pass")
+        logger.info(
+            f"Running the frozen encoder once; {self.root} keeps its features until the end."
+        )
+        group.watchdog.begin("the frozen encoder's pass")
         work = [(plan, u + 1) for plan in self.plans for u in range(plan.updates_per_epoch)]
-        turns = [work[start : start + team.size] for start in range(0, len(work), team.size)]
-        mine = (turn[team.rank : team.rank + 1] for turn in turns)
+        turns = [work[start : start + group.size] for start in range(0, len(work), group.size)]
+        mine = (turn[group.rank : group.rank + 1] for turn in turns)
         pieces = ([piece for plan, u in own for piece in plan.pieces(u)] for own in mine)
         with bar("encoding", "batch", len(turns)) as progress:
-            for share in stepper.loader.shares(pieces):
+            for share in stepper.loader.local_batches(pieces):
                 stepper.within_memory(share, functools.partial(self._store, stepper, cache))
-                if team.sum({"stop": np.array(stop_requested())})["stop"]:
+                if group.sum({"stop": np.array(stop_requested())})["stop"]:
                     return False
                 progress.update()
-        team.lead(lambda: write_text(cache.folder / "complete", ""))
+        group.on_main(lambda: write_text(cache.folder / "complete", ""))
         return True
 
     def discard(self) -> None:
@@ -84,7 +90,7 @@ class FrozenFeatures:
                 for example, row in zip(batch.examples, rows.numpy(), strict=False):
                     frames = self.task.readout.input_geometry.frames(len(example.audio))
                     cache.write(example.audio, row[:frames])
-            tick()
+            heartbeat()
 
     def _has_room(self, task: FinetuningTask, folder: Path) -> bool:
         if folder.exists():
@@ -93,7 +99,7 @@ class FrozenFeatures:
         samples = sum(int(plan.selection.lengths.sum()) for plan in self.plans)
         needed = 4 * task.readout.layer_width * samples // task.readout.input_geometry.stride
         if not (fits := 2 * needed < shutil.disk_usage(self.root.parent).free):
-            say(
+            logger.info(
                 f"The frozen encoder runs in every epoch: its features would take "
                 f"{needed / 2**30:.1f} GiB, over half of the free space in {self.root.parent}."
             )
@@ -111,6 +117,6 @@ class FrozenFeatures:
         missing = [utterance for utterance in rows if not stored.place(utterance)]
         require(len(missing) < len(rows), f"{folder} has no features of this corpus. Extract them.")
         if missing:
-            say(f"{folder} lacks {len(missing)} utterances, such as {missing[0].where}.")
-            say("The encoder computes those.")
+            logger.info(f"{folder} lacks {len(missing)} utterances, such as {missing[0].where}.")
+            logger.info("The encoder computes those.")
         return stored

@@ -12,13 +12,13 @@ from w2v.data.batch import Batch, Example
 from w2v.data.stores.readers import ExtractedFeatures, FeatureCache
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.models.asr.recogniser import Readout, ReadoutConfig
-from w2v.models.base import SpeechModel
+from w2v.models.base import Encoder
 from w2v.ops.lengths import Lengths
 from w2v.tasks.base import Loss, Metrics, Task, too_short
 from w2v.tasks.masks import block_mask
 from w2v.text.error_rates import Errors
 from w2v.text.normalise import words_of
-from w2v.utils.progress import tick
+from w2v.utils.heartbeat import heartbeat
 from w2v.utils.settings import SAMPLE_RATE, check_range
 
 _SAMPLES_SHOWN = 3
@@ -47,10 +47,10 @@ class FinetuningConfig(ReadoutConfig):
 class FinetuningTask(Task):
     reads_text = True
     config: FinetuningConfig
-    readout: Readout  # `adopt` builds it, once the number of outputs is known
+    readout: Readout  # `set_vocabulary` builds it, once the number of outputs is known
     stored: FeatureCache | ExtractedFeatures | None = None
 
-    def __init__(self, config: FinetuningConfig, model: SpeechModel) -> None:
+    def __init__(self, config: FinetuningConfig, model: Encoder) -> None:
         super().__init__()
         self.config, self.model = config, model
         model.locate(config.layer)
@@ -70,14 +70,14 @@ class FinetuningTask(Task):
         """The loss and the logits [B, T, outputs]. An example without labels has no term."""
 
     @abstractmethod
-    def judge(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
+    def count_errors(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
         """Validation's counts from decoding, under the same names for any examples."""
 
     def terms(self, frames: int) -> int:
         return 1
 
     def admit(self, utterance: Utterance, samples: int) -> Accept | Reject:
-        tick()  # a large corpus takes minutes
+        heartbeat()  # a large corpus takes minutes
         if not (words := words_of(utterance.text)):
             return Reject("no transcript: the list gives no text for it")
         if isinstance(needed := self.fewest_frames(words), Reject):
@@ -115,7 +115,7 @@ class FinetuningTask(Task):
         loss, logits = self._run(batch, update)
         rows, frames = logits.float().cpu().numpy(), self.readout.geometry.frames
         real = [row[: frames(len(e.audio))] for row, e in zip(rows, batch.examples, strict=False)]
-        counts = self.judge(list(batch.examples), real)
+        counts = self.count_errors(list(batch.examples), real)
         found = {name: torch.tensor(count, device=logits.device) for name, count in counts.items()}
         return {"sum": loss.sum, "count": loss.count, **loss.metrics, **found}
 
@@ -154,7 +154,7 @@ class FinetuningTask(Task):
             return self.model.layer(self.config.layer, batch.waveforms, batch.lengths)[0]
 
     def _run(self, batch: Batch, update: int) -> tuple[Loss, Tensor]:
-        batch, frozen = batch if batch.examples else self.stand_in(batch), self.is_frozen(update)
+        batch, frozen = batch if batch.examples else self.dummy_batch(batch), self.is_frozen(update)
         if frozen and all(len(example.extras["features"]) for example in batch.examples):
             x = batch.extra(
                 "features", self.readout.input_geometry.frames(batch.waveforms.shape[1])

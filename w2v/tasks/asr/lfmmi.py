@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -21,9 +22,10 @@ from w2v.ops.lengths import Lengths
 from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask
 from w2v.tasks.base import Loss, Vocabulary
 from w2v.text.lexicon import read_lexicon
-from w2v.text.transcripts import Census, commonest
-from w2v.utils.progress import say
+from w2v.text.transcripts import TranscriptStats, commonest
 from w2v.utils.settings import check_choice, check_range
+
+logger = logging.getLogger(__name__)
 
 _LARGEST_OUTPUT = 30.0  # beyond it the denominator's probabilities would leave fp32's range
 _NOWHERE, _NO_ARCS = np.full(1, -np.inf), np.zeros(0, int)
@@ -52,24 +54,24 @@ class LfmmiConfig(FinetuningConfig):
 class LfmmiTask(FinetuningTask):
     config: LfmmiConfig
 
-    def study(self, utterances: Iterable[Utterance]) -> Vocabulary:
-        config, census = self.config, Census.of(utterances)
+    def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
+        config, stats = self.config, TranscriptStats.of(utterances)
         lexicon = read_lexicon(config.lexicon) if config.lexicon else {}
-        missing = Counter({w: n for w, n in census.words.items() if lexicon and w not in lexicon})
+        missing = Counter({w: n for w, n in stats.words.items() if lexicon and w not in lexicon})
         problem = f"{len(missing)} words are not in the lexicon: {commonest(missing)}"
         least = config.biphone_min_count if config.units == "biphone" else None
-        units = ChainUnits.build(census, lexicon, config.phone_lm_order, least)
+        units = ChainUnits.build(stats, lexicon, config.phone_lm_order, least)
         require(units.ngrams, f"No transcript can be used, as {problem}. Add them to the lexicon.")
-        say(f"{len(units.phones)} phones, {units.pdf_count} pdfs, {len(census.words)} words")
+        logger.info(f"{len(units.phones)} phones, {units.pdf_count} pdfs, {len(stats.words)} words")
         if missing:
-            say(f"WARNING: {problem}. Their utterances are rejected.")
-        found = {"units": asdict(units), "upper_case": census.upper_case, "digest": census.digest}
+            logger.warning(f"{problem}. Their utterances are rejected.")
+        found = {"units": asdict(units), "upper_case": stats.upper_case, "digest": stats.digest}
         if config.den_graph:
             graph = read_graph(config.den_graph, units.pdf_count)
             found["denominator"] = {name: column.tolist() for name, column in vars(graph).items()}
         return found
 
-    def adopt(self, vocabulary: Vocabulary) -> None:
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         self.units = ChainUnits(**vocabulary["units"])
         self.denominator = SharedGraph(denominator_of(vocabulary), self.config.leaky_hmm)
         self.readout = Readout(self.config, self.model, self.units.pdf_count)
@@ -109,7 +111,7 @@ class LfmmiTask(FinetuningTask):
         total = mmi + self.config.l2 * l2 + self.config.xent * xent
         return Loss(total, real.sum(), {"mmi": mmi.detach(), "xent": xent.detach()}), logits
 
-    def judge(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
+    def count_errors(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
         if not (search := self._search):
             return {}
         hypotheses = [[span.text for span in search(row, 1.0, 0.0)] for row in logits]

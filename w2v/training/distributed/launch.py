@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -19,11 +20,13 @@ from w2v.data.manifests import locate
 from w2v.data.workers import available_cores, watch_parent
 from w2v.errors import AlreadyReported, W2VError, require
 from w2v.training.config import TrainConfig
-from w2v.training.distributed.process_group import PeerLost, Seat, Team
+from w2v.training.distributed.process_group import PeerLost, ProcessGroup, RankInfo
 from w2v.training.distributed.signals import INTERRUPTED, on_stop_signals
 from w2v.training.distributed.watchdog import Watchdog
 from w2v.training.trainer import ExtraValidation, run_training
-from w2v.utils import progress
+from w2v.utils.log import console_log, muted
+
+logger = logging.getLogger(__name__)
 
 _COMPILE_SECONDS = 3000.0  # a compilation shows no progress, and may come at any update
 _GRACE_SECONDS = 5.0  # for the other ranks to report, once one has failed
@@ -33,77 +36,73 @@ def train(config: TrainConfig, extra_validation: ExtraValidation | None = None) 
     """Start or resume a run. True when it is finished; False when a signal stopped it, saved."""
     for source in [*config.data, *(config.valid or [])]:
         locate(source)  # a mistyped path should not leave a run folder behind
-    seat, devices = Seat.from_environment(), config.trainer.devices
-    if seat:
+    info, devices = RankInfo.from_environment(), config.trainer.devices
+    if info:
         require(
-            devices in (1, seat.local_size, seat.size),
-            f"trainer.devices={devices} disagrees with the {seat.local_size} ranks that torchrun "
+            devices in (1, info.local_size, info.size),
+            f"trainer.devices={devices} disagrees with the {info.local_size} ranks that torchrun "
             "started on this machine. Leave it out.",
         )
         if "TORCHELASTIC_RUN_ID" in os.environ:
             watch_parent(os.getppid(), lambda: os._exit(1))
     elif devices > 1:
         return _supervise(config, extra_validation)
-    return _run_rank(config, seat or Seat(), extra_validation)
+    return _run_rank(config, info or RankInfo(), extra_validation)
 
 
-def _run_rank(config: TrainConfig, seat: Seat, extra_validation: ExtraValidation | None) -> bool:
+def _run_rank(
+    config: TrainConfig, info: RankInfo, extra_validation: ExtraValidation | None
+) -> bool:
     with contextlib.suppress(Exception):  # a notebook's stderr is no real file
         faulthandler.enable()
     compiling = _COMPILE_SECONDS if config.trainer.compile else 0.0
     watchdog = Watchdog(config.trainer.stall_seconds + compiling)
-    team = Team(seat, watchdog)
-    progress.set_output(speaks=team.leads)
+    group = ProcessGroup(info, watchdog)
 
     def fail(report: str) -> NoReturn:
-        if team.report_failure(report):
-            print(progress.printable(report.rstrip()), file=sys.stderr, flush=True)
-            progress.record(report.rstrip())
+        if group.report_failure(report):
+            logger.error(report.rstrip())
         os._exit(1)  # a normal exit would wait on whatever is stuck
 
-    try:
-        with watchdog.watching(seat.rank, fail):
-            try:
-                team.connect()
-                finished = run_training(config, team, extra_validation)
-                team.close()
-                return finished
-            except PeerLost as error:
-                signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun's would cut the report off
-                fail(_blame(team, error))
-            except W2VError as error:
-                if seat.size > 1:
-                    fail(f"error: {error}")
-                progress.record(f"error: {error}")
-                raise
-            except Exception as error:
-                report = f"{watchdog.describe(seat.rank, 'failed')}\n{traceback.format_exc()}"
-                if seat.size > 1:
-                    fail(report)
-                print(progress.printable(report.rstrip()), file=sys.stderr)
-                progress.record(report.rstrip())
-                raise AlreadyReported("The run failed.") from error
-    finally:
-        progress.set_output()
+    with contextlib.nullcontext() if group.is_main else muted(), watchdog.watching(info.rank, fail):
+        try:
+            group.connect()
+            finished = run_training(config, group, extra_validation)
+            group.close()
+            return finished
+        except PeerLost as error:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun's would cut the report off
+            fail(_blame(group, error))
+        except W2VError as error:
+            if info.size > 1:
+                fail(f"error: {error}")
+            logger.debug(f"error: {error}")
+            raise
+        except Exception as error:
+            report = f"{watchdog.describe(info.rank, 'failed')}\n{traceback.format_exc()}"
+            if info.size > 1:
+                fail(report)
+            logger.error(report.rstrip())
+            raise AlreadyReported("The run failed.") from error
 
 
-def _blame(team: Team, error: PeerLost) -> str:
-    answer = team.roll_call()
+def _blame(group: ProcessGroup, error: PeerLost) -> str:
+    answer = group.roll_call()
     if isinstance(answer, str):
         return answer
-    lines = [team.watchdog.describe(rank, "died or froze") for rank in answer[:8]]
-    lines = lines or [team.watchdog.describe(team.rank, "lost contact with the others")]
-    return "\n".join([*lines, f"Run the same command to resume. Rank {team.rank} saw: {error}"])
+    lines = [group.watchdog.describe(rank, "died or froze") for rank in answer[:8]]
+    lines = lines or [group.watchdog.describe(group.rank, "lost contact with the others")]
+    return "\n".join([*lines, f"Run the same command to resume. Rank {group.rank} saw: {error}"])
 
 
 def _supervise(config: TrainConfig, extra_validation: ExtraValidation | None) -> bool:
     size = config.trainer.devices
     with tempfile.TemporaryDirectory(prefix="w2v-") as folder:
-        seats = [Seat(r, size, r, size, str(Path(folder, "store"))) for r in range(size)]
+        infos = [RankInfo(r, size, r, size, str(Path(folder, "store"))) for r in range(size)]
         spawn = multiprocessing.get_context("spawn")
         ranks = [
-            spawn.Process(target=_local_rank, args=(config, seat, extra_validation, os.getpid()))
-            for seat in seats
+            spawn.Process(target=_local_rank, args=(config, info, extra_validation, os.getpid()))
+            for info in infos
         ]
 
         def forward(number: int) -> None:
@@ -144,11 +143,12 @@ def _wait(ranks: list) -> list[int | None]:
 
 
 def _local_rank(
-    config: TrainConfig, seat: Seat, extra_validation: ExtraValidation | None, parent: int
+    config: TrainConfig, info: RankInfo, extra_validation: ExtraValidation | None, parent: int
 ) -> None:
     watch_parent(parent, lambda: os._exit(1))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # until training starts, the parent answers it
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, available_cores() // seat.size))
-    sys.exit(0 if _run_rank(config, seat, extra_validation) else INTERRUPTED)
+        torch.set_num_threads(max(1, available_cores() // info.size))
+    with console_log(always=True):
+        sys.exit(0 if _run_rank(config, info, extra_validation) else INTERRUPTED)

@@ -37,7 +37,7 @@ class PeerLost(Exception):
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """A process's place in the run."""
 
     rank: int = 0
@@ -47,7 +47,7 @@ class Seat:
     meeting_file: str | None = None  # how local ranks find each other; None: torchrun's way
 
     @classmethod
-    def from_environment(cls) -> "Seat | None":
+    def from_environment(cls) -> "RankInfo | None":
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             return None
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -55,10 +55,10 @@ class Seat:
         return cls(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-class Team:
-    def __init__(self, seat: Seat, watchdog: Watchdog) -> None:
-        self.seat, self.rank, self.size, self.watchdog = seat, seat.rank, seat.size, watchdog
-        self.leads = seat.rank == 0
+class ProcessGroup:
+    def __init__(self, info: RankInfo, watchdog: Watchdog) -> None:
+        self.info, self.rank, self.size, self.watchdog = info, info.rank, info.size, watchdog
+        self.is_main = info.rank == 0
         self._timeout = timedelta(seconds=watchdog.seconds + EXTRA_PATIENCE)
         self._store: dist.Store | None = None
         self._wrapper: DistributedDataParallel | None = None
@@ -69,8 +69,8 @@ class Team:
         patience = max(self._timeout, timedelta(seconds=_START_SECONDS))
         with self._waiting(patience.total_seconds()):
             store: dist.Store
-            if self.seat.meeting_file:
-                store = dist.FileStore(self.seat.meeting_file, self.size)
+            if self.info.meeting_file:
+                store = dist.FileStore(self.info.meeting_file, self.size)
             else:
                 store = next(dist.rendezvous("env://", timeout=patience))[0]
             store = _fresh_namespace(store, self.rank, self.size, patience)
@@ -104,7 +104,7 @@ class Team:
             dist.all_gather_object(parts, items)
         return [item for part in parts for item in part]
 
-    def lead(self, work: Callable[[], Result]) -> Result:
+    def on_main(self, work: Callable[[], Result]) -> Result:
         """Run `work` on rank 0 and give everyone its small result.
 
         It may take hours. The others wait while rank 0 keeps saying that it is alive, and its own
@@ -112,7 +112,7 @@ class Team:
         """
         if self.size == 1:
             return work()
-        if not self.leads:
+        if not self.is_main:
             while not self._broadcast(False):
                 pass
             return self._broadcast(None)

@@ -7,7 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 
-from w2v.utils import progress
+from w2v.utils.heartbeat import on_heartbeat
 
 _FILES_SHOWN = 20
 _START_UP_SECONDS = 120.0  # at least: importing from a cold disk shows no progress
@@ -60,13 +60,12 @@ class Watchdog:
                     what = f"stalled for {self._allowed:g} s (trainer.stall_seconds)"
                     on_stall(f"{self.describe(rank, what)}\nIt is stuck here:\n{stack}")
 
-        progress.on_tick(self.feed)
         threading.Thread(target=watch, daemon=True).start()
         try:
-            yield
+            with on_heartbeat(self.feed):
+                yield
         finally:
             finished.set()
-            progress.on_tick(None)
 
 
 def list_files(files: list[str]) -> str:

@@ -1,5 +1,6 @@
 """What rank 0 tells the user: rows of metrics, rejects, alarms and the progress bar."""
 
+import logging
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,8 +21,10 @@ from w2v.training.monitoring.metrics import MetricsLog, Row, json_safe
 from w2v.training.monitoring.timing import PHASES, PhaseTimes
 from w2v.training.step import Outcome, Sums
 from w2v.utils.devices import peak_memory_gib
-from w2v.utils.progress import bar, say
+from w2v.utils.log import bar
 from w2v.utils.settings import SAMPLE_RATE
+
+logger = logging.getLogger(__name__)
 
 _REJECTS_SHOWN = 10
 _REMINDER_SECONDS = 600  # between repeats of an alarm that still holds
@@ -52,7 +55,7 @@ class Monitor:
         self.metrics = MetricsLog(run, resumed_at)
         self.rejects = RejectLog(run, rejected, resumed=resumed_at > 0)
         if len(self.rejects):
-            say(f"{len(self.rejects)} utterances are rejected; see {self.rejects.path}")
+            logger.info(f"{len(self.rejects)} utterances are rejected; see {self.rejects.path}")
         self.log_every, self.health = config.log_every, Health(config.patience)
         for row in self.metrics.earlier:
             self.health.observe(row)
@@ -72,7 +75,7 @@ class Monitor:
         for where, reason in self.rejects.add(rejects):
             self._rejects_shown += 1
             if self._rejects_shown <= _REJECTS_SHOWN:
-                say(f"rejected {where} ({reason})")
+                logger.info(f"rejected {where} ({reason})")
 
     def record(self, report: Report, always_log: bool) -> None:
         """On a GPU an update is booked after the next one, when reading its numbers is free."""
@@ -147,14 +150,14 @@ class Monitor:
         row["alarms"] = self.health.observe(row)
         self.metrics.write(row)
         remaining = (self.last_update - row["update"]) * totals["seconds"] / totals["updates"]
-        say(f"{_line(row, self.last_update)}  eta {timedelta(seconds=round(remaining))}")
+        logger.info(f"{_line(row, self.last_update)}  eta {timedelta(seconds=round(remaining))}")
         for sample in row.get("samples", []):
-            say(f"  reference: {sample['reference'][:200]}")
-            say(f"  output:    {sample['hypothesis'][:200]}")
+            logger.info(f"  reference: {sample['reference'][:200]}")
+            logger.info(f"  output:    {sample['hypothesis'][:200]}")
         for alarm in row["alarms"]:
             if time.monotonic() - self._warned.get(alarm, -np.inf) > _REMINDER_SECONDS:
                 self._warned[alarm] = time.monotonic()
-                say(f"WARNING at update {row['update']}: {ALARMS[alarm]}")
+                logger.info(f"WARNING at update {row['update']}: {ALARMS[alarm]}")
 
 
 def summarise(task: Task, sums: Sums) -> dict[str, float]:
@@ -171,7 +174,7 @@ def _explain_skip(report: Report) -> None:
     else:
         scale = f"the loss scale is now {report.row['loss_scale']:g}"
         cause = f"fp16 overflowed and {scale}; it held {list_files(outcome.culprits)}"
-    say(f"update {report.row['update']} skipped: {cause}")
+    logger.info(f"update {report.row['update']} skipped: {cause}")
 
 
 def _line(row: Row, last_update: int) -> str:

@@ -1,0 +1,114 @@
+"""Where the lines of the `w2v` logger go, and progress bars."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path
+
+from tqdm import tqdm
+
+EVERY_RANK = {"every_rank": True}  # `extra=` for a line that only one rank can know
+
+_logger = logging.getLogger("w2v")
+_muted = ContextVar("muted", default=False)
+
+
+def printable(text: str) -> str:
+    """Escape what a file name could smuggle to a terminal: control codes and stray bytes."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+class _Lines(logging.Handler):
+    """A closed terminal or a full disk is no reason to lose a run over a line of its log."""
+
+    def __init__(self, level: int, path: Path | None = None) -> None:
+        super().__init__(level)
+        self.path = path  # None: the terminal
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "WARNING: " if record.levelno == logging.WARNING else ""
+        line = prefix + printable(record.getMessage())
+        with contextlib.suppress(OSError):
+            if self.path:
+                with self.path.open("a", encoding="utf-8") as file:
+                    file.write(line + "\n")
+            else:
+                stream = sys.stderr if record.levelno >= logging.ERROR else sys.stdout
+                Bar.write(line, file=stream)
+                stream.flush()
+
+
+class _Forward(logging.Handler):
+    """Hands records to the caller's own handlers, at the level that the caller chose."""
+
+    def __init__(self) -> None:
+        super().__init__(_logger.getEffectiveLevel())
+        self.caller = logging.Logger("w2v")
+        self.caller.handlers = _logger.handlers
+        self.caller.parent = _logger.parent if _logger.propagate else None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.caller.callHandlers(record)
+
+
+@contextlib.contextmanager
+def console_log(always: bool = False) -> Iterator[None]:
+    """Print the log during a call, unless the caller has set up logging or `always` is true.
+
+    Either way the logger passes every record meanwhile, so that a run's log file is whole.
+    """
+    handlers, level, propagate = _logger.handlers, _logger.level, _logger.propagate
+    printing = always or not _logger.hasHandlers()
+    _logger.handlers = [_Lines(level or logging.INFO) if printing else _Forward()]
+    _logger.propagate = False
+    _logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        _logger.handlers = handlers
+        _logger.propagate = propagate
+        _logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def file_log(path: Path) -> Iterator[None]:
+    """Append the log to a file too, with the debug lines that the terminal does not get."""
+    handler = _Lines(logging.DEBUG, path)
+    handler.addFilter(_is_heard)
+    _logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        _logger.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For the ranks after the first, which would repeat its lines. Errors still pass."""
+    handlers, token = list(_logger.handlers), _muted.set(True)
+    for handler in handlers:
+        handler.addFilter(_is_heard)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+        for handler in handlers:
+            handler.removeFilter(_is_heard)
+
+
+def _is_heard(record: logging.LogRecord) -> bool:
+    return not _muted.get() or record.levelno >= logging.ERROR or hasattr(record, "every_rank")
+
+
+class Bar(tqdm):
+    monitor_interval = 0  # its thread would hold a lock across the loader's forks
+
+
+def bar(description: str, unit: str, total: int | None = None, initial: int = 0) -> Bar:
+    """A progress bar with an ETA, drawn on a terminal only."""
+    shown = not _muted.get() and sys.stderr.isatty()
+    return Bar(
+        desc=description, unit=unit, total=total, initial=initial, disable=not shown, leave=False
+    )
