@@ -8,17 +8,31 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 
 from w2v.errors import W2VError
 
 LONGEST_LINE = 1 << 26  # characters; a JSON array may be one line
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+LARGEST_EXPANSION = 200  # of gzip; real lists expand 5 to 50 times
+_ANY_EXPANSION_BYTES = 1 << 23  # up to this size, the ratio does not matter
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_AS_CSV = "Save its table as CSV, and give that"
+_UNPACK = "Unpack it, and give the folder or the file that it holds"
+# What a file that starts so is, and what to do with it.
+_NOT_TEXT = {
+    rb".{257}ustar[\0 ]": ("a tar archive", _UNPACK),
+    rb"PAR1[\0-\x1f]": ("a Parquet file", f"{_AS_CSV}, with any audio in it saved as files"),
+    rb"ARROW1\0|\xff{4}": ("an Arrow file", f"{_AS_CSV}, with any audio in it saved as files"),
+    rb"PK\x03\x04.{26}(\[Content_Types|_rels/|docProps/|xl/|mimetype)|\xd0\xcf\x11\xe0": (
+        "an Excel workbook or another office document",
+        _AS_CSV,
+    ),
+    rb"PK\x03\x04|PK\x05\x06": ("a zip archive", _UNPACK),
+    rb"7z\xbc\xaf|Rar!\x1a": ("a 7z or RAR archive", _UNPACK),
+    rb"\xfd7zXZ|BZh\d1AY&SY|\x28\xb5\x2f\xfd": ("compressed with xz, bzip2 or zstd", _UNPACK),
+    rb"SQLite format 3\0": ("an SQLite database", _AS_CSV),
 }
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 
@@ -46,30 +60,48 @@ class Line(NamedTuple):
         return number
 
 
-def read_lines(file: Path, keep_blank: bool = False) -> Iterator[Line]:
-    """The lines of a text file, gzipped or not, without their endings."""
+def read_lines(file: Path, keep_blank: bool = False, encoding: str | None = None) -> Iterator[Line]:
+    """The lines of a text file, gzipped or not, without their endings.
+
+    `encoding` is that of a file that is not in Unicode, so one setting serves a mix of files.
+    """
     try:
-        with _open_bytes(file) as raw:
-            encoding = _encoding(raw.read(256))
-            raw.seek(0)
-            stream = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+        with _open_text(file, encoding) as stream:
             for number, text in enumerate(iter(lambda: stream.readline(LONGEST_LINE), ""), 1):
                 # Joining files leaves a byte-order mark at the start of each.
                 line = Line(file, number, text.rstrip("\n\x1a").lstrip("\ufeff"))
                 if _UNDECODED.search(text):
-                    raise line.error("this is not UTF-8 or UTF-16 text; save the list as UTF-8")
+                    raise line.error(
+                        f"this is not {stream.encoding.upper()} text; save the file as UTF-8, or "
+                        "name its code page, as in encoding=cp1252"
+                    )
                 if len(text) == LONGEST_LINE:
                     raise line.error(f"a line may have {LONGEST_LINE} characters; split it up")
                 if keep_blank or line.text.strip():
                     yield line
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except UnicodeError as error:
+        raise W2VError(
+            f"Cannot read {file}: {error}. Check that it is whole, and save it as UTF-8 or give "
+            "its encoding=."
+        ) from error
+    except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise W2VError(f"Cannot read {file}: {cause}. Check that it is whole.") from error
 
 
-def content_lines(file: Path) -> Iterator[Line]:
+def content_lines(file: Path, encoding: str | None = None) -> Iterator[Line]:
     """Without blank lines and # comments."""
-    return (line for line in read_lines(file) if not is_comment(line))
+    return (line for line in read_lines(file, encoding=encoding) if not is_comment(line))
+
+
+def check_encoding(encoding: str | None) -> None:
+    try:
+        "a".encode(encoding or "utf-8")
+    except (LookupError, ValueError) as error:
+        raise W2VError(
+            f"encoding={encoding} is unknown. Give Python's name for it, such as cp1252, latin-1, "
+            "gb18030 or shift_jis."
+        ) from error
 
 
 def is_comment(line: Line) -> bool:
@@ -93,17 +125,78 @@ def unquote(text: str) -> str:
     return quoted[1].replace('""', '"') if quoted else text
 
 
-def _open_bytes(file: Path) -> IO[bytes]:
+class _Gunzipped(io.RawIOBase):
+    """Stops a small file from filling the memory or the day."""
+
+    def __init__(self, compressed: io.BufferedReader) -> None:
+        self.compressed = compressed
+        self.expanded = gzip.GzipFile(fileobj=compressed)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self.expanded.readinto(buffer)
+        allowed = max(_ANY_EXPANSION_BYTES, LARGEST_EXPANSION * self.compressed.tell())
+        if self.expanded.tell() > allowed:
+            raise W2VError(
+                f"{self.compressed.name} expands to over {LARGEST_EXPANSION} times its size, which "
+                "is the limit for gzip. If it is meant to, unpack it with gunzip and give that."
+            )
+        return count
+
+
+@contextmanager
+def _open_bytes(file: Path) -> Iterator[io.BufferedReader]:
     with file.open("rb") as raw:
-        zipped = raw.read(2) == b"\x1f\x8b"
-    return gzip.open(file) if zipped else file.open("rb")  # type: ignore[return-value]
+        if raw.peek(2).startswith(b"\x1f\x8b"):
+            # The first read fills this buffer, so most refusals come before the first line.
+            yield io.BufferedReader(_Gunzipped(raw), 2 * _ANY_EXPANSION_BYTES)
+        else:
+            yield raw
 
 
-def _encoding(start: bytes) -> str:
-    for bom, encoding in _BOMS.items():
-        if start.startswith(bom):
-            return encoding
-    for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
-        if high_bytes.count(0) > 0.7 * len(high_bytes):
-            return encoding
-    return "utf-8"
+@contextmanager
+def _open_text(file: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
+    check_encoding(encoding)
+    with _open_bytes(file) as raw:
+        start = raw.peek(512)[:512]
+        for signature, (kind, advice) in _NOT_TEXT.items():
+            if re.match(signature, start, re.S):
+                raise W2VError(f"{file} is {kind}, not text. {advice}.")
+        if wide := _wide_encoding(start[:256], encoding):
+            encoding = wide
+        elif not encoding or _is_utf8(file):
+            encoding = "utf-8"
+        yield io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+
+
+def _wide_encoding(start: bytes, named: str | None) -> str | None:
+    """UTF-16 or UTF-32. Code pages are never guessed, because a wrong guess reads as text."""
+    marked = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if not marked and start.count(0) <= len(start) // 10:
+        return None
+    if named and not marked and codecs.lookup(named).name.endswith(("-le", "-be")):
+        return named
+    from charset_normalizer import from_bytes
+
+    # Token files look like noise, hence the threshold. One of the two cuts splits no character.
+    matches = [
+        match
+        for cut in (start, start[:-2])
+        for match in from_bytes(cut, cp_isolation=_WIDE_ENCODINGS, threshold=1.0)
+    ]
+    return min(matches).encoding if matches else None
+
+
+def _is_utf8(file: Path) -> bool:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    with _open_bytes(file) as raw:
+        try:
+            while block := raw.read(1 << 20):
+                if "\x1b" in decoder.decode(block):  # ISO 2022 is ASCII with escapes
+                    return False
+            decoder.decode(b"", final=True)
+        except UnicodeDecodeError:
+            return False
+    return True
