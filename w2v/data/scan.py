@@ -1,16 +1,19 @@
 """Building the index: every listed file is checked, but its header is read only when it changed."""
 
+import enum
 import itertools
 import logging
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from w2v.data.audio.containers import BadAudio, unreadable
-from w2v.data.audio.read import Header, read_header
+from w2v.data.audio.read import read_header
+from w2v.data.audio.recording import OUT_OF_RANGE, Header
 from w2v.data.index import UNUSABLE, CorpusIndex, encode_record, stable_hash
 from w2v.data.manifests import Listing, open_listing
 from w2v.data.manifests.paths import Roots
@@ -24,13 +27,32 @@ from w2v.utils.log import bar
 
 logger = logging.getLogger(__name__)
 
+LONGEST_OVERSHOOT = 0.5  # seconds that a segment may pass the end of its audio
 _ROWS_PER_JOB = 256
 # `stamp` hashes a file's path, size and modification time.
 _HEADER = np.dtype(
     [("stamp", "i8"), ("frames", "i8"), ("rate", "i4"), ("channels", "i2"), ("seekable", "?")]
 )
-_ROW = np.dtype([("header", _HEADER), ("bytes", "i4"), ("key", "i8"), ("samples", "i8")])
+_ROW = np.dtype(
+    [("header", _HEADER), ("bytes", "i4"), ("key", "i8"), ("samples", "i8"), ("fit", "i1")]
+)
 _NO_HEADER = (0, 0, 0, 0, False)
+
+
+class _Fit(enum.IntEnum):
+    """How a row's times lie in its audio."""
+
+    NO_TIMES = 0
+    INSIDE = 1
+    CLIPPED = 2
+    OUTSIDE = 3
+
+
+class _Row(NamedTuple):
+    utterance: Utterance
+    header: tuple = _NO_HEADER
+    samples: int = UNUSABLE
+    fit: _Fit = _Fit.NO_TIMES
 
 
 def scan(
@@ -52,6 +74,7 @@ def scan(
         )
         read = cache.replace(np.frombuffer(packed, _ROW, offset=start)["header"])
         logger.info(f"{source}: {listing.format}, {counts[-1]} utterances, {read} new headers read")
+        _report_segments(source, np.frombuffer(packed, _ROW, offset=start)["fit"].copy())
     rows = np.frombuffer(packed, _ROW)
     return CorpusIndex(
         records=np.frombuffer(records, np.uint8),
@@ -64,12 +87,27 @@ def scan(
     )
 
 
+def _report_segments(source: str, fits: np.ndarray) -> None:
+    counts = np.bincount(fits, minlength=len(_Fit))
+    segments = len(fits) - counts[_Fit.NO_TIMES]
+    if clipped := counts[_Fit.CLIPPED]:
+        what = "1 segment that passes" if clipped == 1 else f"{clipped} segments that pass"
+        logger.info(f"{source}: clipped {what} the end of the audio by under {LONGEST_OVERSHOOT} s")
+    outside = counts[_Fit.OUTSIDE]
+    if outside and outside >= min(segments, max(3, segments / 10)):
+        what = "its only segment does" if segments == 1 else f"{outside} of {segments} segments do"
+        logger.warning(
+            f"{source}: {what} not fit in the audio, so the times may be in another unit than was "
+            "assumed. Name it with time_unit=s, time_unit=ms or time_unit=samples."
+        )
+
+
 class _HeaderCache:
     """Kept in the user's cache folder, so a read-only corpus works. Losing it only costs time."""
 
     def __init__(self, source: str) -> None:
         name = stable_hash(os.path.abspath(source)) % 2**64
-        self.path = cache_folder() / "headers-v1" / f"{name:016x}.npz"
+        self.path = cache_folder() / "headers-v2" / f"{name:016x}.npz"
         try:
             with np.load(self.path, allow_pickle=False) as stored:
                 self.headers = stored["headers"].astype(_HEADER, copy=False)
@@ -108,12 +146,10 @@ class _Scanner:
         headers: dict[int, Header] = {}  # segments of one recording come together
         return _pack(self._describe(utterance, headers) for utterance in utterances)
 
-    def _describe(
-        self, utterance: Utterance, headers: dict[int, Header]
-    ) -> tuple[Utterance, tuple, int]:
+    def _describe(self, utterance: Utterance, headers: dict[int, Header]) -> _Row:
         heartbeat()
         if utterance.problem:
-            return utterance, _NO_HEADER, UNUSABLE
+            return _Row(utterance)
         try:
             path, status = self.roots.locate(utterance.path)
             utterance = utterance._replace(path=path)
@@ -122,19 +158,43 @@ class _Scanner:
             stamp = stable_hash(f"{path}\0{status.st_size}\0{status.st_mtime_ns}")
             header = headers.get(stamp) or self.cache.get(stamp) or read_header(path)
             headers[stamp] = header
-            return utterance, (stamp, *header), header.samples(utterance)
+            return _measure(utterance, header, stamp)
         except OSError as error:
             utterance = utterance._replace(path=error.filename, problem=str(unreadable(error)))
         except BadAudio as error:
             utterance = utterance._replace(problem=str(error))
-        return utterance, _NO_HEADER, UNUSABLE
+        return _Row(utterance)
 
 
-def _pack(described: Iterable[tuple[Utterance, tuple, int]]) -> tuple[bytes, bytes]:
+def _measure(utterance: Utterance, header: Header, stamp: int) -> _Row:
+    fit = _fit(utterance, header)
+    row = _Row(utterance, (stamp, *header), fit=fit)
+    try:
+        samples = header.samples(utterance)
+    except BadAudio as error:
+        return row._replace(utterance=utterance._replace(problem=str(error)))
+    if fit != _Fit.OUTSIDE:
+        return row._replace(samples=samples)
+    # Only here, and not when reading: a stored index may hold such a row, clipped.
+    end = utterance.offset + (utterance.duration or 0)
+    reason = f"{OUT_OF_RANGE}: it ends at {end:.2f} s, and the file ends at {header.seconds:.2f} s"
+    return row._replace(utterance=utterance._replace(problem=reason))
+
+
+def _fit(utterance: Utterance, header: Header) -> _Fit:
+    if not header.frames or (not utterance.offset and utterance.duration is None):
+        return _Fit.NO_TIMES
+    overshoot = utterance.offset + (utterance.duration or 0) - header.seconds
+    if overshoot >= LONGEST_OVERSHOOT or header.starts_past_the_end(utterance):
+        return _Fit.OUTSIDE
+    return _Fit.CLIPPED if overshoot * header.rate > 0.5 else _Fit.INSIDE
+
+
+def _pack(described: Iterable[_Row]) -> tuple[bytes, bytes]:
     records, rows = [], []
-    for utterance, header, samples in described:
+    for utterance, header, samples, fit in described:
         records.append(encode_record(utterance))
-        rows.append((header, len(records[-1]), stable_hash(utterance.id), samples))
+        rows.append((header, len(records[-1]), stable_hash(utterance.id), samples, fit))
     return b"".join(records), np.array(rows, _ROW).tobytes()
 
 
@@ -152,7 +212,7 @@ def _scan_listing(
             if isinstance(part, Reject):  # one of these files hangs or crashes its reader
                 for (row,), one in pool.map([row] for row in job):
                     if isinstance(one, Reject):
-                        one = _pack([(row._replace(problem=one.reason), _NO_HEADER, UNUSABLE)])
+                        one = _pack([_Row(row._replace(problem=one.reason))])
                     yield one
             else:
                 yield part

@@ -1,14 +1,8 @@
-"""Opening audio files: through soundfile where it can, through ffmpeg where it cannot."""
+"""What is known of a file without decoding it: its container, and whether all of it is there."""
 
-import contextlib
 import os
 import re
-import shutil
-import subprocess
-import tempfile
-from collections.abc import Iterator
-
-import soundfile as sf
+from typing import BinaryIO, Literal, NamedTuple
 
 AUDIO_SUFFIXES = frozenset(
     f".{suffix}"
@@ -58,37 +52,20 @@ AUDIO_SUFFIXES = frozenset(
         "wve",
     ]
 )
-# Containers that hold their own audio. Playlists, which could name other files or hosts, are out.
-_FFMPEG_FORMATS = "aac,aiff,amr,ape,asf,au,caf,flac,matroska,mov,mp3,nistsphere,ogg,shn,w64,wav,wv"
-_FFMPEG_SIGNATURE = re.compile(
-    rb"....ftyp|NIST_1A|fLaC|OggS|\x1aE\xdf\xa3|\xff[\xf1\xf9]|#!AMR|0&\xb2u|ajkg|wvpk|MAC ", re.S
+_SIGNATURE = re.compile(
+    rb"RIF[FX]|RF64|riff|FORM|caff|....ftyp|NIST_1A|fLaC|OggS|\x1aE\xdf\xa3|#!AMR"
+    rb"|\xff[\xe2\xe3\xf0-\xfd]|0&\xb2u|ajkg|wvpk|MAC ",
+    re.S,
 )
-_UNKNOWN_LENGTH = 2**62
+_TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _PLACEHOLDER_SIZE = 0x7F000000  # a program that streams a WAV declares about 2 or 4 GB
-_DECLARED_SIZE = re.compile(
-    r"^\s*(?:data|SSND|Data Size|riff|Riff size)\s*: (\d+) \(should be (\d+)\)", re.M
-)
+_MOST_CHUNKS = 1000
+_PADDING = 4096  # bytes after the audio that are too few to be missed audio
+_LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 
 
 class BadAudio(Exception):
     """A file cannot be used. The message is the reason, as "kind: details"."""
-
-
-@contextlib.contextmanager
-def open_audio(path: str) -> Iterator[sf.SoundFile]:
-    """An open file. One that comes through ffmpeg is not seekable and has no known length."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            size, start = os.fstat(file.fileno()).st_size, file.read(1024)
-        if not start:
-            raise BadAudio("empty: the file has no bytes")
-        direct = _open_with_soundfile(path, size, start)
-        with _open_with_ffmpeg(path, start) if direct is None else direct as sound:
-            yield sound
-    except OSError as error:
-        raise unreadable(error) from error
-    except sf.LibsndfileError as error:
-        raise BadAudio(f"truncated or corrupt: {error.error_string.strip()}") from error
 
 
 def unreadable(error: OSError) -> BadAudio:
@@ -96,91 +73,125 @@ def unreadable(error: OSError) -> BadAudio:
     return BadAudio("missing: no such file" if missing else f"unreadable: {error.strerror}")
 
 
-def seeks_exactly(sound: sf.SoundFile) -> bool:
-    lossless = sound.subtype.startswith(("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW"))
-    return lossless and sound.seekable()
+def corrupt(details: str) -> BadAudio:
+    return BadAudio(f"truncated or corrupt: {details}")
 
 
-def _open_with_soundfile(path: str, size: int, start: bytes) -> sf.SoundFile | None:
-    # mpg123 prints a warning of its own on opening a cut MP3, so look first.
-    _check_mp3_is_whole(path, size, start)
-    try:
-        sound = sf.SoundFile(os.fsencode(path))
-    except (sf.LibsndfileError, TypeError):  # TypeError: named .raw, which has no header
-        return None
-    shortfall = _shortfall(sound, start)
-    if not shortfall and sound.frames < _UNKNOWN_LENGTH and (sound.frames or size <= len(start)):
-        return sound
-    sound.close()
-    if shortfall:
-        raise BadAudio(f"truncated or corrupt: {shortfall}")
-    return None
+def joined() -> BadAudio:
+    return corrupt("another file's bytes are joined to its end. Split the two again")
 
 
-def _shortfall(sound: sf.SoundFile, start: bytes) -> str | None:
-    """libsndfile reads a cut file as a shorter one, and says so only in its log."""
-    log = sound.extra_info
-    for declared, present in _DECLARED_SIZE.findall(log):
-        if int(present) + 1 < int(declared) < _PLACEHOLDER_SIZE:
-            return f"the header promises {declared} bytes, and {present} are there"
-    if "lacks an end-of-stream bit" in log and "Junk after the last page" in log:
-        return "the last Ogg page is incomplete"
-    count = re.search(rb"sample_count -i (\d+)", start) if sound.format == "NIST" else None
-    # Some SPHERE writers count the samples of all channels.
-    if count and sound.frames < int(count[1]) != sound.frames * sound.channels:
-        return f"the header promises {int(count[1])} samples, and {sound.frames} are there"
-    return None
+class Container(NamedTuple):
+    start: bytes  # the first bytes, after any ID3 tag
+    size: int
+    tag_size: int = 0
+    overruns: bool = False  # a WAV whose audio goes on past the size in its header
+
+    @property
+    def is_audio(self) -> bool:
+        return bool(self.tag_size or _SIGNATURE.match(self.start))
 
 
-def _check_mp3_is_whole(path: str, size: int, start: bytes) -> None:
-    """Only a Xing header states an MP3's size. Without one, the decoded length is the truth."""
+class _Chunks(NamedTuple):
+    """How a container lays out its chunks: each is a name, a size, and that many bytes."""
+
+    first: int
+    audio: bytes  # the name of the chunk with the samples
+    order: Literal["little", "big"]
+    name_bytes: int = 4
+    size_bytes: int = 4
+    alignment: int = 2
+    counted: int = 0  # bytes of the name and size that the size includes
+
+
+_CHUNKS = {
+    b"RIFF": _Chunks(12, b"data", "little"),
+    b"RF64": _Chunks(12, b"data", "little"),
+    b"RIFX": _Chunks(12, b"data", "big"),
+    b"FORM": _Chunks(12, b"SSND", "big"),
+    b"caff": _Chunks(8, b"data", "big", size_bytes=8, alignment=1),
+    b"riff": _Chunks(40, b"data", "little", name_bytes=16, size_bytes=8, alignment=8, counted=24),
+}
+
+
+def inspect(file: BinaryIO) -> Container:
+    """Raises BadAudio for a file that is cut, which decoders would read as a shorter one."""
+    size = os.fstat(file.fileno()).st_size
+    start = file.read(1024)
+    if not start:
+        raise BadAudio("empty: the file has no bytes")
     if start.startswith(b"ID3"):
         tag_size = 10 + sum(byte << (21 - 7 * i) for i, byte in enumerate(start[6:10]))
-        with open(path, "rb") as file:
-            file.seek(tag_size)
-            start = file.read(64)
-    xing = re.match(rb"\xff.{12,37}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", start, re.S)
-    if xing and size < 0.98 * (declared := int.from_bytes(xing[1], "big")):
-        raise BadAudio(
-            f"truncated or corrupt: the header promises {declared} bytes, and {size} are there"
-        )
-
-
-@contextlib.contextmanager
-def _open_with_ffmpeg(path: str, start: bytes) -> Iterator[sf.SoundFile]:
-    known = _FFMPEG_SIGNATURE.match(start)
-    kind = "truncated or corrupt" if known or start[:4] in (b"RIFF", b"RIFX") else "not audio"
-    if not shutil.which("ffmpeg"):
-        raise BadAudio(
-            "needs ffmpeg: soundfile cannot read this encoding; install ffmpeg and put it on PATH"
-            if known
-            else f"{kind}: soundfile cannot read it (for a rare encoding, install ffmpeg)"
-        )
-    command = ["ffmpeg", "-nostdin", "-v", "error", "-threads", "1"]
-    command += ["-protocol_whitelist", "file", "-format_whitelist", _FFMPEG_FORMATS]
-    command += ["-i", f"file:{os.path.abspath(path)}", "-map", "0:a:0", "-map_metadata", "-1"]
-    command += ["-c:a", "pcm_f32be", "-f", "au", "pipe:1"]
-    with (
-        tempfile.TemporaryFile() as messages,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=messages) as ffmpeg,
+        return Container(_bytes_at(file, tag_size, 1024), size, tag_size)
+    if start.startswith(b"OggS"):
+        _check_last_ogg_page(file, size)
+    if not (extent := _declared_extent(file, start)):
+        return Container(start, size)
+    offset, declared = extent
+    present = size - offset
+    is_placeholder = declared >= _PLACEHOLDER_SIZE and (declared < 2**32 or declared >= 2**62)
+    if present + 1 < declared and not is_placeholder:
+        raise corrupt(f"the header promises {declared} bytes, and {present} are there")
+    surplus = present - declared
+    if surplus <= _PADDING or not _is_more_audio(
+        _bytes_at(file, size - surplus, _PADDING), surplus
     ):
-        assert ffmpeg.stdout
-        pipe = ffmpeg.stdout.fileno()
-        try:
-            sound = sf.SoundFile(os.dup(pipe))  # libsndfile closes its descriptor, even on failure
-        except sf.LibsndfileError:
-            sound = None
-        try:
-            if sound is not None:
-                with sound:
-                    yield sound
-                if os.read(pipe, 1):  # the caller had enough before the end
-                    return
-            status = ffmpeg.wait()
-            messages.seek(0)
-            complaint = messages.readline(200).decode(errors="replace").strip()
-            if sound is None or status or complaint:
-                complaint = re.sub(r"^\[.*?\] |^file:.*: ", "", complaint)
-                raise BadAudio(f"{kind}: ffmpeg says: {complaint or 'no audio'}")
-        finally:
-            ffmpeg.kill()
+        return Container(start, size)
+    is_wav = start.startswith((b"RIFF", b"RIFX", b"RF64"))
+    if declared and not is_wav:
+        raise corrupt(f"the header declares {declared} bytes, and {present} are there")
+    return Container(start, size, overruns=is_wav)
+
+
+def is_tag(data: bytes) -> bool:
+    return data.lstrip(b"\0").startswith(_TAGS)
+
+
+def _bytes_at(file: BinaryIO, offset: int, count: int) -> bytes:
+    return os.pread(file.fileno(), count, min(offset, 2**62))
+
+
+def _declared_extent(file: BinaryIO, start: bytes) -> tuple[int, int] | None:
+    """Where the samples begin, and how many bytes the header says that they take."""
+    if start.startswith(b".snd"):
+        return int.from_bytes(start[4:8], "big"), int.from_bytes(start[8:12], "big")
+    if not (chunks := _CHUNKS.get(start[:4])):
+        return None
+    offset = chunks.first
+    width = chunks.name_bytes + chunks.size_bytes
+    for _ in range(_MOST_CHUNKS):
+        head = start[offset : offset + width]
+        if len(head) < width and len(head := _bytes_at(file, offset, width)) < width:
+            return None
+        size = max(0, int.from_bytes(head[chunks.name_bytes :], chunks.order) - chunks.counted)
+        offset += width
+        if head.startswith(chunks.audio):
+            has_wide_size = start.startswith(b"RF64") and start[12:16] == b"ds64"
+            return offset, int.from_bytes(start[28:36], "little") if has_wide_size else size
+        offset += size + -size % chunks.alignment
+    return None
+
+
+def _is_more_audio(following: bytes, surplus: int) -> bool:
+    """Whether the `surplus` bytes after the declared audio are samples, and not metadata."""
+    content = following.lstrip(b"\0")
+    if re.match(rb"(RIFF|RIFX|RF64)....WAVE|FORM....AIF|riff\.", content, re.S):
+        raise joined()
+    if not content or is_tag(content):
+        return not content and surplus > 16 * _PADDING
+    name, size = content[:4], content[4:8]
+    fits = min(int.from_bytes(size, "little"), int.from_bytes(size, "big")) <= surplus
+    return not (fits and re.fullmatch(rb"[\w ]{4}", name))
+
+
+def _check_last_ogg_page(file: BinaryIO, size: int) -> None:
+    tail = _bytes_at(file, max(0, size - _LONGEST_OGG_PAGE), _LONGEST_OGG_PAGE)
+    if (position := tail.rfind(b"OggS\0")) < 0:
+        if not any(tail):
+            raise corrupt("it ends in zeros instead of Ogg pages")
+        return
+    page = tail[position:].ljust(27, b"\xff")
+    length = 27 + page[26] + sum(page[27 : 27 + page[26]])
+    ends_stream = page[5] & 4  # a recording of a live stream may lack this flag
+    if len(page) < length or (len(page) > length and not ends_stream and not is_tag(page[length:])):
+        raise corrupt("the last Ogg page is incomplete")

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
@@ -14,6 +15,7 @@ _FILTER_WIDTH = 16
 _BLOCK = 1 << 20  # input samples filtered at once; bounds the memory for long recordings
 
 
+@functools.lru_cache(maxsize=64)
 def ratio(rate: int, target: int = SAMPLE_RATE) -> Fraction:
     """Exact for every usual rate. An odd one such as 44,101 Hz would need a filter of gigabytes."""
     return Fraction(target, rate).limit_denominator(1000)
@@ -24,7 +26,7 @@ def resample(audio: np.ndarray, rate: int, target: int = SAMPLE_RATE) -> np.ndar
     if up == down or not len(audio):
         return audio
     # Blocks start on multiples of `down`, where the filter's phases repeat, so they join exactly.
-    margin = down * math.ceil(2 * _FILTER_WIDTH / min(up, down))
+    margin = _margin(up, down)
     block = _BLOCK // down * down
     out = np.empty(-(-len(audio) * up // down), np.float32)
     for start in range(0, len(audio), block):
@@ -34,6 +36,25 @@ def resample(audio: np.ndarray, rate: int, target: int = SAMPLE_RATE) -> np.ndar
         part = out[start * up // down : (start + block) * up // down]
         part[:] = filtered[: len(part)]
     return out
+
+
+def resample_span(
+    read: Callable[[int, int], np.ndarray], rate: int, target: int, start: int, stop: int
+) -> np.ndarray:
+    """`resample(signal, rate, target)[start:stop]`, where `read(a, b)` gives `signal[a:b]`."""
+    up, down = ratio(rate, target).as_integer_ratio()
+    if up == down:
+        return read(start, stop)
+    margin = _margin(up, down)
+    first = max(0, start // up * down - margin)
+    source = read(first, -(-stop // up) * down + margin)
+    skipped = first // down * up
+    return resample(source, rate, target)[start - skipped : stop - skipped]
+
+
+def _margin(up: int, down: int) -> int:
+    """Input samples that cover the filter's reach, as a multiple of `down`."""
+    return down * math.ceil(2 * _FILTER_WIDTH / min(up, down))
 
 
 @functools.lru_cache(maxsize=16)
