@@ -1,16 +1,67 @@
 """The settings that say how to read a corpus, which every command that takes one shares."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
+from w2v.errors import require
 from w2v.utils.lines import check_encoding
-from w2v.utils.settings import setting
+from w2v.utils.settings import as_paths, check_choice, check_range, from_dict, setting
+
+LIST_FORMATS = ("auto", "folder", "table", "json", "kaldi", "fairseq", "wav2letter", "paths")
+TIME_UNITS = ("auto", "s", "ms", "samples", "none")
+
+
+@dataclass
+class ColumnsConfig:
+    """A table's columns or a JSON manifest's keys, where they lack the usual names."""
+
+    path: str | None = setting(None, "the audio's column; a number from 1 if there is no header")
+    id: str | None = setting(None, "the column of utterance ids")
+    text: str | None = setting(None, "the column of transcripts")
+    label: str | None = setting(None, "the column of labels")
+    speaker: str | None = setting(None, "the column of speakers")
+    start: str | None = setting(None, "the column that says where a segment starts")
+    end: str | None = setting(None, "the column that says where a segment ends")
+    duration: str | None = setting(None, "the column that says how long a segment is")
+    channel: str | None = setting(None, "the column that picks a channel of the recording")
+    ignore: Any = setting(None, "columns to leave unread, as [a,b]")  # noqa: RUF009
 
 
 @dataclass
 class SourceConfig:
     audio_root: str | None = setting(None, "where a list's audio is now, if the corpus has moved")
     encoding: str | None = setting(None, "of text files that are not in Unicode, such as cp1252")
+    list_format: str = setting("auto", ", ".join(LIST_FORMATS))
+    columns: ColumnsConfig = field(default_factory=ColumnsConfig)
+    time_unit: str = setting("auto", "of a table's times: s, ms, samples, or none for whole files")
+    first_channel: int | None = setting(None, "whether a table numbers channels from 0 or from 1")
+    list_settings_for: Any = setting(  # noqa: RUF009
+        None, "the lists that list_format, columns, time_unit and first_channel describe; null: all"
+    )
 
     def __post_init__(self) -> None:
         """Subclasses call this, so that a check added here reaches every command."""
+        if isinstance(self.columns, Mapping):
+            self.columns = from_dict(ColumnsConfig, self.columns, "columns")
         check_encoding(self.encoding)
+        check_choice("", self, "list_format", LIST_FORMATS)
+        check_choice("", self, "time_unit", TIME_UNITS)
+        check_range("", self, "first_channel", at_least=0, below=2)
+
+    def for_source(self, source: Path) -> "SourceConfig":
+        """Without the settings that describe other lists. A folder stands for the lists in it."""
+        described = as_paths(self.list_settings_for) or []
+        for name in described:
+            require(
+                os.path.exists(os.path.expanduser(name)),
+                f"list_settings_for={name} does not exist. Name a list or folder that you gave.",
+            )
+        places = {Path(name).expanduser().resolve() for name in described}
+        if not places or source.resolve() in places:
+            return self
+        if source.is_file() and source.parent.resolve() in places:
+            return self
+        return SourceConfig(self.audio_root, self.encoding)

@@ -59,6 +59,14 @@ class Line(NamedTuple):
             raise self.error(f"{name} must be a plain number of seconds, 0 or more, not {text!r}")
         return number
 
+    def amount(self, text: str, name: str, unit: str) -> float:
+        """Of milliseconds or samples, which are often over a thousand."""
+        if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
+            raise self.error(f"{name} {text} is ambiguous; write {unit} as whole numbers")
+        if not re.fullmatch(r"\d{1,12}([.,]\d*)?", text):
+            raise self.error(f"{name} must be a plain number of {unit}, 0 or more, not {text!r}")
+        return float(text.replace(",", "."))
+
 
 def read_lines(file: Path, keep_blank: bool = False, encoding: str | None = None) -> Iterator[Line]:
     """The lines of a text file, gzipped or not, without their endings.

@@ -1,26 +1,27 @@
-"""What `data=` points at, recognised by its content."""
+"""What `data=` points at: a folder, an audio file or a list."""
 
 import itertools
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from w2v.data.demo import demo_corpus
-from w2v.data.manifests import folders, json_lines, kaldi, plain, tables
+from w2v.data.manifests import folders
+from w2v.data.manifests.formats import NotAList, open_list
 from w2v.data.manifests.paths import Roots
 from w2v.data.source import SourceConfig
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
-from w2v.utils.lines import Line, is_comment, read_lines, unquote
+from w2v.utils.lines import read_lines
 
 logger = logging.getLogger(__name__)
 
-_SNIFFED_LINES = 30
 _AUDIO_START = re.compile(rb"RIF[FX]....WAVE|RF64|fLaC\0|OggS\0|NIST_1A|ID3[\2-\4]|....ftyp", re.S)
-_SCP_ROW = re.compile(r"\S+\s+\S*(flac|sox|sph2pipe|ffmpeg)\s+[-/].*\||[^\s/\\]+\s+\.{0,2}/\S+")
+_TRIED_ROWS = 1000  # of a folder's train.tsv, to see whether it describes the folder's audio
 
 
 @dataclass
@@ -32,29 +33,46 @@ class Listing:
 
 def open_listing(source: str, config: SourceConfig) -> Listing:
     path = locate(source)
-    if audio_root := config.audio_root:
-        audio_root = os.path.abspath(os.path.expanduser(audio_root))
+    config = config.for_source(path)
+    if config.audio_root:
+        audio_root = os.path.abspath(os.path.expanduser(config.audio_root))
         require(os.path.isdir(audio_root), f"audio_root={audio_root} is not a folder. Check it.")
     if path.is_dir():
-        if not (listed := _list_in(path)):
-            return Listing("folder", folders.read_folder(path), Roots())
-        path = listed
+        return _open_folder(path, config)
     require(path.is_file(), f"{path} is a pipe or a device. Save it as a file, and give that.")
     if _is_audio(path):
         return Listing("audio file", [Utterance(path.stem, str(path))], Roots())
-    name, rows, own_roots = _read_list(path)
-    places = (*own_roots, path.parent, path.parent / "clips", Path.cwd())
-    return Listing(name, rows, Roots(audio_root, tuple(map(str, places))))
+    file, found = open_list(path, config)
+    return Listing(found.name, found.read(file), file.roots)
 
 
-def validation_list(source: str) -> str | None:
+def list_files(source: str, config: SourceConfig) -> list[Path]:
+    """Every file but the audio that reading `source` opens, with a folder's validation list."""
+    path = locate(source)
+    if path.is_dir():
+        own = config.for_source(path)
+        listed = _list_in(path, own)
+        if not listed or _why_unusable(listed, own):
+            return [*([listed] if listed else []), *folders.tables_in(path)]
+        valid = _validation_files(path) if listed.name == "train.tsv" else []
+        return [file for one in (listed, *valid) for file in _with_companions(one, own)]
+    if not path.is_file() or _is_audio(path):
+        return []
+    return _with_companions(path, config.for_source(path))
+
+
+def validation_list(source: str, config: SourceConfig | None = None) -> str | None:
     """The validation split that comes with a fairseq or Common Voice folder."""
     folder = locate(source)
-    if folder.is_dir() and _list_in(folder) == folder / "train.tsv":
-        for name in ("valid.tsv", "dev.tsv"):
-            # fairseq writes a valid.tsv with only its root line when asked for a share of 0.
-            if (folder / name).is_file() and len(_first_lines(folder / name)) > 1:
-                return str(folder / name)
+    config = (config or SourceConfig()).for_source(folder)
+    train = folder / "train.tsv"
+    if not folder.is_dir() or _list_in(folder, config) != train or _why_unusable(train, config):
+        return None
+    for file in _validation_files(folder):
+        # fairseq writes a valid.tsv with only its root line when asked for a share of 0.
+        lines = read_lines(file, encoding=config.encoding or "latin-1")  # to count, any will do
+        if len(list(itertools.islice(lines, 2))) > 1:
+            return str(file)
     return None
 
 
@@ -70,82 +88,78 @@ def locate(source: str) -> Path:
     return path
 
 
-def _list_in(folder: Path) -> Path | None:
+def _open_folder(folder: Path, config: SourceConfig) -> Listing:
+    if listed := _list_in(folder, config):
+        if not (reason := _why_unusable(listed, config)):
+            with _offering_the_audio(folder):
+                file, found = open_list(listed, config)
+            return Listing(found.name, _rows_of(folder, found.read(file)), file.roots)
+        logger.warning(f"all the audio in {folder} is read, without its {listed.name}. {reason}")
+    return Listing("folder", folders.read_folder(folder, config), Roots())
+
+
+def _rows_of(folder: Path, rows: Iterator[Utterance]) -> Iterator[Utterance]:
+    with _offering_the_audio(folder):
+        yield from rows
+
+
+@contextmanager
+def _offering_the_audio(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except W2VError as error:
+        if not folders.has_audio(folder):
+            raise
+        hint = "To read the folder's audio without this list, give list_format=folder."
+        raise W2VError(f"{str(error).rstrip('.')}. {hint}") from error
+
+
+def _list_in(folder: Path, config: SourceConfig) -> Path | None:
     """The list that a folder stands for, if it is not simply a folder of audio."""
-    if (folder / "wav.scp").is_file():
+    if config.list_format == "folder":
+        return None
+    if os.path.isfile(folder / "wav.scp"):
         return folder / "wav.scp"
     train = folder / "train.tsv"
-    if train.is_file() and not any(map(folders.is_audio_name, os.listdir(folder))):
+    if os.path.isfile(train) and not any(map(folders.is_audio_name, os.listdir(folder))):
         return train
     return None
+
+
+def _why_unusable(listed: Path, config: SourceConfig) -> str | None:
+    """Publishers call many things train.tsv. Says why this one gives way to the folder's audio."""
+    if listed.name != "train.tsv" or config.audio_root or config.list_format != "auto":
+        return None
+    try:
+        file, found = open_list(listed, config, quiet=True)
+        rows = itertools.islice(found.read(file), _TRIED_ROWS)
+        if any(row.problem or file.roots.has(row.path) for row in rows):
+            return None
+        reason = "The paths in it lead to no file. To use it, give their folder as audio_root=."
+    except NotAList as error:
+        reason = str(error)
+    except W2VError:  # a list with a fault, which reading it reports
+        return None
+    return reason if folders.has_audio(listed.parent) else None
+
+
+def _validation_files(folder: Path) -> list[Path]:
+    return [file for name in ("valid.tsv", "dev.tsv") if (file := folder / name).is_file()]
+
+
+def _with_companions(path: Path, config: SourceConfig) -> list[Path]:
+    try:
+        _, found = open_list(path, config, quiet=True)
+    except W2VError:  # reading it stops there too
+        return [path]
+    return [path, *found.companions(path)]
 
 
 def _is_audio(file: Path) -> bool:
     if folders.is_audio_name(file.name):
         return True
-    with file.open("rb") as raw:
-        return bool(_AUDIO_START.match(raw.read(16)))
-
-
-def _first_lines(file: Path) -> list[Line]:
-    return list(itertools.islice(read_lines(file), _SNIFFED_LINES))
-
-
-def _read_list(file: Path) -> tuple[str, Iterable[Utterance], list[Path]]:
-    """The format's name, the rows, and any roots that the list itself gives.
-
-    The first line that looks like a header or a row decides. What is above it is a title.
-    """
-    lines = _first_lines(file)
-    require(lines, f"{file} is empty. Give a list with one utterance a line.")
-    above: list[Line] = []
-    for line in lines:
-        if found := _recognise(line):
-            name, rows = found
-            roots = _fairseq_roots(above.pop()) if name == "fairseq" and above else []
-            for title in above:
-                logger.info(
-                    f"{file}, line {title.number}, is skipped as a title: {title.text[:100]!r}"
-                )
-            return name, rows, roots
-        if is_comment(line):
-            continue
-        if plain.NAMES_AUDIO.search(line.text):  # a broken row, not a title
-            raise _unknown(line)
-        above.append(line)
-    raise _unknown(lines[0])
-
-
-def _recognise(line: Line) -> tuple[str, Iterable[Utterance]] | None:
-    if json_lines.JSON_START.match(line.text):
-        return "JSON manifest", json_lines.read_manifest(line.file)
-    if header := tables.as_header(line):
-        return "table", tables.read_table(header)
-    if is_comment(line):
-        return None
-    if line.file.suffix.lower() == ".scp" or _SCP_ROW.fullmatch(line.text.strip()):
-        return "Kaldi", kaldi.read_kaldi(line.file)
-    if _is_fairseq_row(line):
-        return "fairseq", plain.read_fairseq(line)
-    if plain.WAV2LETTER_ROW.fullmatch(line.text):
-        return "wav2letter", plain.read_wav2letter(line)
-    if plain.PATH_ROW.fullmatch(line.text) and "\t" not in line.text.strip(" "):
-        return "list of paths", plain.read_paths(line)
-    return None
-
-
-def _fairseq_roots(line: Line) -> list[Path]:
-    root = unquote(line.text.strip().rstrip(";,")).replace("\\", "/")
-    return [line.file.parent / root, Path.cwd() / root]
-
-
-def _unknown(line: Line) -> W2VError:
-    return W2VError(
-        f"{line.error('this is not a list that w2v knows')}. It reads fairseq, wav2letter, NeMo, "
-        "Lhotse and Kaldi lists, bare paths, and tables with a column named path."
-    )
-
-
-def _is_fairseq_row(line: Line) -> bool:
-    row = plain.FAIRSEQ_ROW.fullmatch(line.text)
-    return bool(row and plain.PATH_ROW.fullmatch(row[1] or row[2]))
+    try:
+        with file.open("rb") as raw:
+            return bool(_AUDIO_START.match(raw.read(16)))
+    except OSError:  # reading it as a list says why
+        return False

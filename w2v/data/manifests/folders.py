@@ -1,21 +1,137 @@
-"""Folders of audio, with LibriSpeech's transcripts where they lie beside it."""
+"""Folders of audio, with the transcripts of LibriSpeech's files or of a metadata table."""
 
+import logging
 import os
+import re
+import unicodedata
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from w2v.data.audio.containers import AUDIO_SUFFIXES, unreadable
+from w2v.data.manifests.formats import open_list
+from w2v.data.manifests.kaldi import read_by_id
+from w2v.data.manifests.list_file import ListFile
+from w2v.data.manifests.paths import Roots
+from w2v.data.source import SourceConfig
 from w2v.data.utterance import Utterance
+from w2v.errors import W2VError
 from w2v.utils.heartbeat import heartbeat
-from w2v.utils.lines import content_lines
+
+logger = logging.getLogger(__name__)
+
+_TABLE = r"\.(csv|tsv|jsonl|parquet|xlsx)(\.gz)?"
+_METADATA = re.compile(rf"metadata({_TABLE}|\.json)", re.I)
+_OTHER_TABLE = re.compile(rf".*{_TABLE}|transcripts?\.txt", re.I)
+_TRANSCRIPTS = ".trans.txt"
+
+
+class _Table(NamedTuple):
+    """A file that may describe the audio beside and below it."""
+
+    path: Path
+    prefix: str  # its folder, as the ids of the audio there start
+
+    @property
+    def is_read(self) -> bool:
+        return self.path.name.endswith(_TRANSCRIPTS) or bool(_METADATA.fullmatch(self.path.name))
 
 
 def is_audio_name(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in AUDIO_SUFFIXES
 
 
-def read_folder(root: Path) -> Iterator[Utterance]:
-    """In name order. Hidden files are skipped, and links are followed to each folder once."""
+def has_audio(root: Path) -> bool:
+    return any(isinstance(item, Utterance) and not item.problem for item in _walk_all(root))
+
+
+def tables_in(root: Path) -> list[Path]:
+    return [item.path for item in _walk_all(root) if isinstance(item, _Table) and item.is_read]
+
+
+def read_folder(root: Path, config: SourceConfig) -> Iterator[Utterance]:
+    """In name order. No table can make the audio unusable, and none changes an id."""
+    notes = _Notes(config)
+    for item in _walk_all(root):
+        if isinstance(item, _Table):
+            notes.read(item)
+        else:
+            yield notes.added_to(item)
+    notes.report(root)
+
+
+@dataclass
+class _Notes:
+    """What the tables met so far say about the audio that is still to come."""
+
+    config: SourceConfig
+    texts: dict[str, str] = field(default_factory=dict)  # by id
+    rows: dict[str, tuple[Path, Utterance]] = field(default_factory=dict)  # by _key
+    unread: list[Path] = field(default_factory=list)
+    transcribed: bool = False
+
+    def read(self, table: _Table) -> None:
+        try:
+            if not table.is_read:
+                self.unread.append(table.path)
+            elif table.path.name.endswith(_TRANSCRIPTS):
+                for name, text in read_by_id(ListFile(table.path, self.config, Roots())).items():
+                    self.texts[table.prefix + name] = " ".join(text.split())
+            else:
+                self.rows |= self._metadata(table)
+        except W2VError as error:
+            logger.warning(f"the audio is read without the transcripts of {table.path}. {error}")
+
+    def added_to(self, audio: Utterance) -> Utterance:
+        if self.rows:
+            suffix = os.path.splitext(audio.path)[1]
+            found = self.rows.pop(_key(audio.id + suffix), None)
+            if found := found or self.rows.pop(_key(audio.id), None):
+                row = found[1]
+                audio = audio._replace(text=row.text, label=row.label, speaker=row.speaker)
+        if audio.id in self.texts:
+            audio = audio._replace(text=self.texts[audio.id])
+        self.transcribed |= audio.text is not None
+        return audio
+
+    def report(self, root: Path) -> None:
+        if self.rows:
+            table, row = next(iter(self.rows.values()))
+            others = f" (one of {len(self.rows)} such rows)" if len(self.rows) > 1 else ""
+            logger.warning(
+                f"a row of {table} names {row.path}, which is not there{others}. Paths start at "
+                "the table's folder. For others, give the table itself, with audio_root=."
+            )
+        if self.unread and not self.transcribed:
+            others = f" and {len(self.unread) - 1} more" if len(self.unread) > 1 else ""
+            logger.info(
+                f"{root} is read as audio alone, without {self.unread[0]}{others}. For a table's "
+                "transcripts, give that table, or call it metadata.csv."
+            )
+
+    def _metadata(self, table: _Table) -> dict[str, tuple[Path, Utterance]]:
+        file, found = open_list(table.path, self.config)
+        rows = {}
+        for row in found.read(file):
+            if row.offset or row.duration is not None or row.channel is not None:
+                raise W2VError("Its rows are parts of recordings. To use them, give that file.")
+            path = row.path.replace("\\", "/")
+            if os.path.isabs(path):
+                path = os.path.relpath(path, table.path.parent)
+            key = _key(table.prefix + path)
+            if (earlier := self.rows.get(key)) and earlier[1].text not in (None, row.text):
+                raise W2VError(f"It disagrees with {earlier[0]} on {row.path}. Give one of them.")
+            rows[key] = (table.path, row)
+        return rows
+
+
+def _key(path: str) -> str:
+    return unicodedata.normalize("NFC", os.path.normpath(path))
+
+
+def _walk_all(root: Path) -> Iterator[Utterance | _Table]:
+    """Hidden files are skipped, and links are followed to each folder once."""
     seen: set[tuple[int, int]] = set()
     linked = [(str(root), "")]
     # Linked folders come last, so a folder with two routes is listed under its real name.
@@ -25,7 +141,7 @@ def read_folder(root: Path) -> Iterator[Utterance]:
 
 def _walk(
     folder: str, prefix: str, seen: set[tuple[int, int]], linked: list[tuple[str, str]]
-) -> Iterator[Utterance]:
+) -> Iterator[Utterance | _Table]:
     heartbeat()
     try:
         status = os.stat(folder)
@@ -37,17 +153,15 @@ def _walk(
         yield Utterance(prefix, folder, problem=str(unreadable(error)))
         return
     entries = [entry for entry in entries if not entry.name.startswith(".")]
-    texts = {
-        key: " ".join(words)
-        for entry in entries
-        if entry.name.endswith(".trans.txt")
-        for key, *words in (line.text.split() for line in content_lines(Path(entry.path)))
-    }
+    for entry in entries:
+        name = entry.name
+        described = name.endswith(_TRANSCRIPTS) or _METADATA.fullmatch(name)
+        if (described or _OTHER_TABLE.fullmatch(name)) and os.path.isfile(entry.path):
+            yield _Table(Path(entry.path), prefix)
     for entry in entries:
         if entry.is_dir(follow_symlinks=False):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", seen, linked)
         elif entry.is_symlink() and os.path.isdir(entry.path):
             linked.append((entry.path, f"{prefix}{entry.name}/"))
         elif is_audio_name(entry.name):
-            stem = entry.name.rpartition(".")[0]
-            yield Utterance(prefix + stem, entry.path, texts.get(stem))
+            yield Utterance(prefix + entry.name.rpartition(".")[0], entry.path)

@@ -1,127 +1,179 @@
-"""JSON manifests: NeMo's, and Lhotse's recordings, supervisions and cuts."""
+"""JSON lines and arrays: NeMo's manifests, Lhotse's, and any whose keys name a path."""
 
 import functools
+import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from w2v.data.manifests.pipes import from_command
+from w2v.data.manifests import columns, lhotse
+from w2v.data.manifests.layout import Record
+from w2v.data.manifests.lhotse import Entry
+from w2v.data.manifests.list_file import ListFile
+from w2v.data.manifests.records import RecordReader
+from w2v.data.manifests.repeats import Repeats
 from w2v.data.utterance import Utterance
-from w2v.utils.lines import Line, content_lines, id_from_path
+from w2v.errors import W2VError
+from w2v.utils.lines import Line
 
-Record = dict[str, Any]
-JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
+JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\]\s*$|$))')
+LONGEST_ARRAY = 1 << 28  # characters; an array is held in memory, and JSON lines are not
+_SPACE = re.compile(r"[ \t\n\r]*")
+_MALFORMED = (KeyError, IndexError, TypeError, AttributeError)
 
 
-def read_manifest(file: Path) -> Iterator[Utterance]:
-    recordings = functools.cache(_recordings_beside)
-    for line, record in _records(file):
+def read_manifest(file: ListFile) -> Iterator[Utterance]:
+    as_record = _AsRecord(file)
+    reader = RecordReader(file, lambda: filter(None, (as_record(*pair) for pair in _entries(file))))
+    recordings = functools.cache(lambda: _recordings_beside(file))
+    lhotse_ids = Repeats(file)
+    for line, entry in _entries(file):
+        if record := as_record(line, entry):
+            yield reader(record)
+            continue
+        file.keep_seconds("Lhotse")
         try:
-            yield _utterance(line, record, recordings)
-        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            row = lhotse.read_entry(line, entry, recordings)
+        except _MALFORMED as error:
             raise line.error(
                 f"this is no whole NeMo or Lhotse entry ({type(error).__name__}: {error})"
             ) from error
+        lhotse_ids.add(line, row.id, row)
+        yield row
+    reader.finish()
+    lhotse_ids.check()
 
 
-def _records(file: Path) -> Iterator[tuple[Line, Record]]:
-    """From JSON lines or from one JSON array, after any title."""
-    lines = itertools.dropwhile(lambda line: not JSON_START.match(line.text), content_lines(file))
-    for line in lines:
-        block = (
-            [line, *lines] if line.text.strip()[0] == "[" or line.text.strip() == "{" else [line]
-        )
+def companions(manifest: Path) -> list[Path]:
+    """The recordings of a Lhotse supervisions file."""
+    file = manifest.with_name(manifest.name.replace("supervisions", "recordings"))
+    return [file] if file != manifest and file.is_file() else []
+
+
+class _AsRecord:
+    """An entry as a table's row, or None if it is Lhotse's."""
+
+    def __init__(self, file: ListFile) -> None:
+        self.config = file.config.columns
+        self.find_columns = functools.lru_cache(maxsize=1000)(self._find_columns)
+
+    def __call__(self, line: Line, entry: Entry) -> Record | None:
+        is_nemo = "audio_filepath" in entry or "audio_file" in entry
+        if not is_nemo and self.config.path is None and lhotse.is_recording_or_cut(entry):
+            return None
+        given = {key: value for key, value in entry.items() if value is not None}
+        if is_nemo and given.get("offset") == "":
+            del given["offset"]
+        if is_nemo and given.get("duration") in (0, "0"):  # NeMo's way to say "to the end"
+            given["duration"] = ""
+        names = tuple(given)
+        found = self.find_columns(names, is_nemo)
+        values = list(given.values())
+        if "path" not in found:
+            if "recording_id" in entry or lhotse.is_recording_or_cut(entry):
+                return None
+            raise line.error(
+                "expected a path, under a key such as audio_filepath or one named with "
+                "columns.path=, or a Lhotse recording, supervision or cut"
+            )
+        if not isinstance(values[found["path"]], str):
+            raise line.error("this is no whole NeMo or Lhotse entry, as its path is not a string")
+        if "text" in found and isinstance(values[found["text"]], list | dict):
+            key = names[found["text"]]
+            raise line.error(
+                f"{key} is not a string; give columns.text=KEY or columns.ignore=[{key}]"
+            )
+        usual = columns.NEMO_NAMES if is_nemo else columns.USUAL_NAMES
+        return Record(line, names, [str(value).strip() for value in values], usual)
+
+    def _find_columns(self, names: tuple[str, ...], is_nemo: bool) -> dict[str, int]:
+        usual = columns.NEMO_NAMES if is_nemo else columns.USUAL_NAMES
+        return columns.find_columns(names, self.config, usual)
+
+
+def _entries(file: ListFile) -> Iterator[tuple[Line, Entry]]:
+    lines = file.content()
+    for first in lines:
+        start = first.text.strip()
+        spans_lines = start[0] == "[" or start == "{"
         try:
-            value = json.loads("\n".join(part.text for part in block))
-        except json.JSONDecodeError as error:
-            raise block[error.lineno - 1].error(f"not valid JSON ({error.msg})") from error
-        except RecursionError as error:
-            raise line.error("the JSON is nested too deeply") from error
-        for record in value if isinstance(value, list) else [value]:
-            if not isinstance(record, dict):
-                raise line.error("expected a JSON object for each utterance")
-            yield line, {key.lower(): field for key, field in record.items()}
+            values = _document(first, lines) if spans_lines else [(first, json.loads(first.text))]
+            for line, value in values:
+                if not isinstance(value, dict):
+                    raise line.error("expected a JSON object for each utterance")
+                yield line, {key.lower(): field for key, field in value.items()}
+        except (ValueError, RecursionError) as error:
+            raise _invalid(first, error) from error
 
 
-def _utterance(
-    line: Line, record: Record, recordings: Callable[[Path], dict[str, Record]]
-) -> Utterance:
-    if "audio_filepath" in record or "audio_file" in record:
-        return _nemo(line, record)
-    if "sources" in record:
-        return _recording(record, None)
-    if "recording_id" in record:
-        recording = recordings(line.file).get(record["recording_id"])
-        return _span(line, record, recording, [record])
-    if "supervisions" in record or str(record.get("type")).endswith("Cut"):
-        return _span(line, record, record.get("recording"), record.get("supervisions", []))
-    raise line.error("expected NeMo's audio_filepath, or a Lhotse recording, supervision or cut")
+def _document(first: Line, rest: Iterator[Line]) -> Iterator[tuple[Line, object]]:
+    """The values of an array that may span lines, one at a time, each with its own line."""
+    buffer = io.StringIO()
+    number = first.number
+    for line in itertools.chain([first], rest):
+        buffer.write("\n" * (line.number - number) + line.text)
+        number = line.number
+        if buffer.tell() > LONGEST_ARRAY:
+            raise first.error(
+                f"a JSON array may have {LONGEST_ARRAY} characters; write one object a line instead"
+            )
+    text = buffer.getvalue().lstrip()
+    buffer.close()
+    if text[0] == "{":
+        yield first, json.loads(text)
+        return
+    number, counted = first.number, 0
+    for start, end, value in _array_items(text):
+        number += text.count("\n", counted, start)
+        counted = start
+        yield Line(first.file, number, " ".join(text[start:end][:400].split())), value
 
 
-def _nemo(line: Line, record: Record) -> Utterance:
-    path = record["audio_filepath" if "audio_filepath" in record else "audio_file"].strip()
-    # Without an offset the duration only describes the file, and the decoded length is better.
-    offset = duration = None
-    if record.get("offset") not in (None, ""):
-        offset = line.seconds(record["offset"], "offset")
-        duration = line.seconds(record.get("duration") or 0, "duration") or None
-    text, label, speaker = (_text(record.get(key)) for key in ("text", "label", "speaker"))
-    name = id_from_path(path, offset or None)
-    return Utterance(name, path, text, offset or 0.0, duration, label=label, speaker=speaker)
+def _array_items(text: str) -> Iterator[tuple[int, int, object]]:
+    def after_space(position: int) -> int:
+        return _SPACE.match(text, position).end()  # type: ignore[union-attr]
+
+    decoder = json.JSONDecoder()
+    position = after_space(1)
+    more = not text.startswith("]", position)
+    while more:
+        value, end = decoder.raw_decode(text, position)
+        yield position, end, value
+        position = after_space(end)
+        if more := text.startswith(",", position):
+            position = after_space(position + 1)
+    if text[position:].rstrip() != "]":
+        raise json.JSONDecodeError("Expecting a comma, or ] and no more", text, position)
 
 
-def _recording(record: Record, channel: int | list[int] | None) -> Utterance:
-    name, sources = str(record["id"]), record["sources"]
-    wanted = [channel] if isinstance(channel, int) else channel or sources[0]["channels"]
-    source = next((s for s in sources if wanted[0] in s["channels"]), sources[0])
-    row = Utterance(name, source["source"].strip())
-    effects = [t["name"] for t in record.get("transforms") or [] if t["name"] != "Resample"]
-    if source["type"] == "command":
-        row = from_command(name, row.path)
-    elif source["type"] != "file":
-        problem = f"unsupported entry: a Lhotse source of type {source['type']}; save it as a file"
-        return Utterance(name, row.path[:200] or name, problem=problem)
-    if effects:
-        return row._replace(problem=f"unsupported entry: Lhotse transform {effects[0]}")
-    if not set(wanted) <= set(source["channels"]):
-        return row._replace(problem=f"no such channel: no one Lhotse source has all of {wanted}")
-    if len(wanted) == 1 < len(source["channels"]) and row.channel is None:
-        return row._replace(channel=source["channels"].index(wanted[0]))
-    return row
+def _invalid(first: Line, error: ValueError | RecursionError) -> W2VError:
+    """For an error in the JSON that starts on the line `first`."""
+    if not isinstance(error, json.JSONDecodeError):
+        return first.error("the JSON is nested too deeply, or has a number that is too long")
+    start = error.doc.rfind("\n", 0, error.pos) + 1
+    text = error.doc[start : start + 200].partition("\n")[0]
+    line = Line(first.file, first.number + error.lineno - 1, text)
+    return line.error(f"not valid JSON ({error.msg})")
 
 
-def _span(
-    line: Line, record: Record, recording: Record | None, supervisions: list[Record]
-) -> Utterance:
-    name = str(record["id"])
-    if recording is None:
-        kind = record.get("type", "entry")
-        return Utterance(
-            name, name, problem=f"unsupported entry: a Lhotse {kind} without a recording"
-        )
-    row = _recording(recording, record.get("channel"))
-    supervisions = sorted(supervisions, key=lambda supervision: supervision["start"])
-    return row._replace(
-        id=name,
-        offset=row.offset + line.seconds(record["start"], "start"),
-        duration=line.seconds(record["duration"], "duration"),
-        text=" ".join(s["text"].strip() for s in supervisions if s.get("text")) or None,
-        speaker=_text(supervisions[0].get("speaker")) if supervisions else None,
-    )
-
-
-def _recordings_beside(supervisions: Path) -> dict[str, Record]:
-    file = supervisions.with_name(supervisions.name.replace("supervisions", "recordings"))
-    if file == supervisions or not file.is_file():
-        raise next(content_lines(supervisions)).error(
+def _recordings_beside(supervisions: ListFile) -> dict[str, Entry]:
+    files = companions(supervisions.path)
+    if not files:
+        raise next(supervisions.content()).error(
             "Lhotse supervisions need their recordings beside them, under the same name with "
             "'recordings' in place of 'supervisions'"
         )
-    return {record["id"]: record for _, record in _records(file)}
-
-
-def _text(value: object) -> str | None:
-    return None if value is None else str(value).strip()
+    file = supervisions.beside(files[0].name)
+    titles = itertools.takewhile(lambda line: not JSON_START.match(line.text), file.lines())
+    file.preamble = max((line.number for line in titles), default=0)
+    recordings: dict[str, Entry] = {}
+    repeats = Repeats(file)
+    for line, entry in _entries(file):
+        if not isinstance(entry.get("id"), str | int):
+            raise line.error("a Lhotse recording needs an id")
+        repeats.add(line, entry["id"], str(entry.get("sources")))
+        recordings[entry["id"]] = entry
+    repeats.check()
+    return recordings

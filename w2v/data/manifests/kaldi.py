@@ -1,36 +1,62 @@
 """Kaldi data folders: wav.scp, with segments, text and utt2spk where they exist."""
 
-import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from w2v.data.manifests.list_file import ListFile
 from w2v.data.manifests.pipes import from_command
+from w2v.data.manifests.repeats import SAME_ID, distinct_ids
 from w2v.data.utterance import Utterance
-from w2v.utils.lines import Line, content_lines, unquote
+from w2v.utils.lines import Line, is_comment, unquote
 
 
-def read_kaldi(wav_scp: Path) -> Iterator[Utterance]:
+def companions(scp: Path) -> list[Path]:
     # Another .scp in the folder may list other recordings than these files describe.
-    companions = wav_scp.name == "wav.scp"
-    texts = _table(wav_scp.with_name("text")) if companions else {}
-    speakers = _table(wav_scp.with_name("utt2spk")) if companions else {}
-    segments = wav_scp.with_name("segments")
-    rows = (_recording(line) for line in itertools.dropwhile(_is_title, content_lines(wav_scp)))
-    if companions and segments.is_file():
+    names = ["text", "utt2spk", "segments"] if scp.name == "wav.scp" else []
+    return [file for name in names if (file := scp.with_name(name)).is_file()]
+
+
+def read_kaldi(scp: ListFile) -> Iterator[Utterance]:
+    beside = {file.name: scp.beside(file.name) for file in companions(scp.path)}
+    texts = read_by_id(beside["text"]) if "text" in beside else {}
+    speakers = read_by_id(beside["utt2spk"]) if "utt2spk" in beside else {}
+
+    rows = distinct_ids(scp, _recordings(scp, scp.content()))
+    if segments := beside.get("segments"):
+        segments.keep_seconds("Kaldi")
         recordings = {recording.id: recording for recording in rows}
-        rows = (_segment(line, recordings) for line in content_lines(segments))
+        cut = ((line, _segment(line, recordings)) for line in segments.content())
+        rows = distinct_ids(segments, cut)
     for row in rows:
         yield row._replace(text=texts.get(row.id), speaker=speakers.get(row.id))
+
+
+def read_by_id(file: ListFile) -> dict[str, str]:
+    """Lines of an id and its value. A comment is harmless, as no utterance asks for it."""
+    values: dict[str, str] = {}
+    for line in file.lines():
+        key, value = _key_and_rest(line)
+        earlier = values.setdefault(key, value)
+        if earlier != value and earlier.split() != value.split() and not is_comment(line):
+            first = next(other for other in file.lines() if other.text.split()[0] == key)
+            raise line.error("this row " + SAME_ID.format(first.number))
+        values[key] = value
+    return values
+
+
+def _recordings(scp: ListFile, lines: Iterator[Line]) -> Iterator[tuple[Line, Utterance]]:
+    in_title = True
+    for line in lines:
+        if in_title := in_title and _is_title(line):
+            scp.skip_title(line)
+        else:
+            yield line, _recording(line)
 
 
 def _is_title(line: Line) -> bool:
     """Words with no sign of a path or a command."""
     return len(line.text.split()) != 2 and not re.search(r"[/\\|]|\.\w", line.text)
-
-
-def _table(file: Path) -> dict[str, str]:
-    return dict(map(_key_and_rest, content_lines(file))) if file.is_file() else {}
 
 
 def _key_and_rest(line: Line) -> tuple[str, str]:
@@ -52,7 +78,7 @@ def _recording(line: Line) -> Utterance:
 
 def _segment(line: Line, recordings: dict[str, Utterance]) -> Utterance:
     fields = line.text.split()
-    if len(fields) not in (4, 5) or not all(field.isdecimal() for field in fields[4:]):
+    if len(fields) not in (4, 5) or not re.fullmatch(r"\d{0,4}", "".join(fields[4:])):
         raise line.error(
             "expected an utterance, its recording, a start, an end and maybe a channel"
         )

@@ -23,7 +23,18 @@ class Roots:
                     failure = failure or error
                 except ValueError:  # a NUL, which JSON can hold
                     break
+        if not listed.isascii():
+            for place in self._places(_portable(listed)):
+                if found := _respelt(place):
+                    return found, os.stat(found)
         raise failure or FileNotFoundError(2, "no such file", listed)
+
+    def has(self, listed: str) -> bool:
+        try:
+            self.locate(listed)
+        except OSError:
+            return False
+        return True
 
     def _places(self, path: str) -> Iterator[str]:
         if not os.path.isabs(path) and not re.match("[A-Za-z]:/", path):
@@ -36,11 +47,38 @@ class Roots:
             yield from (os.path.join(self.audio_root, *parts[i:]) for i in range(1, len(parts)))
 
 
+def archive_problem(path: str) -> str | None:
+    """fairseq can name a byte range of a zip, as pack.zip:offset:length."""
+    if ".zip:" in path and re.search(r"\.zip:\d+:\d+$", path):
+        return "unsupported entry: audio inside a zip archive; unzip it, and give that folder"
+    return None
+
+
+def _portable(path: str) -> str:
+    path = path.replace("\\", "/")
+    try:
+        return os.path.expanduser(path)
+    except ValueError:  # no user can have this name
+        return path
+
+
+def _respelt(path: str) -> str | None:
+    """With each part's accents composed as on the disk, where they differ from part to part."""
+    found = "/" if path.startswith("/") else ""
+    for part in path.split("/"):
+        forms = [part, *(unicodedata.normalize(form, part) for form in ("NFC", "NFD"))]
+        places = (os.path.join(found, form) for form in dict.fromkeys(forms))
+        if not (found := next(filter(os.path.exists, places), "")):
+            return None
+    return found
+
+
 def _spellings(path: str) -> Iterator[str]:
     """As listed, then as Windows, macOS or a shell would have meant it."""
     yield path
-    portable = os.path.expanduser(path.replace("\\", "/"))
+    portable = _portable(path)
     others = [portable, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]
     if not os.path.splitext(path)[1]:
-        others.append(portable + ".mp3")  # early Common Voice releases leave it off
+        # Early Common Voice releases and LJSpeech leave it off.
+        others += [portable + ".mp3", portable + ".wav"]
     yield from (other for other in dict.fromkeys(others) if other != path)

@@ -121,7 +121,7 @@ def _read_sox_effects(words: list[str], found: dict[str, Any]) -> None:
 
 def _apply(meaning: str, value: str, found: dict[str, Any]) -> None:
     """w2v mixes channels down anyway, so a channel count needs nothing."""
-    if meaning == "rate" and (match := re.fullmatch(r"(\d+(?:\.\d+)?)(k?)", value)):
+    if meaning == "rate" and (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)(k?)", value)):
         rate = round(float(match[1]) * (1000 if match[2] else 1))
         found["via_rate"] = max(1000, min(rate, found.get("via_rate", rate)))
     elif meaning == "channel" and re.fullmatch(r"[1-9]\d*", value):
@@ -130,7 +130,9 @@ def _apply(meaning: str, value: str, found: dict[str, Any]) -> None:
         meaning == "pan" and (match := re.fullmatch(r"pan=(?:mono|1c)\|c0=c(\d+)", value))
     ):
         found.setdefault("channel", int(match[1]))
-    elif meaning == "range" and (match := re.fullmatch(r"([\d.]*):([\d.]*)", value)):
+    elif meaning == "range" and (
+        match := re.fullmatch(r"(\d{0,9}(?:\.\d*)?):(\d{0,9}(?:\.\d*)?)", value)
+    ):
         found["offset"] = float(match[1] or 0)
         found["duration"] = max(0.0, float(match[2]) - found["offset"]) if match[2] else None
     elif meaning != "channels":

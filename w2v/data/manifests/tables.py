@@ -1,108 +1,97 @@
-"""CSV and TSV tables with a header, Common Voice's among them."""
+"""CSV and TSV tables, Common Voice's among them."""
 
-import csv
 import itertools
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from w2v.data.manifests.columns import find_columns, likely_time, plain_name
+from w2v.data.manifests.layout import Record
+from w2v.data.manifests.list_file import NAMES_AUDIO, Comments, ListFile
+from w2v.data.manifests.quoting import Header, read_quoted, split_line
+from w2v.data.manifests.records import RecordReader
+from w2v.data.source import ColumnsConfig
 from w2v.data.utterance import Utterance
-from w2v.utils.lines import Line, id_from_path, is_comment, read_lines, unquote
+from w2v.utils.lines import Line, is_comment
 
-# Each field's column names, the preferred one first.
-COLUMNS = {
-    "path": "path audio_filepath audio_path wav_path file_path filepath wav_filename file_name "
-    "filename audio_file audio wav file",
-    "id": "id utterance_id utt_id utterance utt",
-    "text": "text sentence transcript transcription wrd words",
-    "label": "label",
-    "speaker": "speaker speaker_id spk_id client_id",
-    "offset": "offset start start_time",
-    "duration": "duration",
-    "end": "end end_time stop",
-}
+_DELIMITERS = "\t,;|"
 
 
-@dataclass
-class Header:
-    line: Line
-    delimiter: str
-    width: int
-    columns: dict[str, int]
-
-
-def as_header(line: Line) -> Header | None:
+def as_header(line: Line, config: ColumnsConfig) -> Header | None:
     """The table's layout, if this line names a path column."""
-    for delimiter in sorted("\t,;|", key=line.text.count, reverse=True):
-        names = [_column_name(cell) for cell in line.text.split(delimiter)]
-        columns = {
-            field: names.index(name)
-            for field, known in COLUMNS.items()
-            if (name := next((name for name in known.split() if name in names), None))
-        }
+    for delimiter in sorted(_DELIMITERS, key=line.text.count, reverse=True):
+        names = _names(line, delimiter)
+        columns = find_columns(names, config)
         # "# audio, cleaned" is a comment; "#path,text" is a header.
         if "path" in columns and (len(columns) > 1 or not is_comment(line)):
+            if names[columns["path"]].isdecimal() and NAMES_AUDIO.search(line.text):
+                continue  # a row, one of whose cells is the column's number
             if names.count(names[columns["path"]]) > 1:
                 raise line.error("two columns give the path; keep one")
-            return Header(line, delimiter if len(names) > 1 else "\t", len(names), columns)
+            return Header(line, delimiter if len(names) > 1 else "\t", names, columns["path"])
     return None
 
 
-def read_table(header: Header) -> Iterator[Utterance]:
-    for line, cells in _rows(header):
-        if not any(cells) or line.text == header.line.text:  # joined files repeat their header
+def numbered_header(first: Line, config: ColumnsConfig) -> Header | None:
+    """For a table without a header, if columns.path is a number and this row has that column."""
+    delimiter = next((mark for mark in "\t|;," if mark in first.text), "\t")
+    width = first.text.count(delimiter) + 1 if delimiter in "\t|" else len(_names(first, delimiter))
+    names = tuple(str(number) for number in range(1, width + 1))
+    if str(config.path) not in names:
+        return None
+    return Header(None, delimiter, names, names.index(str(config.path)))
+
+
+def heads_segments(line: Line, row: Line) -> bool:
+    """Whether a line above `row` is a header with times, though no column is known as the path."""
+    return any(
+        0 < line.text.count(delimiter) <= row.text.count(delimiter)
+        and any(likely_time(name) in ("start", "end") for name in _names(line, delimiter))
+        for delimiter in _DELIMITERS
+    )
+
+
+def read_table(file: ListFile, header: Header) -> Iterator[Utterance]:
+    reader = RecordReader(file, lambda: _records(file, header), header.delimiter == ";")
+    yield from map(reader, _records(file, header))
+    reader.finish()
+
+
+def _names(line: Line, delimiter: str) -> tuple[str, ...]:
+    return tuple(map(plain_name, split_line(line, delimiter)))
+
+
+def _records(file: ListFile, header: Header) -> Iterator[Record]:
+    width = len(header.names)
+    path_title = header.line and split_line(header.line, header.delimiter)[header.path].strip()
+    for line, cells in _rows(file, header):
+        if not any(cells):
             continue
-        if any(cells[header.width :]):
+        if path_title in cells and set(map(plain_name, cells)) | {""} == {*header.names, ""}:
+            if tuple(map(plain_name, cells))[:width] != header.names[: len(cells)]:
+                raise line.error("this header orders the columns unlike the first; split the file")
+            continue  # joined files repeat their header
+        if any(cells[width:]):
             raise line.error(
-                f"{len(cells)} cells under a header of {header.width}; put quotes around a cell "
+                f"{len(cells)} cells under a header of {width}; put quotes around a cell "
                 f"that contains {header.delimiter!r}"
             )
-        row = {field: cells[i] for field, i in header.columns.items() if i < len(cells)}
-        if not row.get("path"):
-            raise line.error("the path is empty; fill it in or delete the row")
-        offset, duration = _segment(line, row, decimal_comma=header.delimiter == ";")
-        yield Utterance(
-            row.get("id") or id_from_path(row["path"], offset or None),
-            row["path"],
-            row.get("text"),
-            offset or 0.0,
-            duration,
-            label=row.get("label") or None,
-            speaker=row.get("speaker") or None,
-        )
+        yield Record(line, header.names, cells)
 
 
-def _column_name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", unquote(cell).strip().lstrip("#").strip().lower())
-
-
-def _rows(header: Header) -> Iterator[tuple[Line, list[str]]]:
-    lines = (line for line in read_lines(header.line.file) if line.number > header.line.number)
-    for line in lines:
-        if is_comment(line) and line.text.count(header.delimiter) < max(1, header.width - 1):
-            continue
-        if header.delimiter == "\t":  # Common Voice leaves quotes unbalanced, so none spans cells
-            yield line, [unquote(cell).strip() for cell in line.text.split("\t")]
-            continue
-        # The reader takes a further line only while it is inside a quoted cell.
-        text = itertools.chain([line.text.rstrip()], (f" {more.text.rstrip()}" for more in lines))
-        reader = csv.reader(text, delimiter=header.delimiter, strict=True, skipinitialspace=True)
-        try:
-            cells = next(reader)
-        except csv.Error as error:
-            raise line.error(f"its quotes do not match ({error}); double inner quotes") from error
-        yield line, [cell.strip() for cell in cells]
-
-
-def _segment(
-    line: Line, row: dict[str, str], decimal_comma: bool
-) -> tuple[float | None, float | None]:
-    """Without an offset, a duration only describes the file, and the decoded length is better."""
-    if "offset" not in row and "end" not in row:
-        return None, None
-    offset = line.seconds(row.get("offset") or 0, "the offset", decimal_comma)
-    if row.get("end"):
-        return offset, max(0.0, line.seconds(row["end"], "the end", decimal_comma) - offset)
-    if row.get("duration"):
-        return offset, line.seconds(row["duration"], "the duration", decimal_comma)
-    return offset, None
+def _rows(file: ListFile, header: Header) -> Iterator[tuple[Line, list[str]]]:
+    comments = Comments(file)
+    (lines,) = itertools.tee((line for line in file.lines() if line.number > file.preamble), 1)
+    while line := next(lines, None):
+        cells = line.text.split(header.delimiter)
+        comment = len(cells) < max(2, len(header.names)) and file.is_comment(line)
+        if '"' in line.text:
+            lines, ahead = itertools.tee(lines)
+            cells, further = read_quoted(line, ahead, header, comment)
+            del ahead  # or it would hold on to every later line
+            for _ in range(further):
+                next(lines)
+                comment = False
+        if comment:
+            comments.add(line)
+        else:
+            yield line, [cell.strip() for cell in cells]
+    comments.report()

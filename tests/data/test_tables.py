@@ -1,0 +1,345 @@
+"""Every column is used or named, and what is ambiguous is refused."""
+
+import csv
+import io
+import json
+import random
+import unicodedata
+
+import numpy as np
+import pytest
+
+from tests.helpers import speech, write_audio
+from w2v.data.manifests import json_lines, open_listing
+from w2v.data.source import SourceConfig
+from w2v.errors import W2VError
+
+
+@pytest.fixture
+def read(tmp_path):
+    """The rows of a list that lies beside mono.wav and call.wav, which is stereo at 8 kHz."""
+    write_audio(tmp_path / "mono.wav", speech(16000))
+    write_audio(tmp_path / "call.wav", np.stack([speech(24000), speech(24000)[::-1]], 1), 8000)
+
+    def read(text, name="list.csv", **settings):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return list(open_listing(str(tmp_path / name), SourceConfig(**settings)).rows)
+
+    return read
+
+
+def spans(rows):
+    return [(row.offset, row.duration) for row in rows]
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+@pytest.mark.parametrize(
+    ("header", "times", "advice"),
+    [
+        ("begin,end", "1,2.5", {"start": "begin"}),
+        ("begin_time,end_time", "1,2.5", {"start": "begin_time"}),
+        ("start_sec,end_sec", "1,2.5", {"start": "start_sec", "end": "end_sec"}),
+        ("start_ms,end_ms", "1000,2500", {"start": "start_ms", "end": "end_ms"}),
+        ("startMs,durationMs", "1000,1500", {"start": "startms", "duration": "durationms"}),
+        ("Start (s),End (s)", "1,2.5", {"start": "start_s", "end": "end_s"}),
+        ("start,dur", "1,1.5", {"duration": "dur"}),
+        ("from,to", "1,2.5", {"start": "from", "end": "to"}),
+        ("start_sample,end_sample", "8000,20000", {"start": "start_sample", "end": "end_sample"}),
+    ],
+)
+def test_times_under_other_names_are_refused_with_settings_that_work(header, times, advice, read):
+    table = f"path,{header}\ncall.wav,{times}\n"
+    settings = " ".join(f"columns.{field}={name}" for field, name in advice.items())
+    with pytest.raises(W2VError, match=f"line 2: .*give {settings} to read it"):
+        read(table)
+    assert spans(read(table, columns=advice)) == [(1.0, 1.5)]
+    assert spans(read(table, time_unit="none")) == [(0.0, None)]
+
+
+def test_nemo_lines_with_a_start_and_an_end(read):
+    lines = jsonl({"audio_filepath": "call.wav", "start": 1, "end": 2.5, "id": "x"})
+    with pytest.raises(W2VError, match=r"columns.start=start columns.end=end"):
+        read(lines)
+    assert spans(read(lines, columns={"start": "start", "end": "end"})) == [(1.0, 1.5)]
+    (row,) = read(lines, columns={"ignore": ["start", "end"]})
+    assert (row.id, row.duration) == ("call", None)
+
+
+def test_other_columns_are_named_as_ignored(read, capsys):
+    read("path,Sentence,from,to,start_date,duration\nmono.wav,hi,en,de,2020-01-02,9\n")
+    said = capsys.readouterr().out
+    assert "reading path, sentence as the text; ignoring from, to, start_date, duration" in said
+    read(jsonl({"audio_filepath": "a.wav"}, {"audio_filepath": "b.wav", "lang": "de"}))
+    assert "ignoring lang" in capsys.readouterr().out
+    read("path,text\nmono.wav,hi\n", columns={"label": "emotion"})
+    assert "columns.label=emotion does not apply" in capsys.readouterr().out
+
+
+def test_rows_that_share_a_recording_need_times(read):
+    table = "path,debut,fin\ncall.wav,0,1\nmono.wav,0,1\ncall.wav,1,2\n"
+    with pytest.raises(W2VError, match=r"line 4: .* recording with line 2.*not read: debut, fin"):
+        read(table)
+    assert spans(read(table, columns={"start": "debut", "end": "fin"}))[2] == (1.0, 1.0)
+    assert len(read(table, time_unit="none")) == 3
+    with pytest.raises(W2VError, match=r"line 3: .* recording with line 2"):
+        read("path,start,text\ncall.wav,0,one\ncall.wav,1,two\n")
+    assert len(read("id,path,text\n1,call.wav,one\n1,call.wav,one\n2,call.wav,one\n")) == 3
+
+
+def test_units_of_time(read):
+    assert spans(read("path,start,end\ncall.wav,500,2000\n", time_unit="ms")) == [(0.5, 1.5)]
+    table = "path,start,end\ncall.wav,4000,16000\nmono.wav,4000,16000\ngone.wav,1,2\n"
+    *found, gone = read(table, time_unit="samples")
+    assert spans(found) == [(0.5, 1.5), (0.25, 0.75)]
+    assert gone.problem.startswith("missing")
+    for end, unit in [(1500, "ms"), (12000, "samples")]:
+        with pytest.raises(W2VError, match=f"line 2: .*time_unit={unit}"):
+            read(f"path,start,end,duration\ncall.wav,0,{end},1.5\n")
+    with pytest.raises(W2VError, match=r"16\.000 is ambiguous"):
+        read("path;start;end\ncall.wav;0;16.000\n", time_unit="samples")
+
+
+def test_speechbrains_table_counts_samples(read):
+    rows = read(
+        "ID,duration,start,stop,channel,wav,words\n"
+        "a,1.0,0,8000,A,call.wav,HI\nb,0.5,8000,12000,B,call.wav,HO\n"
+    )
+    assert spans(rows) == [(0.0, 1.0), (1.0, 0.5)]
+    assert [row.channel for row in rows] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("values", "settings"),
+    [("AB", {}), (["left", "R"], {}), ("01", {}), ("12", {"first_channel": 1})],
+)
+def test_channels(values, settings, read):
+    table = "path,channel,text\n" + "".join(f"call.wav,{v},{v}\n" for v in reversed(values))
+    rows = read(table, **settings)
+    assert [row.channel for row in rows] == [1, 0]
+    assert [row.id for row in rows] == [f"call-{value}" for value in reversed(values)]
+
+
+def test_channels_that_are_ambiguous_or_mean_something_else(read):
+    with pytest.raises(W2VError, match=r"line 2: channel 1 is ambiguous.*first_channel="):
+        read("path,channel\ncall.wav,1\n")
+    with pytest.raises(W2VError, match="line 3: a channel is a number"):
+        read("path,channel\ncall.wav,A\ncall.wav,agent\n")
+    assert read("path,channel\ncall.wav,1\n", first_channel=0)[0].channel == 1
+    assert read("path,channel\ncall.wav,1\n", columns={"ignore": "channel"})[0].channel is None
+    assert read("path,channel\ncall.wav,BBC 4\n")[0].channel is None
+    assert [(r.id, r.channel) for r in read("path,channel\nmono.wav,B\n")] == [("mono", None)]
+    for selector, channel in [(1, 1), ([0], 0), ([0, 1], None), ("average", None)]:
+        (row,) = read(jsonl({"audio_filepath": "call.wav", "channel_selector": selector}))
+        assert (row.id, row.channel) == ("call", channel)
+
+
+def recording(name, path):
+    return {"id": name, "sources": [{"type": "file", "channels": [0], "source": path}]}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"list.csv": "id,path\nx,a.wav\nx,b.wav\n"},
+        {"list.lst": "w c.wav 1 no\nx a.wav 1 one\nx a.wav 1 two\n"},
+        {"wav.scp": "w c.wav\nx a.wav\nx b.wav\n"},
+        {"text": "w no\nx one\nx two\n", "wav.scp": "x a.wav\n"},
+        {"utt2spk": "w no\nx ann\nx bo\n", "wav.scp": "x a.wav\n"},
+        {"segments": "w r 0 1\nx r 1 2\nx r 2 3\n", "wav.scp": "r a.wav\n"},
+        {"r.jsonl": jsonl(recording("w", "c"), recording("x", "a"), recording("x", "b"))},
+        {"m.json": '[\n{"id": "x", "file": "a.wav"},\n{"id": "x", "file": "b.wav"}\n]'},
+    ],
+    ids=lambda files: next(iter(files)),
+)
+def test_conflicting_ids_name_both_lines(files, read, tmp_path):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(W2VError, match=f"{next(iter(files))}, line 3: .* same id as line 2"):
+        read(text, name)
+
+
+def test_a_conflict_far_apart_in_a_long_list(read):
+    table = "id,path\n" + "".join(f"{n % 20_000},{n}.wav\n" for n in range(20_001))
+    with pytest.raises(W2VError, match=r"line 20002: .* same id as line 2,"):
+        read(table)
+    assert read(table, columns={"ignore": ["ID"]})[-1].id == "20000"
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'path,text\na.wav,"one\nb.wav,two\nc.wav,three"\n',
+        'text,path\n"one,a.wav\ntwo",b.wav\n',
+        'path,text\nfirst,"one\nsecond,two"\n',
+        'path\ttext\na.wav\t"one\nmore\nb.wav\ttwo"\n',
+    ],
+)
+def test_a_quote_that_swallows_rows_is_refused(table, read):
+    with pytest.raises(W2VError, match=r"line 2: a quote opens here"):
+        read(table)
+
+
+def test_quotes_in_tsv(read):
+    stray = ['"one', "two", 'three"', '"Four," he said.', '"']
+    table = "path\ttext\tvotes\n" + "".join(f"{n}.mp3\t{t}\t1\n" for n, t in enumerate(stray))
+    assert [row.text for row in read(table)] == stray
+    assert [row.text for row in read(table.replace(".mp3", ""))] == stray
+    written = 'path\ttext\na.wav\t"one\ntwo"\nb.wav\t"a\t""tab"""\nc.wav\tend\n'
+    assert [row.text for row in read(written)] == ["one two", 'a\t"tab"', "end"]
+
+
+def test_headers(read):
+    assert read('"name, full",path\n"Ann, B",a.wav\n')[0].path == "a.wav"
+    assert len(read("path,text\na.wav,x\npath,text\nb.wav,y\n")) == 2
+    with pytest.raises(W2VError, match="line 3: this header orders the columns unlike the first"):
+        read("path,text\na.wav,x\ntext,path\ny,b.wav\n")
+    unknown = "key\tclip\tstart\tend\nx\tcall.wav\t1\t2\n"
+    with pytest.raises(W2VError, match=r"line 1: .*columns.path="):
+        read(unknown)
+    assert spans(read(unknown, columns={"path": "clip"})) == [(1.0, 1.0)]
+    rows = read('mono|"Hi, 2|"hi, two\nb|Yes|yes\n', columns={"path": "1", "text": "3"})
+    assert [(row.path, row.text) for row in rows] == [("mono", '"hi, two'), ("b", "yes")]
+
+
+def test_a_row_is_never_a_comment_without_a_word(read, tmp_path, capsys):
+    names = ["#1 interview.m4a", "#1.sph", "# 2 take.wav"]
+    for name in names:
+        (tmp_path / name).touch()
+    for text in ("\n".join(names), "path\n" + "\n".join(names), ".\n" + "\t9\n".join([*names, ""])):
+        assert [row.path for row in read(text)] == names
+    assert "comment" not in capsys.readouterr().out
+    assert len(read("# notes\nmono.wav\n# old.wav\n")) == 1
+    said = capsys.readouterr().out
+    assert "WARNING" in said
+    assert "line 3, is one of 2 that are skipped as comments: '# old.wav'" in said
+    (tmp_path / "text").write_text("#1 hello\n")
+    assert read("#1 mono.wav\n", "wav.scp")[0].text == "hello"
+
+
+def test_the_format_can_be_named(read):
+    assert [row.path for row in read("audio\nb\n", list_format="paths")] == ["audio", "b"]
+    assert read("u mono.wav\n", list_format="kaldi")[0][:2] == ("u", "mono.wav")
+    assert read("/root\nclip\t5\n", list_format="fairseq")[0].path == "clip"
+    with pytest.raises(W2VError, match=r"line 1: .*list_format=json"):
+        read("mono.wav\n", list_format="json")
+
+
+def test_settings_can_describe_some_of_a_commands_lists(read, tmp_path, w2v):
+    (tmp_path / "a.csv").write_text("clip,Begin (t),until,score\ncall.wav,500,2500,7\n")
+    (tmp_path / "b.csv").write_text("path,start,end\nmono.wav,0,0.5\n")
+    said = w2v(
+        *("check", "data=a.csv", "valid=b.csv", "list_settings_for=a.csv", "time_unit=ms"),
+        *("columns.path=clip", "columns.start=begin_t", "columns.end=until"),
+        "columns.ignore=[score]",
+    )
+    assert "until as the end in milliseconds" in said
+    assert "b.csv: reading path, start in seconds, end in seconds" in said
+    assert "rejected: 0" in said
+    assert "Did you mean samples" in w2v.refuses("check", "data=a.csv", "time_unit=sample")
+
+
+def test_fairseq_lists_without_usable_rows(read, tmp_path):
+    with pytest.raises(W2VError, match="no rows, only the root line"):
+        read(f"{tmp_path}\n")
+    assert "inside a zip" in read(".\npack.zip:37:800\t400\n")[0].problem
+
+
+def test_json_arrays(read, monkeypatch):
+    with pytest.raises(W2VError, match="line 4: not valid JSON"):
+        read('[\n{"path": "a.wav"},\n\n{"path": b}\n]')
+    with pytest.raises(W2VError, match="line 3: not valid JSON"):
+        read('[\n{"path": "a.wav"}\n{"path": "b.wav"}\n]')
+    monkeypatch.setattr(json_lines, "LONGEST_ARRAY", 1000)
+    with pytest.raises(W2VError, match=r"may have 1000 characters.*one object a line"):
+        read(json.dumps([{"path": "a.wav"}] * 100, indent=1))
+
+
+def test_accents_composed_differently_along_one_path(tmp_path):
+    path = tmp_path / "été" / unicodedata.normalize("NFD", "né.wav")
+    write_audio(path, speech(900))
+    (tmp_path / "list").write_text("été/né.wav\n", "utf-8")
+    listing = open_listing(str(tmp_path / "list"), SourceConfig())
+    assert listing.roots.locate(next(iter(listing.rows)).path)[0] == str(path)
+
+
+def test_a_code_page_reaches_every_file_of_a_list(read, tmp_path):
+    (tmp_path / "text").write_bytes("u été\n".encode("cp1252"))
+    assert read("u né.wav\n", "wav.scp", encoding="cp1252")[0][:3] == ("u", "né.wav", "été")
+
+
+PIECES = ["one", "été", "你好", " ", " ", ",", ";", "|", "\t", '"', '"', "'", "#", "\\", "7"]
+PIECES += ["\n", "\r\n", "\u2028", "\u200c", "path", "x.wav"]
+
+
+def random_table(rng):
+    """Rows as a user's script holds them."""
+    optional = [["id"], ["text"], ["speaker"], ["notes"], ["start", "end"]]
+    names = ["path", *(name for group in optional if rng.random() < 0.6 for name in group)]
+    rng.shuffle(names)
+
+    def words():
+        return "".join(rng.choices(PIECES, k=rng.randrange(6)))
+
+    def row(number):
+        folder = rng.choice(["", "a b/", "é,;/", 'the "x"/', "#1"])
+        start = rng.randrange(400) / 4
+        cells = {"path": f"{folder}{number}.wav", "id": f"u{number}", "start": start}
+        cells |= {"end": start + 1.5, "text": words(), "speaker": words(), "notes": words()}
+        return {name: cells[name] for name in names}
+
+    return names, [row(number) for number in range(rng.randrange(1, 6))]
+
+
+def as_csv(rng, names, rows):
+    writer = csv.DictWriter(
+        out := io.StringIO(),
+        names,
+        delimiter=rng.choice(",;|\t"),
+        quoting=rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
+    )
+    writer.writeheader()
+    writer.writerows(rows)
+    return out.getvalue()
+
+
+def as_json(rng, _, rows):
+    if rng.random() < 0.5:
+        return json.dumps(rows, indent=rng.choice([None, 2]), ensure_ascii=False)
+    return "".join(json.dumps(row, ensure_ascii=rng.random() < 0.5) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize("write", [as_csv, as_json])
+def test_random_tables_are_read_exactly_or_refused(write, read):
+    """Exactly, but for the spaces around a cell and around its line breaks."""
+
+    def flat(text):
+        spans_lines = write is as_csv and "\n" in text
+        return text.split() if spans_lines else text.strip()
+
+    refused = 0
+    for seed in range(1500):
+        rng = random.Random(seed)
+        names, rows = random_table(rng)
+        text = write(rng, names, rows)
+        try:
+            found = read(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
+        except W2VError:
+            assert write is as_csv, text
+            cells = [str(cell) for row in rows for cell in row.values()]
+            assert any("\n" in cell and ".wav" in cell for cell in cells), text
+            refused += 1
+            continue
+        assert [row.path for row in found] == [row["path"] for row in rows], text
+        for got, row in zip(found, rows, strict=True):
+            assert got.id == row.get("id", got.id), text
+            assert (got.offset, got.duration) == (
+                row.get("start", 0),
+                ("end" in row and 1.5) or None,
+            )
+            for field in ("text", "speaker"):
+                wanted, cell = flat(row.get(field, "")), getattr(got, field) or ""
+                assert (cell.split() if isinstance(wanted, list) else cell) == wanted, text
+    assert refused < 200
