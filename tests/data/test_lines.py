@@ -57,7 +57,7 @@ def test_wrong_encodings_and_damage_are_refused(tmp_path):
             lines(tmp_path, b"a", name)
     with pytest.raises(W2VError, match="line 2: this is not CP1252"):
         lines(tmp_path, b"a\n\x81", "cp1252")
-    with pytest.raises(W2VError, match="line 2"):
+    with pytest.raises(W2VError, match="line 2: text has no NUL"):
         lines(tmp_path, b"one w ah n\ntwo\0 t uw\n")
     with pytest.raises(W2VError, match="Check that it is whole"):
         lines(tmp_path, codecs.BOM_UTF16_LE + "one\n".encode("utf-16-le") * 99 + b"a")

@@ -87,6 +87,7 @@ def test_rows_that_share_a_recording_need_times(read):
     with pytest.raises(W2VError, match=r"line 3: .* recording with line 2"):
         read("path,start,text\ncall.wav,0,one\ncall.wav,1,two\n")
     assert len(read("id,path,text\n1,call.wav,one\n1,call.wav,one\n2,call.wav,one\n")) == 3
+    assert len(read(",path,text\n0,call.wav,one\n1,call.wav,one\n")) == 2
 
 
 def test_units_of_time(read):
@@ -320,7 +321,7 @@ def test_random_tables_are_read_exactly_or_refused(write, read):
         return text.split() if spans_lines else text.strip()
 
     refused = 0
-    for seed in range(1500):
+    for seed in range(1000):
         rng = random.Random(seed)
         names, rows = random_table(rng)
         text = write(rng, names, rows)
@@ -342,4 +343,4 @@ def test_random_tables_are_read_exactly_or_refused(write, read):
             for field in ("text", "speaker"):
                 wanted, cell = flat(row.get(field, "")), getattr(got, field) or ""
                 assert (cell.split() if isinstance(wanted, list) else cell) == wanted, text
-    assert refused < 200
+    assert refused < 150

@@ -78,7 +78,9 @@ def read_lines(file: Path, keep_blank: bool = False, encoding: str | None = None
             for number, text in enumerate(iter(lambda: stream.readline(LONGEST_LINE), ""), 1):
                 # Joining files leaves a byte-order mark at the start of each.
                 line = Line(file, number, text.rstrip("\n\x1a").lstrip("\ufeff"))
-                if _UNDECODED.search(text):
+                if undecoded := _UNDECODED.search(text):
+                    if undecoded[0] == "\0":
+                        raise line.error("text has no NUL bytes; check that the file is whole")
                     raise line.error(
                         f"this is not {stream.encoding.upper()} text; save the file as UTF-8, or "
                         "name its code page, as in encoding=cp1252"

@@ -144,8 +144,10 @@ def _array_items(text: str) -> Iterator[tuple[int, int, object]]:
         position = after_space(end)
         if more := text.startswith(",", position):
             position = after_space(position + 1)
-    if text[position:].rstrip() != "]":
-        raise json.JSONDecodeError("Expecting a comma, or ] and no more", text, position)
+    if not text.startswith("]", position):
+        raise json.JSONDecodeError("Expecting a comma or ]", text, position)
+    if (position := after_space(position + 1)) < len(text):
+        raise json.JSONDecodeError("Extra data after the array", text, position)
 
 
 def _invalid(first: Line, error: ValueError | RecursionError) -> W2VError:

@@ -40,6 +40,8 @@ class Layout:
         self.unused = [i for i in range(len(self.names)) if i not in self.columns.values()]
         ignored = columns.ignored_names(file.config.columns)
         self.unexplained = [i for i in self.unused if self.name(i) not in ignored]
+        # An id, or the unnamed index that pandas writes, differs even between equal rows.
+        self.telling = [i for i in self.unexplained if self.names[i] not in ("", "id")]
         self.likely_times = self._likely_times()
 
     def row(self, record: Record) -> dict[str, str]:

@@ -70,7 +70,7 @@ class RecordReader:
         bounded = "start" in layout.units and duration is not None
         if not (bounded or problem or self.file.config.time_unit == "none"):
             # Rows that differ in nothing but their ids only repeat the recording.
-            others = [record.cells[i] for i in layout.unexplained if i < len(record.cells)]
+            others = [record.cells[i] for i in layout.telling if i < len(record.cells)]
             self.recordings.add(line, (path, channel), (utterance.text, label, speaker, *others))
         return utterance
 
