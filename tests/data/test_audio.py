@@ -222,6 +222,14 @@ def test_a_cover_between_joined_mp3s_is_not_audio(encode):
     assert_crops_are_slices(path)
 
 
+def test_a_recorded_mp3_stream_may_begin_and_end_inside_a_frame(encode):
+    path = encode("a.mp3", "-b:a 8k -f mp3")  # frames of 36 bytes
+    raw = path.read_bytes()
+    for shift in range(36):
+        (piece := path.with_name(f"{shift}.mp3")).write_bytes(raw[500 + shift : 2500 + shift])
+        assert len(read(piece)) == pytest.approx(32000, abs=1200)
+
+
 DAMAGE = {
     "cut": lambda raw: raw[: len(raw) * 2 // 3],
     "zeros": lambda raw: raw[: len(raw) // 2] + bytes(3000) + raw[len(raw) // 2 + 3000 :],
@@ -272,9 +280,16 @@ def test_a_name_does_not_make_audio(suffix, tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_format_without_a_header_is_known_by_its_name(tmp_path):
+    sf.write(tmp_path / "a.au", speech(20000), 8000, "ULAW", format="RAW")
+    assert len(assert_crops_are_slices(tmp_path / "a.au")) == 40000
+
+
 def test_wav_and_flac_are_read_without_pyav(tmp_path):
     for name in ("a.flac", "b.wav", "c.mp3"):
         write_audio(tmp_path / name, speech(9000))
+    with (tmp_path / "a.flac").open("ab") as file:
+        file.write(b"APETAGEX" + noise(50000))
     (tmp_path / "d.wav").write_text("<html>Not found</html>")
     program = f"""
 import sys

@@ -15,6 +15,7 @@ from w2v.utils.heartbeat import heartbeat
 _BLOCK = 1 << 18  # frames per read, so that a false length cannot exhaust memory
 _UNKNOWN_LENGTH = 2**62
 _TAG_BYTES = 4096  # allowed after a FLAC's last frame
+_READ_AHEAD = 1 << 14  # bytes that the FLAC decoder may have read past its last frame
 # Ogg, and MPEG audio bare or in a WAV. libsndfile guesses their length, seeks in them inexactly,
 # and prints warnings on merely opening some.
 _LOSSY = re.compile(rb"OggS|\xff[\xe0-\xff]|RIFF.*?fmt .\0\0\0[\x50\x55]\0", re.S)
@@ -60,7 +61,7 @@ class SoundRecording:
         if not self.header.seekable:
             for _ in self._read(start):
                 pass
-        elif start:
+        else:  # also to 0: a file with no header opens a few bytes in
             self._sound.seek(start)
         yield from self._read(stop - start)
         if stop == self.header.frames:
@@ -86,8 +87,13 @@ class SoundRecording:
 
     def _check_nothing_follows(self) -> None:
         """A FLAC's header states no size in bytes, but its last frame must end the file."""
-        is_flac = self._container.start.startswith(b"fLaC")
-        if is_flac and self._container.size - self._file.tell() > _TAG_BYTES:
+        if not self._container.start.startswith(b"fLaC"):
+            return
+        position = self._file.tell()
+        if self._container.size - position <= _TAG_BYTES:
+            return
+        nearby = os.pread(self._file.fileno(), 2 * _READ_AHEAD, max(0, position - _READ_AHEAD))
+        if b"APETAGEX" not in nearby and any(nearby[-_TAG_BYTES:]):  # not a large tag, or padding
             raise Understated
 
     def _check_sphere_count(self) -> None:

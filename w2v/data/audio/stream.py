@@ -149,7 +149,7 @@ def _without_tags(packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
     damaged = None
     for packet in packets:
         start = bytes(packet)[:_LONGEST_PADDING].lstrip(b"\0")
-        if start[:2] >= b"\xff\xe0":
+        if len(start) >= 4 and start[:2] >= b"\xff\xe0":  # a frame's sync word
             if damaged:
                 raise corrupt(f"there is something other than audio{_at(damaged)}")
             has_begun = True

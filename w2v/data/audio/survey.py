@@ -124,7 +124,7 @@ class _Pass:
         for packet in tail:
             self._visit(packet)
             self._decode(packet)
-        return self._finish()
+        return None if self.convert and self.convert.has_resampled else self._finish()
 
     def _count_middle(self, packets: Iterator[av.Packet], tail: deque[av.Packet]) -> bool:
         """Pass over all but the last few packets, which are left in `tail`."""
