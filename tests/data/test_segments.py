@@ -37,7 +37,7 @@ def test_a_larger_overshoot_is_rejected_by_row_but_can_still_be_read(scan_times)
     prefix, suffix = "segment out of range: it", "s, and the file ends at 3.00 s"
     assert index[2].problem == f"{prefix} ends at 3.50 {suffix}"
     assert index[3].problem == f"{prefix} starts at 3.10 {suffix}"
-    assert "time_unit" not in printed
+    assert "WARNING" not in printed
     assert "clipped" not in printed
     # A stored run may have planned with this row.
     np.testing.assert_array_equal(read_audio(index[2]), read_audio(index[0]._replace(offset=2)))
