@@ -97,9 +97,9 @@ def test_files_that_are_not_text_are_named(tmp_path):
 
 
 def test_gzip_that_expands_past_the_limit_is_refused_before_its_first_line(tmp_path):
-    gigabyte = gzip.compress(b'{"audio_filepath": "a.wav"},\n' * 350_000) * 100
+    gigabyte = gzip.compress(b'{"audio_filepath": "a.wav"},\n' * 350_000, 1) * 100
     (tmp_path / "file").write_bytes(gigabyte)
-    with pytest.raises(W2VError, match=r"over 200 times.*gunzip"):
+    with pytest.raises(W2VError, match=r"over 120 times.*gunzip"):
         next(read_lines(tmp_path / "file"))
     ordinary = "".join(f"/corpus/of/{'long/' * 20}{n:08}.wav\n" for n in range(150_000))
     assert len(lines(tmp_path, gzip.compress(ordinary.encode(), 1))) == 150_000

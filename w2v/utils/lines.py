@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from w2v.errors import W2VError
 
 LONGEST_LINE = 1 << 26  # characters; a JSON array may be one line
-LARGEST_EXPANSION = 200  # of gzip; real lists expand 5 to 50 times
+LARGEST_EXPANSION = 120  # of gzip; a very regular Lhotse list gives 70, and one row repeated 160
 _ANY_EXPANSION_BYTES = 1 << 23  # up to this size, the ratio does not matter
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _AS_CSV = "Save its table as CSV, and give that"
@@ -34,7 +34,7 @@ _NOT_TEXT = {
     rb"\xfd7zXZ|BZh\d1AY&SY|\x28\xb5\x2f\xfd": ("compressed with xz, bzip2 or zstd", _UNPACK),
     rb"SQLite format 3\0": ("an SQLite database", _AS_CSV),
 }
-_UNDECODED = re.compile("[\udc80-\udcff\0]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Line(NamedTuple):
@@ -78,9 +78,9 @@ def read_lines(file: Path, keep_blank: bool = False, encoding: str | None = None
             for number, text in enumerate(iter(lambda: stream.readline(LONGEST_LINE), ""), 1):
                 # Joining files leaves a byte-order mark at the start of each.
                 line = Line(file, number, text.rstrip("\n\x1a").lstrip("\ufeff"))
-                if undecoded := _UNDECODED.search(text):
-                    if undecoded[0] == "\0":
-                        raise line.error("text has no NUL bytes; check that the file is whole")
+                if "\0" in text:
+                    raise line.error("text has no NUL bytes; check that the file is whole")
+                if not text.isascii() and _UNDECODED.search(text):
                     raise line.error(
                         f"this is not {stream.encoding.upper()} text; save the file as UTF-8, or "
                         "name its code page, as in encoding=cp1252"

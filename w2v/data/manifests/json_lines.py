@@ -19,7 +19,7 @@ from w2v.errors import W2VError
 from w2v.utils.lines import Line
 
 JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\]\s*$|$))')
-LONGEST_ARRAY = 1 << 28  # characters; an array is held in memory, and JSON lines are not
+LONGEST_ARRAY = 1 << 29  # characters; an array is held in memory, and JSON lines are not
 _SPACE = re.compile(r"[ \t\n\r]*")
 _MALFORMED = (KeyError, IndexError, TypeError, AttributeError)
 
@@ -63,14 +63,11 @@ class _AsRecord:
         is_nemo = "audio_filepath" in entry or "audio_file" in entry
         if not is_nemo and self.config.path is None and lhotse.is_recording_or_cut(entry):
             return None
-        given = {key: value for key, value in entry.items() if value is not None}
-        if is_nemo and given.get("offset") == "":
-            del given["offset"]
-        if is_nemo and given.get("duration") in (0, "0"):  # NeMo's way to say "to the end"
-            given["duration"] = ""
+        given = entry
+        if None in entry.values() or (is_nemo and "offset" in entry):
+            given = _without_blanks(entry, is_nemo)
         names = tuple(given)
         found = self.find_columns(names, is_nemo)
-        values = list(given.values())
         if "path" not in found:
             if "recording_id" in entry or lhotse.is_recording_or_cut(entry):
                 return None
@@ -78,19 +75,28 @@ class _AsRecord:
                 "expected a path, under a key such as audio_filepath or one named with "
                 "columns.path=, or a Lhotse recording, supervision or cut"
             )
-        if not isinstance(values[found["path"]], str):
+        if not isinstance(given[names[found["path"]]], str):
             raise line.error("this is no whole NeMo or Lhotse entry, as its path is not a string")
-        if "text" in found and isinstance(values[found["text"]], list | dict):
+        if "text" in found and isinstance(given[names[found["text"]]], (list, dict)):
             key = names[found["text"]]
             raise line.error(
                 f"{key} is not a string; give columns.text=KEY or columns.ignore=[{key}]"
             )
         usual = columns.NEMO_NAMES if is_nemo else columns.USUAL_NAMES
-        return Record(line, names, [str(value).strip() for value in values], usual)
+        return Record(line, names, [str(value).strip() for value in given.values()], usual)
 
     def _find_columns(self, names: tuple[str, ...], is_nemo: bool) -> dict[str, int]:
         usual = columns.NEMO_NAMES if is_nemo else columns.USUAL_NAMES
         return columns.find_columns(names, self.config, usual)
+
+
+def _without_blanks(entry: Entry, is_nemo: bool) -> Entry:
+    given = {key: value for key, value in entry.items() if value is not None}
+    if is_nemo and given.get("offset") == "":
+        del given["offset"]
+    if is_nemo and given.get("duration") in (0, "0"):  # NeMo's way to say "to the end"
+        given["duration"] = ""
+    return given
 
 
 def _entries(file: ListFile) -> Iterator[tuple[Line, Entry]]:

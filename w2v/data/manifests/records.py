@@ -35,7 +35,7 @@ class RecordReader:
         self.decimal_comma = decimal_comma
         self.layouts: dict[tuple[str, ...], Layout] = {}
         self.described: set[str] = set()
-        self.ids = Repeats(file, f"{SAME_ID}; columns.ignore=[NAME] leaves the id column unread")
+        self.ids = Repeats(file, f"{SAME_ID}, or leave the ids unread, as in columns.ignore=[id]")
         self.recordings = Repeats(file, _SHARED_RECORDING)
         self.header = functools.lru_cache(maxsize=1 << 16)(self._read_header)
 

@@ -9,7 +9,7 @@ from w2v.data.manifests.list_file import ListFile
 from w2v.data.utterance import Utterance
 from w2v.utils.lines import Line
 
-SAME_ID = "has the same id as line {}, and differs from it; give each its own id, or delete one"
+SAME_ID = "has the same id as line {}, and differs from it; delete one, or give each its own id"
 
 
 class Repeats:
