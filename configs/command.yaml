@@ -11,12 +11,3 @@ hydra:
   job:
     name: w2v
     chdir: false
-  help:
-    footer: |-
-      Set any of these as key=value. `--cfg job` prints the result, `--multirun` sweeps key=a,b,
-      `--config-dir DIR` adds your own groups, and `--hydra-help` has the rest.
-    template: |
-      ${hydra.help.header}
-      == Settings ==
-      $CONFIG
-      ${hydra.help.footer}

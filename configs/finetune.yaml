@@ -15,10 +15,3 @@ hydra:
     header: |
       w2v finetune [checkpoint=RUN] task=ctc|lfmmi data=PATH [head=NAME tokens=FILE lexicon=FILE ...]
       Train a recogniser; without a checkpoint, on log-mel features. The same command again resumes.
-    template: |
-      ${hydra.help.header}
-      == Groups ==
-      $APP_CONFIG_GROUPS
-      == Settings ==
-      $CONFIG
-      ${hydra.help.footer}

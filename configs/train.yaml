@@ -14,10 +14,3 @@ hydra:
     header: |
       w2v train data=PATH [model=NAME run_dir=DIR ...]
       Pre-train on a folder, a list or `demo`. The same command again resumes.
-    template: |
-      ${hydra.help.header}
-      == Groups ==
-      $APP_CONFIG_GROUPS
-      == Settings ==
-      $CONFIG
-      ${hydra.help.footer}

@@ -23,7 +23,7 @@ import psutil
 import soundfile as sf
 import torch
 
-from w2v.checkpoints.native import read_checkpoint
+from w2v.checkpoints.native import Checkpoint
 from w2v.data.audio.read import read_audio
 from w2v.data.rejects import read_rejects
 from w2v.data.scan import scan
@@ -186,9 +186,7 @@ def main() -> None:
         soak([*command, f"run_dir={rough}"], rough, options.faults, options.updates, rng)
 
         for name in ("last.pt", "best.pt"):
-            weights = (
-                read_checkpoint(run / "checkpoints" / name)["weights"] for run in (calm, rough)
-            )
+            weights = (Checkpoint.read(run / "checkpoints" / name).weights for run in (calm, rough))
             torch.testing.assert_close(*weights, rtol=0, atol=0)
         losses = [
             [(r["update"], r["loss"], r.get("valid_loss")) for r in read_rows(run)]

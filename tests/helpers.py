@@ -13,6 +13,7 @@ import pytest
 import soundfile as sf
 import torch
 
+from w2v.checkpoints.pretrained import Pretrained
 from w2v.data.batch import collate
 from w2v.data.demo import speak
 from w2v.data.utterance import Utterance
@@ -120,6 +121,10 @@ def make_task(task=None, name="wav2vec", **model):
     return built
 
 
+def pretrained(task, **settings):
+    return Pretrained(task.model, settings, task.state_dict())
+
+
 def examples_for(task, lengths):
     return [
         task.prepare(Utterance(f"u{i}", f"u{i}.wav", TEXT), speech(n, i), np.random.default_rng(i))
@@ -145,9 +150,9 @@ def assert_near(actual, expected, relative=1e-4):
         assert (actual - expected).abs().max() <= relative * expected.abs().max() + 1e-9
 
 
-def start(*arguments, program=("-m", "w2v"), env=None, **options):
+def start(*arguments, program=("-m", "w2v"), last=(), env=None, **options):
     return subprocess.Popen(
-        [sys.executable, *program, *map(str, arguments)],
+        [sys.executable, *program, *map(str, arguments), *last],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import importlib.util
 from collections.abc import Iterable
 from importlib.metadata import version
 from types import ModuleType
@@ -20,12 +21,31 @@ def require(condition: object, message: str) -> None:
         raise W2VError(message)
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `known`, or all of them when none is near."""
+def suggest(word: str, known: Iterable[str], otherwise: str | None = None) -> str:
+    """A sentence that offers the nearest of `known`; when none is near, all of them or `otherwise`.
+
+    Dotted keys are compared by their last parts, which a shared group would otherwise outweigh.
+    """
     known = sorted(known)
-    same_leaf = [name for name in known if name.split(".")[-1] == word.split(".")[-1]]
-    nearest = same_leaf or difflib.get_close_matches(word, known, n=1, cutoff=0.5)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
+    group, _, leaf = word.rpartition(".")
+
+    def nearness(name: str) -> tuple[float, float]:
+        own = name if leaf.isdigit() else name.rpartition(".")[2]
+        part = difflib.SequenceMatcher(None, word if leaf.isdigit() else leaf, own).ratio()
+        whole = difflib.SequenceMatcher(None, word, name).ratio()
+        # Another group's key must match better to be what was meant.
+        return part - (0.1 if group and not name.startswith(f"{group}.") else 0), whole
+
+    nearest = max(known, key=nearness, default=None)
+    if nearest is not None and nearness(nearest)[0] >= 0.75:
+        return f"Did you mean {nearest}?"
+    return otherwise or f"Choose from: {', '.join(known)}."
+
+
+def require_extra(module: str, extra: str) -> None:
+    """Without importing it."""
+    if not importlib.util.find_spec(module):
+        import_extra(module, extra)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

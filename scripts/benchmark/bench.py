@@ -12,11 +12,14 @@ import torch
 
 from scripts.benchmark.commands import Job
 from w2v.checkpoints.convert.fairseq import export_fairseq
+from w2v.checkpoints.pretrained import Pretrained
 from w2v.data.audio.read import read_audio
 from w2v.data.index import CorpusIndex, stable_hash
 from w2v.data.scan import scan
 from w2v.data.utterance import Utterance
-from w2v.models import Wav2Vec, Wav2VecConfig
+from w2v.models import Wav2VecConfig
+from w2v.ops.backend import tuned_for
+from w2v.tasks import Wav2VecTaskConfig, build_task
 from w2v.utils.devices import DTYPES, pick_device
 from w2v.utils.settings import SAMPLE_RATE
 
@@ -33,7 +36,6 @@ class Bench:
 
     def __post_init__(self) -> None:
         self.indexes = {"train": scan(str(self.train)), "valid": scan(str(self.valid))}
-        pick_device(self.device)  # so that the rate is that of the faster library
         self.tools = (self.peer, "w2v")
 
     def job(self, preset: str, updates: int, log_every: int = 1, cut: bool = False) -> Job:
@@ -53,7 +55,8 @@ class Bench:
 
     def large_checkpoint(self) -> Path:
         """Random weights, in a format that both tools load."""
-        export_fairseq(Wav2Vec(Wav2VecConfig()), {}, 0, self.scratch / "large.pt")
+        task = build_task(Wav2VecTaskConfig(), Wav2VecConfig())
+        export_fairseq(Pretrained(task.model, heads=task.state_dict()), self.scratch / "large.pt")
         return self.scratch / "large.pt"
 
     def matmul_rate(self) -> float:
@@ -64,7 +67,8 @@ class Bench:
         out, seconds = torch.empty_like(a), []
         for _ in range(11):
             started = time.perf_counter()
-            float(torch.mm(a, a, out=out)[0, 0])  # reading a value waits for a GPU
+            with tuned_for(pick_device(self.device)):  # the rate is that of the faster library
+                float(torch.mm(a, a, out=out)[0, 0])  # reading a value waits for a GPU
             seconds.append(time.perf_counter() - started)
         return 2 * size**3 / statistics.median(seconds) / 1e9
 

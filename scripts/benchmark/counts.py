@@ -81,10 +81,10 @@ def _w2v_update(backend: str) -> Callable[[], None]:
     def update() -> None:
         optimizer.zero_grad()
         with use_backend(backend):
-            loss = task(batch, 0)
+            loss = task(batch, 1)
         (loss.sum * 1e-5).backward()
         to_host({"sum": loss.sum, "norm": optimizer.grad_norm(), **loss.metrics})
-        optimizer.step(1e-3, 1.0).to("cpu", non_blocking=True)
+        optimizer.step(1e-3, 1.0, dict.fromkeys(optimizer.groups, 1.0)).to("cpu", non_blocking=True)
 
     return update
 

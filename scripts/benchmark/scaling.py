@@ -17,6 +17,7 @@ import yaml
 from scripts.benchmark.bench import Bench, write_manifest
 from scripts.benchmark.commands import W2V, timed
 from w2v.data.batch import Example, collate
+from w2v.data.batcher import Batcher
 from w2v.data.corpus import Corpus
 from w2v.data.index import CorpusIndex, encode_record
 from w2v.data.loader import Loader, LoaderConfig, read_piece
@@ -40,7 +41,7 @@ def loader(bench: Bench) -> Iterator[Row]:
         started = time.perf_counter()
         samples = sum(len(sf.read(row.path, dtype="float32")[0]) for row in index)
         bare.append(samples / SAMPLE_RATE / (time.perf_counter() - started))
-        started, source = time.perf_counter(), Loader(task, LoaderConfig(), 1, 1_600_000)
+        started, source = time.perf_counter(), Loader(task, LoaderConfig(), 1, Batcher(1_600_000))
         shares = source.local_batches(plan.pieces(u + 1) for u in range(plan.updates_per_epoch))
         samples = sum(len(example.audio) for share in shares for example in share.examples)
         delivered.append(samples / SAMPLE_RATE / (time.perf_counter() - started))
@@ -162,7 +163,7 @@ def criterion(bench: Bench) -> Iterator[Row]:
         batch = collate([e for e in examples if isinstance(e, Example)]).to(bench.device)
         started = time.perf_counter()
         features = task.model(batch.waveforms, batch.lengths)
-        hidden, frames = task.readout.head.hidden(features.c, features.frames)
+        hidden, frames = task.readout.head(features.c, features.frames)
         hidden.square().sum().backward()
         float(hidden.detach().sum())  # reading a value waits for a GPU
         between = time.perf_counter()
@@ -192,7 +193,7 @@ def _plan_an_epoch(path: Path, rows: int) -> tuple[float, float]:
     task, started = build_task(config.task, config.model), time.perf_counter()
     index = CorpusIndex.load(path, verify=False)
     assert len(index) == rows and index.digest()
-    assert Corpus(config, task, {"data": index}).plans()[0].pieces(1)
+    assert Corpus(config, task, {"data": index}).plans(config.trainer.batch_seconds)[0].pieces(1)
     status = Path("/proc/self/status").read_text()  # ru_maxrss would inherit the parent's peak
     return 1000 * (time.perf_counter() - started), int(status.split("VmHWM:")[1].split()[0]) / 1024
 

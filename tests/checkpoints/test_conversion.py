@@ -12,7 +12,7 @@ import torch
 from omegaconf import OmegaConf
 
 import w2v as package
-from tests.helpers import assert_near, batch_for, checkpoint_of, make_task, speech
+from tests.helpers import assert_near, batch_for, checkpoint_of, make_task, pretrained, speech
 from w2v.checkpoints.convert.fairseq import export_fairseq, parse_layers
 from w2v.checkpoints.convert.onnx import export_onnx
 from w2v.checkpoints.loading import load_pretrained
@@ -37,18 +37,20 @@ OPTIONS = {
 
 @pytest.fixture
 def exported(tmp_path):
-    export_fairseq(make_task().model, {}, 0, tmp_path / "model.pt")
+    export_fairseq(pretrained(make_task()), tmp_path / "model.pt")
     return torch.load(tmp_path / "model.pt")
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_fairseq_round_trip(options, tmp_path):
-    model = make_task(**options).model
-    export_fairseq(model, {"loss": "infonce", "offset": 5}, 7, tmp_path / "model.pt")
+    task = make_task(**options)
+    model = task.model
+    export_fairseq(pretrained(task, loss="infonce", offset=5), tmp_path / "model.pt")
     back = load_pretrained(tmp_path / "model.pt")
     assert back.model.config == model.config
     assert (back.task["loss"], back.task["offset"]) == ("infonce", 5)
-    torch.testing.assert_close(back.model.state_dict(), model.state_dict(), rtol=0, atol=0)
+    weights = back.model.state_dict(prefix="model.") | back.heads
+    torch.testing.assert_close(weights, task.state_dict(), rtol=0, atol=0)
 
 
 FAIRSEQ_FEATURES = """
@@ -65,8 +67,9 @@ np.savez(sys.argv[1] + "/theirs.npz", z=z.detach().mT, c=c.detach().mT)
 def test_real_fairseq_loads_an_export_and_gets_the_same_features(options, tmp_path):
     if "FAIRSEQ_PYTHON" not in os.environ:
         pytest.skip("set FAIRSEQ_PYTHON to a Python that has fairseq")
-    model, audio = make_task(**options).model.eval(), speech(8000)[None]
-    export_fairseq(model, {}, 0, tmp_path / "model.pt")
+    task, audio = make_task(**options).eval(), speech(8000)[None]
+    model = task.model
+    export_fairseq(pretrained(task), tmp_path / "model.pt")
     np.save(tmp_path / "audio.npy", audio)
     subprocess.run([os.environ["FAIRSEQ_PYTHON"], "-c", FAIRSEQ_FEATURES, tmp_path], check=True)
     ours, theirs = model(torch.from_numpy(audio)), np.load(tmp_path / "theirs.npz")
@@ -76,7 +79,7 @@ def test_real_fairseq_loads_an_export_and_gets_the_same_features(options, tmp_pa
 
 def test_a_gru_is_not_exported_to_fairseq(tmp_path):
     with pytest.raises(W2VError, match="across the batch"):
-        export_fairseq(make_task(aggregator="gru", gru_dim=8).model, {}, 0, tmp_path / "x.pt")
+        export_fairseq(pretrained(make_task(aggregator="gru", gru_dim=8)), tmp_path / "x.pt")
 
 
 class Payload:
@@ -140,12 +143,14 @@ def test_layer_strings_are_parsed_and_never_evaluated():
 
 def test_a_checkpoint_needs_no_other_file_and_a_newer_one_is_refused(trained, tmp_path):
     contents = checkpoint_of(trained)  # with weights_only: tensors and plain values
-    assert (contents["format"], contents["version"]) == ("w2v checkpoint", 1)
+    assert (contents["format"], contents["version"]) == ("w2v checkpoint", 2)
     torch.save(contents, tmp_path / "alone.pt")
     model = package.load(tmp_path / "alone.pt")
     assert not model.training
-    assert torch.equal(model.step_weight, contents["weights"]["model.step_weight"])
-    torch.save(contents | {"version": 2}, tmp_path / "newer.pt")
+    assert all(
+        torch.equal(w, contents["weights"][f"model.{n}"]) for n, w in model.named_parameters()
+    )
+    torch.save(contents | {"version": 3}, tmp_path / "newer.pt")
     with pytest.raises(W2VError, match="Upgrade w2v"):
         package.load(tmp_path / "newer.pt")
 
@@ -167,7 +172,7 @@ def test_export_command(w2v, trained):
     )
     assert_onnx_agrees("a/m.onnx", package.load(trained))
     w2v("export", f"checkpoint={trained}", "format=fairseq", "out=m.pt")
-    assert torch.equal(package.load("m.pt").step_weight, package.load(trained).step_weight)
+    torch.testing.assert_close(load_pretrained("m.pt").heads, load_pretrained(trained).heads)
     assert "itself" in w2v.refuses("export", "checkpoint=m.pt", "format=fairseq", "out=m.pt")
 
 

@@ -12,8 +12,8 @@ import w2v as package
 from tests.helpers import assert_near, shared, write_audio
 from w2v.checkpoints.convert.fairseq import to_fairseq_weights
 from w2v.checkpoints.loading import load_pretrained
-from w2v.ops import conv
 from w2v.ops.backend import use_backend
+from w2v.ops.cpu import products
 from w2v.tasks import Wav2VecTask, task_config
 from w2v.training.optim import OptimConfig, Optimizer, learning_rate
 
@@ -31,10 +31,12 @@ def recorded(name):
 
 def task_of(name):
     trained = load_pretrained(reference(f"{name}.pt"))
-    return Wav2VecTask(task_config(trained.task), trained.model).train()
+    task = Wav2VecTask(task_config(trained.task), trained.model)
+    trained.give_heads_to(task)
+    return task.train()
 
 
-def loss_with(task, waveform, negatives, update=0):
+def loss_with(task, waveform, negatives, update=1):
     features = task.model(waveform, update=update)
     rows, _, frames = negatives.shape
     positive = torch.arange(rows * frames).view(rows, frames, 1)
@@ -46,19 +48,19 @@ def loss_with(task, waveform, negatives, update=0):
 def test_features_loss_and_every_gradient(name, backend, monkeypatch):
     task, expected = task_of(name), recorded(name)
     if backend == "tiled":  # the forms that wide layers get
-        monkeypatch.setattr(conv, "pays_off", lambda taps, rows: len(taps) > 1)
+        monkeypatch.setattr(products, "pays_off", lambda taps, rows: len(taps) > 1)
     if name == "vq_gumbel":
         task.model.quantizer.noise = lambda logits: expected["gumbel_noise"]
-        assert_near(task.model.quantizer.temperature(3), expected["temperature"], 1e-6)
+        assert_near(task.model.quantizer.temperature(4), expected["temperature"], 1e-6)
     with use_backend("auto" if backend == "tiled" else backend):
-        features, loss = loss_with(task, expected["waveform"], expected["negatives"], update=3)
+        features, loss = loss_with(task, expected["waveform"], expected["negatives"], update=4)
     loss.sum.backward()
     assert task.offset == expected["offset"]
     assert loss.count == expected["sample_size"]
     assert_near(features.z.mT, expected["z"])
     assert_near(features.c.mT, expected["c"])
     assert_near(loss.sum, expected["loss"])
-    ours = to_fairseq_weights(task.model, {n: p.grad for n, p in task.model.named_parameters()})
+    ours = to_fairseq_weights(task.model.config, {n: p.grad for n, p in task.named_parameters()})
     assert {f"grad/{key}" for key in ours} == {key for key in expected if key.startswith("grad/")}
     for key, gradient in ours.items():
         assert_near(gradient, expected[f"grad/{key}"])
@@ -69,7 +71,7 @@ def test_published_learning_rates():
         rates = {int(row["updates_done"]): float(row["lr"]) for row in csv.DictReader(file)}
     for done, rate in rates.items():
         expected = rate if done < 400_000 else 1e-6  # fairseq starts a new cycle there
-        assert learning_rate(OptimConfig(), done, 400_000) == pytest.approx(expected, rel=1e-9)
+        assert learning_rate(OptimConfig(), done + 1, 400_000) == pytest.approx(expected, rel=1e-9)
 
 
 @pytest.mark.parametrize("name", ["trajectory", "trajectory_clip"])
@@ -79,15 +81,16 @@ def test_twenty_updates(name):
     task, last = task_of(settings.pop("start").removesuffix(".pt")), settings.pop("max_update")
     config = OptimConfig(**{key.removeprefix("adam_"): value for key, value in settings.items()})
     optimizer = Optimizer(config, task)
+    rates = dict.fromkeys(optimizer.groups, 1.0)
     for done in range(last):
         optimizer.zero_grad()
         _, loss = loss_with(task, expected[f"waveform/{done}"], expected[f"negatives/{done}"])
         loss.sum.backward()
-        lr = learning_rate(config, done, last)
+        lr = learning_rate(config, done + 1, last)
         assert_near(lr, expected["lr"][done])
         assert_near(loss.sum, expected["loss"][done])
-        assert_near(optimizer.step(lr, 1 / int(loss.count)), expected["grad_norm"][done])
-    for key, weight in to_fairseq_weights(task.model, task.model.state_dict()).items():
+        assert_near(optimizer.step(lr, 1 / int(loss.count), rates), expected["grad_norm"][done])
+    for key, weight in to_fairseq_weights(task.model.config, task.state_dict()).items():
         assert_near(weight, expected[f"final/{key}"])
 
 

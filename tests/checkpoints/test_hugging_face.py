@@ -20,6 +20,7 @@ from tests.helpers import (
     speech,
 )
 from w2v.checkpoints.convert.hugging_face import their_name
+from w2v.checkpoints.loading import load_pretrained
 from w2v.models.quantizers import GumbelQuantizer
 from w2v.tasks import MaskedContrastiveConfig, MaskedContrastiveTask
 
@@ -46,7 +47,9 @@ def theirs(kind, folder, **layout):
 def test_the_pre_training_loss_and_gradients_match(layout, tmp_path, monkeypatch):
     peer = theirs(transformers.Wav2Vec2ForPreTraining, tmp_path, **layout).train()
     config = MaskedContrastiveConfig(span_size=3, num_negatives=7)
-    task = MaskedContrastiveTask(config, package.load(tmp_path)).train()
+    imported = load_pretrained(tmp_path)
+    task = MaskedContrastiveTask(config, imported.model).train()
+    imported.give_heads_to(task)
     batch = batch_for(task, [12000, 12000])
     mask, steps = batch.extras["mask"], batch.extras["steps"]
     negatives = torch.zeros(*mask.shape, 7, dtype=torch.long)  # into all B * T frames
@@ -64,7 +67,7 @@ def test_the_pre_training_loss_and_gradients_match(layout, tmp_path, monkeypatch
     monkeypatch.setattr(F, "gumbel_softmax", without_noise)
     monkeypatch.setattr(GumbelQuantizer, "noise", lambda *_: 0)
     expected = peer(batch.waveforms, mask_time_indices=mask, sampled_negative_indices=negatives)
-    loss = task(batch, 0)
+    loss = task(batch, 1)
     assert loss.metrics["chance"] < loss.count * np.log(8)  # some negatives share the codes
     assert_near(loss.sum, expected.loss, 1e-5)
     (loss.sum + expected.loss).backward()
@@ -75,8 +78,8 @@ def test_the_pre_training_loss_and_gradients_match(layout, tmp_path, monkeypatch
     peers = dict(peer.named_parameters())
     for new, old in renamed.items():
         peers = {name.replace(new, old): weight for name, weight in peers.items()}
-    for name, parameter in task.model.named_parameters():
-        expected = peers.pop(their_name(name)).grad.reshape(parameter.shape)
+    for name, parameter in task.named_parameters():
+        expected = peers.pop(their_name(name.removeprefix("model."))).grad.reshape(parameter.shape)
         if "key.bias" not in name:  # zero but for rounding
             assert_near(parameter.grad, expected)
     assert not peers

@@ -23,7 +23,7 @@ from tests.helpers import (
 from w2v.data.rejects import read_rejects
 from w2v.models import Wav2Vec
 from w2v.tasks.asr.finetuning import FinetuningTask
-from w2v.training.monitoring.alarms import ALARMS, Health
+from w2v.training.monitoring.alarms import Health
 
 both_tasks = pytest.mark.parametrize("task", ["ctc", "lfmmi"])
 PHONES = "ONE W AH N\nONE HH W AH N\nSIX S IH K S\nTHREE TH R IY\n"
@@ -70,7 +70,7 @@ def test_a_stopped_run_resumes_exactly_and_two_ranks_agree(
         patch.setattr(
             FinetuningTask,
             "after_update",
-            lambda task: constrain(task) or os.kill(os.getpid(), signal.SIGTERM),
+            lambda task, update: constrain(task, update) or os.kill(os.getpid(), signal.SIGTERM),
         )
         assert w2v._call(arguments) == 75
     shutil.rmtree("run/frozen-features")
@@ -89,7 +89,8 @@ def test_a_frozen_encoder_runs_once_and_stays_as_it_was(w2v, finetune, trained, 
     w2v(*arguments, "task.log_mel=true")
     assert len(encoded) == 27
     before, after = checkpoint_of(trained)["weights"], checkpoint_of(tmp_path / "run")["weights"]
-    assert all(torch.equal(weight, after[name]) for name, weight in before.items())
+    encoder = [name for name in before if name.startswith("model.")]
+    assert encoder and all(torch.equal(before[name], after[name]) for name in encoder)
     w2v(*arguments, "task.log_mel=true", "task.cache=false", "run_dir=live")
     assert len(encoded) > 27 + 3 * 26
     assert_near(
@@ -204,10 +205,10 @@ def test_a_resume_notices_other_transcripts_and_tokens(w2v, finetune, spoken):
 
 def test_a_wer_stuck_at_100_is_explained(w2v, finetune):
     arguments = "optim.lr=1e-4", "trainer.max_updates=40", "trainer.patience=40"
-    assert ALARMS["no_words"] in w2v(*finetune, *arguments)
+    assert FinetuningTask.alarms["no_words"].advice in w2v(*finetune, *arguments)
     row = {"update": 50, "loss": 0.1, "data_wait_share": 0, "valid_wer": 100, "valid_ter": 18}
-    assert Health(patience=50).observe(row) == ["no_separators"]
-    assert Health(patience=51).observe(row) == []
+    assert Health(FinetuningTask, patience=50).observe(row) == ["no_separators"]
+    assert Health(FinetuningTask, patience=51).observe(row) == []
 
 
 def test_lfmmi_from_a_kaldi_folder_with_its_graph_and_archives(w2v, finetune, spoken, tmp_path):

@@ -94,7 +94,7 @@ def test_a_users_floor_can_only_be_higher_than_the_derived_one():
 
 def test_audio_that_a_task_cannot_crop_is_read_whole():
     class Labelled:
-        reads_text = True
+        admits_by_length = False
 
         def admit(self, utterance, samples):
             return Accept(len(utterance.text), False) if utterance.text else Reject("no text: none")

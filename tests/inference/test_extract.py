@@ -107,9 +107,9 @@ def test_bad_files_are_listed_and_short_clips_padded(w2v, extract, tmp_path):
         "empty",
         "not finite",
     ]
-    assert "1 short clips were padded" in out
+    assert "Padded 1 short clip to" in out
     write_audio(tmp_path / "audio" / "nan.wav", speech(4000))
-    assert "Wrote 1 utterances" in w2v(*extract, "data=audio")
+    assert "Wrote 1 utterance to" in w2v(*extract, "data=audio")
     assert len(table("out/rejected.tsv")) == 1
     assert "Every utterance was rejected" in w2v.refuses(*extract, "data=audio/empty.wav", "out=b")
 

@@ -64,7 +64,7 @@ def test_frame_labels_from_alignments(w2v, trained, tmp_path):
         "out=scores.json",
     )
     assert scores()["log-mel"] > 0.95
-    assert "leaves out 1 utterances" in out
+    assert "leaves out 1 utterance." in out
 
 
 def test_missing_labels_are_explained(w2v, trained, corpus):
@@ -78,7 +78,7 @@ def test_a_probe_at_each_validation_is_logged_and_changes_nothing(
 ):
     w2v(*micro, "trainer.validate_every=6", "probe.train=train.csv", "probe.test=test.csv")
     board = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload()
-    assert [event.step for event in board.Scalars("probe_accuracy")] == [6, 12]
+    assert [event.step for event in board.Scalars("probe/accuracy")] == [6, 12]
     assert rows_of(tmp_path / "run")[-1]["probe_accuracy_log_mel"] == 1
     assert_same_run(tmp_path / "run", trained)
 

@@ -3,8 +3,9 @@ import torch
 
 from tests.helpers import assert_near, batch_for, make_task, speech
 from w2v.errors import W2VError
-from w2v.models import Wav2Vec, Wav2VecConfig
+from w2v.models import Wav2VecConfig
 from w2v.models.wav2vec.long_audio import long_layer
+from w2v.tasks import Wav2VecTaskConfig, build_task
 
 VARIANTS = [
     {},
@@ -16,8 +17,9 @@ VARIANTS = [
 
 def test_the_large_model_has_the_published_size():
     with torch.device("meta"):
-        model = Wav2Vec(Wav2VecConfig())
-    assert round(sum(p.numel() for p in model.parameters()) / 1e6, 1) == 32.5
+        task = build_task(Wav2VecTaskConfig(), Wav2VecConfig())
+    model = task.model
+    assert round(sum(p.numel() for p in task.parameters()) / 1e6, 1) == 32.5
     assert (model.geometry.receptive_field, model.geometry.stride) == (465, 160)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.helpers import assert_near, batch_for, make_task, need
+from w2v.checkpoints.pretrained import flat_weights
 
 LAYER = r"encoder.layers.\1."
 NAMES = {
@@ -54,10 +55,10 @@ def test_the_conformers_outputs_and_loss_are_nemos(tmp_path):
     subprocess.run([*peer, tmp_path / "given.pt", tmp_path / "made.pt"], check=True)
     made = torch.load(tmp_path / "made.pt")
 
-    for name, weight in task.model.state_dict().items():
+    for name, weight in flat_weights(task).items():
         pattern = next(pattern for pattern in NAMES if re.match(pattern, name))
         weight.copy_(made["weights"].pop(re.sub(pattern, NAMES[pattern], name)).view_as(weight))
     assert not made["weights"]
-    assert_near(task.model.inputs(batch.waveforms, batch.lengths)[0], made["mel"])
+    assert_near(task.model.front_end(batch.waveforms, batch.lengths)[0], made["mel"])
     assert_near(task.model(batch.waveforms).c, made["c"])
-    assert_near(task(batch, 0).sum, made["loss"])
+    assert_near(task(batch, 1).sum, made["loss"])

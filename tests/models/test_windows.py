@@ -10,7 +10,7 @@ from w2v.models.asr.recogniser import Recogniser
 def test_windows_join_into_the_frames_of_one_pass(name):
     """On steady noise, where a window has the statistics of the whole."""
     task = make_task({"name": "ctc", "head": {"layers": [[8, 5]], "frame_ms": 40}}, name)
-    model = Recogniser(task.model, task.readout, "ctc", {}).eval()
+    model = Recogniser(task.model, task.readout, {"name": "ctc"}, {}).eval()
     audio = torch.randn(43 * 16000 + 123)
     with torch.no_grad():
         whole = model.layer("logits", audio[None])[0][0]

@@ -17,6 +17,7 @@ import yaml
 
 import w2v as package
 from tests.helpers import assert_near, rows_of
+from w2v.checkpoints.migrations import CHANGED_SINCE_V1
 from w2v.cli.fairseq_flags import parser
 from w2v.utils.settings import flatten
 
@@ -127,6 +128,10 @@ def test_every_released_command_preset_and_setting_keeps_its_place(line, w2v):
     typed = [f"{key}={json.dumps(value)}" for key, value in before.items()]
     again = flatten(yaml.safe_load(w2v(*line.split(), *typed, "--cfg", "job")))
     assert {key: again[key] for key in before} == before
+
+    # Composing fills in the last two, which the release did only once the run began.
+    changed = {key for key in before if before[key] != now[key]}
+    assert changed <= {*CHANGED_SINCE_V1, "task.unfreeze_after", "task.encoder_lr_ratio"}
 
 
 def test_every_released_flag_and_python_name_is_there():

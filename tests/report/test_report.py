@@ -38,7 +38,7 @@ def test_one_page_compares_runs_and_keeps_names_as_text(w2v, micro, corpus, trai
     assert len(page.links) > 10
     assert all(link.startswith("data:image/") for link in page.links)
     for expected in (
-        ALARMS["divergence"],
+        ALARMS["divergence"].advice,
         "Too early to tell",
         "<script>alert(1).wav",
         "optim.lr0.010.003",

@@ -9,8 +9,10 @@ import torch
 from tests.helpers import TEXT, assert_near, batch_for, examples_for, gradients, make_task
 from w2v.data.batch import collate
 from w2v.data.utterance import Accept, Utterance
+from w2v.models.quantizers import GumbelQuantizer
 from w2v.ops.backend import use_backend
-from w2v.tasks import TASKS
+from w2v.registry import TASKS
+from w2v.testing import check_task
 
 UNUSUAL = {"activation": "gelu", "skip_connections_feat": True, "project_features": "new"}
 SPANS = {"name": "masked_contrastive", "span_size": 2, "num_negatives": 4, "channel_masks": 1}
@@ -49,7 +51,12 @@ every_task = pytest.mark.parametrize("build", (CASES | COUPLED).values(), ids=CA
 
 
 def test_every_registered_task_has_a_case():
-    assert {name.split()[0] for name in CASES} == set(TASKS)
+    assert {name.split()[0] for name in CASES} == {n for n, r in TASKS.items() if r.is_built_in}
+
+
+@pytest.mark.parametrize("name", CASES | COUPLED)
+def test_the_public_suite_passes(name):
+    check_task((CASES | COUPLED)[name](), couples_utterances=name in COUPLED)
 
 
 @every_task
@@ -57,7 +64,7 @@ def test_admission_is_exactly_having_a_loss_term(build):
     task = build()
     for samples in [*EDGES, 9000]:
         verdict = task.admit(Utterance("u", "u.wav", TEXT), samples)
-        count = task(batch_for(task, [samples]), 0).count
+        count = task(batch_for(task, [samples]), 1).count
         assert count == (verdict.terms if isinstance(verdict, Accept) else 0)
         assert (count > 0) == isinstance(verdict, Accept)
     assert count > 0
@@ -69,7 +76,7 @@ def test_every_batch_has_a_finite_loss_and_gradient(build, backend):
     task = build()
     for lengths in [[], *([n] for n in EDGES), EDGES, [*EDGES, 9000, 16000]]:
         with use_backend(backend):
-            loss = task(batch_for(task, lengths), 0)
+            loss = task(batch_for(task, lengths), 1)
         assert loss.sum.isfinite()
         assert loss.count or loss.sum == 0
         assert all(gradient.isfinite().all() for gradient in gradients(task, loss.sum))
@@ -81,7 +88,7 @@ def test_a_batch_is_the_sum_of_its_utterances(build, backend):
     task = build()
     examples = examples_for(task, [9000, 945, 464, 2704, 5111])
     with use_backend(backend):
-        together, alone = task(collate(examples), 0), [task(collate([e]), 0) for e in examples]
+        together, alone = task(collate(examples), 1), [task(collate([e]), 1) for e in examples]
     total = sum(loss.sum for loss in alone)
     assert together.count == sum(loss.count for loss in alone)
     assert_near(together.sum, total, 1e-5)
@@ -99,7 +106,7 @@ def test_extra_padding_and_its_content_change_nothing(build):
     tight, loose = collate(examples), collate(examples, standard_up_to=20000)
     assert loose.waveforms.shape == (18, 9216)
     loose.waveforms.masked_fill_(~loose.lengths.mask(9216)[..., 0], torch.nan)
-    assert_near(task(loose, 0).sum, task(tight, 0).sum, 1e-5)
+    assert_near(task(loose, 1).sum, task(tight, 1).sum, 1e-5)
 
 
 @every_task
@@ -121,7 +128,7 @@ def test_a_step_reads_no_value_and_misplaces_no_tensor(build, backend, monkeypat
         torch.nn.functional, "ctc_loss", lambda x, labels, *_: x.sum((0, 2)) + labels[0]
     )
     with use_backend(backend):
-        loss = task.to("meta")(batch, 0)
+        loss = task.to("meta")(batch, 1)
     loss.sum.backward()
     results = [
         loss.sum,
@@ -141,9 +148,9 @@ def test_half_precision_stays_close_at_any_loudness(build):
         batch = batch_for(task, [4000, 945, 0])
         batch.waveforms *= loudness
         with use_backend(backend), torch.autocast("cpu", dtype):
-            loss = task(batch, 0)
+            loss = task(batch, 1)
         assert loss.sum.dtype == torch.float32
-        assert_near(loss.sum, task(batch, 0).sum, 0.05)
+        assert_near(loss.sum, task(batch, 1).sum, 0.05)
         assert all(g.isfinite().all() for g in gradients(task, loss.sum / loss.count))
 
 
@@ -151,16 +158,16 @@ def test_half_precision_stays_close_at_any_loudness(build):
 @every_task
 def test_a_gpu_agrees_with_the_cpu_without_a_host_wait(build):
     task = build()
-    if getattr(task.model, "quantizer", None):
+    if any(isinstance(module, GumbelQuantizer) for module in task.modules()):
         task.eval()  # the two devices draw different Gumbel noise
     batch = batch_for(task, [9000, 945, 0])
-    expected, batch = task(batch, 0).sum, batch.to("cuda")
+    expected, batch = task(batch, 1).sum, batch.to("cuda")
     task.cuda()
-    task(batch, 0)  # constants move to the device once
+    task(batch, 1)  # constants move to the device once
     # torch's own CTC kernel copies its lengths there, and waits for that.
     torch.cuda.set_sync_debug_mode("default" if task.config.name == "ctc" else "error")
     try:
-        loss = task(batch, 0)
+        loss = task(batch, 1)
         loss.sum.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -188,7 +195,7 @@ def test_compiling_keeps_the_loss_and_makes_one_graph_a_network(name, networks):
     eager.load_state_dict(task.state_dict())
     task.compile(backend=count, dynamic=True)
     rng = np.random.default_rng(0)
-    for update in range(12):
+    for update in range(1, 13):
         examples = examples_for(task, rng.integers(3000, 9000, size=rng.integers(2, 6)).tolist())
         batch = collate(examples, standard_up_to=9000)
         assert_near(task(batch, update).sum, eager(batch, update).sum, 1e-3)

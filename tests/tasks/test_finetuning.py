@@ -23,11 +23,13 @@ from w2v.models.asr.recogniser import Recogniser
 def test_wav2letters_loss_normalisations(settings, divisor):
     task = make_task({"name": "ctc"} | settings, "log_mel").eval()
     batch = batch_for(task, [4000])
-    logits = Recogniser(task.model, task.readout, "ctc", {}).layer("logits", batch.waveforms)[0]
+    logits = Recogniser(task.model, task.readout, {"name": "ctc"}, {}).layer(
+        "logits", batch.waveforms
+    )[0]
     labels = torch.tensor([[task.tokens.names.index(letter) for letter in "too|on"]])
     scores = logits.log_softmax(2).transpose(0, 1)
     assert_near(
-        task(batch, 0).sum * divisor,
+        task(batch, 1).sum * divisor,
         F.ctc_loss(scores, labels, [25], [6], task.tokens.blank, "sum"),
     )
 
@@ -38,7 +40,7 @@ def test_the_fewest_frames_follow_from_the_transcript(name, frames):
     needed = 160 * (frames - 1) + 1
     assert isinstance(task.admit(utterance, needed), Accept)
     assert task.admit(utterance, needed - 1).reason.endswith(f"its transcript needs {needed}")
-    assert task(batch_for(task, [needed]), 0).sum.isfinite()
+    assert task(batch_for(task, [needed]), 1).sum.isfinite()
 
 
 def test_an_utterance_without_a_path_leaves_numerator_and_denominator_together():
@@ -46,7 +48,7 @@ def test_an_utterance_without_a_path_leaves_numerator_and_denominator_together()
     whole, cut = examples_for(task, [4000, 4000])
     cut.audio = cut.audio[:500]
     cut.extras["time_mask"] = cut.extras["time_mask"][:4]
-    both, alone = task(collate([whole, cut]), 0), task(collate([whole]), 0)
+    both, alone = task(collate([whole, cut]), 1), task(collate([whole]), 1)
     assert both.count == alone.count == 25
     assert alone.metrics["mmi"] > 0
     for ours, theirs in zip(gradients(task, both.sum), gradients(task, alone.sum), strict=True):
@@ -59,9 +61,11 @@ def test_the_regularisers_add_to_the_loss():
         for l2, xent in ((0, 0), (2.0, 0.5))
     )
     batch = batch_for(plain, [4000])
-    logits = Recogniser(full.model, full.readout, "lfmmi", {}).layer("logits", batch.waveforms)[0]
-    loss = full(batch, 0)
-    assert_near(loss.sum, plain(batch, 0).sum + logits.square().sum() + 0.5 * loss.metrics["xent"])
+    logits = Recogniser(full.model, full.readout, {"name": "lfmmi"}, {}).layer(
+        "logits", batch.waveforms
+    )[0]
+    loss = full(batch, 1)
+    assert_near(loss.sum, plain(batch, 1).sum + logits.square().sum() + 0.5 * loss.metrics["xent"])
     assert_near(loss.metrics["xent"] / 25, torch.tensor(full.units.pdf_count).log(), 0.1)
 
 

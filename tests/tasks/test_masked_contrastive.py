@@ -18,7 +18,6 @@ from tests.helpers import (
 from w2v.data.audio.resample import resample
 from w2v.tasks import MaskedContrastiveTask
 from w2v.tasks.masks import block_mask
-from w2v.training.monitoring.alarms import ALARMS
 
 TASK = {"name": "masked_contrastive", "span_size": 4, "num_negatives": 12}
 both_encoders = pytest.mark.parametrize("encoder", ["conformer", "wav2vec2"])
@@ -52,12 +51,12 @@ def test_negatives_are_other_masked_steps_and_repeat_only_when_they_must(encoder
 def test_the_context_sees_nothing_of_a_masked_step(encoder):
     task = make_task(TASK, encoder, vq_type="none")
     batch, seen = batch_for(task, [16000]), []
-    inputs, lengths = task.model.inputs(batch.waveforms, batch.lengths)
+    inputs, lengths = task.model.front_end(batch.waveforms, batch.lengths)
     hidden = batch.extras["mask"].repeat_interleave(task.model.inputs_per_step, 1)[..., None]
-    task.model.predictor.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    task.predictor.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
     for changed in (inputs, inputs + hidden, inputs + ~hidden):
-        task.model.inputs = lambda *_, changed=changed: (changed, lengths)
-        task(batch, 0)
+        task.model.front_end = lambda *_, changed=changed: (changed, lengths)
+        task(batch, 1)
     assert torch.equal(seen[0], seen[1]) and not torch.allclose(seen[0], seen[2])
 
 
@@ -103,19 +102,21 @@ def test_nemos_failing_case_on_two_ranks_in_fp16(encoder, tmp_path):
     arguments += " task.masking=patch task.patch_size=16 task.num_negatives=12"
     arguments += " model.vq_type=gumbel model.layers=1 trainer.loss_scale=64"
     out = run("train", *smallest(encoder), *arguments.split(), cwd=tmp_path).stdout
-    assert "training on 8 utterances" in out and "1 updates per epoch" in out
+    assert "training on 8 utterances" in out and "1 update per epoch" in out
     rows = rows_of(tmp_path / "run")
     assert [0 < row["loss"] < 20 and row["grad_norm"] > 0 for row in rows] == [True] * 3
     assert rows[-1]["skipped_updates"] == rows[-1]["rejected_files"] == 0
 
 
 def test_a_codebook_that_collapses_raises_the_alarm(w2v, corpus, monkeypatch):
-    def favour_one_code(task):
-        task.model.quantizer.logits.bias.detach()[::6] = 1000
+    def favour_one_code(task, update):
+        task.quantizer.logits.bias.detach()[::6] = 1000
 
     monkeypatch.setattr(MaskedContrastiveTask, "after_update", favour_one_code)
     arguments = f"data={corpus}", "trainer.max_updates=110", "loader.crop_seconds=0.3"
-    assert ALARMS["collapse"] in w2v("train", *smallest("wav2vec2"), *arguments, "model.layers=1")
+    assert MaskedContrastiveTask.alarms["collapse"].advice in w2v(
+        "train", *smallest("wav2vec2"), *arguments, "model.layers=1"
+    )
 
 
 @both_encoders
@@ -123,7 +124,7 @@ def test_every_command_takes_the_run(encoder, w2v, spoken, tmp_path):
     data, short = f"data={spoken}", "trainer.max_updates=2"
     w2v("train", data, "run_dir=run", *smallest(encoder), short)
     out = w2v("train", data, "run_dir=more", "init_from=run", "trainer.batch_seconds=2", short)
-    assert "Starting from the weights in run" in out
+    assert "Starting from the encoder and heads in run" in out
     w2v("extract", "checkpoint=run", data, "out=features", "layer=block.0", "log_mel=true")
     assert np.load("features/s00.npy").shape[1] == 16 + 80
     labels = spoken.read_text().replace("text", "label").replace("\ns", f"\n{spoken.parent}/s")

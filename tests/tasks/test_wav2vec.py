@@ -32,7 +32,7 @@ def test_any_geometry_on_any_lengths(encoder, kernels, steps, skips, lengths):
         skip_connections_feat=skips,
     )
     batch = batch_for(task, lengths)
-    loss = task(batch, 0)
+    loss = task(batch, 1)
     verdicts = [task.admit(Utterance("", ""), samples) for samples in lengths]
     assert loss.count == sum(v.terms for v in verdicts if isinstance(v, Accept))
     assert all(g.isfinite().all() for g in [loss.sum, *gradients(task, loss.sum)])
@@ -85,7 +85,7 @@ def test_cross_negatives_cover_exactly_the_batchs_other_real_frames():
 )
 def test_a_model_that_ignores_the_audio_scores_the_logged_chance(settings, odds, chance):
     task = make_task(settings)
-    task.model.scores = lambda _, c, __: torch.full((*c.shape[:2], 12, 11), math.log(odds))
+    task.scores = lambda _, c: torch.full((*c.shape[:2], 12, 11), math.log(odds))
     values = task.summarise(to_host(task.evaluate(batch_for(task, [4000, 3000]))))
     assert values["loss"] == pytest.approx(values["chance"], rel=1e-5)
     assert values["chance"] == pytest.approx(chance, abs=1e-4)
@@ -106,7 +106,7 @@ def test_code_use_counts_real_frames_only():
 
 def test_gumbel_temperature_decays_to_its_floor():
     quantizer = make_task(vq_type="gumbel", vq_temp=[2, 0.5, 0.5]).model.quantizer
-    assert [float(quantizer.temperature(update)) for update in range(4)] == [2, 1, 0.5, 0.5]
+    assert [float(quantizer.temperature(update)) for update in range(1, 5)] == [2, 1, 0.5, 0.5]
 
 
 def test_recomputation_gives_the_same_gradients_with_dropout():
@@ -114,7 +114,7 @@ def test_recomputation_gives_the_same_gradients_with_dropout():
     for recompute in (False, True):
         task = make_task(dropout=0.2)
         task.model.encoder.recompute = task.model.aggregator.recompute = recompute
-        results.append(gradients(task, task(batch_for(task, [4000, 2000]), 0).sum))
+        results.append(gradients(task, task(batch_for(task, [4000, 2000]), 1).sum))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
@@ -128,7 +128,7 @@ def test_a_compiled_step_has_no_graph_break_and_few_graphs():
     task = make_task({"cross_sample_negatives": 2}, vq_type="gumbel", vq_vars=6)
     compiled = torch.compile(task, backend=count, fullgraph=True, dynamic=True)
     rng = np.random.default_rng(0)
-    for update in range(25):
+    for update in range(1, 26):
         lengths = rng.integers(945, 9000, size=rng.integers(1, 6)).tolist()
         batch = collate(batch_for(task, lengths).examples, standard_up_to=9000)
         results = []

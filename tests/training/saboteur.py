@@ -1,7 +1,4 @@
-"""The w2v command with one fault built in, described by JSON in $FAULT.
-
-Spawned ranks import this file again, so they get the fault too.
-"""
+"""A plug-in that builds one fault into every rank, as JSON in $FAULT describes it."""
 
 import json
 import os
@@ -11,12 +8,11 @@ import time
 import torch
 import torch.distributed as dist
 
-from w2v.checkpoints import native
-from w2v.cli.main import main
+from w2v.checkpoints.native import Checkpoint
 from w2v.tasks import Wav2VecTask
 
 FAULT = json.loads(os.environ["FAULT"])
-forward, write_checkpoint = Wav2VecTask.forward, native.write_checkpoint
+forward, write_checkpoint = Wav2VecTask.forward, Checkpoint.write
 
 
 def strikes(update):
@@ -42,7 +38,7 @@ def a_mistake_in_the_model():
 def faulty_forward(self, batch, update):
     loss = forward(self, batch, update)
     kind = FAULT["kind"]
-    if kind == "kill in save" or not batch.examples or not self.training or not strikes(update + 1):
+    if kind == "kill in save" or not batch.examples or not self.training or not strikes(update):
         return loss
     if kind == "raise":
         a_mistake_in_the_model()
@@ -59,14 +55,11 @@ def faulty_forward(self, batch, update):
     return loss
 
 
-def faulty_write(file, contents):
-    write_checkpoint(file, contents)
-    if FAULT["kind"] == "kill in save" and strikes(contents["update"]):
+def faulty_write(checkpoint, file):
+    write_checkpoint(checkpoint, file)
+    if FAULT["kind"] == "kill in save" and strikes(checkpoint.update):
         file.truncate(file.tell() // 2)
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-Wav2VecTask.forward, native.write_checkpoint = faulty_forward, faulty_write
-
-if __name__ == "__main__":
-    main()
+Wav2VecTask.forward, Checkpoint.write = faulty_forward, faulty_write

@@ -45,7 +45,7 @@ def before_forward(monkeypatch):
     def register(function):
         def patched(self, batch, update):
             training = batch.examples and self.training
-            factor = function(self, batch, update + 1) if training else None
+            factor = function(self, batch, update) if training else None
             loss = forward(self, batch, update)
             loss.sum = loss.sum if factor is None else loss.sum * factor
             return loss
@@ -64,7 +64,7 @@ def test_kill_nine_then_the_same_command_is_bit_identical(kind, w2v, micro, tmp_
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     assert not list((tmp_path / "run").rglob("*.partial"))
     board = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload()
-    assert [event.step for event in board.Scalars("loss")] == [1, 3, 6, 9, 12]
+    assert [event.step for event in board.Scalars("train/loss")] == [1, 3, 6, 9, 12]
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
@@ -109,9 +109,7 @@ def test_a_damaged_last_checkpoint_falls_back(damage, w2v, micro, trained, tmp_p
     w2v(*micro, "trainer.save_every=5")
     last = tmp_path / "run" / "checkpoints" / "update_00000012.pt"
     raw = bytearray(last.read_bytes())
-    raw[
-        raw.index(checkpoint_of(tmp_path / "run")["weights"]["model.step_weight"].numpy().tobytes())
-    ] ^= 1
+    raw[raw.index(checkpoint_of(tmp_path / "run")["weights"]["step_weight"].numpy().tobytes())] ^= 1
     last.write_bytes(raw[: len(raw) // 2] if damage == "cut" else raw)
     out = w2v(*micro)
     assert "is damaged" in out

@@ -7,19 +7,19 @@ import torch
 
 from tests.helpers import checkpoint_of, rows_of, write_audio
 from w2v.tasks import Wav2VecTask
-from w2v.training.monitoring.alarms import ALARMS
+from w2v.training.monitoring.alarms import alarms_of
 
 
 def assert_alarm(name, out, run_dir):
     assert name in rows_of(run_dir)[-1]["alarms"]
-    assert out.count(ALARMS[name]) == 1
+    assert out.count(alarms_of(Wav2VecTask)[name].advice) == 1
 
 
 def test_collapse_warns_and_is_never_best(w2v, micro, monkeypatch, tmp_path):
     steps = []
 
     @torch.no_grad()
-    def kill_the_encoder(task):
+    def kill_the_encoder(task, update):
         steps.append(None)
         if len(steps) > 2:
             task.model.encoder.blocks[-1].norm_bias.fill_(-100)

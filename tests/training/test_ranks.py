@@ -25,7 +25,7 @@ ROUNDING = 2e-4
 
 
 def sabotage(**fault):
-    return {"program": [SABOTEUR], "env": {"FAULT": json.dumps(fault)}}
+    return {"last": [f"plugins=[{SABOTEUR}]"], "env": {"FAULT": json.dumps(fault)}}
 
 
 def test_two_ranks_and_accumulation_give_one_ranks_updates(w2v, micro, trained, tmp_path):
@@ -111,7 +111,7 @@ def test_torchrun_restarts_a_run_whose_rank_was_killed(micro, trained, tmp_path)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         torchrun += ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-    done = run(*micro, "trainer.save_every=3", program=[*torchrun, SABOTEUR], env=fault["env"])
+    done = run(*micro, "trainer.save_every=3", program=[*torchrun, "-m", "w2v"], **fault)
     assert "Resuming after update" in done.stdout
     assert_same_run(tmp_path / "run", trained, ROUNDING)
 

@@ -15,12 +15,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import w2v as package
 from tests.helpers import assert_same_run, checkpoint_of, finish, rows_of, shared, start
 from w2v.errors import W2VError
 from w2v.training import step
-from w2v.training.loss_scale import GROWTH_INTERVAL, LossScale
-from w2v.training.optim import OptimConfig, learning_rate
+from w2v.training.optim import GROWTH_INTERVAL, LossScale, OptimConfig, learning_rate
 from w2v.utils.devices import check_architecture, pick_precision
 
 
@@ -100,14 +98,14 @@ def test_an_update_reads_from_the_device_once(w2v, micro, monkeypatch):
 
         return call
 
-    def update(*args, original=step.Stepper.update):
+    def update(*args, original=step.Step.__call__):
         reads.append(0)
         with CountReads(), monkeypatch.context() as patch:
             for name in ("cpu", "tolist"):
                 patch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
             return original(*args)
 
-    monkeypatch.setattr(step.Stepper, "update", update)
+    monkeypatch.setattr(step.Step, "__call__", update)
     w2v(*micro, "trainer.micro_batch_seconds=0.5", "optim.clip_norm=1", "trainer.precision=fp16")
     assert reads == [1] * 12
 
@@ -118,7 +116,7 @@ def test_init_from_takes_weights_and_architecture_but_starts_afresh(w2v, corpus,
         command = "train", f"data={corpus}", f"init_from={source}", "trainer.max_updates=1"
         w2v(*command, f"run_dir={number}")  # its one update has a rate of 1e-7
         assert checkpoint_of(tmp_path / str(number))["update"] == 1
-        weights = (package.load(path).step_weight for path in (str(number), trained))
+        weights = (checkpoint_of(run)["weights"] for run in (tmp_path / str(number), trained))
         torch.testing.assert_close(*weights, atol=1e-6, rtol=0)
     assert "another architecture" in w2v.refuses(*command, "model=wav2vec_small")
 
@@ -153,7 +151,7 @@ def test_a_terminal_gets_a_progress_bar_with_an_eta(micro):
 def test_schedules():
     def rates(schedule, **settings):
         config = OptimConfig("adam", 1.0, schedule, 4, 0.0, 0.0, **settings)
-        return [learning_rate(config, done, 16) for done in (0, 2, 4, 10, 16, 64)]
+        return [learning_rate(config, done + 1, 16) for done in (0, 2, 4, 10, 16, 64)]
 
     assert rates("cosine") == pytest.approx([0, 0.5, 1, 0.5, 0, 0])
     assert rates("polynomial", power=2) == [0, 0.5, 1, 0.25, 0, 0]

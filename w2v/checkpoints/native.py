@@ -1,52 +1,63 @@
-"""w2v's own checkpoints, and the folder of them that a run keeps."""
+"""w2v's own checkpoints: what one holds, under the keys that it is stored with."""
 
-import logging
-import re
-from collections.abc import Iterator
+import math
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from w2v.errors import W2VError
+from torch import Tensor
+
+from w2v.checkpoints.migrations import migrate
+from w2v.errors import require
+from w2v.registry import MODELS, TASKS
 from w2v.utils.stored import DamagedFile, read_stored, write_stored
 
-logger = logging.getLogger(__name__)
-
-FORMAT, VERSION = "w2v checkpoint", 1
-LAST, BEST = "last.pt", "best.pt"
+FORMAT = "w2v checkpoint"
+VERSION = 2
 
 
-def write_checkpoint(file: IO[bytes], contents: dict[str, Any]) -> None:
-    write_stored(file, FORMAT, VERSION, contents)
+@dataclass
+class Checkpoint:
+    """Tensors and plain values. One from `w2v.save` has the defaults from `update` on."""
 
+    config: dict[str, Any]  # every setting; at least those of `model` and `task`
+    weights: dict[str, Tensor]  # the task's, with the encoder's under "model."
+    vocabulary: dict[str, Any] = field(default_factory=dict)
+    plugins: dict[str, str] = field(default_factory=dict)  # the modules of an outside task or model
+    update: int = 0
+    optimizer: dict[str, Any] | None = None
+    loss_scale: dict[str, Any] | None = None
+    best_loss: float = math.inf  # the lowest selection score so far
+    monitor: dict[str, Any] | None = None  # what is summed for the next row of metrics
+    corpus: dict[str, str] = field(default_factory=dict)  # each index's digest
+    defaults: dict[str, Any] = field(default_factory=dict)  # `keys` left to their `presets`
+    first_version: int = VERSION  # of the run's first checkpoint
+    unused_weights: dict[str, Tensor] = field(default_factory=dict)  # see `migrate`
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    return read_stored(path, FORMAT, VERSION)
+    def write(self, file: IO[bytes]) -> None:
+        write_stored(file, FORMAT, VERSION, vars(self))
 
-
-def numbered_name(update: int) -> str:
-    return f"update_{update:08d}.pt"
-
-
-def numbered(folder: Path) -> list[Path]:
-    """Newest first."""
-    found = (path for path in folder.glob("update_*.pt") if re.fullmatch(r"update_\d+", path.stem))
-    return sorted(found, key=lambda path: int(path.stem.removeprefix("update_")), reverse=True)
-
-
-def newest_whole(folder: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The latest checkpoint that is not damaged. None if the folder has never had one."""
-    damage = None
-    for path in _candidates(folder):
+    @classmethod
+    def read(cls, path: Path, verify: bool = True) -> "Checkpoint":
+        contents = read_stored(path, FORMAT, VERSION, verify)
         try:
-            return path, read_checkpoint(path)
-        except DamagedFile as error:
-            logger.info(f"{path} is damaged, so the checkpoint before it is used.")
-            damage = damage or error
-    if damage:
-        raise W2VError(f"No checkpoint in {folder} is whole. {damage}")
-    return None
+            contents = migrate(contents)
+            return cls(**{k: v for k, v in contents.items() if k not in ("format", "version")})
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise DamagedFile(
+                f"{path} lacks parts of a checkpoint ({error!r}). Use another copy of it."
+            ) from error
+
+    def check_resumable(self, path: Path) -> None:
+        require(
+            self.optimizer is not None,
+            f"{path} holds a model, but no run to resume. Start from it with init_from=, in "
+            "another run_dir.",
+        )
 
 
-def _candidates(folder: Path) -> Iterator[Path]:
-    yield from numbered(folder)
-    yield from (folder / name for name in (LAST, BEST) if (folder / name).is_file())
+def plugin_modules(config: dict[str, Any]) -> dict[str, str]:
+    """Where an outside task or encoder is defined, so that an error can name it."""
+    names = {registry.kind: config[registry.kind].get("name") for registry in (TASKS, MODELS)}
+    found = {registry.kind: registry.get(names[registry.kind]) for registry in (TASKS, MODELS)}
+    return {kind: r.module.__module__ for kind, r in found.items() if r and not r.is_built_in}

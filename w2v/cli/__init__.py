@@ -1,1 +1,1 @@
-"""One thin file per command."""
+"""Arguments in, exit status out."""

@@ -3,12 +3,18 @@
 import argparse
 import ast
 import json
+import logging
+import shlex
 from collections.abc import Callable
 from typing import Any, NoReturn
+
+import torch
 
 from w2v.checkpoints.convert.fairseq import parse_layers
 from w2v.errors import W2VError, require, suggest
 from w2v.utils.settings import SAMPLE_RATE
+
+logger = logging.getLogger(__name__)
 
 Flags = dict[str, Any]
 
@@ -128,6 +134,17 @@ def parser() -> argparse.ArgumentParser:
         how: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": kind}
         result.add_argument(*names, **how)
     return result
+
+
+def as_overrides(arguments: list[str]) -> list[str] | None:
+    """Says what the same run is in w2v. None for a dry run."""
+    flags = vars(parser().parse_intermixed_args(arguments))
+    dry_run = flags.pop("dry_run", False)
+    overrides, notes = translate(flags, gpus=torch.cuda.device_count())
+    words = " \\\n    ".join(map(shlex.quote, overrides))
+    logger.info(f"The same run in w2v:\n\n  w2v train {words}")
+    logger.info("\nWhat will differ:\n" + "".join(f"  - {note}\n" for note in notes))
+    return None if dry_run else overrides
 
 
 def translate(flags: Flags, gpus: int) -> tuple[list[str], list[str]]:

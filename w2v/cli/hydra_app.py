@@ -1,109 +1,114 @@
-"""Running a command under Hydra, and turning its errors into one paragraph."""
+"""Running a command under Hydra: its flags, its sweeps and its launchers."""
 
+import logging
 import os
-import re
+import shlex
+import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import hydra
-from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
 
-from w2v.cli.overrides import quote_paths
-from w2v.errors import W2VError, suggest
-from w2v.utils.settings import Settings, flatten, from_dict
+from w2v import api
+from w2v.cli.help import help_text
+from w2v.cli.quoting import is_multirun, quote_paths
+from w2v.composition.composer import CONFIGS, Composer, private_hydra
+from w2v.composition.mistakes import explained
+from w2v.errors import W2VError
+from w2v.training.distributed.process_group import RankInfo
+from w2v.training.distributed.signals import INTERRUPTED, Interrupted
+from w2v.utils.process import own_process
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package when installed from a wheel, and beside it in a checkout.
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+logger = logging.getLogger(__name__)
 
 
-def run_hydra(
-    command: str,
-    schemas: dict[str, type],
-    arguments: list[str],
-    job: Callable[[dict[str, Any]], None],
+def run_command(command: str, arguments: list[str]) -> None:
+    if command == "extract":  # as an exception, so that an open Kaldi archive is finished, not lost
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    parser = get_args_parser()
+    parser.prog = f"w2v {command}"
+    flags, unknown = parser.parse_known_intermixed_args(quote_paths(arguments))
+    if unknown:
+        key, _, value = unknown[0].lstrip("-").partition("=")
+        raise W2VError(
+            f"{unknown[0]} is not a flag. Settings are written key=value, as in "
+            f"{key.replace('-', '_')}={value or 'VALUE'}; `w2v {command} --help` lists them."
+        )
+
+    with private_hydra():
+        composer = Composer(command, flags.config_dir, Path(flags.config_path or CONFIGS))
+        hydra = Hydra("w2v", composer)
+        GlobalHydra.set_instance(GlobalHydra.__new__(GlobalHydra))  # for Hydra's own plug-ins
+        GlobalHydra.instance().hydra = hydra
+        name, overrides = flags.config_name or command, flags.overrides
+        with explained(composer):
+            if flags.help:
+                print(
+                    help_text(composer, composer.load_configuration(name, overrides, RunMode.RUN))
+                )
+            elif flags.hydra_help:
+                hydra.hydra_help(name, parser, flags)
+            elif flags.cfg:
+                hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
+            elif flags.info:
+                hydra.show_info(flags.info, name, overrides)
+            elif flags.shell_completion:
+                hydra.shell_completion(name, overrides)
+            else:
+                _run_jobs(hydra, composer, name, overrides, flags.multirun)
+
+
+def _run_jobs(
+    hydra: Hydra, composer: Composer, name: str, overrides: list[str], multirun: bool
 ) -> None:
-    """Compose configs/COMMAND.yaml with the arguments, and call `job` once, or per sweep point.
-
-    The YAML files find each of `schemas` as schema/NAME. One named GROUP_OPTION types that group.
-    """
-    for name, schema in schemas.items():
-        ConfigStore.instance().store(group="schema", name=name, node=schema, package="_global_")
-
     failures: list[W2VError] = []
     launcher = os.getpid()
 
-    def run(config: DictConfig) -> None:
-        # Caught here, or Hydra would print its own preamble. The rest of a sweep still runs.
+    def job(config: DictConfig) -> None:
         try:
-            job(_resolved(config, schemas))
+            with own_process(), explained(composer):  # a launcher may have started a new process
+                composed = composer.composed(config, HydraConfig.get())
+                _suggest_next(composer.command, api.COMMANDS[composer.command](composed))
+        except Interrupted:
+            sys.exit(INTERRUPTED)
         except W2VError as error:
             if os.getpid() != launcher:  # a cluster launcher's job must be seen to fail
                 raise
-            failures.append(error)
+            failures.append(error)  # and the rest of a sweep still runs
 
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # raise to us instead of printing a traceback
-    # Hydra's parser wants the overrides in one stretch, so a flag among them moves to the front.
-    flags = [word for word in arguments if word in ("-m", "--multirun")]
-    rest = [word for word in quote_paths(arguments) if word not in flags]
-    sys.argv = [f"w2v {command}", *flags, *rest]
-    try:
-        hydra.main(str(CONFIGS), command, version_base="1.3")(run)()
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        raise W2VError(_explain(error, schemas)) from error
+    if multirun or is_multirun(overrides) or composer.asks_for_sweep(overrides):
+        hydra.multirun(name, job, [*overrides, "hydra.mode=MULTIRUN"])
+    else:
+        hydra.run(name, job, overrides)
     if len(failures) > 1:
         raise W2VError(f"{len(failures)} jobs failed: " + " ".join(map(str, failures)))
     if failures:
         raise failures[0]
 
 
-def run_simple(
-    command: str, schema: type[Settings], arguments: list[str], job: Callable[[Settings], None]
-) -> None:
-    """For a command whose settings are one dataclass, without groups."""
-    run_hydra(
-        command, {"settings": schema}, arguments, lambda values: job(from_dict(schema, values))
-    )
-
-
-def _resolved(config: DictConfig, schemas: dict[str, type]) -> Any:
-    try:
-        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        raise W2VError(_explain(error, schemas)) from error
-
-
-def _explain(error: Exception, schemas: dict[str, type]) -> str:
-    text = str(error)
-    if mistyped := re.search(r"Could not override '([^']+)'", text):
-        return f"{mistyped[1]} is not a setting. {suggest(mistyped[1], _known_keys(schemas))}"
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, option = str(error.missing_cfg_file).rpartition("/")
-        return f"{group}={option} is unknown. {suggest(option, error.options)}"
-    if isinstance(error, OverrideParseException):
-        return (
-            f"Cannot parse {error.override!r}. Settings are written key=value, and a list as "
-            "key=[a,b]."
+def _suggest_next(command: str, run: Any) -> None:
+    if not isinstance(run, api.Run) or (RankInfo.from_environment() or RankInfo()).rank:
+        return
+    config = run.config
+    folder, data = shlex.quote(config.run_dir), shlex.quote(config.data[0])
+    lines = [f"report run_dir={folder}"]
+    if command == "finetune":
+        scored = shlex.quote((config.valid or config.data)[0])
+        lines.insert(0, f"transcribe checkpoint={folder} data={scored}")
+    else:
+        lines.append(f"extract checkpoint={folder} data={data} out=features")
+        lines.append(
+            f"finetune checkpoint={folder} data={data if data == 'demo' else 'TRANSCRIBED'}"
         )
-    cause = error.__cause__ or error.__context__ or error
-    cause = error if isinstance(error, OmegaConfBaseException) else cause
-    if isinstance(cause, OmegaConfBaseException) and (key := cause.full_key):
-        problem = str(cause).splitlines()[0]
-        if " not in " in problem:
-            return f"{key} is not a setting. {suggest(str(key), _known_keys(schemas))}"
-        return f"The value of {key} is impossible: {problem}."
-    return " ".join(text.split("Config search path")[0].split())
-
-
-def _known_keys(schemas: dict[str, type]) -> set[str]:
-    keys: set[str] = set()
-    for name, schema in schemas.items():
-        group = name.partition("_")[0] if "_" in name else ""
-        keys |= set(flatten(OmegaConf.to_container(OmegaConf.structured(schema)), group))  # type: ignore
-    return {".".join(key.split(".")[:n]) for key in keys for n in (1, 2)}
+    if config.plugins:
+        plugins = shlex.quote(f"plugins=[{','.join(config.plugins)}]")
+        lines = [f"{line} {plugins}" for line in lines]
+    if command == "train" and config.data == ["demo"]:
+        lines += ["check data=YOUR_AUDIO", "train data=YOUR_AUDIO model=wav2vec_small"]
+    logger.info("Next:" + "".join(f"\n  w2v {line}" for line in lines))

@@ -1,15 +1,12 @@
 """The `w2v` command."""
 
 import gc
-import importlib
-import io
-import os
 import sys
-import warnings
 from importlib.metadata import version
 
 from w2v.errors import AlreadyReported, W2VError, suggest
-from w2v.utils.log import console_log, printable
+from w2v.utils.log import printable
+from w2v.utils.process import own_process
 
 COMMANDS = {
     "check": "audit a corpus and print the plan",
@@ -29,29 +26,30 @@ def main() -> None:
     if command in ("-h", "--help", "--version"):
         print(f"w2v {version('w2v')}" if command == "--version" else _usage())
         return
-    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not choke on a file name
-        sys.stdout.reconfigure(errors="backslashreplace")
-    # Large CPU tensors then come as huge pages, which fault in far faster. torch reads this once.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # Idle threads spin 100 times as long by default. With one core busy, that is 9 times slower.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     try:
         if command not in COMMANDS:
             raise W2VError(f"{command} is not a command. {suggest(command, COMMANDS)}")
-        gc.disable()  # importing torch makes many objects and no garbage
-        module = importlib.import_module(f"w2v.cli.{command.replace('-', '_')}")
-        gc.freeze()
-        gc.enable()
-        with console_log(always=True):
-            module.main(arguments)
+        with own_process():
+            _run(command, arguments)
     except AlreadyReported:
         sys.exit(1)
     except W2VError as error:
         sys.exit(f"error: {printable(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    # Imported only here, after the environment is set for torch. That makes no garbage to collect.
+    gc.disable()
+    from w2v.cli import fairseq_flags, hydra_app
+
+    gc.freeze()
+    gc.enable()
+    if command != "fairseq-train":
+        hydra_app.run_command(command, arguments)
+    elif overrides := fairseq_flags.as_overrides(arguments):
+        hydra_app.run_command("train", overrides)
 
 
 def _usage() -> str:

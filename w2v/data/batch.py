@@ -54,6 +54,8 @@ def collate(examples: Sequence[Example], standard_up_to: int | None = None) -> B
     rows = len(examples) if standard_up_to is None else standard_size(len(examples))
 
     def pad(arrays: list[np.ndarray], width: int) -> Tensor:
+        if rows == 1 and len(arrays[0]) == width:  # an hour's recording is not worth a copy
+            return torch.from_numpy(np.ascontiguousarray(arrays[0]))[None]
         like = arrays[0] if arrays else np.empty(0, np.float32)
         padded = np.zeros((rows, width, *like.shape[1:]), like.dtype)
         for row, values in enumerate(arrays):
@@ -76,14 +78,3 @@ def standard_size(size: int) -> int:
     """Round up to one of eight sizes per doubling, which adds at most an eighth."""
     step = 1 << max(0, size.bit_length() - 4)
     return -(-size // step) * step
-
-
-def split_by_size(examples: Sequence[Example], max_samples: int) -> list[list[Example]]:
-    """Groups of like length whose padded size is within `max_samples`, or of one example."""
-    groups: list[list[Example]] = []
-    for example in sorted(examples, key=lambda example: -len(example.audio)):
-        if groups and (len(groups[-1]) + 1) * len(groups[-1][0].audio) <= max_samples:
-            groups[-1].append(example)
-        else:
-            groups.append([example])
-    return groups

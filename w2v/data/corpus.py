@@ -1,34 +1,74 @@
 """A run's data: what it indexes, what it holds out, and the plans over both."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from w2v.data.index import CorpusIndex
+from w2v.data.loader import LoaderConfig
 from w2v.data.manifests import validation_list
 from w2v.data.plan import Plan
 from w2v.data.scan import scan
-from w2v.data.selection import Limits, Selection, check_enough_left, rejections, select
+from w2v.data.selection import (
+    Limits,
+    Selection,
+    UtteranceFilter,
+    check_enough_left,
+    rejections,
+    select,
+)
+from w2v.data.source import SourceConfig
 from w2v.data.utterance import Reject, Utterance
-from w2v.errors import W2VError
-from w2v.tasks.base import Task
-from w2v.training.config import TrainConfig
-from w2v.utils.settings import SAMPLE_RATE
+from w2v.errors import W2VError, require
+from w2v.utils.log import counted, duration
+from w2v.utils.settings import SAMPLE_RATE, as_paths, check_range, setting
 
 Indexes = dict[str, CorpusIndex]  # under "data", and "valid" unless a share is held out
 _VALIDATION_SEED = 0  # the same crops and negatives in every validation of every run
 
 
-def scan_corpora(config: TrainConfig) -> Indexes:
+@dataclass
+class CorpusConfig(SourceConfig):
+    data: Any = setting(None, "a folder, an audio file, a list, demo, or [several]", common=True)
+    valid: Any = setting(None, "the same for validation; null holds out some of data", common=True)
+    weights: list[float] | None = setting(None, "passes over each corpus of data in an epoch")
+    min_seconds: float | None = setting(None, "leave out shorter utterances")
+    max_seconds: float | None = setting(None, "leave out longer utterances")
+    seed: int = setting(1, "decides the first weights, the plan and dropout")
+    loader: LoaderConfig = field(default_factory=LoaderConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.data, "Say what to use: data=FOLDER, data=LIST or data=demo.")
+        self.data = as_paths(self.data)
+        self.valid = as_paths(self.valid)
+        check_range("", self, "min_seconds", at_least=0)
+        check_range("", self, "max_seconds", above=0)
+        check_range("", self, "seed", at_least=0, below=2**63)
+        require(
+            (self.min_seconds or 0) <= (self.max_seconds or float("inf")),
+            f"min_seconds={self.min_seconds} is above max_seconds={self.max_seconds}. Swap them.",
+        )
+        require(
+            self.weights is None
+            or (len(self.weights) == len(self.data) and all(0 < w <= 1000 for w in self.weights)),
+            f"weights={self.weights} needs a number above 0 and at most 1000 for each of the "
+            f"{len(self.data)} corpora in data.",
+        )
+
+
+def scan_corpora(config: CorpusConfig) -> Indexes:
     valid = config.valid or [found for path in config.data if (found := validation_list(path))]
     sources = {"data": config.data, "valid": valid}
     timeout = config.loader.timeout_seconds
     return {name: scan(paths, config, timeout) for name, paths in sources.items() if paths}
 
 
-def length_limits(config: TrainConfig, task: Task) -> Limits:
+def length_limits(config: CorpusConfig, task: UtteranceFilter) -> Limits:
+    """Refuses a crop that is too short for the task."""
     crop = round(config.loader.crop_seconds * SAMPLE_RATE)
-    if not task.reads_text and isinstance(verdict := task.admit(Utterance("", ""), crop), Reject):
+    verdict = task.admit(Utterance("", ""), crop) if task.admits_by_length else None
+    if isinstance(verdict, Reject):
         raise W2VError(
             f"loader.crop_seconds={config.loader.crop_seconds} is impossible ({verdict.reason}). "
             "Raise it."
@@ -38,8 +78,8 @@ def length_limits(config: TrainConfig, task: Task) -> Limits:
 
 @dataclass
 class Corpus:
-    config: TrainConfig
-    task: Task
+    config: CorpusConfig
+    task: UtteranceFilter
     indexes: Indexes
 
     def __post_init__(self) -> None:
@@ -52,7 +92,7 @@ class Corpus:
         for selection in self.selections.values():
             yield from rejections(selection, self.task, self.limits)
 
-    def plans(self) -> tuple[Plan, Plan | None]:
+    def plans(self, batch_seconds: float) -> tuple[Plan, Plan | None]:
         """For training and validation. Stops if too much was rejected."""
         config = self.config
         for name, selection in self.selections.items():
@@ -60,7 +100,7 @@ class Corpus:
             limit = config.loader.max_rejected_share
             check_enough_left(label, selection, self.task, self.limits, limit)
         train, valid = self._split()
-        batch = round(config.trainer.batch_seconds * SAMPLE_RATE)
+        batch = round(batch_seconds * SAMPLE_RATE)
         return (
             Plan(train, batch, config.seed, config.weights),
             Plan(valid, batch, _VALIDATION_SEED) if len(valid) else None,
@@ -72,21 +112,18 @@ class Corpus:
         return self.selections["data"].hold_out()
 
 
-def last_update(config: TrainConfig, plan: Plan) -> int:
-    by_epochs = (config.trainer.max_epochs or math.inf) * plan.updates_per_epoch
-    return int(min(config.trainer.max_updates or math.inf, by_epochs))
-
-
-def describe_plans(config: TrainConfig, train: Plan, valid: Plan | None) -> list[str]:
+def describe_plans(train: Plan, valid: Plan | None, last_update: int) -> list[str]:
     def size(plan: Plan) -> str:
         selection = plan.selection
-        return f"{len(selection)} utterances, {selection.index.hours(selection.rows):.2f} hours"
+        seconds = 3600 * selection.index.hours(selection.rows)
+        return f"{counted(len(selection), 'utterance')}, {duration(seconds)}"
 
-    last = last_update(config, train)
     held = " (held out)" if valid and valid.selection.index is train.selection.index else ""
+    epochs = last_update / train.updates_per_epoch
     return [
         f"training on {size(train)}",
         f"validating on {size(valid)}{held}" if valid else "too few utterances to hold any out",
-        f"{train.updates_per_epoch} updates per epoch, of up to {config.trainer.batch_seconds:g} s "
-        f"each; {last} updates are {last / train.updates_per_epoch:.2f} epochs",
+        f"{counted(train.updates_per_epoch, 'update')} per epoch, of up to "
+        f"{train.batch_samples / SAMPLE_RATE:g} s each; {counted(last_update, 'update')} "
+        f"{'is' if last_update == 1 else 'are'} {epochs:.2f} epochs",
     ]

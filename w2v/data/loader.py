@@ -1,4 +1,4 @@
-"""Turning a plan into micro-batches, a few updates ahead of the trainer."""
+"""Reading a plan's audio in worker processes, a few updates ahead of its use."""
 
 import functools
 from collections import deque
@@ -11,72 +11,61 @@ import numpy as np
 import torch
 
 from w2v.data.audio.read import read_or_reject
-from w2v.data.batch import Batch, Example, collate, split_by_size
+from w2v.data.batch import Example
+from w2v.data.batcher import Batcher, LocalBatch
 from w2v.data.plan import Piece
-from w2v.data.selection import UtteranceFilter
-from w2v.data.utterance import Reject, Utterance, kind_of
+from w2v.data.utterance import Accept, Reject, Utterance, kind_of
 from w2v.data.workers import TIMED_OUT, WorkerPool
-from w2v.utils.settings import check_range
+from w2v.utils.settings import check_range, setting
 
 
 @dataclass
 class LoaderConfig:
-    crop_seconds: float = 9.375  # longer audio is cropped at random
-    workers: int | None = None  # per rank; None: 1 beside a CPU, up to 6 beside a GPU
-    prefetch: int = 2  # updates read ahead
-    timeout_seconds: float = 60.0  # for a read that makes no progress
-    max_rejected_share: float = 0.25  # of the audio; above it the run stops
+    crop_seconds: float = setting(9.375, "longer audio is cropped at random")
+    align_crops: bool = setting(True, "crops start on the encoder's frame boundaries")
+    workers: int | None = setting(
+        None, "readers a rank; null: 1 beside a CPU, up to 6 beside a GPU"
+    )
+    prefetch: int = setting(2, "updates read ahead")
+    timeout_seconds: float = setting(60.0, "a read that makes no progress this long is retried")
+    max_rejected_share: float = setting(0.25, "the run stops if more of the audio is rejected")
 
     def __post_init__(self) -> None:
         check_range("loader", self, "crop_seconds timeout_seconds", above=0, below=1e6)
         check_range("loader", self, "workers prefetch max_rejected_share", at_least=0)
 
 
-class Preparer(UtteranceFilter, Protocol):
+class Preparer(Protocol):
+    """The part of a task that runs in the workers."""
+
+    def admit(self, utterance: Utterance, samples: int) -> Accept | Reject: ...
+
     def prepare(
         self, utterance: Utterance, audio: np.ndarray, rng: np.random.Generator
     ) -> Example: ...
 
 
-@dataclass
-class LocalBatch:
-    """One rank's part of one update."""
-
-    batches: list[Batch]
-    rejects: list[tuple[str, str]]  # where, reason
-    failed_samples: int  # planned, but rejected
-
-    @property
-    def examples(self) -> list[Example]:
-        return [example for batch in self.batches for example in batch.examples]
-
-
-def read_piece(task: Preparer, piece: Piece) -> Example | Reject:
+def read_piece(task: Preparer, piece: Piece, stride: int = 1) -> Example | Reject:
+    """A crop starts on a multiple of `stride`."""
     rng = np.random.default_rng(piece.seed)
-    start = int(rng.random() * (piece.samples - (piece.crop or piece.samples) + 1))
+    slack = piece.samples - (piece.crop or piece.samples)
+    start = int(rng.random() * (slack // stride + 1)) * stride
     audio = read_or_reject(piece.utterance, piece.crop, start)
     if isinstance(audio, Reject):
         return audio
-    verdict = task.admit(piece.utterance, len(audio))
-    return verdict if isinstance(verdict, Reject) else task.prepare(piece.utterance, audio, rng)
+    utterance = piece.utterance._replace(crop_start=start)
+    verdict = task.admit(utterance, len(audio))
+    return verdict if isinstance(verdict, Reject) else task.prepare(utterance, audio, rng)
 
 
 class Loader:
     def __init__(
-        self,
-        task: Preparer,
-        config: LoaderConfig,
-        workers: int,
-        micro_batch_samples: int,
-        standard_up_to: int | None = None,
-        pin_memory_for: torch.device | None = None,
+        self, task: Preparer, config: LoaderConfig, workers: int, batcher: Batcher, stride: int = 1
     ) -> None:
-        self.micro_batch_samples = micro_batch_samples  # the trainer lowers it when out of memory
-        self._prefetch, self._standard_up_to = config.prefetch, standard_up_to
-        self._gpu = pin_memory_for
-        self._pool = WorkerPool(
-            functools.partial(read_piece, task), workers, config.timeout_seconds
-        )
+        self._batcher = batcher
+        self._prefetch = config.prefetch
+        read = functools.partial(read_piece, task, stride=stride if config.align_crops else 1)
+        self._pool = WorkerPool(read, workers, config.timeout_seconds)
         self._collator = ThreadPoolExecutor(1, "w2v-collate", initializer=self._start_collator)
         self._hanging: dict[str, Reject] = {}  # not worth two more timeouts in every epoch
 
@@ -90,18 +79,14 @@ class Loader:
         while pending:
             yield pending.popleft().result()
 
-    def micro_batches(self, examples: list[Example]) -> list[Batch]:
-        groups = split_by_size(examples, self.micro_batch_samples)
-        batches = [collate(group, self._standard_up_to) for group in groups]
-        return [batch.map(torch.Tensor.pin_memory) for batch in batches] if self._gpu else batches
-
     def close(self) -> None:
         self._pool.close()
         self._collator.shutdown(cancel_futures=True)
 
     def _start_collator(self) -> None:
-        if self._gpu:  # the current device is per thread, and pinning on GPU 0 would claim it
-            torch.cuda.set_device(self._gpu)
+        # The current device is per thread, and pinning on GPU 0 would claim it.
+        if gpu := self._batcher.pin_memory_for:
+            torch.cuda.set_device(gpu)
 
     def _gather(
         self, pieces: list[Piece], reads: list["Future[Example | Reject] | Reject"]
@@ -112,8 +97,8 @@ class Loader:
             if isinstance(result, Example):
                 examples.append(result)
                 continue
-            rejects.append((piece.utterance.where, result.reason))
+            rejects.append((piece.utterance, result.reason))
             failed_samples += piece.crop or piece.samples
             if kind_of(result.reason) == TIMED_OUT:
                 self._hanging[piece.utterance.path] = result
-        return LocalBatch(self.micro_batches(examples), rejects, failed_samples)
+        return LocalBatch(self._batcher(examples), rejects, failed_samples)

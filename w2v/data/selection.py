@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from w2v.data.utterance import Accept, Reject, Utterance, kind_of
 from w2v.errors import W2VError
 from w2v.utils.settings import SAMPLE_RATE
 
-HELD_OUT_SHARE, HELD_OUT_MAX_SECONDS, HELD_OUT_MIN_ROWS = 0.01, 3600, 8
+HELD_OUT_SHARE = 0.01
+HELD_OUT_MAX_SECONDS = 3600
+HELD_OUT_MIN_ROWS = 8
 _ADVICE = {
     "missing": " If the corpus has moved, give its new place as audio_root=.",
     "outside the length range": " Widen min_seconds and max_seconds.",
@@ -23,7 +25,9 @@ _ADVICE = {
 
 
 class UtteranceFilter(Protocol):
-    reads_text: bool
+    """The part of a task that chooses its audio."""
+
+    admits_by_length: ClassVar[bool]
 
     def admit(self, utterance: Utterance, samples: int) -> Accept | Reject: ...
 
@@ -80,7 +84,7 @@ def select(index: CorpusIndex, task: UtteranceFilter, limits: Limits) -> Selecti
     rows = rows.astype(np.int32)
     samples = index.samples[rows]
     unlimited = Limits(limits.crop)  # the range is applied already, to all rows at once
-    if task.reads_text:
+    if not task.admits_by_length:
         questions = ((index[row], length) for row, length in zip(rows, samples, strict=True))
         answer_of = np.arange(len(rows))
     else:

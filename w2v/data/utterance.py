@@ -15,6 +15,7 @@ class Utterance(NamedTuple):
     label: str | None = None
     speaker: str | None = None
     problem: str | None = None  # a rejection's reason, when the list or the header gave one
+    crop_start: int = 0  # in `Task.prepare`: the 16 kHz samples of it that the crop skips
 
     @property
     def source(self) -> str:

@@ -9,42 +9,56 @@ from typing import Any
 import numpy as np
 import torch
 
-from w2v.checkpoints.loading import load
-from w2v.checkpoints.pretrained import weights_digest
+from w2v.checkpoints.loading import load_pretrained
 from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
 from w2v.data.rejects import FILE_NAME as REJECTS
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
 from w2v.data.source import SourceConfig
 from w2v.data.stores.folder import Entry, FeatureStore
+from w2v.data.stores.identity import reproduces, weights_digest
 from w2v.data.stores.names import Names
+from w2v.data.stores.readers import read_features
 from w2v.data.stores.writers import WRITERS
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, import_extra, require
-from w2v.inference.featurizer import Featurizer, read_groups
-from w2v.models.asr.recogniser import LOGITS, Recogniser
+from w2v.inference.featurizer import Featurizer
 from w2v.models.log_mel import BINS, LogMel
+from w2v.ops.backend import tuned_for
+from w2v.tasks.asr.finetuning import task_of
+from w2v.training.distributed.process_group import RankInfo
 from w2v.utils.devices import DEVICES, DTYPES, capability_of, pick_device, pick_precision
-from w2v.utils.log import bar
-from w2v.utils.settings import SAMPLE_RATE, check_choice, check_range
+from w2v.utils.log import bar, counted
+from w2v.utils.settings import (
+    CHECKPOINT_HELP,
+    SAMPLE_RATE,
+    CommandConfig,
+    check_choice,
+    check_range,
+    setting,
+)
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class ExtractConfig(SourceConfig):
-    checkpoint: str | None = None
-    data: Any = None
-    out: str | None = None
-    format: str = "npy"
-    layer: str | None = None  # None: c, or the logits of an LF-MMI model
-    log_mel: bool = False  # append 80 frame-aligned log-mel bins
-    precision: str = "fp32"  # fp16 also stores float16, except in Kaldi archives
-    device: str = "auto"
-    batch_seconds: float = 60.0
-    workers: int = 2
-    shard: int | None = None  # from 0; under torchrun, the rank
-    shards: int | None = None
+class ExtractConfig(CommandConfig, SourceConfig):
+    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True)
+    data: Any = setting(None, "a folder, an audio file, a list, or [several]", common=True)
+    out: str | None = setting(None, "the folder for the features", common=True)
+    format: str = setting("npy", "npy, h5 or kaldi", common=True)
+    layer: str | None = setting(
+        None, "c, z, block.N and so on; null: c, or an LF-MMI model's logits", common=True
+    )
+    log_mel: bool = setting(False, "append 80 frame-aligned log-mel bins")
+    precision: str = setting(
+        "fp32", "fp32, bf16 or fp16; fp16 also stores float16, except for Kaldi"
+    )
+    device: str = setting("auto", "auto, cpu or cuda")
+    batch_seconds: float = setting(60.0, "audio in one forward pass; it halves if memory runs out")
+    workers: int = setting(2, "processes that read audio")
+    shard: int | None = setting(None, "this job's part of the corpus, from 0")
+    shards: int | None = setting(None, "the number of parts, for array jobs")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,16 +79,22 @@ class ExtractConfig(SourceConfig):
         )
 
 
-def extract(config: ExtractConfig) -> None:
+def extract(config: ExtractConfig) -> Path:
     if config.format == "h5":
         import_extra("h5py", "h5")
-    shard, shards = _shard(config)
-    device = pick_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
+    device = pick_device(config.device, (RankInfo.from_environment() or RankInfo()).local_rank)
     precision = pick_precision(config.precision, capability_of(device))
-    model = load(str(config.checkpoint)).to(device)
-    for_kaldi = isinstance(model, Recogniser) and model.task == "lfmmi"
-    layer = config.layer or (LOGITS if for_kaldi else "c")
-    featurizer = Featurizer(model, layer, precision, config.batch_seconds)
+    pretrained = load_pretrained(str(config.checkpoint))
+    recogniser = pretrained.recogniser
+    layer = config.layer or (task_of(recogniser).default_layer if recogniser else "c")
+    model = (recogniser or pretrained.model).to(device)
+    with tuned_for(device):
+        return _write_features(config, Featurizer(model, layer, precision, config.batch_seconds))
+
+
+def _write_features(config: ExtractConfig, featurizer: Featurizer) -> Path:
+    shard, shards = _shard(config)
+    precision = featurizer.precision
     geometry = featurizer.geometry
     log_mel = LogMel(geometry) if config.log_mel else None
 
@@ -82,6 +102,8 @@ def extract(config: ExtractConfig) -> None:
     names = Names(index, spaces=config.format != "kaldi")
     out = Path(str(config.out)).expanduser()
     store = FeatureStore(out, _description(config, featurizer), shard, shards)
+    if store.description["version"] == 1:
+        _check_same_encoder(store, index, featurizer)
     todo, finished = _remaining(index, names, store, shard, shards)
     pending: dict[str, Entry] = {}
     rejected: list[tuple[str, str]] = []
@@ -105,17 +127,15 @@ def extract(config: ExtractConfig) -> None:
     writer = WRITERS[config.format](out, store.scratch, SAMPLE_RATE / geometry.stride, on_written)
     usable = todo[index.samples[todo] != UNUSABLE]
     short = {names(index[row]) for row in usable[index.samples[usable] < geometry.receptive_field]}
-    groups = read_groups(
-        index, usable, featurizer.batch_samples, geometry.receptive_field, config.workers
-    )
+    batches = featurizer.read(index, usable, config.workers)
     with bar("extracting", "file", len(todo) + finished, finished) as progress:
         try:
             for row in np.setdiff1d(todo, usable):
                 reject(index[row], str(index[row].problem))
-            for examples, rejects in groups:
-                for utterance, reason in rejects:
+            for local in batches:
+                for utterance, reason in local.rejects:
                     reject(utterance, reason)
-                for example, features in featurizer(examples):
+                for example, features in featurizer(local):
                     if log_mel:
                         features = np.hstack(
                             [features, log_mel.of(torch.from_numpy(example.audio))]
@@ -131,30 +151,50 @@ def extract(config: ExtractConfig) -> None:
                     writer.write(name, features)
                     progress.update()
         finally:
-            groups.close()
+            batches.close()
             writer.close()
     store.write_tables()
 
     if rejected and len(rejected) == len(todo) and not finished:
         raise W2VError(f"Every utterance was rejected. {commonest_reason(iter(rejected))}")
     logger.info(
-        f"Wrote {len(todo) - len(rejected)} utterances to {out}; {finished} were there already."
+        f"Wrote {counted(len(todo) - len(rejected), 'utterance')} to {out}; {finished} "
+        f"{'was' if finished == 1 else 'were'} there already."
     )
     centre, shift = geometry.centre(0) / SAMPLE_RATE, geometry.stride / SAMPLE_RATE
     logger.info(f"Frame t is centred {centre:g} + {shift:g} * t seconds into its utterance.")
     if short:
-        logger.info(
-            f"{len(short)} short clips were padded to one frame; utterances.tsv marks them."
-        )
+        logger.info(f"Padded {counted(len(short), 'short clip')} to one frame; see utterances.tsv.")
     if rejected:
         logger.info(f"{len(rejected)} are in {out / REJECTS}. {commonest_reason(iter(rejected))}")
+    return out
+
+
+def _check_same_encoder(store: FeatureStore, index: CorpusIndex, featurizer: Featurizer) -> None:
+    """A version 1 folder goes on only if this encoder gives some of its features again."""
+    done = sorted(filter(store.holds, store.entries().values()), key=lambda entry: entry["frames"])
+    sources = {entry["source"] for entry in done}
+    listed = {utterance.source: utterance for utterance in index if utterance.source in sources}
+    files, precision = store.description["files"], store.description["precision"]
+    samples = (
+        (
+            listed.get(entry["source"]) or Utterance(entry["id"], entry["source"]),
+            read_features(store.out, files, entry["place"]),
+        )
+        for entry in done
+    )
+    require(
+        not done or reproduces(featurizer.one, samples, precision),
+        f"{store.out} holds other features: this checkpoint does not give them again, or their "
+        "audio is gone. Choose another out=.",
+    )
 
 
 def _shard(config: ExtractConfig) -> tuple[int, int]:
     """Under torchrun, the ranks divide whatever shard they were given."""
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    info = RankInfo.from_environment() or RankInfo()
     shards = config.shards or 1
-    return (config.shard or 0) + shards * rank, shards * ranks
+    return (config.shard or 0) + shards * info.rank, shards * info.size
 
 
 def _remaining(

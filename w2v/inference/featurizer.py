@@ -1,107 +1,98 @@
 """Frozen features for the utterances of an index, in batches of like length."""
 
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Generator
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from w2v.data.audio.read import read_or_reject
-from w2v.data.batch import Example, collate, split_by_size
+from w2v.data.batch import Batch, Example, collate
+from w2v.data.batcher import Batcher, LocalBatch, group_by_size
 from w2v.data.index import CorpusIndex
-from w2v.data.utterance import Reject, Utterance
-from w2v.data.workers import WorkerPool
+from w2v.data.loader import Loader, LoaderConfig
+from w2v.data.plan import Piece
+from w2v.data.utterance import Accept, Utterance
 from w2v.inference.windows import WHOLE_SAMPLES, windowed_layer
-from w2v.models import Wav2Vec
-from w2v.models.asr.recogniser import LOGITS, Recogniser
 from w2v.models.base import Encoder
-from w2v.models.wav2vec.long_audio import long_layer
-from w2v.ops.conv import Kernels, reusing
-from w2v.utils.devices import autocast, is_out_of_memory, recycled_memory
+from w2v.ops.cpu.products import Kernels, reusing
+from w2v.ops.cpu.tuning import recycled_memory
+from w2v.utils.devices import autocast
 from w2v.utils.heartbeat import heartbeat
 from w2v.utils.settings import SAMPLE_RATE
 
-_READ_TIMEOUT = 60.0
 
-
-@dataclass
 class Featurizer:
-    model: Encoder
-    layer: str
-    precision: str = "fp32"
-    batch_seconds: float = 60.0
-
-    def __post_init__(self) -> None:
-        self.geometry, self.device = self.model.layer_geometry(self.layer), self.model.device
-        self.batch_samples = round(self.batch_seconds * SAMPLE_RATE)
+    def __init__(
+        self, model: Encoder, layer: str, precision: str = "fp32", batch_seconds: float = 60.0
+    ) -> None:
+        model.check_layers([layer])
+        self.model = model.part_with(layer)
+        self.layer = layer
+        self.precision = precision
+        self.geometry = self.model.layer_geometry(layer)
+        self.device = model.device
+        self._exact = self.model.is_exact_in_chunks(layer)
+        self.batcher = Batcher(round(batch_seconds * SAMPLE_RATE), chunks_long_audio=self._exact)
         self._kernels: Kernels = {}
-        if isinstance(self.model, Recogniser) and self.layer != LOGITS:
-            self.model = self.model.encoder
 
-    def __call__(self, examples: list[Example]) -> Iterator[tuple[Example, np.ndarray]]:
+    def read(
+        self, index: CorpusIndex, rows: np.ndarray, workers: int
+    ) -> Generator[LocalBatch, None, None]:
+        """The rows' audio about a batch at a time, shortest first."""
+
+        def pieces(group: list[int]) -> list[Piece]:
+            return [Piece(index[row], int(index.samples[row]), None, (0,)) for row in rows[group]]
+
+        lengths, limit = index.samples[rows].tolist(), self.batcher.max_samples
+        groups = group_by_size(lengths, limit)[::-1]
+        with contextlib.closing(Loader(self, LoaderConfig(), workers, self.batcher)) as loader:
+            yield from loader.local_batches(pieces(g) for g in groups if lengths[g[0]] <= limit)
+            # Long recordings are not read ahead, which would multiply the memory.
+            for group in (group for group in groups if lengths[group[0]] > limit):
+                yield from loader.local_batches([pieces(group)])
+
+    def admit(self, utterance: Utterance, samples: int) -> Accept:
+        return Accept(1, croppable=False)
+
+    def prepare(self, utterance: Utterance, audio: np.ndarray, rng: object = None) -> Example:
+        """A clip too short for one frame is padded with zeros."""
+        short = self.geometry.receptive_field - len(audio)
+        return Example(utterance, np.pad(audio, (0, short)) if short > 0 else audio)
+
+    def __call__(self, local: LocalBatch) -> list[tuple[Example, np.ndarray]]:
         """Each example with its [frames, channels] features."""
-        long = [[example] for example in examples if self._is_long(example)]
-        whole = [example for example in examples if not self._is_long(example)]
-        for group in long + split_by_size(whole, self.batch_samples):
-            try:
-                features = self._compute(group)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or self.batch_samples < SAMPLE_RATE:
-                    raise
-                features = None
-            if features is None:  # outside the handler, whose traceback holds the activations
-                self.batch_samples //= 2
-                yield from self(group)
-            else:
-                yield from zip(group, features, strict=True)
-            heartbeat()
+        for attempt in self.batcher.attempts(local):
+            with attempt, torch.no_grad(), autocast(self.device, self.precision):
+                found = [pair for batch in local.batches for pair in self._compute(batch)]
+        return found
 
-    def _is_long(self, example: Example) -> bool:
-        """Windows change the result, so where they begin cannot depend on the batch size."""
-        exact = isinstance(self.model, Wav2Vec)
-        return len(example.audio) > (self.batch_samples if exact else WHOLE_SAMPLES)
+    def one(self, example: Example) -> np.ndarray:
+        example = self.prepare(example.utterance, example.audio)
+        return self(LocalBatch(self.batcher([example])))[0][1]
 
-    @torch.no_grad()
-    def _compute(self, group: list[Example]) -> list[np.ndarray]:
-        with autocast(self.device, self.precision):
-            if self._is_long(group[0]):
-                self._kernels.clear()  # a long recording needs the memory
-                audio = torch.from_numpy(group[0].audio).to(self.device)
-                if isinstance(self.model, Wav2Vec):
-                    values = long_layer(self.model, self.layer, audio)[None]
-                else:
-                    values = windowed_layer(self.model, self.layer, audio)[None]
-            else:
-                batch = collate(group).to(self.device)
-                with reusing(self._kernels), recycled_memory():
-                    values = self.model.layer(self.layer, batch.waveforms, batch.lengths)[0]
-        rows = (values.float() if values.is_floating_point() else values).cpu().numpy()
-        return [rows[i, : self.geometry.frames(len(e.audio))] for i, e in enumerate(group)]
+    def _compute(self, batch: Batch) -> list[tuple[Example, np.ndarray]]:
+        # Windows change the result, so where they begin cannot depend on the batch size.
+        longest_whole = self.batcher.max_samples if self._exact else WHOLE_SAMPLES
+        long = [example for example in batch.examples if len(example.audio) > longest_whole]
+        whole = [example for example in batch.examples if len(example.audio) <= longest_whole]
+        found = [(example, _to_numpy(self._in_parts(example))) for example in long]
+        if whole:
+            batch = (collate(whole) if long else batch).to(self.device)
+            with reusing(self._kernels), recycled_memory():
+                rows = _to_numpy(self.model.layer(self.layer, batch.waveforms, batch.lengths)[0])
+            for example, row in zip(whole, rows, strict=True):
+                found.append((example, row[: self.geometry.frames(len(example.audio))]))
+        heartbeat()
+        return found
+
+    def _in_parts(self, example: Example) -> Tensor:
+        self._kernels.clear()  # a long recording needs the memory
+        audio = torch.from_numpy(example.audio).to(self.device)
+        if self._exact:
+            return self.model.layer_in_chunks(self.layer, audio)
+        return windowed_layer(self.model, self.layer, audio)
 
 
-def read_groups(
-    index: CorpusIndex, rows: np.ndarray, group_samples: int, min_samples: int, workers: int
-) -> Generator[tuple[list[Example], list[tuple[Utterance, str]]], None, None]:
-    """Decoded audio about a batch at a time, with the rejects met on the way.
-
-    A clip under `min_samples` is padded with zeros.
-    """
-    rows = rows[np.argsort(index.samples[rows], kind="stable")]
-    long = index.samples[rows] > group_samples
-    examples: list[Example] = []
-    rejects: list[tuple[Utterance, str]] = []
-    with WorkerPool(read_or_reject, workers, _READ_TIMEOUT) as pool:
-        # Long recordings are not read ahead, which would multiply the memory.
-        for run in [rows[~long], *rows[long, None]]:
-            for utterance, audio in pool.map((index[row] for row in run), ahead=32):
-                if isinstance(audio, Reject):
-                    rejects.append((utterance, audio.reason))
-                    continue
-                short = min_samples - len(audio)
-                example = Example(utterance, np.pad(audio, (0, short)) if short > 0 else audio)
-                if (len(examples) + 1) * len(example.audio) > group_samples and examples:
-                    yield examples, rejects
-                    examples, rejects = [], []
-                examples.append(example)
-            yield examples, rejects
-            examples, rejects = [], []
+def _to_numpy(x: Tensor) -> np.ndarray:
+    return (x.float() if x.is_floating_point() else x).cpu().numpy()

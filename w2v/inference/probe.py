@@ -1,9 +1,11 @@
 """Is the representation any good? A linear classifier on frozen features, beside two baselines."""
 
 import functools
+import json
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from w2v.checkpoints.loading import load_pretrained
 from w2v.data.batch import Example
+from w2v.data.batcher import LocalBatch
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
@@ -19,35 +23,73 @@ from w2v.data.source import SourceConfig
 from w2v.errors import W2VError, require
 from w2v.inference import linear
 from w2v.inference.alignments import Alignments
-from w2v.inference.featurizer import Featurizer, read_groups
-from w2v.models import build_model
-from w2v.models.base import Encoder
+from w2v.inference.featurizer import Featurizer
+from w2v.models.base import Encoder, evaluating
 from w2v.models.geometry import Geometry
 from w2v.models.log_mel import LogMel
-from w2v.utils.settings import SAMPLE_RATE, as_paths, check_range
+from w2v.ops.backend import tuned_for
+from w2v.utils.devices import DEVICES, pick_device
+from w2v.utils.files import write_text
+from w2v.utils.log import counted
+from w2v.utils.settings import (
+    CHECKPOINT_HELP,
+    SAMPLE_RATE,
+    CommandConfig,
+    as_paths,
+    check_choice,
+    check_range,
+    setting,
+)
 
 logger = logging.getLogger(__name__)
 
-FeatureSource = Callable[[list[Example]], Iterable[tuple[Example, np.ndarray]]]
+FeatureSource = Callable[[LocalBatch], Iterable[tuple[Example, np.ndarray]]]
 _BASELINE_BINS = 40  # a stronger baseline on spoken digits than 80
-_GROUP_SAMPLES = 60 * SAMPLE_RATE
 
 
 @dataclass
 class ProbeConfig(SourceConfig):
-    train: Any = None  # tables with `path` and `label` columns; with alignments, any corpus
-    test: Any = None  # None: leave out one speaker of `train` at a time
-    alignments: Any = None  # CTM files, for a probe of frames instead of utterances
-    layer: str = "c"
-    spans: int = 4  # an utterance's features are averaged over this many equal parts
-    max_frames: int = 100_000  # frames are thinned evenly to about this many, in each set
+    train: Any = setting(
+        None, "tables with path and label columns; with alignments, any corpus", common=True
+    )
+    test: Any = setting(
+        None, "the same; null: leave out one speaker of train at a time", common=True
+    )
+    alignments: Any = setting(None, "CTM files, to probe frames instead of utterances")
+    layer: str = setting("c", "the layer to probe", common=True)
+    spans: int = setting(4, "an utterance's features are averaged over this many equal parts")
+    max_frames: int = setting(100_000, "frames are thinned evenly to about this many in each set")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.train, self.test = as_paths(self.train), as_paths(self.test)
+        self.train = as_paths(self.train)
+        self.test = as_paths(self.test)
         self.alignments = as_paths(self.alignments)
         check_range("", self, "spans max_frames", at_least=1)
         require(self.layer != "codes", "Codes are names, not quantities. Probe layer=q instead.")
+
+
+@dataclass
+class ProbeCommand(CommandConfig, ProbeConfig):
+    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True)
+    device: str = setting("auto", "auto, cpu or cuda")
+    out: str | None = setting(None, "a JSON file for the accuracies")
+
+
+def probe_checkpoint(config: ProbeCommand) -> None:
+    require(config.checkpoint, "Say what to probe: w2v probe checkpoint=RUN train=LIST test=LIST.")
+    check_choice("", config, "device", DEVICES)
+    probe = Probe(config)
+    device = pick_device(config.device)
+    with tuned_for(device):
+        scores = probe.scores(load_pretrained(str(config.checkpoint)).model.to(device))
+    unit = "frames" if config.alignments else "utterances"
+    split = "" if config.test else ", leaving out one speaker at a time"
+    logger.info(f"\nAccuracy of a linear classifier on {unit}, layer {config.layer}{split}:")
+    for source, accuracy in scores.items():
+        logger.info(f"  {source:15} {accuracy:6.1%}")
+    if config.out:
+        write_text(Path(config.out).expanduser(), json.dumps(scores) + "\n")
 
 
 @dataclass
@@ -71,14 +113,12 @@ class Probe:
 
     def __call__(self, model: Encoder) -> dict[str, float]:
         """For the trainer, at each validation. The baselines are computed once."""
-        was_training = model.training
         try:
-            self._latest |= self.scores(model.eval(), baselines=not self._latest)
+            with evaluating(model):
+                self._latest |= self.scores(model, baselines=not self._latest)
         except W2VError as error:  # no reason to lose the run
             logger.info(f"The probe failed: {error}")
             return {}
-        finally:
-            model.train(was_training)
         names = {"trained": "", "random weights": "_random", "log-mel": "_log_mel"}
         return {f"probe_accuracy{names[source]}": score for source, score in self._latest.items()}
 
@@ -89,17 +129,17 @@ class Probe:
         if baselines:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
-                untrained = build_model(model.config).to(trained.device).eval()
+                untrained = type(model)(model.config).to(trained.device).eval()
             sources["random weights"] = Featurizer(untrained, self.config.layer)
             sources["log-mel"] = functools.partial(
                 _log_mel, LogMel(trained.geometry, _BASELINE_BINS)
             )
-        train = self._collect(self.config.train, sources, trained.geometry)
+        train = self._collect(self.config.train, sources, trained)
         require(
             len(set(train.labels)) > 1, "A probe needs at least two different labels in train=."
         )
         if self.config.test:
-            test = self._collect(self.config.test, sources, trained.geometry)
+            test = self._collect(self.config.test, sources, trained)
             return {
                 name: _accuracy(name, train, slice(None), test, slice(None)) for name in sources
             }
@@ -130,8 +170,9 @@ class Probe:
         return index, labelled
 
     def _collect(
-        self, data: list[str], sources: dict[str, FeatureSource], geometry: Geometry
+        self, data: list[str], sources: dict[str, FeatureSource], reader: Featurizer
     ) -> _Set:
+        geometry = reader.geometry
         index, labelled = self._labelled(data)
         rows = np.flatnonzero(labelled & (index.samples != UNUSABLE))
         rejected = [
@@ -141,12 +182,10 @@ class Probe:
         every = 1 + int(index.samples[rows].sum()) // geometry.stride // self.config.max_frames
         features: dict[str, list[Tensor]] = {name: [] for name in sources}
         described: list[tuple[str, str, str]] = []  # label, speaker, utterance
-        for examples, rejects in read_groups(
-            index, rows, _GROUP_SAMPLES, geometry.receptive_field, 2
-        ):
-            rejected += [(utterance.where, reason) for utterance, reason in rejects]
-            found = {name: {id(e): x for e, x in run(examples)} for name, run in sources.items()}
-            for example in examples:
+        for local in reader.read(index, rows, workers=2):
+            rejected += local.named_rejects()
+            found = {name: {id(e): x for e, x in run(local)} for name, run in sources.items()}
+            for example in local.examples:
                 labels, reduce = self._labels(example, geometry, every)
                 utterance = example.utterance
                 described += [(label, utterance.speaker or "", utterance.id) for label in labels]
@@ -154,7 +193,7 @@ class Probe:
                     features[name].append(reduce(torch.from_numpy(found[name][id(example)])))
         if rejected:
             why = commonest_reason(iter(rejected))
-            logger.info(f"The probe leaves out {len(rejected)} utterances. {why}")
+            logger.info(f"The probe leaves out {counted(len(rejected), 'utterance')}. {why}")
         require(described, f"Nothing in {', '.join(data)} has both usable audio and a label.")
         columns = (np.array(column) for column in zip(*described, strict=True))
         return _Set({name: torch.cat(parts) for name, parts in features.items()}, *columns)
@@ -175,9 +214,9 @@ class Probe:
         return [label for label in labels if label is not None], lambda x: x[covered]
 
 
-def _log_mel(log_mel: LogMel, examples: list[Example]) -> Iterable[tuple[Example, np.ndarray]]:
+def _log_mel(log_mel: LogMel, local: LocalBatch) -> Iterable[tuple[Example, np.ndarray]]:
     """Standardised per utterance, as the model's own first norm does."""
-    for example in examples:
+    for example in local.examples:
         x = log_mel.of(torch.from_numpy(example.audio))
         yield example, ((x - x.mean()) / (x.std() + 1e-5)).numpy()
 

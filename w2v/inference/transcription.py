@@ -1,34 +1,41 @@
 """From audio to words with their times, through a fine-tuned checkpoint."""
 
 import contextlib
+import copy
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from w2v.checkpoints.loading import load_pretrained
+from w2v.checkpoints.loading import load
 from w2v.data.batch import Example
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.scan import scan
 from w2v.data.source import SourceConfig
 from w2v.data.utterance import Utterance
-from w2v.decoding.beam_search import BeamSearch
-from w2v.decoding.chain import ChainUnits
-from w2v.decoding.graph_search import GraphSearch
 from w2v.errors import W2VError, require
-from w2v.inference.featurizer import Featurizer, read_groups
+from w2v.inference.featurizer import Featurizer
 from w2v.models.asr.recogniser import LOGITS, Recogniser
-from w2v.text.lexicon import read_lexicon
-from w2v.text.tokens import Span, Tokens
+from w2v.models.base import Encoder, evaluating
+from w2v.ops.backend import tuned_for
+from w2v.tasks.asr.finetuning import SearchOptions, task_of
+from w2v.text.tokens import Span
 from w2v.utils.devices import DEVICES, DTYPES, capability_of, pick_device, pick_precision
-from w2v.utils.settings import SAMPLE_RATE, as_paths, check_choice, check_range, from_dict
+from w2v.utils.settings import (
+    SAMPLE_RATE,
+    CommandConfig,
+    as_paths,
+    check_choice,
+    check_range,
+    setting,
+)
 
-Search = Callable[[np.ndarray, float, float], list[Span]]  # logits, LM weight, word score
-_CPU_BATCH_SECONDS, _GPU_BATCH_SECONDS = 20.0, 200.0  # more would leave a CPU's cache
+_CPU_BATCH_SECONDS = 20.0  # more would leave its cache
+_GPU_BATCH_SECONDS = 200.0
 _MOST_SETTINGS = 400
 
 
@@ -50,17 +57,18 @@ class Transcript:
 
 
 @dataclass
-class DecodingConfig(SourceConfig):
-    lexicon: str | None = None
-    lm: str | None = None  # an ARPA file; for CTC also a KenLM binary
-    # Several of either are a sweep over all pairs.
-    lm_weight: Any = None  # None: 1.5 for CTC, on log10 scores; 1 for LF-MMI, on natural logs
-    word_score: Any = 0.0
-    beam: int = 100
-    device: str = "auto"
-    precision: str = "fp32"
-    batch_seconds: float | None = None  # None: 20 on a CPU, 200 on a GPU
-    workers: int = 2
+class DecodingConfig(CommandConfig, SourceConfig):
+    lexicon: str | None = setting(None, "the words to search for; null: the language model's")
+    lm: str | None = setting(None, "an ARPA file; for CTC also a KenLM binary", common=True)
+    lm_weight: Any = setting(None, "null: 1.5 for CTC, 1 for LF-MMI; [a,b] sweeps")
+    word_score: Any = setting(0.0, "added for each word; [a,b] sweeps")
+    beam: int = setting(100, "hypotheses kept a frame")
+    device: str = setting("auto", "auto, cpu or cuda")
+    precision: str = setting("fp32", "fp32, bf16 or fp16")
+    batch_seconds: float | None = setting(
+        None, "audio in one forward pass; null: 20 on a CPU, 200 on a GPU"
+    )
+    workers: int = setting(2, "processes that read audio")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,21 +87,16 @@ class DecodingConfig(SourceConfig):
 
 
 class Transcriber:
-    def __init__(self, checkpoint: str | os.PathLike[str], config: DecodingConfig) -> None:
-        device = pick_device(config.device)
-        if not (model := load_pretrained(checkpoint).recogniser):
-            raise W2VError(
-                f"{checkpoint} is pre-trained only, and has no vocabulary. Make a recogniser of it "
-                "first: w2v finetune checkpoint=CHECKPOINT data=TRANSCRIBED_AUDIO"
-            )
-        self.config, self._upper_case = config, model.vocabulary["upper_case"]
-        self.settings = config.settings(1.5 if model.task == "ctc" else 1.0)
-        self._search = _search_for(model, config, sweeps=len(self.settings) > 1)
+    def __init__(self, model: Recogniser, config: DecodingConfig, device: torch.device) -> None:
+        task = task_of(model)
+        self.config = config
+        self.settings = config.settings(task.default_lm_weight)
+        self._upper_case = model.vocabulary.get("upper_case", False)
+        options = SearchOptions(config.lexicon, config.lm, config.beam, len(self.settings) > 1)
+        self._search = task.decoder(model.vocabulary, options)
         seconds = _GPU_BATCH_SECONDS if device.type == "cuda" else _CPU_BATCH_SECONDS
         precision = pick_precision(config.precision, capability_of(device))
-        self._logits = Featurizer(
-            model.to(device), LOGITS, precision, config.batch_seconds or seconds
-        )
+        self._logits = Featurizer(model, LOGITS, precision, config.batch_seconds or seconds)
 
     def corpus(self, index: CorpusIndex) -> Iterator[tuple[Utterance, list[Transcript]]]:
         """Every utterance, in any order, with a transcript for each of `settings`."""
@@ -101,19 +104,18 @@ class Transcriber:
         def failed(utterance: Utterance, reason: str) -> tuple[Utterance, list[Transcript]]:
             return utterance, [Transcript(utterance.id, problem=reason)] * len(self.settings)
 
-        usable, logits = index.samples != UNUSABLE, self._logits
+        usable = index.samples != UNUSABLE
         yield from (failed(index[row], str(index[row].problem)) for row in np.flatnonzero(~usable))
-        sizes = (logits.batch_samples, logits.geometry.receptive_field, self.config.workers)
-        with contextlib.closing(read_groups(index, np.flatnonzero(usable), *sizes)) as groups:
-            for examples, rejects in groups:
-                yield from itertools.starmap(failed, rejects)
-                for example, scores in logits(examples):
-                    yield example.utterance, self._decode(example, scores)
+        batches = self._logits.read(index, np.flatnonzero(usable), self.config.workers)
+        with contextlib.closing(batches):
+            for local in batches:
+                yield from itertools.starmap(failed, local.rejects)
+                for example, logits in self._logits(local):
+                    yield example.utterance, self._decode(example, logits)
 
     def waveform(self, audio: np.ndarray) -> list[Transcript]:
-        short = max(0, self._logits.geometry.receptive_field - len(audio))
-        example = Example(Utterance("", ""), np.pad(audio, (0, short)))
-        return self._decode(*next(self._logits([example])))
+        example = self._logits.prepare(Utterance("", ""), audio)
+        return self._decode(example, self._logits.one(example))
 
     def _decode(self, example: Example, logits: np.ndarray) -> list[Transcript]:
         name, geometry = example.utterance.id, self._logits.geometry
@@ -129,32 +131,39 @@ class Transcriber:
         return [Transcript(name, list(map(word, spans))) for spans in found]
 
 
-def transcribe(checkpoint: str | os.PathLike[str], audio: Any, **settings: Any) -> list[Transcript]:
-    """One transcript for each utterance of a file, folder or list, or for a 16 kHz waveform.
+@contextlib.contextmanager
+def open_transcriber(
+    source: str | os.PathLike[str] | Encoder, config: DecodingConfig
+) -> Iterator[Transcriber]:
+    """A model that the caller gives stays on its device unless `device` is set, and as it was."""
+    given = source if isinstance(source, Encoder) else None
+    stays = given is not None and config.device == "auto"
+    device = given.device if given is not None and stays else pick_device(config.device)
+    model = source if isinstance(source, Encoder) else load(source)
+    if not isinstance(model, Recogniser):
+        raise W2VError(
+            f"{source if given is None else 'The model'} is pre-trained only, and has no "
+            "vocabulary. Make a recogniser of it first: w2v finetune checkpoint=CHECKPOINT "
+            "data=TRANSCRIBED_AUDIO"
+        )
+    if model.device != device:
+        model = (model if given is None else copy.deepcopy(model)).to(device)
+    with tuned_for(device), evaluating(model):
+        yield Transcriber(model, config, device)
 
-    The settings are those of `w2v transcribe`, such as `lm=` and `lexicon=`.
-    """
-    paths = {key: os.fspath(v) for key, v in settings.items() if isinstance(v, os.PathLike)}
-    transcriber = Transcriber(checkpoint, from_dict(DecodingConfig, settings | paths))
-    require(len(transcriber.settings) == 1, "Give one lm_weight and one word_score.")
-    if hasattr(audio, "shape"):
-        samples = torch.as_tensor(audio).detach().float().cpu().numpy()
-        require(samples.ndim == 1, f"A waveform must have one axis, and this has {samples.ndim}.")
-        return transcriber.waveform(samples)
-    index = scan(as_paths(audio) or [], transcriber.config)
-    found = dict(transcriber.corpus(index))
+
+def transcribe_audio(
+    source: str | os.PathLike[str] | Encoder, audio: Any, config: DecodingConfig
+) -> list[Transcript]:
+    with open_transcriber(source, config) as transcriber:
+        require(len(transcriber.settings) == 1, "Give one lm_weight and one word_score.")
+        if hasattr(audio, "shape"):
+            samples = torch.as_tensor(audio).detach().float().cpu().numpy()
+            require(samples.ndim == 1, f"A waveform must have one axis, not {samples.ndim}.")
+            return transcriber.waveform(samples)
+        index = scan(as_paths(audio) or [], config)
+        found = dict(transcriber.corpus(index))
     return [found[utterance][0] for utterance in index]
-
-
-def _search_for(model: Recogniser, config: DecodingConfig, sweeps: bool) -> Search:
-    lexicon = read_lexicon(config.lexicon) if config.lexicon else {}
-    if model.task == "lfmmi":
-        return GraphSearch(ChainUnits(**model.vocabulary["units"]), lexicon, config.lm, config.beam)
-    tokens = Tokens(**model.vocabulary["tokens"])
-    if lexicon or config.lm:
-        return BeamSearch(tokens, lexicon, config.lm, config.beam)
-    require(not sweeps, "Greedy decoding has nothing to sweep. Give lm= or lexicon=.")
-    return lambda logits, *_: tokens.words(logits.argmax(1).tolist())
 
 
 def _numbers(key: str, value: Any) -> list[float]:

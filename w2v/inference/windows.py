@@ -15,19 +15,21 @@ from w2v.utils.heartbeat import heartbeat
 from w2v.utils.settings import SAMPLE_RATE
 
 WHOLE_SAMPLES = 40 * SAMPLE_RATE  # up to here a recording is one window
-_KEPT_SAMPLES, _CONTEXT_SAMPLES = 20 * SAMPLE_RATE, 4 * SAMPLE_RATE
+_KEPT_SAMPLES = 20 * SAMPLE_RATE
+_CONTEXT_SAMPLES = 4 * SAMPLE_RATE
 
 
 @torch.no_grad()
 def windowed_layer(model: Encoder, name: str, audio: Tensor) -> Tensor:
     """[frames, C] for audio [samples]."""
     geometry = model.layer_geometry(name)
-    frames, stride = geometry.frames(len(audio)), geometry.stride
-    count, context = math.ceil(len(audio) / _KEPT_SAMPLES), _CONTEXT_SAMPLES // stride
+    frames = geometry.frames(len(audio))
+    count = math.ceil(len(audio) / _KEPT_SAMPLES)
+    context = _CONTEXT_SAMPLES // geometry.stride
     parts = []
     for start, end in itertools.pairwise(frames * i // count for i in range(count + 1)):
         first = max(0, start - context)
-        window = audio[first * stride : geometry.samples(end + context + 1)]
+        window = audio[first * geometry.stride : geometry.samples(end + context + 1)]
         parts.append(model.layer(name, window[None])[0][0, start - first : end - first])
         heartbeat()
     return torch.cat(parts)

@@ -1,30 +1,40 @@
-"""Networks and their geometry."""
+"""Encoders and their geometry."""
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Mapping
 from typing import Any
 
-from w2v.errors import require, suggest
+from w2v.errors import require
 from w2v.models.base import Encoder
 from w2v.models.conformer import Conformer, ConformerConfig
 from w2v.models.log_mel import LogMelConfig, LogMelModel
 from w2v.models.wav2vec.config import Wav2VecConfig
 from w2v.models.wav2vec.model import Wav2Vec
 from w2v.models.wav2vec2 import Wav2Vec2, Wav2Vec2Config
+from w2v.registry import MODELS
 from w2v.utils.settings import from_dict
 
-MODELS: dict[str, tuple[type, Callable[[Any], Encoder]]] = {
-    "wav2vec": (Wav2VecConfig, Wav2Vec),
-    "wav2vec2": (Wav2Vec2Config, Wav2Vec2),
-    "conformer": (ConformerConfig, Conformer),
-    "log_mel": (LogMelConfig, LogMelModel),
-}
+
+def register_model(
+    name: str, config: type, model: type[Encoder], presets: str | os.PathLike[str] | None = None
+) -> None:
+    """Make `model=NAME` build `model(config())`. `presets` is a folder of Hydra groups."""
+    require(
+        isinstance(model, type) and issubclass(model, Encoder),
+        f"Cannot register model {name!r}: {model!r} must extend w2v.Encoder.",
+    )
+    MODELS.add(name, config, model, presets)
 
 
 def model_config(values: Mapping[str, Any]) -> Any:
-    name = str(values.get("name"))
-    require(name in MODELS, f"model.name={name} is unknown. {suggest(name, MODELS)}")
-    return from_dict(MODELS[name][0], values, "model")
+    return from_dict(MODELS.find(str(values.get("name"))).schema(), values, "model")
 
 
 def build_model(config: Any) -> Encoder:
-    return MODELS[config.name][1](config)
+    return MODELS.find(config.name).module(config)
+
+
+register_model("wav2vec", Wav2VecConfig, Wav2Vec)
+register_model("wav2vec2", Wav2Vec2Config, Wav2Vec2)
+register_model("conformer", ConformerConfig, Conformer)
+register_model("log_mel", LogMelConfig, LogMelModel)

@@ -1,28 +1,65 @@
-"""What every model offers, whatever its architecture."""
+"""What every encoder offers, whatever its architecture: audio in, layers out."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from w2v.errors import require, suggest
+from w2v.errors import W2VError, suggest
 from w2v.models.geometry import Geometry
-from w2v.models.quantizers import Quantized
 from w2v.ops.lengths import Lengths
 
 AnyLengths = Lengths | Tensor | Sequence[int] | None  # in samples; None means no padding
 
 
 @dataclass
+class Mask:
+    """What the layers after z must not see. True hides."""
+
+    frames: Tensor  # [B, T or fewer]
+    channels: Tensor | None = None  # [B, C] of the front end's output
+
+    def over(self, frames: int) -> Tensor:
+        """[B, frames, 1]."""
+        return F.pad(self.frames, (0, frames - self.frames.shape[1]))[..., None]
+
+    def zero(self, x: Tensor) -> Tensor:
+        """x [B, T, C] with the hidden frames and channels at zero."""
+        return self.zero_channels(x).masked_fill(self.over(x.shape[1]), 0.0)
+
+    def zero_channels(self, x: Tensor) -> Tensor:
+        return x if self.channels is None else x.masked_fill(self.channels[:, None], 0.0)
+
+
+@dataclass
+class Request:
+    """What a caller wants of `Encoder.encode`."""
+
+    layers: Sequence[str]
+    mask: Mask | None
+    update: int  # for a schedule, such as a quantiser's temperature
+
+
+@dataclass
 class Features:
-    z: Tensor  # [B, T, C], before quantisation; zero on padding
-    c: Tensor  # [B, T, C']; zero on padding
-    frames: Lengths
-    quantized: Quantized | None = None
+    layers: dict[str, Tensor]  # each [B, T, C], zero on padding
+    frames: Lengths  # of z and c
+    extras: dict[str, Any] = field(default_factory=dict)  # what `encode` yielded besides layers
+
+    @property
+    def z(self) -> Tensor:
+        """The front end's output, before any quantiser."""
+        return self.layers["z"]
+
+    @property
+    def c(self) -> Tensor:
+        return self.layers["c"]
 
     @property
     def lengths(self) -> Tensor:
@@ -31,49 +68,118 @@ class Features:
 
     @property
     def codes(self) -> Tensor | None:
-        """[B, T, groups], for a model with a quantiser."""
-        return self.quantized.codes if self.quantized else None
+        """[B, T, groups], for an encoder with a quantiser."""
+        return self.layers.get("codes")
 
 
 class Encoder(nn.Module, ABC):
-    """Turns 16 kHz waveforms [B, samples] into frames. Every output has at least one frame."""
+    """Turns 16 kHz waveforms [B, samples] into frames. It holds no objective's weights.
+
+    A subclass takes its config as its one argument, sets `config` and `geometry`, and writes
+    `layer_widths` and `encode`.
+    """
 
     config: Any
-    geometry: Geometry
-
-    @abstractmethod
-    def forward(self, waveforms: Tensor, lengths: AnyLengths = None) -> Features: ...
+    geometry: Geometry  # of z and c
+    causal: ClassVar[bool] = False  # no frame of c is computed from later frames of z
+    default_task: ClassVar[str] = "wav2vec"  # for `model=NAME` without a preset of that name
+    default_preset: ClassVar[str | None] = None  # whose recipe `init_from=` trains with
 
     @abstractmethod
     def layer_widths(self) -> dict[str, int]:
-        """The channels of what `layer` can return, from input to output."""
+        """Each layer's channels, from input to output. `z` and `c` must be among them."""
 
     @abstractmethod
+    def encode(
+        self, waveforms: Tensor, lengths: Lengths, request: Request
+    ) -> Iterator[tuple[str, Any]]:
+        """Yield (name, [B, T, C]) for each layer as it is computed. T is at least 1.
+
+        `forward` stops asking once it has the layers it wants, and zeroes their padding. A name
+        that is no layer's goes to `Features.extras`.
+        """
+
+    def forward(
+        self,
+        waveforms: Tensor,
+        lengths: AnyLengths = None,
+        mask: Mask | Tensor | None = None,
+        layers: Sequence[str] | None = None,
+        update: int = 1,
+    ) -> Features:
+        """The named layers; by default z, c and any codes. A bare `mask` [B, T] hides frames."""
+        waveforms, lengths = self._checked(waveforms, lengths)
+        known = self.layer_widths()
+        if layers is None:
+            layers = [name for name in ("z", "codes", "c") if name in known]
+        layers = self.check_layers(layers)
+        request = Request(layers, Mask(mask) if isinstance(mask, Tensor) else mask, update)
+
+        found, extras = {}, {}
+        for name, value in self.encode(waveforms, lengths, request):
+            if name in layers:
+                real = self.layer_geometry(name).lengths(lengths).mask(value.shape[1])
+                found[name] = value.masked_fill(~real, 0)
+            elif name not in known:
+                extras[name] = value
+            if len(found) == len(layers):
+                ordered = {layer: found[layer] for layer in layers}
+                return Features(ordered, self.geometry.lengths(lengths), extras)
+        missing = [name for name in layers if name not in found]
+        raise W2VError(f"{type(self).__name__}.encode never yields the layers {missing}.")
+
+    def layers(
+        self, names: Sequence[str], waveforms: Tensor, lengths: AnyLengths = None
+    ) -> dict[str, Tensor]:
+        """Several layers [B, T, C] in one pass, which goes no deeper than the last of them."""
+        return self(waveforms, lengths, layers=names).layers
+
     def layer(
         self, name: str, waveforms: Tensor, lengths: AnyLengths = None
     ) -> tuple[Tensor, Tensor]:
-        """One layer's output [B, T, C] and its lengths, computing no more than it needs."""
+        """One layer [B, T, C], and its lengths [B]."""
+        if not isinstance(name, str):
+            raise W2VError(f"layer takes one name. For several, call model.layers({name!r}, ...).")
+        x = self.layers([name], waveforms, lengths)[name]
+        return x, self.layer_geometry(name).lengths(Lengths.of(lengths, waveforms)).each
 
     def layer_names(self) -> list[str]:
         return list(self.layer_widths())
 
-    def layer_geometry(self, layer: str) -> Geometry:
-        self.locate(layer)
+    def layer_geometry(self, name: str) -> Geometry:
+        """Override it for layers whose frame rate is not that of c."""
         return self.geometry
 
-    def locate(self, layer: str) -> tuple[str, int | None]:
-        """A layer's part, and how many of that part's blocks lead to it (None: all)."""
-        names = self.layer_names()
-        require(layer in names, f"This model has no layer {layer}. {suggest(layer, names)}")
-        part, _, index = layer.partition(".")
-        return part, int(index) + 1 if index else None
+    def check_layers(self, names: Sequence[str]) -> list[str]:
+        """The names without repeats, once all are known to exist."""
+        known = self.layer_names()
+        if isinstance(names, str) or not names:
+            raise W2VError(f"Give a list of one or more layers, such as {known[-1:]}.")
+        for name in names:
+            if name not in known:
+                raise W2VError(f"This model has no layer {name}. {suggest(str(name), known)}")
+        return list(dict.fromkeys(names))
+
+    def part_with(self, name: str) -> "Encoder":
+        """The least of this model that gives the layer, whose weights identify its features."""
+        return self
+
+    def is_exact_in_chunks(self, name: str) -> bool:
+        """Whether `layer_in_chunks` gives this layer. If not, long audio goes in windows."""
+        return False
+
+    def layer_in_chunks(self, name: str, audio: Tensor) -> Tensor:
+        """[frames, C] for audio [samples] of any length, equal to one pass, in bounded memory."""
+        raise NotImplementedError
 
     @property
     def device(self) -> torch.device:
-        return next(iter([*self.parameters(), *self.buffers()])).device
+        return next(iter([*self.parameters(), *self.buffers()]), torch.empty(0)).device
 
-    def checked(self, waveforms: Tensor, lengths: AnyLengths) -> tuple[Tensor, Lengths]:
+    def _checked(self, waveforms: Tensor, lengths: AnyLengths) -> tuple[Tensor, Lengths]:
         """A caller's input, in the model's own types."""
+        if not isinstance(waveforms, Tensor):
+            raise ValueError(f"waveforms must be a torch tensor, not {type(waveforms).__name__}")
         if waveforms.ndim != 2 or not waveforms.is_floating_point():
             found = f"{waveforms.dtype} {tuple(waveforms.shape)}"
             raise ValueError(f"waveforms must be floats of shape [batch, samples], not {found}")
@@ -87,7 +193,19 @@ class Recomputable(nn.Module):
 
     recompute = False
 
-    def run(self, block: nn.Module, *inputs: Any) -> Any:
+    def run(self, block: Any, *inputs: Any) -> Any:
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(block, *inputs, use_reentrant=False)
         return block(*inputs)
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode, and then each part's own mode again: a teacher stays in eval."""
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes:
+            part.training = training

@@ -1,6 +1,7 @@
 """NeMo's Conformer on log-mel features, with LayerNorm where it has BatchNorm."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor, nn
 
 from w2v.errors import require
 from w2v.models.attention import Attention, padding_bias, relative_positions
+from w2v.models.base import Mask
 from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel
-from w2v.models.masked import MaskedConfig, MaskedModel, Masks, feed_forward
+from w2v.models.masked import MaskedConfig, MaskedEncoder, feed_forward
 from w2v.ops.lengths import Lengths
-from w2v.utils.settings import check_range
+from w2v.utils.settings import check_range, setting
 
 
 @dataclass
@@ -20,13 +22,13 @@ class ConformerConfig(MaskedConfig):
     """The defaults are NeMo's large model."""
 
     name: str = "conformer"
-    bins: int = 80
-    subsampling: int = 4
-    subsampling_channels: int | None = None  # None: the width
+    bins: int = setting(80, "log-mel bins")
+    subsampling: int = setting(4, "10 ms frames in one step: 2, 4 or 8")
+    subsampling_channels: int | None = setting(None, "channels of the subsampling; null: the width")
     width: int = 512
     layers: int = 18
     heads: int = 8
-    kernel: int = 31
+    kernel: int = setting(31, "of the depthwise convolution; odd")
     final_dim: int = 128
     vq_vars: int = 300
     vq_dim: int = 128
@@ -48,12 +50,13 @@ class ConformerConfig(MaskedConfig):
 class _ConvModule(nn.Module):
     def __init__(self, width: int, kernel: int) -> None:
         super().__init__()
-        self.gate, self.out = nn.Linear(width, 2 * width), nn.Linear(width, width)
+        self.gate = nn.Linear(width, 2 * width)
+        self.out = nn.Linear(width, width)
         self.depthwise = nn.Conv2d(width, width, (1, kernel), padding="same", groups=width)
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, x: Tensor, steps: Lengths) -> Tensor:
-        x = steps.zero_padding(F.glu(self.gate(x)))
+    def forward(self, x: Tensor, frames: Lengths) -> Tensor:
+        x = frames.zero_padding(F.glu(self.gate(x)))
         x = self.depthwise(x[:, None].permute(0, 3, 1, 2))  # a channels-last image of height 1
         return self.out(F.silu(self.norm(x.permute(0, 2, 3, 1)[:, 0].to(self.norm.weight.dtype))))
 
@@ -67,21 +70,24 @@ class _Block(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(config.width) for _ in range(5))
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, steps: Lengths, bias: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, x: Tensor, frames: Lengths, bias: Tensor, positions: Tensor) -> Tensor:
         x = x.add(self.drop(self.first(self.norms[0](x))), alpha=0.5)
         x = x + self.drop(self.attention(self.norms[1](x), bias, positions))
-        x = x + self.drop(self.conv(self.norms[2](x), steps))
+        x = x + self.drop(self.conv(self.norms[2](x), frames))
         x = x.add(self.drop(self.last(self.norms[3](x))), alpha=0.5)
         return self.norms[4](x)
 
 
-class Conformer(MaskedModel):
+class Conformer(MaskedEncoder):
     config: ConformerConfig
+    default_preset = "conformer_large"
 
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
-        self.config, self.geometry = config, EVERY_10_MS.subsampled(config.subsampling)
-        self.input_width, self.inputs_per_step = config.bins, config.subsampling
+        self.config = config
+        self.geometry = EVERY_10_MS.subsampled(config.subsampling)
+        self.input_width = config.bins
+        self.inputs_per_step = config.subsampling
         self.log_mel = LogMel(EVERY_10_MS, config.bins)
         channels = config.subsampling_channels or config.width
         self.subsample = nn.ModuleList(
@@ -91,13 +97,8 @@ class Conformer(MaskedModel):
         bands = math.ceil(config.bins / config.subsampling)
         self.projection = nn.Linear(channels * bands, config.width)
         self.blocks = nn.ModuleList(_Block(config) for _ in range(config.layers))
-        final = config.final_dim
-        self.predictor = nn.Sequential(
-            nn.Linear(config.width, final), nn.ReLU(), nn.Linear(final, final)
-        )
-        self.add_targets(config)
 
-    def inputs(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
+    def front_end(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         x, frames = self.log_mel(waveforms, lengths)
         count = frames.each[:, None, None]
         # From the first frame, so that a constant bin is exactly zero and not amplified rounding.
@@ -107,20 +108,24 @@ class Conformer(MaskedModel):
         x = F.pad(x / (deviation + 1e-5), (0, 0, 0, -x.shape[1] % self.inputs_per_step))
         return x.to(waveforms.dtype), frames
 
-    def embed(self, inputs: Tensor, lengths: Lengths, masks: Masks | None) -> Tensor:
-        if masks:
-            hidden = masks.steps.repeat_interleave(self.inputs_per_step, dim=1) | masks.channels
-            inputs = inputs.masked_fill(hidden, 0.0)
+    def embed(self, inputs: Tensor, lengths: Lengths, mask: Mask | None) -> Tensor:
+        if mask:
+            hidden = mask.over(inputs.shape[1] // self.inputs_per_step)
+            hidden = hidden.repeat_interleave(self.inputs_per_step, dim=1)
+            inputs = mask.zero_channels(inputs).masked_fill(hidden, 0.0)
         x = inputs[:, None]  # [B, channels, frames, bands]
         for conv in self.subsample:
-            x, lengths = conv(x.contiguous(memory_format=torch.channels_last)), lengths.after(1, 2)
+            x = conv(x.contiguous(memory_format=torch.channels_last))
+            lengths = lengths.after(1, 2)
             x = x.where(lengths.mask(x.shape[2])[:, None], 0.0).relu_()
         return lengths.zero_padding(self.projection(x.transpose(1, 2).flatten(2)))
 
-    def contextualise(self, z: Tensor, steps: Lengths, depth: int | None = None) -> Tensor:
+    def contextualise(self, z: Tensor, frames: Lengths) -> Iterator[tuple[str, Tensor]]:
         # Under autocast the residual sum stays in fp32, where this scale cannot overflow.
         x = self.drop(z.to(self.projection.weight.dtype) * math.sqrt(self.config.width))
-        bias, positions = padding_bias(steps, x.shape[1]), relative_positions(x.shape[1], x)
-        for block in list(self.blocks)[:depth]:
-            x = self.run(block, x, steps, bias, positions)
-        return steps.zero_padding(x)
+        bias = padding_bias(frames, x.shape[1])
+        positions = relative_positions(x.shape[1], x)
+        for number, block in enumerate(self.blocks):
+            x = self.run(block, x, frames, bias, positions)
+            yield f"block.{number}", x
+        yield "c", x

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from w2v.ops.lengths import Lengths
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -27,6 +29,10 @@ class Geometry:
 
     def frames(self, samples: int) -> int:
         return max(0, (samples - self.receptive_field) // self.stride + 1)
+
+    def lengths(self, samples: Lengths) -> Lengths:
+        """`frames` for each row of a batch."""
+        return samples.after(self.receptive_field, self.stride)
 
     def samples(self, frames: int) -> int:
         """The fewest samples that give this many frames."""

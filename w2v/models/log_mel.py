@@ -1,24 +1,29 @@
 """Log-mel filterbanks, with NeMo's conventions, and the model that is nothing more."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import import_torchaudio
-from w2v.models.base import AnyLengths, Encoder, Features
+from w2v.models.base import Encoder, Request
+from w2v.models.convolution import batch_frames
 from w2v.models.geometry import Geometry
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import standardise
 from w2v.utils.devices import full_precision
-from w2v.utils.settings import SAMPLE_RATE, check_range
+from w2v.utils.settings import SAMPLE_RATE, check_range, setting
 
-WINDOW, BINS, MOST_BINS = 400, 80, 128
+WINDOW = 400  # samples
+BINS = 80
+MOST_BINS = 128
 EVERY_10_MS = Geometry(1, 160)  # the first window is centred on the first sample
-_FFT, _PRE_EMPHASIS, _FLOOR = 512, 0.97, 2.0**-24
+_FFT = 512
+_PRE_EMPHASIS = 0.97
+_FLOOR = 2.0**-24
 _RANGE = 12.0  # 52 dB. What is quieter than that, such as the top of 8 kHz audio, is only noise
 _FRAMES_AT_ONCE = 10_000
 
@@ -40,7 +45,7 @@ class LogMel(nn.Module):
     def forward(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         """[B, samples] to [B, T, bins], finite on padding, and the lengths in frames."""
         needed, stride = self.geometry.receptive_field, self.geometry.stride
-        frames = cast(int, torch.sym_max(0, waveforms.shape[1] - needed)) // stride + 1
+        frames = batch_frames(waveforms, self.geometry)
         x = lengths.zero_padding(waveforms.float()[..., None])
         x = lengths.zero_padding(x - _PRE_EMPHASIS * F.pad(x, (0, 0, 1, 0))[:, :-1])[..., 0]
         x = F.pad(x, (0, WINDOW + needed))
@@ -69,7 +74,7 @@ class LogMel(nn.Module):
 @dataclass
 class LogMelConfig:
     name: str = "log_mel"
-    bins: int = 40
+    bins: int = setting(40, "log-mel bins")
 
     def __post_init__(self) -> None:
         check_range("model", self, "bins", at_least=1, below=MOST_BINS + 1)
@@ -84,21 +89,16 @@ class LogMelModel(Encoder):
         self.log_mel = LogMel(geometry, config.bins)
         self.register_buffer("_place", torch.empty(0), persistent=False)  # gives it a device
 
-    def forward(self, waveforms: Tensor, lengths: AnyLengths = None) -> Features:
-        x, frames = self.log_mel(*self.checked(waveforms, lengths))
+    def encode(
+        self, waveforms: Tensor, lengths: Lengths, request: Request
+    ) -> Iterator[tuple[str, Tensor]]:
+        x, frames = self.log_mel(waveforms, lengths)
         loudest = x.where(frames.mask(x.shape[1]), -torch.inf).amax((1, 2), keepdim=True)
         x = frames.zero_padding(x.maximum(loudest - _RANGE))
-        x = standardise(
-            x - x.sum(1, keepdim=True) / frames.each.clamp(min=1)[:, None, None], frames
-        )
-        return Features(x, x, frames)
+        mean = x.sum(1, keepdim=True) / frames.each.clamp(min=1)[:, None, None]
+        x = standardise(x - mean, frames)
+        yield "z", x
+        yield "c", request.mask.zero(x) if request.mask else x
 
     def layer_widths(self) -> dict[str, int]:
         return dict.fromkeys("zc", self.config.bins)
-
-    def layer(
-        self, name: str, waveforms: Tensor, lengths: AnyLengths = None
-    ) -> tuple[Tensor, Tensor]:
-        self.locate(name)
-        features = self(waveforms, lengths)
-        return features.c, features.lengths

@@ -1,6 +1,6 @@
 """Vector quantisers. G groups each pick one of V codes of width D."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -9,17 +9,19 @@ from w2v.errors import require
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, standardise
 from w2v.utils.devices import full_precision
-from w2v.utils.settings import check_range
+from w2v.utils.settings import check_range, setting
 
 
 @dataclass
 class CodebookConfig:
-    vq_type: str = "none"
-    vq_vars: int = 320
-    vq_groups: int = 2
-    vq_dim: int = 0  # 0: the width of the quantiser's input
-    combine_groups: bool = False  # the groups share one codebook
-    vq_temp: list[float] = field(default_factory=lambda: [2.0, 0.5, 0.999995])  # start, end, decay
+    vq_type: str = setting("none", "the quantiser: none, gumbel or kmeans")
+    vq_vars: int = setting(320, "codes in each group")
+    vq_groups: int = setting(2, "groups, each of which picks one code")
+    vq_dim: int = setting(0, "width of the joined codes; 0: that of the quantiser's input")
+    combine_groups: bool = setting(False, "the groups share one codebook")
+    vq_temp: list[float] = setting(
+        [2.0, 0.5, 0.999995], "Gumbel temperature: [start, end, decay an update]"
+    )
 
     def check_codebook(self, inputs: int) -> None:
         check_range("model", self, "vq_vars vq_groups", above=0)
@@ -41,13 +43,21 @@ class Quantized:
     codes: Tensor  # [B, T, G], zero on padding
     penalty: Tensor  # the extra loss term, a mean over the batch's real frames
     chosen: Tensor  # the codes that `vectors` hold: Gumbel noise moves them in training
+    size: int  # V
+
+    def uses(self, lengths: Lengths) -> Tensor:
+        """[G, V]: how many real frames chose each code."""
+        codes = self.codes
+        real = lengths.mask(codes.shape[1]).expand_as(codes).flatten(0, 1).T.float()  # [G, B * T]
+        return real.new_zeros(len(real), self.size).scatter_add(1, codes.flatten(0, 1).T, real)
 
 
 class Quantizer(nn.Module):
     def __init__(self, inputs: int, config: CodebookConfig) -> None:
         super().__init__()
         self.width = config.vq_dim or inputs
-        self.groups, self.size = config.vq_groups, config.vq_vars
+        self.groups = config.vq_groups
+        self.size = config.vq_vars
         books = 1 if config.combine_groups else self.groups
         self.codebook = nn.Parameter(torch.empty(books, self.size, self.width // self.groups))
 
@@ -58,22 +68,16 @@ class Quantizer(nn.Module):
         """[B, T, G, V] weights to [B, T, G, D] vectors."""
         return torch.einsum("btgv,gvd->btgd", choice, self.codebook.expand(self.groups, -1, -1))
 
-    def uses(self, codes: Tensor, lengths: Lengths) -> Tensor:
-        """[G, V]: how many real frames chose each code."""
-        real = lengths.mask(codes.shape[1]).expand_as(codes).flatten(0, 1).T.float()  # [G, B * T]
-        return real.new_zeros(self.groups, self.size).scatter_add(1, codes.flatten(0, 1).T, real)
-
     @staticmethod
     def frame_mean(values: Tensor, lengths: Lengths) -> Tensor:
         """[B, T, n] to [n], over real frames."""
         return lengths.zero_padding(values).sum((0, 1)) / lengths.each.sum().clamp(min=1)
 
-    @staticmethod
     def result(
-        vectors: Tensor, codes: Tensor, penalty: Tensor, chosen: Tensor, lengths: Lengths
+        self, vectors: Tensor, codes: Tensor, penalty: Tensor, chosen: Tensor, lengths: Lengths
     ) -> Quantized:
         real = lengths.mask(codes.shape[1])
-        return Quantized(vectors.flatten(2) * real, codes * real, penalty, chosen)
+        return Quantized(vectors.flatten(2) * real, codes * real, penalty, chosen, self.size)
 
 
 class GumbelQuantizer(Quantizer):
@@ -88,16 +92,17 @@ class GumbelQuantizer(Quantizer):
         if not self.hidden:
             nn.init.normal_(self.logits.weight)
             nn.init.zeros_(self.logits.bias)
-        self.activation, self.schedule = activation, config.vq_temp
+        self.activation = activation
+        self.schedule = config.vq_temp
 
     def temperature(self, update: int) -> Tensor:
         start, end, decay = self.schedule
-        return (start * decay ** torch.full((), update, dtype=torch.float64)).clamp(min=end)
+        return (start * decay ** torch.full((), update - 1, dtype=torch.float64)).clamp(min=end)
 
     def noise(self, logits: Tensor) -> Tensor:
         return -torch.empty_like(logits).exponential_().clamp(min=1e-20).log()
 
-    def forward(self, z: Tensor, lengths: Lengths, update: int = 0) -> Quantized:
+    def forward(self, z: Tensor, lengths: Lengths, update: int = 1) -> Quantized:
         for layer in self.hidden:
             z = ACTIVATIONS[self.activation](layer(z))
         logits = self.logits(z).float().unflatten(2, (self.groups, self.size))
@@ -123,7 +128,7 @@ class KMeansQuantizer(Quantizer):
         self.norm_bias = nn.Parameter(torch.zeros(inputs))
         self.gamma = gamma
 
-    def forward(self, z: Tensor, lengths: Lengths, update: int = 0) -> Quantized:
+    def forward(self, z: Tensor, lengths: Lengths, update: int = 1) -> Quantized:
         groups = self.projection(z.mT).mT.chunk(self.groups, dim=2)
         encoded = torch.cat([standardise(group, lengths) for group in groups], dim=2)
         encoded = (encoded * self.norm_gain + self.norm_bias).unflatten(2, (self.groups, -1))

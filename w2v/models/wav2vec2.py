@@ -1,8 +1,9 @@
 """wav2vec 2.0: convolutions on the waveform, then a Transformer."""
 
-import contextlib
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,15 +11,14 @@ from torch import Tensor, nn
 
 from w2v.errors import require
 from w2v.models.attention import Attention, padding_bias
+from w2v.models.base import Mask
+from w2v.models.convolution import Conv, batch_frames, is_observed, pad_audio
 from w2v.models.geometry import Geometry
-from w2v.models.masked import MaskedConfig, MaskedModel, Masks, feed_forward
-from w2v.models.wav2vec.blocks import whole_strides
-from w2v.ops.conv import conv
+from w2v.models.masked import MaskedConfig, MaskedEncoder, feed_forward
 from w2v.ops.lengths import Lengths
-from w2v.ops.norm import standardise
+from w2v.ops.norm import norm_act_plain, standardise
 from w2v.ops.waveform_layer import WaveformLayer
-from w2v.utils.devices import full_precision
-from w2v.utils.settings import check_choice, check_layers, check_range
+from w2v.utils.settings import check_choice, check_layers, check_range, setting
 
 
 @dataclass
@@ -26,18 +26,23 @@ class Wav2Vec2Config(MaskedConfig):
     """The defaults are the base model."""
 
     name: str = "wav2vec2"
-    normalize: bool = False  # standardise each waveform first
-    conv_feature_layers: list[list[int]] = field(
-        default_factory=lambda: [[512, k, s] for k, s in [(10, 5), *[(3, 2)] * 4, (2, 2), (2, 2)]]
+    normalize: bool = setting(False, "standardise each waveform first")
+    conv_feature_layers: list[list[int]] = setting(
+        [[512, k, s] for k, s in [(10, 5), *[(3, 2)] * 4, (2, 2), (2, 2)]],
+        "[channels, kernel, stride] of each layer on the waveform",
     )
-    conv_norm: str = "group"  # the first layer's channels over time; or `layer`, every frame
-    conv_bias: bool = False
-    conv_gradient: float = 1.0  # scales the gradient that reaches the convolutions
-    position_kernel: int = 128
-    position_groups: int = 16
-    norm_first: bool = False
-    dropout_inputs: float = 0.1
-    dropout_activation: float = 0.0
+    conv_norm: str = setting(
+        "group", "group: the first layer's channels over time; layer: every frame"
+    )
+    conv_bias: bool = setting(False, "the convolutions have a bias")
+    conv_gradient: float = setting(
+        1.0, "scales the gradient that reaches the convolutions; 0 stops it"
+    )
+    position_kernel: int = setting(128, "of the positional convolution")
+    position_groups: int = setting(16, "groups of the positional convolution")
+    norm_first: bool = setting(False, "normalise before each part of a block, not after")
+    dropout_inputs: float = setting(0.1, "on z")
+    dropout_activation: float = setting(0.0, "inside the feed-forward layers")
     vq_dim: int = 256
 
     def __post_init__(self) -> None:
@@ -58,24 +63,18 @@ class _ConvLayer(nn.Module):
     def __init__(self, inputs: int, layer: list[int], config: Wav2Vec2Config) -> None:
         super().__init__()
         width, self.kernel, self.stride = layer
-        self.conv = nn.Conv1d(inputs, width, self.kernel, self.stride, bias=config.conv_bias)
+        self.conv = Conv(inputs, width, self.kernel, self.stride, bias=config.conv_bias)
         nn.init.kaiming_normal_(self.conv.weight)
         self.over_time = config.conv_norm == "group"
         self.norm = nn.LayerNorm(width) if inputs == 1 or not self.over_time else None
 
-    def forward(self, x: Tensor | WaveformLayer, after: Lengths) -> Tensor | WaveformLayer:
-        weight, bias = self.conv.weight, self.conv.bias
-        if isinstance(x, WaveformLayer):
-            y = x.convolved(weight, self.stride)
-            y = y if bias is None else y + bias.to(y.dtype)
-        elif self.norm and self.over_time:  # which takes any bias out again
-            norm = (self.norm.weight, self.norm.bias, "gelu")
-            return WaveformLayer(x, after, weight, self.stride, *norm, per_channel=True)
-        else:
-            loud = self.conv.in_channels == 1  # raw audio can overflow half precision
-            with full_precision(x) if loud else contextlib.nullcontext():
-                y = conv(x, weight, bias, self.stride)
-        return F.gelu(self.norm(y.to(weight.dtype)) if self.norm else y)
+    def forward(self, x: Tensor, after: Lengths, trim: bool = True) -> Tensor:
+        y = self.conv(x) if trim else self.conv(x, trim=False)
+        if not self.norm:
+            return F.gelu(y)
+        if self.over_time:
+            return norm_act_plain(y, after, self.norm.weight, self.norm.bias, "gelu", True)
+        return F.gelu(self.norm(y.to(self.norm.weight.dtype)))
 
 
 class _Positions(nn.Module):
@@ -83,11 +82,9 @@ class _Positions(nn.Module):
 
     def __init__(self, config: Wav2Vec2Config) -> None:
         super().__init__()
-        width, self.kernel, self.groups = (
-            config.width,
-            config.position_kernel,
-            config.position_groups,
-        )
+        width = config.width
+        self.kernel = config.position_kernel
+        self.groups = config.position_groups
         direction = torch.randn(width, width // self.groups, self.kernel)
         self.direction = nn.Parameter(direction * math.sqrt(4 / (self.kernel * width)))
         self.gain = nn.Parameter(self._lengths().detach())
@@ -108,7 +105,8 @@ class _Block(nn.Module):
         self.attention = Attention(config.width, config.heads, config.dropout_attention)
         self.feed_forward = feed_forward(config, nn.GELU(), config.dropout_activation)
         self.norms = nn.ModuleList(nn.LayerNorm(config.width) for _ in range(2))
-        self.drop, self.norm_first = nn.Dropout(config.dropout), config.norm_first
+        self.drop = nn.Dropout(config.dropout)
+        self.norm_first = config.norm_first
         for module in self.modules():
             if isinstance(module, nn.Linear):  # as BERT starts
                 nn.init.normal_(module.weight, std=0.02)
@@ -122,48 +120,70 @@ class _Block(nn.Module):
         return self.norms[1](x + self.drop(self.feed_forward(x)))
 
 
-class Wav2Vec2(MaskedModel):
+class Wav2Vec2(MaskedEncoder):
     config: Wav2Vec2Config
+    default_preset = "wav2vec2_base"
 
     def __init__(self, config: Wav2Vec2Config) -> None:
         super().__init__()
-        self.config, self.geometry, self.input_width = config, Geometry(), 1
+        self.config = config
+        self.geometry = Geometry()
+        self.input_width = 1
         self.convs = nn.ModuleList()
         for layer in config.conv_feature_layers:
             self.convs.append(_ConvLayer(self.input_width, layer, config))
-            self.input_width, self.geometry = layer[0], self.geometry.then(*layer[1:])
+            self.input_width = layer[0]
+            self.geometry = self.geometry.then(*layer[1:])
         self.input_norm = nn.LayerNorm(self.input_width)
         self.projection = nn.Linear(self.input_width, config.width)
         self.mask_vector = nn.Parameter(torch.rand(config.width))
-        self.positions, self.norm = _Positions(config), nn.LayerNorm(config.width)
+        self.positions = _Positions(config)
+        self.norm = nn.LayerNorm(config.width)
         self.blocks = nn.ModuleList(_Block(config) for _ in range(config.layers))
-        self.predictor = nn.Linear(config.width, config.final_dim)
-        self.add_targets(config)
 
-    def inputs(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
+    def front_end(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         config = self.config
         if config.normalize:
             standard = standardise(waveforms[..., None], lengths, epsilon=1e-7)
             waveforms = standard[..., 0].to(waveforms.dtype)
-        first = Geometry(*config.conv_feature_layers[0][1:])
-        x, frames = whole_strides(waveforms, lengths, first, self.geometry)
-        for layer, (_, kernel, stride) in zip(self.convs, config.conv_feature_layers, strict=True):
-            lengths = lengths.after(kernel, stride)
-            x = self.run(layer, x, lengths)
-        x = (x.output() if isinstance(x, WaveformLayer) else x)[:, :frames].to(waveforms.dtype)
+
+        layers: list[Any] = list(self.convs)
+        observed = is_observed(layers)
+        first = Geometry(layers[0].kernel, layers[0].stride)
+        x = pad_audio(waveforms, lengths, first, self.geometry, whole_strides=not observed)
+        if config.conv_norm == "group" and len(layers) > 1 and not observed:
+            x = self.run(self._first_two, x, first.lengths(lengths))
+            lengths = first.then(layers[1].kernel, layers[1].stride).lengths(lengths)
+            layers = layers[2:]
+        for layer in layers:
+            lengths = lengths.after(layer.kernel, layer.stride)
+            x = self.run(layer, x, lengths, observed)
+
+        x = x[:, : batch_frames(waveforms, self.geometry)].to(waveforms.dtype)
         if config.conv_gradient != 1:
             x = x.detach() + config.conv_gradient * (x - x.detach())
         return lengths.zero_padding(self.input_norm(x)), lengths
 
-    def embed(self, inputs: Tensor, lengths: Lengths, masks: Masks | None) -> Tensor:
-        inputs = inputs.masked_fill(masks.channels, 0.0) if masks else inputs
+    def embed(self, inputs: Tensor, lengths: Lengths, mask: Mask | None) -> Tensor:
+        inputs = mask.zero_channels(inputs) if mask else inputs
         z = F.dropout(self.projection(inputs), self.config.dropout_inputs, self.training)
-        return lengths.zero_padding(torch.where(masks.steps, self.mask_vector, z) if masks else z)
+        z = torch.where(mask.over(z.shape[1]), self.mask_vector, z) if mask else z
+        return lengths.zero_padding(z)
 
-    def contextualise(self, z: Tensor, steps: Lengths, depth: int | None = None) -> Tensor:
+    def contextualise(self, z: Tensor, frames: Lengths) -> Iterator[tuple[str, Tensor]]:
         x = z.to(self.mask_vector.dtype) + self.positions(z)  # fp32 under autocast
         x = self.drop(x if self.config.norm_first else self.norm(x))
-        bias = padding_bias(steps, x.shape[1])
-        for block in list(self.blocks)[:depth]:
+        bias = padding_bias(frames, x.shape[1])
+        for number, block in enumerate(self.blocks):
             x = self.run(block, x, bias)
-        return steps.zero_padding(self.norm(x) if self.config.norm_first and not depth else x)
+            yield f"block.{number}", x
+        yield "c", self.norm(x) if self.config.norm_first else x
+
+    def _first_two(self, audio: Tensor, frames: Lengths) -> Tensor:
+        """Fused, because the first layer's output is the largest tensor in the model."""
+        first: Any = self.convs[0]
+        second: Any = self.convs[1]
+        norm = (first.norm.weight, first.norm.bias, "gelu")  # which takes any bias out again
+        layer = WaveformLayer(audio, frames, first.conv.weight, first.stride, *norm, True)
+        y = layer.convolved(second.conv.weight, second.stride)
+        return F.gelu(y if second.conv.bias is None else y + second.conv.bias.to(y.dtype))

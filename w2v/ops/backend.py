@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from w2v.ops.cpu.tuning import keep_freed_memory, onednn_products
+
 _selected = "auto"
 
 
@@ -18,6 +20,26 @@ def use_backend(backend: str) -> Iterator[None]:
         yield
     finally:
         _selected = previous
+
+
+@contextmanager
+def tuned_for(device: torch.device, training: bool = False) -> Iterator[None]:
+    """Set torch's flags for work on this device, and put them back afterwards."""
+    if device.type != "cuda":
+        keep_freed_memory()
+        with onednn_products():
+            yield
+        return
+    # Training's shapes come from a small set, so cuDNN's search for each is paid once. TF32 is
+    # for its convolutions only: scores stay in true fp32, and features equal the CPU's.
+    cudnn = torch.backends.cudnn
+    before = cudnn.allow_tf32, cudnn.benchmark
+    cudnn.allow_tf32 = cudnn.benchmark = training
+    try:
+        with torch.cuda.device(device):
+            yield
+    finally:
+        cudnn.allow_tf32, cudnn.benchmark = before
 
 
 def is_plain() -> bool:

@@ -1,30 +1,11 @@
 """Convolution over time on [B, T, C], and the rule that picks its form."""
 
-import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from w2v.ops.backend import is_plain, uses_cpu_kernels
-from w2v.ops.cpu.tiled_conv import MIN_ROWS, TiledProducts, pays_off
-
-Kernels = dict[Tensor, "ShiftedProducts | TiledProducts"]  # by weight
-_kernels: ContextVar[Kernels | None] = ContextVar("kernels", default=None)
-
-
-@contextmanager
-def reusing(kernels: Kernels) -> Iterator[None]:
-    """For inference with fixed weights: their rearranged forms are kept in `kernels`."""
-    token = _kernels.set(kernels)
-    try:
-        yield
-    finally:
-        _kernels.reset(token)
+from w2v.ops.cpu.products import conv_as_products
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
@@ -49,87 +30,3 @@ def conv_channels_last(x: Tensor, weight: Tensor, bias: Tensor | None, stride: i
     image = x.unsqueeze(1).permute(0, 3, 1, 2)
     kernel = weight.unsqueeze(2).contiguous(memory_format=torch.channels_last)
     return F.conv2d(image, kernel, bias, (1, stride)).permute(0, 2, 3, 1).squeeze(1)
-
-
-def conv_as_products(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
-    """Join every `stride` frames into one row, and the whole batch into one sequence of rows.
-
-    What is left is a stride-1 convolution of a matrix with few taps: two if kernel = 2 * stride.
-    """
-    if torch.is_autocast_enabled("cpu"):
-        x = x.to(torch.get_autocast_dtype("cpu"))
-    if x.shape[1] % stride:
-        x = F.pad(x, (0, 0, 0, -x.shape[1] % stride))
-    batch, frames, width = len(x), x.shape[1] // stride, stride * x.shape[2]
-    rows, kernels = x.reshape(batch * frames, width), _kernels.get()
-    if kernels is None or len(rows) < MIN_ROWS:  # fewer rows may get another kernel
-        y = _RowConv.apply(rows, as_taps(weight.to(x.dtype), stride))
-    else:
-        if weight not in kernels:
-            kernels[weight] = row_kernel(as_taps(weight.to(x.dtype), stride), len(rows))
-        y = kernels[weight].forward(rows.contiguous(), rows.new_empty(len(rows), len(weight)))
-    y = y if bias is None else y.add_(bias)
-    return y.view(batch, frames, len(weight))
-
-
-def as_taps(weight: Tensor, stride: int) -> Tensor:
-    """[C', C, kernel] as [taps, stride * C, C']."""
-    if weight.shape[2] % stride:
-        weight = F.pad(weight, (0, -weight.shape[2] % stride))
-    # A matrix is transposed far faster than three axes are permuted.
-    flat = weight.flatten(1).T.contiguous().view(weight.shape[1], -1, len(weight))
-    return flat.transpose(0, 1).reshape(-1, stride * weight.shape[1], len(weight)).contiguous()
-
-
-class ShiftedProducts:
-    """y[r] = sum over j of rows[r + j] @ taps[j]. Rows past the end count as zero."""
-
-    def __init__(self, taps: Tensor) -> None:
-        self.taps = taps
-
-    def forward(self, rows: Tensor, out: Tensor) -> Tensor:
-        """`out` may have fewer rows than `rows`."""
-        torch.mm(rows[: len(out)], self.taps[0], out=out)
-        for shift in range(1, len(self.taps)):
-            shifted = rows[shift : shift + len(out)]
-            out[: len(shifted)].addmm_(shifted, self.taps[shift])
-        return out
-
-    def backward(self, rows: Tensor, grad: Tensor) -> Tensor:
-        """The gradient of `rows`. That of the taps adds up over calls."""
-        grad_rows = rows.new_empty(rows.shape)
-        torch.mm(grad, self.taps[0].T, out=grad_rows[: len(grad)])
-        grad_rows[len(grad) :] = 0
-        for shift, total in enumerate(self._grad_taps):
-            shifted = rows[shift : shift + len(grad)]
-            total.addmm_(shifted.T, grad[: len(shifted)])
-            if shift:
-                target = grad_rows[shift : shift + len(grad)]
-                target.addmm_(grad[: len(shifted)], self.taps[shift].T)
-        return grad_rows
-
-    def grad_taps(self) -> Tensor:
-        return self._grad_taps
-
-    @functools.cached_property
-    def _grad_taps(self) -> Tensor:
-        return torch.zeros_like(self.taps)
-
-
-def row_kernel(taps: Tensor, rows: int) -> ShiftedProducts | TiledProducts:
-    return TiledProducts(taps) if pays_off(taps, rows) else ShiftedProducts(taps)
-
-
-class _RowConv(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, taps: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, taps)
-        y = rows.new_empty(len(rows), taps.shape[2])
-        return row_kernel(taps, len(rows)).forward(rows.contiguous(), y)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        rows, taps = ctx.saved_tensors
-        kernel = row_kernel(taps, len(rows))
-        return kernel.backward(rows.contiguous(), grad.contiguous()), kernel.grad_taps()

@@ -33,6 +33,8 @@ class Lengths:
 
     def after(self, kernel: int, stride: int) -> "Lengths":
         """The lengths after a convolution without padding."""
+        if kernel == stride == 1:
+            return self
         each = (self.each + (stride - kernel)).clamp(min=0) // stride
         if torch.compiler.is_compiling():  # a graph that read `shortest` would be tied to it
             return Lengths(each)

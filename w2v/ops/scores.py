@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from w2v.ops.backend import is_plain, uses_cpu_kernels
-from w2v.utils.devices import full_precision, strided_products
+from w2v.ops.cpu.tuning import strided_products
+from w2v.utils.devices import full_precision
 
 _BLOCK_VALUES = 6 << 20
 

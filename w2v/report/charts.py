@@ -2,25 +2,17 @@
 
 import base64
 import io
+from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from w2v.report.run import Picture, RunRecord
-from w2v.training.monitoring.timing import PHASES
+from w2v.training.monitoring.metrics import NUMBERED, PHASES, is_tasks
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-# A chart's title, then its solid line and any others.
-CURVES = {
+# A chart's title, then its solid line and any others. The task's own come after the first.
+_CURVES = {
     "Loss": ("loss", "valid_loss", "chance"),
-    "Word error rate (%)": ("valid_wer",),
-    "Token error rate (%)": ("valid_ter",),
-    "LocalBatch of blanks": ("valid_blank_share",),
-    "Accuracy": ("accuracy", "valid_accuracy"),
-    "Effective rank of c": ("effective_rank", "valid_effective_rank"),
-    "Effective rank of z": ("effective_rank_z", "valid_effective_rank_z"),
-    "Code perplexity": ("code_perplexity", "valid_code_perplexity"),
     "Probe accuracy": ("probe_accuracy", "probe_accuracy_log_mel", "probe_accuracy_random"),
     "Learning rate": ("lr",),
     "Gradient norm": ("grad_norm",),
@@ -36,6 +28,22 @@ def colour(run: int) -> str:
     return COLOURS[run % len(COLOURS)]
 
 
+def to_draw(runs: list[RunRecord]) -> dict[str, tuple[str, ...]]:
+    """Each chart that has values, by its title."""
+    displays = {name: shown for run in runs for name, shown in run.task.displays.items()}
+    own = {}
+    for name in _task_values(runs):
+        if not NUMBERED.fullmatch(name):
+            shown = displays.get(name) or displays.get(f"valid_{name}")
+            own[shown.title if shown else name] = (name, f"valid_{name}")
+    charts = {"Loss": _CURVES["Loss"]} | own | _CURVES
+    return {title: names for title, names in charts.items() if _logged(runs, names)}
+
+
+def _logged(runs: list[RunRecord], names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if any(run.series(name)[0] for run in runs)]
+
+
 def curves(runs: list[RunRecord], names: tuple[str, ...]) -> str:
     figure, axes = _chart("update")
     for number, run in enumerate(runs):
@@ -43,9 +51,9 @@ def curves(runs: list[RunRecord], names: tuple[str, ...]) -> str:
             updates, values = run.series(name)
             style = "o" if len(values) == 1 else style
             axes.plot(updates, values, style, color=colour(number), markersize=3, linewidth=1.2)
-    if len(names) > 1:
-        for name, style in zip(names, _STYLES, strict=False):
-            axes.plot([], [], style, color="grey", markersize=3, label=name)
+    if len(logged := _logged(runs, names)) > 1:
+        for name in logged:
+            axes.plot([], [], _STYLES[names.index(name)], color="grey", markersize=3, label=name)
         axes.legend(frameon=False, fontsize=8)
     if names[0] in ("grad_norm", "loss_scale"):
         axes.set_yscale("log", nonpositive="mask")
@@ -57,13 +65,27 @@ def curves(runs: list[RunRecord], names: tuple[str, ...]) -> str:
     return _uri(figure, "svg")
 
 
-def accuracy_by_step(runs: list[RunRecord]) -> str:
-    figure, axes = _chart("prediction step")
+def families(runs: list[RunRecord]) -> list[str]:
+    """The numbered values, such as accuracy_step_N, which share a chart."""
+    members = (NUMBERED.fullmatch(name) for name in _task_values(runs))
+    return list(dict.fromkeys(member[1] for member in members if member))
+
+
+def latest(runs: list[RunRecord], family: str) -> str:
+    figure, axes = _chart("number")
     for number, run in enumerate(runs):
         last = run.rows[-1] if run.rows else {}
-        values = [value for name, value in last.items() if name.startswith("accuracy_step_")]
-        axes.plot(range(1, len(values) + 1), np.array(values, float), "o-", color=colour(number))
+        members = [m for m in map(NUMBERED.fullmatch, last) if m and m[1] == family]
+        values = np.array([last[member[0]] for member in members], float)
+        axes.plot([int(member[2]) for member in members], values, "o-", color=colour(number))
     return _uri(figure, "svg")
+
+
+def _task_values(runs: list[RunRecord]) -> list[str]:
+    """The names that the tasks log, in training or validation, besides the loss."""
+    names = (name for run in runs for row in run.rows for name in row if is_tasks(name, row[name]))
+    plain = dict.fromkeys(name.removeprefix("valid_") for name in names)
+    return [name for name in plain if name not in ("loss", "chance")]
 
 
 def phases(runs: list[RunRecord]) -> str:
@@ -85,7 +107,7 @@ def histogram(counts: list[tuple[str, int]], run: int) -> str:
 
 
 def features(picture: Picture) -> str:
-    figure = Figure(figsize=(11, 2.8), layout="constrained")
+    figure = _figure(11, 2.8)
     for axes, (name, values) in zip(figure.subplots(1, 3), picture.panels.items(), strict=True):
         extent = (0, picture.seconds, 0, values.shape[1])
         top = np.percentile(values, 99.5)
@@ -94,14 +116,20 @@ def features(picture: Picture) -> str:
     return _uri(figure, "png")
 
 
-def _chart(x_label: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(4.2, 2.6), layout="constrained")
+def _figure(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure  # slow to import, and no other command needs it
+
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def _chart(x_label: str) -> tuple[Any, Any]:
+    figure = _figure(4.2, 2.6)
     axes = figure.add_subplot(xlabel=x_label)
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 
-def _uri(figure: Figure, kind: str) -> str:
+def _uri(figure: Any, kind: str) -> str:
     image = io.BytesIO()
     figure.savefig(image, format=kind, dpi=120)
     media = "svg+xml" if kind == "svg" else kind

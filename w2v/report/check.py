@@ -5,6 +5,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,8 @@ from w2v.data.workers import WorkerPool, available_cores
 from w2v.tasks import build_task
 from w2v.training.config import TrainConfig
 from w2v.utils.files import write_text
-from w2v.utils.log import bar
-from w2v.utils.settings import SAMPLE_RATE
+from w2v.utils.log import bar, counted, duration
+from w2v.utils.settings import SAMPLE_RATE, setting
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,16 @@ _LONG_SECONDS = 120
 _EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600)
 
 
-def audit(config: TrainConfig, decode: bool | None = None, out: str | None = None) -> None:
+@dataclass
+class CheckConfig:
+    decode: bool | None = setting(
+        None, "read every sample too; null: for up to 20 hours", common=True
+    )
+    out: str | None = setting(None, "a file for the whole list of rejects", common=True)
+
+
+def check(config: TrainConfig, options: CheckConfig) -> None:
+    decode, out = options.decode, options.out
     task = build_task(config.task, config.model)
     length_limits(config, task)
     indexes = scan_corpora(config)
@@ -50,8 +60,9 @@ def audit(config: TrainConfig, decode: bool | None = None, out: str | None = Non
         logger.info(
             "Only headers were read. Add decode=true to find NaN, silence and damage inside files."
         )
-    train, valid = corpus.plans()
-    logger.info("\n" + "\n".join(describe_plans(config, train, valid)))
+    train, valid = corpus.plans(config.trainer.batch_seconds)
+    last_update = config.trainer.last_update(train.updates_per_epoch)
+    logger.info("\n" + "\n".join(describe_plans(train, valid, last_update)))
     logger.info(f"padding: {train.padding():.1%} of each batch, on average")
 
 
@@ -67,7 +78,7 @@ def length_histogram(index: CorpusIndex) -> list[tuple[str, int]]:
 
 
 def _describe(name: str, index: CorpusIndex) -> None:
-    logger.info(f"\n{name}: {len(index)} utterances, {index.hours():.2f} hours")
+    logger.info(f"\n{name}: {counted(len(index), 'utterance')}, {duration(3600 * index.hours())}")
     histogram = length_histogram(index)
     for label, count in histogram:
         share = count / max(count for _, count in histogram)

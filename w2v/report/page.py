@@ -1,15 +1,23 @@
 """The page itself. Every value goes through `_text`, so a file's name stays text."""
 
 import html
+import logging
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from w2v.data.utterance import kind_of
+from w2v.errors import require
 from w2v.report import charts
 from w2v.report.check import length_histogram
-from w2v.report.run import Picture, RunRecord
-from w2v.training.monitoring.alarms import ALARMS
-from w2v.utils.log import printable
+from w2v.report.run import Picture, RunRecord, read_run
+from w2v.utils.files import write_text
+from w2v.utils.log import counted, duration, printable
+from w2v.utils.settings import CommandConfig, as_paths, setting
+
+logger = logging.getLogger(__name__)
 
 _REJECTS_SHOWN = 200
 _STATE_COLOURS = {"Healthy": "#e3f4e8", "Needs attention": "#fde4e1"}
@@ -25,14 +33,31 @@ td, th { text-align: left; padding: .15rem 1.2rem .15rem 0; border-bottom: 1px s
 """
 
 
+@dataclass
+class ReportConfig(CommandConfig):
+    run_dir: Any = setting(None, "a run's folder, or [several,to,compare]", common=True)
+    out: str | None = setting(None, "the page; null: report.html in the first run", common=True)
+
+
+def write_report(config: ReportConfig) -> None:
+    folders = [Path(path).expanduser() for path in as_paths(config.run_dir) or []]
+    require(folders, "Say which run: w2v report run_dir=DIR, or run_dir=[A,B] to compare.")
+    runs = [read_run(folder) for folder in folders]
+    out = Path(config.out).expanduser() if config.out else folders[0] / "report.html"
+    write_text(out, render(runs))
+    for run in runs:
+        logger.info(f"{run.path}: {run.verdict()}")
+    logger.info(f"Wrote {out}")
+
+
 def render(runs: list[RunRecord]) -> str:
     figures = [
-        _figure(title, charts.curves(runs, names))
-        for title, names in charts.CURVES.items()
-        if any(run.series(names[0])[0] for run in runs)
+        _figure(title, charts.curves(runs, names)) for title, names in charts.to_draw(runs).items()
     ]
-    if any(run.series("accuracy_step_1")[0] for run in runs):
-        figures.append(_figure("Latest accuracy by step", charts.accuracy_by_step(runs)))
+    for family in charts.families(runs):
+        figures.append(
+            _figure(f"Latest {family.replace('_', ' by ')}", charts.latest(runs, family))
+        )
     figures.append(_figure("Where the time goes", charts.phases(runs)))
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
@@ -51,7 +76,7 @@ def _verdict(run: RunRecord, number: int) -> str:
     current = run.rows[-1].get("alarms", []) if run.rows else []
     history = "".join(
         f"<p>Alarm <b>{_text(name)}</b> from update {_text(first)} to {_text(last)}."
-        + ("" if name in current else f" It has cleared. It said: {_text(ALARMS.get(name, ''))}")
+        + ("" if name in current else f" It has cleared. It said: {_text(run.advice(name))}")
         + "</p>"
         for name, (first, last) in run.alarms().items()
     )
@@ -76,10 +101,12 @@ def _details(run: RunRecord, number: int) -> str:
     else:
         parts.append(f"<p>No feature picture: {_text(run.picture)}</p>")
     if samples := next((row["samples"] for row in reversed(run.rows) if "samples" in row), None):
-        parts.append(_table(["reference", "output"], (sample.values() for sample in samples)))
+        parts.append(_table(samples[0], (sample.values() for sample in samples)))
     parts.append('<div class="grid">')
     if run.index is not None:
-        title = f"Lengths: {len(run.index)} utterances, {run.index.hours():.2f} hours"
+        title = (
+            f"Lengths: {counted(len(run.index), 'utterance')}, {duration(3600 * run.index.hours())}"
+        )
         parts.append(_figure(title, charts.histogram(length_histogram(run.index), number)))
     kinds = Counter(kind_of(reason) for _, reason in run.rejects).most_common()
     table = _table(["reason", "count"], kinds) if kinds else ""

@@ -17,7 +17,9 @@ from w2v.data.utterance import Reject
 from w2v.data.workers import WorkerPool
 from w2v.errors import W2VError, require
 from w2v.models.log_mel import LogMel
-from w2v.training.monitoring.alarms import ALARMS
+from w2v.registry import TASKS
+from w2v.tasks.base import Task
+from w2v.training.monitoring.alarms import alarms_of
 from w2v.training.monitoring.metrics import Row, read_rows
 from w2v.utils.settings import SAMPLE_RATE, flatten
 
@@ -53,30 +55,35 @@ class RunRecord:
                 spans[alarm] = (spans.get(alarm, (row["update"],))[0], row["update"])
         return spans
 
+    @property
+    def task(self) -> type[Task]:
+        """Without its plug-in, a run still has its curves."""
+        registration = TASKS.get(self.settings.get("task.name", ""))
+        return registration.module if registration else Task
+
+    def advice(self, alarm: str) -> str:
+        known = alarms_of(self.task)
+        return known[alarm].advice if alarm in known else f"The task raised its alarm {alarm}."
+
     def state(self) -> str:
         last = self.rows[-1] if self.rows else {}
         if set(last.get("alarms", [])) - {"slow_data"}:
             return "Needs attention"
-        loss = last.get("valid_loss") or last.get("loss")
-        learning = loss is not None and loss < 0.99 * last.get("chance", np.inf)
-        learning &= min(self.series("valid_wer")[1], default=0) < 95
-        return "Healthy" if learning else "Too early to tell"
+        return "Healthy" if self.task.has_learnt([*self.rows]) else "Too early to tell"
 
     def verdict(self) -> str:
         if not self.rows:
             return f"{self.state()}. No update has been logged yet."
         last = self.rows[-1]
-        facts = [
-            f"{text} {values[-1]:.3f}"
-            for name, text in (
-                ("loss", "loss"),
-                ("valid_loss", "validation loss"),
-                ("chance", "chance"),
-                ("valid_wer", "WER"),
-            )
-            if (values := self.series(name)[1])
-        ]
-        advice = "".join(f" {ALARMS[alarm]}" for alarm in last.get("alarms", []))
+        formats = {
+            "loss": "loss {:.3f}",
+            "valid_loss": "validation loss {:.3f}",
+            "chance": "chance {:.3f}",
+            **{name: shown.line for name, shown in self.task.displays.items() if shown.headline},
+        }
+        latest = {name: self.series(name)[1][-1:] for name in formats}
+        facts = [formats[name].format(*value) for name, value in latest.items() if value]
+        advice = "".join(f" {self.advice(alarm)}" for alarm in last.get("alarms", []))
         return f"{self.state()}. At update {last['update']}: {', '.join(facts)}.{advice}"
 
 

@@ -1,10 +1,12 @@
-"""Training objectives, one file each."""
+"""Training objectives, one file each, with their own heads."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from w2v.errors import require, suggest
+from w2v.errors import require
 from w2v.models import build_model
+from w2v.registry import TASKS
 from w2v.tasks.asr.ctc import CtcConfig, CtcTask
 from w2v.tasks.asr.lfmmi import LfmmiConfig, LfmmiTask
 from w2v.tasks.base import Task
@@ -12,20 +14,28 @@ from w2v.tasks.masked_contrastive import MaskedContrastiveConfig, MaskedContrast
 from w2v.tasks.wav2vec import Wav2VecTask, Wav2VecTaskConfig
 from w2v.utils.settings import from_dict
 
-TASKS: dict[str, tuple[type, type[Task]]] = {
-    "wav2vec": (Wav2VecTaskConfig, Wav2VecTask),
-    "masked_contrastive": (MaskedContrastiveConfig, MaskedContrastiveTask),
-    "ctc": (CtcConfig, CtcTask),
-    "lfmmi": (LfmmiConfig, LfmmiTask),
-}
+
+def register_task(
+    name: str, config: type, task: type[Task], presets: str | os.PathLike[str] | None = None
+) -> None:
+    """Make `task=NAME` train `task(config(), encoder)`. `presets` is a folder of Hydra groups."""
+    require(
+        isinstance(task, type) and issubclass(task, Task),
+        f"Cannot register task {name!r}: {task!r} must extend w2v.Task.",
+    )
+    TASKS.add(name, config, task, presets)
 
 
 def task_config(values: Mapping[str, Any]) -> Any:
-    name = str(values.get("name"))
-    require(name in TASKS, f"task.name={name} is unknown. {suggest(name, TASKS)}")
-    return from_dict(TASKS[name][0], values, "task")
+    return from_dict(TASKS.find(str(values.get("name"))).schema(), values, "task")
 
 
 def build_task(task: Any, model: Any) -> Task:
-    """A task with fresh weights, from its settings and its model's."""
-    return TASKS[task.name][1](task, build_model(model))
+    """A task with fresh weights, from its settings and its encoder's."""
+    return TASKS.find(task.name).module(task, build_model(model))
+
+
+register_task("wav2vec", Wav2VecTaskConfig, Wav2VecTask)
+register_task("masked_contrastive", MaskedContrastiveConfig, MaskedContrastiveTask)
+register_task("ctc", CtcConfig, CtcTask)
+register_task("lfmmi", LfmmiConfig, LfmmiTask)

@@ -2,22 +2,26 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import require
-from w2v.models.masked import MaskedModel, Masks
+from w2v.models.base import Mask
+from w2v.models.conformer import Conformer
+from w2v.models.masked import MaskedEncoder
+from w2v.models.quantizers import GumbelQuantizer
 from w2v.ops.lengths import Lengths
-from w2v.tasks.base import Loss, Task, too_short
-from w2v.tasks.contrastive_metrics import collapse_summary, rank_sums
+from w2v.tasks.base import Loss, Sums, too_short
+from w2v.tasks.contrastive import ContrastiveTask, collapse_summary, rank_sums
 from w2v.tasks.masks import band_mask, block_mask
 from w2v.utils.devices import full_precision
-from w2v.utils.settings import check_choice, check_range
+from w2v.utils.settings import check_choice, check_range, setting
 
 _FEWEST_STEPS = 3  # a positive, a negative and some context
 
@@ -25,17 +29,18 @@ _FEWEST_STEPS = 3  # a positive, a negative and some context
 @dataclass
 class MaskedContrastiveConfig:
     name: str = "masked_contrastive"
-    masking: str = "span"  # or patch
-    mask_share: float = 0.5  # of each utterance's steps
-    # Both count the model's input frames: 10 ms for the Conformer, 20 ms for wav2vec 2.0.
-    span_size: int = 10
-    patch_size: int = 48
-    combine_time_steps: int | None = None  # input frames per target; None: those of one step
-    channel_masks: int = 0
-    channel_mask_size: int = 20  # at most
-    num_negatives: int = 100
-    temperature: float = 0.1
-    diversity_weight: float = 0.1
+    masking: str = setting("span", "span: blocks that start anywhere; patch: blocks on a grid")
+    mask_share: float = setting(0.5, "share of each utterance's steps that is hidden")
+    span_size: int = setting(10, "input frames in a span (Conformer: 10 ms; wav2vec 2.0: 20 ms)")
+    patch_size: int = setting(48, "input frames in a patch")
+    combine_time_steps: int | None = setting(
+        None, "input frames a target; only those of one step are possible"
+    )
+    channel_masks: int = setting(0, "bands of input channels that are hidden too")
+    channel_mask_size: int = setting(20, "the widest such band")
+    num_negatives: int = setting(100, "negatives from the utterance's other masked steps")
+    temperature: float = setting(0.1, "divides the cosine scores")
+    diversity_weight: float = setting(0.1, "weight of the unused share of the codebook")
 
     def __post_init__(self) -> None:
         check_choice("task", self, "masking", ("span", "patch"))
@@ -45,18 +50,21 @@ class MaskedContrastiveConfig:
         check_range("task", self, "temperature", above=0)
 
 
-class MaskedContrastiveTask(Task):
-    model: MaskedModel
+class MaskedContrastiveTask(ContrastiveTask):
+    config: MaskedContrastiveConfig
+    model: MaskedEncoder
 
-    def __init__(self, config: MaskedContrastiveConfig, model: MaskedModel) -> None:
+    def __init__(self, config: MaskedContrastiveConfig, model: MaskedEncoder) -> None:
         super().__init__()
         require(
-            isinstance(model, MaskedModel),
-            f"task=masked_contrastive cannot train a {model.config.name} model. Leave task= out, "
+            isinstance(model, MaskedEncoder),
+            f"task={config.name} cannot train a {model.config.name} model. Leave task= out, "
             "or choose a preset such as model=conformer_tiny or model=wav2vec2_tiny.",
         )
-        self.config, self.model = config, model
-        key, per_step = f"{config.masking}_size", model.inputs_per_step
+        self.config = config
+        self.model = model
+        key = f"{config.masking}_size"
+        per_step = model.inputs_per_step
         self.block_steps, rest = divmod(getattr(config, key), per_step)
         nearest = [n * per_step for n in (self.block_steps, self.block_steps + 1) if n]
         require(
@@ -70,6 +78,15 @@ class MaskedContrastiveTask(Task):
             f"makes one step of {per_step} frames. Use {per_step}, or leave it out.",
         )
 
+        # The heads' sizes are among the model's settings, as in the toolkits that they come from.
+        sizes, final = model.config, model.config.final_dim
+        self.predictor: nn.Module = nn.Linear(sizes.width, final)
+        if isinstance(model, Conformer):  # NeMo's has a hidden layer
+            self.predictor = nn.Sequential(self.predictor, nn.ReLU(), nn.Linear(final, final))
+        width = model.input_width * per_step
+        self.quantizer = GumbelQuantizer(width, sizes) if sizes.vq_type == "gumbel" else None
+        self.target_projection = nn.Linear(self.quantizer.width if self.quantizer else width, final)
+
     def admit(self, utterance: Utterance, samples: int) -> Accept | Reject:
         masked = self._masked_steps(self.model.geometry.frames(samples))
         needed = self.model.geometry.samples(_FEWEST_STEPS)
@@ -80,7 +97,8 @@ class MaskedContrastiveTask(Task):
         return min(wanted, steps - 1) if steps >= _FEWEST_STEPS else 0
 
     def prepare(self, utterance: Utterance, audio: np.ndarray, rng: np.random.Generator) -> Example:
-        config, steps = self.config, self.model.geometry.frames(len(audio))
+        config = self.config
+        steps = self.model.geometry.frames(len(audio))
         masked = self._masked_steps(steps)
         mask = block_mask(rng, steps, masked, self.block_steps, config.masking == "patch")
         bands = (config.channel_masks, config.channel_mask_size)
@@ -95,20 +113,19 @@ class MaskedContrastiveTask(Task):
     def forward(self, batch: Batch, update: int) -> Loss:
         if not len(batch.waveforms):  # the compiler would specialise on the number of examples
             batch = self.dummy_batch(batch)
-        model = self.model
-        inputs, lengths = model.inputs(batch.waveforms, batch.lengths)
-        clean, steps = model.joined(inputs, lengths)
-        mask = batch.extra("mask", clean.shape[1])
-        masks = Masks(mask[..., None], batch.extras["channel_mask"][:, None])
-        c = model.contextualise(model.embed(inputs, lengths, masks), steps)
+        mask = Mask(batch.extras["mask"], batch.extras["channel_mask"])
+        features = self.model(batch.waveforms, batch.lengths, mask, layers=["c"])
+        clean, c = features.extras["inputs"], features.c
 
         # From here on each row holds its K masked steps, then padding.
-        masked, width = Lengths(mask.sum(1)), max(1, batch.extras["steps"].shape[1])
+        masked = Lengths(mask.frames.sum(1))
+        width = max(1, batch.extras["steps"].shape[1])
         where = batch.extra("steps", width)[..., None]
         # Not take_along_dim, which ties a compiled graph to one shape.
         hidden, filled = (x.gather(1, where.expand(-1, -1, x.shape[2])) for x in (clean, c))
-        targets, quantized = model.targets(hidden, masked, update)
-        predictions = model.predictor(filled)
+        quantized = self.quantizer(hidden, masked, update) if self.quantizer else None
+        targets = self.target_projection(quantized.vectors if quantized else hidden)
+        predictions = self.predictor(filled)
         negatives = batch.extra("negatives", width)  # [B, K, N]
         positive, negative = self._scores(predictions, targets, negatives)
         if quantized:  # a negative with the positive's codes is the positive
@@ -116,18 +133,19 @@ class MaskedContrastiveTask(Task):
             negative = negative.masked_fill(same.gather(2, negatives), -math.inf)
         terms = torch.cat([positive[..., None], negative], dim=2).logsumexp(2) - positive
         valid = masked.mask(width)[..., 0]
-        total, count = terms.where(valid, 0.0).sum(), valid.sum()
+        total = terms.where(valid, 0.0).sum()
+        count = valid.sum()
 
         metrics = {
             "contrastive": total.detach(),
             "chance": negative.isfinite().sum(2).log1p().where(valid, 0.0).sum(),
             "correct": (valid & (positive > negative.amax(2))).sum(),
-            **rank_sums(c, clean, steps),
+            **rank_sums(c, clean, features.frames),
         }
-        if quantized and model.quantizer:
-            unused_share = quantized.penalty / (model.quantizer.groups * model.quantizer.size)
+        if quantized and self.quantizer:
+            unused_share = quantized.penalty / (self.quantizer.groups * self.quantizer.size)
             total = total + self.config.diversity_weight * unused_share * count
-            metrics["code_uses"] = model.quantizer.uses(quantized.codes, masked)
+            metrics["code_uses"] = quantized.uses(masked)
         return Loss(total, count, metrics)
 
     def _scores(
@@ -139,9 +157,9 @@ class MaskedContrastiveTask(Task):
             scores = predictions / self.config.temperature @ targets.mT
         return scores.diagonal(dim1=1, dim2=2), scores.gather(2, negatives)
 
-    def summarise(self, sums: dict[str, np.ndarray]) -> dict[str, float]:
+    def summarise(self, sums: Sums) -> dict[str, float]:
         bits = 1 / (sums["count"] * math.log(2))
-        values = {
+        values: dict[str, Any] = {
             "loss": sums["contrastive"] * bits,
             "chance": sums["chance"] * bits,
             "accuracy": sums["correct"] / sums["count"],

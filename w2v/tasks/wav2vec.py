@@ -2,33 +2,40 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import require
-from w2v.models.base import Features
-from w2v.models.wav2vec.model import Wav2Vec
+from w2v.models.base import Encoder, Features
+from w2v.models.wav2vec.blocks import build_aggregator
+from w2v.models.wav2vec.config import Wav2VecConfig
 from w2v.ops.lengths import Lengths
-from w2v.tasks.base import Loss, Task, too_short
-from w2v.tasks.contrastive_metrics import collapse_summary, rank_sums
-from w2v.utils.settings import check_choice, check_range
+from w2v.ops.scores import step_scores
+from w2v.tasks.base import Loss, Sums, too_short
+from w2v.tasks.contrastive import ContrastiveTask, collapse_summary, rank_sums
+from w2v.utils.settings import check_choice, check_range, setting
 
 
 @dataclass
 class Wav2VecTaskConfig:
     name: str = "wav2vec"
-    loss: str = "bce"
-    num_negatives: int = 10  # from the same utterance
-    cross_sample_negatives: int = 0  # from anywhere in the micro-batch
-    sample_distance: int | None = None  # frames between a target and its own negatives, at most
-    balanced_classes: bool = False
-    offset: int | None = None  # frames skipped before step 1; None: past the receptive field
-    quantizer_weight: float = 1.0
+    loss: str = setting("bce", "bce or infonce")
+    num_negatives: int = setting(10, "negatives from the same utterance")
+    cross_sample_negatives: int = setting(0, "negatives from anywhere in the micro-batch")
+    sample_distance: int | None = setting(
+        None, "most frames between a target and its own negatives"
+    )
+    balanced_classes: bool = setting(False, "weigh the negatives down to one positive")
+    offset: int | None = setting(
+        None, "frames skipped before step 1; null: past the receptive field"
+    )
+    quantizer_weight: float = setting(1.0, "weight of a quantiser's loss term")
 
     def __post_init__(self) -> None:
         check_choice("task", self, "loss", ("bce", "infonce"))
@@ -41,20 +48,39 @@ class Wav2VecTaskConfig:
         )
 
 
-class Wav2VecTask(Task):
-    model: Wav2Vec
+class Wav2VecTask(ContrastiveTask):
+    """For any causal encoder. Its config may have `prediction_steps` and `dropout`."""
 
-    def __init__(self, config: Wav2VecTaskConfig, model: Wav2Vec) -> None:
+    config: Wav2VecTaskConfig
+
+    def __init__(self, config: Wav2VecTaskConfig, model: Encoder) -> None:
         super().__init__()
         require(
-            isinstance(model, Wav2Vec),
-            f"task=wav2vec cannot train a {model.config.name} model. Leave task= out, or choose "
-            "a preset such as model=wav2vec_small.",
+            model.causal,
+            f"task={config.name} cannot train a {model.config.name} model, whose c sees the frames "
+            "to be predicted. Choose another task=, or a preset such as model=wav2vec_small.",
         )
-        self.config, self.model = config, model
+        self.config = config
+        self.model = model
         geometry = model.geometry
         self.offset = config.offset or math.ceil(geometry.receptive_field / geometry.stride)
-        self.steps = model.config.prediction_steps
+
+        # fairseq counts these among the model's settings, and so does the command line.
+        self.steps = getattr(model.config, "prediction_steps", Wav2VecConfig.prediction_steps)
+        self.dropout = getattr(model.config, "dropout", 0.0)
+        self.projection = getattr(model.config, "project_features", "none")
+        widths = model.layer_widths()
+        target_width = widths.get("q", widths["z"])
+        self.target_aggregator = None
+        if self.projection == "new":
+            self.target_aggregator = build_aggregator(target_width, model.config)
+        if self.projection != "none":
+            target_width = widths["c"]
+        bound = (target_width * self.steps) ** -0.5  # as fairseq's transposed convolution starts
+        weight = torch.empty(self.steps, widths["c"], target_width)
+        self.step_weight = nn.Parameter(weight.uniform_(-bound, bound))
+        self.step_bias = nn.Parameter(torch.empty(target_width).uniform_(-bound, bound))
+
         self.negatives = config.num_negatives + config.cross_sample_negatives
         balanced = config.balanced_classes and config.loss == "bce"
         self.negative_weight = 1 / (config.num_negatives or self.negatives) if balanced else 1.0
@@ -79,7 +105,7 @@ class Wav2VecTask(Task):
         return Example(utterance, audio, {"negatives": own, "cross_draws": cross})
 
     def forward(self, batch: Batch, update: int) -> Loss:
-        features = self.model(batch.waveforms, batch.lengths, update)
+        features = self.model(batch.waveforms, batch.lengths, update=update)
         return self.loss(features, self.candidates(batch, features))
 
     def candidates(self, batch: Batch, features: Features) -> Tensor:
@@ -94,8 +120,19 @@ class Wav2VecTask(Task):
             parts.append(_across_utterances(batch.extra("cross_draws", frames), features.frames))
         return torch.cat(parts, dim=2)
 
+    def scores(self, features: Features, candidates: Tensor) -> Tensor:
+        """[B, T, S, 1 + N]; see `step_scores`."""
+        quantized = features.extras.get("quantized")
+        targets = quantized.vectors if quantized else features.z
+        if self.projection != "none":
+            aggregator: Any = self.target_aggregator or self.model.aggregator
+            targets = aggregator(targets, features.frames)
+        dropout = self.dropout if self.training else 0.0
+        head = (self.step_weight, self.step_bias)
+        return step_scores(features.c, targets, candidates, *head, self.offset, dropout)
+
     def loss(self, features: Features, candidates: Tensor) -> Loss:
-        scores = self.model.scores(features, candidates, self.offset)  # [B, T, S, 1 + N]
+        scores = self.scores(features, candidates)
         frames = scores.shape[1]
         delay = torch.arange(self.steps, device=scores.device) + self.offset
         has_context = torch.arange(frames, device=scores.device)[:, None] >= delay
@@ -106,7 +143,8 @@ class Wav2VecTask(Task):
         else:
             against = F.softplus(negative.contiguous()).sum(3)
             terms = F.softplus(-positive[..., 0]) + self.negative_weight * against
-        total, count = terms.where(valid, 0.0).sum(), valid.sum()
+        total = terms.where(valid, 0.0).sum()
+        count = valid.sum()
 
         correct = valid & (positive[..., 0].detach() > negative.detach().amax(3))
         metrics = {
@@ -115,14 +153,12 @@ class Wav2VecTask(Task):
             "predictions": valid.sum((0, 1)),
             **rank_sums(features.c, features.z, features.frames),
         }
-        if features.quantized and self.model.quantizer:
-            total = total + self.config.quantizer_weight * features.quantized.penalty * count
-            metrics["code_uses"] = self.model.quantizer.uses(
-                features.quantized.codes, features.frames
-            )
+        if quantized := features.extras.get("quantized"):
+            total = total + self.config.quantizer_weight * quantized.penalty * count
+            metrics["code_uses"] = quantized.uses(features.frames)
         return Loss(total, count, metrics)
 
-    def summarise(self, sums: dict[str, np.ndarray]) -> dict[str, float]:
+    def summarise(self, sums: Sums) -> dict[str, float]:
         bits = 1 / (sums["count"] * math.log(2))
         values = {
             "loss": sums["contrastive"] * bits / (1 + self.negatives),

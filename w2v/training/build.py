@@ -1,109 +1,168 @@
-"""Building a rank's task, optimiser and loader for its device."""
+"""Setting a run up on one rank, in the order that it happens."""
 
 import contextlib
 import logging
-import os
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from w2v.checkpoints.loading import load_pretrained
+from w2v.checkpoints.native import Checkpoint, plugin_modules
+from w2v.data.batcher import Batcher
+from w2v.data.corpus import Corpus, describe_plans, length_limits
 from w2v.data.loader import Loader
 from w2v.data.plan import Plan
 from w2v.data.workers import available_cores
 from w2v.errors import require
-from w2v.models.asr.recogniser import Readout
 from w2v.models.base import Recomputable
+from w2v.ops.backend import tuned_for, use_backend
 from w2v.tasks import build_task
-from w2v.tasks.asr.finetuning import FinetuningTask
-from w2v.tasks.base import Task, Vocabulary
+from w2v.tasks.base import Task
 from w2v.training.config import TrainConfig
-from w2v.training.distributed.process_group import ProcessGroup, RankInfo
-from w2v.training.loss_scale import LossScale
-from w2v.training.optim import Optimizer
-from w2v.training.step import Stepper
+from w2v.training.distributed.process_group import ProcessGroup
+from w2v.training.distributed.signals import on_stop_signals
+from w2v.training.monitoring.monitor import MainMonitor, Monitor
+from w2v.training.optim import LossScale, Optimizer, learning_rate
+from w2v.training.run_folder import RunFolder
+from w2v.training.step import Step
+from w2v.training.trainer import FeatureCache, Probe, Trainer
 from w2v.utils.devices import capability_of, pick_device, pick_precision
+from w2v.utils.log import counted, start_file_log
 from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)
 
 
-def initial_task(config: TrainConfig, info: RankInfo) -> tuple[Task, torch.device, str]:
-    """The task with its seeded weights, and the device and precision it will run in."""
-    device = pick_device(config.trainer.device, info.local_rank)
+@dataclass
+class Job:
+    """A run, as plain values that another process can be given."""
+
+    settings: dict[str, Any]
+    defaults: dict[str, Any] = field(default_factory=dict)  # see `Checkpoint.defaults`
+    probe: Probe | None = None
+    make_cache: Callable[[Task, Path, list[Plan]], FeatureCache] | None = None
+
+    def __call__(self, group: ProcessGroup) -> bool:
+        """True when the run is finished, and False when a signal stopped it."""
+        with contextlib.ExitStack() as resources:
+            return build_trainer(self, group, resources).train()
+
+
+def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack) -> Trainer:
+    config = TrainConfig.from_dict(job.settings)
+
+    # 1. The device, and the task with its seeded weights. Impossible settings end here.
+    device = pick_device(config.trainer.device, group.info.local_rank)
     precision = pick_precision(config.trainer.precision, capability_of(device))
-    torch.manual_seed(config.seed)
-    return build_task(config.task, config.model), device, precision
+    resources.enter_context(tuned_for(device, training=True))
+    resources.enter_context(use_backend(config.trainer.ops))
+    resources.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+    resources.enter_context(torch.enable_grad())
+    torch.default_generator.manual_seed(config.seed)
+    task = build_task(config.task, config.model)
+    length_limits(config, task)
 
+    # 2. The run's folder. Rank 0 locks it, checks any resume, and indexes the corpus.
+    folder = RunFolder(config)
+    if group.is_main:
+        resources.enter_context(folder.locked())
+    start_file_log(folder.path / "train.log")  # it outlasts `resources`, to record a failure
+    resume_from, index_names, vocabulary = group.on_main(lambda: folder.prepare(task))
+    resumed = Checkpoint.read(resume_from, verify=False) if resume_from else None
+    done = resumed.update if resumed else 0
 
-def make_stepper(
-    config: TrainConfig,
-    task: Task,
-    group: ProcessGroup,
-    device: torch.device,
-    precision: str,
-    plan: Plan,
-) -> Stepper:
-    trainer, on_gpu = config.trainer, device.type == "cuda"
+    # 3. What the task can use of the corpus, and the plan of every update.
+    task.set_vocabulary(vocabulary)
+    corpus = Corpus(config, task, folder.load_indexes(index_names))
+    monitor = Monitor()
+    if group.is_main:  # before the plans, so that rejected.tsv explains a refusal
+        monitor = MainMonitor(config, task, device, done, corpus.rejections())
+        resources.callback(monitor.close)
+    plan, valid_plan = corpus.plans(config.trainer.batch_seconds)
+    updates = range(done + 1, config.trainer.last_update(plan.updates_per_epoch) + 1)
+    for line in describe_plans(plan, valid_plan, updates.stop - 1):
+        logger.info(line)
+
+    # 4. The first weights.
+    if resumed:
+        task.load_state_dict(resumed.weights)
+    elif config.init_from:
+        init_from(config.init_from, task)
+
+    # 5. The loader. Its workers are forked with the task as it is: on the host, with its cache.
+    cache = None
+    if job.make_cache:
+        cache = job.make_cache(task, folder.path, [p for p in (plan, valid_plan) if p])
+        cache.attach(group.on_main(lambda: cache.choose_folder(updates)), updates)
+    compiles = _compiles(config, device)
+    batcher = Batcher(
+        round(config.trainer.micro_batch_seconds * SAMPLE_RATE),
+        standard_up_to=plan.longest if device.type == "cuda" or compiles else None,
+        pin_memory_for=device if device.type == "cuda" else None,
+        who=f"rank {group.rank}",
+        advice=f"Lower {task.length_setting}, or set trainer.recompute=true.",
+    )
+    workers = _workers(config, group, device)
+    loader = Loader(task, config.loader, workers, batcher, task.model.geometry.stride)
+    resources.callback(loader.close)
+
+    # 6. The task on its device, with its optimiser, and the same on every rank.
+    task.to(device)
     for module in task.modules():
         if isinstance(module, Recomputable):
-            module.recompute = trainer.recompute
-    compiles = trainer.compile and (capability_of(device) or (8, 0)) >= (8, 0)
-    if trainer.compile and not compiles:
-        logger.info("trainer.compile is off: Triton does not use this GPU's tensor cores.")
-
-    spare_cores = available_cores() // group.info.local_size - 1
-    workers = config.loader.workers
-    loader = Loader(
-        task,
-        config.loader,
-        workers if workers is not None else min(6, max(2, spare_cores)) if on_gpu else 1,
-        round(trainer.micro_batch_seconds * SAMPLE_RATE),
-        standard_up_to=plan.longest if on_gpu or compiles else None,
-        pin_memory_for=device if on_gpu else None,
-    )
-    task.to(device)
-    if on_gpu:
-        # TF32 is for convolutions only, so scores stay in true fp32. Shapes come from a small set,
-        # so cuDNN's search for each is paid once.
-        torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
+            module.recompute = config.trainer.recompute
     if compiles:
         task.compile(fullgraph=False, dynamic=True)
+    _describe(task, group, device, precision, plan)
+    optimizer = Optimizer(config.optim, task)
+    scale = LossScale(config.trainer.loss_scale)
+    if resumed:
+        assert resumed.optimizer and resumed.loss_scale and resumed.monitor
+        optimizer.load_state_dict(resumed.optimizer)
+        scale = LossScale(**resumed.loss_scale)
+        monitor.load_state_dict(resumed.monitor)
+        _describe_resume(resumed, config, plan, updates)
+    group.share_parameters(task, device, config.trainer.half_precision_reduction)
+    step = Step(task, optimizer, scale, group, batcher, device, precision, config.seed)
 
-    weights = sum(parameter.numel() for parameter in task.parameters())
-    where = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
-    logger.info(f"{weights / 1e6:.2f}M parameters in {precision}, {group.size} rank(s) on {where}")
-    if on_gpu and group.size == 1 < torch.cuda.device_count():
-        logger.info(f"To use every GPU here, set trainer.devices={torch.cuda.device_count()}.")
-    if group.size > max(1, plan.batch_samples // plan.longest):
-        logger.info(
-            "Some ranks will have no audio: trainer.batch_seconds is shared by all, so raise it."
+    # 7. What all of its checkpoints will share.
+    template = Checkpoint(
+        config=config.to_dict(),
+        weights={},
+        vocabulary=vocabulary,
+        plugins=plugin_modules(job.settings),
+        corpus={name: index.digest() for name, index in corpus.indexes.items()},
+        defaults=job.defaults,
+    )
+    if resumed:
+        template = replace(
+            template, first_version=resumed.first_version, unused_weights=resumed.unused_weights
         )
-    optimizer, scale = Optimizer(config.optim, task), LossScale(trainer.loss_scale)
-    return Stepper(task, optimizer, group, loader, device, precision, scale, config.seed)
+
+    trainer = Trainer(
+        config=config,
+        group=group,
+        plan=plan,
+        valid_plan=valid_plan,
+        updates=updates,
+        loader=loader,
+        step=step,
+        monitor=monitor,
+        writer=folder.writer,
+        template=template,
+        best_score=(resumed or template).best_loss,
+        probe=job.probe,
+        cache=cache,
+    )
+    resources.enter_context(on_stop_signals(trainer.request_stop))
+    return trainer
 
 
-@contextlib.contextmanager
-def profiler(config: TrainConfig, group: ProcessGroup) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each update. The third to fifth of a launch are traced."""
-    if not config.trainer.profile:
-        yield lambda: None
-        return
-    path = Path(config.run_dir).expanduser() / f"trace-rank{group.rank}.json"
-
-    def write(trace: torch.profiler.profile) -> None:
-        trace.export_chrome_trace(os.fspath(path))
-        logger.info(f"Wrote {path}; open it in Perfetto or chrome://tracing.")
-
-    schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
-    with torch.profiler.profile(schedule=schedule, on_trace_ready=write) as trace:
-        yield trace.step
-
-
-def init_from(checkpoint: str, task: Task, vocabulary: Vocabulary) -> None:
-    """The encoder's weights, and a recogniser's head too if it is the same in all else."""
+def init_from(checkpoint: str, task: Task) -> None:
+    """The encoder's weights, and those of the task's heads that fit."""
     source = load_pretrained(checkpoint)
     theirs, ours = asdict(source.model.config), asdict(task.model.config)
     free = ("dropout", "vq_temp", "vq_gamma", "conv_gradient")  # no say in what the weights mean
@@ -118,19 +177,48 @@ def init_from(checkpoint: str, task: Task, vocabulary: Vocabulary) -> None:
         "Leave model= out to use the checkpoint's.",
     )
     task.model.load_state_dict(source.model.state_dict())
-    part = "weights"
-    if isinstance(task, FinetuningTask):
-        recogniser, part = source.recogniser, "encoder"
-        if recogniser and _outputs(recogniser.readout, recogniser.vocabulary) == _outputs(
-            task.readout, vocabulary
-        ):
-            task.readout.load_state_dict(recogniser.readout.state_dict())
-            part = "encoder and head"
-    logger.info(f"Starting from the {part} in {checkpoint}.")
+    heads = source.give_heads_to(task)
+    taken = f"encoder and head{'s' if len(heads) > 1 else ''}" if heads else "encoder"
+    logger.info(f"Starting from the {taken} in {checkpoint}.")
 
 
-def _outputs(readout: Readout, vocabulary: Vocabulary) -> tuple[object, ...]:
-    """What gives a head's weights their meaning."""
-    labels = vocabulary.get("tokens") or vocabulary["units"]
-    shapes = {name: weight.shape for name, weight in readout.state_dict().items()}
-    return readout.config.layer, shapes, *map(labels.get, ("names", "phones", "biphones"))
+def _compiles(config: TrainConfig, device: torch.device) -> bool:
+    too_old = (capability_of(device) or (8, 0)) < (8, 0)
+    if config.trainer.compile and too_old:
+        logger.info("trainer.compile is off: Triton does not use this GPU's tensor cores.")
+    return config.trainer.compile and not too_old
+
+
+def _workers(config: TrainConfig, group: ProcessGroup, device: torch.device) -> int:
+    if config.loader.workers is not None:
+        return config.loader.workers
+    spare_cores = available_cores() // group.info.local_size - 1
+    return min(6, max(2, spare_cores)) if device.type == "cuda" else 1
+
+
+def _describe(
+    task: Task, group: ProcessGroup, device: torch.device, precision: str, plan: Plan
+) -> None:
+    on_gpu = device.type == "cuda"
+    weights = sum(parameter.numel() for parameter in task.parameters())
+    where = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
+    ranks = counted(group.size, "rank")
+    logger.info(f"{weights / 1e6:.2f}M parameters in {precision}, {ranks} on {where}")
+    if on_gpu and group.size == 1 < torch.cuda.device_count():
+        logger.info(f"To use every GPU here, set trainer.devices={torch.cuda.device_count()}.")
+    if group.size > max(1, plan.batch_samples // plan.longest):
+        logger.info(
+            "Some ranks will have no audio: trainer.batch_seconds is shared by all, so raise it."
+        )
+
+
+def _describe_resume(resumed: Checkpoint, config: TrainConfig, plan: Plan, updates: range) -> None:
+    logger.info(f"Resuming after update {resumed.update}.")
+    old_end = TrainConfig.from_dict(resumed.config).trainer.last_update(plan.updates_per_epoch)
+    new_end = updates.stop - 1
+    before, now = (learning_rate(config.optim, updates.start, end) for end in (old_end, new_end))
+    if updates and before != now:
+        logger.info(
+            f"The schedule now ends at update {new_end}: the rate goes from {before:.2e} to "
+            f"{now:.2e}."
+        )

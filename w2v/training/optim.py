@@ -1,31 +1,37 @@
-"""Adam as fairseq computes it, SGD, and the learning-rate schedules."""
+"""The learning-rate schedules, Adam as fairseq computes it, SGD, and fp16's loss scale."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.utils.settings import check_choice, check_range
+from w2v.tasks.base import Task
+from w2v.utils.settings import check_choice, check_range, setting
+
+GROWTH_INTERVAL = 2000  # clean updates before the loss scale doubles
+_LOWEST_SCALE = 1.0
+_HIGHEST_SCALE = 2.0**24
 
 
 @dataclass
 class OptimConfig:
-    name: str = "adam"  # or sgd
-    lr: float = 0.005  # the peak
-    schedule: str = "cosine"
-    warmup_updates: int = 500
-    warmup_init_lr: float = 1e-7
-    min_lr: float = 1e-6
-    decay_updates: int | None = None  # the update at which min_lr is reached; None: the last
-    power: float = 1.0  # of the polynomial schedule
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
-    eps: float = 1e-8
-    momentum: float = 0.9  # of SGD
-    weight_decay: float = 0.0
-    clip_norm: float = 0.0  # 0: no clipping
+    name: str = setting("adam", "adam or sgd")
+    lr: float = setting(0.005, "the peak learning rate", common=True)
+    schedule: str = setting("cosine", "cosine, polynomial or inverse_sqrt")
+    warmup_updates: int = setting(500, "updates of linear warm-up")
+    warmup_init_lr: float = setting(1e-7, "the rate of the first update")
+    min_lr: float = setting(1e-6, "the floor of the schedule")
+    decay_updates: int | None = setting(None, "the update that reaches the floor; null: the last")
+    power: float = setting(1.0, "of the polynomial schedule")
+    betas: list[float] = setting([0.9, 0.999], "Adam's two decay rates")
+    eps: float = setting(1e-8, "Adam's epsilon")
+    momentum: float = setting(0.9, "of SGD")
+    weight_decay: float = setting(0.0, "decoupled with Adam; L2 with SGD")
+    clip_norm: float = setting(0.0, "the largest gradient norm; 0: no clipping")
 
     def __post_init__(self) -> None:
         check_choice("optim", self, "schedule", ("cosine", "polynomial", "inverse_sqrt"))
@@ -44,7 +50,8 @@ class OptimConfig:
         )
 
 
-def learning_rate(config: OptimConfig, updates_done: int, last_update: int) -> float:
+def learning_rate(config: OptimConfig, update: int, last_update: int) -> float:
+    updates_done = update - 1
     warmup = config.warmup_updates
     if updates_done < warmup:
         return config.warmup_init_lr + (config.lr - config.warmup_init_lr) * updates_done / warmup
@@ -59,80 +66,106 @@ def learning_rate(config: OptimConfig, updates_done: int, last_update: int) -> f
 
 
 class Optimizer:
-    """AdamW or SGD over gradients that always exist, so every rank steps the same parameters.
+    """torch's fused AdamW or SGD, one for each of the task's groups so that a group can wait.
 
-    It calls torch's fused kernels itself: torch.optim would import the compiler, which takes a
-    quarter of a launch. The weights under `model` are a group of their own, with their own rate.
+    Gradients always exist, so every rank steps the same parameters.
     """
 
-    def __init__(self, config: OptimConfig, task: nn.Module) -> None:
-        self.config, self.steps = config, 0
-        self._groups: dict[str, list[nn.Parameter]] = {"model": [], "rest": []}
-        for name, parameter in task.named_parameters():
-            if parameter.requires_grad:
-                parameter.grad = torch.zeros_like(parameter)
-                self._groups["model" if name.startswith("model.") else "rest"].append(parameter)
-        self.parameters = [p for group in self._groups.values() for p in group]
-        moments = 2 if config.name == "adam" else 1
-        self._state: dict[str, dict[str, Any]] = {
-            name: {
-                "steps": 0,
-                "moments": [[torch.zeros_like(p) for p in group] for _ in range(moments)],
-            }
-            for name, group in self._groups.items()
+    def __init__(self, config: OptimConfig, task: Task) -> None:
+        self.config = config
+        self.steps = 0
+        self._names: dict[Tensor, str] = {
+            parameter: name for name, parameter in task.named_parameters()
         }
+        self.groups = {name: group for name, group in task.parameter_groups().items() if group}
+        self._parameters = [parameter for group in self.groups.values() for parameter in group]
+        require(self._parameters, "The task has no weights that learn. Check its parameter_groups.")
+        for parameter in self._parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        self._optimizers = {name: self._build(group) for name, group in self.groups.items()}
+        self._group_steps = dict.fromkeys(self.groups, 0)  # the host's copy of torch's counts
+
+        # torch would make the moments in the first step, after the trial of memory.
+        self._moments = ("exp_avg", "exp_avg_sq") if config.name == "adam" else ("momentum_buffer",)
+        for name, optimizer in self._optimizers.items():
+            for parameter in self.groups[name]:
+                moments = {key: torch.zeros_like(parameter) for key in self._moments}
+                count = torch.zeros((), dtype=torch.float32, device=parameter.device)
+                optimizer.state[parameter] = moments | {"step": count}
 
     def zero_grad(self) -> None:
-        torch._foreach_zero_(_gradients(self.parameters))
+        for optimizer in self._optimizers.values():
+            optimizer.zero_grad(set_to_none=False)
 
     def grad_norm(self) -> Tensor:
-        return torch.stack(torch._foreach_norm(_gradients(self.parameters))).norm()
+        return nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
 
-    @torch.no_grad()
-    def step(self, lr: float, factor: float, model_rate: float = 1.0) -> Tensor:
+    def step(self, lr: float, factor: float, group_rates: Mapping[str, float]) -> Tensor:
         """Multiply the gradients by `factor`, clip and step. Returns the norm before clipping."""
         norm = self.grad_norm() * factor
         clip = self.config.clip_norm
-        clipped = factor * (clip / (norm + 1e-6)).clamp(max=1) if clip else factor
-        torch._foreach_mul_(_gradients(self.parameters), clipped)  # type: ignore[arg-type]
+        clipping = ((norm + 1e-6) / clip).clamp(min=1) if clip else torch.ones_like(norm)
         self.steps += 1
-        step = self._adam if self.config.name == "adam" else self._sgd
-        for name, rate in (("model", model_rate), ("rest", 1.0)):
-            if rate and self._groups[name]:  # a frozen group's moments wait for it
-                self._state[name]["steps"] += 1
-                step(self._groups[name], lr * rate, **self._state[name])
+        for name, optimizer in self._optimizers.items():
+            if not group_rates[name]:  # a frozen group's moments wait for it
+                continue
+            self._group_steps[name] += 1
+            options = optimizer.param_groups[0]
+            options["lr"] = lr * group_rates[name]
+            if self.config.name == "adam":
+                # fairseq adds epsilon before the bias correction and torch after. Now they agree.
+                correction = 1 - self.config.betas[1] ** self._group_steps[name]
+                options["eps"] = self.config.eps / math.sqrt(correction)
+            # As for GradScaler, the fused kernel divides the gradients by this while it steps.
+            optimizer.grad_scale = clipping / factor  # type: ignore[attr-defined]
+            optimizer.step()
         return norm
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps, "groups": self._state}
+        """By the weights' names, so that it depends neither on the groups nor on torch."""
+        state = {}
+        for name, optimizer in self._optimizers.items():
+            for parameter, own in optimizer.state.items():
+                moments = [own[key] for key in self._moments]
+                state[self._names[parameter]] = {
+                    "steps": self._group_steps[name],
+                    "moments": moments,
+                }
+        return {"steps": self.steps, "state": state}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps = state["steps"]
-        for name, group in self._state.items():
-            group["steps"] = state["groups"][name]["steps"]
-            for ours, stored in zip(
-                group["moments"], state["groups"][name]["moments"], strict=True
-            ):
-                for moment, values in zip(ours, stored, strict=True):
-                    moment.copy_(values)
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        self.steps = stored["steps"]
+        for name, optimizer in self._optimizers.items():
+            for parameter, own in optimizer.state.items():
+                found = stored["state"][self._names[parameter]]
+                self._group_steps[name] = found["steps"]
+                own["step"].fill_(found["steps"])
+                for key, moment in zip(self._moments, found["moments"], strict=True):
+                    own[key].copy_(moment)
 
-    def _adam(self, weights: list[Any], lr: float, steps: int, moments: list[list[Tensor]]) -> None:
-        beta1, beta2 = self.config.betas
-        # fairseq adds epsilon before the bias correction, and torch after. This makes them agree.
-        eps = self.config.eps / math.sqrt(1 - beta2**steps)
-        counts = [torch.full((), float(steps), device=weights[0].device)] * len(weights)
-        torch._fused_adamw_(
-            weights, _gradients(weights), moments[0], moments[1], [], counts,
-            lr=lr, beta1=beta1, beta2=beta2, weight_decay=self.config.weight_decay, eps=eps,
-            amsgrad=False, maximize=False,
-        )  # fmt: skip
-
-    def _sgd(self, weights: list[Any], lr: float, steps: int, moments: list[list[Tensor]]) -> None:
-        torch._foreach_mul_(moments[0], self.config.momentum)
-        torch._foreach_add_(moments[0], _gradients(weights))
-        torch._foreach_add_(moments[0], weights, alpha=self.config.weight_decay)
-        torch._foreach_add_(weights, moments[0], alpha=-lr)
+    def _build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        config = self.config
+        shared: dict[str, Any] = {"weight_decay": config.weight_decay, "fused": True}
+        if config.name == "sgd":
+            return torch.optim.SGD(parameters, momentum=config.momentum, **shared)
+        return torch.optim.AdamW(parameters, betas=(config.betas[0], config.betas[1]), **shared)
 
 
-def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
-    return [p.grad for p in parameters if p.grad is not None]
+@dataclass
+class LossScale:
+    """For fp16. A plain number, unlike GradScaler's, as the ranks already share any overflow."""
+
+    value: float
+    clean_updates: int = 0
+
+    @property
+    def at_floor(self) -> bool:
+        return self.value <= _LOWEST_SCALE
+
+    def update(self, overflowed: bool) -> None:
+        self.clean_updates = 0 if overflowed else self.clean_updates + 1
+        if overflowed:
+            self.value = max(_LOWEST_SCALE, self.value / 2)
+        elif self.clean_updates == GROWTH_INTERVAL:
+            self.value = min(_HIGHEST_SCALE, self.value * 2)
+            self.clean_updates = 0

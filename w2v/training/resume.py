@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from w2v.checkpoints.native import Checkpoint
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.errors import W2VError, require
+from w2v.registry import MODELS, TASKS
 from w2v.tasks.base import Vocabulary
 from w2v.training.config import TrainConfig
-from w2v.utils.settings import changes, flatten
+from w2v.utils.settings import changes, flatten, set_nested
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ _RECIPE = (
     "min_seconds",
     "max_seconds",
     "loader.crop_seconds",
+    "loader.align_crops",
     "trainer.batch_seconds",
 )
 # Files that may move. Their contents are compared instead, as the run's vocabulary.
@@ -34,9 +37,25 @@ ADVICE = (
 )
 
 
-def check_recipe(stored: dict[str, Any], config: TrainConfig) -> None:
+def keep_stored_defaults(
+    settings: dict[str, Any], defaults: dict[str, Any], stored: Checkpoint
+) -> None:
+    """Where a run left a setting to its default and still does, it keeps the value that it had."""
+    if stored.defaults.get("presets") not in (None, defaults["presets"]):
+        return  # other presets were chosen, which `check_recipe` will weigh
+    before, now = flatten(stored.config), flatten(settings)
+    for key in stored.defaults.get("keys", []):
+        if key in defaults["keys"] and key in before and before[key] != now[key]:
+            logger.info(f"This run keeps its {key}={before[key]}; the default is {now[key]}.")
+            set_nested(settings, key, before[key])
+
+
+def check_recipe(stored: Checkpoint, config: TrainConfig) -> None:
+    for registry in (MODELS, TASKS):
+        registry.find(stored.config[registry.kind]["name"], stored.plugins)
     # Through the dataclasses, so that settings added since the run began have their defaults.
-    before, now = flatten(TrainConfig.from_dict(stored).to_dict()), flatten(config.to_dict())
+    before = flatten(TrainConfig.from_dict(stored.config).to_dict())
+    now = flatten(config.to_dict())
     recipe = {key: now[key] for key in now if key.startswith(_RECIPE) and key not in _PLACES}
     if changed := changes(before, recipe):
         raise W2VError(f"{config.run_dir} holds a different run: {'; '.join(changed)}. {ADVICE}")

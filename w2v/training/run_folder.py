@@ -1,4 +1,4 @@
-"""A run's folder: its lock, its corpus snapshot and its checkpoints."""
+"""A run's folder: its lock, its snapshot of the corpus, and whether the run in it may go on."""
 
 import contextlib
 import errno
@@ -8,22 +8,20 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
 from omegaconf import OmegaConf
-from torch.utils._pytree import tree_map_only
 
-from w2v.checkpoints import native
+from w2v.checkpoints.folder import CheckpointWriter, newest_whole
 from w2v.data.corpus import Indexes, scan_corpora
 from w2v.data.index import CorpusIndex
 from w2v.errors import W2VError, require
 from w2v.tasks.base import Task, Vocabulary
 from w2v.training.config import TrainConfig
 from w2v.training.resume import ADVICE, check_recipe, check_vocabulary, reconcile
-from w2v.utils.files import atomic_path, link_or_copy, remove_partial_files, write_error, write_text
+from w2v.utils.files import remove_partial_files, write_error, write_text
+from w2v.utils.settings import map_nested
 from w2v.utils.stored import DamagedFile
 
 logger = logging.getLogger(__name__)
@@ -35,10 +33,9 @@ class RunFolder:
     """Only rank 0 writes here."""
 
     def __init__(self, config: TrainConfig) -> None:
-        self.config, self.path = config, Path(config.run_dir).expanduser()
-        self.checkpoints = self.path / "checkpoints"
-        self._writer = ThreadPoolExecutor(1, "w2v-checkpoint")
-        self._saving: Future[None] | None = None
+        self.config = config
+        self.path = config.run_path
+        self.writer = CheckpointWriter(self.path / "checkpoints", config.trainer.keep_checkpoints)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -64,30 +61,32 @@ class RunFolder:
             try:
                 yield
             finally:
-                self._writer.shutdown()
+                self.writer.close()
 
     def prepare(self, task: Task) -> tuple[Path | None, list[str], Vocabulary]:
         """Check a resume and index the corpus.
 
         Returns the checkpoint, the indexes' names, and what the task takes from the transcripts.
         """
-        for folder in (self.path, self.checkpoints):
+        for folder in (self.path, self.writer.folder):
             remove_partial_files(folder)
-        path, checkpoint = native.newest_whole(self.checkpoints) or (None, None)
+        path, checkpoint = newest_whole(self.writer.folder) or (None, None)
         if not checkpoint and not self._index_path("data").exists():
             self._check_is_unused()
-        if checkpoint:
-            check_recipe(checkpoint["config"], self.config)
-        indexes = scan_corpora(self.config)
         if path and checkpoint:
-            indexes = self._resumable(indexes, checkpoint["corpus"])
+            checkpoint.check_resumable(path)
+            check_recipe(checkpoint, self.config)
+        indexes = scan_corpora(self.config)
+        if checkpoint:
+            indexes = self._resumable(indexes, checkpoint.corpus)
         vocabulary = task.build_vocabulary(indexes["data"])
         if path and checkpoint:
-            check_vocabulary(checkpoint.get("vocabulary", {}), vocabulary)
-            self._drop_damaged(after=path)
+            check_vocabulary(checkpoint.vocabulary, vocabulary)
+            self.writer.continue_from(path)
         for name, index in indexes.items():
             index.save(self._index_path(name))
-        write_text(self.path / "config.yaml", OmegaConf.to_yaml(_escaped(self.config.to_dict())))
+        settings = map_nested(_escaped, self.config.to_dict())
+        write_text(self.path / "config.yaml", OmegaConf.to_yaml(settings))
         return path, list(indexes), vocabulary
 
     def load_indexes(self, names: list[str]) -> Indexes:
@@ -98,24 +97,6 @@ class RunFolder:
                 "that all nodes share.",
             )
         return {name: CorpusIndex.load(self._index_path(name), verify=False) for name in names}
-
-    def save(self, contents: dict[str, Any], best: bool) -> None:
-        """Copy the state now, and write it while training goes on."""
-        self.finish_saving()
-        changing = {name: contents[name] for name in ("weights", "optimizer")}
-        snapshot = contents | tree_map_only(torch.Tensor, _host_copy, changing)
-        require(
-            all(weight.isfinite().all() for weight in snapshot["weights"].values()),
-            f"The weights are not finite at update {contents['update']}, so they are not saved. "
-            f"Lower optim.lr, and start a new run with init_from={self.path}.",
-        )
-        self._saving = self._writer.submit(self._write, snapshot, best)
-
-    def finish_saving(self, wait: bool = True) -> None:
-        """Raises what the writer raised."""
-        if self._saving and (wait or self._saving.done()):
-            saving, self._saving = self._saving, None
-            saving.result()
 
     def _check_is_unused(self) -> None:
         for name in ("config.yaml", "metrics.jsonl", "rejected.tsv"):
@@ -128,30 +109,6 @@ class RunFolder:
             f"{self.path} holds another toolkit's checkpoints, which w2v cannot resume. Start from "
             "one's weights with init_from=, or choose another run_dir.",
         )
-
-    def _write(self, contents: dict[str, Any], best: bool) -> None:
-        path = self.checkpoints / native.numbered_name(contents["update"])
-        # The numbered name appears after best.pt, so a resume never finds best.pt out of date.
-        with atomic_path(path) as scratch:
-            with scratch.open("wb") as file:
-                native.write_checkpoint(file, contents)
-            if best:
-                link_or_copy(scratch, self.checkpoints / native.BEST)
-        self._tidy(path)
-
-    def _tidy(self, newest: Path) -> None:
-        if newest.name != native.LAST:
-            link_or_copy(newest, self.checkpoints / native.LAST)
-        for old in native.numbered(self.checkpoints)[self.config.trainer.keep_checkpoints :]:
-            old.unlink()
-
-    def _drop_damaged(self, after: Path) -> None:
-        """Newer checkpoints than the one resumed are damaged. Keep them, out of the way."""
-        for path in native.numbered(self.checkpoints):
-            if path == after:
-                break
-            path.replace(path.with_suffix(".damaged"))
-        self._tidy(after)
 
     def _resumable(self, indexes: Indexes, digests: dict[str, str]) -> Indexes:
         require(
@@ -172,10 +129,6 @@ class RunFolder:
         return self.path / f"{name}.index"
 
 
-def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", copy=True)
-
-
 def _try_lock(descriptor: int) -> bool:
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -188,6 +141,6 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def _escaped(config: dict[str, Any]) -> dict[str, Any]:
+def _escaped(value: Any) -> Any:
     """OmegaConf would take ${ in a path for an interpolation."""
-    return tree_map_only(str, lambda text: text.replace("${", "\\${"), config)
+    return value.replace("${", "\\${") if isinstance(value, str) else value

@@ -1,32 +1,27 @@
 """One update. Each rank works alone, then all agree, and only then are gradients reduced."""
 
-import gc
-import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from w2v.data.batch import Batch, collate
-from w2v.data.loader import Loader, LocalBatch
-from w2v.errors import W2VError
-from w2v.tasks.base import Metrics, Task
+from w2v.data.batcher import Batcher, LocalBatch
+from w2v.tasks.base import Metrics, Sums, Task
 from w2v.training.distributed.process_group import ProcessGroup, unpack
-from w2v.training.loss_scale import LossScale
 from w2v.training.monitoring.timing import PhaseTimes
-from w2v.training.optim import Optimizer
-from w2v.utils.devices import autocast, is_out_of_memory
+from w2v.training.optim import LossScale, Optimizer
+from w2v.utils.devices import autocast
 from w2v.utils.heartbeat import heartbeat
-from w2v.utils.log import EVERY_RANK
-from w2v.utils.settings import SAMPLE_RATE
 
-logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
-Sums = dict[str, np.ndarray]
+@dataclass
+class Votes:
+    """What one rank asks for. If any does, all do it."""
+
+    stop: bool = False
+    save: bool = False
 
 
 @dataclass
@@ -34,111 +29,113 @@ class Outcome:
     """What all ranks know of an update."""
 
     sums: Sums  # the task's metrics
-    facts: dict[str, float]  # audio, rejects, and the votes to stop or save
-    applied: bool = False
-    failed: bool = False  # non-finite, and a smaller loss scale is not the cure
+    votes: Votes
+    samples: float  # of audio that was read
+    failed_samples: float
+    rejects: float
+    data_wait: float  # seconds; the mean over ranks
+    non_finite: bool
+    overflowed: bool = False  # non-finite in fp16, which a smaller loss scale should cure
     redone_in_fp32: bool = False
+    applied: bool = False
     culprits: list[str] = field(default_factory=list)
     grad_norm: Tensor | None = None  # on the host; ready after the device's next synchronisation
 
+    @property
+    def failed(self) -> bool:
+        return self.non_finite and not self.overflowed
+
 
 @dataclass
-class Stepper:
+class Step:
     task: Task
     optimizer: Optimizer
+    scale: LossScale
     group: ProcessGroup
-    loader: Loader
+    batcher: Batcher
     device: torch.device
     precision: str
-    scale: LossScale
     seed: int
 
     def __post_init__(self) -> None:
         self._copies = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         with torch.no_grad():  # also what a rank without audio contributes
-            empty = self.task.forward(collate([]).to(self.device), 0)
-        metrics = {"sum": empty.sum, "count": empty.count, **empty.metrics}
-        self._zeros = {
-            name: torch.zeros_like(v, dtype=torch.float64) for name, v in metrics.items()
-        }
+            empty = self.task.forward(collate([]).to(self.device), 1).totals()
+        self._zeros = {name: torch.zeros_like(v, dtype=torch.float64) for name, v in empty.items()}
 
-    def update(
+    def __call__(
         self,
-        number: int,
-        share: LocalBatch,
+        update: int,
+        local: LocalBatch,
         planned_terms: int,
         lr: float,
-        votes: dict[str, bool],
+        votes: Votes,
         times: PhaseTimes,
     ) -> Outcome:
-        def attempt(precision: str, factor: float) -> Outcome:
-            sums = self.within_memory(
-                share, lambda batches: self._accumulate(batches, number, precision, factor, times)
-            )
-            return self._agree(sums, share, votes, times)
+        precision = self.precision
+        while True:  # a second time only if fp16 overflows at its lowest scale
+            # Dividing by the planned count before backward keeps fp16 gradients in range.
+            factor = (self.scale.value if precision == "fp16" else 1) / max(1, planned_terms)
 
-        # Dividing by the planned count before backward keeps fp16 gradients in range.
-        per_term, fp16 = 1 / max(1, planned_terms), self.precision == "fp16"
-        precision, factor = self.precision, per_term * (self.scale.value if fp16 else 1)
-        outcome = attempt(precision, factor)
-        if fp16:
-            overflowed, at_floor = outcome.failed, self.scale.at_floor
-            self.scale.update(overflowed)
-            if overflowed and at_floor:
-                precision, factor = "fp32", per_term
-                outcome = attempt(precision, factor)
-                outcome.redone_in_fp32 = True
+            # 1. Alone: this rank's gradients, in micro-batches that fit its memory.
+            for attempt in self.batcher.attempts(local):
+                with attempt:
+                    metrics = self.forward_backward(local.batches, update, precision, factor, times)
+            own = to_host(metrics)  # the update's only wait for the device
 
-        if outcome.failed:
-            outcome.culprits = self.group.gather(self._culprits(share, number, precision, factor))
-            outcome.failed = precision != "fp16"
-        elif count := float(outcome.sums["count"]):
-            with times.device("reduce"):
-                self.group.average_gradients()
-            with times.device("optimizer"):
-                norm = self.optimizer.step(
-                    lr, self.group.size / (factor * count), self.task.model_rate(number - 1)
-                )
-                self.task.after_update()
-            outcome.applied, outcome.grad_norm = True, norm.to("cpu", non_blocking=True)
+            # 2. Together: one small all-reduce, after which every rank decides the same.
+            outcome = self._agree(own, local, votes, times)
+            outcome.redone_in_fp32 = precision != self.precision
+            if precision != "fp16":
+                break
+            redo = outcome.non_finite and self.scale.at_floor
+            self.scale.update(overflowed=outcome.non_finite)
+            if not redo:
+                outcome.overflowed = outcome.non_finite
+                break
+            precision = "fp32"
+
+        if outcome.non_finite:
+            guilty = self._culprits(local, update, precision, factor) if own["_non_finite"] else []
+            outcome.culprits = self.group.gather(guilty)
+            return outcome
+        count = float(outcome.sums["count"])
+        if not count:
+            return outcome
+
+        # 3. Reduce the gradients, divide them by the count of all ranks, and step.
+        with times.device("reduce"):
+            self.group.average_gradients()
+        with times.device("optimizer"), torch.no_grad():
+            rates = {name: self.task.group_rate(name, update) for name in self.optimizer.groups}
+            norm = self.optimizer.step(lr, self.group.size / (factor * count), rates)
+            self.task.after_update(update)
+        outcome.applied = True
+        outcome.grad_norm = norm.to("cpu", non_blocking=True)
         return outcome
 
-    def try_largest(self, share: LocalBatch) -> None:
-        """Meet the limit of memory at start-up."""
-        times, factor = PhaseTimes(self.device), 0.0
-        self.within_memory(
-            share, lambda batches: self._accumulate(batches[:1], 0, self.precision, factor, times)
-        )
+    def forward_backward(
+        self, batches: list[Batch], update: int, precision: str, factor: float, times: PhaseTimes
+    ) -> Metrics:
+        """Leave the gradients of `factor` times the summed loss, and return the summed metrics."""
+        self._seed_dropout(update)
+        self.optimizer.zero_grad()
+        sums = self._zeros
+        for batch in batches:
+            with times.device("forward"), autocast(self.device, precision):
+                loss = self.task(self.to_device(batch), update)
+            with times.device("backward"):
+                (loss.sum * factor).backward()
+            sums = {name: sums[name] + value.detach() for name, value in loss.totals().items()}
+            heartbeat()
+        return sums | {"_non_finite": ~(sums["sum"] + self.optimizer.grad_norm()).isfinite()}
 
-    def within_memory(self, share: LocalBatch, work: Callable[[list[Batch]], Result]) -> Result:
-        """Run `work` on the share, in ever smaller micro-batches until they fit."""
-        while True:
-            several = [b.waveforms for b in share.batches if len(b.examples) > 1]
-            largest = max((waveforms.numel() for waveforms in several), default=0)
-            try:
-                return work(share.batches)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                if not largest:
-                    longest = max(share.examples, key=lambda example: len(example.audio))
-                    raise W2VError(
-                        f"Rank {self.group.rank} is out of memory even for one utterance, "
-                        f"such as {len(longest.audio) / SAMPLE_RATE:.1f} s of "
-                        f"{longest.utterance.where}. Lower {self._length_setting}, or set "
-                        "trainer.recompute=true."
-                    ) from error
-            gc.collect()  # outside the handler, whose traceback holds the activations
-            torch.cuda.empty_cache()
-            self.loader.micro_batch_samples = min(self.loader.micro_batch_samples, largest // 2)
-            seconds = self.loader.micro_batch_samples / SAMPLE_RATE
-            message = f"Out of memory: rank {self.group.rank} retries, {seconds:.1f} s at a time."
-            logger.info(message, extra=EVERY_RANK)
-            share.batches = self.loader.micro_batches(share.examples)
-
-    @property
-    def _length_setting(self) -> str:
-        return "task.longest_seconds" if self.task.reads_text else "loader.crop_seconds"
+    def try_memory(self, largest: LocalBatch, update: int) -> None:
+        """Meet the limit of memory at start-up, and not hours later."""
+        for attempt in self.batcher.attempts(largest):
+            with attempt:
+                first = largest.batches[:1]
+                self.forward_backward(first, update, self.precision, 0.0, PhaseTimes(self.device))
 
     def to_device(self, batch: Batch) -> Batch:
         """On a GPU, copy on a second stream, beside the computation that is still queued."""
@@ -152,58 +149,42 @@ class Stepper:
             tensor.record_stream(computation)  # or its memory could be reused too early
         return batch
 
-    def _accumulate(
-        self, batches: list[Batch], number: int, precision: str, factor: float, times: PhaseTimes
-    ) -> Metrics:
-        self._seed_dropout(number)
-        self.optimizer.zero_grad()
-        sums = self._zeros
-        for batch in batches:
-            with times.device("forward"), autocast(self.device, precision):
-                loss = self.task(self.to_device(batch), number - 1)
-            with times.device("backward"):
-                (loss.sum * factor).backward()
-            found = {"sum": loss.sum, "count": loss.count, **loss.metrics}
-            sums = {name: total + found[name].detach() for name, total in sums.items()}
-            heartbeat()
-        return sums | {"non_finite": ~(sums["sum"] + self.optimizer.grad_norm()).isfinite()}
-
-    def _agree(
-        self, metrics: Metrics, share: LocalBatch, votes: dict[str, bool], times: PhaseTimes
-    ) -> Outcome:
-        sums = to_host(metrics)  # the update's only wait for the device
-        self._non_finite_here = bool(sums["non_finite"])
-        facts = votes | {
-            "samples": sum(len(example.audio) for example in share.examples),
-            "failed_samples": share.failed_samples,
-            "rejects": len(share.rejects),
-            "data_wait": times.data_wait / self.group.size,
+    def _agree(self, own: Sums, local: LocalBatch, votes: Votes, times: PhaseTimes) -> Outcome:
+        facts = {  # the underscores keep these apart from any task's metrics
+            "_stop": votes.stop,
+            "_save": votes.save,
+            "_samples": sum(len(example.audio) for example in local.examples),
+            "_failed_samples": local.failed_samples,
+            "_rejects": len(local.rejects),
+            "_data_wait": times.data_wait / self.group.size,
         }
         with times.host("reduce"):
-            sums = self.group.sum(sums | {name: np.array(value) for name, value in facts.items()})
-        failed = bool(sums.pop("non_finite"))
-        return Outcome(sums, {name: float(sums.pop(name)) for name in facts}, failed=failed)
-
-    def _culprits(self, share: LocalBatch, number: int, precision: str, factor: float) -> list[str]:
-        """This rank's utterances that are non-finite on their own, or else all of them."""
-        if not self._non_finite_here:
-            return []
-        times = PhaseTimes(self.device)
-        guilty = [
-            example
-            for example in share.examples
-            if precision != "fp16"  # an overflow is routine, and not worth a replay
-            and self._accumulate([collate([example])], number, precision, factor, times)[
-                "non_finite"
-            ]
-        ]
-        return [example.utterance.where for example in guilty or share.examples]
-
-    def _seed_dropout(self, number: int) -> None:
-        """From the update's number, so that a checkpoint needs no generator state."""
-        seed = int(
-            np.random.SeedSequence([self.seed, number, self.group.rank]).generate_state(1)[0]
+            total = self.group.sum(own | {name: np.array(value) for name, value in facts.items()})
+        return Outcome(
+            sums={name: total[name] for name in self._zeros},
+            votes=Votes(stop=bool(total["_stop"]), save=bool(total["_save"])),
+            samples=float(total["_samples"]),
+            failed_samples=float(total["_failed_samples"]),
+            rejects=float(total["_rejects"]),
+            data_wait=float(total["_data_wait"]),
+            non_finite=bool(total["_non_finite"]),
         )
+
+    def _culprits(self, local: LocalBatch, update: int, precision: str, factor: float) -> list[str]:
+        """This rank's utterances that are non-finite on their own, or else all of them."""
+        guilty = []
+        if precision != "fp16":  # an overflow is routine, and not worth a replay
+            times = PhaseTimes(self.device)
+            for example in local.examples:
+                alone = [collate([example])]
+                if self.forward_backward(alone, update, precision, factor, times)["_non_finite"]:
+                    guilty.append(example)
+        return [example.utterance.where for example in guilty or local.examples]
+
+    def _seed_dropout(self, update: int) -> None:
+        """From the update's number, so that a checkpoint needs no generator state."""
+        entropy = np.random.SeedSequence([self.seed, update, self.group.rank])
+        seed = int(entropy.generate_state(1)[0])
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
         torch.default_generator.manual_seed(seed)
@@ -211,6 +192,5 @@ class Stepper:
 
 def to_host(metrics: Metrics) -> Sums:
     """In one transfer."""
-    return unpack(
-        torch.cat([value.detach().double().flatten() for value in metrics.values()]).cpu(), metrics
-    )
+    flat = torch.cat([value.detach().double().flatten() for value in metrics.values()])
+    return unpack(flat.cpu(), metrics)

@@ -1,10 +1,7 @@
-"""Choosing the device and the precision, and setting the process up for them."""
+"""Choosing the device and the precision."""
 
-import ctypes
 import resource
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
@@ -12,14 +9,10 @@ from w2v.errors import require
 
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
-_DEFAULT_MMAP_MAX = 65536
 
 
 def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
-        _keep_freed_memory()
-        _prefer_onednn()
         return torch.device("cpu")
     count = torch.cuda.device_count()
     require(
@@ -29,8 +22,6 @@ def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
     )
     name, capability = torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
     check_architecture(name, capability, torch.cuda.get_arch_list())
-    torch.cuda.set_device(index)
-    torch.backends.cudnn.allow_tf32 = False  # features in fp32 should equal the CPU's
     return torch.device("cuda", index)
 
 
@@ -76,30 +67,6 @@ def full_precision(x: torch.Tensor) -> torch.autocast:
     return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
 
 
-@contextmanager
-def strided_products() -> Iterator[None]:
-    """For batches of small products on views, which oneDNN would copy first."""
-    before = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
-    torch._C._set_fp32_precision_setter("mkldnn", "matmul", "ieee")
-    try:
-        yield
-    finally:
-        torch._C._set_fp32_precision_setter("mkldnn", "matmul", before)
-
-
-@contextmanager
-def recycled_memory() -> Iterator[None]:
-    """Even the largest CPU tensors come from the heap, whose pages are already faulted in.
-
-    For inference only: the activations that training keeps would fragment the heap.
-    """
-    _mallopt(_M_MMAP_MAX, 0)
-    try:
-        yield
-    finally:
-        _mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     """cuDNN, cuBLAS and the CPU allocator report it as plain RuntimeErrors."""
     signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
@@ -113,28 +80,3 @@ def peak_memory_gib(device: torch.device) -> float:
         return torch.cuda.max_memory_allocated(device) / 2**30
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
-
-
-def _prefer_onednn() -> None:
-    """MKL leaves AVX-512 unused on AMD's CPUs, where oneDNN is over twice as fast.
-
-    torch sends fp32 products to oneDNN only if that is allowed to round them to bf16. It does so
-    on CPUs with AMX alone, so the others get true fp32. A product that bf16 would spoil checks it.
-    """
-    if torch.backends.cpu.get_cpu_capability() != "AVX512" or torch.cpu._is_amx_tile_supported():
-        return
-    torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
-    values = torch.full((256, 256), 1 + 2.0**-20)
-    if not torch.equal(values @ torch.eye(256), values):
-        torch.backends.mkldnn.matmul.fp32_precision = "ieee"  # type: ignore[attr-defined]
-
-
-def _keep_freed_memory() -> None:
-    """Or glibc hands freed tensors back to the kernel, and each step faults them in again."""
-    _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-    _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-
-
-def _mallopt(option: int, value: int) -> None:
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(option, value)

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 EVERY_RANK = {"every_rank": True}  # `extra=` for a line that only one rank can know
 
+_FILES_SHOWN = 20
 _logger = logging.getLogger("w2v")
 _muted = ContextVar("muted", default=False)
 
@@ -18,6 +19,23 @@ _muted = ContextVar("muted", default=False)
 def printable(text: str) -> str:
     """Escape what a file name could smuggle to a terminal: control codes and stray bytes."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
+def list_files(files: list[str]) -> str:
+    files = list(dict.fromkeys(files))
+    more = f" and {len(files) - _FILES_SHOWN} more" if len(files) > _FILES_SHOWN else ""
+    return ", ".join(files[:_FILES_SHOWN]) + more
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit that it fills."""
+    if seconds >= 3600:
+        return f"{seconds / 3600:.2f} hours"
+    return f"{seconds / 60:.1f} minutes" if seconds >= 60 else f"{seconds:.1f} seconds"
 
 
 class _Lines(logging.Handler):
@@ -72,16 +90,11 @@ def console_log(always: bool = False) -> Iterator[None]:
         _logger.setLevel(level)
 
 
-@contextlib.contextmanager
-def file_log(path: Path) -> Iterator[None]:
-    """Append the log to a file too, with the debug lines that the terminal does not get."""
+def start_file_log(path: Path) -> None:
+    """Append the log to a file too, with its debug lines, until `console_log` ends."""
     handler = _Lines(logging.DEBUG, path)
     handler.addFilter(_is_heard)
     _logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        _logger.removeHandler(handler)
 
 
 @contextlib.contextmanager

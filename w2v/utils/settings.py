@@ -4,12 +4,14 @@ import copy
 import dataclasses
 import math
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 from w2v.errors import W2VError, require, suggest
 
 SAMPLE_RATE = 16_000  # of all audio, once it is read
+
+CHECKPOINT_HELP = "a run folder, a w2v or fairseq .pt file, a Hugging Face folder, or hf:NAME"
 
 Settings = TypeVar("Settings")
 
@@ -20,6 +22,13 @@ def setting(default: Any, help: str, common: bool = False) -> Any:
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass
+class CommandConfig:
+    """What every command takes."""
+
+    plugins: Any = setting([], "modules or .py files to import, which register tasks and models")
 
 
 def check_range(
@@ -93,6 +102,23 @@ def flatten(values: Mapping[str, Any], group: str = "") -> dict[str, Any]:
         key = _key(group, name)
         flat |= flatten(value, key) if isinstance(value, Mapping) else {key: value}
     return flat
+
+
+def set_nested(values: dict[str, Any], key: str, value: Any) -> None:
+    """values["a"]["b"] = value, for the key "a.b"."""
+    *groups, name = key.split(".")
+    for group in groups:
+        values = values.setdefault(group, {})
+    values[name] = value
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested dicts and lists, with `function` applied to all else."""
+    if isinstance(value, Mapping):
+        return {key: map_nested(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_nested(function, item) for item in value]
+    return function(value)
 
 
 def _key(group: str, name: str) -> str:

@@ -1,5 +1,6 @@
 """The container of checkpoints and corpus indexes: tensors and plain values, with a version."""
 
+import warnings
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +20,16 @@ def write_stored(file: IO[bytes], kind: str, version: int, contents: dict[str, A
         torch.save({"format": kind, "version": version, **contents}, writer)  # type: ignore
     except RuntimeError as error:
         raise writer.failure or error from None
+
+
+def format_of(path: Path) -> str | None:
+    """None for any file that `write_stored` did not write, or that is too damaged to tell."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about other toolkits' pickles
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)["format"]
+    except Exception:
+        return None
 
 
 def read_stored(path: Path, kind: str, version: int, verify: bool = True) -> dict[str, Any]:

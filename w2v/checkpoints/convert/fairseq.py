@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from w2v.checkpoints.convert.inert_pickle import plain
-from w2v.checkpoints.pretrained import SkipRandomWeights
+from w2v.checkpoints.pretrained import Pretrained, SkipRandomWeights, flat_weights
 from w2v.errors import W2VError, require
 from w2v.models import Wav2Vec, Wav2VecConfig
-from w2v.models.base import Encoder
+from w2v.tasks.wav2vec import Wav2VecTask, Wav2VecTaskConfig
 from w2v.utils.files import atomic_file
 
 _MAX_LAYERS = 1000
@@ -70,15 +70,13 @@ def parse_layers(text: str) -> list[list[int]]:
     )
 
 
-def to_fairseq_weights(model: Wav2Vec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Rename and reshape weights, or their gradients."""
-    return {
-        _key(name, model.config): _reshape(name, t, model.config) for name, t in tensors.items()
-    }
+def to_fairseq_weights(config: Wav2VecConfig, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename and reshape a wav2vec task's weights, or their gradients."""
+    flat = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    return {_key(name, config): _reshape(name, tensor, config) for name, tensor in flat.items()}
 
 
-def import_fairseq(contents: Any, path: Path) -> tuple[Wav2Vec, dict[str, Any]]:
-    """The model, and the settings of the wav2vec task that it was trained with."""
+def import_fairseq(contents: Any, path: Path) -> Pretrained:
     require(
         isinstance(contents, dict) and isinstance(contents.get("model"), dict),
         f"{path} is {_other_kind(contents)}. Give a w2v checkpoint or a fairseq wav2vec one.",
@@ -91,22 +89,23 @@ def import_fairseq(contents: Any, path: Path) -> tuple[Wav2Vec, dict[str, Any]]:
             settings[name] = parse_layers(settings[name])
     if isinstance(settings.get("vq_temp"), str):
         settings["vq_temp"] = list(ast.literal_eval(settings["vq_temp"]))
+    config = Wav2VecConfig(**settings)
     # Shapes first, so that a wrong file allocates nothing.
     with torch.device("meta"), SkipRandomWeights():
-        shapes = Wav2Vec(Wav2VecConfig(**settings))
+        shapes = Wav2VecTask(Wav2VecTaskConfig(), Wav2Vec(config))
     theirs, weights = contents["model"], {}
-    for name, like in shapes.state_dict().items():
-        key, expected = _key(name, shapes.config), _reshape(name, like, shapes.config).shape
+    for name, like in flat_weights(shapes).items():
+        key, expected = _key(name, config), _reshape(name, like, config).shape
         found = getattr(theirs.get(key), "shape", None)
         require(
             found == expected,
             f"{path} does not match its own options: {key} should have shape {tuple(expected)}, "
             f"and {'is missing' if found is None else f'has {tuple(found)}'}. Is the file edited?",
         )
-        weights[name] = _reshape_back(name, theirs[key].float(), like, shapes.config)
+        weights[name] = _reshape_back(name, theirs[key].float(), like, config)
     with SkipRandomWeights():
-        model = Wav2Vec(shapes.config)
-    model.load_state_dict(weights)
+        model = Wav2Vec(config)
+    model.load_state_dict({name: weights.pop(name) for name in model.state_dict()})
     if model.config.aggregator == "gru":
         warnings.warn(
             f"{path} has a GRU aggregator, which fairseq runs across the batch and w2v runs over "
@@ -123,11 +122,12 @@ def import_fairseq(contents: Any, path: Path) -> tuple[Wav2Vec, dict[str, Any]]:
     loss_weights = options.get("loss_weights")
     if isinstance(loss_weights, list) and loss_weights:
         task["quantizer_weight"] = float(loss_weights[0])
-    return model, task
+    return Pretrained(model, task, heads=weights)
 
 
-def export_fairseq(model: Encoder, task: dict[str, Any], update: int, out: Path) -> None:
-    if not isinstance(model, Wav2Vec) or task.get("name", "wav2vec") != "wav2vec":
+def export_fairseq(pretrained: Pretrained, out: Path) -> None:
+    model, task = pretrained.model, pretrained.task
+    if not isinstance(model, Wav2Vec) or pretrained.recogniser:
         raise W2VError(
             "format=fairseq is for pre-trained wav2vec and vq-wav2vec models. For wav2vec 2.0, "
             "use format=hf."
@@ -139,14 +139,18 @@ def export_fairseq(model: Encoder, task: dict[str, Any], update: int, out: Path)
     )
     options = asdict(model.config) | {name: task[name] for name in _TASK_OPTIONS if name in task}
     infonce = task.get("loss") == "infonce"
-    options |= {"_name": options.pop("name"), "infonce": infonce}
+    del options["name"]
+    options |= {"_name": "wav2vec", "infonce": infonce}
     options["offset"] = str(task.get("offset") or "auto")
     for name in ("conv_feature_layers", "conv_aggregator_layers"):
         options[name] = str([tuple(layer) for layer in options[name]])
     criterion: dict[str, Any] = {"_name": "wav2vec", "infonce": infonce}
     if model.quantizer:
         criterion["loss_weights"] = [task.get("quantizer_weight", 1.0)]
-    weights = to_fairseq_weights(model, model.state_dict())
+    with torch.random.fork_rng(devices=[]):
+        objective = Wav2VecTask(Wav2VecTaskConfig(), model)
+    pretrained.give_heads_to(objective)
+    weights = to_fairseq_weights(model.config, objective.state_dict())
     if model.config.project_features == "same":  # fairseq lists the shared module twice
         shared = {k: v for k, v in weights.items() if k.startswith("feature_aggregator.")}
         weights |= {
@@ -161,7 +165,9 @@ def export_fairseq(model: Encoder, task: dict[str, Any], update: int, out: Path)
             "task": {"_name": "audio_pretraining", "data": "", "sample_rate": 16000},
         },
         "model": {key: tensor.contiguous() for key, tensor in weights.items()},
-        "optimizer_history": [history | {"lr_scheduler_state": {}, "num_updates": update}],
+        "optimizer_history": [
+            history | {"lr_scheduler_state": {}, "num_updates": pretrained.update}
+        ],
         "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
     }
     with atomic_file(out) as file:

@@ -7,13 +7,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from w2v.checkpoints.convert.hugging_face_tokenizer import (
+    read_json,
+    read_vocabulary,
+    tokenizer_files,
+)
 from w2v.checkpoints.convert.inert_pickle import load_inert
-from w2v.checkpoints.pretrained import Pretrained
+from w2v.checkpoints.pretrained import Pretrained, flat_weights
 from w2v.errors import W2VError, import_extra, require
 from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
 from w2v.models.wav2vec2 import Wav2Vec2, Wav2Vec2Config
+from w2v.tasks.asr.ctc import CtcTask
+from w2v.tasks.asr.finetuning import task_of
+from w2v.tasks.masked_contrastive import MaskedContrastiveConfig, MaskedContrastiveTask
 from w2v.text.tokens import Tokens
 from w2v.utils.files import write_error
 from w2v.utils.settings import SAMPLE_RATE
@@ -96,7 +105,7 @@ def download(name: str) -> Path:
 
 
 def import_hf(folder: Path) -> Pretrained:
-    theirs = _json(folder / "config.json")
+    theirs = read_json(folder / "config.json")
     for key, wanted in _FIXED.items():
         require(
             theirs.get(key, wanted) == wanted,
@@ -106,14 +115,16 @@ def import_hf(folder: Path) -> Pretrained:
     if all(key in theirs for key in _CONV_KEYS):
         layers = zip(*(theirs[key] for key in _CONV_KEYS), strict=True)
         settings["conv_feature_layers"] = [list(layer) for layer in layers]
-    processor = _json(folder / "processor_config.json").get("feature_extractor", {})
-    processor |= _json(folder / "preprocessor_config.json")
+    processor = read_json(folder / "processor_config.json").get("feature_extractor", {})
+    processor |= read_json(folder / "preprocessor_config.json")
     rate = processor.get("sampling_rate", SAMPLE_RATE)
     require(rate == SAMPLE_RATE, f"{folder} is for audio at {rate} Hz, and w2v works at 16 kHz.")
     normalize = bool(processor) and processor.get("do_normalize", True)
-    model, stored = Wav2Vec2(Wav2Vec2Config(**settings, normalize=normalize)), _weights(folder)
+    model = Wav2Vec2(Wav2Vec2Config(**settings, normalize=normalize))
+    stored = _weights(folder)
 
-    for name, weight in model.state_dict().items():
+    heads = {}
+    for name, weight in flat_weights(_objective(model)).items():
         key = their_name(name)
         found = stored.get(key, stored.get(key.removeprefix(_BODY)))
         if found is None and (name == "mask_vector" or not key.startswith(_BODY)):
@@ -123,27 +134,32 @@ def import_hf(folder: Path) -> Pretrained:
             f"{folder} does not match its config.json: {key} is missing or has another size.",
         )
         weight.copy_(found.reshape(weight.shape))  # type: ignore[union-attr]
-    trained = Pretrained(model, {"name": "masked_contrastive"})
+        if not key.startswith(_BODY):
+            heads[name] = weight
+    pretrained = Pretrained(model, {"name": "masked_contrastive"}, heads)
     if "lm_head.weight" in stored and (folder / "vocab.json").is_file():
         readout = Readout(ReadoutConfig(standardise=False), model, len(stored["lm_head.weight"]))
         readout.head.output.load_state_dict({k: stored[f"lm_head.{k}"] for k in ("weight", "bias")})
-        vocabulary = _vocabulary(folder, readout.head.outputs, theirs.get("pad_token_id", 0))
-        trained.recogniser = Recogniser(model, readout, "ctc", vocabulary)
-    return trained
+        vocabulary = read_vocabulary(folder, readout.head.outputs, theirs.get("pad_token_id", 0))
+        pretrained.task = {"name": "ctc", **asdict(readout.config)}
+        pretrained.heads |= readout.state_dict(prefix="readout.")
+        pretrained.recogniser = Recogniser(model, readout, pretrained.task, vocabulary)
+    return pretrained
 
 
-def export_hf(trained: Pretrained, out: Path) -> str:
+def export_hf(pretrained: Pretrained, out: Path) -> str:
     """Returns the transformers class that loads the folder."""
-    model, recogniser = trained.model, trained.recogniser
-    require(
-        isinstance(model, Wav2Vec2),
-        f"transformers has no {model.config.name} model like this. format=hf is for wav2vec 2.0.",
-    )
+    model, recogniser = pretrained.model, pretrained.recogniser
+    if not isinstance(model, Wav2Vec2):
+        raise W2VError(
+            f"transformers has no such {model.config.name} model. format=hf is for wav2vec 2.0."
+        )
     require(
         not out.exists() or (out.is_dir() and not any(out.iterdir())),
         f"out={out} exists already. Give the name of a new folder.",
     )
-    config, weights = model.config, {their_name(k): v for k, v in model.state_dict().items()}
+    config = model.config
+    weights = {their_name(name): weight for name, weight in model.state_dict().items()}
     settings = _FIXED | {key: getattr(config, ours) for ours, (key, _) in _SETTINGS.items()}
     settings |= dict(zip(_CONV_KEYS, zip(*config.conv_feature_layers, strict=True), strict=True))
     settings |= {"intermediate_size": config.feed_forward or 4 * config.width, "layerdrop": 0.0}
@@ -154,10 +170,13 @@ def export_hf(trained: Pretrained, out: Path) -> str:
         "return_attention_mask": config.conv_norm == "layer",
     }
     files: dict[str, Any] = {"config.json": settings, "preprocessor_config.json": preprocessor}
-    if recogniser or config.vq_type == "none":
-        kind, weights = "Wav2Vec2Model", {k: v for k, v in weights.items() if k.startswith(_BODY)}
-    else:
-        kind, book = "Wav2Vec2ForPreTraining", weights["quantizer.codevectors"]
+    kind = "Wav2Vec2Model"
+    if not recogniser and config.vq_type != "none" and "quantizer.codebook" in pretrained.heads:
+        kind = "Wav2Vec2ForPreTraining"
+        objective = _objective(model)
+        pretrained.give_heads_to(objective)
+        weights = {their_name(name): weight for name, weight in flat_weights(objective).items()}
+        book = weights["quantizer.codevectors"]
         book = book.expand(config.vq_groups, -1, -1)
         weights["quantizer.codevectors"] = book.flatten(0, 1)[None]
         settings["codevector_dim"] = config.vq_groups * book.shape[2]
@@ -167,33 +186,29 @@ def export_hf(trained: Pretrained, out: Path) -> str:
         weights |= {f"lm_head.{name}": weight for name, weight in output.state_dict().items()}
         settings |= {"vocab_size": len(tokens.names), "pad_token_id": tokens.blank}
         settings |= {"bos_token_id": None, "eos_token_id": None}
-        files |= _tokenizer_files(tokens, recogniser.vocabulary["upper_case"])
+        files |= tokenizer_files(recogniser.vocabulary)
     settings["architectures"] = [kind]
     _write_folder(out, files, weights)
     return kind
 
 
+def _objective(model: Wav2Vec2) -> MaskedContrastiveTask:
+    """The task whose heads are those of transformers' pre-training model."""
+    with torch.random.fork_rng(devices=[]):
+        return MaskedContrastiveTask(MaskedContrastiveConfig(), model)
+
+
 def _exportable_tokens(recogniser: Recogniser) -> Tokens:
     config = recogniser.readout.config
     plain = (config.head.layers, config.layer, config.log_mel, config.standardise)
-    tokens = Tokens(**recogniser.vocabulary["tokens"]) if recogniser.task == "ctc" else None
+    is_ctc = issubclass(task_of(recogniser), CtcTask)
+    tokens = Tokens(**recogniser.vocabulary["tokens"]) if is_ctc else None
     if not tokens or tokens.replabel or plain != ([], "c", False, False):
         raise W2VError(
             "transformers has only a linear CTC head, straight on the last layer. To export a "
             "recogniser, fine-tune with task=ctc head=linear task.standardise=false."
         )
     return tokens
-
-
-def _tokenizer_files(tokens: Tokens, upper_case: bool) -> dict[str, Any]:
-    names = [n.upper() if upper_case and len(n) == 1 else n for n in tokens.names]
-    special = {"pad_token": names[tokens.blank], "word_delimiter_token": tokens.separator}
-    special["unk_token"] = "<unk>" if "<unk>" in names else names[tokens.blank]
-    absent = {"bos_token": None, "eos_token": None}
-    return {
-        "vocab.json": {name: label for label, name in enumerate(names)},
-        "tokenizer_config.json": {"tokenizer_class": "Wav2Vec2CTCTokenizer", **special, **absent},
-    }
 
 
 def _write_folder(out: Path, files: dict[str, Any], weights: dict[str, Tensor]) -> None:
@@ -226,25 +241,3 @@ def _weights(folder: Path) -> dict[str, Tensor]:
     for new, old in _WEIGHT_NORM.items():
         weights = {name.replace(new, old): weight for name, weight in weights.items()}
     return weights
-
-
-def _vocabulary(folder: Path, outputs: int, blank: int) -> dict[str, Any]:
-    labels = _json(folder / "added_tokens.json") | _json(folder / "vocab.json")
-    require(
-        all(isinstance(label, int) for label in labels.values()),
-        f"{folder} has a vocabulary for each of several languages, which w2v cannot load.",
-    )
-    by_label = {label: name for name, label in labels.items()}
-    names = [by_label.get(label, "<unk>") for label in range(outputs)]
-    separator = _json(folder / "tokenizer_config.json").get("word_delimiter_token") or "|"
-    separator = separator["content"] if isinstance(separator, dict) else separator
-    letters = "".join(name for name in names if len(name) == 1)
-    return {"tokens": asdict(Tokens(names, blank, separator)), "upper_case": letters.isupper()}
-
-
-def _json(path: Path) -> dict[str, Any]:
-    """An absent file is empty."""
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise W2VError(f"{path} is not readable JSON ({error}). Download it again.") from error

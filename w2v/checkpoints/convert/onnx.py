@@ -62,7 +62,7 @@ def export_onnx(model: Encoder, out: Path) -> float:
     module = _Outputs(model).eval()
     names = ["z", "c", "frames", *(["codes"] if model.quantizer else [])]
     batch, samples = torch.export.Dim.DYNAMIC, torch.export.Dim.DYNAMIC
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # only the command exports
     with atomic_path(out) as scratch:
         with (
             use_backend("plain"),

@@ -25,11 +25,12 @@ Entry = dict[str, Any]  # name, id, source, and either place, frames and note, o
 
 class FeatureStore:
     def __init__(self, out: Path, description: dict[str, Any], shard: int, shards: int) -> None:
-        self.out, self._kaldi = out, description["files"] == "kaldi"
+        self.out = out
+        self._kaldi = description["files"] == "kaldi"
         self._journals = out / ".journal"
         self.scratch = self._journals / f"shard-{shard}-of-{shards}"
         self._journal = self._journals / f"{uuid.uuid4().hex}.jsonl"  # one writer for each file
-        self._claim({"format": FORMAT, "version": VERSION, **description})
+        self.description = self._claim({"format": FORMAT, "version": VERSION, **description})
         try:
             self.scratch.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -73,7 +74,7 @@ class FeatureStore:
                 write_text(self.out / "utt2num_frames", "".join(counts))
             written = entries
 
-    def _claim(self, description: dict[str, Any]) -> None:
+    def _claim(self, description: dict[str, Any]) -> dict[str, Any]:
         """Features made in two different ways must never mix in one folder."""
         path = self.out / DESCRIPTION
         for name in (REJECTS, TABLE, "feats.scp", "utt2num_frames"):
@@ -88,8 +89,12 @@ class FeatureStore:
         except ValueError as error:
             raise W2VError(f"{path} is not JSON. Choose another out=.") from error
         # Where the checkpoint lies may change; its weights may not.
-        changed = changes(stored, description | {"checkpoint": stored.get("checkpoint")})
+        free = ["checkpoint"]
+        if stored.get("version") == 1:  # whose weights the caller checks, by `reproduces`
+            free += ["version", "weights"]
+        changed = changes(stored, {k: v for k, v in description.items() if k not in free})
         require(
             not changed,
             f"{self.out} holds other features: {'; '.join(changed)}. Choose another out=.",
         )
+        return stored

@@ -14,7 +14,8 @@ from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, import_extra, require
 from w2v.utils.files import atomic_file, one_line, whole_lines
 
-FORMAT, VERSION = "w2v features", 1
+FORMAT = "w2v features"
+VERSION = 2
 DESCRIPTION, TABLE = "features.json", "utterances.tsv"
 
 
@@ -57,22 +58,26 @@ class ExtractedFeatures:
         return found or self._by_id.get(one_line(utterance.id))
 
     def read(self, utterance: Utterance, audio: np.ndarray) -> np.ndarray | None:
-        if place := self.place(utterance):
-            with contextlib.suppress(OSError, ValueError, EOFError, KeyError, struct.error):
-                return self._read(place)
-        return None
+        return self.find(utterance)
 
-    def _read(self, place: str) -> np.ndarray:
-        if self.description["files"] == "npy":
-            return np.load(self.folder / place)
-        if self.description["files"] == "h5":
-            with import_extra("h5py", "h5").File(self.folder / place, locking=False) as file:
+    def find(self, utterance: Utterance) -> np.ndarray | None:
+        place = self.place(utterance)
+        return read_features(self.folder, self.description["files"], place) if place else None
+
+
+def read_features(folder: Path, files: str, place: str) -> np.ndarray | None:
+    with contextlib.suppress(OSError, ValueError, EOFError, KeyError, struct.error):
+        if files == "npy":
+            return np.load(folder / place)
+        if files == "h5":
+            with import_extra("h5py", "h5").File(folder / place, locking=False) as file:
                 return file["features"][:].reshape(int(file["info"][1]), -1)
         archive, _, start = place.rpartition(":")
-        with (self.folder / archive).open("rb") as file:
+        with (folder / archive).open("rb") as file:
             file.seek(int(start))
             _, _, frames, _, width = struct.unpack("<5sbibi", file.read(15))
             return np.fromfile(file, "<f4", frames * width).reshape(frames, width)
+    return None
 
 
 def describe_features(folder: str) -> dict[str, Any]:

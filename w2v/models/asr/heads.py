@@ -1,6 +1,6 @@
 """Acoustic heads: from frames of features to scores for tokens or pdfs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -8,21 +8,23 @@ from torch import Tensor, nn
 
 from w2v.errors import require
 from w2v.models.base import Recomputable
-from w2v.ops.conv import conv
+from w2v.models.convolution import Conv
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import standardise
-from w2v.utils.settings import check_choice, check_range
+from w2v.utils.settings import check_choice, check_range, setting
 
 
 @dataclass
 class HeadConfig:
-    layers: list[list[int]] = field(default_factory=list)  # [channels, kernel]; none: linear
-    frame_ms: float = 20.0  # the first layer's stride makes frames up to this long
-    activation: str = "relu"  # or glu
-    norm: str = "frame"  # after the activation; or each `channel` over time, or `none`
-    bypass: float = 1.0  # how much of a layer's input is added to its output, where they fit
-    bottleneck: int = 0  # TDNN-F: the convolution is this narrow, and kept semi-orthogonal
-    dropout: float = 0.1
+    layers: list[list[int]] = setting(
+        [], "[channels, kernel] of each convolution; []: a linear head"
+    )
+    frame_ms: float = setting(20.0, "the first layer's stride makes frames up to this long")
+    activation: str = setting("relu", "relu or glu")
+    norm: str = setting("frame", "of each frame, of each channel over time, or none")
+    bypass: float = setting(1.0, "how much of a layer's input is added to its output")
+    bottleneck: int = setting(0, "TDNN-F's narrow, semi-orthogonal width; 0: none")
+    dropout: float = setting(0.1, "after each layer")
 
     def __post_init__(self) -> None:
         check_choice("task.head", self, "activation", ("relu", "glu"))
@@ -39,11 +41,12 @@ class HeadConfig:
 class _Layer(nn.Module):
     def __init__(self, inputs: int, layer: list[int], stride: int, config: HeadConfig) -> None:
         super().__init__()
-        (width, self.kernel), self.stride, self.config = layer, stride, config
+        width, self.kernel = layer
+        self.config = config
         self.bypass = config.bypass if (inputs, stride) == (width, 1) else 0.0
         wide = 2 * width if config.activation == "glu" else width
         narrow = config.bottleneck if inputs == width else 0
-        self.conv = nn.Conv1d(inputs, narrow or wide, self.kernel, bias=not narrow)
+        self.conv = Conv(inputs, narrow or wide, self.kernel, stride, bias=not narrow)
         self.expand = nn.Linear(narrow, wide) if narrow else None
         if narrow:
             nn.init.orthogonal_(self.conv.weight)
@@ -51,9 +54,8 @@ class _Layer(nn.Module):
             nn.init.kaiming_normal_(self.conv.weight)
 
     def forward(self, x: Tensor, after: Lengths) -> Tensor:
-        frames = (x.shape[1] + self.stride - 1) // self.stride
         padded = F.pad(x, (0, 0, (self.kernel - 1) // 2, self.kernel // 2))
-        y = conv(padded, self.conv.weight, self.conv.bias, self.stride)[:, :frames]
+        y = self.conv(padded)
         y = self.expand(y) if self.expand else y
         y = F.glu(y) if self.config.activation == "glu" else F.relu(y)
         if self.config.norm == "frame":
@@ -76,7 +78,7 @@ class Head(Recomputable):
         )
         self.output = nn.Linear(widths[-1], outputs)
 
-    def hidden(self, x: Tensor, frames: Lengths) -> tuple[Tensor, Lengths]:
+    def forward(self, x: Tensor, frames: Lengths) -> tuple[Tensor, Lengths]:
         """What `output` takes. x [B, T, C] must be zero on padding."""
         frames = frames.after(1, self.stride)
         for layer in self.layers:

@@ -1,20 +1,22 @@
 """The convolutional stacks of wav2vec."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.models.base import Recomputable
+from w2v.models.convolution import Conv, batch_frames, is_observed, pad_audio
 from w2v.models.geometry import Geometry
 from w2v.models.wav2vec.config import Wav2VecConfig
-from w2v.ops.conv import conv
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act
 from w2v.ops.waveform_layer import WaveformLayer
+
+Taps = dict[int, Tensor | None]  # a stack fills in the outputs of these blocks
 
 
 class Block(nn.Module):
@@ -27,7 +29,7 @@ class Block(nn.Module):
     def __init__(self, inputs: int, layer: list[int], bias: bool, config: Wav2VecConfig) -> None:
         super().__init__()
         self.width, self.kernel, self.stride = layer
-        self.conv = nn.Conv1d(inputs, self.width, self.kernel, self.stride, bias=bias)
+        self.conv = Conv(inputs, self.width, self.kernel, self.stride, bias=bias)
         self.activation = config.activation
         self.skip_scale = math.sqrt(config.residual_scale)
         for name, start in (("norm_gain", torch.ones), ("norm_bias", torch.zeros)):
@@ -35,9 +37,6 @@ class Block(nn.Module):
                 self.register_buffer(name, start(self.width), persistent=False)
             else:
                 self.register_parameter(name, nn.Parameter(start(self.width)))
-
-    def convolve(self, x: Tensor) -> Tensor:
-        return conv(x, self.conv.weight, self.conv.bias, self.stride)
 
     def normalise(self, x: Tensor, lengths: Lengths, kept: bool = False) -> Tensor:
         return norm_act(x, lengths, self.norm_gain, self.norm_bias, self.activation, kept)
@@ -49,18 +48,10 @@ class EncoderBlock(Block):
         nn.init.kaiming_normal_(self.conv.weight)
         self.skips = config.skip_connections_feat and inputs == self.width
 
-    def forward(
-        self, x: Tensor | WaveformLayer, before: Lengths, after: Lengths
-    ) -> Tensor | WaveformLayer:
-        """The first block puts off its work, which the second can then do together with its own."""
-        if isinstance(x, WaveformLayer):
-            if not self.skips:
-                return self.normalise(x.convolved(self.conv.weight, self.stride), after, kept=True)
-            x = x.output()
-        if self.conv.in_channels == 1 and not self.skips:
-            weights = (self.conv.weight, self.stride, self.norm_gain, self.norm_bias)
-            return WaveformLayer(x, after, *weights, self.activation)
-        y = self.normalise(self.convolve(x), after, kept=not self.skips)
+    def forward(self, x: Tensor, before: Lengths, trim: bool = True) -> Tensor:
+        after = before.after(self.kernel, self.stride)
+        y = self.conv(x) if trim else self.conv(x, trim=False)
+        y = self.normalise(y, after, kept=not self.skips)
         if not self.skips:
             return y
         step = before.each // after.each.clamp(min=1)  # each row's own, so padding has no say
@@ -72,7 +63,8 @@ class EncoderBlock(Block):
 class AggregatorBlock(Block):
     def __init__(self, inputs: int, layer: list[int], config: Wav2VecConfig) -> None:
         super().__init__(inputs, layer, not config.no_conv_bias, config)
-        self.zero_pad, self.dropout = config.agg_zero_pad, config.dropout
+        self.zero_pad = config.agg_zero_pad
+        self.dropout = config.dropout
         self.skips = config.skip_connections_agg
         widens = self.skips and inputs != self.width
         self.shortcut = nn.Linear(inputs, self.width, bias=False) if widens else nn.Identity()
@@ -82,7 +74,7 @@ class AggregatorBlock(Block):
         return torch.cat([edge.expand(-1, frames, -1), x], dim=1)
 
     def forward(self, x: Tensor, lengths: Lengths) -> Tensor:
-        y = self.convolve(self.pad(x, self.kernel - 1))[:, : x.shape[1]]
+        y = self.conv(self.pad(x, self.kernel - 1))
         y = self.normalise(F.dropout(y, self.dropout, self.training), lengths)
         return (y + self.shortcut(x)) * self.skip_scale if self.skips else y
 
@@ -96,13 +88,13 @@ class Stack(Recomputable):
         config: Wav2VecConfig,
     ) -> None:
         super().__init__()
-        widths = [inputs] + [layer[0] for layer in layers]
-        blocks = (make_block(widths[i], layer, config) for i, layer in enumerate(layers))
-        self.blocks = nn.ModuleList(blocks)
-        self.width, self.widths = widths[-1], widths[1:]
+        self.widths = [layer[0] for layer in layers]
+        self.width = self.widths[-1]
+        sizes = zip([inputs, *self.widths], layers, strict=False)
+        self.blocks = nn.ModuleList(make_block(width, layer, config) for width, layer in sizes)
 
-    def first(self, depth: int | None) -> Iterator[Block]:
-        return iter(list(self.blocks)[:depth])  # type: ignore[arg-type]
+    def first(self, depth: int | None) -> list[Any]:
+        return list(self.blocks)[:depth]
 
 
 class FeatureEncoder(Stack):
@@ -116,41 +108,50 @@ class FeatureEncoder(Stack):
         return geometry
 
     def forward(
-        self, waveforms: Tensor, lengths: Lengths, depth: int | None = None
-    ) -> tuple[Tensor, Lengths]:
+        self,
+        waveforms: Tensor,
+        lengths: Lengths,
+        depth: int | None = None,
+        taps: Taps | None = None,
+    ) -> Tensor:
         """[B, samples] to [B, T, C] through the first `depth` blocks. T is at least 1."""
-        x: Any
-        x, frames = whole_strides(waveforms, lengths, self.geometry(1), self.geometry(depth))
-        for block in self.first(depth):
-            before, lengths = lengths, lengths.after(block.kernel, block.stride)
-            x = self.run(block, x, before, lengths)
-        return (x.output() if isinstance(x, WaveformLayer) else x)[:, :frames], lengths
+        blocks = self.first(depth)
+        taps = {} if taps is None else taps
+        observed = is_observed(blocks)
+        x = pad_audio(waveforms, lengths, self.geometry(1), self.geometry(depth), not observed)
+        fused = len(blocks) > 1 and not (
+            observed or 0 in taps or blocks[0].skips or blocks[1].skips
+        )
+        for number in range(1 if fused else 0, len(blocks)):
+            if fused and number == 1:
+                x = self.run(self._first_two, x, lengths)
+            else:
+                x = self.run(blocks[number], x, self.geometry(number).lengths(lengths), observed)
+            if number in taps:
+                taps[number] = x[:, : batch_frames(waveforms, self.geometry(number + 1))]
+        return x[:, : batch_frames(waveforms, self.geometry(depth))]
 
-
-def whole_strides(
-    waveforms: Tensor, lengths: Lengths, first: Geometry, last: Geometry
-) -> tuple[Tensor, int]:
-    """[B, samples, 1], padded so that each layer's frames are a multiple of the next one's stride.
-
-    Also the frames that the last layer has for the unpadded batch, at least 1.
-    """
-    # In this form the compiler can tell that every size is positive.
-    spare = cast(int, torch.sym_max(0, waveforms.shape[1] - last.receptive_field))
-    frames = spare // last.stride + 1
-    strides = frames + math.ceil((last.receptive_field - 1) / last.stride)
-    padded = first.samples(strides * (last.stride // first.stride))
-    padded += max(0, first.stride - first.receptive_field)
-    x = lengths.zero_padding(waveforms[..., None])
-    return F.pad(x, (0, 0, 0, padded - waveforms.shape[1])), frames
+    def _first_two(self, audio: Tensor, lengths: Lengths) -> Tensor:
+        """Fused, because the first block's output is the largest tensor in the model."""
+        first, second = self.first(2)
+        frames = self.geometry(1).lengths(lengths)
+        norm = (first.norm_gain, first.norm_bias, first.activation)
+        layer = WaveformLayer(audio, frames, first.conv.weight, first.stride, *norm)
+        y = layer.convolved(second.conv.weight, second.stride)
+        return second.normalise(y, frames.after(second.kernel, second.stride), kept=True)
 
 
 class ConvAggregator(Stack):
     def __init__(self, inputs: int, config: Wav2VecConfig) -> None:
         super().__init__(AggregatorBlock, inputs, config.conv_aggregator_layers, config)
 
-    def forward(self, x: Tensor, lengths: Lengths, depth: int | None = None) -> Tensor:
-        for block in self.first(depth):
+    def forward(
+        self, x: Tensor, lengths: Lengths, depth: int | None = None, taps: Taps | None = None
+    ) -> Tensor:
+        for number, block in enumerate(self.first(depth)):
             x = self.run(block, x, lengths)
+            if taps and number in taps:
+                taps[number] = x
         return x
 
 
@@ -158,8 +159,18 @@ class GruAggregator(nn.Module):
     def __init__(self, inputs: int, config: Wav2VecConfig) -> None:
         super().__init__()
         self.gru = nn.GRU(inputs, config.gru_dim, batch_first=True)
-        self.width, self.widths = config.gru_dim, [config.gru_dim]
+        self.width = config.gru_dim
+        self.widths = [self.width]
 
-    def forward(self, x: Tensor, lengths: Lengths, depth: int | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, lengths: Lengths, depth: int | None = None, taps: Taps | None = None
+    ) -> Tensor:
         # Padding follows the real frames, so a forward GRU never carries it into them.
-        return lengths.zero_padding(self.gru(x.float())[0])
+        x = lengths.zero_padding(self.gru(x.float())[0])
+        if taps:
+            taps[0] = x
+        return x
+
+
+def build_aggregator(inputs: int, config: Wav2VecConfig) -> ConvAggregator | GruAggregator:
+    return (GruAggregator if config.aggregator == "gru" else ConvAggregator)(inputs, config)

@@ -1,11 +1,11 @@
 """The wav2vec architecture's settings, under fairseq's names. The defaults are the large model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from w2v.errors import require
 from w2v.models.quantizers import CodebookConfig
 from w2v.ops.norm import ACTIVATIONS
-from w2v.utils.settings import check_choice, check_layers, check_range
+from w2v.utils.settings import check_choice, check_layers, check_range, setting
 
 
 def _large_encoder() -> list[list[int]]:
@@ -16,28 +16,31 @@ def _large_encoder() -> list[list[int]]:
 @dataclass
 class Wav2VecConfig(CodebookConfig):
     name: str = "wav2vec"
-    # Layers are [channels, kernel, stride].
-    conv_feature_layers: list[list[int]] = field(default_factory=_large_encoder)
-    conv_aggregator_layers: list[list[int]] = field(
-        default_factory=lambda: [[512, kernel, 1] for kernel in range(2, 14)]
+    conv_feature_layers: list[list[int]] = setting(
+        _large_encoder(), "[channels, kernel, stride] of each layer up to z"
     )
-    aggregator: str = "cnn"
-    gru_dim: int = 512
-    activation: str = "relu"
-    log_compression: bool = True
-    skip_connections_feat: bool = False
-    skip_connections_agg: bool = True
-    residual_scale: float = 0.5
-    no_conv_bias: bool = False
-    agg_zero_pad: bool = False
-    non_affine_group_norm: bool = False
-    dropout: float = 0.0
-    dropout_features: float = 0.0
-    dropout_agg: float = 0.0
-    prediction_steps: int = 12
-    project_features: str = "none"
-    vq_depth: int = 1
-    vq_gamma: float = 0.25
+    conv_aggregator_layers: list[list[int]] = setting(
+        [[512, kernel, 1] for kernel in range(2, 14)], "[channels, kernel, 1] of each layer up to c"
+    )
+    aggregator: str = setting("cnn", "cnn or gru")
+    gru_dim: int = setting(512, "width of the GRU aggregator")
+    activation: str = setting("relu", "relu or gelu")
+    log_compression: bool = setting(True, "z is log(1 + |x|)")
+    skip_connections_feat: bool = setting(False, "residual connections before z")
+    skip_connections_agg: bool = setting(True, "residual connections in the aggregator")
+    residual_scale: float = setting(0.5, "a residual sum is scaled by the root of this")
+    no_conv_bias: bool = setting(False, "no bias in the aggregator's convolutions")
+    agg_zero_pad: bool = setting(False, "pad the aggregator with zeros, not with the first frame")
+    non_affine_group_norm: bool = setting(False, "norms without gain and bias")
+    dropout: float = setting(0.0, "in the aggregator and on predictions")
+    dropout_features: float = setting(0.0, "on the aggregator's input")
+    dropout_agg: float = setting(0.0, "on c")
+    prediction_steps: int = setting(12, "future frames that the task predicts")
+    project_features: str = setting(
+        "none", "targets pass an aggregator: none, the same or a new one"
+    )
+    vq_depth: int = setting(1, "layers that compute the Gumbel logits")
+    vq_gamma: float = setting(0.25, "weight of k-means' commitment term")
 
     def __post_init__(self) -> None:
         check_choice("model", self, "aggregator", ("cnn", "gru"))

@@ -5,19 +5,20 @@ block makes one pass over chunks to gather its statistics. Its output is then ke
 otherwise computed again from the audio whenever a later block reads it.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from w2v.models.wav2vec.blocks import AggregatorBlock, Block, ConvAggregator, EncoderBlock
-from w2v.models.wav2vec.model import Wav2Vec
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, frame_moments, mean_and_inverse_std
-from w2v.utils.devices import full_precision
 from w2v.utils.heartbeat import heartbeat
+
+if TYPE_CHECKING:
+    from w2v.models.wav2vec.model import Wav2Vec
 
 CHUNK_SAMPLES = 320_000
 KEEP_BYTES = 1_500_000_000
@@ -49,14 +50,15 @@ def _stored(x: Tensor, chunk: int) -> _Signal:
 
 @torch.no_grad()
 def long_layer(
-    model: Wav2Vec,
+    model: "Wav2Vec",
     name: str,
     audio: Tensor,
     chunk_samples: int = CHUNK_SAMPLES,
     keep_bytes: int = KEEP_BYTES,
 ) -> Tensor:
     """What `model.layer(name, audio[None])` gives for audio [samples], as [frames, C]."""
-    part, depth = model.locate(name)
+    part, _, number = name.partition(".")
+    depth = int(number) + 1 if number else None
     signal = _stored(audio[None, :, None], chunk_samples)
     for block in model.encoder.first(depth if part == "encoder" else None):
         signal = _through(block, signal, keep_bytes)
@@ -115,10 +117,7 @@ def _convolved(block: Block, source: _Signal) -> _Signal:
             x = block.pad(x, max(0, kernel - 1 - start))
         else:
             x = source.read(start * stride, (stop - 1) * stride + kernel)
-        # Raw audio can be too loud for half precision.
-        loud = block.conv.in_channels == 1
-        with full_precision(x) if loud else contextlib.nullcontext():
-            return block.convolve(x)[:, : stop - start]
+        return block.conv(x)
 
     frames = (
         (source.frames - kernel) // stride + 1 if isinstance(block, EncoderBlock) else source.frames

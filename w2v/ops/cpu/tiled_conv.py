@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.utils.devices import strided_products
+from w2v.ops.cpu.tuning import strided_products
 
 MIN_ROWS = 1024
 _WINOGRAD_POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)  # and infinity

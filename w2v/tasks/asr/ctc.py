@@ -13,15 +13,17 @@ from torch import Tensor
 
 from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Reject, Utterance
+from w2v.decoding.beam_search import BeamSearch
+from w2v.errors import require
 from w2v.models.asr.recogniser import Readout
 from w2v.ops.lengths import Lengths
-from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask
-from w2v.tasks.base import Loss, Vocabulary
+from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask, Search, SearchOptions
+from w2v.tasks.base import Loss, Sums, Vocabulary
 from w2v.text.error_rates import Errors
 from w2v.text.lexicon import read_lexicon, read_tokens
 from w2v.text.tokens import Tokens
 from w2v.text.transcripts import TranscriptStats
-from w2v.utils.settings import check_choice, check_range
+from w2v.utils.settings import check_choice, check_range, setting
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +31,16 @@ logger = logging.getLogger(__name__)
 @dataclass
 class CtcConfig(FinetuningConfig):
     name: str = "ctc"
-    tokens: str | None = None  # None: the transcripts' letters, or the lexicon's tokens
-    word_separator: str = "|"
-    surround: str = ""  # a token for both ends of each transcript
-    replabel: int = 0
-    onorm: str = "target"  # divide an utterance's loss by its `target` or `input` length, or `none`
-    sqnorm: bool = False  # by the square root of that length instead
+    tokens: str | None = setting(
+        None, "a file of tokens; null: the transcripts' letters, or the lexicon's tokens"
+    )
+    word_separator: str = setting("|", "the token between words")
+    surround: str = setting("", "a token for both ends of each transcript")
+    replabel: int = setting(0, "adds this many tokens that repeat the one before")
+    onorm: str = setting(
+        "target", "divide an utterance's loss by its target or input length, or none"
+    )
+    sqnorm: bool = setting(False, "by the square root of that length instead")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,9 +50,23 @@ class CtcConfig(FinetuningConfig):
 
 class CtcTask(FinetuningTask):
     config: CtcConfig
+    default_lm_weight = 1.5  # on log10 scores
+
+    @classmethod
+    def decoder(cls, vocabulary: Vocabulary, options: SearchOptions) -> Search:
+        tokens = Tokens(**vocabulary["tokens"])
+        lexicon = read_lexicon(options.lexicon) if options.lexicon else {}
+        if lexicon or options.lm:
+            return BeamSearch(tokens, lexicon, options.lm, options.beam)
+        require(not options.sweeps, "Greedy decoding has nothing to sweep. Give lm= or lexicon=.")
+        return lambda logits, *_: tokens.words(logits.argmax(1).tolist())
+
+    def output_names(self, vocabulary: Vocabulary) -> object:
+        return vocabulary.get("tokens", {}).get("names")
 
     def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
-        config, stats = self.config, TranscriptStats.of(utterances)
+        config = self.config
+        stats = TranscriptStats.of(utterances)
         listed = read_tokens(config.tokens) if config.tokens else None
         lexicon = read_lexicon(config.lexicon) if config.lexicon else {}
         # Commonest first, so that greedy decoding picks it among words that sound alike.
@@ -59,6 +79,7 @@ class CtcTask(FinetuningTask):
         return {"tokens": asdict(tokens), "upper_case": stats.upper_case, "digest": stats.digest}
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        super().set_vocabulary(vocabulary)
         self.tokens = Tokens(**vocabulary["tokens"])
         self.readout = Readout(self.config, self.model, len(self.tokens.names))
 
@@ -95,7 +116,8 @@ class CtcTask(FinetuningTask):
         return Loss((losses * weights).sum(), usable.sum(), metrics), logits
 
     def count_errors(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
-        paths, errors = [row.argmax(1).tolist() for row in logits], Errors()
+        paths = [row.argmax(1).tolist() for row in logits]
+        errors = Errors()
         for example, path in zip(examples, paths, strict=True):
             errors.add(example.labels or [], [label for label, *_ in self.tokens.emitted(path)])
         hypotheses = [[span.text for span in self.tokens.words(path)] for path in paths]
@@ -105,7 +127,7 @@ class CtcTask(FinetuningTask):
             "frames": sum(map(len, paths)),
         }
 
-    def summarise(self, sums: dict[str, np.ndarray]) -> dict[str, float]:
+    def summarise(self, sums: Sums) -> dict[str, float]:
         values = {"loss": sums["nats"] / sums["tokens"] / math.log(2)}
         if "words" in sums:
             values["wer"] = 100 * sums["word_errors"] / sums["words"]

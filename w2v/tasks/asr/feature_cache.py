@@ -1,27 +1,21 @@
 """Running a frozen encoder over the corpus once, instead of once in every epoch."""
 
-import functools
 import logging
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from w2v.checkpoints.pretrained import weights_digest
-from w2v.data.batch import Batch
+from w2v.data.batch import Batch, Example, collate
 from w2v.data.plan import Plan
+from w2v.data.stores.identity import reproduces, weights_digest
 from w2v.data.stores.readers import ExtractedFeatures, FeatureCache
 from w2v.errors import require
 from w2v.tasks.asr.finetuning import FinetuningTask
 from w2v.tasks.base import Task
-from w2v.training.distributed.process_group import ProcessGroup
-from w2v.training.step import Stepper
-from w2v.utils.devices import autocast
 from w2v.utils.files import write_text
-from w2v.utils.heartbeat import heartbeat
-from w2v.utils.log import bar
+from w2v.utils.log import counted
 
 logger = logging.getLogger(__name__)
 
@@ -29,75 +23,72 @@ _WORTH_IT_FROM_EPOCHS = 2
 
 
 class FrozenFeatures:
-    """Does nothing for a task without a frozen encoder."""
+    """The feature cache that `w2v finetune` hands the trainer."""
 
-    def __init__(self, task: Task, run: Path, *plans: Plan | None) -> None:
-        self.task, self.root = task, run / "frozen-features"
-        self.plans = [plan for plan in plans if plan]
-        self.cache: FeatureCache | None = None
+    def __init__(self, task: Task, run: Path, plans: list[Plan]) -> None:
+        assert isinstance(task, FinetuningTask)
+        self.task = task
+        self.plans = plans  # training's first
+        self.root = run / "frozen-features"
 
-    def attach(self, updates: range, group: ProcessGroup) -> None:
-        """Tell the task where its features are, or will be."""
-        task = self.task
-        if not isinstance(task, FinetuningTask) or not task.is_frozen(updates.start - 1):
-            return
-        if task.config.features:
-            task.stored = self._extracted(task, task.config.features)
-            return
+    def choose_folder(self, updates: range) -> Path | None:
+        """On rank 0: where to cache the features, if that pays and there is room."""
+        task, config = self.task, self.task.config
         # Counted from the run's start, so that a resume decides as the first launch did.
-        frozen_updates = min(updates.stop - 1, task.config.unfreeze_after or updates.stop)
-        if (
+        frozen_updates = min(updates.stop - 1, config.unfreeze_after or updates.stop)
+        pays = (
             updates
-            and task.config.cache
+            and task.is_frozen(updates.start)
+            and config.cache
+            and not config.features
             and any(True for _ in task.model.parameters())
             and frozen_updates >= _WORTH_IT_FROM_EPOCHS * self.plans[0].updates_per_epoch
-        ):
-            folder = self.root / f"{weights_digest(task.model)}-{task.config.layer}"
-            if group.on_main(functools.partial(self._has_room, task, folder)):
-                task.stored = self.cache = FeatureCache(folder)
-
-    def fill(self, stepper: Stepper, stop_requested: Callable[[], bool]) -> bool:
-        """False if a signal stopped it. A batch is a plan's, so any split gives the same bits."""
-        group, cache = stepper.group, self.cache
-        if not cache or group.on_main((cache.folder / "complete").exists):
-            return True
-        logger.info(
-            f"Running the frozen encoder once; {self.root} keeps its features until the end."
         )
-        group.watchdog.begin("the frozen encoder's pass")
-        work = [(plan, u + 1) for plan in self.plans for u in range(plan.updates_per_epoch)]
-        turns = [work[start : start + group.size] for start in range(0, len(work), group.size)]
-        mine = (turn[group.rank : group.rank + 1] for turn in turns)
-        pieces = ([piece for plan, u in own for piece in plan.pieces(u)] for own in mine)
-        with bar("encoding", "batch", len(turns)) as progress:
-            for share in stepper.loader.local_batches(pieces):
-                stepper.within_memory(share, functools.partial(self._store, stepper, cache))
-                if group.sum({"stop": np.array(stop_requested())})["stop"]:
-                    return False
-                progress.update()
-        group.on_main(lambda: write_text(cache.folder / "complete", ""))
+        if not pays:
+            return None
+        folder = self.root / f"{weights_digest(task.model)}-{config.layer}"
+        return folder if folder.exists() or self._make_room() else None
+
+    def attach(self, folder: Path | None, updates: range) -> None:
+        """Tell the task where its features are, or will be."""
+        extracted = self.task.config.features
+        if extracted and self.task.is_frozen(updates.start):
+            self.task.stored = self._extracted(extracted)
+        elif folder:
+            self.task.stored = FeatureCache(folder)
+
+    def needs_filling(self) -> bool:
+        cache = self.task.stored
+        if not isinstance(cache, FeatureCache) or (cache.folder / "complete").exists():
+            return False
+        logger.info(
+            f"Running the frozen encoder once; {self.root} keeps its features till the end."
+        )
         return True
+
+    def fill(self, batch: Batch) -> None:
+        assert isinstance(self.task.stored, FeatureCache)
+        if not all(len(example.extras["features"]) for example in batch.examples):
+            for example, features in zip(batch.examples, self._encode(batch), strict=True):
+                self.task.stored.write(example.audio, features)
+
+    def mark_full(self) -> None:
+        assert isinstance(self.task.stored, FeatureCache)
+        write_text(self.task.stored.folder / "complete", "")
 
     def discard(self) -> None:
         shutil.rmtree(self.root, ignore_errors=True)
 
-    def _store(self, stepper: Stepper, cache: FeatureCache, batches: list[Batch]) -> None:
-        assert isinstance(self.task, FinetuningTask)
-        for batch in batches:
-            if not all(len(example.extras["features"]) for example in batch.examples):
-                with torch.no_grad(), autocast(stepper.device, stepper.precision):
-                    rows = self.task.encode(stepper.to_device(batch), frozen=True).float().cpu()
-                for example, row in zip(batch.examples, rows.numpy(), strict=False):
-                    frames = self.task.readout.input_geometry.frames(len(example.audio))
-                    cache.write(example.audio, row[:frames])
-            heartbeat()
+    def _encode(self, batch: Batch) -> list[np.ndarray]:
+        rows = self.task.encode(batch, frozen=True).float().cpu().numpy()
+        frames = self.task.readout.input_geometry.frames
+        return [row[: frames(len(e.audio))] for row, e in zip(rows, batch.examples, strict=False)]
 
-    def _has_room(self, task: FinetuningTask, folder: Path) -> bool:
-        if folder.exists():
-            return True
+    def _make_room(self) -> bool:
         self.discard()  # another encoder's
+        readout = self.task.readout
         samples = sum(int(plan.selection.lengths.sum()) for plan in self.plans)
-        needed = 4 * task.readout.layer_width * samples // task.readout.input_geometry.stride
+        needed = 4 * readout.layer_width * samples // readout.input_geometry.stride
         if not (fits := 2 * needed < shutil.disk_usage(self.root.parent).free):
             logger.info(
                 f"The frozen encoder runs in every epoch: its features would take "
@@ -105,18 +96,30 @@ class FrozenFeatures:
             )
         return fits
 
-    def _extracted(self, task: FinetuningTask, folder: str) -> ExtractedFeatures:
-        stored, layer = ExtractedFeatures(folder), task.config.layer
-        require(
-            (stored.description["weights"], stored.description["layer"])
-            == (weights_digest(task.model), layer),
-            f"{folder} does not hold layer {layer} of this encoder. Give the checkpoint= that it "
-            "was extracted from, which the recogniser needs to transcribe new audio.",
-        )
+    def _extracted(self, folder: str) -> ExtractedFeatures:
+        stored = ExtractedFeatures(folder)
         rows = [plan.selection.index[row] for plan in self.plans for row in plan.selection.rows]
         missing = [utterance for utterance in rows if not stored.place(utterance)]
         require(len(missing) < len(rows), f"{folder} has no features of this corpus. Extract them.")
+
+        def compute(example: Example) -> np.ndarray:
+            with torch.no_grad():
+                return self._encode(collate([example]).to(self.task.model.device))[0]
+
+        description, layer = stored.description, self.task.config.layer
+        if description["version"] == 1:
+            samples = ((row, stored.find(row)) for row in rows if stored.place(row))
+            same_weights = reproduces(compute, samples, description["precision"])
+        else:
+            same_weights = description["weights"] == weights_digest(self.task.model)
+        require(
+            same_weights and description["layer"] == layer,
+            f"{folder} does not hold layer {layer} of this encoder. Give the checkpoint= that it "
+            "was extracted from, which the recogniser needs to transcribe new audio.",
+        )
         if missing:
-            logger.info(f"{folder} lacks {len(missing)} utterances, such as {missing[0].where}.")
-            logger.info("The encoder computes those.")
+            logger.info(
+                f"{folder} lacks {counted(len(missing), 'utterance')}, such as "
+                f"{missing[0].where}. The encoder computes those."
+            )
         return stored

@@ -1,8 +1,11 @@
 """What the tasks that learn from transcripts share: the front end, masking and freezing."""
 
+import contextlib
 from abc import abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -11,31 +14,51 @@ from torch import Tensor
 from w2v.data.batch import Batch, Example
 from w2v.data.stores.readers import ExtractedFeatures, FeatureCache
 from w2v.data.utterance import Accept, Reject, Utterance
-from w2v.models.asr.recogniser import Readout, ReadoutConfig
-from w2v.models.base import Encoder
+from w2v.errors import W2VError
+from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
+from w2v.models.base import Encoder, Mask, evaluating
 from w2v.ops.lengths import Lengths
-from w2v.tasks.base import Loss, Metrics, Task, too_short
+from w2v.registry import TASKS
+from w2v.tasks.base import Alarm, Display, Loss, Metrics, Row, Task, Vocabulary, too_short
 from w2v.tasks.masks import block_mask
 from w2v.text.error_rates import Errors
 from w2v.text.normalise import words_of
+from w2v.text.tokens import Span
 from w2v.utils.heartbeat import heartbeat
-from w2v.utils.settings import SAMPLE_RATE, check_range
+from w2v.utils.settings import SAMPLE_RATE, check_range, setting
 
+Search = Callable[[np.ndarray, float, float], list[Span]]  # logits, LM weight, word score
 _SAMPLES_SHOWN = 3
+_USELESS_WER = 95
+
+
+class SearchOptions(NamedTuple):
+    lexicon: str | None = None
+    lm: str | None = None
+    beam: int = 100
+    sweeps: bool = False  # several weights will be tried
 
 
 @dataclass
 class FinetuningConfig(ReadoutConfig):
-    lexicon: str | None = None
-    features: str | None = None  # a folder from `w2v extract`, used while the encoder is frozen
-    unfreeze_after: int | None = None  # updates; None: never
-    encoder_lr_ratio: float = 0.1  # the encoder's learning rate over optim.lr
-    cache: bool = True  # keep a frozen encoder's features in the run folder
-    longest_seconds: float = 40.0  # labelled audio is never cropped
-    time_mask_share: float = 0.15
-    time_mask_ms: float = 50.0
-    channel_mask_share: float = 0.2
-    channel_mask_size: int = 4
+    lexicon: str | None = setting(None, "a file of words and their spellings")
+    features: str | None = setting(
+        None, "a folder from w2v extract, used while the encoder is frozen"
+    )
+    unfreeze_after: int | None = setting(
+        None, "updates before the encoder learns too; null: never", common=True
+    )
+    encoder_lr_ratio: float = setting(0.1, "the encoder's learning rate over optim.lr")
+    cache: bool = setting(True, "keep a frozen encoder's features in the run folder")
+    longest_seconds: float = setting(
+        40.0, "longer utterances are rejected, as labelled audio is never cropped"
+    )
+    time_mask_share: float = setting(0.15, "share of the head's input frames hidden in training")
+    time_mask_ms: float = setting(50.0, "length of a hidden span")
+    channel_mask_share: float = setting(
+        0.2, "share of the head's input channels hidden in training"
+    )
+    channel_mask_size: int = setting(4, "width of a hidden band")
 
     def __post_init__(self) -> None:
         check_range("task", self, "unfreeze_after", at_least=0)
@@ -45,17 +68,54 @@ class FinetuningConfig(ReadoutConfig):
 
 
 class FinetuningTask(Task):
-    reads_text = True
+    """Trains a recogniser. `w2v finetune` takes these tasks, and `w2v train` the others."""
+
     config: FinetuningConfig
     readout: Readout  # `set_vocabulary` builds it, once the number of outputs is known
-    stored: FeatureCache | ExtractedFeatures | None = None
+    stored: FeatureCache | ExtractedFeatures | None = None  # spares a frozen encoder its work
+
+    admits_by_length = False
+    length_setting = "task.longest_seconds"
+    default_lm_weight: ClassVar[float] = 1.0
+    default_layer: ClassVar[str] = "c"  # what `w2v extract` takes from such a recogniser
+    alarms: ClassVar = {
+        "no_words": Alarm(
+            "The WER is stuck near 100, with outputs that are blank or unrelated to the audio. "
+            "The usual cause is too low an optim.lr: try 0.002 with Adam, or 0.1 with SGD. "
+            "Otherwise check that the transcripts belong to the audio."
+        ),
+        "no_separators": Alarm(
+            "The WER is stuck near 100 though many tokens are right, so the words are split or "
+            "spelt otherwise than in the transcripts. Compare the sample outputs with their "
+            "references, and check task.word_separator and the lexicon."
+        ),
+    }
+    displays: ClassVar = {
+        "valid_wer": Display("Word error rate (%)", "WER {:.2f}", headline=True),
+        "valid_ter": Display("Token error rate (%)", "TER {:.2f}"),
+        "valid_blank_share": Display("Share of blanks", "blanks {:.0%}"),
+    }
 
     def __init__(self, config: FinetuningConfig, model: Encoder) -> None:
         super().__init__()
-        self.config, self.model = config, model
-        model.locate(config.layer)
+        self.config = config
+        self.model = model
+        model.check_layers([config.layer])
         model.requires_grad_(config.unfreeze_after is not None)
         self._samples: list[dict[str, str]] = []
+
+    @classmethod
+    @abstractmethod
+    def decoder(cls, vocabulary: Vocabulary, options: SearchOptions) -> Search:
+        """From logits to words, for a recogniser that this task trained."""
+
+    @classmethod
+    def export_graph(cls, vocabulary: Vocabulary, out: Path) -> None:
+        raise W2VError("format=fst writes the denominator graph of a task=lfmmi run. Give one.")
+
+    @abstractmethod
+    def output_names(self, vocabulary: Vocabulary) -> object:
+        """What gives the head's outputs their meaning, in this vocabulary or any other task's."""
 
     @abstractmethod
     def fewest_frames(self, words: list[str]) -> int | Reject:
@@ -111,13 +171,13 @@ class FinetuningTask(Task):
     def forward(self, batch: Batch, update: int) -> Loss:
         return self._run(batch, update)[0]
 
-    def evaluate(self, batch: Batch, update: int = 0) -> Metrics:
+    def evaluate(self, batch: Batch, update: int = 1) -> Metrics:
         loss, logits = self._run(batch, update)
-        rows, frames = logits.float().cpu().numpy(), self.readout.geometry.frames
-        real = [row[: frames(len(e.audio))] for row, e in zip(rows, batch.examples, strict=False)]
+        rows = zip(logits.float().cpu().numpy(), batch.examples, strict=False)
+        real = [row[: self.readout.geometry.frames(len(example.audio))] for row, example in rows]
         counts = self.count_errors(list(batch.examples), real)
         found = {name: torch.tensor(count, device=logits.device) for name, count in counts.items()}
-        return {"sum": loss.sum, "count": loss.count, **loss.metrics, **found}
+        return loss.totals() | found
 
     def count_words(self, examples: list[Example], hypotheses: list[list[str]]) -> dict[str, int]:
         errors = Errors()
@@ -132,40 +192,74 @@ class FinetuningTask(Task):
         samples, self._samples = self._samples, []
         return samples
 
-    def is_frozen(self, update: int) -> bool:
-        """The trial of memory at start-up is update -1, and must meet the larger need."""
-        return self.config.unfreeze_after is None or 0 <= update < self.config.unfreeze_after
+    def selection_score(self, values: Row) -> float:
+        """A recogniser is judged by its words, and by its loss only among equals."""
+        return values["wer"] + 1e-3 * values["loss"] if "wer" in values else values["loss"]
 
-    def model_rate(self, update: int) -> float:
+    @classmethod
+    def symptoms(cls, row: Row, patience: int) -> dict[str, bool]:
+        if row.get("valid_wer") is None:
+            return {}
+        stuck = row["valid_wer"] >= _USELESS_WER and row["update"] >= patience
+        spelt = row.get("valid_ter") is not None and row["valid_ter"] < 40
+        return {"no_words": stuck and not spelt, "no_separators": stuck and spelt}
+
+    @classmethod
+    def has_learnt(cls, rows: list[Row]) -> bool:
+        rates = [row["valid_wer"] for row in rows if row.get("valid_wer") is not None]
+        return min(rates) < _USELESS_WER if rates else super().has_learnt(rows)
+
+    def is_frozen(self, update: int) -> bool:
+        return self.config.unfreeze_after is None or update <= self.config.unfreeze_after
+
+    def group_rate(self, group: str, update: int) -> float:
+        if group != "encoder":
+            return 1.0
         return 0.0 if self.is_frozen(update) else self.config.encoder_lr_ratio
 
-    def after_update(self) -> None:
+    def after_update(self, update: int) -> None:
         self.readout.head.keep_orthonormal()
+
+    def load_heads(
+        self, heads: Mapping[str, Tensor], settings: Mapping[str, Any], vocabulary: Vocabulary
+    ) -> list[str]:
+        """Only if they read the same layer and name the same outputs."""
+        same_outputs = self.output_names(vocabulary) == self.output_names(self.vocabulary)
+        if not same_outputs or settings.get("layer") != self.config.layer:
+            return []
+        return super().load_heads(heads, settings, vocabulary)
+
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """A subclass goes on to build `readout`."""
+        self.vocabulary = vocabulary
 
     def compile(self, **options: Any) -> None:  # type: ignore[override]
         """The networks alone. A criterion's loops would tie a graph to one batch's transcripts."""
-        for owner, name in ((self.model, "layer"), (self.readout.head, "hidden")):
-            setattr(owner, name, torch.compile(getattr(owner, name), **options))
+        self.model.compile(**options)
+        self.readout.head.compile(**options)
 
     def encode(self, batch: Batch, frozen: bool) -> Tensor:
-        if self.model.training != (learning := self.training and not frozen):
-            self.model.train(learning)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
+        """[B, T, C]: the layer that the head reads."""
+        with contextlib.ExitStack() as modes:
+            if frozen:
+                modes.enter_context(evaluating(self.model))
+                modes.enter_context(torch.no_grad())
             return self.model.layer(self.config.layer, batch.waveforms, batch.lengths)[0]
 
     def _run(self, batch: Batch, update: int) -> tuple[Loss, Tensor]:
-        batch, frozen = batch if batch.examples else self.dummy_batch(batch), self.is_frozen(update)
+        if not batch.examples:
+            batch = self.dummy_batch(batch)
+        frozen = self.is_frozen(update)
         if frozen and all(len(example.extras["features"]) for example in batch.examples):
-            x = batch.extra(
-                "features", self.readout.input_geometry.frames(batch.waveforms.shape[1])
-            )
+            frames = self.readout.input_geometry.frames(batch.waveforms.shape[1])
+            x = batch.extra("features", frames)
         else:
             x = self.encode(batch, frozen)
-        x, frames = self.readout.inputs(x, batch.waveforms, batch.lengths)
+        mask = None
         if self.training:
-            time, channels = batch.extra("time_mask", x.shape[1]), batch.extras["channel_mask"]
-            x = x.masked_fill(time[..., None] | channels[:, None], 0.0)
-        return self.criterion(*self.readout.head.hidden(x, frames), batch)
+            mask = Mask(batch.extras["time_mask"], batch.extras["channel_mask"])
+        hidden, lengths = self.readout(x, batch.waveforms, batch.lengths, mask)
+        return self.criterion(hidden, lengths, batch)
 
     def _stored_features(self, utterance: Utterance, audio: np.ndarray, frames: int) -> np.ndarray:
         """Empty where there are none that fit, and the encoder then runs."""
@@ -174,3 +268,8 @@ class FinetuningTask(Task):
         if found is None or found.ndim != 2 or len(found) != frames or found.shape[1] < width:
             return np.empty((0, width), np.float32)
         return np.asarray(found[:, :width], np.float32)  # without any appended log-mel
+
+
+def task_of(recogniser: Recogniser) -> type[FinetuningTask]:
+    """The task that trained a recogniser, which knows what its outputs mean."""
+    return TASKS.find(recogniser.task_settings["name"]).module

@@ -6,6 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor, nn
@@ -14,16 +15,17 @@ from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Reject, Utterance
 from w2v.decoding.chain import ChainUnits, denominator_of
 from w2v.decoding.graph_search import GraphSearch
-from w2v.decoding.openfst import read_graph
+from w2v.decoding.openfst import read_graph, write_graph
 from w2v.errors import require
-from w2v.models.asr.recogniser import Readout
+from w2v.models.asr.recogniser import LOGITS, Readout
 from w2v.ops.forward_backward import Graph, SharedGraph, each_log_total
 from w2v.ops.lengths import Lengths
-from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask
-from w2v.tasks.base import Loss, Vocabulary
+from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask, Search, SearchOptions
+from w2v.tasks.base import Loss, Sums, Vocabulary
 from w2v.text.lexicon import read_lexicon
 from w2v.text.transcripts import TranscriptStats, commonest
-from w2v.utils.settings import check_choice, check_range
+from w2v.utils.files import write_text
+from w2v.utils.settings import check_choice, check_range, setting
 
 logger = logging.getLogger(__name__)
 
@@ -35,13 +37,13 @@ _NO_PATH = Graph(np.zeros(1, int), _NOWHERE, _NOWHERE, _NO_ARCS, _NO_ARCS, np.ze
 @dataclass
 class LfmmiConfig(FinetuningConfig):
     name: str = "lfmmi"
-    units: str = "monophone"  # or biphone
-    biphone_min_count: float = 100.0  # rarer pairs share their phone's pdfs
-    phone_lm_order: int = 3
-    den_graph: str | None = None  # an OpenFst file, in place of that n-gram's graph
-    leaky_hmm: float = 0.1
-    l2: float = 5e-5
-    xent: float = 0.025
+    units: str = setting("monophone", "monophone or biphone")
+    biphone_min_count: float = setting(100.0, "rarer pairs share their phone's pdfs")
+    phone_lm_order: int = setting(3, "of the denominator's n-gram, 1 to 4")
+    den_graph: str | None = setting(None, "an OpenFst file in place of that n-gram's graph")
+    leaky_hmm: float = setting(0.1, "share of the denominator's mass that may jump each frame")
+    l2: float = setting(5e-5, "weight of the outputs' squares")
+    xent: float = setting(0.025, "weight of a second head's cross-entropy")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,9 +55,25 @@ class LfmmiConfig(FinetuningConfig):
 
 class LfmmiTask(FinetuningTask):
     config: LfmmiConfig
+    default_layer = LOGITS  # the pseudo-log-likelihoods, for Kaldi's decoders
+
+    @classmethod
+    def decoder(cls, vocabulary: Vocabulary, options: SearchOptions) -> Search:
+        lexicon = read_lexicon(options.lexicon) if options.lexicon else {}
+        return GraphSearch(ChainUnits(**vocabulary["units"]), lexicon, options.lm, options.beam)
+
+    @classmethod
+    def export_graph(cls, vocabulary: Vocabulary, out: Path) -> None:
+        write_graph(denominator_of(vocabulary), out / "den.fst")
+        names = ["<eps>", *ChainUnits(**vocabulary["units"]).pdf_names()]
+        write_text(out / "pdfs.txt", "".join(f"{name} {i}\n" for i, name in enumerate(names)))
+
+    def output_names(self, vocabulary: Vocabulary) -> object:
+        return [vocabulary.get("units", {}).get(key) for key in ("phones", "biphones")]
 
     def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
-        config, stats = self.config, TranscriptStats.of(utterances)
+        config = self.config
+        stats = TranscriptStats.of(utterances)
         lexicon = read_lexicon(config.lexicon) if config.lexicon else {}
         missing = Counter({w: n for w, n in stats.words.items() if lexicon and w not in lexicon})
         problem = f"{len(missing)} words are not in the lexicon: {commonest(missing)}"
@@ -72,6 +90,7 @@ class LfmmiTask(FinetuningTask):
         return found
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        super().set_vocabulary(vocabulary)
         self.units = ChainUnits(**vocabulary["units"])
         self.denominator = SharedGraph(denominator_of(vocabulary), self.config.leaky_hmm)
         self.readout = Readout(self.config, self.model, self.units.pdf_count)
@@ -117,7 +136,7 @@ class LfmmiTask(FinetuningTask):
         hypotheses = [[span.text for span in search(row, 1.0, 0.0)] for row in logits]
         return self.count_words(examples, hypotheses)
 
-    def summarise(self, sums: dict[str, np.ndarray]) -> dict[str, float]:
+    def summarise(self, sums: Sums) -> dict[str, float]:
         values = {"loss": sums["mmi"] / sums["count"], "xent": sums["xent"] / sums["count"]}
         if "words" in sums:
             values["wer"] = 100 * sums["word_errors"] / sums["words"]

@@ -1,42 +1,49 @@
 """Starting a run's ranks, and ending all of them, with one clear report, when one fails."""
 
 import contextlib
-import faulthandler
 import logging
-import multiprocessing
-import multiprocessing.connection
 import os
+import pickle
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 import torch
 
-from w2v.data.manifests import locate
 from w2v.data.workers import available_cores, watch_parent
 from w2v.errors import AlreadyReported, W2VError, require
+from w2v.registry import MODELS, TASKS, load_plugins, outside_registrations
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.process_group import PeerLost, ProcessGroup, RankInfo
-from w2v.training.distributed.signals import INTERRUPTED, on_stop_signals
+from w2v.training.distributed.signals import INTERRUPTED, on_stop_signals, raising_elsewhere
 from w2v.training.distributed.watchdog import Watchdog
-from w2v.training.trainer import ExtraValidation, run_training
 from w2v.utils.log import console_log, muted
+from w2v.utils.process import own_process, owns_process, tuned_environment
 
 logger = logging.getLogger(__name__)
 
+Job = Callable[[ProcessGroup], bool]  # True when finished, and False when a signal stopped it
 _COMPILE_SECONDS = 3000.0  # a compilation shows no progress, and may come at any update
 _GRACE_SECONDS = 5.0  # for the other ranks to report, once one has failed
+# A new interpreter, and not multiprocessing's, which would run the caller's script again.
+# Until training starts, the parent answers Ctrl-C.
+_RANK_PROGRAM = (
+    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    f"from {__name__} import local_rank; local_rank()"
+)
 
 
-def train(config: TrainConfig, extra_validation: ExtraValidation | None = None) -> bool:
-    """Start or resume a run. True when it is finished; False when a signal stopped it, saved."""
-    for source in [*config.data, *(config.valid or [])]:
-        locate(source)  # a mistyped path should not leave a run folder behind
+def launch(job: Job, config: TrainConfig) -> bool:
+    """Run the job on every rank: here, in new local processes, or where torchrun put us."""
     info, devices = RankInfo.from_environment(), config.trainer.devices
+    if not info and devices > 1:
+        return _supervise(job, config)
     if info:
         require(
             devices in (1, info.local_size, info.size),
@@ -45,29 +52,35 @@ def train(config: TrainConfig, extra_validation: ExtraValidation | None = None) 
         )
         if "TORCHELASTIC_RUN_ID" in os.environ:
             watch_parent(os.getppid(), lambda: os._exit(1))
-    elif devices > 1:
-        return _supervise(config, extra_validation)
-    return _run_rank(config, info or RankInfo(), extra_validation)
+    return _run_rank(job, info or RankInfo(), _stall_seconds(config))
 
 
-def _run_rank(
-    config: TrainConfig, info: RankInfo, extra_validation: ExtraValidation | None
-) -> bool:
-    with contextlib.suppress(Exception):  # a notebook's stderr is no real file
-        faulthandler.enable()
-    compiling = _COMPILE_SECONDS if config.trainer.compile else 0.0
-    watchdog = Watchdog(config.trainer.stall_seconds + compiling)
+def _stall_seconds(config: TrainConfig) -> float:
+    return config.trainer.stall_seconds + (_COMPILE_SECONDS if config.trainer.compile else 0.0)
+
+
+def _run_rank(job: Job, info: RankInfo, stall_seconds: float) -> bool:
+    watchdog = Watchdog(stall_seconds)
     group = ProcessGroup(info, watchdog)
 
     def fail(report: str) -> NoReturn:
         if group.report_failure(report):
             logger.error(report.rstrip())
+            if info.meeting_file:
+                Path(info.meeting_file).with_name("report").write_text(report, "utf-8", "replace")
         os._exit(1)  # a normal exit would wait on whatever is stuck
 
-    with contextlib.nullcontext() if group.is_main else muted(), watchdog.watching(info.rank, fail):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(console_log())  # the scope of the run's own log file
+        if not group.is_main:
+            stack.enter_context(muted())
+        # A lone rank in someone's notebook must not take the notebook with it.
+        may_exit = owns_process() or info.size > 1
+        on_stall = fail if may_exit else stack.enter_context(raising_elsewhere())
+        stack.enter_context(watchdog.watching(info.rank, on_stall))
         try:
             group.connect()
-            finished = run_training(config, group, extra_validation)
+            finished = job(group)
             group.close()
             return finished
         except PeerLost as error:
@@ -76,14 +89,17 @@ def _run_rank(
         except W2VError as error:
             if info.size > 1:
                 fail(f"error: {error}")
-            logger.debug(f"error: {error}")
+            logger.debug(f"error: {error}")  # for the run's log; the caller shows it
             raise
         except Exception as error:
             report = f"{watchdog.describe(info.rank, 'failed')}\n{traceback.format_exc()}"
             if info.size > 1:
                 fail(report)
+            if not may_exit:
+                logger.debug(report.rstrip())
+                raise
             logger.error(report.rstrip())
-            raise AlreadyReported("The run failed.") from error
+            raise AlreadyReported(report) from error
 
 
 def _blame(group: ProcessGroup, error: PeerLost) -> str:
@@ -95,60 +111,76 @@ def _blame(group: ProcessGroup, error: PeerLost) -> str:
     return "\n".join([*lines, f"Run the same command to resume. Rank {group.rank} saw: {error}"])
 
 
-def _supervise(config: TrainConfig, extra_validation: ExtraValidation | None) -> bool:
+def _supervise(job: Job, config: TrainConfig) -> bool:
     size = config.trainer.devices
+    environment = os.environ | tuned_environment()
+    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+    environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    ranks: list[subprocess.Popen[bytes]] = []
+
+    def forward(_signal: int) -> None:
+        for rank in ranks:
+            rank.terminate()
+
     with tempfile.TemporaryDirectory(prefix="w2v-") as folder:
-        infos = [RankInfo(r, size, r, size, str(Path(folder, "store"))) for r in range(size)]
-        spawn = multiprocessing.get_context("spawn")
-        ranks = [
-            spawn.Process(target=_local_rank, args=(config, info, extra_validation, os.getpid()))
-            for info in infos
-        ]
-
-        def forward(number: int) -> None:
-            for rank in ranks:
-                if rank.pid and rank.exitcode is None:
-                    rank.terminate()
-
+        _write_job(Path(folder, "job"), job, config)
         try:
-            for rank in ranks:
-                rank.start()
+            for number in range(size):
+                arguments = [folder, str(number), str(size), str(os.getpid())]
+                command = [sys.executable, "-c", _RANK_PROGRAM, *arguments]
+                ranks.append(subprocess.Popen(command, env=environment))
             with on_stop_signals(forward):
                 codes = _wait(ranks)
         finally:
             for rank in ranks:
-                if rank.pid:
-                    rank.kill()
-                    rank.join()
+                rank.kill()
+                rank.wait()
+        report = Path(folder, "report")
+        cause = report.read_text("utf-8") if report.exists() else "A rank failed."
+
     # A stop signal before training starts finds nothing to save, and ends a rank at once.
     if set(codes) <= {0, INTERRUPTED, -signal.SIGTERM}:
         return set(codes) == {0}
     for number, code in enumerate(codes):
         if code is not None and code < 0:
             hint = ", as the kernel does when memory runs out" if code == -signal.SIGKILL else ""
-            print(
-                f"Rank {number} was ended by {signal.Signals(-code).name}{hint}.", file=sys.stderr
-            )
-    raise AlreadyReported("A rank failed.")
+            logger.error(f"Rank {number} was ended by {signal.Signals(-code).name}{hint}.")
+    raise AlreadyReported(cause.removeprefix("error: "))
 
 
-def _wait(ranks: list) -> list[int | None]:
+def _write_job(path: Path, job: Job, config: TrainConfig) -> None:
+    with path.open("wb") as file:
+        pickle.dump((config.plugins, _stall_seconds(config)), file)
+        if registered := outside_registrations():
+            import cloudpickle  # which also takes the classes of a notebook or a script
+
+            cloudpickle.dump((registered, job), file)
+        else:
+            pickle.dump(([], job), file)
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:
     """Exit codes, once all have ended or the grace period after the first failure has passed."""
     deadline = float("inf")
-    while (running := [r for r in ranks if r.exitcode is None]) and time.monotonic() < deadline:
-        multiprocessing.connection.wait([rank.sentinel for rank in running], timeout=0.2)
-        if any(rank.exitcode not in (None, 0, INTERRUPTED) for rank in ranks):
+    while None in (codes := [rank.poll() for rank in ranks]) and time.monotonic() < deadline:
+        if set(codes) - {None, 0, INTERRUPTED}:
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-    return [rank.exitcode for rank in ranks]
+        time.sleep(0.05)
+    return codes
 
 
-def _local_rank(
-    config: TrainConfig, info: RankInfo, extra_validation: ExtraValidation | None, parent: int
-) -> None:
+def local_rank() -> NoReturn:
+    """The program of a rank that `_supervise` started."""
+    folder, (rank, size, parent) = Path(sys.argv[1]), map(int, sys.argv[2:])
     watch_parent(parent, lambda: os._exit(1))
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # until training starts, the parent answers it
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, available_cores() // info.size))
-    with console_log(always=True):
-        sys.exit(0 if _run_rank(config, info, extra_validation) else INTERRUPTED)
+        torch.set_num_threads(max(1, available_cores() // size))
+    with own_process():
+        with (folder / "job").open("rb") as file:  # written by our own parent
+            plugins, stall_seconds = pickle.load(file)
+            load_plugins(plugins)
+            registered, job = pickle.load(file)
+        for kind, registration in registered:
+            {"task": TASKS, "model": MODELS}[kind][registration.name] = registration
+        info = RankInfo(rank, size, rank, size, str(folder / "store"))
+        sys.exit(0 if _run_rank(job, info, stall_seconds) else INTERRUPTED)

@@ -57,7 +57,10 @@ class RankInfo:
 
 class ProcessGroup:
     def __init__(self, info: RankInfo, watchdog: Watchdog) -> None:
-        self.info, self.rank, self.size, self.watchdog = info, info.rank, info.size, watchdog
+        self.info = info
+        self.rank = info.rank
+        self.size = info.size
+        self.watchdog = watchdog
         self.is_main = info.rank == 0
         self._timeout = timedelta(seconds=watchdog.seconds + EXTRA_PATIENCE)
         self._store: dist.Store | None = None
@@ -194,11 +197,14 @@ class ProcessGroup:
 
 def unpack(flat: Tensor, like: dict[str, Any]) -> dict[str, np.ndarray]:
     """Cut a flat host tensor back into arrays shaped as those in `like`."""
-    arrays, start, values = {}, 0, flat.numpy()
+    values = flat.numpy()
+    arrays = {}
+    start = 0
     for name, example in like.items():
         shape = getattr(example, "shape", ())
         size = int(np.prod(shape))
-        arrays[name], start = values[start : start + size].reshape(shape), start + size
+        arrays[name] = values[start : start + size].reshape(shape)
+        start += size
     return arrays
 
 
@@ -209,7 +215,8 @@ def _fresh_namespace(store: dist.Store, rank: int, size: int, patience: timedelt
     restart count is no help, because nodes count separately. So each rank posts a new token, and
     believes only the answer that rank 0 addresses to that token.
     """
-    token, deadline = uuid.uuid4().hex, time.monotonic() + patience.total_seconds()
+    token = uuid.uuid4().hex
+    deadline = time.monotonic() + patience.total_seconds()
     store.set(f"w2v/token/{rank}", token)
     if rank:
         store.wait([f"w2v/answer/{token}"], patience)

@@ -1,11 +1,41 @@
 """The signals that ask a run to save and stop."""
 
 import contextlib
+import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
 
+from w2v.errors import W2VError
+
 INTERRUPTED = 75  # the exit status after such a stop: EX_TEMPFAIL, "try again"
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped a run, which saved first. A program ends on it as it would on Ctrl-C."""
+
+
+@contextlib.contextmanager
+def raising_elsewhere() -> Iterator[Callable[[str], None]]:
+    """Yields a function with which another thread raises a W2VError in this one, even in a wait."""
+    if threading.current_thread() is not threading.main_thread():  # where Python allows no handler
+        yield logging.getLogger(__name__).error
+        return
+    messages, main = [], threading.get_ident()
+
+    def interrupt(message: str) -> None:
+        messages.append(message)
+        signal.pthread_kill(main, signal.SIGUSR2)
+
+    def handle(*_: object) -> None:
+        if messages:
+            raise W2VError(messages.pop())
+
+    previous = signal.signal(signal.SIGUSR2, handle)
+    try:
+        yield interrupt
+    finally:
+        signal.signal(signal.SIGUSR2, previous)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from w2v.utils.heartbeat import on_heartbeat
+from w2v.utils.log import list_files
 
-_FILES_SHOWN = 20
 _START_UP_SECONDS = 120.0  # at least: importing from a cold disk shows no progress
 
 
@@ -18,11 +18,14 @@ class Watchdog:
         self.seconds = seconds
         self._doing = "start-up"
         self._files_of: Callable[[int], list[str]] = lambda rank: []
-        self._allowed, self._last_progress = max(seconds, _START_UP_SECONDS), time.monotonic()
+        self._allowed = max(seconds, _START_UP_SECONDS)
+        self._last_progress = time.monotonic()
 
     def begin(self, doing: str, files_of: Callable[[int], list[str]] = lambda rank: []) -> None:
         """`files_of` names any rank's files: the plan tells them even of a rank that is dead."""
-        self._doing, self._files_of, self._allowed = doing, files_of, self.seconds
+        self._doing = doing
+        self._files_of = files_of
+        self._allowed = self.seconds
         self.feed()
 
     def feed(self) -> None:
@@ -47,7 +50,8 @@ class Watchdog:
     @contextlib.contextmanager
     def watching(self, rank: int, on_stall: Callable[[str], None]) -> Iterator[None]:
         """Call `on_stall` with a report, from another thread, if the calling thread gets stuck."""
-        finished, watched = threading.Event(), threading.get_ident()
+        finished = threading.Event()
+        watched = threading.get_ident()
 
         def watch() -> None:
             checked = time.monotonic()
@@ -59,6 +63,7 @@ class Watchdog:
                     stack = "".join(traceback.format_stack(sys._current_frames()[watched]))
                     what = f"stalled for {self._allowed:g} s (trainer.stall_seconds)"
                     on_stall(f"{self.describe(rank, what)}\nIt is stuck here:\n{stack}")
+                    self.feed()
 
         threading.Thread(target=watch, daemon=True).start()
         try:
@@ -66,9 +71,3 @@ class Watchdog:
                 yield
         finally:
             finished.set()
-
-
-def list_files(files: list[str]) -> str:
-    files = list(dict.fromkeys(files))
-    more = f" and {len(files) - _FILES_SHOWN} more" if len(files) > _FILES_SHOWN else ""
-    return ", ".join(files[:_FILES_SHOWN]) + more

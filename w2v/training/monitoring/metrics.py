@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,16 @@ from w2v.utils.files import append_text, whole_lines, write_error, write_text
 
 FILE_NAME = "metrics.jsonl"
 Row = dict[str, Any]
+NUMBERED = re.compile(r"(.+)_(\d+)")  # a member of a family, such as accuracy_step_3
+PHASES = ("data_wait", "forward", "backward", "reduce", "optimizer")
+_OPTIM = ("epoch", "lr", "grad_norm", "loss_scale", "skipped_updates", "fp32_redos")
+_SYSTEM = (
+    "audio_seconds_per_second",
+    "data_wait_share",
+    "reduce_share",
+    "memory_gib",
+    "rejected_files",
+)
 
 
 def read_rows(run: Path) -> list[Row]:
@@ -25,12 +36,34 @@ def read_rows(run: Path) -> list[Row]:
     return rows
 
 
+def scalars(row: Row) -> dict[str, float]:
+    """A row's numbers under grouped tags, such as train/loss, valid/loss and system/memory_gib."""
+    numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
+    return {_tag(name): value for name, value in numbers.items() if name != "update"}
+
+
+def is_tasks(name: str, value: object) -> bool:
+    """Whether a row's value is a number that the task gave."""
+    is_number = isinstance(value, int | float) and name != "update"
+    return is_number and _tag(name).startswith(("train", "valid"))
+
+
+def _tag(name: str) -> str:
+    group, _, rest = name.partition("_")
+    if group not in ("valid", "probe"):
+        is_system = name in _SYSTEM or name.removesuffix("_seconds") in PHASES
+        group = "system" if is_system else "optim" if name in _OPTIM else "train"
+        rest = name
+    if member := NUMBERED.fullmatch(rest):  # a family gets a group to itself
+        return f"{group}_{member[1]}/{member[2]}"
+    return f"{group}/{rest}"
+
+
 class MetricsLog:
-    def __init__(self, run: Path, resumed_at: int) -> None:
+    def __init__(self, run: Path, resumed_at: int, settings: dict[str, Any]) -> None:
         """Rows after `resumed_at` are dropped: those updates are about to be done again."""
-        from torch.utils.tensorboard import (
-            SummaryWriter,
-        )  # slow to import, and only rank 0 needs it
+        # Slow to import, and only rank 0 needs it.
+        from torch.utils.tensorboard import SummaryWriter, summary
 
         self.path = run / FILE_NAME
         self.earlier = [row for row in read_rows(run) if row["update"] <= resumed_at]
@@ -38,13 +71,17 @@ class MetricsLog:
         # An absolute path, so that TensorBoard takes nothing in it for a URL.
         folder = str(run.absolute() / "tensorboard")
         self._board = SummaryWriter(folder, purge_step=resumed_at + 1)
+        # Not `add_hparams`, which starts a second run for them.
+        plain = {k: v if isinstance(v, int | float) else str(v) for k, v in settings.items()}
+        assert self._board.file_writer
+        for part in summary.hparams(plain, {"train/loss": 0, "valid/loss": 0}):
+            self._board.file_writer.add_summary(part, resumed_at + 1)
 
     def write(self, row: Row) -> None:
         append_text(self.path, json.dumps(row, allow_nan=False) + "\n")
         try:
-            for name, value in row.items():
-                if isinstance(value, int | float) and name != "update":
-                    self._board.add_scalar(name, value, row["update"])
+            for tag, value in scalars(row).items():
+                self._board.add_scalar(tag, value, row["update"])
             if samples := row.get("samples"):
                 # Indented, so that TensorBoard shows the text as it is and not as Markdown.
                 lines = [f"    {name}: {text}" for pair in samples for name, text in pair.items()]

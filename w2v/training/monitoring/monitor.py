@@ -5,24 +5,22 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from w2v.data.rejects import RejectLog
-from w2v.tasks.base import Task
-from w2v.training.config import TrainerConfig
-from w2v.training.distributed.watchdog import list_files
-from w2v.training.monitoring.alarms import ALARMS, Health
-from w2v.training.monitoring.metrics import MetricsLog, Row, json_safe
-from w2v.training.monitoring.timing import PHASES, PhaseTimes
-from w2v.training.step import Outcome, Sums
+from w2v.tasks.base import Sums, Task, summary_of
+from w2v.training.config import TrainConfig
+from w2v.training.monitoring.alarms import Health
+from w2v.training.monitoring.metrics import PHASES, MetricsLog, Row, json_safe
+from w2v.training.monitoring.timing import PhaseTimes
+from w2v.training.monitoring.trackers import Tracker
+from w2v.training.step import Outcome
 from w2v.utils.devices import peak_memory_gib
-from w2v.utils.log import bar
-from w2v.utils.settings import SAMPLE_RATE
+from w2v.utils.log import Bar, bar, counted, list_files
+from w2v.utils.settings import SAMPLE_RATE, flatten
 
 logger = logging.getLogger(__name__)
 
@@ -42,21 +40,39 @@ class Report:
 
 
 class Monitor:
+    """For the ranks after the first, which tell the user nothing."""
+
+    def start(self, last_update: int) -> None: ...
+    def reject(self, rejects: list[tuple[str, str]]) -> None: ...
+    def record(self, report: Report, always_log: bool) -> None: ...
+    def flush(self) -> None: ...
+    def close(self) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
+class MainMonitor(Monitor):
     def __init__(
         self,
-        run: Path,
-        config: TrainerConfig,
+        config: TrainConfig,
         task: Task,
         device: torch.device,
         resumed_at: int,
         rejected: Iterable[tuple[str, str]],
     ) -> None:
-        self.task, self.device, self.resumed_at, self.last_update = task, device, resumed_at, 0
-        self.metrics = MetricsLog(run, resumed_at)
-        self.rejects = RejectLog(run, rejected, resumed=resumed_at > 0)
+        self.task = task
+        self.device = device
+        self.resumed_at = resumed_at
+        self.last_update = 0
+        self.log_every = config.trainer.log_every
+        self.metrics = MetricsLog(config.run_path, resumed_at, flatten(config.to_dict()))
+        self.rejects = RejectLog(config.run_path, rejected, resumed=resumed_at > 0)
         if len(self.rejects):
-            logger.info(f"{len(self.rejects)} utterances are rejected; see {self.rejects.path}")
-        self.log_every, self.health = config.log_every, Health(config.patience)
+            count = counted(len(self.rejects), "utterance")
+            logger.info(f"{count} cannot be used; see {self.rejects.path}")
+        self.health = Health(type(task), config.trainer.patience)
         for row in self.metrics.earlier:
             self.health.observe(row)
         self._sums: Sums = {}  # the task's metrics, since the last row
@@ -65,7 +81,8 @@ class Monitor:
         self._pending: Report | None = None
         self._warned: dict[str, float] = {}
         self._rejects_shown = 0
-        self._bar = tqdm(disable=True)
+        self._bar = Bar(disable=True)
+        self._tracker = Tracker(config.tracker, config.run_path) if config.tracker else None
 
     def start(self, last_update: int) -> None:
         self.last_update = last_update
@@ -97,6 +114,8 @@ class Monitor:
 
     def close(self) -> None:
         self._bar.close()
+        if self._tracker:
+            self._tracker.close()
         self.metrics.close()
 
     def state_dict(self) -> dict[str, Any]:
@@ -105,7 +124,8 @@ class Monitor:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._sums = {name: np.array(value) for name, value in state["sums"].items()}
-        self._totals, self._counters = state["totals"], state["counters"]
+        self._totals = state["totals"]
+        self._counters = state["counters"]
 
     def _book_pending(self) -> None:
         report, self._pending = self._pending, None
@@ -119,9 +139,9 @@ class Monitor:
                 value if outcome.applied else np.zeros_like(value)
             )
         totals = report.times.seconds() | {
-            "data_wait": outcome.facts["data_wait"],  # the mean over ranks
+            "data_wait": outcome.data_wait,
             "seconds": report.seconds,
-            "samples": outcome.facts["samples"],
+            "samples": outcome.samples,
             "updates": 1,
             "applied": outcome.applied,
             "grad_norm": 0.0 if outcome.grad_norm is None else float(outcome.grad_norm),
@@ -135,7 +155,7 @@ class Monitor:
         totals = self._totals
         row = json_safe(
             fixed
-            | summarise(self.task, self._sums)
+            | summary_of(self.task, self._sums)
             | {
                 "grad_norm": totals["grad_norm"] / totals["applied"] if totals["applied"] else None,
                 "audio_seconds_per_second": totals["samples"] / SAMPLE_RATE / totals["seconds"],
@@ -149,20 +169,21 @@ class Monitor:
         )
         row["alarms"] = self.health.observe(row)
         self.metrics.write(row)
+        if self._tracker:
+            self._tracker.warn_if_failed()
+        if row["loss"] is not None:
+            self._bar.set_postfix_str(f"loss {row['loss']:.3f}", refresh=False)
         remaining = (self.last_update - row["update"]) * totals["seconds"] / totals["updates"]
-        logger.info(f"{_line(row, self.last_update)}  eta {timedelta(seconds=round(remaining))}")
+        logger.info(
+            f"{_line(row, self.last_update, self.task)}  eta {timedelta(seconds=round(remaining))}"
+        )
         for sample in row.get("samples", []):
-            logger.info(f"  reference: {sample['reference'][:200]}")
-            logger.info(f"  output:    {sample['hypothesis'][:200]}")
+            for name, text in sample.items():
+                logger.info(f"  {name + ':':12}{text[:200]}")
         for alarm in row["alarms"]:
             if time.monotonic() - self._warned.get(alarm, -np.inf) > _REMINDER_SECONDS:
                 self._warned[alarm] = time.monotonic()
-                logger.info(f"WARNING at update {row['update']}: {ALARMS[alarm]}")
-
-
-def summarise(task: Task, sums: Sums) -> dict[str, float]:
-    with np.errstate(all="ignore"):  # a mean of nothing is NaN, and is logged as null
-        return task.summarise(sums)
+                logger.warning(f"at update {row['update']}: {self.health.alarms[alarm].advice}")
 
 
 def _explain_skip(report: Report) -> None:
@@ -177,15 +198,12 @@ def _explain_skip(report: Report) -> None:
     logger.info(f"update {report.row['update']} skipped: {cause}")
 
 
-def _line(row: Row, last_update: int) -> str:
+def _line(row: Row, last_update: int, task: Task) -> str:
     formats = {
         "loss": "loss {:.4f}",
         "chance": "(chance {:.3f})",
         "valid_loss": "valid {:.4f}",
-        "valid_wer": "WER {:.2f}",
-        "valid_ter": "TER {:.2f}",
-        "valid_blank_share": "blanks {:.0%}",
-        "accuracy": "accuracy {:.1%}",
+        **{name: display.line for name, display in task.displays.items() if display.line},
         "probe_accuracy": "probe {:.1%}",
         "lr": "lr {:.2e}",
         "audio_seconds_per_second": "{:.0f} audio s/s",

@@ -1,13 +1,17 @@
 """Time per phase of an update, measured without making the host wait for the device."""
 
 import contextlib
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
-PHASES = ("data_wait", "forward", "backward", "reduce", "optimizer")
+from w2v.training.monitoring.metrics import PHASES
+
+logger = logging.getLogger(__name__)
 
 
 class PhaseTimes:
@@ -46,3 +50,19 @@ class PhaseTimes:
             self._seconds[phase] += start.elapsed_time(end) / 1000
         self._events.clear()
         return self._seconds
+
+
+@contextlib.contextmanager
+def profiler(path: Path | None) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each update. With a path, the third to fifth are traced."""
+    if not path:
+        yield lambda: None
+        return
+
+    def write(trace: torch.profiler.profile) -> None:
+        trace.export_chrome_trace(str(path))
+        logger.info(f"Wrote {path}; open it in Perfetto or chrome://tracing.")
+
+    schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=write) as trace:
+        yield trace.step

@@ -4,15 +4,14 @@ import pytest
 import torch
 
 from tests.helpers import assert_near
-from w2v.ops import conv, scores, waveform_layer
-from w2v.ops.backend import use_backend
-from w2v.ops.cpu import tiled_conv
+from w2v.ops import conv, scores
+from w2v.ops.backend import tuned_for, use_backend
+from w2v.ops.cpu import products, tiled_conv, two_layers
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act
 from w2v.ops.rank import effective_rank
 from w2v.ops.scores import step_scores
 from w2v.ops.waveform_layer import WaveformLayer
-from w2v.utils.devices import pick_device
 
 
 def random(*shapes):
@@ -82,7 +81,7 @@ def test_waveform_layer(activation, scale, offset, per_channel):
     ("width", "kernel", "stride"), [(6, 8, 4), (6, 3, 2), (6, 1, 1), (256, 4, 2)]
 )
 def test_two_layers_in_blocks(activation, width, kernel, stride, monkeypatch):
-    monkeypatch.setattr(waveform_layer, "_BLOCK_ROWS", 300)
+    monkeypatch.setattr(two_layers, "_BLOCK_ROWS", 300)
     samples, *weights = random((2, 10_500, 1), (width, 1, 10), width, width, (width, width, kernel))
     frames = Lengths.of([10_500, 4000], samples).after(10, 5)
 
@@ -95,9 +94,9 @@ def test_two_layers_in_blocks(activation, width, kernel, stride, monkeypatch):
 
 
 def test_products_on_the_cpu_stay_in_true_fp32():
-    pick_device("cpu")
     a, b = random((700, 512), (512, 512))
-    assert_near(a @ b, a.double() @ b.double(), 2e-6)
+    with tuned_for(torch.device("cpu")):
+        assert_near(a @ b, a.double() @ b.double(), 2e-6)
 
 
 @pytest.mark.parametrize("frames", [2, 7, 30, 700])
@@ -142,7 +141,7 @@ def test_reused_kernels_change_no_bit_at_any_length(width):
     for frames in (1200, 30, 2500):
         (x,) = random((2, frames, width))
         for weight in weights:
-            with conv.reusing(kernels):
+            with products.reusing(kernels):
                 reused = conv.conv(x, weight, None, 2)
             assert torch.equal(reused, conv.conv(x, weight, None, 2))
     assert len(kernels) == 2

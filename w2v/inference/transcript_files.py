@@ -1,4 +1,4 @@
-"""w2v transcribe"""
+"""`w2v transcribe`: a corpus's transcripts in a file's format, and their error rates."""
 
 import json
 import logging
@@ -8,17 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from w2v.cli.hydra_app import run_simple
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
-from w2v.inference.transcription import DecodingConfig, Transcriber, Transcript
+from w2v.inference.transcription import DecodingConfig, Transcript, open_transcriber
 from w2v.text.error_rates import Errors
 from w2v.text.normalise import words_of
 from w2v.utils.files import check_writable, one_line, write_text
-from w2v.utils.log import bar
-from w2v.utils.settings import as_paths, check_choice
+from w2v.utils.log import bar, counted
+from w2v.utils.settings import CHECKPOINT_HELP, as_paths, check_choice, setting
 
 logger = logging.getLogger(__name__)
 
@@ -51,10 +50,12 @@ _FORMATS: dict[str, Callable[[Transcript], str]] = {"text": _text, "jsonl": _jso
 
 @dataclass
 class TranscribeConfig(DecodingConfig):
-    checkpoint: str | None = None
-    data: Any = None
-    out: str | None = None  # None: the terminal
-    format: str | None = None  # text, jsonl or ctm; None: by the extension of `out`
+    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True)
+    data: Any = setting(None, "a folder, an audio file, a list, or [several]", common=True)
+    out: str | None = setting(None, "a file for the transcripts; null: the terminal", common=True)
+    format: str | None = setting(
+        None, "text, jsonl or ctm; null: by the extension of out", common=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,29 +68,23 @@ class TranscribeConfig(DecodingConfig):
         check_choice("", self, "format", _FORMATS)
 
 
-def main(arguments: list[str]) -> None:
-    run_simple("transcribe", TranscribeConfig, arguments, _job)
-
-
-def _job(config: TranscribeConfig) -> None:
+def transcribe_corpus(config: TranscribeConfig) -> None:
     out = Path(config.out).expanduser() if config.out else None
     if out:
         inputs = [*(as_paths(config.data) or []), config.checkpoint, config.lexicon, config.lm]
         check_writable(out, inputs)
-    transcriber, index = (
-        Transcriber(str(config.checkpoint), config),
-        scan(config.data, config),
-    )
-    scored = any(words_of(utterance.text) for utterance in index)
-    require(
-        scored or len(transcriber.settings) == 1,
-        "A sweep needs transcripts to score against. Give a list with text as data=.",
-    )
-    found = {}
-    with bar("transcribing", "file", len(index)) as progress:
-        for utterance, transcripts in transcriber.corpus(index):
-            found[utterance] = transcripts
-            progress.update()
+    with open_transcriber(str(config.checkpoint), config) as transcriber:
+        index = scan(as_paths(config.data) or [], config)
+        scored = any(words_of(utterance.text) for utterance in index)
+        require(
+            scored or len(transcriber.settings) == 1,
+            "A sweep needs transcripts to score against. Give a list with text as data=.",
+        )
+        found = {}
+        with bar("transcribing", "file", len(index)) as progress:
+            for utterance, transcripts in transcriber.corpus(index):
+                found[utterance] = transcripts
+                progress.update()
     sweep = [[(u, found[u][n]) for u in index] for n in range(len(transcriber.settings))]
     results = sweep[0] if len(sweep) == 1 else _best(sweep, transcriber.settings)
 
@@ -99,13 +94,15 @@ def _job(config: TranscribeConfig) -> None:
     text = "".join(_FORMATS[str(config.format)](transcript) for _, transcript in results)
     if out:
         write_text(out, text)
-    logger.info(f"Wrote {len(results)} utterances to {out}." if out else text.removesuffix("\n"))
+    logger.info(
+        f"Wrote {counted(len(results), 'utterance')} to {out}." if out else text.removesuffix("\n")
+    )
     for where, reason in failed:
         logger.info(f"no words for {where} ({reason})")
     if scored:
         words, characters = _errors(results)
         if unscored := sum(utterance.text is None for utterance, _ in results):
-            logger.info(f"{unscored} utterances have no reference, and are not scored.")
+            logger.info(f"Not scored, for lack of a reference: {counted(unscored, 'utterance')}.")
         logger.info(f"CER {characters}\nWER {words}")
 
 

@@ -1,0 +1,176 @@
+"""One function a command. Each takes settings that are composed already, and calls down."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from w2v.checkpoints.export import ExportConfig, export
+from w2v.checkpoints.folder import newest_whole
+from w2v.composition.composer import Composed
+from w2v.composition.implied import finetuning_tasks
+from w2v.composition.python import compose
+from w2v.composition.schemas import FILE_KEYS
+from w2v.data.manifests import locate
+from w2v.errors import require
+from w2v.inference import extract as extraction
+from w2v.inference.probe import Probe, ProbeCommand, ProbeConfig, probe_checkpoint
+from w2v.inference.transcript_files import TranscribeConfig, transcribe_corpus
+from w2v.inference.transcription import DecodingConfig, Transcript, transcribe_audio
+from w2v.models.base import Encoder
+from w2v.report.check import CheckConfig, check
+from w2v.report.page import ReportConfig, write_report
+from w2v.tasks.asr.feature_cache import FrozenFeatures
+from w2v.training.build import Job
+from w2v.training.config import TrainConfig
+from w2v.training.distributed.launch import launch
+from w2v.training.distributed.process_group import RankInfo
+from w2v.training.distributed.signals import Interrupted
+from w2v.training.monitoring import trackers
+from w2v.training.monitoring.metrics import read_rows
+from w2v.training.resume import keep_stored_defaults
+from w2v.utils.log import console_log
+from w2v.utils.settings import from_dict
+
+
+@dataclass
+class Run:
+    """A finished run. It stands for its folder wherever a path is wanted."""
+
+    path: Path
+    config: TrainConfig
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of its metrics.jsonl."""
+        return read_rows(self.path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+
+# From Python
+
+
+@console_log()
+def train(**settings: Any) -> Run:
+    """Pre-train, or resume. The settings are those of `w2v train`, with a dict for a group."""
+    return run_train(compose("train", settings))
+
+
+@console_log()
+def finetune(**settings: Any) -> Run:
+    """Train a recogniser, or resume. The settings are those of `w2v finetune`."""
+    return run_finetune(compose("finetune", settings))
+
+
+@console_log()
+def extract(**settings: Any) -> Path:
+    """Write features, and return their folder. The settings are those of `w2v extract`."""
+    return run_extract(compose("extract", settings))
+
+
+@console_log()
+def transcribe(
+    checkpoint: str | os.PathLike[str] | Encoder, audio: Any, **settings: Any
+) -> list[Transcript]:
+    """One transcript for each utterance of a file, folder or list, or for a 16 kHz waveform.
+
+    The settings are those of `w2v transcribe`, such as `lm=` and `lexicon=`.
+    """
+    own = {field.name for field in fields(DecodingConfig)}
+    for key in {field.name for field in fields(TranscribeConfig)} - own:
+        require(key not in settings, f"{key} is a setting of the command, not of w2v.transcribe.")
+    values = compose("transcribe", settings).values
+    config = from_dict(DecodingConfig, {key: values[key] for key in own})
+    return transcribe_audio(checkpoint, audio, config)
+
+
+# From composed settings
+
+
+def run_train(composed: Composed) -> Run:
+    name = composed.values["task"]["name"]
+    require(name not in finetuning_tasks(), f"task={name} trains a recogniser. Use `w2v finetune`.")
+    probing = from_dict(ProbeConfig, composed.values["probe"], "probe")
+    job = _job(composed)
+    if probing.train or probing.test:
+        job.probe = probe = Probe(probing)
+        if not (RankInfo.from_environment() or RankInfo()).rank:
+            probe.check()
+    return _run(job)
+
+
+def run_finetune(composed: Composed) -> Run:
+    job = _job(composed)
+    job.make_cache = FrozenFeatures
+    return _run(job)
+
+
+def run_check(composed: Composed) -> None:
+    own = {field.name: composed.values[field.name] for field in fields(CheckConfig)}
+    check(TrainConfig.from_dict(_job(composed).settings), from_dict(CheckConfig, own))
+
+
+def run_extract(composed: Composed) -> Path:
+    return extraction.extract(from_dict(extraction.ExtractConfig, composed.values))
+
+
+COMMANDS: dict[str, Callable[[Composed], Any]] = {
+    "train": run_train,
+    "finetune": run_finetune,
+    "check": run_check,
+    "extract": run_extract,
+    "transcribe": lambda job: transcribe_corpus(from_dict(TranscribeConfig, job.values)),
+    "probe": lambda job: probe_checkpoint(from_dict(ProbeCommand, job.values)),
+    "export": lambda job: export(from_dict(ExportConfig, job.values)),
+    "report": lambda job: write_report(from_dict(ReportConfig, job.values)),
+}
+
+
+def _job(composed: Composed) -> Job:
+    """A run's own settings, without the command's short forms and extras."""
+    values = dict(composed.values)
+    finetunes = "checkpoint" in values
+    default_keys = set(composed.default_keys)
+    if finetunes:
+        task = values["task"]
+        for key in FILE_KEYS:
+            if (path := values.pop(key)) is not None:
+                require(key in task, f"task={task['name']} has no use for {key}=. Leave it out.")
+                task[key] = path
+                default_keys.discard(f"task.{key}")
+        values["init_from"] = values.pop("checkpoint") or values["init_from"]
+    for key in ("probe", *(field.name for field in fields(CheckConfig))):
+        values.pop(key, None)
+
+    config = TrainConfig.from_dict(values)
+    if not config.run_dir:
+        name = config.task.name if finetunes else composed.presets["model"]
+        config.run_dir = f"runs/{name}-{Path(config.data[0]).expanduser().absolute().stem}"
+    if composed.sweep_number is not None:
+        config.run_dir = str(Path(config.run_dir, str(composed.sweep_number)))
+
+    settings = config.to_dict()
+    default_keys -= {"run_dir", "init_from"}
+    defaults = {"keys": sorted(default_keys), "presets": composed.presets}
+    if stored := newest_whole(config.run_path / "checkpoints", verify=False):
+        keep_stored_defaults(settings, defaults, stored[1])
+    return Job(settings, defaults)
+
+
+def _run(job: Job) -> Run:
+    config = TrainConfig.from_dict(job.settings)
+    for source in [*config.data, *(config.valid or [])]:
+        locate(source)  # a mistyped path should not leave a run folder behind
+    if config.tracker:
+        trackers.check_installed(config.tracker)
+    if not launch(job, config):
+        raise Interrupted(
+            f"A signal stopped the run in {config.run_dir}. The same call resumes it."
+        )
+    return Run(config.run_path, config)

@@ -1,0 +1,98 @@
+"""The settings of a run that follow from the user's own, such as a checkpoint's architecture."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from w2v.checkpoints.folder import LAST
+from w2v.checkpoints.loading import load_pretrained
+from w2v.composition.given import Given
+from w2v.composition.schemas import FILE_KEYS
+from w2v.data.stores.readers import describe_features
+from w2v.errors import require, suggest
+from w2v.registry import MODELS, TASKS
+from w2v.tasks.asr.finetuning import FinetuningTask
+from w2v.training.config import TrainConfig
+
+
+@dataclass
+class Implied:
+    """Whatever the user gave has the last word over these."""
+
+    choices: dict[str, str] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+
+
+def finetuning_tasks() -> list[str]:
+    return [name for name, task in TASKS.items() if issubclass(task.module, FinetuningTask)]
+
+
+def asks_for_finetuning(given: Given) -> bool:
+    """Whether `w2v check` was given any setting that only `w2v finetune` has."""
+    return (
+        any(f"schema/task_{name}" in given.files for name in finetuning_tasks())
+        or "head" in given.choices
+        or any(given.values.get(key) for key in ("checkpoint", *FILE_KEYS))
+    )
+
+
+class Implier:
+    def __init__(self) -> None:
+        # A sweep composes each job several times, and a checkpoint can take a minute to load.
+        self._architectures: dict[str, dict[str, Any]] = {}
+
+    def __call__(self, given: Given, finetunes: bool) -> Implied:
+        get = functools.partial(given.get, defaults={"seed": TrainConfig.seed})
+        implied = Implied()
+        if given.values.get("trainer.max_epochs"):  # or the preset's limit would cut them short
+            implied.values["trainer.max_updates"] = None
+        source = get("init_from")
+        if finetunes:
+            source = get("checkpoint") or source
+            source = _imply_finetuning(given, get, source, implied)
+        if source and "model" not in given.choices:
+            settings = dict(self._architecture(str(source), get("run_dir")))
+            name = settings.pop("name")
+            encoder = MODELS[name]
+            preset = getattr(encoder.module, "default_preset", None)
+            # A plug-in's subclass inherits the name of a preset that would not build it.
+            own = encoder.is_built_in or "default_preset" in vars(encoder.module)
+            implied.choices["model"] = preset if preset and own else name
+            implied.values |= {f"model.{key}": value for key, value in settings.items()}
+
+        implied.choices = {k: v for k, v in implied.choices.items() if k not in given.choices}
+        implied.values = {k: v for k, v in implied.values.items() if k not in given.values}
+        return implied
+
+    def _architecture(self, checkpoint: str, run_dir: object) -> dict[str, Any]:
+        own = Path(str(run_dir or "")).expanduser() / "checkpoints" / LAST
+        if own.exists() and not os.path.exists(os.path.expanduser(checkpoint)):
+            checkpoint = str(own)  # a resume needs only its own checkpoint
+        if checkpoint not in self._architectures:
+            self._architectures[checkpoint] = asdict(load_pretrained(checkpoint).model.config)
+        return self._architectures[checkpoint]
+
+
+def _imply_finetuning(
+    given: Given, get: Callable[[str], Any], source: Any, implied: Implied
+) -> Any:
+    """Returns the encoder's checkpoint, if there is one."""
+    tasks = finetuning_tasks()
+    if chosen := given.choices.get("task"):
+        require(
+            any(f"schema/task_{name}" in given.files for name in tasks),
+            f"task={chosen} is not for fine-tuning. {suggest(chosen, tasks)}",
+        )
+    implied.choices["task"] = "ctc"  # or a model's preset would choose its own
+    if folder := get("features"):
+        stored = describe_features(str(folder))
+        implied.values["task.layer"] = stored["layer"]
+        implied.values["task.log_mel"] = stored["log_mel_bins"] > 0
+        if not source and (source := stored.get("checkpoint")):
+            implied.values["checkpoint"] = source.replace("${", "\\${")
+    if not source:  # random weights are no use frozen
+        implied.values |= {"task.unfreeze_after": 0, "task.encoder_lr_ratio": 1.0}
+    return source

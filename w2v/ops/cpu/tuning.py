@@ -1,0 +1,75 @@
+"""The choice of matrix library, and glibc's heap."""
+
+import ctypes
+import functools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from w2v.utils.process import owns_process
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+_DEFAULT_MMAP_MAX = 65536
+
+
+def onednn_products() -> AbstractContextManager[None]:
+    """MKL leaves AVX-512 unused on AMD's CPUs, where oneDNN is over twice as fast.
+
+    torch sends fp32 products to oneDNN only if that is allowed to round them to bf16. It does so
+    on CPUs with AMX alone, so the others get true fp32.
+    """
+    return _matmul_precision("bf16") if _onednn_keeps_fp32() else nullcontext()
+
+
+def strided_products() -> AbstractContextManager[None]:
+    """For batches of small products on views, which oneDNN would copy first."""
+    return _matmul_precision("ieee")
+
+
+def keep_freed_memory() -> None:
+    """Or glibc hands freed tensors back to the kernel, and each step faults them in again."""
+    _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+@contextmanager
+def recycled_memory() -> Iterator[None]:
+    """Even the largest CPU tensors come from the heap, whose pages are already faulted in.
+
+    For inference only: the activations that training keeps would fragment the heap.
+    """
+    _mallopt(_M_MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        _mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+
+
+@contextmanager
+def _matmul_precision(precision: str) -> Iterator[None]:
+    flags: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = flags.fp32_precision
+    flags.fp32_precision = precision
+    try:
+        yield
+    finally:
+        flags.fp32_precision = before
+
+
+@functools.cache
+def _onednn_keeps_fp32() -> bool:
+    cpu = Path("/proc/cpuinfo")
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not cpu.exists():
+        return False
+    values = torch.full((256, 256), 1 + 2.0**-20)  # which bf16 would round
+    with _matmul_precision("bf16"):
+        return "amx_tile" not in cpu.read_text() and torch.equal(values @ torch.eye(256), values)
+
+
+def _mallopt(option: int, value: int) -> None:
+    """It cannot be read back and undone, so a library call does without."""
+    if owns_process() and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(option, value)

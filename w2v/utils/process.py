@@ -1,0 +1,44 @@
+"""What only w2v's own processes may do: the command, and the ranks that it starts."""
+
+import contextlib
+import faulthandler
+import io
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from w2v.utils.log import console_log, printable
+
+_owned = ContextVar("owned", default=False)
+
+
+def owns_process() -> bool:
+    """False in a library call, which must leave the process as it found it."""
+    return _owned.get()
+
+
+def tuned_environment() -> dict[str, str]:
+    """Variables that torch reads once, on import. The user's own choices stand."""
+    wanted = {"THP_MEM_ALLOC_ENABLE": "1"}  # large CPU tensors as huge pages fault in far faster
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # Idle threads spin 100 times as long by default. With a core busy, that is 9 times slower.
+        wanted["GOMP_SPINCOUNT"] = "3000"
+    return {name: value for name, value in wanted.items() if name not in os.environ}
+
+
+@contextlib.contextmanager
+def own_process() -> Iterator[None]:
+    os.environ.update(tuned_environment())
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not choke on a file name
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with contextlib.suppress(OSError, ValueError, RuntimeError):  # stderr may be no real file
+        faulthandler.enable()
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
+    token = _owned.set(True)
+    try:
+        with console_log(always=True):
+            yield
+    finally:
+        _owned.reset(token)
