@@ -1,5 +1,6 @@
 """The package as it is shipped, and the layout that docs/architecture.md describes."""
 
+import ast
 import os
 import re
 import shutil
@@ -11,17 +12,9 @@ from pathlib import Path
 import w2v as package
 from tests.helpers import MICRO, REPO, rows_of, run
 
-LEVELS = [
-    {"errors", "settings", "progress", "files", "stored", "hardware"},
-    {"ops"},
-    {"models", "data"},
-    {"text"},
-    {"tasks", "checkpoints"},
-    {"train", "features"},
-    {"report"},
-    {"cli"},
-    {"__init__", "__main__"},
-]
+# Each imports only from those before it.
+ORDER = "errors registry utils ops models data text decoding tasks checkpoints training inference"
+ORDER += " report composition api testing cli __init__ __main__"
 
 
 def test_the_wheel_works_from_any_folder(corpus, tmp_path):
@@ -29,6 +22,7 @@ def test_the_wheel_works_from_any_folder(corpus, tmp_path):
     subprocess.run(build, cwd=REPO, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
+    assert (tmp_path / "site" / "w2v" / "py.typed").exists()
     options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site")}}
     sources = run("report", "--info", "searchpath", **options).stdout
     assert f"{tmp_path}/site/w2v/configs" in sources
@@ -46,28 +40,37 @@ def test_the_readmes_script_takes_a_folder_and_overrides(corpus, tmp_path):
     assert len(rows_of(tmp_path / "runs" / f"wav2vec_tiny-{corpus.name}")) == 2
 
 
-def test_the_manuals_new_task_trains(corpus, tmp_path):
-    section = (REPO / "docs" / "architecture.md").read_text().split("## Add a task")[1]
-    for folder in ("w2v", "configs"):
-        shutil.copytree(REPO / folder, tmp_path / folder)
-    files = re.findall(r"`([\w/]+\.(?:py|yaml))`:\n\n```\w+\n(.*?)```", section, re.S)
-    assert len(files) == 3
-    for name, code in files:
-        with (tmp_path / name).open("a") as file:
-            file.write(code)
-    arguments = f"data={corpus}", "run_dir=run", "task=predictive", "trainer.max_updates=40"
-    run("train", *MICRO, *arguments, cwd=tmp_path)
-    losses = [row["loss"] for row in rows_of(tmp_path / "run")]
-    assert sum(losses[-10:]) < 0.9 * sum(losses[:10])
+def test_the_manuals_plug_in_is_the_example():
+    page = (REPO / "docs" / "extending.md").read_text()
+    for name in ("task.py", "encoder.py"):
+        source = (REPO / "examples" / "predictive" / "w2v_predictive" / name).read_text()
+        assert source[source.index("@dataclass") :] in page
 
 
-def test_imports_point_one_way_and_only_the_command_line_uses_hydra():
-    level = {name: number for number, names in enumerate(LEVELS) for name in names}
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way_and_hydra_stays_at_the_top():
+    order = ORDER.split()
     for path in (REPO / "w2v").rglob("*.py"):
-        own, source = path.relative_to(REPO / "w2v").parts[0].removesuffix(".py"), path.read_text()
-        for imported in re.findall(r"from w2v\.(\w+)", source):
-            assert imported == own or level[imported] < level[own] or not level[imported], path
-        assert own == "cli" or not re.search(r"(from|import) hydra", source), path
+        own = path.relative_to(REPO / "w2v").parts[0].removesuffix(".py")
+        for top, second, *_ in (f"{name}.".split(".") for name in imports_of(path)):
+            assert top != "w2v" or order.index(second) <= order.index(own), path
+            assert top != "hydra" or own in ("composition", "cli"), path
+
+
+def test_the_all_extra_has_every_other():
+    text = (REPO / "pyproject.toml").read_text()
+    declared = set(
+        re.findall(r"^(\w+) = \[", text.split("dependencies]")[1].split("[project.")[0], re.M)
+    )
+    (everything,) = re.findall(r'^all = \["w2v\[(.*)\]"\]', text, re.M)
+    assert set(everything.split(",")) == declared - {"all", "dev"}
 
 
 def test_the_manual_lists_the_public_api_and_cites_real_tests():

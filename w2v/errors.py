@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import importlib.util
+import sys
 from collections.abc import Iterable
 from importlib.metadata import version
 from types import ModuleType
@@ -44,7 +45,7 @@ def suggest(word: str, known: Iterable[str], otherwise: str | None = None) -> st
 
 def require_extra(module: str, extra: str) -> None:
     """Without importing it."""
-    if not importlib.util.find_spec(module):
+    if module in sys.modules or not importlib.util.find_spec(module):
         import_extra(module, extra)
 
 

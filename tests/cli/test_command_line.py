@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import yaml
 
 from tests.helpers import MICRO, REPO, checkpoint_of, rows_of, run, speech, write_audio
 from w2v.cli.main import COMMANDS
+from w2v.utils.settings import flatten
 
 PRESETS = sorted(path.stem for path in (REPO / "configs" / "model").glob("*.yaml"))
 PRESETS.remove("log_mel")  # it has nothing to pre-train
@@ -19,6 +21,26 @@ def settings(w2v, *arguments):
 def test_help(command, w2v):
     assert command in w2v("--help")
     assert f"w2v {command}" in w2v(command, "--help")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(name for name in COMMANDS if name != "fairseq-train"),
+        "train model=conformer_tiny",
+        "train model=wav2vec2_tiny",
+        "finetune task=lfmmi",
+    ],
+)
+def test_help_describes_every_setting_with_the_common_ones_first(line, w2v):
+    text = w2v(*line.split(), "--help")
+    for key in flatten(yaml.safe_load(w2v(*line.split(), "--cfg", "job"))):
+        assert re.search(rf"^  {re.escape(key)}=\S+  +\S", text, re.M), key
+    assert re.search(r"== Common settings ==\n  (data|checkpoint|train|run_dir|lm)=", text)
+    assert "schema" not in text
+    if line.startswith(("train", "finetune")):
+        tasks = re.search(r"  task: (.*)", text)[1]
+        assert ("lfmmi" in tasks) == line.startswith("finetune") != ("masked" in tasks)
 
 
 def test_a_mistake_is_one_paragraph_without_a_traceback(tmp_path):
@@ -50,6 +72,14 @@ def test_a_mistake_is_one_paragraph_without_a_traceback(tmp_path):
         ("init_from=nowhere", "does not exist"),
         ("probe.train=nowhere", "does not exist"),
         ("some/audio", "key=value"),
+        ("--data", "as in data=VALUE"),
+        ("wandb.project=x", "Set tracker=wandb"),
+        ("task.speed_perturb=true", "not a setting. `w2v train --help` lists them"),
+        ("trainer.early_stop=3", "not a setting. `w2v train --help` lists them"),
+        ("task.temperature=1", "not a setting of this task"),
+        ("init_from=facebook/wav2vec2-base-960h", "write hf:facebook/wav2vec2-base-960h"),
+        ("trainer.device=[cpu,cuda]", "takes one value"),
+        ("experiment=nowhere.yaml", "Cannot read experiment=nowhere.yaml"),
     ],
 )
 def test_mistakes_are_refused_before_any_work(mistake, message, w2v, corpus, tmp_path):

@@ -1,4 +1,4 @@
-"""Rules 1 to 4 of docs/architecture.md, for every task. A new task adds a line to CASES."""
+"""Rules 1 to 4 of docs/architecture.md, on every backend, for each built-in task in CASES."""
 
 import itertools
 

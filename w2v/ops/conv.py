@@ -1,4 +1,4 @@
-"""Convolution over time on [B, T, C], and the rule that picks its form."""
+"""Convolution over time on [B, T, C], and the rule that picks its kernel."""
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """Convolve x [B, T, C] with weight [C', C, kernel], without padding.
 
     The result may have extra frames after the last whole window. They hold finite junk, which
-    lengths mark as padding. When T is a multiple of `stride`, no form copies x.
+    lengths mark as padding. When T is a multiple of `stride`, no kernel copies x.
     """
     if is_plain():
         return conv_plain(x, weight, bias, stride)

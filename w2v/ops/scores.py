@@ -26,8 +26,8 @@ def step_scores(
 
     Where that frame does not exist the scores are finite junk.
     """
-    form = step_scores_plain if is_plain() else _step_scores_batched
-    return form(context, targets, candidates, weight, bias, offset, dropout)
+    kernel = step_scores_plain if is_plain() else _step_scores_batched
+    return kernel(context, targets, candidates, weight, bias, offset, dropout)
 
 
 def step_scores_plain(
@@ -68,9 +68,9 @@ def _step_scores_batched(
     def score(start: int, stop: int) -> Tensor:
         predicted = F.dropout(torch.addmm(bias, delayed[start : stop + steps - 1], weight), dropout)
         predicted = _at_least_fp32(predicted).unflatten(1, (steps, -1))
-        form = _score if torch.compiler.is_compiling() else _Score.apply
+        kernel = _score if torch.compiler.is_compiling() else _Score.apply
         with full_precision(context):
-            return form(predicted, targets, candidates[start:stop])
+            return kernel(predicted, targets, candidates[start:stop])
 
     # Backward's scratch tensors are the peak of a whole step. Blocks keep them small.
     block = max(1, _BLOCK_VALUES // weight.shape[1])

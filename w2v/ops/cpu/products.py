@@ -18,7 +18,7 @@ _kernels: ContextVar[Kernels | None] = ContextVar("kernels", default=None)
 
 @contextmanager
 def reusing(kernels: Kernels) -> Iterator[None]:
-    """For inference with fixed weights: their rearranged forms are kept in `kernels`."""
+    """For inference with fixed weights: their rearranged copies are kept in `kernels`."""
     token = _kernels.set(kernels)
     try:
         yield
