@@ -83,7 +83,8 @@ class Registry(dict[str, Registration]):
         )
 
 
-TASKS, MODELS = Registry("task"), Registry("model")
+TASKS = Registry("task")
+MODELS = Registry("model")
 
 
 def outside_registrations() -> list[tuple[str, Registration]]:
@@ -109,11 +110,13 @@ def load_plugins(plugins: Iterable[str] = ()) -> None:
 
 
 def _import(plugin: str) -> None:
-    name, folder = plugin, Path.cwd()  # which `python -m w2v` searches, and the script would not
+    name = plugin
+    folder = Path.cwd()  # which `python -m w2v` searches, and the script would not
     if plugin.endswith(".py"):
         file = Path(plugin).expanduser().absolute()
         require(file.is_file(), f"plugins=[{plugin}] does not exist. Check the path.")
-        name, folder = file.stem, file.parent
+        name = file.stem
+        folder = file.parent
     require(
         all(part.isidentifier() for part in name.split(".")),
         f"plugins=[{plugin}] is not a module's name. Give one that `import` takes, or a .py file.",

@@ -100,7 +100,8 @@ class _Suite:
             _expect(found == shapes, f"{what}, the metrics are {found}, but with no rows {shapes}.")
 
     def forward_can_be_replayed(self) -> None:
-        batch, before = self._batch(self.usual), copy.deepcopy(self.task.state_dict())
+        batch = self._batch(self.usual)
+        before = copy.deepcopy(self.task.state_dict())
         sums = []
         for _ in range(2):
             torch.default_generator.manual_seed(1)  # as the trainer does for each update
@@ -113,7 +114,8 @@ class _Suite:
 
     @torch.no_grad()
     def layers_ignore_batch_mates(self) -> None:
-        model, batch = self.task.eval().model, self._batch(self.usual)
+        model = self.task.eval().model
+        batch = self._batch(self.usual)
         together = model.layers(model.layer_names(), batch.waveforms, batch.lengths)
         for row, samples in enumerate(self.usual):
             alone = model.layers(model.layer_names(), batch.waveforms[row : row + 1, :samples])
@@ -184,7 +186,8 @@ class _Suite:
         examples = []
         for number, samples in enumerate(lengths):
             audio = speak(["ONE", "SIX"], number % 8, np.random.default_rng(number))[1500:]
-            utterance, rng = self._utterance(number), np.random.default_rng(number)
+            utterance = self._utterance(number)
+            rng = np.random.default_rng(number)
             with _explained(f"prepare, for {samples} samples,"):
                 examples.append(self.task.prepare(utterance, np.resize(audio, samples), rng))
         return examples

@@ -38,7 +38,8 @@ def save(model: Encoder, path: str | os.PathLike[str]) -> None:
         f"{type(model).__name__}. For a task give its .model, and for a wrapper its .module.",
     )
     parts: dict[str, torch.nn.Module] = {"model": model}
-    task, vocabulary = {}, {}
+    task = {}
+    vocabulary = {}
     if isinstance(model, Recogniser):
         parts = {"model": model.encoder, "readout": model.readout}
         task = model.task_settings | asdict(model.readout.config)
@@ -120,7 +121,8 @@ def _from_native(checkpoint: Checkpoint, path: Path) -> Pretrained:
                 f"({cause}). Merge any adapters into it, or use the plug-in's earlier version."
             ) from error
 
-    settings, task = checkpoint.config["model"], checkpoint.config["task"]
+    settings = checkpoint.config["model"]
+    task = checkpoint.config["task"]
     MODELS.find(settings["name"], checkpoint.plugins)
     with SkipRandomWeights():
         model = build_model(model_config(settings))

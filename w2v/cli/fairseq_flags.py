@@ -223,11 +223,9 @@ def _schedule(flags: Flags, older: bool, notes: list[str]) -> dict[str, Any]:
     )
     rates = flags.pop("lr", [0.25])
     require(len(rates) == 1, "--lr gives a rate for each epoch, which w2v lacks. Give one rate.")
-    peak, floor, warmup = (
-        rates[0],
-        0.0,
-        flags.pop("warmup_updates", 4000 if name == "inverse_sqrt" else 0),
-    )
+    peak = rates[0]
+    floor = 0.0
+    warmup = flags.pop("warmup_updates", 4000 if name == "inverse_sqrt" else 0)
     if older and flags.pop("min_lr", None) is not None:
         notes.append(
             "--min-lr was a threshold that stopped the run; a low rate stops nothing here."
@@ -255,7 +253,8 @@ def _batch(flags: Flags, gpus: int, notes: list[str]) -> dict[str, Any]:
     require("max_tokens" in flags, "Give --max-tokens, the samples per GPU and step.")
     require(flags.get("max_update") or flags.get("max_epoch"), "Give --max-update or --max-epoch.")
     gpus = 0 if flags.pop("cpu", False) else gpus
-    ranks, tokens = flags.pop("distributed_world_size", max(1, gpus)), flags.pop("max_tokens")
+    ranks = flags.pop("distributed_world_size", max(1, gpus))
+    tokens = flags.pop("max_tokens")
     steps = flags.pop("update_freq", [1])
     require(len(steps) == 1, "--update-freq varies by epoch, which w2v lacks. Give one value.")
     seconds = tokens * ranks * steps[0] / SAMPLE_RATE

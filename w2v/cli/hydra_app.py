@@ -46,7 +46,8 @@ def run_command(command: str, arguments: list[str]) -> None:
         hydra = Hydra("w2v", composer)
         GlobalHydra.set_instance(GlobalHydra.__new__(GlobalHydra))  # for Hydra's own plug-ins
         GlobalHydra.instance().hydra = hydra
-        name, overrides = flags.config_name or command, flags.overrides
+        name = flags.config_name or command
+        overrides = flags.overrides
         with explained(composer):
             if flags.help:
                 print(
@@ -96,7 +97,8 @@ def _suggest_next(command: str, run: Any) -> None:
     if not isinstance(run, api.Run) or (RankInfo.from_environment() or RankInfo()).rank:
         return
     config = run.config
-    folder, data = shlex.quote(config.run_dir), shlex.quote(config.data[0])
+    folder = shlex.quote(config.run_dir)
+    data = shlex.quote(config.data[0])
     lines = [f"report run_dir={folder}"]
     if command == "finetune":
         scored = shlex.quote((config.valid or config.data)[0])

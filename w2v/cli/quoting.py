@@ -45,7 +45,8 @@ def _value(key: str, text: str, sweeps: bool) -> str:
 
 def _split(text: str) -> list[str]:
     """At commas, except those inside the name of something that exists."""
-    parts, paths = text.split(","), []
+    parts = text.split(",")
+    paths = []
     while parts:
         joined = (n for n in range(len(parts), 1, -1) if _exists(",".join(parts[:n]).strip()))
         taken = next(joined, 1)

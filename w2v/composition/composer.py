@@ -51,7 +51,8 @@ class Composed:
 def private_hydra() -> Iterator[None]:
     """Hydra keeps its state in singletons, and the caller may be a Hydra application too."""
     store = ConfigStore.instance()
-    stored, instances = store.repo, dict(Singleton._instances)
+    stored = store.repo
+    instances = dict(Singleton._instances)
     store.repo = {"hydra": copy.copy(stored.get("hydra", {}))} | {
         name: node for name, node in stored.items() if name.startswith("_dummy")
     }

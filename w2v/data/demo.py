@@ -10,7 +10,8 @@ import soundfile as sf
 from w2v.utils.files import cache_folder, write_error
 from w2v.utils.settings import SAMPLE_RATE
 
-VOICES, UTTERANCES_PER_VOICE = 8, 30
+VOICES = 8
+UTTERANCES_PER_VOICE = 30
 _HOP = 80  # samples between the synthesiser's control points
 # Each sound: three formants in Hz, loudness of voice and of noise, and the noise's centre in Hz.
 _SOUNDS = {

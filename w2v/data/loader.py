@@ -91,7 +91,9 @@ class Loader:
     def _gather(
         self, pieces: list[Piece], reads: list["Future[Example | Reject] | Reject"]
     ) -> LocalBatch:
-        examples, rejects, failed_samples = [], [], 0
+        examples = []
+        rejects = []
+        failed_samples = 0
         for piece, read in zip(pieces, reads, strict=True):
             result = read if isinstance(read, Reject) else read.result()
             if isinstance(result, Example):

@@ -34,8 +34,11 @@ class Plan:
         seed: int,
         weights: Sequence[float] | None = None,
     ) -> None:
-        self.selection, self.seed, self.batch_samples = selection, seed, batch_samples
-        lengths, index = selection.lengths, selection.index
+        self.selection = selection
+        self.seed = seed
+        self.batch_samples = batch_samples
+        lengths = selection.lengths
+        index = selection.index
         self.longest = int(lengths.max())
         buckets = (np.log(self.longest / lengths.clip(min=1)) / np.log(_BUCKET_RATIO)).astype("i2")
         # A long recording gives as many crops an epoch as would cover it.
@@ -46,7 +49,8 @@ class Plan:
 
         # Runs of one bucket and one corpus, with how many draws an epoch takes from each.
         self._buckets: list[list[tuple[np.ndarray, int]]] = []
-        sizes, owed = [], 0.0
+        sizes = []
+        owed = 0.0
         for bucket in _runs(self._items, buckets[self._items]):
             runs = []
             for run in _runs(bucket, index.corpus[selection.rows[bucket]]):
@@ -93,7 +97,8 @@ class Plan:
         return float(1 - lengths.sum() / padded.sum())
 
     def _piece(self, member: int, seed: tuple[int, ...]) -> Piece:
-        selection, row = self.selection, self.selection.rows[member]
+        selection = self.selection
+        row = self.selection.rows[member]
         crop = int(selection.lengths[member]) if selection.croppable[member] else None
         return Piece(selection.index[row], int(selection.index.samples[row]), crop, seed)
 
@@ -113,7 +118,9 @@ def _runs(values: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
 
 def _batch_cuts(buckets: list[tuple[int, int]], batch_samples: int) -> np.ndarray:
     """Where batches start, from each bucket's (count, longest member), and the total at the end."""
-    cuts, position, room = [np.zeros(1, np.int64)], 0, batch_samples
+    cuts = [np.zeros(1, np.int64)]
+    position = 0
+    room = batch_samples
     for count, length in buckets:
         length = max(1, length)
         fitting = room // length if position else max(1, room // length)

@@ -17,7 +17,8 @@ class RejectLog:
     """Each utterance once, with its first reason."""
 
     def __init__(self, run: Path, rejected: Iterable[tuple[str, str]], resumed: bool) -> None:
-        self.path, self._seen = run / FILE_NAME, set[str]()
+        self.path = run / FILE_NAME
+        self._seen = set[str]()
         earlier = read_rejects(run) if resumed else []
         write_text(self.path, rejects_table(self._unseen(earlier) + self._unseen(rejected)))
 
@@ -52,7 +53,8 @@ class FailedReads:
     """A moving average of the share of planned audio that could not be read."""
 
     def __init__(self, limit: float) -> None:
-        self.limit, self.share = limit, 0.0
+        self.limit = limit
+        self.share = 0.0
         self._recent: deque[tuple[str, str]] = deque(maxlen=_MEMORY_READS)
 
     def record(self, reads: int, failed_share: float, rejects: list[tuple[str, str]]) -> None:

@@ -71,7 +71,8 @@ class Selection:
         """(train, validation), chosen by a hash of the id, so order and seed have no say."""
         held = np.zeros(len(self), bool)
         if len(self) >= HELD_OUT_MIN_ROWS:
-            keys, count = self.index.keys[self.rows], max(1, round(HELD_OUT_SHARE * len(self)))
+            keys = self.index.keys[self.rows]
+            count = max(1, round(HELD_OUT_SHARE * len(self)))
             lowest = np.argpartition(keys, count)[:count]
             lowest = lowest[np.argsort(keys[lowest], kind="stable")]
             seconds = self.index.samples[self.rows[lowest]].cumsum() / SAMPLE_RATE

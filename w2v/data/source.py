@@ -27,7 +27,7 @@ class ColumnsConfig:
     end: str | None = setting(None, "the column that says where a segment ends")
     duration: str | None = setting(None, "the column that says how long a segment is")
     channel: str | None = setting(None, "the column that picks a channel of the recording")
-    ignore: Any = setting(None, "columns to leave unread, as [a,b]")  # noqa: RUF009
+    ignore: Any = setting(None, "columns to leave unread, as [a,b]")
 
 
 @dataclass
@@ -38,7 +38,7 @@ class SourceConfig:
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
     time_unit: str = setting("auto", "of a table's times: s, ms, samples, or none for whole files")
     first_channel: int | None = setting(None, "whether a table numbers channels from 0 or from 1")
-    list_settings_for: Any = setting(  # noqa: RUF009
+    list_settings_for: Any = setting(
         None, "the lists that list_format, columns, time_unit and first_channel describe; null: all"
     )
 

@@ -43,7 +43,8 @@ class WorkerPool(Generic[Job, Result]):
     """Runs `work` on jobs. One whose worker fails twice gives a Reject; an exception is raised."""
 
     def __init__(self, work: Callable[[Job], Result], workers: int, timeout: float) -> None:
-        self._work, self._workers = work, [_Worker(work, timeout) for _ in range(workers)]
+        self._work = work
+        self._workers = [_Worker(work, timeout) for _ in range(workers)]
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in self._workers:
             worker.start()
@@ -103,8 +104,10 @@ class _StillWorking:
 
 class _Worker:
     def __init__(self, work: Callable[[Any], Any], timeout: float) -> None:
-        self.work, self.timeout = work, timeout
-        self.pid, self.retired = 0, False
+        self.work = work
+        self.timeout = timeout
+        self.pid = 0
+        self.retired = False
 
     def start(self) -> None:
         with _forking, warnings.catch_warnings():
@@ -113,7 +116,8 @@ class _Worker:
             # Python warns of forking beside threads. A worker stuck on their locks times out.
             warnings.simplefilter("ignore", DeprecationWarning)
             self.socket, theirs = socket.socketpair()
-            parent, self.pid = os.getpid(), os.fork()
+            parent = os.getpid()
+            self.pid = os.fork()
             if not self.pid:
                 self._serve(theirs, parent)
             theirs.close()
@@ -170,7 +174,8 @@ class _Worker:
             gc.freeze()  # collecting would copy the parent's pages, and free its CUDA tensors
             torch.set_num_threads(1)
             watch_parent(parent, lambda: os.killpg(0, signal.SIGKILL))
-            jobs, last_sent = connection.makefile("rb"), time.monotonic()
+            jobs = connection.makefile("rb")
+            last_sent = time.monotonic()
 
             def keep_alive() -> None:
                 nonlocal last_sent

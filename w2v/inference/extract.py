@@ -161,7 +161,8 @@ def _write_features(config: ExtractConfig, featurizer: Featurizer) -> Path:
         f"Wrote {counted(len(todo) - len(rejected), 'utterance')} to {out}; {finished} "
         f"{'was' if finished == 1 else 'were'} there already."
     )
-    centre, shift = geometry.centre(0) / SAMPLE_RATE, geometry.stride / SAMPLE_RATE
+    centre = geometry.centre(0) / SAMPLE_RATE
+    shift = geometry.stride / SAMPLE_RATE
     logger.info(f"Frame t is centred {centre:g} + {shift:g} * t seconds into its utterance.")
     if short:
         logger.info(f"Padded {counted(len(short), 'short clip')} to one frame; see utterances.tsv.")
@@ -175,7 +176,8 @@ def _check_same_encoder(store: FeatureStore, index: CorpusIndex, featurizer: Fea
     done = sorted(filter(store.holds, store.entries().values()), key=lambda entry: entry["frames"])
     sources = {entry["source"] for entry in done}
     listed = {utterance.source: utterance for utterance in index if utterance.source in sources}
-    files, precision = store.description["files"], store.description["precision"]
+    files = store.description["files"]
+    precision = store.description["precision"]
     samples = (
         (
             listed.get(entry["source"]) or Utterance(entry["id"], entry["source"]),
@@ -201,7 +203,9 @@ def _remaining(
     index: CorpusIndex, names: Names, store: FeatureStore, shard: int, shards: int
 ) -> tuple[np.ndarray, int]:
     """This shard's rows that still need writing, and how many do not."""
-    entries, rows, seen = store.entries(), [], set()
+    entries = store.entries()
+    rows = []
+    seen = set()
     for row, utterance in enumerate(index):
         name = names(utterance)
         if stable_hash(name) % shards != shard or name in seen:
@@ -218,7 +222,8 @@ def _remaining(
 
 
 def _description(config: ExtractConfig, featurizer: Featurizer) -> dict[str, Any]:
-    geometry, checkpoint = featurizer.geometry, os.path.expanduser(str(config.checkpoint))
+    geometry = featurizer.geometry
+    checkpoint = os.path.expanduser(str(config.checkpoint))
     return {
         "files": config.format,
         "checkpoint": os.path.abspath(checkpoint) if os.path.exists(checkpoint) else checkpoint,

@@ -44,7 +44,8 @@ class Featurizer:
         def pieces(group: list[int]) -> list[Piece]:
             return [Piece(index[row], int(index.samples[row]), None, (0,)) for row in rows[group]]
 
-        lengths, limit = index.samples[rows].tolist(), self.batcher.max_samples
+        lengths = index.samples[rows].tolist()
+        limit = self.batcher.max_samples
         groups = group_by_size(lengths, limit)[::-1]
         with contextlib.closing(Loader(self, LoaderConfig(), workers, self.batcher)) as loader:
             yield from loader.local_batches(pieces(g) for g in groups if lengths[g[0]] <= limit)

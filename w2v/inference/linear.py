@@ -18,9 +18,11 @@ def accuracy(train: tuple[Tensor, Tensor], groups: Tensor, test: tuple[Tensor, T
     """
     x, labels = train
     mean, std = x.mean(0), x.std(0, correction=0) + 1e-5
-    x, classes = (x - mean) / std, int(labels.max()) + 1
+    x = (x - mean) / std
+    classes = int(labels.max()) + 1
     held = groups.unique(return_inverse=True)[1] % 4 == 1
-    penalty, weights = _PENALTIES[1], torch.zeros(x.shape[1] + 1, classes)
+    penalty = _PENALTIES[1]
+    weights = torch.zeros(x.shape[1] + 1, classes)
     if held.any():
         thinned = slice(None, None, 1 + len(x) // _TUNING_ROWS)
         fitting, checking = ((x[part][thinned], labels[part][thinned]) for part in (~held, held))

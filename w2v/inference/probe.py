@@ -159,7 +159,8 @@ class Probe:
         return Alignments(self.config.alignments) if self.config.alignments else None
 
     def _labelled(self, data: list[str]) -> tuple[CorpusIndex, np.ndarray]:
-        index, alignments = scan(data, self.config), self._alignments
+        index = scan(data, self.config)
+        alignments = self._alignments
         labelled = np.array(
             [bool(alignments.of(row) if alignments else row.label) for row in index]
         )

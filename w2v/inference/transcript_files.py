@@ -119,10 +119,12 @@ def _best(sweep: list[Results], settings: list[tuple[float, float]]) -> Results:
 
 def _errors(results: Results) -> tuple[Errors, Errors]:
     """Of words and of characters. Audio that could not be read has no words, so all are deleted."""
-    words, characters = Errors(), Errors()
+    words = Errors()
+    characters = Errors()
     for utterance, transcript in results:
         if utterance.text is not None:
-            reference, hypothesis = words_of(utterance.text), words_of(transcript.text)
+            reference = words_of(utterance.text)
+            hypothesis = words_of(transcript.text)
             words.add(reference, hypothesis)
             characters.add(" ".join(reference), " ".join(hypothesis))
     return words, characters

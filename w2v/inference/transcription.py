@@ -118,7 +118,8 @@ class Transcriber:
         return self._decode(example, self._logits.one(example))
 
     def _decode(self, example: Example, logits: np.ndarray) -> list[Transcript]:
-        name, geometry = example.utterance.id, self._logits.geometry
+        name = example.utterance.id
+        geometry = self._logits.geometry
         if not np.isfinite(logits).all():
             return [Transcript(name, problem="not finite: the model's output")] * len(self.settings)
 

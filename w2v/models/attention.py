@@ -17,7 +17,8 @@ def padding_bias(frames: Lengths, width: int) -> Tensor:
 
 def relative_positions(frames: int, like: Tensor) -> Tensor:
     """[2T - 1, C]: sinusoids of the distances from T - 1 down to 1 - T."""
-    width, device = like.shape[2], like.device
+    width = like.shape[2]
+    device = like.device
     rates = (torch.arange(0, width, 2, device=device) * (-math.log(10_000) / width)).exp()
     angles = torch.arange(frames - 1, -frames, -1, device=device)[:, None] * rates
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1).to(like.dtype)
@@ -26,7 +27,8 @@ def relative_positions(frames: int, like: Tensor) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float, relative: bool = False) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
+        self.heads = heads
+        self.dropout = dropout
         self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
         if relative:
             self.position = nn.Linear(width, width, bias=False)

@@ -115,7 +115,8 @@ class Encoder(nn.Module, ABC):
         layers = self.check_layers(layers)
         request = Request(layers, Mask(mask) if isinstance(mask, Tensor) else mask, update)
 
-        found, extras = {}, {}
+        found = {}
+        extras = {}
         for name, value in self.encode(waveforms, lengths, request):
             if name in layers:
                 real = self.layer_geometry(name).lengths(lengths).mask(value.shape[1])

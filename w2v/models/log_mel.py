@@ -33,7 +33,8 @@ class LogMel(nn.Module):
 
     def __init__(self, geometry: Geometry, bins: int = BINS) -> None:
         super().__init__()
-        self.geometry, self.bins = geometry, bins
+        self.geometry = geometry
+        self.bins = bins
         # Not buffers, which `half()` would round.
         with torch.device("cpu"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about narrow filters that hold no frequency
@@ -44,7 +45,8 @@ class LogMel(nn.Module):
 
     def forward(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         """[B, samples] to [B, T, bins], finite on padding, and the lengths in frames."""
-        needed, stride = self.geometry.receptive_field, self.geometry.stride
+        needed = self.geometry.receptive_field
+        stride = self.geometry.stride
         frames = batch_frames(waveforms, self.geometry)
         x = lengths.zero_padding(waveforms.float()[..., None])
         x = lengths.zero_padding(x - _PRE_EMPHASIS * F.pad(x, (0, 0, 1, 0))[:, :-1])[..., 0]
@@ -85,7 +87,8 @@ class LogMelModel(Encoder):
 
     def __init__(self, config: LogMelConfig, geometry: Geometry = EVERY_10_MS) -> None:
         super().__init__()
-        self.config, self.geometry = config, geometry
+        self.config = config
+        self.geometry = geometry
         self.log_mel = LogMel(geometry, config.bins)
         self.register_buffer("_place", torch.empty(0), persistent=False)  # gives it a device
 

@@ -56,7 +56,8 @@ class SharedGraph:
     """
 
     def __init__(self, graph: Graph, leak: float = 0.0) -> None:
-        self.graph, self.leak = graph, leak
+        self.graph = graph
+        self.leak = leak
         self._constants: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
 
     def log_total(self, scores: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,8 +66,11 @@ class SharedGraph:
 
     def usual_states(self) -> np.ndarray:
         """[S]: where a path is, on average over its first 100 frames."""
-        graph, states = self.graph, len(self.graph.pdfs)
-        now, total, weights = np.exp(graph.first), np.zeros(states), np.exp(graph.weights)
+        graph = self.graph
+        states = len(self.graph.pdfs)
+        now = np.exp(graph.first)
+        total = np.zeros(states)
+        weights = np.exp(graph.weights)
         for _ in range(100):
             total += (now := now / max(now.sum(), 1e-300))
             now = np.bincount(graph.targets, now[graph.sources] * weights, states)
@@ -74,8 +78,10 @@ class SharedGraph:
 
     def _constants_for(self, x: Tensor) -> list[Tensor]:
         if (x.device, x.dtype) not in self._constants:
-            graph, jump = self.graph, self.leak * self.usual_states()
-            ones, starts = np.ones_like(jump), np.exp([graph.first, graph.last])
+            graph = self.graph
+            jump = self.leak * self.usual_states()
+            ones = np.ones_like(jump)
+            starts = np.exp([graph.first, graph.last])
             self._constants[x.device, x.dtype] = [
                 _both_ways(graph, leaks_from=(ones, jump), dtype=x.dtype).to(x.device),
                 _to(x, np.stack([jump, ones])[..., None]),  # where the leak goes, each way
@@ -86,13 +92,17 @@ class SharedGraph:
 
     def _in_probabilities(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         matrix, leaks_to, starts, pdfs = self._constants_for(x)
-        (rows, frames, _), states, tiny = x.shape, len(pdfs), torch.finfo(x.dtype).tiny
+        (rows, frames, _) = x.shape
+        states = len(pdfs)
+        tiny = torch.finfo(x.dtype).tiny
         peak = x.amax(2, keepdim=True)
         emitted = (x - peak).exp()
         both = torch.stack([emitted, _reversed(emitted, lengths)]).permute(2, 0, 3, 1)
         both = both.contiguous().index_select(2, pdfs)  # [T, 2, S, B]
-        arriving, sums = x.new_empty(frames + 1, 2, states, rows), x.new_empty(frames, 2, 1, rows)
-        arriving[0], product = starts, x.new_zeros(len(matrix), rows)
+        arriving = x.new_empty(frames + 1, 2, states, rows)
+        sums = x.new_empty(frames, 2, 1, rows)
+        arriving[0] = starts
+        product = x.new_zeros(len(matrix), rows)
         moved, mass, leaked = product.view(2, -1, rows).split([states, 1, 1], dim=1)
         # Calls cost more than arithmetic here, so the loop makes few, and allocates nothing.
         for now, (before, after), total in zip(both, pairwise(arriving), sums, strict=True):
@@ -101,7 +111,8 @@ class SharedGraph:
             torch.addcmul(moved, leaks_to, leaked, out=after).div_(total)
 
         alphas, betas = arriving[:-1].permute(1, 3, 0, 2)  # [B, T, S], without the frame's own pdf
-        sums, real = sums[:, 0].permute(2, 0, 1), _real(lengths, frames)
+        sums = sums[:, 0].permute(2, 0, 1)
+        real = _real(lengths, frames)
         emitted = emitted / sums
         ending = _last_frame(alphas, lengths) * _last_frame(emitted, lengths)[:, pdfs] @ starts[1]
         totals = (sums.log() + peak).where(real, 0.0).sum((1, 2)) + ending[:, 0].log()
@@ -115,8 +126,10 @@ def _both_ways(graph: Graph, leaks_from: tuple[np.ndarray, ...], dtype: torch.dt
 
     Each half has two more rows, which sum all of the mass and the mass that leaks.
     """
-    states, ends = len(graph.pdfs), (graph.targets, graph.sources)
-    every, totals = np.arange(states), np.repeat([states, states + 1], states)
+    states = len(graph.pdfs)
+    ends = (graph.targets, graph.sources)
+    every = np.arange(states)
+    totals = np.repeat([states, states + 1], states)
     rows = [np.r_[ends[way], totals] + way * (states + 2) for way in (0, 1)]
     columns = [np.r_[ends[1 - way], every, every] + way * states for way in (0, 1)]
     weights = [np.r_[np.exp(graph.weights), np.ones(states), leaks] for leaks in leaks_from]
@@ -138,7 +151,8 @@ def _tables(graphs: Sequence[Graph], states: int) -> tuple[np.ndarray, ...]:
     sides += [(g.sources, g.targets, g.weights, g.last) for g in graphs]
     most = max(np.bincount(into, minlength=1).max() for into, *_ in sides)
     neighbours = np.zeros((len(sides), max(1, most), states), np.int64)
-    weights, starts = np.full(neighbours.shape, _NEVER), np.full((len(sides), states), _NEVER)
+    weights = np.full(neighbours.shape, _NEVER)
+    starts = np.full((len(sides), states), _NEVER)
     for row, (into, out_of, arc_weights, start) in enumerate(sides):
         order = np.argsort(into, kind="stable")
         slots = np.arange(len(into)) - np.searchsorted(into[order], into[order])
@@ -155,9 +169,12 @@ def _in_logs(
     pdfs = pdfs[:, None].expand(-1, frames, -1)
     emitted = x.gather(2, pdfs)  # [B, T, S]
     both = torch.cat([emitted, _reversed(emitted, lengths)]).transpose(0, 1).contiguous()
-    removed, arriving, flat = x.new_zeros(frames, 2 * rows, 1), starts, neighbours.flatten(1)
+    removed = x.new_zeros(frames, 2 * rows, 1)
+    arriving = starts
+    flat = neighbours.flatten(1)
     options = torch.empty_like(weights)  # [2B, K, S]
-    flat_options, slots = options.flatten(1), options.unbind(1)
+    flat_options = options.flatten(1)
+    slots = options.unbind(1)
     for frame, values in enumerate(both):
         values += arriving
         if frame % _RESCALE_EVERY == 0:  # large logs would lose their small differences

@@ -102,7 +102,8 @@ class _NormAct(torch.autograd.Function):
         shift = bias - mean * scale
         y = _scaled(x, scale, shift, lengths)
         y = y.relu_() if activation == "relu" else F.gelu(y)
-        ctx.lengths, ctx.activation = lengths, activation
+        ctx.lengths = lengths
+        ctx.activation = activation
         out = y if kept and activation == "relu" else None  # GELU's backward needs its input
         ctx.save_for_backward(x, out, gain, mean, inverse_std, count, scale, shift)
         return y

@@ -59,11 +59,14 @@ def _step_scores_batched(
 ) -> Tensor:
     """All steps share a frame's negatives, so gather them once and score in one product."""
     batch, frames, copies = candidates.shape
-    steps, rows = len(weight), batch * frames
+    steps = len(weight)
+    rows = batch * frames
     # With the batch as one sequence, step i's inputs are that sequence delayed by offset + i.
     delayed = F.pad(context.flatten(0, 1), (0, 0, offset + steps - 1, 0))
-    weight, bias = weight.flip(0).transpose(0, 1).flatten(1), bias.repeat(steps)  # last step first
-    targets, candidates = _at_least_fp32(targets).flatten(0, 1), candidates.flatten(0, 1)
+    weight = weight.flip(0).transpose(0, 1).flatten(1)  # last step first
+    bias = bias.repeat(steps)
+    targets = _at_least_fp32(targets).flatten(0, 1)
+    candidates = candidates.flatten(0, 1)
 
     def score(start: int, stop: int) -> Tensor:
         predicted = F.dropout(torch.addmm(bias, delayed[start : stop + steps - 1], weight), dropout)
@@ -111,7 +114,8 @@ class _Score(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         predicted, targets, candidates = ctx.saved_tensors
-        rows, grad = len(candidates), grad.contiguous()
+        rows = len(candidates)
+        grad = grad.contiguous()
         grad_predicted = torch.zeros_like(predicted)
         with strided_products(), full_precision(grad):
             _aligned(grad_predicted, rows).copy_(torch.bmm(grad, _gathered(targets, candidates)))

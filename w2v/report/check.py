@@ -40,7 +40,8 @@ class CheckConfig:
 
 
 def check(config: TrainConfig, options: CheckConfig) -> None:
-    decode, out = options.decode, options.out
+    decode = options.decode
+    out = options.out
     task = build_task(config.task, config.model)
     length_limits(config, task)
     indexes = scan_corpora(config)

@@ -82,7 +82,8 @@ def _verdict(run: RunRecord, number: int) -> str:
     )
     background = _STATE_COLOURS.get(run.state(), "#f1f1f1")
     style = f"border-color: {charts.colour(number)}; background: {background}"
-    name, verdict = _text(run.path), _text(run.verdict())
+    name = _text(run.path)
+    verdict = _text(run.verdict())
     return f'<div class="verdict" style="{style}"><b>{name}</b><p>{verdict}</p>{history}</div>'
 
 

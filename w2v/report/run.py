@@ -24,7 +24,8 @@ from w2v.training.monitoring.metrics import Row, read_rows
 from w2v.utils.settings import SAMPLE_RATE, flatten
 
 _PICTURED_SAMPLES = 4 * SAMPLE_RATE
-_PICTURE_TRIES, _READ_TIMEOUT = 5, 10.0
+_PICTURE_TRIES = 5
+_READ_TIMEOUT = 10.0
 
 
 @dataclass

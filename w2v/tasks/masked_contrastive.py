@@ -79,7 +79,8 @@ class MaskedContrastiveTask(ContrastiveTask):
         )
 
         # The heads' sizes are among the model's settings, as in the toolkits that they come from.
-        sizes, final = model.config, model.config.final_dim
+        sizes = model.config
+        final = model.config.final_dim
         self.predictor: nn.Module = nn.Linear(sizes.width, final)
         if isinstance(model, Conformer):  # NeMo's has a hidden layer
             self.predictor = nn.Sequential(self.predictor, nn.ReLU(), nn.Linear(final, final))
@@ -115,7 +116,8 @@ class MaskedContrastiveTask(ContrastiveTask):
             batch = self.dummy_batch(batch)
         mask = Mask(batch.extras["mask"], batch.extras["channel_mask"])
         features = self.model(batch.waveforms, batch.lengths, mask, layers=["c"])
-        clean, c = features.extras["inputs"], features.c
+        clean = features.extras["inputs"]
+        c = features.c
 
         # From here on each row holds its K masked steps, then padding.
         masked = Lengths(mask.frames.sum(1))

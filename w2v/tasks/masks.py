@@ -11,7 +11,8 @@ def block_mask(
     Blocks of `size` are laid in random order until that many are covered, so only the last can be
     cut short. Aligned blocks are patches, which never overlap; the others start anywhere.
     """
-    size, mask = min(size, length), np.zeros(length, bool)
+    size = min(size, length)
+    mask = np.zeros(length, bool)
     if not hidden:
         return mask
     if aligned:

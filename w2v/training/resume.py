@@ -77,7 +77,8 @@ def reconcile(name: str, before: CorpusIndex, now: CorpusIndex) -> CorpusIndex:
     """
     if before.digest() == now.digest():
         return now  # with today's paths, in case the corpus moved
-    was_usable, is_usable = before.samples != UNUSABLE, now.samples != UNUSABLE
+    was_usable = before.samples != UNUSABLE
+    is_usable = now.samples != UNUSABLE
     added = np.flatnonzero(is_usable & ~np.isin(now.keys, before.keys))
     resized = is_usable & np.isin(now.keys, before.keys[was_usable])
     resized &= ~np.isin(now.keys ^ now.samples, before.keys ^ before.samples)

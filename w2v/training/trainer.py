@@ -204,7 +204,8 @@ class Trainer:
 
     def _fill(self, cache: FeatureCache) -> bool:
         """False if a signal stopped it."""
-        step, group = self.step, self.group
+        step = self.step
+        group = self.group
         if not group.on_main(cache.needs_filling):
             return True
         group.watchdog.begin("the filling of the feature cache")

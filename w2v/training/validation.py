@@ -17,7 +17,8 @@ def validate(
     step: Step, loader: Loader, plan: Plan, update: int
 ) -> tuple[dict[str, float], list[tuple[str, str]]]:
     """The task's summary over all ranks, and what they rejected."""
-    task, group = step.task, step.group
+    task = step.task
+    group = step.group
 
     def add(sums: Metrics, batches: list[Batch]) -> Metrics:
         for batch in batches:

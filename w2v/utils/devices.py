@@ -20,7 +20,8 @@ def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
         f"This needs {index + 1} CUDA device(s), and torch {torch.__version__} sees {count}. "
         "Ask for fewer, check CUDA_VISIBLE_DEVICES and the driver, or set the device to cpu.",
     )
-    name, capability = torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
+    name = torch.cuda.get_device_name(index)
+    capability = torch.cuda.get_device_capability(index)
     check_architecture(name, capability, torch.cuda.get_arch_list())
     return torch.device("cuda", index)
 

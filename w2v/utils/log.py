@@ -77,7 +77,9 @@ def console_log(always: bool = False) -> Iterator[None]:
 
     Either way the logger passes every record meanwhile, so that a run's log file is whole.
     """
-    handlers, level, propagate = _logger.handlers, _logger.level, _logger.propagate
+    handlers = _logger.handlers
+    level = _logger.level
+    propagate = _logger.propagate
     printing = always or not _logger.hasHandlers()
     _logger.handlers = [_Lines(level or logging.INFO) if printing else _Forward()]
     _logger.propagate = False
@@ -100,7 +102,8 @@ def start_file_log(path: Path) -> None:
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """For the ranks after the first, which would repeat its lines. Errors still pass."""
-    handlers, token = list(_logger.handlers), _muted.set(True)
+    handlers = list(_logger.handlers)
+    token = _muted.set(True)
     for handler in handlers:
         handler.addFilter(_is_heard)
     try:

@@ -60,7 +60,8 @@ class _Writer:
     """Remembers the system's error, which torch.save replaces with one that gives no cause."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.flush = file, file.flush
+        self.file = file
+        self.flush = file.flush
         self.failure: OSError | None = None
 
     def write(self, data: bytes) -> int:

@@ -93,9 +93,11 @@ def import_fairseq(contents: Any, path: Path) -> Pretrained:
     # Shapes first, so that a wrong file allocates nothing.
     with torch.device("meta"), SkipRandomWeights():
         shapes = Wav2VecTask(Wav2VecTaskConfig(), Wav2Vec(config))
-    theirs, weights = contents["model"], {}
+    theirs = contents["model"]
+    weights = {}
     for name, like in flat_weights(shapes).items():
-        key, expected = _key(name, config), _reshape(name, like, config).shape
+        key = _key(name, config)
+        expected = _reshape(name, like, config).shape
         found = getattr(theirs.get(key), "shape", None)
         require(
             found == expected,
@@ -126,7 +128,8 @@ def import_fairseq(contents: Any, path: Path) -> Pretrained:
 
 
 def export_fairseq(pretrained: Pretrained, out: Path) -> None:
-    model, task = pretrained.model, pretrained.task
+    model = pretrained.model
+    task = pretrained.task
     if not isinstance(model, Wav2Vec) or pretrained.recogniser:
         raise W2VError(
             "format=fairseq is for pre-trained wav2vec and vq-wav2vec models. For wav2vec 2.0, "

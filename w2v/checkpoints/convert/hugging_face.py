@@ -56,7 +56,8 @@ _FIXED = {
     "adapter_attn_dim": None,
 }
 _CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")
-_BODY, _BLOCK = "wav2vec2.", r"wav2vec2.encoder.layers.\1."
+_BODY = "wav2vec2."
+_BLOCK = r"wav2vec2.encoder.layers.\1."
 _NAMES = {
     r"convs.(\d+).conv": r"wav2vec2.feature_extractor.conv_layers.\1.conv",
     r"convs.(\d+).norm": r"wav2vec2.feature_extractor.conv_layers.\1.layer_norm",
@@ -149,7 +150,8 @@ def import_hf(folder: Path) -> Pretrained:
 
 def export_hf(pretrained: Pretrained, out: Path) -> str:
     """Returns the transformers class that loads the folder."""
-    model, recogniser = pretrained.model, pretrained.recogniser
+    model = pretrained.model
+    recogniser = pretrained.recogniser
     if not isinstance(model, Wav2Vec2):
         raise W2VError(
             f"transformers has no such {model.config.name} model. format=hf is for wav2vec 2.0."
@@ -181,7 +183,8 @@ def export_hf(pretrained: Pretrained, out: Path) -> str:
         weights["quantizer.codevectors"] = book.flatten(0, 1)[None]
         settings["codevector_dim"] = config.vq_groups * book.shape[2]
     if recogniser:
-        kind, tokens = "Wav2Vec2ForCTC", _exportable_tokens(recogniser)
+        kind = "Wav2Vec2ForCTC"
+        tokens = _exportable_tokens(recogniser)
         output = recogniser.readout.head.output
         weights |= {f"lm_head.{name}": weight for name, weight in output.state_dict().items()}
         settings |= {"vocab_size": len(tokens.names), "pad_token_id": tokens.blank}

@@ -25,7 +25,9 @@ class Placeholder:
 
     def __new__(cls, *arguments: Any, **_: Any) -> "Placeholder":
         self = super().__new__(cls)
-        self.arguments, self.state, self.items = arguments, None, {}
+        self.arguments = arguments
+        self.state = None
+        self.items = {}
         return self
 
     def __call__(self, *arguments: Any, **_: Any) -> "Placeholder":

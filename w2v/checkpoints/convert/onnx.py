@@ -61,7 +61,8 @@ def export_onnx(model: Encoder, out: Path) -> float:
     runtime = import_extra("onnxruntime", "onnx")
     module = _Outputs(model).eval()
     names = ["z", "c", "frames", *(["codes"] if model.quantizer else [])]
-    batch, samples = torch.export.Dim.DYNAMIC, torch.export.Dim.DYNAMIC
+    batch = torch.export.Dim.DYNAMIC
+    samples = torch.export.Dim.DYNAMIC
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # only the command exports
     with atomic_path(out) as scratch:
         with (

@@ -16,7 +16,8 @@ from w2v.utils.files import atomic_file, one_line, whole_lines
 
 FORMAT = "w2v features"
 VERSION = 2
-DESCRIPTION, TABLE = "features.json", "utterances.tsv"
+DESCRIPTION = "features.json"
+TABLE = "utterances.tsv"
 
 
 class FeatureCache:
@@ -43,7 +44,8 @@ class ExtractedFeatures:
     """A folder that `w2v extract` wrote, in any of its formats."""
 
     def __init__(self, folder: str) -> None:
-        self.folder, self.description = Path(folder).expanduser(), describe_features(folder)
+        self.folder = Path(folder).expanduser()
+        self.description = describe_features(folder)
         if self.description["files"] == "h5":
             import_extra("h5py", "h5")
         rows = list(csv.DictReader(whole_lines(self.folder / TABLE), delimiter="\t"))

@@ -15,7 +15,9 @@ import numpy as np
 from w2v.errors import import_extra
 from w2v.utils.files import atomic_path
 
-_ARK_BYTES, _ARK_SECONDS = 1 << 30, 120  # an archive is closed at either; a kill loses at most one
+# An archive is closed at either; a kill loses at most one.
+_ARK_BYTES = 1 << 30
+_ARK_SECONDS = 120
 
 
 @dataclass
@@ -44,7 +46,8 @@ class H5Writer(Writer):
     """fairseq's .h5context layout."""
 
     def write(self, name: str, features: np.ndarray) -> None:
-        h5py, place = import_extra("h5py", "h5"), f"{name}.h5context"
+        h5py = import_extra("h5py", "h5")
+        place = f"{name}.h5context"
         # No lock, which some cluster file systems refuse: nobody else knows the scratch name.
         with (
             atomic_path(self.out / place, False, self.scratch) as path,
@@ -62,8 +65,10 @@ class KaldiWriter(Writer):
 
     def write(self, name: str, features: np.ndarray) -> None:
         if not self._file:
-            self._archive, self._opened = f"feats.{uuid.uuid4().hex[:12]}.ark", time.monotonic()
-            self._open, self._places = contextlib.ExitStack(), dict[str, str]()
+            self._archive = f"feats.{uuid.uuid4().hex[:12]}.ark"
+            self._opened = time.monotonic()
+            self._open = contextlib.ExitStack()
+            self._places = dict[str, str]()
             path = self._open.enter_context(
                 atomic_path(self.out / self._archive, True, self.scratch)
             )

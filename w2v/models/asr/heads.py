@@ -69,7 +69,8 @@ class _Layer(nn.Module):
 class Head(Recomputable):
     def __init__(self, config: HeadConfig, inputs: int, input_ms: float, outputs: int) -> None:
         super().__init__()
-        self.config, self.outputs = config, outputs
+        self.config = config
+        self.outputs = outputs
         self.stride = max(1, int(config.frame_ms // input_ms)) if config.layers else 1
         widths = [inputs] + [width for width, _ in config.layers]
         self.layers = nn.ModuleList(

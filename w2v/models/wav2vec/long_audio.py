@@ -64,7 +64,8 @@ def long_layer(
         signal = _through(block, signal, keep_bytes)
     if part == "encoder":
         return signal.fill()[0]
-    x, chunk = _map(model.compress, signal).fill(), signal.chunk
+    x = _map(model.compress, signal).fill()
+    chunk = signal.chunk
     del signal
     frames = Lengths.of(None, x)
     if part != "z" and model.quantizer:  # at the frame rate, so small enough to take whole

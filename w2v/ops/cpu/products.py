@@ -35,8 +35,11 @@ def conv_as_products(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int
         x = x.to(torch.get_autocast_dtype("cpu"))
     if x.shape[1] % stride:
         x = F.pad(x, (0, 0, 0, -x.shape[1] % stride))
-    batch, frames, width = len(x), x.shape[1] // stride, stride * x.shape[2]
-    rows, kernels = x.reshape(batch * frames, width), _kernels.get()
+    batch = len(x)
+    frames = x.shape[1] // stride
+    width = stride * x.shape[2]
+    rows = x.reshape(batch * frames, width)
+    kernels = _kernels.get()
     if kernels is None or len(rows) < MIN_ROWS:  # fewer rows may get another kernel
         y = _RowConv.apply(rows, as_taps(weight.to(x.dtype), stride))
     else:

@@ -84,7 +84,8 @@ def _blocks(rows: int, hop: int) -> Iterator[tuple[int, int]]:
 
 def _to_points(matrix: Tensor, rows: Tensor, start: int, tiles: int, hop: int) -> Tensor:
     """[tiles, P, C]: `matrix` [P, tile] applied to the tiles from row `start` on."""
-    size, rows = matrix.shape[1], rows[start:]
+    size = matrix.shape[1]
+    rows = rows[start:]
     points = rows.new_empty(tiles, len(matrix), rows.shape[1])
     whole = min(tiles, max(0, (len(rows) - size) // hop + 1))
     if whole:
@@ -123,7 +124,8 @@ class TiledProducts:
 
     def __init__(self, taps: Tensor) -> None:
         self.transforms = _transforms(len(taps), taps.dtype)
-        self.hop, self.overlap = len(self.transforms.outputs), len(taps) - 1
+        self.hop = len(self.transforms.outputs)
+        self.overlap = len(taps) - 1
         self.weights = _mix(self.transforms.taps, taps)  # [P, C, C']
 
     def forward(self, rows: Tensor, out: Tensor) -> Tensor:
@@ -140,7 +142,9 @@ class TiledProducts:
         return out
 
     def backward(self, rows: Tensor, grad: Tensor) -> Tensor:
-        (inputs, _, outputs), hop, overlap = self.transforms, self.hop, self.overlap
+        (inputs, _, outputs) = self.transforms
+        hop = self.hop
+        overlap = self.overlap
         grad_rows = rows.new_empty(len(grad) + hop + overlap, rows.shape[1])
         carried = rows.new_zeros(overlap, rows.shape[1])  # what the tile before adds to this one
         for start, tiles in _blocks(len(grad), hop):

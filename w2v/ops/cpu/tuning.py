@@ -11,7 +11,10 @@ import torch
 
 from w2v.utils.process import owns_process
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
 _DEFAULT_MMAP_MAX = 65536
 
 

@@ -24,7 +24,8 @@ class TwoLayers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, windows: Tensor, folded: Tensor, taps: Tensor, activation: str) -> Tensor:
         ctx.save_for_backward(windows, folded, taps)
-        ctx.activation, stride = activation, taps.shape[1] // folded.shape[2]
+        ctx.activation = activation
+        stride = taps.shape[1] // folded.shape[2]
         y = windows.new_empty(len(windows), windows.shape[1] // stride, taps.shape[2])
         kernel = row_kernel(taps, y.shape[1])
         for row, block in _blocks(*y.shape[:2]):
@@ -38,8 +39,10 @@ class TwoLayers(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, None]:
         windows, folded, taps = ctx.saved_tensors
-        stride, grad_folded = taps.shape[1] // folded.shape[2], torch.zeros_like(folded)
-        kernel, grad = row_kernel(taps, grad.shape[1]), grad.contiguous()
+        stride = taps.shape[1] // folded.shape[2]
+        grad_folded = torch.zeros_like(folded)
+        kernel = row_kernel(taps, grad.shape[1])
+        grad = grad.contiguous()
         for row, block in _blocks(*grad.shape[:2]):
             inputs = windows[row, block.start * stride : (block.stop + len(taps) - 1) * stride]
             before = inputs @ folded[row]

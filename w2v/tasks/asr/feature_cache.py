@@ -33,7 +33,8 @@ class FrozenFeatures:
 
     def choose_folder(self, updates: range) -> Path | None:
         """On rank 0: where to cache the features, if that pays and there is room."""
-        task, config = self.task, self.task.config
+        task = self.task
+        config = self.task.config
         # Counted from the run's start, so that a resume decides as the first launch did.
         frozen_updates = min(updates.stop - 1, config.unfreeze_after or updates.stop)
         pays = (
@@ -106,7 +107,8 @@ class FrozenFeatures:
             with torch.no_grad():
                 return self._encode(collate([example]).to(self.task.model.device))[0]
 
-        description, layer = stored.description, self.task.config.layer
+        description = stored.description
+        layer = self.task.config.layer
         if description["version"] == 1:
             samples = ((row, stored.find(row)) for row in rows if stored.place(row))
             same_weights = reproduces(compute, samples, description["precision"])

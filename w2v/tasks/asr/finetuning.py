@@ -142,7 +142,8 @@ class FinetuningTask(Task):
             return Reject("no transcript: the list gives no text for it")
         if isinstance(needed := self.fewest_frames(words), Reject):
             return needed
-        geometry, limit = self.readout.geometry, self.config.longest_seconds
+        geometry = self.readout.geometry
+        limit = self.config.longest_seconds
         if geometry.frames(samples) < needed:
             return too_short(samples, geometry.samples(needed), "its transcript")
         if samples > limit * SAMPLE_RATE:
@@ -151,7 +152,8 @@ class FinetuningTask(Task):
         return Accept(self.terms(geometry.frames(samples)), croppable=False)
 
     def prepare(self, utterance: Utterance, audio: np.ndarray, rng: np.random.Generator) -> Example:
-        config, readout = self.config, self.readout
+        config = self.config
+        readout = self.readout
         frames = readout.input_geometry.frames(len(audio))
         span = round(config.time_mask_ms / 1000 * SAMPLE_RATE / readout.input_geometry.stride)
         # Half the share on either side of it, so that some examples are nearly clean.

@@ -30,7 +30,8 @@ from w2v.utils.settings import check_choice, check_range, setting
 logger = logging.getLogger(__name__)
 
 _LARGEST_OUTPUT = 30.0  # beyond it the denominator's probabilities would leave fp32's range
-_NOWHERE, _NO_ARCS = np.full(1, -np.inf), np.zeros(0, int)
+_NOWHERE = np.full(1, -np.inf)
+_NO_ARCS = np.zeros(0, int)
 _NO_PATH = Graph(np.zeros(1, int), _NOWHERE, _NOWHERE, _NO_ARCS, _NO_ARCS, np.zeros(0))
 
 

@@ -41,7 +41,8 @@ _RANK_PROGRAM = (
 
 def launch(job: Job, config: TrainConfig) -> bool:
     """Run the job on every rank: here, in new local processes, or where torchrun put us."""
-    info, devices = RankInfo.from_environment(), config.trainer.devices
+    info = RankInfo.from_environment()
+    devices = config.trainer.devices
     if not info and devices > 1:
         return _supervise(job, config)
     if info:
@@ -171,7 +172,8 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:
 
 def local_rank() -> NoReturn:
     """The program of a rank that `_supervise` started."""
-    folder, (rank, size, parent) = Path(sys.argv[1]), map(int, sys.argv[2:])
+    folder = Path(sys.argv[1])
+    (rank, size, parent) = map(int, sys.argv[2:])
     watch_parent(parent, lambda: os._exit(1))
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, available_cores() // size))

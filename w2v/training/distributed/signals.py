@@ -21,7 +21,8 @@ def raising_elsewhere() -> Iterator[Callable[[str], None]]:
     if threading.current_thread() is not threading.main_thread():  # where Python allows no handler
         yield logging.getLogger(__name__).error
         return
-    messages, main = [], threading.get_ident()
+    messages = []
+    main = threading.get_ident()
 
     def interrupt(message: str) -> None:
         messages.append(message)

@@ -62,7 +62,8 @@ class Health:
         return [name for name, alarm in self.alarms.items() if ill_for[name] > alarm.lasts]
 
     def _loss_symptoms(self, row: Row) -> dict[str, bool]:
-        chance, update = row.get("chance"), row["update"]
+        chance = row.get("chance")
+        update = row["update"]
         if row["loss"] is None:  # every update since the last row was skipped
             return {"divergence": True}
         weight = min(1, (update - self._update) / _SMOOTHING_UPDATES)

@@ -149,7 +149,8 @@ class MainMonitor(Monitor):
         self._totals = {name: self._totals.get(name, 0.0) + v for name, v in totals.items()}
         if report.logged:
             self._log(report.row)
-            self._sums, self._totals = {}, {}
+            self._sums = {}
+            self._totals = {}
 
     def _log(self, fixed: Row) -> None:
         totals = self._totals

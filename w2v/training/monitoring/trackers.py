@@ -128,7 +128,8 @@ def _follow(name: str, run: Path, parent: int) -> None:
     tracker = TRACKERS[name](run, state, settings)
     write_text(path, json.dumps(state))
 
-    ending, size = False, -1
+    ending = False
+    size = -1
     while not ending:
         told = select.select([sys.stdin], [], [], _POLL_SECONDS)[0]
         ending = bool(told) or os.getppid() != parent
