@@ -11,7 +11,7 @@ from w2v.checkpoints.folder import newest_whole
 from w2v.composition.composer import Composed
 from w2v.composition.implied import finetuning_tasks
 from w2v.composition.python import compose
-from w2v.composition.schemas import FILE_KEYS
+from w2v.composition.schemas import TASK_KEYS
 from w2v.data.manifests import locate
 from w2v.errors import require
 from w2v.inference import extract as extraction
@@ -139,11 +139,14 @@ def _job(composed: Composed) -> Job:
     default_keys = set(composed.default_keys)
     if finetunes:
         task = values["task"]
-        for key in FILE_KEYS:
+        for key in TASK_KEYS:
             if (path := values.pop(key)) is not None:
                 require(key in task, f"task={task['name']} has no use for {key}=. Leave it out.")
                 task[key] = path
                 default_keys.discard(f"task.{key}")
+        if "encoding" in task and values["encoding"]:
+            task["encoding"] = task["encoding"] or values["encoding"]
+            default_keys.discard("task.encoding")
         values["init_from"] = values.pop("checkpoint") or values["init_from"]
     for key in ("probe", *(field.name for field in fields(CheckConfig))):
         values.pop(key, None)

@@ -168,7 +168,7 @@ def test_what_cannot_be_learnt_is_rejected_with_its_reason(task, w2v, finetune, 
         "lexicon=lexicon.txt",
         "task.longest_seconds=3",
     ]
-    assert "1 words are not in the lexicon" in w2v(*finetune, *arguments, "loader.crop_seconds=0.1")
+    assert "The lexicon lacks 1 word" in w2v(*finetune, *arguments, "loader.crop_seconds=0.1")
     assert [reason.partition(":")[0] for _, reason in read_rejects(tmp_path / "run")] == list(cases)
     checked = w2v("check", *arguments)
     assert "'zwei' (1)" in checked and "rejected: 4" in checked
@@ -180,9 +180,9 @@ def test_check_says_where_tokens_lexicon_and_transcripts_disagree(w2v, spoken, c
     arguments = ["check", f"data={spoken}", "tokens=tokens.txt"]
     assert "unknown token: 'x' in 'six'" in w2v.refuses(*arguments)
     out = w2v(*arguments, "lexicon=lexicon.txt", "loader.max_rejected_share=1")
-    assert "2 words are not in the lexicon, and are spelt by letter" in out
-    assert "1 tokens of the transcripts are unknown" in out
-    assert "2 tokens of the lexicon are not in the token file: 'q' (1), 'u' (1)" in out
+    assert "The lexicon lacks 2 words, spelt by letter" in out
+    assert "The transcripts have 1 unknown token" in out
+    assert "The token file lacks 2 tokens, which the lexicon uses: 'q' (1), 'u' (1)" in out
     assert "is not among the tokens" in w2v.refuses(*arguments, "task.word_separator=#")
     assert "has no transcripts" in w2v.refuses("check", f"data={corpus}", "task=ctc")
     assert "has no use for tokens=" in w2v.refuses(*arguments, "task=lfmmi")

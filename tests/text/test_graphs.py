@@ -132,7 +132,11 @@ def test_the_beam_search_lets_the_language_model_choose_and_times_the_words(lm):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(ARPA[:-20], "cut short"), (ARPA.replace("-1 TO", "TO"), "line 10"), ("a b\n", "no ARPA")],
+    [
+        (ARPA[:-20], "cut short"),
+        (ARPA.replace("-1 TO", "TO"), "line 10"),
+        ("\\data\\\n", "no ARPA"),
+    ],
 )
 def test_a_bad_language_model_is_refused_by_both(text, message, tmp_path):
     (tmp_path / "lm").write_text(text)

@@ -1,20 +1,19 @@
-import gzip
-
 import jiwer
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import shared
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.text.error_rates import Errors
-from w2v.text.lexicon import read_lexicon, read_tokens
-from w2v.text.normalise import fold, words_of
+from w2v.text.normalise import Normaliser, fold, words_of
+from w2v.text.token_file import MOST_TOKENS
 from w2v.text.tokens import Tokens
 from w2v.text.transcripts import TranscriptStats
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
+# Each is changed by some normalisation, or is what another is changed to.
+AWKWARD = [*"aAhHiIİ\u0131ßẞΣσς'\u2018\u2019.-_é\u0301\u0307\u00ad\u200b\u200d\u0915\u0958"]  # noqa: RUF001
 
 
 def tokens_for(text, listed=None, lexicon=None, separator="|", surround="", replabel=0):
@@ -71,45 +70,81 @@ def test_a_separator_inside_a_word_is_unknown():
         tokens_for("a", [["a"], ["_"]])
 
 
-def test_the_toolkits_own_files():
-    lists = shared("data/lists")
-    assert read_tokens(lists / "wav2letter/letters.lst")[:3] == [["|"], ["'"], ["a"]]
-    assert read_tokens(lists / "fairseq/dict.ltr.txt")[:2] == [["|"], ["E"]]
-    assert read_lexicon(lists / "wav2letter/words.lst")["you"] == [["y", "o", "u", "|"]]
-    assert read_lexicon(shared("data/lang/lexicon.txt"))["a"] == [["AH"], ["EY"]]
+def reached(tokens, text):
+    return [tokens.names[label] for label in tokens.encode(tokens.normalise.words(text))]
+
+
+def fitted(names, setting=None):
+    normalise = Normaliser.from_setting(setting).keeping(names)
+    return Tokens([*names, "|", "<blank>"], len(names) + 1, normalise=normalise)
+
+
+@seeded
+@given(
+    st.lists(st.sampled_from(AWKWARD), min_size=1, unique=True),
+    st.sampled_from([None, "all", "none", "turkish", ["turkish", "punctuation"]]),
+)
+def test_every_token_of_a_vocabulary_can_be_reached(names, setting):
+    tokens = fitted([*names, "0"], setting)
+    for name in names:
+        assert reached(tokens, f"0{name}0") == ["0", name, "0"]
+
+
+def test_letters_are_spelt_in_the_form_that_the_tokens_have():
+    assert reached(fitted(["e", "\u0301"]), "é") == ["e", "\u0301"]
+    assert reached(fitted(["\u1112", "\u1161", "\u11ab"]), "한") == ["\u1112", "\u1161", "\u11ab"]
+    assert reached(fitted(["Δ", "Σ"]), "ΔΣ") == ["Δ", "Σ"]  # the last becomes a final sigma
+    assert reached(fitted(["a", "[noise]"], "all"), "A, [NOISE]") == ["a", "|", "[noise]"]
+    assert fitted(["a"]).unknown("é") == ["é"]
+
+
+def test_case_is_kept_only_where_it_tells_tokens_apart():
+    assert fitted([*"AbHhS"]).normalise("SbAH B") == "SbAH b"
+    assert fitted([*"ABHS"]).normalise("SbAH") == "sbah"
+    capitals = fitted([*"IİNC"]).normalise
+    assert (capitals("İNCI"), capitals.upper(capitals("İNCI"))) == ("inc\u0131", "İNCI")
 
 
 @pytest.mark.parametrize(
-    "saved",
+    ("setting", "text", "expected"),
     [
-        "\ufeffRÉ\tR EY\r\n\r\nré R IY\r\nno N OW".encode(),
-        "RE\u0301 R EY\nRE\u0301 R IY\nNO N OW\n".encode("utf-16"),
-        "Our lexicon\nré\t0.9\t1.5\tR EY\nré\t0.1\t1.0\tR IY\nno\t1\t0.2\tN OW\n".encode(),
-        ";;; CMUdict\nRÉ  R EY\nRÉ(2)  R IY # name\nNO  N OW\n".encode(),
-        gzip.compress("ré 1.0 R EY\nré 0.3 R IY\nno 1.0 N OW\n".encode(), mtime=0),  # a stable id
-        '# my words\nWord;Pronunciation\n"ré";"R EY"\nré;R IY\nno;N OW\n'.encode(),
+        (None, "İnce, Irmak!", "ince, irmak!"),
+        ("turkish", "İnce, Irmak!", "ince, \u0131rmak!"),
+        ("none", "Cafe\u0301  l\u2019Été.", "Café l'Été."),
+        ("punctuation", "“Well-known”, isn\u2019t 'it'?", "Well known isn't it"),
+        ("all", "¿Qué? 5% <UNK> [noise] (a_b)", "qué 5% <unk> [noise] a b"),
+        ("all", "你好\uff0c世界。", "你好世界"),
+        ("all", "नमस्ते। col·legi", "नमस्ते col·legi"),
+        ("all", "...", ""),
     ],
 )
-def test_a_lexicon_as_people_save_it(saved, tmp_path):
-    (tmp_path / "lexicon").write_bytes(saved)
-    assert read_lexicon(tmp_path / "lexicon") == {
-        "ré": [["R", "EY"], ["R", "IY"]],
-        "no": [["N", "OW"]],
-    }
+def test_each_normalisation(setting, text, expected):
+    normalise = Normaliser.from_setting(setting)
+    assert normalise(text) == expected == normalise(expected)
+    assert Normaliser.of(normalise.stored()) == normalise
 
 
-def test_punctuation_is_a_token_and_mistakes_name_their_line(tmp_path):
-    file = tmp_path / "list"
-    file.write_text('# 3\n, 2\n" 1\n; 1\n')
-    assert read_tokens(file) == [["#"], [","], ['"'], [";"]]
-    file.write_text("a\nb\na\n")
-    with pytest.raises(W2VError, match="line 3: 'a' is on line 1 too"):
-        read_tokens(file)
-    with pytest.raises(W2VError, match="line 1: a word needs its tokens"):
-        read_lexicon(file)
-    file.write_text("to\tT UW\tchecked\n")
-    with pytest.raises(W2VError, match="line 1: there is a column after the tokens"):
-        read_lexicon(file)
+def test_a_vocabulary_that_names_no_normalisation_keeps_the_first_releases():
+    first = Normaliser.of({})
+    assert first.keeping("Hh")("İH") == "i\u0307h" and first.stored() == {}
+    with pytest.raises(W2VError, match="normalise=lower is unknown"):
+        Normaliser.from_setting("lower")
+
+
+def test_what_lower_casing_may_lose_is_said():
+    def doubts(text, setting=None):
+        stats = TranscriptStats.of([Utterance("u", "", text)], Normaliser.from_setting(setting))
+        return " ".join(stats.doubts())
+
+    assert "normalise=none" in doubts("SbAH Alxyr") and not doubts("SbAH Alxyr", "none")
+    assert "normalise=turkish" in doubts("İnce Irmak") and not doubts("İnce Irmak", "turkish")
+    assert not doubts("I met Mr. McCoy at the door of his house in the town")
+
+
+def test_too_many_tokens_are_refused():
+    pieces = {"a": [[f"p{n}" for n in range(MOST_TOKENS)]]}
+    with pytest.raises(W2VError, match="100,001 tokens, and the limit is 100,000"):
+        tokens_for("a", lexicon=pieces)
 
 
 @seeded

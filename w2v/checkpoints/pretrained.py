@@ -21,6 +21,7 @@ class Pretrained:
     heads: dict[str, Tensor] = field(default_factory=dict)  # that task's own weights
     update: int = 0
     recogniser: Recogniser | None = None  # around `model`, after fine-tuning
+    head_problem: str | None = None  # why a trained head gives no recogniser
 
     def give_heads_to(self, task: Task) -> list[str]:
         """Load those that fit, and name them. The task's other heads are announced."""

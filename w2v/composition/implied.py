@@ -10,11 +10,12 @@ from typing import Any
 from w2v.checkpoints.folder import LAST
 from w2v.checkpoints.loading import load_pretrained
 from w2v.composition.given import Given
-from w2v.composition.schemas import FILE_KEYS
+from w2v.composition.schemas import TASK_KEYS
 from w2v.data.stores.readers import describe_features
 from w2v.errors import require, suggest
 from w2v.registry import MODELS, TASKS
 from w2v.tasks.asr.finetuning import FinetuningTask
+from w2v.text.normalise import Normaliser
 from w2v.training.config import TrainConfig
 
 
@@ -35,7 +36,7 @@ def asks_for_finetuning(given: Given) -> bool:
     return (
         any(f"schema/task_{name}" in given.files for name in finetuning_tasks())
         or "head" in given.choices
-        or any(given.values.get(key) for key in ("checkpoint", *FILE_KEYS))
+        or any(given.values.get(key) for key in ("checkpoint", *TASK_KEYS))
     )
 
 
@@ -43,6 +44,7 @@ class Implier:
     def __init__(self) -> None:
         # A sweep composes each job several times, and a checkpoint can take a minute to load.
         self._architectures: dict[str, dict[str, Any]] = {}
+        self._normalisers: dict[str, Normaliser] = {}
 
     def __call__(self, given: Given, finetunes: bool) -> Implied:
         get = functools.partial(given.get, defaults={"seed": TrainConfig.seed})
@@ -62,6 +64,9 @@ class Implier:
             own = encoder.is_built_in or "default_preset" in vars(encoder.module)
             implied.choices["model"] = preset if preset and own else name
             implied.values |= {f"model.{key}": value for key, value in settings.items()}
+            remembered = self._normalisers.get(str(source), Normaliser())
+            if finetunes and remembered != Normaliser():
+                implied.values["task.normalise"] = list(remembered.steps)
 
         implied.choices = {k: v for k, v in implied.choices.items() if k not in given.choices}
         implied.values = {k: v for k, v in implied.values.items() if k not in given.values}
@@ -72,7 +77,11 @@ class Implier:
         if own.exists() and not os.path.exists(os.path.expanduser(checkpoint)):
             checkpoint = str(own)  # a resume needs only its own checkpoint
         if checkpoint not in self._architectures:
-            self._architectures[checkpoint] = asdict(load_pretrained(checkpoint).model.config)
+            pretrained = load_pretrained(checkpoint)
+            self._architectures[checkpoint] = asdict(pretrained.model.config)
+            if pretrained.recogniser:
+                remembered = Normaliser.of(pretrained.recogniser.vocabulary)
+                self._normalisers[checkpoint] = remembered.for_other_tokens()
         return self._architectures[checkpoint]
 
 

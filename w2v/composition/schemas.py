@@ -9,10 +9,12 @@ from w2v.inference.probe import ProbeCommand, ProbeConfig
 from w2v.inference.transcript_files import TranscribeConfig
 from w2v.report.check import CheckConfig
 from w2v.report.page import ReportConfig
+from w2v.text.normalise import NORMALISE_HELP
 from w2v.training.config import TrainConfig
 from w2v.utils.settings import CHECKPOINT_HELP, setting
 
 FILE_KEYS = ("tokens", "lexicon", "features", "den_graph")  # short for task.KEY
+TASK_KEYS = (*FILE_KEYS, "normalise")  # and so is this
 
 
 @dataclass
@@ -34,6 +36,7 @@ class FinetuneSchema(_RunSchema):
     checkpoint: str | None = setting(None, f"the encoder: {CHECKPOINT_HELP}", common=True)
     tokens: str | None = setting(None, "CTC's tokens, one a line; null: the transcripts' letters")
     lexicon: str | None = setting(None, "a file of words and their spellings", common=True)
+    normalise: Any = setting(None, NORMALISE_HELP, common=True)
     features: str | None = setting(None, "a folder from w2v extract, in the frozen encoder's place")
     den_graph: str | None = setting(None, "LF-MMI's denominator, as an OpenFst file")
 

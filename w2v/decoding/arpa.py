@@ -1,15 +1,25 @@
 """Language models in ARPA's text format."""
 
+import itertools
+import logging
 import math
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from w2v.errors import require
-from w2v.utils.lines import read_lines
+from w2v.errors import W2VError
+from w2v.utils.lines import Line, read_lines
 
-NOT_WORDS = ("<s>", "</s>", "<unk>")
+logger = logging.getLogger(__name__)
+
+START, END, UNKNOWN = NOT_WORDS = ("<s>", "</s>", "<unk>")
+NEVER = -99.0  # ARPA's log10 of zero
+HIGHEST_ORDER = 20
+_PREAMBLE_LINES = 100
+_SECTION = re.compile(r"\\([1-9]\d?)-grams:", re.ASCII)
+_COUNT = re.compile(r"ngram\s+\d+\s*=\s*(\d{1,18})", re.ASCII)
 
 
 class Ngram(NamedTuple):
@@ -18,38 +28,84 @@ class Ngram(NamedTuple):
     backoff: float
 
 
-def is_kenlm_binary(file: str) -> bool:
-    path = Path(file).expanduser()
-    require(path.is_file(), f"lm={file} is not a file. Give an ARPA or KenLM language model.")
-    with path.open("rb") as stream:
-        return stream.read(8) == b"mmap lm "
+def looks_like_arpa(path: Path, encoding: str | None = None) -> bool:
+    """Also when it is damaged, so that it is not taken for sentences."""
+    texts = (line.text.strip() for line in _first_lines(path, encoding))
+    return ".arpa" in path.suffixes or any(
+        text == "\\data\\" or _SECTION.fullmatch(text) for text in texts
+    )
 
 
-def read_arpa(file: str) -> Iterator[Ngram]:
-    """Shortest first."""
-    require(not is_kenlm_binary(file), f"{file} is a KenLM binary. Give the ARPA file instead.")
+def declared_size(path: Path, encoding: str | None = None) -> int:
+    """The n-grams that the header promises."""
+    counts = (_COUNT.fullmatch(line.text.strip()) for line in _first_lines(path, encoding))
+    return sum(int(count[1]) for count in counts if count)
+
+
+def read_arpa(file: str | Path, encoding: str | None = None) -> Iterator[Ngram]:
+    """Shortest first. A log probability above 0, which IRSTLM's rounding gives, becomes 0."""
     order, started = 0, False
-    for line in read_lines(Path(file).expanduser()):
-        text = line.text.strip()
+    for line in read_lines(Path(file).expanduser(), encoding=encoding):
+        text = line.text.strip(" \t")
         if text == "\\end\\" and order:
             return
-        if section := re.fullmatch(r"\\(\d+)-grams:", text):
+        if section := _SECTION.fullmatch(text):
+            if not order < int(section[1]) <= HIGHEST_ORDER:
+                raise line.error(f"the sections must rise from 1-grams, to {HIGHEST_ORDER} at most")
             order = int(section[1])
         elif order:
-            fields = re.split(r"[ \t]+", text)
-            try:
-                numbers = [float(field) for field in (fields[0], *fields[order + 1 :], 0)]
-            except ValueError:
-                numbers = []
-            if len(numbers) not in (2, 3) or len(fields) <= order or math.isnan(sum(numbers)):
-                raise line.error(
-                    f"expected a log probability, {order} words and perhaps a back-off"
-                )
-            yield Ngram(tuple(fields[1 : order + 1]), *(max(-99.0, n) for n in numbers[:2]))
+            yield _ngram(line, re.split(r"[ \t]+", text), order)
         started |= text == "\\data\\"
-        require(
-            started or line.number < 100,
-            f"{file} is no ARPA or KenLM language model: it has no \\data\\ line.",
-        )
+        if not started and line.number >= _PREAMBLE_LINES:
+            raise W2VError(f"{file} is no ARPA or KenLM language model: it has no \\data\\ line.")
     problem = "is cut short: it has no \\end\\" if order else "is no ARPA or KenLM language model"
-    require(False, f"{file} {problem}. Give a whole one.")
+    raise W2VError(f"{file} {problem}. Give a whole one.")
+
+
+def read_unigrams(path: Path, encoding: str | None = None) -> list[str]:
+    unigrams = itertools.takewhile(lambda ngram: len(ngram.words) == 1, read_arpa(path, encoding))
+    return [ngram.words[0] for ngram in unigrams]
+
+
+def write_arpa(path: Path, counts: Sequence[int], ngrams: Iterable[Ngram]) -> None:
+    """In the one layout that KenLM takes. The n-grams come shortest first."""
+    ngrams = iter(ngrams)
+    with path.open("w", encoding="utf-8", newline="\n") as out:
+        out.write("\\data\\\n")
+        out.writelines(f"ngram {order}={count}\n" for order, count in enumerate(counts, 1))
+        for order, count in enumerate(counts, 1):
+            out.write(f"\n\\{order}-grams:\n")
+            for words, probability, backoff in itertools.islice(ngrams, count):
+                ending = f"\t{backoff:.7g}\n" if backoff and order < len(counts) else "\n"
+                out.write(f"{probability:.7g}\t{' '.join(words)}{ending}")
+        out.write("\n\\end\\\n")
+
+
+def copy_for_kenlm(source: Path, encoding: str | None, target: Path) -> None:
+    """With true counts, at least two orders, and the marks of a sentence's start and end."""
+    words = read_unigrams(source, encoding)
+    marks = [Ngram((START,), NEVER, 0.0), Ngram((END,), 0.0, 0.0)]
+    added = [mark for mark in marks if mark.words[0] not in words]
+    if added:
+        names = " or ".join(mark.words[0] for mark in added)
+        logger.warning(f"{source} has no {names}, so no word is favoured there.")
+    sizes = Counter(len(ngram.words) for ngram in read_arpa(source, encoding))
+    sizes[1] += len(added)
+    counts = [sizes[order] for order in range(1, max(2, *sizes) + 1)]
+    write_arpa(target, counts, itertools.chain(added, read_arpa(source, encoding)))
+
+
+def _ngram(line: Line, fields: list[str], order: int) -> Ngram:
+    try:
+        probability, backoff, *more = map(float, (fields[0], *fields[order + 1 :], "0"))
+        valid = len(more) < 2 and len(fields) > order and not math.isnan(probability + backoff)
+    except ValueError:
+        valid = False
+    if not valid or max(probability, backoff) > -NEVER:
+        raise line.error(f"expected a log probability, a {order}-gram and perhaps a back-off")
+    words = tuple(fields[1 : order + 1])
+    return Ngram(words, min(0.0, max(NEVER, probability)), max(NEVER, backoff))
+
+
+def _first_lines(path: Path, encoding: str | None) -> Iterator[Line]:
+    return itertools.islice(read_lines(path, encoding=encoding), _PREAMBLE_LINES)

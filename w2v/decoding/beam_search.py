@@ -1,147 +1,199 @@
-"""CTC beam search over a lexicon, with a word language model, through flashlight-text."""
+"""CTC beam search over a lexicon, with a word language model, through flashlight-text.
 
-import itertools
+The library finds only the words of its trie. So that others stay possible, each frame gets two
+more columns: one for its likeliest letter, and one for the separator after such letters. A word
+spelt in those is <unk> to the language model, and is read off the frames afterwards.
+"""
+
 import logging
 import math
-import tempfile
-from pathlib import Path
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from w2v.decoding.arpa import NOT_WORDS, is_kenlm_binary, read_arpa
-from w2v.errors import W2VError, import_extra, require
+from w2v.decoding.arpa import UNKNOWN
+from w2v.decoding.language_model import as_model, load_kenlm, model_words
+from w2v.errors import import_extra, require
 from w2v.text.lexicon import Lexicon
-from w2v.text.normalise import fold
+from w2v.text.normalise import TAG
 from w2v.text.tokens import Span, Tokens
+from w2v.text.transcripts import commonest
+from w2v.utils.log import counted
 
 logger = logging.getLogger(__name__)
 
+UNKNOWN_SCORE = -5.0  # log10, for a word outside the language model, before its letters
+_LETTER_SCORE = -0.5  # log10, for each frame of such a word's letters
+_TEXT_ORDER = 4
+_LONGEST_WORD = 200  # tokens; the library walks its trie by recursion
+_LONGEST_UNKNOWN = 40  # runs of letters between blanks
+_BLOCK_FRAMES = 1000
+_IMPOSSIBLE = -1e4
+
 
 class BeamSearch:
-    """Without a lexicon, the language model's words are spelt as in training."""
+    """Without a lexicon, the language model's words are spelt as in training.
 
-    def __init__(self, tokens: Tokens, lexicon: Lexicon, lm: str | None, beam: int) -> None:
+    Any other word then has the log10 probability `unknown_score`. None allows none.
+    """
+
+    def __init__(
+        self,
+        tokens: Tokens,
+        lexicon: Lexicon,
+        lm: str | None,
+        beam: int,
+        encoding: str | None = None,
+        unknown_score: float | None = UNKNOWN_SCORE,
+    ) -> None:
         self.tokens, self.beam = tokens, beam
-        self._library = library = import_extra("flashlight.lib.text.decoder", "beam")
-        self._separator = tokens.label(tokens.separator)
-        if lm and not is_kenlm_binary(lm):
-            unigrams = itertools.takewhile(lambda ngram: len(ngram.words) == 1, read_arpa(lm))
-            in_lm = {fold(words[0]): words[0] for words, *_ in unigrams}
-        else:
-            in_lm = _kenlm_words(lm) if lm else {}
-        usable = _spellable(tokens, lexicon, [word for word in in_lm if word not in NOT_WORDS])
-        require(
-            not lm or any(word in in_lm for word in usable),
-            f"{lm} has none of the lexicon's words. Give a language model of words.",
-        )
-        self._words = list(usable)
-        self._lm = _kenlm(lm, [in_lm.get(w, w) for w in usable]) if lm else library.ZeroLM()
+        self._library = import_extra("flashlight.lib.text.decoder", "beam")
+        self._separator = tokens.label(tokens.separator) if tokens.separator else None
         self._silence = tokens.blank if self._separator is None else self._separator
-        self._trie, start = library.Trie(len(tokens.names), self._silence), self._lm.start(False)
-        for number, ways in enumerate(usable.values()):
-            score = self._lm.score(start, number)[1]
-            for way in ways:
-                self._trie.insert(tokens.packed(way), number, score)
-        self._trie.smear(library.SmearingMode.MAX)
+        self._letters = _letter_labels(tokens)
+        is_open = lm and not lexicon and self._separator is not None and self._letters
+        self._unknown_score = unknown_score if is_open else None
+        if lm:
+            text_form = tokens.normalise.only_punctuation_of(tokens.names)
+            with as_model(lm, encoding, text_form, _TEXT_ORDER) as path:
+                in_lm = {name: tokens.normalise(name) for name in model_words(path, encoding)}
+                known = dict.fromkeys(word for word in in_lm.values() if len(word.split()) == 1)
+                spellings = _spellings(tokens, lexicon or {word: [] for word in known})
+                require(
+                    any(word in known for word in spellings),
+                    f"{lm} has none of the lexicon's words. Give a language model of words.",
+                )
+                # `The` and `the` are two words to the model, and one in the output.
+                names = {name: word for name, word in in_lm.items() if word in spellings}
+                names |= {word: word for word in spellings if word not in known}
+                names.pop(UNKNOWN, None)
+                self._lm = load_kenlm(path, encoding, [*names, UNKNOWN])
+            self._words = [*names.values(), UNKNOWN]
+        else:
+            spellings = _spellings(tokens, lexicon)
+            self._lm, self._words = self._library.ZeroLM(), list(spellings)
+        self._scores = [self._unigram(number) for number in range(len(self._words))]
+        self._trie = self._build_trie(spellings)
 
     def __call__(self, logits: np.ndarray, lm_weight: float, word_score: float) -> list[Span]:
-        library, frames = self._library, len(logits)
-        logits = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-        if self._separator is not None:  # training leaves out the last word's, which ends it here
-            closing = np.full((1, logits.shape[1]), -100.0)
-            closing[0, self._separator] = 0
-            logits = np.concatenate([logits, closing])
-        emissions = np.ascontiguousarray(logits, np.float32)  # the library reads raw memory
+        library, columns = self._library, logits.shape[1] + 2
         options = library.LexiconDecoderOptions(
-            beam_size=self.beam, beam_size_token=min(100, emissions.shape[1]), beam_threshold=25.0,
+            beam_size=self.beam, beam_size_token=min(100, columns), beam_threshold=25.0,
             lm_weight=lm_weight, word_score=word_score, unk_score=-math.inf, sil_score=0.0,
             log_add=False, criterion_type=library.CriterionType.CTC,
         )  # fmt: skip
         special = (self._silence, self.tokens.blank, len(self._words))
         decoder = library.LexiconDecoder(options, self._trie, self._lm, *special, [], False)
-        found = decoder.decode(emissions.ctypes.data, *emissions.shape)
-        if not found:
-            return []
-        best = max(found, key=lambda result: result.score)
+        blocks = [logits[at : at + _BLOCK_FRAMES] for at in range(0, len(logits), _BLOCK_FRAMES)]
+        if self._separator is not None:  # training leaves out the last word's, which ends it here
+            blocks.append(np.full((1, logits.shape[1]), -100.0))
+            blocks[-1][0, self._separator] = 0
+        decoder.decode_begin()
+        for block in blocks:
+            emissions = self._emissions(block, lm_weight)
+            decoder.decode_step(emissions.ctypes.data, *emissions.shape)
+        decoder.decode_end()
+        found = decoder.get_all_final_hypothesis()
+        return self._spans(max(found, key=lambda result: result.score), logits) if found else []
+
+    def _unigram(self, number: int) -> float:
+        return float(self._lm.score(self._lm.start(False), number)[1])
+
+    def _build_trie(self, spellings: Lexicon) -> Any:
+        any_letter, closing = len(self.tokens.names), len(self.tokens.names) + 1
+        trie = self._library.Trie(closing + 1, self._silence)
+        # Likeliest first, as the library keeps only six words of one spelling.
+        for number in sorted(range(len(self._words)), key=lambda n: -self._scores[n]):
+            for way in spellings.get(self._words[number], []):
+                trie.insert(self.tokens.packed(way), number, self._scores[number])
+        if self._unknown_score is not None:
+            for length in range(1, _LONGEST_UNKNOWN + 1):
+                labels = [any_letter] * length + [closing]
+                trie.insert(labels, len(self._words) - 1, self._unknown_score)
+        trie.smear(self._library.SmearingMode.MAX)
+        return trie
+
+    def _emissions(self, logits: np.ndarray, lm_weight: float) -> np.ndarray:
+        """[frames, tokens + 2], contiguous float32, since the library reads raw memory."""
+        scores = np.asarray(logits, np.float32)
+        scores = scores - scores.max(1, keepdims=True)
+        scores -= np.log(np.exp(scores).sum(1, keepdims=True))
+        scores[:, self.tokens.blank] = np.logaddexp.reduce(scores[:, self.tokens.silent], axis=1)
+        extra = np.full((len(scores), 2), _IMPOSSIBLE, np.float32)
+        if self._unknown_score is not None:
+            extra[:, 0] = scores[:, self._letters].max(1) + lm_weight * _LETTER_SCORE
+            # In place of the model's own figure for <unk>, which may be anything down to -100.
+            correction = self._unknown_score - self._scores[-1]
+            extra[:, 1] = scores[:, self._separator] + lm_weight * correction
+        return np.ascontiguousarray(np.concatenate([scores, extra], axis=1))
+
+    def _spans(self, result: Any, logits: np.ndarray) -> list[Span]:
         # Both lists have an extra entry at each end. A word is listed at its last token.
-        path, spans, start = best.tokens[1:], [], 0
-        quiet = (self.tokens.blank, self._separator)
-        for end, word in enumerate(best.words[1:], start=1):
-            if word >= 0:
-                spoken = [t for t in range(start, min(end, frames)) if path[t] not in quiet]
-                spoken = spoken or [min(end, frames) - 1]
-                spans.append(Span(self._words[word], spoken[0], spoken[-1] + 1))
-                start = end
+        path, frames = result.tokens[1:], len(logits)
+        any_letter, closing = len(self.tokens.names), len(self.tokens.names) + 1
+        quiet = (self.tokens.blank, self._separator, closing)
+        spans, start = [], 0
+        for end, word in enumerate(result.words[1:], start=1):
+            if word < 0:
+                continue
+            spoken = [t for t in range(start, min(end, frames)) if path[t] not in quiet]
+            spoken = spoken or [min(end, frames) - 1]
+            first, last, start = spoken[0], spoken[-1] + 1, end
+            text = self._words[word]
+            if path[first] == any_letter:
+                text = self._read_off(logits[first:last], np.equal(path[first:last], any_letter))
+            if text:
+                spans.append(Span(text, first, last))
         return spans
 
+    def _read_off(self, logits: np.ndarray, is_letter: np.ndarray) -> str:
+        letters = np.array(self._letters)[logits[:, self._letters].argmax(1)]
+        path = np.where(is_letter, letters, self.tokens.blank).tolist()
+        return "".join(span.text for span in self.tokens.words(path))
 
-def _spellable(tokens: Tokens, lexicon: Lexicon, lm_words: list[str]) -> Lexicon:
+
+def _letter_labels(tokens: Tokens) -> list[int]:
+    """What a word outside the language model is spelt with. Phones and word pieces spell none."""
+    if tokens.spaced or not tokens.by_letters:
+        return []
+    marks = (tokens.separator, tokens.surround)
+    if any(tokens.separator in name for name in tokens.names if name not in marks):
+        return []
+    repeats = {f"<{n + 1}>" for n in range(tokens.replabel)}
+    return [
+        label
+        for label, name in enumerate(tokens.names)
+        if label != tokens.blank and name not in marks
+        if name in repeats or not TAG.fullmatch(name)
+    ]
+
+
+def _spellings(tokens: Tokens, lexicon: Lexicon) -> Lexicon:
     """The words to search for, with those of their spellings that the model has tokens for."""
-
-    def known(spelt: Lexicon) -> Lexicon:
-        kept = {
-            w: [s for s in ways if None not in map(tokens.label, s)] for w, ways in spelt.items()
-        }
-        return {word: ways for word, ways in kept.items() if ways}
-
-    words = list(lexicon) or lm_words
-    usable = known({word: list(map(tokens.separated, ways)) for word, ways in lexicon.items()})
-    if 2 * len(usable) <= len(lexicon):
-        if lexicon:
-            logger.info(
-                "The lexicon is not in this model's tokens, so its words are spelt as in training."
-            )
-        usable = known({word: tokens.spellings(word) for word in words})
+    listed = Counter(token for ways in lexicon.values() for way in ways for token in way)
+    foreign = Counter({token: n for token, n in listed.items() if tokens.label(token) is None})
+    if foreign:
+        logger.warning(
+            f"This model lacks {counted(len(foreign), 'token')} of the lexicon: "
+            f"{commonest(foreign)}. So each word is also spelt as in training."
+        )
+    usable: Lexicon = {}
+    for word, ways in lexicon.items():
+        ways = list(map(tokens.separated, ways))
+        if foreign or not ways:
+            ways += [way for way in tokens.spellings(word) if way not in ways]
+        ways = [w for w in ways if len(w) <= _LONGEST_WORD and None not in map(tokens.label, w)]
+        if ways:
+            usable[word] = ways
     require(
         usable,
-        f"None of {len(words)} words can be spelt with this model's tokens "
-        f"({' '.join(tokens.names[:12])} ...). Give a lexicon= in those.",
+        f"No word of the {'lexicon' if listed else 'language model'} can be spelt with this "
+        f"model's tokens ({' '.join(tokens.names[:12])} ...). Give a lexicon= in those.",
     )
-    if len(usable) < len(words):
-        logger.info(f"{len(words) - len(usable)} words need tokens that the model lacks.")
+    if lost := [word for word in lexicon if word not in usable]:
+        shown = ", ".join(map(repr, lost[:5]))
+        logger.info(
+            f"The model's tokens cannot spell {counted(len(lost), 'word')}, such as {shown}."
+        )
     return usable
-
-
-def _kenlm(file: str, words: list[str]) -> Any:
-    dictionary = import_extra("flashlight.lib.text.dictionary", "beam").Dictionary()
-    for word in words:
-        dictionary.add_entry(word)
-    kenlm = import_extra("flashlight.lib.text.decoder.kenlm", "beam")
-    with tempfile.TemporaryDirectory(prefix="w2v-") as folder:
-        source = str(Path(file).expanduser()) if is_kenlm_binary(file) else _tidied(file, folder)
-        try:
-            return kenlm.KenLM(source, dictionary)
-        except (RuntimeError, ValueError) as error:
-            cause = " ".join(str(error).split())[-200:]
-            raise W2VError(f"KenLM cannot load {file}: {cause} Build the model again.") from error
-
-
-def _tidied(file: str, folder: str) -> str:
-    """A copy in the one layout that KenLM takes: not gzipped, with tabs and plain line ends."""
-    path, counts = Path(folder, "lm.arpa"), []
-    with path.open("w", encoding="utf-8") as out:
-        out.write(" " * 255 + "\n")  # room for the counts
-        for order, ngrams in itertools.groupby(read_arpa(file), lambda ngram: len(ngram.words)):
-            out.write(f"\n\\{order}-grams:\n")
-            counts.append(0)
-            for words, probability, backoff in ngrams:
-                ending = f"\t{backoff}\n" if backoff else "\n"
-                out.write(f"{probability}\t{' '.join(words)}{ending}")
-                counts[-1] += 1
-        if len(counts) == 1:  # KenLM wants at least two orders
-            out.write("\n\\2-grams:\n")
-            counts.append(0)
-        out.write("\n\\end\\\n")
-        out.seek(0)
-        out.write("\\data\\\n" + "".join(f"ngram {n}={c}\n" for n, c in enumerate(counts, 1)))
-    return str(path)
-
-
-def _kenlm_words(file: str) -> dict[str, str]:
-    """A binary model ends with its words, from <unk> on, each closed by a zero byte."""
-    with Path(file).expanduser().open("rb") as stream:
-        stream.seek(max(0, stream.seek(0, 2) - (1 << 26)))
-        _, found, rest = stream.read().rpartition(b"<unk>\0")
-    require(found, f"{file} does not list its words. Build it again without -v, or give the ARPA.")
-    return {fold(word): word for word in rest.decode(errors="replace").split("\0") if word}

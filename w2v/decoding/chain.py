@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from w2v.errors import require
 from w2v.ops.forward_backward import Graph
 from w2v.text.lexicon import Lexicon
 from w2v.text.transcripts import TranscriptStats
@@ -23,6 +24,8 @@ from w2v.utils.heartbeat import heartbeat
 SILENCE, EDGE = 0, -1  # EDGE stands before the first phone and after the last
 SILENCE_NAME = "<sil>"
 SILENCE_AT_EDGES, SILENCE_BETWEEN = 0.8, 0.2
+MOST_PHONES = 10_000
+MOST_PHONE_NGRAMS = 1_000_000
 _STAY = math.log(0.5)  # and leave
 _UNSEEN = math.log(1e-4)  # an n-gram that only a validation transcript has
 
@@ -45,14 +48,28 @@ class ChainUnits:
     ) -> "ChainUnits":
         spelt = (lexicon.get(word, []) if lexicon else [list(word)] for word in stats.words)
         phones = sorted({phone for ways in spelt for way in ways for phone in way})
+        require(
+            len(phones) <= MOST_PHONES,
+            f"The transcripts have {len(phones):,} different {'phones' if lexicon else 'letters'}, "
+            f"and LF-MMI's limit is {MOST_PHONES:,}. Give a lexicon= with fewer, or use task=ctc.",
+        )
         units = cls([SILENCE_NAME, *phones], lexicon, dict(stats.words), order)
         counts: dict[History, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         pairs: dict[History, float] = defaultdict(float)
+        size = 0
         for words in stats.sentences:
             if all(map(units.pronunciations, words)):
                 for (_, history), phone, _, share in units._expand(words):
-                    counts[history[len(history) - order + 1 :]][phone] += share
+                    following = counts[history[len(history) - order + 1 :]]
+                    size += phone not in following
+                    following[phone] += share
                     pairs[history[-1], phone] += share
+            require(
+                size <= MOST_PHONE_NGRAMS,
+                f"The transcripts have over {MOST_PHONE_NGRAMS:,} different {order}-grams of "
+                f"their {len(phones):,} units, the limit for LF-MMI's denominator. Lower "
+                "task.phone_lm_order, give a lexicon= with fewer phones, or use task=ctc.",
+            )
             heartbeat()
         ngrams = [
             [*history, phone, math.log(count / sum(following.values()))]

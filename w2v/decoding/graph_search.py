@@ -1,5 +1,6 @@
 """Decoding an LF-MMI model to words: Kaldi's decoder on a graph composed with kaldifst."""
 
+import functools
 import itertools
 import logging
 import math
@@ -8,17 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from w2v.decoding.arpa import NOT_WORDS, read_arpa
+from w2v.decoding.arpa import NOT_WORDS, declared_size, read_arpa
 from w2v.decoding.chain import EDGE, SILENCE, SILENCE_BETWEEN, ChainUnits, History
+from w2v.decoding.language_model import as_model, is_kenlm_binary
 from w2v.decoding.openfst import Arc, build_fst
-from w2v.errors import import_extra, require
+from w2v.errors import W2VError, import_extra, require
 from w2v.text.lexicon import Lexicon
-from w2v.text.normalise import fold
+from w2v.text.normalise import Normaliser, fold
 from w2v.text.tokens import Span
+from w2v.utils.log import counted
 
 logger = logging.getLogger(__name__)
 
 Ngrams = dict[tuple[str, ...], tuple[float, float]]  # costs, of the n-gram and of backing off
+MOST_NGRAMS = 10_000_000  # each takes about a kilobyte by the time that its graph is composed
+_TEXT_ORDER = 3
 _BEAM, _UNHEARD_COUNT = 15.0, 0.05
 _ANY = EDGE - 1  # a left phone that no biphone has
 
@@ -26,13 +31,21 @@ _ANY = EDGE - 1  # a left phone that no biphone has
 class GraphSearch:
     """Without a language model, words are as likely as they were in the training transcripts."""
 
-    def __init__(self, units: ChainUnits, lexicon: Lexicon, lm: str | None, beam: int) -> None:
+    def __init__(
+        self,
+        units: ChainUnits,
+        lexicon: Lexicon,
+        lm: str | None,
+        beam: int,
+        encoding: str | None = None,
+        normalise: Normaliser = fold,
+    ) -> None:
         self.units, self.beam = units, beam
         self._fst = import_extra("kaldifst", "fst")
         self._decoder = import_extra("kaldi_decoder", "fst")
-        self._ngrams = _read_ngrams(lm) if lm else {}
+        self._ngrams = _read_ngrams(lm, encoding, normalise, units) if lm else {}
         listed = lexicon or [words[0] for words in self._ngrams if len(words) == 1] or units.words
-        listed = [word for word in listed if word not in NOT_WORDS]
+        listed = [word for word in listed if word and word not in NOT_WORDS]
         self._ways = {w: ways for w in listed if (ways := units.pronunciations(w, lexicon))}
         require(
             self._ways,
@@ -40,9 +53,8 @@ class GraphSearch:
             "Give a lexicon= in those.",
         )
         if len(self._ways) < len(listed) and (lexicon or lm):
-            logger.info(
-                f"{len(listed) - len(self._ways)} words have no pronunciation in known phones."
-            )
+            lost = counted(len(listed) - len(self._ways), "word")
+            logger.info(f"There is no pronunciation in this model's phones for {lost}.")
         if not lm:
             counts = {word: units.words.get(word, _UNHEARD_COUNT) for word in self._ways}
             total = sum(counts.values())
@@ -178,9 +190,26 @@ class GraphSearch:
         return spans[::-1]
 
 
-def _read_ngrams(file: str) -> Ngrams:
-    costs = -math.log(10)
-    return {
-        tuple(map(fold, words)): (costs * probability, costs * backoff)
-        for words, probability, backoff in read_arpa(file)
-    }
+def _read_ngrams(
+    file: str, encoding: str | None, normalise: Normaliser, units: ChainUnits
+) -> Ngrams:
+    """Of n-grams that normalising makes alike, the likeliest stays."""
+    too_large = W2VError(
+        f"{file} has over {MOST_NGRAMS:,} n-grams, the limit for an LF-MMI model's graph. Prune "
+        "it, for instance with SRILM's `ngram -prune` or KenLM's `lmplz --prune`."
+    )
+    spelt = functools.cache(lambda w: w.lower() if w.lower() in NOT_WORDS else normalise(w))
+    text_form = normalise.only_punctuation_of("".join(units.lexicon or units.words))
+    ngrams: Ngrams = {}
+    with as_model(file, encoding, text_form, _TEXT_ORDER) as path:
+        require(not is_kenlm_binary(path), f"{file} is a KenLM binary. Give the ARPA file instead.")
+        if declared_size(path, encoding) > MOST_NGRAMS:
+            raise too_large
+        for number, (written, probability, backoff) in enumerate(read_arpa(path, encoding)):
+            if number == MOST_NGRAMS:
+                raise too_large
+            words = tuple(map(spelt, written))
+            costs = -math.log(10) * probability, -math.log(10) * backoff
+            ngrams[words] = min(costs, ngrams.get(words, costs))
+    require(ngrams, f"{file} has no n-grams. Give a whole language model.")
+    return ngrams

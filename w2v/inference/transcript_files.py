@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.inference.transcription import DecodingConfig, Transcript, open_transcriber
 from w2v.text.error_rates import Errors
-from w2v.text.normalise import words_of
+from w2v.text.normalise import NORMALISE_HELP, Normaliser, is_removable, words_of
 from w2v.utils.files import check_writable, one_line, write_text
 from w2v.utils.log import bar, counted
 from w2v.utils.settings import CHECKPOINT_HELP, as_paths, check_choice, setting
@@ -56,9 +56,11 @@ class TranscribeConfig(DecodingConfig):
     format: str | None = setting(
         None, "text, jsonl or ctm; null: by the extension of out", common=True
     )
+    normalise: Any = setting(None, f"for scoring, {NORMALISE_HELP}; null: as in training")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        Normaliser.from_setting(self.normalise)
         require(
             self.checkpoint and self.data,
             "Say what to do: w2v transcribe checkpoint=RUN data=AUDIO.",
@@ -80,13 +82,14 @@ def transcribe_corpus(config: TranscribeConfig) -> None:
             scored or len(transcriber.settings) == 1,
             "A sweep needs transcripts to score against. Give a list with text as data=.",
         )
+        normalise = _scoring(config.normalise, transcriber.normalise, index)
         found = {}
         with bar("transcribing", "file", len(index)) as progress:
             for utterance, transcripts in transcriber.corpus(index):
                 found[utterance] = transcripts
                 progress.update()
     sweep = [[(u, found[u][n]) for u in index] for n in range(len(transcriber.settings))]
-    results = sweep[0] if len(sweep) == 1 else _best(sweep, transcriber.settings)
+    results = sweep[0] if len(sweep) == 1 else _best(sweep, transcriber.settings, normalise)
 
     failed = [(utterance.where, t.problem) for utterance, t in results if t.problem]
     if len(failed) == len(results):
@@ -100,14 +103,28 @@ def transcribe_corpus(config: TranscribeConfig) -> None:
     for where, reason in failed:
         logger.info(f"no words for {where} ({reason})")
     if scored:
-        words, characters = _errors(results)
+        words, characters = _errors(results, normalise)
         if unscored := sum(utterance.text is None for utterance, _ in results):
             logger.info(f"Not scored, for lack of a reference: {counted(unscored, 'utterance')}.")
         logger.info(f"CER {characters}\nWER {words}")
 
 
-def _best(sweep: list[Results], settings: list[tuple[float, float]]) -> Results:
-    rates = [_errors(results)[0].percent for results in sweep]
+def _scoring(chosen: Any, remembered: Normaliser, utterances: Iterable[Utterance]) -> Normaliser:
+    if chosen is not None:
+        return Normaliser.from_setting(chosen)
+    characters = {c for utterance in utterances for c in remembered(utterance.text or "")}
+    if marks := sorted(filter(is_removable, characters - set(remembered.kept))):
+        logger.warning(
+            f"The references have punctuation ({' '.join(marks[:20])}), which is scored as letters "
+            "are. Add normalise=all to score without it."
+        )
+    return remembered
+
+
+def _best(
+    sweep: list[Results], settings: list[tuple[float, float]], normalise: Normaliser
+) -> Results:
+    rates = [_errors(results, normalise)[0].percent for results in sweep]
     for (weight, score), rate in zip(settings, rates, strict=True):
         logger.info(f"lm_weight={weight:g} word_score={score:g}: {rate:.2f}% of words wrong")
     weight, score = settings[best := rates.index(min(rates))]
@@ -117,14 +134,14 @@ def _best(sweep: list[Results], settings: list[tuple[float, float]]) -> Results:
     return sweep[best]
 
 
-def _errors(results: Results) -> tuple[Errors, Errors]:
+def _errors(results: Results, normalise: Normaliser) -> tuple[Errors, Errors]:
     """Of words and of characters. Audio that could not be read has no words, so all are deleted."""
     words = Errors()
     characters = Errors()
     for utterance, transcript in results:
         if utterance.text is not None:
-            reference = words_of(utterance.text)
-            hypothesis = words_of(transcript.text)
+            reference = normalise.words(utterance.text)
+            hypothesis = normalise.words(transcript.text)
             words.add(reference, hypothesis)
             characters.add(" ".join(reference), " ".join(hypothesis))
     return words, characters

@@ -11,18 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from w2v.checkpoints.loading import load
+from w2v.checkpoints.loading import load_pretrained
 from w2v.data.batch import Example
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.scan import scan
 from w2v.data.source import SourceConfig
 from w2v.data.utterance import Utterance
+from w2v.decoding.beam_search import UNKNOWN_SCORE
 from w2v.errors import W2VError, require
 from w2v.inference.featurizer import Featurizer
 from w2v.models.asr.recogniser import LOGITS, Recogniser
 from w2v.models.base import Encoder, evaluating
 from w2v.ops.backend import tuned_for
 from w2v.tasks.asr.finetuning import SearchOptions, task_of
+from w2v.text.normalise import Normaliser
 from w2v.text.tokens import Span
 from w2v.utils.devices import DEVICES, DTYPES, capability_of, pick_device, pick_precision
 from w2v.utils.settings import (
@@ -59,9 +61,14 @@ class Transcript:
 @dataclass
 class DecodingConfig(CommandConfig, SourceConfig):
     lexicon: str | None = setting(None, "the words to search for; null: the language model's")
-    lm: str | None = setting(None, "an ARPA file; for CTC also a KenLM binary", common=True)
+    lm: str | None = setting(
+        None, "plain text or an ARPA file; for CTC also a KenLM binary", common=True
+    )
     lm_weight: Any = setting(None, "null: 1.5 for CTC, 1 for LF-MMI; [a,b] sweeps")
     word_score: Any = setting(0.0, "added for each word; [a,b] sweeps")
+    unknown_score: float | None = setting(
+        UNKNOWN_SCORE, "CTC: log10 probability of a word outside lm; null: none is allowed"
+    )
     beam: int = setting(100, "hypotheses kept a frame")
     device: str = setting("auto", "auto, cpu or cuda")
     precision: str = setting("fp32", "fp32, bf16 or fp16")
@@ -75,6 +82,7 @@ class DecodingConfig(CommandConfig, SourceConfig):
         check_choice("", self, "precision", DTYPES)
         check_choice("", self, "device", DEVICES)
         check_range("", self, "beam batch_seconds", above=0, below=1e6)
+        check_range("", self, "unknown_score", above=-1e3, below=1e3)
         check_range("", self, "workers", at_least=0)
 
     def settings(self, default_weight: float) -> list[tuple[float, float]]:
@@ -91,8 +99,16 @@ class Transcriber:
         task = task_of(model)
         self.config = config
         self.settings = config.settings(task.default_lm_weight)
+        self.normalise = Normaliser.of(model.vocabulary)
         self._upper_case = model.vocabulary.get("upper_case", False)
-        options = SearchOptions(config.lexicon, config.lm, config.beam, len(self.settings) > 1)
+        options = SearchOptions(
+            config.lexicon,
+            config.lm,
+            config.beam,
+            len(self.settings) > 1,
+            config.encoding,
+            config.unknown_score,
+        )
         self._search = task.decoder(model.vocabulary, options)
         seconds = _GPU_BATCH_SECONDS if device.type == "cuda" else _CPU_BATCH_SECONDS
         precision = pick_precision(config.precision, capability_of(device))
@@ -126,7 +142,8 @@ class Transcriber:
         def word(span: Span) -> Word:
             edges = (geometry.centre(frame - 0.5) for frame in (span.start, span.end))
             start, end = (min(max(0, edge), len(example.audio)) / SAMPLE_RATE for edge in edges)
-            return Word(span.text.upper() if self._upper_case else span.text, start, end)
+            text = self.normalise.upper(span.text) if self._upper_case else span.text
+            return Word(text, start, end)
 
         found = (self._search(logits, *setting) for setting in self.settings)
         return [Transcript(name, list(map(word, spans))) for spans in found]
@@ -140,7 +157,7 @@ def open_transcriber(
     given = source if isinstance(source, Encoder) else None
     stays = given is not None and config.device == "auto"
     device = given.device if given is not None and stays else pick_device(config.device)
-    model = source if isinstance(source, Encoder) else load(source)
+    model = source if isinstance(source, Encoder) else _load(source)
     if not isinstance(model, Recogniser):
         raise W2VError(
             f"{source if given is None else 'The model'} is pre-trained only, and has no "
@@ -165,6 +182,12 @@ def transcribe_audio(
         index = scan(as_paths(audio) or [], config)
         found = dict(transcriber.corpus(index))
     return [found[utterance][0] for utterance in index]
+
+
+def _load(checkpoint: str | os.PathLike[str]) -> Encoder:
+    pretrained = load_pretrained(checkpoint)
+    require(not pretrained.head_problem, str(pretrained.head_problem))
+    return pretrained.recogniser or pretrained.model
 
 
 def _numbers(key: str, value: Any) -> list[float]:

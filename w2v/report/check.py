@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from w2v.checkpoints.loading import load_pretrained
 from w2v.data.audio.read import read_or_reject
 from w2v.data.corpus import Corpus, describe_plans, length_limits, scan_corpora
 from w2v.data.index import UNUSABLE, CorpusIndex
@@ -18,6 +19,8 @@ from w2v.data.selection import Selection
 from w2v.data.utterance import Reject, Utterance, kind_of
 from w2v.data.workers import WorkerPool, available_cores
 from w2v.tasks import build_task
+from w2v.tasks.asr.finetuning import FinetuningTask, task_of
+from w2v.text.token_report import difference
 from w2v.training.config import TrainConfig
 from w2v.utils.files import write_text
 from w2v.utils.log import bar, counted, duration
@@ -46,6 +49,8 @@ def check(config: TrainConfig, options: CheckConfig) -> None:
     length_limits(config, task)
     indexes = scan_corpora(config)
     task.set_vocabulary(task.build_vocabulary(indexes["data"]))
+    if isinstance(task, FinetuningTask) and config.init_from:
+        _compare_vocabularies(config.init_from, task)
     corpus = Corpus(config, task, indexes)
     rejected = list(corpus.rejections())
     if decode is None:
@@ -76,6 +81,12 @@ def length_histogram(index: CorpusIndex) -> list[tuple[str, int]]:
     return (
         list(zip(labels, counts.tolist(), strict=True))[used[0] : used[-1] + 1] if len(used) else []
     )
+
+
+def _compare_vocabularies(checkpoint: str, task: FinetuningTask) -> None:
+    if recogniser := load_pretrained(checkpoint).recogniser:
+        theirs = task_of(recogniser).token_names(recogniser.vocabulary)
+        logger.info(difference(theirs, task.token_names(task.vocabulary), task.normalise))
 
 
 def _describe(name: str, index: CorpusIndex) -> None:

@@ -75,6 +75,10 @@ class Task(nn.Module, ABC):
         """For a task that reads text: run once, on rank 0. Checkpoints keep the result."""
         return {}
 
+    def rebuild_vocabulary(self, stored: Vocabulary, utterances: Iterable[Utterance]) -> Vocabulary:
+        """In place of `build_vocabulary` on a resume, which goes on only if this gives `stored`."""
+        return self.build_vocabulary(utterances)
+
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         """Build what depends on the vocabulary. Run on every rank, before any utterance comes."""
 

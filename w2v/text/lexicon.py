@@ -1,76 +1,166 @@
-"""Token files and lexicons, as wav2letter, fairseq, Kaldi and CMUdict write them."""
+"""Lexicons, as wav2letter, Kaldi, the Montreal Forced Aligner, HTK and CMUdict write them."""
 
 import logging
 import re
-import unicodedata
-from pathlib import Path
+from collections import Counter
+from typing import NamedTuple
 
 from w2v.errors import require
-from w2v.text.normalise import fold
-from w2v.utils.lines import Line, read_lines, unquote
+from w2v.text.fields import (
+    MOST_TITLES,
+    Row,
+    announce,
+    as_json,
+    heading_rows,
+    longest_word,
+    read_some_lines,
+    split_rows,
+    without,
+)
+from w2v.text.normalise import Normaliser, fold
 
-logger = logging.getLogger(__name__)
-
-Lexicon = dict[str, list[list[str]]]  # a folded word's spellings, in the file's order
-_COMMENT = re.compile(r"\s*(;;;|#\S*\s.*[^\W\d]{3})")  # `#` may be a token, so it needs prose too
-_PROBABILITY = re.compile(r"\d[.,]\d+(e-\d+)?|1")
-_HEADINGS = {"word", "words", "token", "tokens"}
-
-
-def read_tokens(file: str) -> list[list[str]]:
-    """Each token with its aliases. A column of counts or ids, as fairseq has, is dropped."""
-    rows = _rows(file)
-    counted = all(re.fullmatch(r"\d+( #\S+)?", " ".join(fields[1:])) for _, fields in rows)
-    first_seen: dict[str, int] = {}
-    for line, fields in rows:
-        del fields[1 if counted else len(fields) :]
-        for token in fields:
-            if first_seen.setdefault(token, line.number) != line.number:
-                raise line.error(f"{token!r} is on line {first_seen[token]} too; delete one")
-    return [fields for _, fields in rows]
+Lexicon = dict[str, list[list[str]]]  # a normalised word's spellings, in the file's order
+MOST_ENTRIES = 3_000_000
+_DECIMAL = re.compile(r"-?(\d*[.,]\d+(e[-+]?\d+)?|\d+\.|\de-\d+)", re.IGNORECASE | re.ASCII)
+_VARIANT = re.compile(r"(?<=.)\(\d+\)$")  # as in CMUdict's READ(2)
+_MOST_PROBABILITIES = 4  # one for the pronunciation, and three for the silences around it
 
 
-def read_lexicon(file: str) -> Lexicon:
-    """Lines of `word token token ...`. Columns of probabilities, as Kaldi has, are dropped."""
-    rows, numbers = _rows(file), 0
-    while all(_PROBABILITY.fullmatch("".join(row[numbers + 1 :][:1])) for _, row in rows):
-        numbers += 1
-    lexicon: Lexicon = {}
-    for line, (word, *spelling) in rows:
-        if "#" in spelling[1:-1] and len(spelling[spelling.index("#") + 1]) > 3:
-            del spelling[spelling.index("#") :]  # CMUdict's remarks
-        if not (spelling := spelling[numbers:]):
-            raise line.error("a word needs its tokens or phones after it, with spaces between")
-        spellings = lexicon.setdefault(fold(re.sub(r"(?<=.)\(\d+\)$", "", word)), [])
-        if spelling not in spellings:
-            spellings.append(spelling)
-    return lexicon
+class Entry(NamedTuple):
+    word: str  # as the file writes it
+    spelling: list[str]
 
 
-def _rows(file: str) -> list[tuple[Line, list[str]]]:
-    """Fields, without comments or a heading."""
-    lines = [line for line in read_lines(Path(file).expanduser()) if not _COMMENT.match(line.text)]
-    # A table's separator follows the first field of every line, but perhaps for a title.
-    cell, body = r'("(?:[^"]|"")*"|[^\s"]+?)', lines[1:] if len(lines) > 2 else lines
-    table = next((c for c in "\t,;" if all(re.match(rf"{cell}{c}.", x.text) for x in body)), None)
-    rows = []
-    for line in lines:
-        text = unicodedata.normalize("NFC", line.text)
-        cells = [unquote(cell).split() for cell in (text.split(table) if table else [text])]
-        if len(cells) > 2 and any(len(cell) > 1 for cell in cells[1:-1]) and cells[-1]:
-            raise line.error("there is a column after the tokens; delete it")
-        if (not table or len(cells) > 1) and (fields := [f for cell in cells for f in cell]):
-            rows.append((line, fields))
-        elif line is lines[0]:
-            logger.info(f"{file}: line {line.number} is taken for a title.")
-    if rows and _is_heading(rows[0][1]):
-        del rows[0]
-    require(rows, f"{file} is empty. It needs one token, or one word with its tokens, a line.")
-    return rows
+def read_lexicon(file: str, encoding: str | None = None, normalise: Normaliser = fold) -> Lexicon:
+    return by_word(read_entries(file, encoding), normalise)
 
 
-def _is_heading(fields: list[str]) -> bool:
-    second = r"(pronunciation|spelling|phone|phoneme|token|count|id|index)s?"
-    return fields[0].lower() in _HEADINGS and bool(
-        re.fullmatch(second, "".join(fields[1:]), re.I) or len(fields) == 1
+def by_word(entries: list[Entry], normalise: Normaliser) -> Lexicon:
+    """An entry that loses punctuation, as `a.` does, counts only if its word has no other."""
+    plain: Lexicon = {}
+    punctuated: Lexicon = {}
+    with_punctuation = normalise.with_punctuation()
+    unchanged = with_punctuation == normalise
+    for written, spelling in entries:
+        word = normalise(written)
+        if word and " " not in word:  # or no transcript can have it
+            same = unchanged or word == with_punctuation(written)
+            spellings = (plain if same else punctuated).setdefault(word, [])
+            if spelling not in spellings:
+                spellings.append(spelling)
+    return plain | {word: ways for word, ways in punctuated.items() if word not in plain}
+
+
+def read_entries(file: str, encoding: str | None = None) -> list[Entry]:
+    """Lines of `word token token ...`. Probabilities before the tokens are dropped."""
+    lines = read_some_lines(file, encoding, MOST_ENTRIES, "lexicon")
+    require(
+        as_json(lines) is None,
+        f"{file} is JSON. A lexicon has a word and its tokens on each line, with spaces between.",
     )
+    rows, separator = split_rows(lines)
+    uses = Counter(token for row in rows for token in set(row.fields[1:]))
+    rows = _without_phrases(_without_prose(rows, separator, uses), separator, uses)
+    require(rows, f"{file} is empty. It needs one word with its tokens a line.")
+    spellings = [_after_word(row, separator) for row in rows]
+    _drop_probabilities(rows, spellings)
+    for row, spelling in zip(rows, spellings, strict=True):
+        if not spelling:
+            raise row.line.error("a word needs its tokens or phones after it, with spaces between")
+    words = (_VARIANT.sub("", row.cells[0][0]) for row in rows)
+    return list(map(Entry, words, spellings))
+
+
+def _without_prose(rows: list[Row], separator: str, uses: Counter[str]) -> list[Row]:
+    """A word may start with #, so prose is known by long words that are no other line's tokens."""
+
+    def strangest(row: Row) -> int:
+        word, *tokens = row.fields
+        if fold(word).strip("#") in fold("".join(tokens)) and word.strip("#"):
+            return 0  # they are its pieces
+        return longest_word([token for token in tokens if uses[token] == 1])
+
+    def is_comment(row: Row) -> bool:
+        word, *tokens = row.fields
+        if not word.startswith("#"):
+            return False
+        if word.strip("#"):
+            return not tokens or strangest(row) > 3
+        return not tokens or longest_word([t for t in tokens if uses[t] == in_doubt[t]]) > 2
+
+    def is_title(row: Row) -> bool:
+        fields = row.fields
+        if len(rows) < 3 or any(uses[token] > 1 for token in fields[1:]):
+            return False
+        if separator:
+            return len(row.cells) == 1
+        usual = longest_word([token for token, count in uses.items() if count > 1])
+        is_prose = fields[0].isalpha() and fields[0].isascii()
+        return is_prose and usual > 0 and strangest(row) > max(4, usual + 1)
+
+    in_doubt = Counter(t for row in rows if row.fields[0][0] == "#" for t in set(row.fields[1:]))
+    rows = without(rows, is_comment, "taken for a comment")
+    titles = heading_rows(rows)
+    while titles < min(MOST_TITLES, len(rows)) and is_title(rows[titles]):
+        titles += 1
+    announce(rows[:titles], "taken for a heading")
+    return rows[titles:]
+
+
+def _without_phrases(rows: list[Row], separator: str, uses: Counter[str]) -> list[Row]:
+    """Transcripts are split at spaces, so an entry such as `new york` could never be used."""
+
+    def is_phrase(row: Row) -> bool:
+        after_word = row.cells[0][1:] if len(row.cells) > 1 else []
+        more = [field for field in after_word if not _is_probability(field)]
+        # Where spaces separate, known tokens before a tab show that it is a stray one.
+        return any(separator or uses[field] == 1 for field in more)
+
+    if rows and all(map(is_phrase, rows)):
+        raise rows[0].line.error("the first column must be one word; move the word there")
+    return without(rows, is_phrase, "left out, as its word has a space in it", logging.WARNING)
+
+
+def _after_word(row: Row, separator: str) -> list[str]:
+    word, *fields = row.fields
+    if separator and row.line.text.startswith(separator) and len(row.cells) == 1:
+        raise row.line.error("the first column is empty; put the word there")
+    if "#" in fields[1:-1] and len(fields[fields.index("#") + 1]) > 3:
+        return fields[: fields.index("#")]  # CMUdict's remarks
+    if any(len(cell) > 1 and not all(map(_is_probability, cell)) for cell in row.cells[1:-1]):
+        raise row.line.error("there is a column after the tokens; delete it")
+    if fields and fields[0].lower() in ("[]", f"[{word.lower()}]") and longest_word(fields[1:]):
+        return fields[1:]  # what HTK prints for the word
+    return fields
+
+
+def _drop_probabilities(rows: list[Row], spellings: list[list[str]]) -> None:
+    """A column at a time. A line may lack them, as in the Montreal Forced Aligner's files."""
+    left = list(zip(rows, spellings, strict=True))
+    for _ in range(_MOST_PROBABILITIES):
+        column = [(row.cells[0][0], "".join(spelling[:1])) for row, spelling in left]
+        if not _holds_probabilities(column):
+            return
+        complete = all(_is_probability(first) for _, first in column)
+        for (row, _), (word, first) in zip(left, column, strict=True):
+            if not _is_probability(first) and [first] in row.cells[1:-1]:
+                raise row.line.error(f"{first!r} stands among probabilities; give a number")
+            if _is_probability(first) and word.startswith(first) and not complete:
+                raise row.line.error(
+                    f"{first} may be a token or a probability; give every line a probability"
+                )
+        left = [(row, spelling) for row, spelling in left if _is_probability("".join(spelling[:1]))]
+        for _, spelling in left:
+            del spelling[0]
+
+
+def _holds_probabilities(column: list[tuple[str, str]]) -> bool:
+    """Of (word, field). A 1 may also spell `1st`, or be one of a set of numbered phones."""
+    numbers = [f for word, f in column if _is_probability(f) and not word.startswith(f)]
+    numbered_phones = any(f.isdigit() and not _is_probability(f) for _, f in column)
+    most = 2 * len(numbers) > len(column) and not numbered_phones
+    return most or any(map(_DECIMAL.fullmatch, numbers))
+
+
+def _is_probability(field: str) -> bool:
+    return field in ("0", "1") or bool(_DECIMAL.fullmatch(field))

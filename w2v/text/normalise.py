@@ -1,16 +1,177 @@
 """One spelling for text that only looks or is stored differently."""
 
+import dataclasses
+import functools
+import re
 import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from w2v.errors import require
+
+STEPS = ("case", "turkish", "punctuation")
+NORMALISE_HELP = "what text loses: case, punctuation, all, none, or turkish (case, by its rules)"
+TAG = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]")  # as <unk> and [noise] are
 
 # Typographic apostrophes, and marks that have no sound and no width. The joiners are kept, as
 # they are part of Persian and Indic spelling.
 _REPLACED = str.maketrans("\u2018\u2019", "''", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
+_DOT_ABOVE = "\u0307"  # which str.lower leaves after the i of a dotted capital
+_DOTTED_I, _DOTLESS_I = "\u0130", "\u0131"
+_TAG_OR_SIGN = re.compile(rf"{TAG.pattern}|[^\w\s]|_")
+_SPOKEN = "%&@#"  # punctuation to Unicode, but read aloud
+_INSIDE_WORDS = "'\u00b7\u05f3\u05f4"  # the apostrophe, Catalan's dot and Hebrew's two marks
+_SHORT_FOR = {"all": ["case", "punctuation"], "none": []}
 
 
-def fold(text: str) -> str:
-    """Composed Unicode in lower case, with single spaces."""
-    return " ".join(unicodedata.normalize("NFC", text.translate(_REPLACED).lower()).split())
+@dataclass(frozen=True)
+class Normaliser:
+    """Called with text, gives composed Unicode with single spaces, after its `steps`."""
+
+    steps: tuple[str, ...] = ("case",)
+    kept: str = ""  # characters that a vocabulary tells apart, and that are left as they are
+    version: int = 2  # 1 for a stored vocabulary that names no normalisation
+
+    @classmethod
+    def from_setting(cls, value: Any) -> "Normaliser":
+        """From `normalise=`: a name or a list of names. None is the default."""
+        if value is None:
+            return cls()
+        names = list(map(str, value if isinstance(value, list | tuple) else [value]))
+        steps = {step for name in names for step in _SHORT_FOR.get(name, [name])}
+        require(
+            steps <= set(STEPS),
+            f"normalise={value} is unknown. Choose case, punctuation, all (both of those), none "
+            "or turkish, or several, as in [turkish,punctuation].",
+        )
+        if "turkish" in steps:
+            steps.add("case")
+        return cls(tuple(step for step in STEPS if step in steps))
+
+    @classmethod
+    def of(cls, vocabulary: Mapping[str, Any]) -> "Normaliser":
+        """The one that a recogniser or a run remembers."""
+        if not (stored := vocabulary.get("normalisation")):
+            return cls(version=1)
+        return cls(tuple(stored["steps"]), stored["kept"])
+
+    def stored(self) -> dict[str, Any]:
+        """Its part of a vocabulary."""
+        values = {"steps": list(self.steps), "kept": self.kept}
+        return {"normalisation": values} if self.version > 1 else {}
+
+    def __call__(self, text: str) -> str:
+        if self.version == 1:
+            return " ".join(_composed(text.translate(_REPLACED).lower()).split())
+        parts = self._kept.split(_composed(text)) if self.kept else [_composed(text)]
+        parts[::2] = map(self._folded, parts[::2])
+        text = _composed("".join(parts))
+        if "punctuation" in self.steps:
+            text = _TAG_OR_SIGN.sub(self._unpunctuated, text)
+        return " ".join(text.split())
+
+    def words(self, text: str | None) -> list[str]:
+        return self(text or "").split()
+
+    def upper(self, text: str) -> str:
+        return (text.replace("i", _DOTTED_I) if "turkish" in self.steps else text).upper()
+
+    def for_other_tokens(self) -> "Normaliser":
+        """The steps that do the same to text without this one's `kept`."""
+        if not self.keeps_case:
+            return Normaliser(self.steps)
+        return Normaliser(tuple(step for step in self.steps if step == "punctuation"))
+
+    def with_punctuation(self) -> "Normaliser":
+        """The same, but for leaving all punctuation in."""
+        steps = tuple(step for step in self.steps if step != "punctuation")
+        return dataclasses.replace(self, steps=steps)
+
+    def only_punctuation_of(self, tokens: Iterable[str]) -> "Normaliser":
+        """The same, but for dropping the punctuation that these tokens cannot spell."""
+        signs = {token for token in tokens if is_removable(token) or token == _DOT_ABOVE}
+        kept = "".join(sorted(signs | set(self.kept)))
+        return Normaliser((*self.with_punctuation().steps, "punctuation"), kept)
+
+    def keeping(self, tokens: Iterable[str]) -> "Normaliser":
+        """The same, but for leaving whatever these tokens need in order to stay apart."""
+        names = {_composed(token) for token in tokens if token.strip() and not TAG.fullmatch(token)}
+        if {"I", _DOTTED_I} <= names and "i" not in names and self._needs_language:
+            return Normaliser.from_setting([*self.steps, "turkish"]).keeping(names)
+        alike = defaultdict(set)
+        for name in names:
+            alike[self._inside_word(name)].add(name)
+        lost = "".join(n for form, same in alike.items() if not form or len(same) > 1 for n in same)
+        kept = {letter for letter in lost if self._inside_word(letter) != letter}
+        if any(map(str.isupper, kept)):  # case tells some letters apart, so it is part of them all
+            kept |= set(filter(str.isupper, "".join(names)))
+        kept |= {_DOT_ABOVE} & names
+        return dataclasses.replace(self, kept="".join(sorted(kept)))
+
+    @property
+    def name(self) -> str:
+        """As `normalise=` gives it."""
+        steps = [step for step in self.steps if step != "case" or "turkish" not in self.steps]
+        short = next((name for name, named in _SHORT_FOR.items() if named == steps), None)
+        return short or (steps[0] if len(steps) == 1 else f"[{','.join(steps)}]")
+
+    @property
+    def keeps_case(self) -> bool:
+        return "case" not in self.steps or any(map(str.isupper, self.kept))
+
+    def __str__(self) -> str:
+        done = ["lower-cased" if "case" in self.steps else "kept in its case"]
+        done.append("without punctuation" if "punctuation" in self.steps else "with punctuation")
+        text = f"Text is {', '.join(done)} (normalise={self.name})."
+        if self.kept:
+            text += f" These stay as they are, because they are tokens: {self.kept[:80]!r}."
+        return text
+
+    @property
+    def _needs_language(self) -> bool:
+        return "case" in self.steps and "turkish" not in self.steps
+
+    @functools.cached_property
+    def _kept(self) -> re.Pattern[str]:
+        return re.compile(f"([{re.escape(self.kept)}]+)")
+
+    def _inside_word(self, name: str) -> str:
+        return self(f"0{name}0")[1:-1].strip()
+
+    def _folded(self, text: str) -> str:
+        text = text.translate(_REPLACED)
+        if "turkish" in self.steps:
+            return text.replace("I", _DOTLESS_I).replace(_DOTTED_I, "i").lower()
+        if "case" in self.steps:
+            return (text if _DOT_ABOVE in self.kept else text.replace(_DOTTED_I, "i")).lower()
+        return text
+
+    def _unpunctuated(self, match: re.Match[str]) -> str:
+        sign, text, at = match[0], match.string, match.start()
+        if len(sign) > 1 or sign in self.kept + _SPOKEN or not is_punctuation(sign):
+            return sign
+        sides = text[at - 1 : at] + text[at + 1 : at + 2]
+        in_word = len(sides) == 2 and all(unicodedata.category(c)[0] in "LMN" for c in sides)
+        if sign in _INSIDE_WORDS and in_word:
+            return sign
+        # Scripts with full-width punctuation put no spaces between words.
+        return "" if unicodedata.east_asian_width(sign) in "FW" else " "
 
 
-def words_of(text: str | None) -> list[str]:
-    return fold(text or "").split()
+def is_punctuation(character: str) -> bool:
+    return unicodedata.category(character).startswith("P")
+
+
+def is_removable(token: str) -> bool:
+    """Whether `normalise=punctuation` would take it out of every word."""
+    return len(token) == 1 and is_punctuation(token) and token not in _SPOKEN + _INSIDE_WORDS
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+fold = Normaliser()
+words_of = fold.words

@@ -3,18 +3,21 @@
 import functools
 import itertools
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 from w2v.errors import require
 from w2v.text.lexicon import Lexicon
-from w2v.text.normalise import fold
+from w2v.text.normalise import TAG, Normaliser, fold
+from w2v.text.token_file import MOST_TOKENS
 from w2v.text.transcripts import TranscriptStats, commonest
+from w2v.utils.log import counted
 
 BLANK = "<blank>"
-_SILENT = {"<s>", "</s>", "<pad>", BLANK}
+_SILENT = {"<s>", "</s>", "<pad>", "[PAD]", BLANK}
 
 
 class Span(NamedTuple):
@@ -34,6 +37,20 @@ class Tokens:
     replabel: int = 0  # <1> to <N> repeat the token before them that many times
     aliases: dict[str, int] = field(default_factory=dict)
     lexicon: Lexicon = field(default_factory=dict)
+    spaced: bool = False  # each token is written as a word, as a phoneme recogniser's are
+    normalise: Normaliser = fold
+
+    @classmethod
+    def of(cls, vocabulary: Mapping[str, Any]) -> "Tokens":
+        return cls(**vocabulary["tokens"], normalise=Normaliser.of(vocabulary))
+
+    def stored(self) -> dict[str, Any]:
+        """Their part of a vocabulary."""
+        values = asdict(self)
+        del values["normalise"]
+        if not self.spaced:
+            del values["spaced"]
+        return {"tokens": values} | self.normalise.stored()
 
     @classmethod
     def build(
@@ -46,15 +63,23 @@ class Tokens:
         replabel: int,
     ) -> "Tokens":
         """From a token file's rows, or else from whatever spells the transcripts."""
+        normalise = stats.normalise
         if listed is None:
             used = {token for spellings in lexicon.values() for s in spellings for token in s}
-            if _is_by_letters(lexicon, separator):
-                known = {fold(token) for token in used}
+            if is_by_letters(lexicon, separator):
+                known = set(map(normalise.with_punctuation(), used))
                 used |= {letter for letter in stats.letters() if letter not in known}
             listed = [[token] for token in sorted((used | {separator, surround}) - {""})]
+        listed = [row for row in listed if row[0] != BLANK]  # ESPnet lists it
+        require(
+            len(listed) <= MOST_TOKENS,
+            f"The transcripts and the lexicon have {len(listed):,} tokens, and the limit is "
+            f"{MOST_TOKENS:,}. Give a lexicon= that spells the words in fewer.",
+        )
         names = [row[0] for row in listed] + [f"<{n + 1}>" for n in range(replabel)] + [BLANK]
         aliases = {alias: label for label, row in enumerate(listed) for alias in row[1:]}
-        tokens = cls(names, len(names) - 1, separator, surround, replabel, aliases, lexicon)
+        spelling = (separator, surround, replabel, aliases, lexicon)
+        tokens = cls(names, len(names) - 1, *spelling, normalise=normalise)
         near = ", ".join(repr(name) for name in names[:-1] if not name.isalnum())[:80]
         for key, token in (("word_separator", separator), ("surround", surround)):
             require(
@@ -68,24 +93,29 @@ class Tokens:
     def labels(self) -> dict[str, int]:
         exact = {name: label for label, name in enumerate(self.names) if label != self.blank}
         exact = self.aliases | exact
-        return {fold(name): label for name, label in exact.items()} | exact
+        return {self._fold(name) or name: label for name, label in exact.items()} | exact
 
     @functools.cached_property
     def by_letters(self) -> bool:
         """False for phones, where the letters of a missing word would be taken for sounds."""
-        return _is_by_letters(self.lexicon, self.separator)
+        return is_by_letters(self.lexicon, self.separator)
+
+    @property
+    def silent(self) -> list[int]:
+        """The blank, and labels that are never written. fairseq uses <s> as its blank."""
+        return [n for n, name in enumerate(self.names) if n == self.blank or name in _SILENT]
 
     def spellings(self, word: str) -> list[list[str]]:
         """With the separator. A word that the lexicon lacks is spelt by its letters."""
-        found = self.lexicon.get(word) or ([list(word)] if self.by_letters else [])
+        found = self.lexicon.get(word) or ([self._letters(word)] if self.by_letters else [])
         return [self.separated(spelling) for spelling in found]
 
     def separated(self, spelling: list[str]) -> list[str]:
         has_one = spelling[0].startswith(self.separator) or spelling[-1].endswith(self.separator)
-        return spelling if has_one else [*spelling, self.separator]
+        return spelling if has_one or self.spaced else [*spelling, self.separator]
 
     def label(self, token: str) -> int | None:
-        return self.labels.get(token if token in self.labels else fold(token))
+        return self.labels.get(token if token in self.labels else self._fold(token))
 
     def unknown(self, word: str) -> list[str]:
         """The tokens that a word needs and the model lacks; the word, if it has no spelling."""
@@ -132,12 +162,23 @@ class Tokens:
                 groups[-1] += [Span(s.text, start, end) for s in groups[-1][-1:]] * int(repeat[1])
             elif name == self.surround:
                 groups.append([])
+            elif self.spaced:
+                if name not in _SILENT and name != self.separator:
+                    groups.append([Span(name, start, end)])
             elif name not in _SILENT:
                 parts = name.split(self.separator) if self.separator else [name]
                 for number, part in enumerate(parts):
                     groups += [[]] if number else []
                     groups[-1] += [Span(part, start, end)] if part else []
         return [Span(self._word(g), g[0].start, g[-1].end) for g in groups if g]
+
+    def uses(self, stats: TranscriptStats) -> Counter[str]:
+        """How often the transcripts need each token that is a letter of their words."""
+        if not self.by_letters:
+            return Counter()
+        marks = (self.separator, self.surround)
+        letters = stats.letters().items()
+        return Counter({c: n for c, n in letters if c in self.labels and c not in marks})
 
     def mismatches(self, stats: TranscriptStats) -> list[str]:
         """Sentences on where the tokens, the lexicon and the transcripts do not fit."""
@@ -151,17 +192,48 @@ class Tokens:
             for token in itertools.chain(*spellings)
             if self.label(token) is None
         )
-        outcome = "are spelt by letter" if self.by_letters else "get their utterances rejected"
+        outcome = "spelt by letter" if self.by_letters else "whose utterances are rejected"
         found = {
-            f"words are not in the lexicon, and {outcome}": missing if self.lexicon else None,
-            "tokens of the transcripts are unknown, and get their utterances rejected": unknown,
-            "tokens of the lexicon are not in the token file": strays,
+            ("The lexicon lacks", "word", outcome): missing if self.lexicon else None,
+            ("The transcripts have", "unknown token", "whose utterances are rejected"): unknown,
+            ("The token file lacks", "token", "which the lexicon uses"): strays,
         }
-        return [f"{len(c)} {text}: {commonest(c)}" for text, c in found.items() if c]
+        return [
+            f"{subject} {counted(len(counts), noun)}, {result}: {commonest(counts)}"
+            for (subject, noun, result), counts in found.items()
+            if counts
+        ]
+
+    @functools.cached_property
+    def _fold(self) -> Normaliser:
+        return self.normalise.with_punctuation()
+
+    def _letters(self, word: str) -> list[str]:
+        """In the form that the tokens have them: composed, in parts, or only as capitals."""
+        if self.normalise.version == 1:
+            return list(word)
+        if self.spaced or (TAG.fullmatch(word) and word in self.labels):
+            return [word]
+        spelling: list[str] = []
+        for letter in self._letter.findall(word):
+            forms = ([letter], list(unicodedata.normalize("NFD", letter)), [letter.upper()])
+            known = (form for form in forms if all(part in self.labels for part in form))
+            spelling += next(known, [letter])
+        return spelling
+
+    @functools.cached_property
+    def _letter(self) -> re.Pattern[str]:
+        """Some letters have no composed form, such as Devanagari's with a nukta."""
+        forms = {self._fold(name) for name in self.names if _is_one_letter(name)}
+        split = sorted((form for form in forms if len(form) > 1), key=len, reverse=True)
+        return re.compile("|".join([*map(re.escape, split), "."]), re.DOTALL)
 
     def _word(self, parts: list[Span]) -> str:
         spelling = tuple(part.text for part in parts)
-        return self._spelt_as.get(spelling) or fold(("" if self.by_letters else "-").join(spelling))
+        if self.spaced:
+            return spelling[0]
+        joined = ("" if self.by_letters else "-").join(spelling)
+        return self._spelt_as.get(spelling) or self._fold(joined)
 
     @functools.cached_property
     def _spelt_as(self) -> dict[tuple[str, ...], str]:
@@ -173,9 +245,13 @@ class Tokens:
         }
 
 
-def _is_by_letters(lexicon: Lexicon, separator: str) -> bool:
+def _is_one_letter(token: str) -> bool:
+    return all(unicodedata.category(mark).startswith("M") for mark in token[1:])
+
+
+def is_by_letters(lexicon: Lexicon, separator: str) -> bool:
     literal = sum(
-        fold("".join(spellings[0])).replace(separator, "") == word
+        fold("".join(spellings[0])).replace(separator, "") == fold(word)
         for word, spellings in lexicon.items()
     )
     return 2 * literal >= len(lexicon)

@@ -30,7 +30,14 @@ _RECIPE = (
     "trainer.batch_seconds",
 )
 # Files that may move. Their contents are compared instead, as the run's vocabulary.
-_PLACES = ("task.tokens", "task.lexicon", "task.den_graph", "task.features", "task.cache")
+_PLACES: tuple[str, ...] = (
+    "task.tokens",
+    "task.lexicon",
+    "task.den_graph",
+    "task.features",
+    "task.cache",
+)
+_PLACES += ("task.encoding", "task.normalise")  # which also show in the vocabulary
 ADVICE = (
     "Undo that to resume. To carry the weights into a new run, give a new run_dir= and "
     "init_from= this one."

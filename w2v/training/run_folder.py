@@ -79,10 +79,12 @@ class RunFolder:
         indexes = scan_corpora(self.config)
         if checkpoint:
             indexes = self._resumable(indexes, checkpoint.corpus)
-        vocabulary = task.build_vocabulary(indexes["data"])
         if path and checkpoint:
+            vocabulary = task.rebuild_vocabulary(checkpoint.vocabulary, indexes["data"])
             check_vocabulary(checkpoint.vocabulary, vocabulary)
             self.writer.continue_from(path)
+        else:
+            vocabulary = task.build_vocabulary(indexes["data"])
         for name, index in indexes.items():
             index.save(self._index_path(name))
         settings = map_nested(_escaped, self.config.to_dict())

@@ -1,6 +1,7 @@
 """wav2vec 2.0 in the folder layout of transformers, for pre-training or with a CTC head."""
 
 import json
+import logging
 import re
 import tempfile
 from dataclasses import asdict
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from w2v.checkpoints.convert.hugging_face_tokenizer import (
+    missing_vocabulary,
     read_json,
     read_vocabulary,
     tokenizer_files,
@@ -26,6 +28,8 @@ from w2v.tasks.masked_contrastive import MaskedContrastiveConfig, MaskedContrast
 from w2v.text.tokens import Tokens
 from w2v.utils.files import write_error
 from w2v.utils.settings import SAMPLE_RATE
+
+logger = logging.getLogger(__name__)
 
 # Ours: theirs, and what transformers assumes when the file leaves it out.
 _SETTINGS: dict[str, tuple[str, Any]] = {
@@ -138,7 +142,10 @@ def import_hf(folder: Path) -> Pretrained:
         if not key.startswith(_BODY):
             heads[name] = weight
     pretrained = Pretrained(model, {"name": "masked_contrastive"}, heads)
-    if "lm_head.weight" in stored and (folder / "vocab.json").is_file():
+    if "lm_head.weight" in stored and (problem := missing_vocabulary(folder)):
+        pretrained.head_problem = problem
+        logger.warning(f"{problem} Until then, only its encoder is loaded.")
+    elif "lm_head.weight" in stored:
         readout = Readout(ReadoutConfig(standardise=False), model, len(stored["lm_head.weight"]))
         readout.head.output.load_state_dict({k: stored[f"lm_head.{k}"] for k in ("weight", "bias")})
         vocabulary = read_vocabulary(folder, readout.head.outputs, theirs.get("pad_token_id", 0))
@@ -205,7 +212,7 @@ def _exportable_tokens(recogniser: Recogniser) -> Tokens:
     config = recogniser.readout.config
     plain = (config.head.layers, config.layer, config.log_mel, config.standardise)
     is_ctc = issubclass(task_of(recogniser), CtcTask)
-    tokens = Tokens(**recogniser.vocabulary["tokens"]) if is_ctc else None
+    tokens = Tokens.of(recogniser.vocabulary) if is_ctc else None
     if not tokens or tokens.replabel or plain != ([], "c", False, False):
         raise W2VError(
             "transformers has only a linear CTC head, straight on the last layer. To export a "

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -20,9 +20,10 @@ from w2v.ops.lengths import Lengths
 from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask, Search, SearchOptions
 from w2v.tasks.base import Loss, Sums, Vocabulary
 from w2v.text.error_rates import Errors
-from w2v.text.lexicon import read_lexicon, read_tokens
+from w2v.text.token_file import read_tokens
+from w2v.text.token_report import listing, unspoken
 from w2v.text.tokens import Tokens
-from w2v.text.transcripts import TranscriptStats
+from w2v.utils.log import counted
 from w2v.utils.settings import check_choice, check_range, setting
 
 logger = logging.getLogger(__name__)
@@ -54,33 +55,41 @@ class CtcTask(FinetuningTask):
 
     @classmethod
     def decoder(cls, vocabulary: Vocabulary, options: SearchOptions) -> Search:
-        tokens = Tokens(**vocabulary["tokens"])
-        lexicon = read_lexicon(options.lexicon) if options.lexicon else {}
+        tokens = Tokens.of(vocabulary)
+        lexicon = options.read_lexicon(tokens.normalise)
         if lexicon or options.lm:
-            return BeamSearch(tokens, lexicon, options.lm, options.beam)
+            return BeamSearch(
+                tokens, lexicon, options.lm, options.beam, options.encoding, options.unknown_score
+            )
         require(not options.sweeps, "Greedy decoding has nothing to sweep. Give lm= or lexicon=.")
         return lambda logits, *_: tokens.words(logits.argmax(1).tolist())
+
+    @classmethod
+    def token_names(cls, vocabulary: Vocabulary) -> list[str]:
+        tokens = Tokens.of(vocabulary)
+        return [name for name in tokens.names if name != tokens.separator]
 
     def output_names(self, vocabulary: Vocabulary) -> object:
         return vocabulary.get("tokens", {}).get("names")
 
     def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
         config = self.config
-        stats = TranscriptStats.of(utterances)
-        listed = read_tokens(config.tokens) if config.tokens else None
-        lexicon = read_lexicon(config.lexicon) if config.lexicon else {}
+        listed = read_tokens(config.tokens, config.encoding) if config.tokens else None
+        names = [row[0] for row in listed or []]
+        stats, lexicon = self.read_text(utterances, names, config.word_separator)
         # Commonest first, so that greedy decoding picks it among words that sound alike.
         lexicon = dict(sorted(lexicon.items(), key=lambda entry: -stats.words[entry[0]]))
         spelling = (config.word_separator, config.surround, config.replabel)
         tokens = Tokens.build(stats, listed, lexicon, *spelling)
-        logger.info(f"{len(tokens.names)} tokens, for {len(stats.words)} different words")
-        for mismatch in tokens.mismatches(stats):
-            logger.warning(f"{mismatch}")
-        return {"tokens": asdict(tokens), "upper_case": stats.upper_case, "digest": stats.digest}
+        words = counted(len(stats.words), "different word")
+        logger.info(f"{len(tokens.names)} tokens, for {words}: {listing(tokens.names)}")
+        for warning in [*tokens.mismatches(stats), *unspoken(tokens.uses(stats), stats.normalise)]:
+            logger.warning(warning)
+        return tokens.stored() | {"upper_case": stats.upper_case, "digest": stats.digest}
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         super().set_vocabulary(vocabulary)
-        self.tokens = Tokens(**vocabulary["tokens"])
+        self.tokens = Tokens.of(vocabulary)
         self.readout = Readout(self.config, self.model, len(self.tokens.names))
 
     def fewest_frames(self, words: list[str]) -> int | Reject:

@@ -1,8 +1,9 @@
 """What the tasks that learn from transcripts share: the front end, masking and freezing."""
 
 import contextlib
+import logging
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -14,7 +15,8 @@ from torch import Tensor
 from w2v.data.batch import Batch, Example
 from w2v.data.stores.readers import ExtractedFeatures, FeatureCache
 from w2v.data.utterance import Accept, Reject, Utterance
-from w2v.errors import W2VError
+from w2v.decoding.beam_search import UNKNOWN_SCORE
+from w2v.errors import W2VError, require
 from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
 from w2v.models.base import Encoder, Mask, evaluating
 from w2v.ops.lengths import Lengths
@@ -22,10 +24,15 @@ from w2v.registry import TASKS
 from w2v.tasks.base import Alarm, Display, Loss, Metrics, Row, Task, Vocabulary, too_short
 from w2v.tasks.masks import block_mask
 from w2v.text.error_rates import Errors
-from w2v.text.normalise import words_of
-from w2v.text.tokens import Span
+from w2v.text.lexicon import Lexicon, by_word, read_entries, read_lexicon
+from w2v.text.normalise import NORMALISE_HELP, Normaliser
+from w2v.text.tokens import Span, is_by_letters
+from w2v.text.transcripts import TranscriptStats
 from w2v.utils.heartbeat import heartbeat
+from w2v.utils.lines import check_encoding
 from w2v.utils.settings import SAMPLE_RATE, check_range, setting
+
+logger = logging.getLogger(__name__)
 
 Search = Callable[[np.ndarray, float, float], list[Span]]  # logits, LM weight, word score
 _SAMPLES_SHOWN = 3
@@ -37,11 +44,18 @@ class SearchOptions(NamedTuple):
     lm: str | None = None
     beam: int = 100
     sweeps: bool = False  # several weights will be tried
+    encoding: str | None = None
+    unknown_score: float | None = UNKNOWN_SCORE
+
+    def read_lexicon(self, normalise: Normaliser) -> Lexicon:
+        return read_lexicon(self.lexicon, self.encoding, normalise) if self.lexicon else {}
 
 
 @dataclass
 class FinetuningConfig(ReadoutConfig):
     lexicon: str | None = setting(None, "a file of words and their spellings")
+    normalise: Any = setting(None, NORMALISE_HELP)
+    encoding: str | None = setting(None, "the code page of tokens and lexicon; null: encoding=")
     features: str | None = setting(
         None, "a folder from w2v extract, used while the encoder is frozen"
     )
@@ -61,6 +75,8 @@ class FinetuningConfig(ReadoutConfig):
     channel_mask_size: int = setting(4, "width of a hidden band")
 
     def __post_init__(self) -> None:
+        Normaliser.from_setting(self.normalise)
+        check_encoding(self.encoding)
         check_range("task", self, "unfreeze_after", at_least=0)
         check_range("task", self, "time_mask_share channel_mask_share", at_least=0, below=1)
         positive = "encoder_lr_ratio longest_seconds time_mask_ms channel_mask_size"
@@ -102,6 +118,7 @@ class FinetuningTask(Task):
         self.model = model
         model.check_layers([config.layer])
         model.requires_grad_(config.unfreeze_after is not None)
+        self.normalise = Normaliser.from_setting(config.normalise)  # until there is a vocabulary
         self._samples: list[dict[str, str]] = []
 
     @classmethod
@@ -116,6 +133,11 @@ class FinetuningTask(Task):
     @abstractmethod
     def output_names(self, vocabulary: Vocabulary) -> object:
         """What gives the head's outputs their meaning, in this vocabulary or any other task's."""
+
+    @classmethod
+    def token_names(cls, vocabulary: Vocabulary) -> list[str]:
+        """The tokens or phones of a vocabulary of this task's, for `w2v check` to compare."""
+        return []
 
     @abstractmethod
     def fewest_frames(self, words: list[str]) -> int | Reject:
@@ -138,7 +160,7 @@ class FinetuningTask(Task):
 
     def admit(self, utterance: Utterance, samples: int) -> Accept | Reject:
         heartbeat()  # a large corpus takes minutes
-        if not (words := words_of(utterance.text)):
+        if not (words := self.normalise.words(utterance.text)):
             return Reject("no transcript: the list gives no text for it")
         if isinstance(needed := self.fewest_frames(words), Reject):
             return needed
@@ -167,7 +189,7 @@ class FinetuningTask(Task):
             "features": self._stored_features(utterance, audio, frames),
         }
         usable = isinstance(self.admit(utterance, len(audio)), Accept)
-        labels = self.labels(words_of(utterance.text)) if usable else None
+        labels = self.labels(self.normalise.words(utterance.text)) if usable else None
         return Example(utterance, audio, extras, labels)
 
     def forward(self, batch: Batch, update: int) -> Loss:
@@ -184,7 +206,8 @@ class FinetuningTask(Task):
     def count_words(self, examples: list[Example], hypotheses: list[list[str]]) -> dict[str, int]:
         errors = Errors()
         for example, hypothesis in zip(examples, hypotheses, strict=True):
-            errors.add(reference := words_of(example.utterance.text), hypothesis)
+            reference = self.normalise.words(example.utterance.text)
+            errors.add(reference, self.normalise.words(" ".join(hypothesis)))
             if len(self._samples) < _SAMPLES_SHOWN:
                 pair = {"reference": " ".join(reference), "hypothesis": " ".join(hypothesis)}
                 self._samples.append(pair)
@@ -231,9 +254,44 @@ class FinetuningTask(Task):
             return []
         return super().load_heads(heads, settings, vocabulary)
 
+    def read_text(
+        self, utterances: Iterable[Utterance], tokens: list[str] | None = None, separator: str = ""
+    ) -> tuple[TranscriptStats, Lexicon]:
+        """The transcripts and the lexicon, in one normalisation that keeps the tokens apart."""
+        config = self.config
+        entries = read_entries(config.lexicon, config.encoding) if config.lexicon else []
+        lexicon = by_word(entries, self.normalise)
+        letters = tokens or [token for entry in entries for token in entry.spelling]
+        normalise = self.normalise
+        if is_by_letters(lexicon, separator):  # phones are not text, and are never normalised
+            normalise = normalise.keeping(set(letters) - {separator})
+        if normalise != self.normalise:
+            lexicon = by_word(entries, normalise)
+        stats = TranscriptStats.of(utterances, normalise)
+        logger.info(str(normalise))
+        for doubt in stats.doubts():
+            logger.warning(doubt)
+        return stats, lexicon
+
+    def rebuild_vocabulary(self, stored: Vocabulary, utterances: Iterable[Utterance]) -> Vocabulary:
+        before = Normaliser.of(stored)
+        if self.config.normalise is None:
+            self.normalise = Normaliser(before.steps)
+        if before.version == 1:
+            # Some files are read otherwise today, so they cannot show whether they have changed.
+            logger.info("This run keeps the normalisation, tokens and lexicon that it stored.")
+            return stored | {"digest": TranscriptStats.of(utterances, before).digest}
+        require(  # the tokens may have brought in Turkish case
+            set(self.normalise.steps) in ({*before.steps}, {*before.steps} - {"turkish"}),
+            f"This run began with normalise={before.name}. Give that to resume it, or give a new "
+            "run_dir= and init_from= this one.",
+        )
+        return self.build_vocabulary(utterances)
+
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         """A subclass goes on to build `readout`."""
         self.vocabulary = vocabulary
+        self.normalise = Normaliser.of(vocabulary)
 
     def compile(self, **options: Any) -> None:  # type: ignore[override]
         """The networks alone. A criterion's loops would tie a graph to one batch's transcripts."""

@@ -22,14 +22,17 @@ from w2v.ops.forward_backward import Graph, SharedGraph, each_log_total
 from w2v.ops.lengths import Lengths
 from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask, Search, SearchOptions
 from w2v.tasks.base import Loss, Sums, Vocabulary
-from w2v.text.lexicon import read_lexicon
-from w2v.text.transcripts import TranscriptStats, commonest
+from w2v.text.normalise import Normaliser
+from w2v.text.token_report import listing, unspoken
+from w2v.text.transcripts import commonest
 from w2v.utils.files import write_text
+from w2v.utils.log import counted
 from w2v.utils.settings import check_choice, check_range, setting
 
 logger = logging.getLogger(__name__)
 
 _LARGEST_OUTPUT = 30.0  # beyond it the denominator's probabilities would leave fp32's range
+_MANY_NGRAMS = 100_000
 _NOWHERE = np.full(1, -np.inf)
 _NO_ARCS = np.zeros(0, int)
 _NO_PATH = Graph(np.zeros(1, int), _NOWHERE, _NOWHERE, _NO_ARCS, _NO_ARCS, np.zeros(0))
@@ -60,8 +63,14 @@ class LfmmiTask(FinetuningTask):
 
     @classmethod
     def decoder(cls, vocabulary: Vocabulary, options: SearchOptions) -> Search:
-        lexicon = read_lexicon(options.lexicon) if options.lexicon else {}
-        return GraphSearch(ChainUnits(**vocabulary["units"]), lexicon, options.lm, options.beam)
+        units = ChainUnits(**vocabulary["units"])
+        normalise = Normaliser.of(vocabulary)
+        lexicon = options.read_lexicon(normalise)
+        return GraphSearch(units, lexicon, options.lm, options.beam, options.encoding, normalise)
+
+    @classmethod
+    def token_names(cls, vocabulary: Vocabulary) -> list[str]:
+        return vocabulary["units"]["phones"]
 
     @classmethod
     def export_graph(cls, vocabulary: Vocabulary, out: Path) -> None:
@@ -74,21 +83,28 @@ class LfmmiTask(FinetuningTask):
 
     def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
         config = self.config
-        stats = TranscriptStats.of(utterances)
-        lexicon = read_lexicon(config.lexicon) if config.lexicon else {}
+        stats, lexicon = self.read_text(utterances)
         missing = Counter({w: n for w, n in stats.words.items() if lexicon and w not in lexicon})
-        problem = f"{len(missing)} words are not in the lexicon: {commonest(missing)}"
+        problem = f"lexicon lacks {counted(len(missing), 'word')}: {commonest(missing)}"
         least = config.biphone_min_count if config.units == "biphone" else None
         units = ChainUnits.build(stats, lexicon, config.phone_lm_order, least)
-        require(units.ngrams, f"No transcript can be used, as {problem}. Add them to the lexicon.")
-        logger.info(f"{len(units.phones)} phones, {units.pdf_count} pdfs, {len(stats.words)} words")
+        require(units.ngrams, f"No transcript can be used, as the {problem}. Add them.")
+        sizes = f"{len(units.phones)} phones, {units.pdf_count} pdfs"
+        logger.info(f"{sizes}, for {counted(len(stats.words), 'word')}: {listing(units.phones)}")
+        for warning in [] if lexicon else unspoken(stats.letters(), stats.normalise):
+            logger.warning(warning)
+        if len(units.ngrams) > _MANY_NGRAMS and not config.den_graph:
+            logger.warning(
+                f"The denominator has {len(units.ngrams):,} n-grams, so an update will be slow and "
+                "may need gigabytes. Lower task.phone_lm_order, or give a lexicon= of phones."
+            )
         if missing:
-            logger.warning(f"{problem}. Their utterances are rejected.")
+            logger.warning(f"The {problem}. Their utterances are rejected.")
         found = {"units": asdict(units), "upper_case": stats.upper_case, "digest": stats.digest}
         if config.den_graph:
             graph = read_graph(config.den_graph, units.pdf_count)
             found["denominator"] = {name: column.tolist() for name, column in vars(graph).items()}
-        return found
+        return found | stats.normalise.stored()
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         super().set_vocabulary(vocabulary)

@@ -1,0 +1,165 @@
+"""What `lm=` names: an ARPA file, a KenLM binary, or plain text to build a model from."""
+
+import contextlib
+import hashlib
+import logging
+import mmap
+import struct
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from w2v.decoding.arpa import (
+    NOT_WORDS,
+    copy_for_kenlm,
+    looks_like_arpa,
+    read_unigrams,
+    write_arpa,
+)
+from w2v.decoding.kneser_ney import KneserNey
+from w2v.errors import W2VError, import_extra, require
+from w2v.text.normalise import Normaliser
+from w2v.utils.files import atomic_path, cache_folder
+from w2v.utils.lines import read_lines
+
+logger = logging.getLogger(__name__)
+
+MOST_TEXT_WORDS = 50_000_000
+_PRUNE_ABOVE_BYTES = 1 << 20  # of the file of text
+_CACHE_VERSION = 1
+# KenLM's binary, version 5: the magic, test values, the order, and whether the words are listed.
+_BINARY_MAGIC = b"mmap lm "
+_BINARY_HEADER = struct.Struct("<100x?7xQ")  # and the number of unigrams
+
+
+def lm_path(file: str) -> Path:
+    path = Path(file).expanduser()
+    require(
+        path.is_file(),
+        f"lm={file} is not a file. Give an ARPA or KenLM language model, or plain text.",
+    )
+    return path
+
+
+def is_kenlm_binary(path: Path) -> bool:
+    try:
+        with path.open("rb") as stream:
+            return stream.read(len(_BINARY_MAGIC)) == _BINARY_MAGIC
+    except OSError as error:
+        raise W2VError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+
+
+@contextlib.contextmanager
+def as_model(file: str, encoding: str | None, normalise: Normaliser, order: int) -> Iterator[Path]:
+    """The file itself, or for plain text the ARPA model of this order that is built from it."""
+    path = lm_path(file)
+    if is_kenlm_binary(path) or looks_like_arpa(path, encoding):
+        yield path
+        return
+
+    def build(target: Path) -> None:
+        logger.info(f"Building a {order}-gram language model from the sentences of {path}.")
+        least_count = 2 if path.stat().st_size > _PRUNE_ABOVE_BYTES else 1
+        model = KneserNey(_sentences(path, encoding, normalise), order, least_count)
+        write_arpa(target, model.counts, model.ngrams())
+
+    with _cached(_cache_path(path, encoding, normalise, order), build) as built:
+        logger.info(f"{path} is plain text, a sentence a line. Its {order}-gram is {built}.")
+        yield built
+
+
+def model_words(path: Path, encoding: str | None) -> list[str]:
+    """As the model spells them, without its marks."""
+    words = _binary_words(path) if is_kenlm_binary(path) else read_unigrams(path, encoding)
+    return [word for word in dict.fromkeys(words) if word.lower() not in NOT_WORDS]
+
+
+def load_kenlm(path: Path, encoding: str | None, words: list[str]) -> Any:
+    """It scores each of the different `words` by its place in the list.
+
+    KenLM gets the file itself. Only an ARPA file that it refuses is copied, once.
+    """
+    dictionary = import_extra("flashlight.lib.text.dictionary", "beam").Dictionary()
+    for word in words:
+        dictionary.add_entry(word)
+    kenlm = import_extra("flashlight.lib.text.decoder.kenlm", "beam")
+
+    def load(source: Path) -> Any:
+        try:
+            return kenlm.KenLM(str(source), dictionary)
+        except (RuntimeError, ValueError, MemoryError) as error:
+            cause = " ".join(str(error).split())[-200:]
+            raise W2VError(f"KenLM cannot load {path}: {cause} Build the model again.") from error
+
+    def mend(target: Path) -> None:
+        logger.info(f"KenLM does not take {path} as it is, so a copy is being put in order.")
+        copy_for_kenlm(path, encoding, target)
+
+    if is_kenlm_binary(path):
+        return load(path)
+    copy = _cache_path(path, encoding)
+    with contextlib.suppress(W2VError):
+        if not copy.exists():
+            if encoding:
+                read_unigrams(path)  # fails in a code page, whose words KenLM would not match
+            return load(path)
+    with _cached(copy, mend) as mended:
+        return load(mended)
+
+
+def _sentences(path: Path, encoding: str | None, normalise: Normaliser) -> Iterator[list[str]]:
+    total = 0
+    for line in read_lines(path, encoding=encoding):
+        if words := [w for w in normalise.words(line.text) if w.lower() not in NOT_WORDS]:
+            total += len(words)
+            if total > MOST_TEXT_WORDS:
+                raise W2VError(
+                    f"{path} has over {MOST_TEXT_WORDS:,} words, the limit for plain text. Give "
+                    "a part of it, or an ARPA file built with KenLM's lmplz."
+                )
+            yield words
+    require(total, f"{path} has no words. Give text with a sentence a line, or an ARPA file.")
+
+
+def _binary_words(path: Path) -> list[str]:
+    """flashlight cannot list them. They end the file, from <unk> on, each closed by a zero byte."""
+    require(path.stat().st_size > _BINARY_HEADER.size, f"{path} is cut short. Build it again.")
+    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        listed, count = _BINARY_HEADER.unpack_from(data)
+        require(listed, f"{path} does not list its words. Build it without -v, or give the ARPA.")
+        start = data.rfind(b"<unk>\0")
+        words = data[start:].split(b"\0")[:-1] if start >= 0 else []
+    # The count leaves out an <unk> that KenLM had to add.
+    require(len(words) - count in (0, 1), f"{path} is damaged or cut short. Build it again.")
+    return [word.decode(errors="replace") for word in words]
+
+
+def _cache_path(source: Path, *settings: object) -> Path:
+    """Named for the source and the settings, and then for the source's present state."""
+    status = source.stat()
+    state = status.st_size, status.st_mtime_ns, status.st_ctime_ns, _CACHE_VERSION
+    keys = (repr(key).encode() for key in ((source.resolve(), settings), state))
+    name = "-".join(hashlib.blake2b(key, digest_size=8).hexdigest() for key in keys)
+    return cache_folder() / "lm" / f"{name}.arpa"
+
+
+@contextlib.contextmanager
+def _cached(path: Path, write: Callable[[Path], None]) -> Iterator[Path]:
+    with contextlib.ExitStack() as stack:
+        if not path.exists():
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=path.parent).close()
+                for stale in path.parent.glob(f"{path.name.partition('-')[0]}-*.arpa"):
+                    if stale != path:
+                        stale.unlink(missing_ok=True)
+            except OSError as error:
+                logger.warning(
+                    f"Cannot write in {path.parent} ({error.strerror}), so this is done again at "
+                    "each launch. Set W2V_CACHE to a folder that you can write to."
+                )
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="w2v-")), "lm")
+            with atomic_path(path) as scratch:
+                write(scratch)
+        yield path
