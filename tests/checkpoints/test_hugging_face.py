@@ -164,3 +164,15 @@ def test_the_published_recogniser_gives_transformers_values_alone_and_in_a_batch
         assert_near(ours(clip[None]).c, expected.hidden_states[-1])
     text = processor.decode(expected.logits[0].argmax(1))
     assert package.transcribe(f"hf:{name}", files[15])[0].text == text
+
+
+def test_a_missing_preprocessor_is_announced_with_what_is_assumed(w2v, corpus, tmp_path):
+    theirs(transformers.Wav2Vec2Model, tmp_path / "model", **LARGE)
+    extract = "extract", "checkpoint=model", f"data={corpus / 'u00.wav'}", "workers=0"
+    said = w2v(*extract, "out=raw")
+    assert "WARNING: model has no preprocessor_config.json, so the model gets raw audio" in said
+    assert "such as XLS-R" in said
+    assert not package.load("model").config.normalize  # as runs and features of version 1 had it
+    (tmp_path / "model" / "preprocessor_config.json").write_text('{"do_normalize": true}')
+    assert "WARNING" not in w2v(*extract, "out=standardised")
+    assert package.load("model").config.normalize

@@ -1,27 +1,33 @@
 """Opening whatever a user gives as a checkpoint, and saving a model as one."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import asdict, fields
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from w2v.checkpoints import native
-from w2v.checkpoints.convert import hugging_face
-from w2v.checkpoints.convert.fairseq import import_fairseq
+from w2v.checkpoints.convert import hub, hugging_face
+from w2v.checkpoints.convert.fairseq import fairseq_architecture, import_fairseq
 from w2v.checkpoints.convert.inert_pickle import load_inert
 from w2v.checkpoints.folder import newest_whole
 from w2v.checkpoints.native import Checkpoint
-from w2v.checkpoints.pretrained import Pretrained, SkipRandomWeights
+from w2v.checkpoints.pretrained import Outline, Pretrained, settings_in, stored_config
+from w2v.checkpoints.weights import SkipRandomWeights, assign, check_tensors, shapes_only
 from w2v.errors import W2VError, require
-from w2v.models import build_model, model_config
+from w2v.models import build_model
 from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
 from w2v.models.base import Encoder
 from w2v.registry import MODELS, TASKS
 from w2v.utils.files import atomic_file, check_writable
-from w2v.utils.settings import from_dict
+from w2v.utils.settings import check_types, from_dict
 from w2v.utils.stored import format_of
+
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
 
 
 def load(checkpoint: str | os.PathLike[str]) -> Encoder:
@@ -61,11 +67,41 @@ def save(model: Encoder, path: str | os.PathLike[str]) -> None:
 
 def load_pretrained(checkpoint: str | os.PathLike[str]) -> Pretrained:
     path = _locate(checkpoint)
-    with torch.random.fork_rng(devices=[]):  # building a model draws weights
-        torch.default_generator.manual_seed(0)  # for those that another toolkit's file lacks
-        pretrained = _read(path)
+    with _reading(path), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # for weights that another toolkit's file lacks
+        if _is_hugging_face(path):
+            pretrained = hugging_face.import_hf(path)
+        elif found := _native(path, verify=True):
+            pretrained = _from_native(found[1], found[0])
+        else:
+            pretrained = import_fairseq(_foreign(path), path)
     (pretrained.recogniser or pretrained.model).eval()
     return pretrained
+
+
+def read_outline(checkpoint: str | os.PathLike[str]) -> Outline:
+    path = _locate(checkpoint)
+    with _reading(path):
+        if _is_hugging_face(path):
+            return hugging_face.hf_outline(path)
+        if found := _native(path, verify=False):
+            return Outline(_native_architecture(found[1], found[0]), found[1].vocabulary)
+        return Outline(fairseq_architecture(_foreign(path), path))
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Any part of a file's structure may be missing, or be something else."""
+    try:
+        yield
+    except OSError as error:
+        raise W2VError(f"Cannot read {path}: {error.strerror or error}. Check it.") from error
+    except _MALFORMED as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        raise W2VError(
+            f"{path} is damaged, or is not laid out as its kind should be ({cause}). Use another "
+            "copy of it."
+        ) from error
 
 
 def _locate(checkpoint: object) -> Path:
@@ -76,7 +112,7 @@ def _locate(checkpoint: object) -> Path:
         )
     name = os.fspath(checkpoint)
     if name.startswith("hf:"):
-        return hugging_face.download(name[3:])
+        return hub.fetch(name[3:])
     path = Path(name).expanduser()
     if not path.exists():
         on_the_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists()
@@ -85,35 +121,47 @@ def _locate(checkpoint: object) -> Path:
     return path
 
 
-def _read(path: Path) -> Pretrained:
-    if (path / "config.json").is_file():
-        return hugging_face.import_hf(path)
-    if path.is_dir():
-        found = newest_whole(path / "checkpoints") or newest_whole(path)
-        if not found:
-            raise W2VError(f"{path} has no w2v checkpoint yet. Give a run folder or a .pt file.")
-        return _from_native(found[1], found[0])
-    if format_of(path) == native.FORMAT:
-        return _from_native(Checkpoint.read(path), path)
+def _is_hugging_face(path: Path) -> bool:
+    return (path / "config.json").is_file()
+
+
+def _native(path: Path, verify: bool) -> tuple[Path, Checkpoint] | None:
+    """None for another toolkit's file."""
+    if not path.is_dir():
+        return (path, Checkpoint.read(path, verify)) if format_of(path) == native.FORMAT else None
+    found = newest_whole(path / "checkpoints", verify) or newest_whole(path, verify)
+    require(found, f"{path} has no w2v checkpoint yet. Give a run folder or a .pt file.")
+    return found
+
+
+def _foreign(path: Path) -> Any:
     try:
-        contents = load_inert(path)
+        return load_inert(path)
     except Exception as error:  # a file of any other kind can fail in any way
-        cause = (str(error) or type(error).__name__).splitlines()[0][:200]
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
         raise W2VError(
             f"{path} is damaged or is no torch checkpoint ({cause}). "
             "Give a w2v checkpoint or a fairseq wav2vec one."
         ) from error
-    return import_fairseq(contents, path)
+
+
+def _native_architecture(checkpoint: Checkpoint, path: Path) -> Any:
+    settings = checkpoint.config["model"]
+    MODELS.find(settings["name"], checkpoint.plugins)
+    with settings_in(path):
+        return stored_config(settings)
 
 
 def _from_native(checkpoint: Checkpoint, path: Path) -> Pretrained:
-    def weights(owner: str) -> dict[str, torch.Tensor]:
-        stored = checkpoint.weights.items()
-        return {key.removeprefix(owner): value for key, value in stored if key.startswith(owner)}
+    stored = check_tensors(checkpoint.weights, path)
 
     def fill(module: torch.nn.Module, owner: str) -> None:
+        weights = {k.removeprefix(owner): v for k, v in stored.items() if k.startswith(owner)}
         try:
-            module.load_state_dict(weights(owner))
+            if any(weight.is_meta for weight in module.state_dict().values()):
+                assign(module, weights)
+            else:
+                module.load_state_dict(weights)
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:300]
             raise W2VError(
@@ -121,18 +169,22 @@ def _from_native(checkpoint: Checkpoint, path: Path) -> Pretrained:
                 f"({cause}). Merge any adapters into it, or use the plug-in's earlier version."
             ) from error
 
-    settings = checkpoint.config["model"]
+    config = _native_architecture(checkpoint, path)
     task = checkpoint.config["task"]
-    MODELS.find(settings["name"], checkpoint.plugins)
-    with SkipRandomWeights():
-        model = build_model(model_config(settings))
+    # A plug-in may tie weights, or keep tensors that it does not store, so it is built for real.
+    with shapes_only() if MODELS[config.name].is_built_in else SkipRandomWeights():
+        model = build_model(config)
     fill(model, "model.")
-    heads = {k: v for k, v in checkpoint.weights.items() if not k.startswith("model.")}
+    heads = {k: v for k, v in stored.items() if not k.startswith("model.")}
     pretrained = Pretrained(model, task, heads | checkpoint.unused_weights, checkpoint.update)
     if checkpoint.vocabulary and "readout.head.output.bias" in heads:
         TASKS.find(task["name"], checkpoint.plugins)  # it alone can decode the head's outputs
-        config = from_dict(ReadoutConfig, {f.name: task[f.name] for f in fields(ReadoutConfig)})
-        readout = Readout(config, model, len(heads["readout.head.output.bias"]))
+        own = {field.name: task[field.name] for field in fields(ReadoutConfig)}
+        with settings_in(path), shapes_only():
+            check_types(ReadoutConfig, own, "task")
+            model.check_layers([own["layer"]])
+            outputs = len(heads["readout.head.output.bias"])
+            readout = Readout(from_dict(ReadoutConfig, own), model, outputs)
         fill(readout, "readout.")
         pretrained.recogniser = Recogniser(model, readout, task, checkpoint.vocabulary)
     return pretrained

@@ -43,7 +43,7 @@ class Checkpoint:
         try:
             contents = migrate(contents)
             return cls(**{k: v for k, v in contents.items() if k not in ("format", "version")})
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise DamagedFile(
                 f"{path} lacks parts of a checkpoint ({error!r}). Use another copy of it."
             ) from error

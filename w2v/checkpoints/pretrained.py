@@ -1,17 +1,32 @@
 """A checkpoint's model, whichever toolkit wrote it."""
 
+import contextlib
 import logging
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
+from w2v.errors import W2VError
+from w2v.models import model_config
 from w2v.models.asr.recogniser import Recogniser
 from w2v.models.base import Encoder
+from w2v.registry import MODELS
 from w2v.tasks.base import Task
+from w2v.utils.settings import check_types
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Outline:
+    """What is known of a checkpoint without reading its weights."""
+
+    config: Any  # the encoder's
+    vocabulary: dict[str, Any] = field(default_factory=dict)  # a recogniser's
 
 
 @dataclass
@@ -22,11 +37,15 @@ class Pretrained:
     update: int = 0
     recogniser: Recogniser | None = None  # around `model`, after fine-tuning
     head_problem: str | None = None  # why a trained head gives no recogniser
+    random_weights: list[str] = field(default_factory=list)  # the file lacks them; training only
 
     def give_heads_to(self, task: Task) -> list[str]:
         """Load those that fit, and name them. The task's other heads are announced."""
         vocabulary = self.recogniser.vocabulary if self.recogniser else {}
         taken = task.load_heads(self.heads, self.task, vocabulary)
+        if self.random_weights:
+            lacking = ", ".join(self.random_weights)
+            logger.info(f"The checkpoint has no {lacking}, so that is new and random.")
         if fresh := [head for head in task.heads() if head not in taken]:
             logger.info(
                 f"The checkpoint has nothing that fits these heads of task={task.config.name}, so "
@@ -40,12 +59,20 @@ def flat_weights(task: Task) -> dict[str, Tensor]:
     return {name.removeprefix("model."): weight for name, weight in task.state_dict().items()}
 
 
-class SkipRandomWeights(TorchFunctionMode):
-    """For building a model whose weights will all be loaded. Drawing them takes seconds."""
+@contextlib.contextmanager
+def settings_in(path: Path, their_keys: Mapping[str, str] | None = None) -> Iterator[None]:
+    """A refusal of settings names their file, and calls them what that file does."""
+    try:
+        yield
+    except W2VError as error:
+        keys = their_keys or {}
+        problem = re.sub(r"model\.(\w+)", lambda key: keys.get(key[1], key[0]), str(error))
+        raise W2VError(f"{path} describes a model that w2v cannot build: {problem}") from error
 
-    _DRAWS = (Tensor.normal_, Tensor.uniform_, nn.init.kaiming_uniform_, nn.init.normal_)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self._DRAWS:
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **(kwargs or {}))
+def stored_config(settings: Mapping[str, Any]) -> Any:
+    """An encoder's config from a file's values, which may be of any type."""
+    registration = MODELS.find(settings["name"])
+    if registration.is_built_in:
+        check_types(registration.config, settings, "model")
+    return model_config(settings)

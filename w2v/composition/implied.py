@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from w2v.checkpoints.folder import LAST
-from w2v.checkpoints.loading import load_pretrained
+from w2v.checkpoints.loading import read_outline
+from w2v.checkpoints.pretrained import Outline
 from w2v.composition.given import Given
 from w2v.composition.schemas import TASK_KEYS
 from w2v.data.stores.readers import describe_features
@@ -42,9 +43,8 @@ def asks_for_finetuning(given: Given) -> bool:
 
 class Implier:
     def __init__(self) -> None:
-        # A sweep composes each job several times, and a checkpoint can take a minute to load.
-        self._architectures: dict[str, dict[str, Any]] = {}
-        self._normalisers: dict[str, Normaliser] = {}
+        # A sweep composes each job several times, and fairseq's older files are read whole.
+        self._outlines: dict[str, Outline] = {}
 
     def __call__(self, given: Given, finetunes: bool) -> Implied:
         get = functools.partial(given.get, defaults={"seed": TrainConfig.seed})
@@ -56,7 +56,8 @@ class Implier:
             source = get("checkpoint") or source
             source = _imply_finetuning(given, get, source, implied)
         if source and "model" not in given.choices:
-            settings = dict(self._architecture(str(source), get("run_dir")))
+            outline = self._outline(str(source), get("run_dir"))
+            settings = asdict(outline.config)
             name = settings.pop("name")
             encoder = MODELS[name]
             preset = getattr(encoder.module, "default_preset", None)
@@ -64,7 +65,7 @@ class Implier:
             own = encoder.is_built_in or "default_preset" in vars(encoder.module)
             implied.choices["model"] = preset if preset and own else name
             implied.values |= {f"model.{key}": value for key, value in settings.items()}
-            remembered = self._normalisers.get(str(source), Normaliser())
+            remembered = Normaliser.of(outline.vocabulary).for_other_tokens()
             if finetunes and remembered != Normaliser():
                 implied.values["task.normalise"] = list(remembered.steps)
 
@@ -72,17 +73,13 @@ class Implier:
         implied.values = {k: v for k, v in implied.values.items() if k not in given.values}
         return implied
 
-    def _architecture(self, checkpoint: str, run_dir: object) -> dict[str, Any]:
+    def _outline(self, checkpoint: str, run_dir: object) -> Outline:
         own = Path(str(run_dir or "")).expanduser() / "checkpoints" / LAST
         if own.exists() and not os.path.exists(os.path.expanduser(checkpoint)):
             checkpoint = str(own)  # a resume needs only its own checkpoint
-        if checkpoint not in self._architectures:
-            pretrained = load_pretrained(checkpoint)
-            self._architectures[checkpoint] = asdict(pretrained.model.config)
-            if pretrained.recogniser:
-                remembered = Normaliser.of(pretrained.recogniser.vocabulary)
-                self._normalisers[checkpoint] = remembered.for_other_tokens()
-        return self._architectures[checkpoint]
+        if checkpoint not in self._outlines:
+            self._outlines[checkpoint] = read_outline(checkpoint)
+        return self._outlines[checkpoint]
 
 
 def _imply_finetuning(

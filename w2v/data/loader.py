@@ -16,7 +16,7 @@ from w2v.data.batcher import Batcher, LocalBatch
 from w2v.data.plan import Piece
 from w2v.data.utterance import Accept, Reject, Utterance, kind_of
 from w2v.data.workers import TIMED_OUT, WorkerPool
-from w2v.utils.settings import check_range, setting
+from w2v.utils.settings import MOST_WORKERS, check_limit, check_range, setting
 
 
 @dataclass
@@ -33,6 +33,8 @@ class LoaderConfig:
     def __post_init__(self) -> None:
         check_range("loader", self, "crop_seconds timeout_seconds", above=0, below=1e6)
         check_range("loader", self, "workers prefetch max_rejected_share", at_least=0)
+        check_limit("loader", self, "workers", MOST_WORKERS)
+        check_limit("loader", self, "prefetch", 1_000)
 
 
 class Preparer(Protocol):

@@ -31,9 +31,11 @@ from w2v.utils.devices import DEVICES, DTYPES, capability_of, pick_device, pick_
 from w2v.utils.log import bar, counted
 from w2v.utils.settings import (
     CHECKPOINT_HELP,
+    MOST_WORKERS,
     SAMPLE_RATE,
     CommandConfig,
     check_choice,
+    check_limit,
     check_range,
     setting,
 )
@@ -71,6 +73,7 @@ class ExtractConfig(CommandConfig, SourceConfig):
         check_choice("", self, "device", DEVICES)
         check_range("", self, "batch_seconds shards", above=0, below=1e6)
         check_range("", self, "workers", at_least=0)
+        check_limit("", self, "workers", MOST_WORKERS)
         require((self.shard is None) == (self.shards is None), "Give shard= and shards= together.")
         check_range("", self, "shard", at_least=0, below=self.shards or 1)
         require(

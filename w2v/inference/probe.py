@@ -37,6 +37,7 @@ from w2v.utils.settings import (
     CommandConfig,
     as_paths,
     check_choice,
+    check_limit,
     check_range,
     setting,
 )
@@ -66,6 +67,7 @@ class ProbeConfig(SourceConfig):
         self.test = as_paths(self.test)
         self.alignments = as_paths(self.alignments)
         check_range("", self, "spans max_frames", at_least=1)
+        check_limit("", self, "spans", 1_000)
         require(self.layer != "codes", "Codes are names, not quantities. Probe layer=q instead.")
 
 

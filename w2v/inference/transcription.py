@@ -28,10 +28,12 @@ from w2v.text.normalise import Normaliser
 from w2v.text.tokens import Span
 from w2v.utils.devices import DEVICES, DTYPES, capability_of, pick_device, pick_precision
 from w2v.utils.settings import (
+    MOST_WORKERS,
     SAMPLE_RATE,
     CommandConfig,
     as_paths,
     check_choice,
+    check_limit,
     check_range,
     setting,
 )
@@ -84,6 +86,7 @@ class DecodingConfig(CommandConfig, SourceConfig):
         check_range("", self, "beam batch_seconds", above=0, below=1e6)
         check_range("", self, "unknown_score", above=-1e3, below=1e3)
         check_range("", self, "workers", at_least=0)
+        check_limit("", self, "workers", MOST_WORKERS)
 
     def settings(self, default_weight: float) -> list[tuple[float, float]]:
         """Each (LM weight, word score) to decode with."""

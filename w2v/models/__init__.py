@@ -4,9 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from w2v.errors import require
 from w2v.models.base import Encoder
 from w2v.models.conformer import Conformer, ConformerConfig
+from w2v.models.limits import check_memory
 from w2v.models.log_mel import LogMelConfig, LogMelModel
 from w2v.models.wav2vec.config import Wav2VecConfig
 from w2v.models.wav2vec.model import Wav2Vec
@@ -31,6 +34,8 @@ def model_config(values: Mapping[str, Any]) -> Any:
 
 
 def build_model(config: Any) -> Encoder:
+    if hasattr(config, "parameter_count") and torch.get_default_device().type != "meta":
+        check_memory("The model", config.parameter_count())
     return MODELS.find(config.name).module(config)
 
 

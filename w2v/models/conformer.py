@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from w2v.errors import require
 from w2v.models.attention import Attention, padding_bias, relative_positions
 from w2v.models.base import Mask
+from w2v.models.limits import MOST_CHANNELS, MOST_TAPS, check_parameters
 from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel
 from w2v.models.masked import MaskedConfig, MaskedEncoder, feed_forward
 from w2v.ops.lengths import Lengths
-from w2v.utils.settings import check_range, setting
+from w2v.utils.settings import check_limit, check_range, setting
 
 
 @dataclass
@@ -45,6 +46,19 @@ class ConformerConfig(MaskedConfig):
         require(self.kernel % 2, f"model.kernel={self.kernel} must be odd: use {self.kernel + 1}.")
         require(self.width % 2 == 0, f"model.width={self.width} must be even.")
         self.check_codebook(self.bins * self.subsampling)
+        check_limit("model", self, "subsampling_channels", MOST_CHANNELS)
+        check_limit("model", self, "kernel", MOST_TAPS)
+        check_parameters("The model", self.parameter_count())
+
+    def parameter_count(self) -> int:
+        """Of the matrices, which are nearly all."""
+        width = self.width
+        channels = self.subsampling_channels or width
+        convolutions = 9 * channels * channels * (self.subsampling.bit_length() - 2)
+        projection = channels * math.ceil(self.bins / self.subsampling) * width
+        block = width * (8 * width + 4 * self.inner_width + self.kernel)
+        heads = self.head_weights(self.bins * self.subsampling)
+        return convolutions + projection + self.layers * block + heads
 
 
 class _ConvModule(nn.Module):

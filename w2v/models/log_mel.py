@@ -90,7 +90,8 @@ class LogMelModel(Encoder):
         self.config = config
         self.geometry = geometry
         self.log_mel = LogMel(geometry, config.bins)
-        self.register_buffer("_place", torch.empty(0), persistent=False)  # gives it a device
+        # This gives it a device. No file holds it, so it is real even in a model of shapes only.
+        self.register_buffer("_place", torch.empty(0, device="cpu"), persistent=False)
 
     def encode(
         self, waveforms: Tensor, lengths: Lengths, request: Request

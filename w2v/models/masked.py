@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from w2v.errors import require
 from w2v.models.base import Encoder, Mask, Recomputable, Request
+from w2v.models.limits import MOST_CHANNELS, MOST_INNER, MOST_LAYERS
 from w2v.models.quantizers import CodebookConfig
 from w2v.ops.lengths import Lengths
-from w2v.utils.settings import check_choice, check_range, setting
+from w2v.utils.settings import check_choice, check_limit, check_range, setting
 
 
 @dataclass
@@ -32,11 +33,23 @@ class MaskedConfig(CodebookConfig):
         check_choice("model", self, "vq_type", ("gumbel", "none"))
         check_range("model", self, "width layers heads feed_forward final_dim", at_least=1)
         check_range("model", self, "dropout dropout_attention", at_least=0, below=1)
+        check_limit("model", self, "width final_dim", MOST_CHANNELS)
+        check_limit("model", self, "layers heads", MOST_LAYERS)
+        check_limit("model", self, "feed_forward", MOST_INNER)
         fitting = [n for n in range(1, 33) if self.width % n == 0]
         require(
             self.width % self.heads == 0,
             f"model.heads={self.heads} must divide model.width={self.width}, as {fitting} do.",
         )
+
+    @property
+    def inner_width(self) -> int:
+        return self.feed_forward or 4 * self.width
+
+    def head_weights(self, inputs: int) -> int:
+        """Those of the pre-training task's heads, for targets made of this many channels."""
+        projections = self.final_dim * (self.width + self.final_dim + (self.vq_dim or inputs))
+        return projections + self.codebook_weights(inputs)
 
 
 class MaskedEncoder(Encoder, Recomputable):
@@ -82,7 +95,6 @@ class MaskedEncoder(Encoder, Recomputable):
 
 
 def feed_forward(config: MaskedConfig, activation: nn.Module, dropout: float) -> nn.Sequential:
-    inner = config.feed_forward or 4 * config.width
-    widen = nn.Linear(config.width, inner)
-    narrow = nn.Linear(inner, config.width)
+    widen = nn.Linear(config.width, config.inner_width)
+    narrow = nn.Linear(config.inner_width, config.width)
     return nn.Sequential(widen, activation, nn.Dropout(dropout), narrow)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from w2v.errors import require
+from w2v.models.limits import MOST_CHANNELS, MOST_INNER
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, standardise
 from w2v.utils.devices import full_precision
-from w2v.utils.settings import check_range, setting
+from w2v.utils.settings import check_limit, check_range, setting
 
 
 @dataclass
@@ -26,6 +27,8 @@ class CodebookConfig:
     def check_codebook(self, inputs: int) -> None:
         check_range("model", self, "vq_vars vq_groups", above=0)
         check_range("model", self, "vq_dim", at_least=0)
+        check_limit("model", self, "vq_vars", MOST_INNER)
+        check_limit("model", self, "vq_groups vq_dim", MOST_CHANNELS)
         width = self.vq_dim or inputs
         require(
             self.vq_type == "none" or width % self.vq_groups == 0,
@@ -35,6 +38,12 @@ class CodebookConfig:
             len(self.vq_temp) == 3 and min(self.vq_temp) > 0 and self.vq_temp[2] <= 1,
             f"model.vq_temp={self.vq_temp} must be [start, end, decay]: positive, decay at most 1.",
         )
+
+    def codebook_weights(self, inputs: int) -> int:
+        """Those of the codes, and of the layer that chooses among them."""
+        if self.vq_type == "none":
+            return 0
+        return self.vq_vars * ((self.vq_dim or inputs) + self.vq_groups * inputs)
 
 
 @dataclass

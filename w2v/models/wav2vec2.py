@@ -14,11 +14,17 @@ from w2v.models.attention import Attention, padding_bias
 from w2v.models.base import Mask
 from w2v.models.convolution import Conv, batch_frames, is_observed, pad_audio
 from w2v.models.geometry import Geometry
+from w2v.models.limits import (
+    MOST_TAPS,
+    check_parameters,
+    check_waveform_layers,
+    convolution_weights,
+)
 from w2v.models.masked import MaskedConfig, MaskedEncoder, feed_forward
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act_plain, standardise
 from w2v.ops.waveform_layer import WaveformLayer
-from w2v.utils.settings import check_choice, check_layers, check_range, setting
+from w2v.utils.settings import check_choice, check_layers, check_limit, check_range, setting
 
 
 @dataclass
@@ -57,6 +63,18 @@ class Wav2Vec2Config(MaskedConfig):
             f"model.position_groups={self.position_groups} must divide model.width={self.width}.",
         )
         self.check_codebook(self.conv_feature_layers[-1][0])
+        check_limit("model", self, "position_kernel", MOST_TAPS)
+        check_waveform_layers("model.conv_feature_layers", self.conv_feature_layers)
+        check_parameters("The model", self.parameter_count())
+
+    def parameter_count(self) -> int:
+        """Of the matrices, which are nearly all."""
+        width = self.width
+        inputs = self.conv_feature_layers[-1][0]
+        front_end = convolution_weights(1, self.conv_feature_layers) + inputs * width
+        positions = width * width // self.position_groups * self.position_kernel
+        block = 4 * width * width + 2 * width * self.inner_width
+        return front_end + positions + self.layers * block + self.head_weights(inputs)
 
 
 class _ConvLayer(nn.Module):
@@ -85,10 +103,13 @@ class _Positions(nn.Module):
         width = config.width
         self.kernel = config.position_kernel
         self.groups = config.position_groups
-        direction = torch.randn(width, width // self.groups, self.kernel)
-        self.direction = nn.Parameter(direction * math.sqrt(4 / (self.kernel * width)))
-        self.gain = nn.Parameter(self._lengths().detach())
+        self.direction = nn.Parameter(torch.empty(width, width // self.groups, self.kernel))
+        self.gain = nn.Parameter(torch.empty(1, 1, self.kernel))
         self.bias = nn.Parameter(torch.zeros(width))
+        if not self.direction.is_meta:  # where the first arithmetic costs seconds of imports
+            with torch.no_grad():
+                self.direction.normal_().mul_(math.sqrt(4 / (self.kernel * width)))
+                self.gain.copy_(self._lengths())
 
     def _lengths(self) -> Tensor:
         return self.direction.square().sum((0, 1), keepdim=True).sqrt()

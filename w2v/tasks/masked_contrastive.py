@@ -14,6 +14,7 @@ from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import require
 from w2v.models.base import Mask
 from w2v.models.conformer import Conformer
+from w2v.models.limits import MOST_CHANNELS, MOST_FRAMES, MOST_NEGATIVES
 from w2v.models.masked import MaskedEncoder
 from w2v.models.quantizers import GumbelQuantizer
 from w2v.ops.lengths import Lengths
@@ -21,7 +22,7 @@ from w2v.tasks.base import Loss, Sums, too_short
 from w2v.tasks.contrastive import ContrastiveTask, collapse_summary, rank_sums
 from w2v.tasks.masks import band_mask, block_mask
 from w2v.utils.devices import full_precision
-from w2v.utils.settings import check_choice, check_range, setting
+from w2v.utils.settings import check_choice, check_limit, check_range, setting
 
 _FEWEST_STEPS = 3  # a positive, a negative and some context
 
@@ -48,6 +49,9 @@ class MaskedContrastiveConfig:
         check_range("task", self, "span_size patch_size num_negatives", at_least=1)
         check_range("task", self, "channel_masks channel_mask_size diversity_weight", at_least=0)
         check_range("task", self, "temperature", above=0)
+        check_limit("task", self, "num_negatives", MOST_NEGATIVES)
+        check_limit("task", self, "span_size patch_size", MOST_FRAMES)
+        check_limit("task", self, "channel_masks", MOST_CHANNELS)
 
 
 class MaskedContrastiveTask(ContrastiveTask):

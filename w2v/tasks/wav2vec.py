@@ -13,13 +13,14 @@ from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import require
 from w2v.models.base import Encoder, Features
+from w2v.models.limits import MOST_FRAMES, MOST_NEGATIVES
 from w2v.models.wav2vec.blocks import build_aggregator
 from w2v.models.wav2vec.config import Wav2VecConfig
 from w2v.ops.lengths import Lengths
 from w2v.ops.scores import step_scores
 from w2v.tasks.base import Loss, Sums, too_short
 from w2v.tasks.contrastive import ContrastiveTask, collapse_summary, rank_sums
-from w2v.utils.settings import check_choice, check_range, setting
+from w2v.utils.settings import check_choice, check_limit, check_range, setting
 
 
 @dataclass
@@ -42,6 +43,8 @@ class Wav2VecTaskConfig:
         check_range("task", self, "num_negatives cross_sample_negatives", at_least=0)
         check_range("task", self, "quantizer_weight", at_least=0)
         check_range("task", self, "sample_distance offset", at_least=1)
+        check_limit("task", self, "num_negatives cross_sample_negatives", MOST_NEGATIVES)
+        check_limit("task", self, "sample_distance offset", MOST_FRAMES)
         require(
             self.num_negatives + self.cross_sample_negatives > 0,
             "The loss needs negatives: raise task.num_negatives or task.cross_sample_negatives.",

@@ -17,6 +17,7 @@ from w2v.utils.settings import (
     CommandConfig,
     as_paths,
     check_choice,
+    check_limit,
     check_range,
     from_dict,
     setting,
@@ -60,6 +61,9 @@ class TrainerConfig:
         check_range("trainer", self, "loss_scale patience", at_least=1)
         times = "batch_seconds micro_batch_seconds save_every_minutes stall_seconds"
         check_range("trainer", self, times, above=0, below=1e8)
+        check_limit("trainer", self, "batch_seconds", 100_000)
+        check_limit("trainer", self, "max_updates max_epochs", 10**12)
+        check_limit("trainer", self, "devices", 128)
         require(
             self.max_updates or self.max_epochs,
             "The run needs an end: set trainer.max_updates or trainer.max_epochs.",

@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import math
+import reprlib
+import types
 import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
@@ -12,6 +14,8 @@ from w2v.errors import W2VError, require, suggest
 SAMPLE_RATE = 16_000  # of all audio, once it is read
 
 CHECKPOINT_HELP = "a run folder, a w2v or fairseq .pt file, a Hugging Face folder, or hf:NAME"
+
+MOST_WORKERS = 512  # processes that read audio for one rank or command
 
 Settings = TypeVar("Settings")
 
@@ -47,6 +51,43 @@ def check_range(
         value = getattr(settings, name)
         if value is not None and not (at_least <= value < below and value > above):
             raise W2VError(f"{_key(group, name)}={value} is impossible: it must be {wanted}.")
+
+
+def check_limit(group: str, settings: object, names: str, most: int) -> None:
+    """Refuse a size beyond one of the limits in docs/limits.md. None passes."""
+    for name in names.split():
+        value = getattr(settings, name)
+        require(
+            value is None or value <= most,
+            f"{_key(group, name)}={value} is over w2v's limit of {most:,}. Lower it.",
+        )
+
+
+def check_types(kind: type, values: Mapping[str, Any], group: str) -> None:
+    """For settings from a checkpoint. Hydra has checked those that a user gave."""
+    for name, hint in typing.get_type_hints(kind).items():
+        if name not in values:
+            continue
+        value = values[name]
+        require(
+            _is_of_type(value, hint),
+            f"{_key(group, name)}={reprlib.repr(value)} is of the wrong type. Correct it.",
+        )
+        if dataclasses.is_dataclass(hint):
+            check_types(hint, value, _key(group, name))  # type: ignore[arg-type]
+
+
+def _is_of_type(value: Any, hint: Any) -> bool:
+    options = typing.get_args(hint)
+    if isinstance(hint, types.UnionType):
+        return any(_is_of_type(value, option) for option in options)
+    if typing.get_origin(hint) is list:
+        return isinstance(value, list | tuple) and all(_is_of_type(v, options[0]) for v in value)
+    if dataclasses.is_dataclass(hint):
+        return isinstance(value, Mapping)
+    if hint is bool:  # other toolkits also write 0, 1 and null
+        return value is None or (isinstance(value, int) and value in (0, 1))
+    return type(value) in ((int, float) if hint is float else (hint,))
 
 
 def check_choice(group: str, settings: object, name: str, choices: Collection[str]) -> None:

@@ -9,6 +9,8 @@ import torch
 
 from w2v.errors import W2VError, require
 
+_MOST_INFLATION = 20  # torch does not compress, and weights that others zip shrink by a tenth
+
 
 class DamagedFile(W2VError):
     """The bytes are not the ones that were written."""
@@ -22,9 +24,19 @@ def write_stored(file: IO[bytes], kind: str, version: int, contents: dict[str, A
         raise writer.failure or error from None
 
 
+def zip_members(path: Path) -> list[zipfile.ZipInfo]:
+    """Those of a file that torch.save wrote, unless they would unpack to far more than it."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    if sum(member.file_size for member in members) > _MOST_INFLATION * path.stat().st_size:
+        raise zipfile.BadZipFile(f"it would unpack to over {_MOST_INFLATION} times its size")
+    return members
+
+
 def format_of(path: Path) -> str | None:
     """None for any file that `write_stored` did not write, or that is too damaged to tell."""
     try:
+        zip_members(path)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about other toolkits' pickles
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)["format"]
@@ -35,6 +47,7 @@ def format_of(path: Path) -> str | None:
 def read_stored(path: Path, kind: str, version: int, verify: bool = True) -> dict[str, Any]:
     """Tensors are mapped, not read, so ranks share them and unused ones cost nothing."""
     try:
+        zip_members(path)
         if verify:  # torch writes checksums but never checks them
             with zipfile.ZipFile(path) as archive:
                 if member := archive.testzip():
@@ -48,6 +61,8 @@ def read_stored(path: Path, kind: str, version: int, verify: bool = True) -> dic
     require(
         isinstance(contents, dict) and contents.get("format") == kind, f"{path} is not a {kind}."
     )
+    if type(contents.get("version")) is not int:
+        raise DamagedFile(f"{path} is damaged (it has no version). Use another copy of it.")
     require(
         contents["version"] <= version,
         f"{path} has format version {contents['version']}, and this w2v reads up to {version}. "

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from w2v.checkpoints.convert.inert_pickle import plain
-from w2v.checkpoints.pretrained import Pretrained, SkipRandomWeights, flat_weights
+from w2v.checkpoints.pretrained import Pretrained, flat_weights, settings_in, stored_config
+from w2v.checkpoints.weights import assign, check_tensors, shapes_only
 from w2v.errors import W2VError, require
 from w2v.models import Wav2Vec, Wav2VecConfig
+from w2v.models.limits import MOST_LAYERS
 from w2v.tasks.wav2vec import Wav2VecTask, Wav2VecTaskConfig
 from w2v.utils.files import atomic_file
 
-_MAX_LAYERS = 1000
 # Options that are absent from an old file were off, whatever today's defaults are.
 _OFF_WHEN_ABSENT: dict[str, Any] = {"log_compression": False, "skip_connections_agg": False}
 _TASK_OPTIONS = ("num_negatives", "cross_sample_negatives", "sample_distance", "balanced_classes")
@@ -54,7 +55,7 @@ def parse_layers(text: str) -> list[list[int]]:
         if isinstance(node.op, ast.Add):
             return left + right
         count, layers = (left, right) if isinstance(left, int) else (right, left)
-        if isinstance(node.op, ast.Mult) and count * len(layers) <= _MAX_LAYERS:
+        if isinstance(node.op, ast.Mult) and count * len(layers) <= MOST_LAYERS:
             return layers * count
         raise ValueError
 
@@ -65,7 +66,7 @@ def parse_layers(text: str) -> list[list[int]]:
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         pass
     raise W2VError(
-        f"{text[:200]!r} is not a list of layers. Write up to {_MAX_LAYERS} (channels, kernel, "
+        f"{text[:200]!r} is not a list of layers. Write up to {MOST_LAYERS} (channels, kernel, "
         "stride) tuples of whole numbers; lists may be joined with + and repeated with *."
     )
 
@@ -76,7 +77,7 @@ def to_fairseq_weights(config: Wav2VecConfig, tensors: dict[str, Tensor]) -> dic
     return {_key(name, config): _reshape(name, tensor, config) for name, tensor in flat.items()}
 
 
-def import_fairseq(contents: Any, path: Path) -> Pretrained:
+def fairseq_architecture(contents: Any, path: Path) -> Wav2VecConfig:
     require(
         isinstance(contents, dict) and isinstance(contents.get("model"), dict),
         f"{path} is {_other_kind(contents)}. Give a w2v checkpoint or a fairseq wav2vec one.",
@@ -84,16 +85,22 @@ def import_fairseq(contents: Any, path: Path) -> Pretrained:
     options = _options(contents, path)
     known = {field.name for field in fields(Wav2VecConfig)} - {"name"}
     settings = _OFF_WHEN_ABSENT | {k: v for k, v in options.items() if k in known and v is not None}
-    for name in ("conv_feature_layers", "conv_aggregator_layers"):
-        if isinstance(settings.get(name), str):
-            settings[name] = parse_layers(settings[name])
-    if isinstance(settings.get("vq_temp"), str):
-        settings["vq_temp"] = list(ast.literal_eval(settings["vq_temp"]))
-    config = Wav2VecConfig(**settings)
-    # Shapes first, so that a wrong file allocates nothing.
-    with torch.device("meta"), SkipRandomWeights():
-        shapes = Wav2VecTask(Wav2VecTaskConfig(), Wav2Vec(config))
-    theirs = contents["model"]
+    with settings_in(path):
+        for name in ("conv_feature_layers", "conv_aggregator_layers"):
+            if isinstance(settings.get(name), str):
+                settings[name] = parse_layers(settings[name])
+        if isinstance(settings.get("vq_temp"), str):
+            settings["vq_temp"] = [float(n) for n in settings["vq_temp"].strip("()[] ").split(",")]
+        return stored_config(settings | {"name": "wav2vec"})
+
+
+def import_fairseq(contents: Any, path: Path) -> Pretrained:
+    config = fairseq_architecture(contents, path)
+    options = _options(contents, path)
+    with shapes_only():
+        model = Wav2Vec(config)
+        shapes = Wav2VecTask(Wav2VecTaskConfig(), model)
+    theirs = check_tensors(contents["model"], path)
     weights = {}
     for name, like in flat_weights(shapes).items():
         key = _key(name, config)
@@ -105,9 +112,7 @@ def import_fairseq(contents: Any, path: Path) -> Pretrained:
             f"and {'is missing' if found is None else f'has {tuple(found)}'}. Is the file edited?",
         )
         weights[name] = _reshape_back(name, theirs[key].float(), like, config)
-    with SkipRandomWeights():
-        model = Wav2Vec(config)
-    model.load_state_dict({name: weights.pop(name) for name in model.state_dict()})
+    assign(model, {name: weights.pop(name) for name in model.state_dict()})
     if model.config.aggregator == "gru":
         warnings.warn(
             f"{path} has a GRU aggregator, which fairseq runs across the batch and w2v runs over "

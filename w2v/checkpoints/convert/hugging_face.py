@@ -11,14 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from w2v.checkpoints.convert.hugging_face_folder import (
+    check_has_weights,
+    is_recogniser,
+    map_weights,
+    read_config,
+    read_preprocessor,
+    weight_files,
+)
 from w2v.checkpoints.convert.hugging_face_tokenizer import (
     missing_vocabulary,
-    read_json,
     read_vocabulary,
     tokenizer_files,
 )
-from w2v.checkpoints.convert.inert_pickle import load_inert
-from w2v.checkpoints.pretrained import Pretrained, flat_weights
+from w2v.checkpoints.pretrained import Outline, Pretrained, flat_weights, settings_in, stored_config
+from w2v.checkpoints.weights import assign, shaped_like, shapes_only
 from w2v.errors import W2VError, import_extra, require
 from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
 from w2v.models.wav2vec2 import Wav2Vec2, Wav2Vec2Config
@@ -82,10 +89,6 @@ _NAMES = {
     "quantizer.codebook": "quantizer.codevectors",
     "quantizer.logits": "quantizer.weight_proj",
 }
-_WEIGHT_NORM = {
-    "parametrizations.weight.original0": "weight_g",
-    "parametrizations.weight.original1": "weight_v",
-}
 
 
 def their_name(name: str) -> str:
@@ -93,24 +96,9 @@ def their_name(name: str) -> str:
     return re.sub(f"^{pattern}", _NAMES[pattern], name)
 
 
-def download(name: str) -> Path:
-    hub = import_extra("huggingface_hub", "hf")
-    try:
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            folder = Path(hub.snapshot_download(name, allow_patterns=["*.json", weights]))
-            if any(folder.glob(weights)):
-                break
-    except Exception as error:  # the library has many kinds, for names, access and the network
-        cause = " ".join(str(error).split())[:200]
-        raise W2VError(
-            f"Cannot fetch hf:{name} ({cause}). Check the name and the network, or download the "
-            "model and give its folder."
-        ) from error
-    return folder
-
-
-def import_hf(folder: Path) -> Pretrained:
-    theirs = read_json(folder / "config.json")
+def hf_architecture(folder: Path) -> Wav2Vec2Config:
+    """From the folder's JSON files alone."""
+    theirs = read_config(folder)
     for key, wanted in _FIXED.items():
         require(
             theirs.get(key, wanted) == wanted,
@@ -120,28 +108,48 @@ def import_hf(folder: Path) -> Pretrained:
     if all(key in theirs for key in _CONV_KEYS):
         layers = zip(*(theirs[key] for key in _CONV_KEYS), strict=True)
         settings["conv_feature_layers"] = [list(layer) for layer in layers]
-    processor = read_json(folder / "processor_config.json").get("feature_extractor", {})
-    processor |= read_json(folder / "preprocessor_config.json")
-    rate = processor.get("sampling_rate", SAMPLE_RATE)
-    require(rate == SAMPLE_RATE, f"{folder} is for audio at {rate} Hz, and w2v works at 16 kHz.")
-    normalize = bool(processor) and processor.get("do_normalize", True)
-    model = Wav2Vec2(Wav2Vec2Config(**settings, normalize=normalize))
-    stored = _weights(folder)
+    preprocessor = read_preprocessor(folder)
+    settings["normalize"] = bool(preprocessor and preprocessor.get("do_normalize", True))
+    their_keys = {ours: key for ours, (key, _) in _SETTINGS.items()}
+    with settings_in(folder / "config.json", their_keys):
+        config = stored_config(settings | {"name": "wav2vec2"})
+    check_has_weights(folder)
+    return config
 
-    heads = {}
-    for name, weight in flat_weights(_objective(model)).items():
+
+def hf_outline(folder: Path) -> Outline:
+    outline = Outline(hf_architecture(folder))
+    theirs = read_config(folder)
+    if is_recogniser(folder) and "vocab_size" in theirs and not missing_vocabulary(folder):
+        blank = theirs.get("pad_token_id", 0)
+        outline.vocabulary = read_vocabulary(folder, theirs["vocab_size"], blank)
+    return outline
+
+
+def import_hf(folder: Path) -> Pretrained:
+    config = hf_architecture(folder)
+    theirs = read_config(folder)
+    stored = map_weights(weight_files(folder))
+    with shapes_only():
+        model = Wav2Vec2(config)
+        shapes = flat_weights(_objective(model))
+
+    pretrained = Pretrained(model, {"name": "masked_contrastive"})
+    weights = {}
+    for name, like in shapes.items():
         key = their_name(name)
         found = stored.get(key, stored.get(key.removeprefix(_BODY)))
-        if found is None and (name == "mask_vector" or not key.startswith(_BODY)):
-            continue  # only pre-training uses it, and would start it afresh
-        require(
-            found is not None and found.numel() == weight.numel(),
-            f"{folder} does not match its config.json: {key} is missing or has another size.",
-        )
-        weight.copy_(found.reshape(weight.shape))  # type: ignore[union-attr]
-        if not key.startswith(_BODY):
-            heads[name] = weight
-    pretrained = Pretrained(model, {"name": "masked_contrastive"}, heads)
+        mismatch = f"{folder} does not match its config.json: {key}"
+        if found is None and name == "mask_vector":  # only training uses it
+            weights[name] = torch.rand(like.shape)
+            pretrained.random_weights.append("mask vector")
+        elif key.startswith(_BODY):
+            weights[name] = shaped_like(like, found, mismatch)
+        elif found is not None:
+            pretrained.heads[name] = shaped_like(like, found, mismatch).float()
+    assign(model, weights)
+    if not read_preprocessor(folder):
+        _announce_raw_audio(folder, config)
     if "lm_head.weight" in stored and (problem := missing_vocabulary(folder)):
         pretrained.head_problem = problem
         logger.warning(f"{problem} Until then, only its encoder is loaded.")
@@ -153,6 +161,18 @@ def import_hf(folder: Path) -> Pretrained:
         pretrained.heads |= readout.state_dict(prefix="readout.")
         pretrained.recogniser = Recogniser(model, readout, pretrained.task, vocabulary)
     return pretrained
+
+
+def _announce_raw_audio(folder: Path, config: Wav2Vec2Config) -> None:
+    line = (
+        f"{folder} has no preprocessor_config.json, so the model gets raw audio, not standardised."
+    )
+    if config.conv_norm == "layer":
+        line += " Most models with this layout, such as XLS-R, were trained on standardised audio."
+    logger.warning(
+        f"{line} To decide, copy that file from the original model, or write it as "
+        '{"do_normalize": true} or false.'
+    )
 
 
 def export_hf(pretrained: Pretrained, out: Path) -> str:
@@ -235,19 +255,3 @@ def _write_folder(out: Path, files: dict[str, Any], weights: dict[str, Tensor]) 
             folder.replace(out)
     except OSError as error:
         raise write_error(out, error) from error
-
-
-def _weights(folder: Path) -> dict[str, Tensor]:
-    safe = sorted(folder.glob("model*.safetensors"))
-    read = import_extra("safetensors.torch", "hf").load_file if safe else load_inert
-    files = safe or sorted(folder.glob("pytorch_model*.bin"))
-    require(files, f"{folder} has no model.safetensors or pytorch_model.bin. Download one too.")
-    weights: dict[str, Tensor] = {}
-    for file in files:
-        try:
-            weights |= read(file)
-        except Exception as error:  # damage can surface as nearly any type
-            raise W2VError(f"{file} is damaged ({error}). Download it again.") from error
-    for new, old in _WEIGHT_NORM.items():
-        weights = {name.replace(new, old): weight for name, weight in weights.items()}
-    return weights

@@ -5,6 +5,7 @@ few that rebuild tensors and dicts becomes a placeholder, which only remembers w
 """
 
 import collections
+import itertools
 import pickle
 import types
 import zipfile
@@ -12,6 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from w2v.utils.stored import zip_members
+
+_MOST_VALUES = 1_000_000  # in a checkpoint's options
 
 _ALLOWED: dict[tuple[str, str], Any] = {
     ("collections", "OrderedDict"): collections.OrderedDict,
@@ -47,7 +52,9 @@ class Placeholder:
     items: dict
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """Python's own. The one in C fills as much memory as one damaged index asks for."""
+
     def find_class(self, module: str, name: str) -> Any:
         # A new class or function each time, so that a pickle cannot alter a shared one.
         if allowed := _ALLOWED.get((module, name)):
@@ -61,27 +68,30 @@ def load_inert(path: Path) -> Any:
     with path.open("rb") as file:
         start = file.read(4)
     # torch has two more loaders, for tar files and TorchScript, which would go around ours.
-    if not start.startswith((b"PK\3\4", b"\x80")) or _is_torchscript(path):
+    members = zip_members(path) if start == b"PK\3\4" else []
+    is_torchscript = any(member.filename.lower().endswith("constants.pkl") for member in members)
+    if is_torchscript or not (members or start.startswith(b"\x80")):
         raise pickle.UnpicklingError("not a file that torch.save wrote")
-    return torch.load(path, map_location="cpu", pickle_module=module, weights_only=False)
+    mappable = bool(members) and all(m.compress_type == zipfile.ZIP_STORED for m in members)
+    return torch.load(path, "cpu", pickle_module=module, weights_only=False, mmap=mappable)
 
 
-def plain(value: Any) -> Any:
+def plain(options: Any) -> Any:
     """Turn placeholders for argparse, omegaconf and enum objects into plain values."""
-    if isinstance(value, Placeholder):
-        state = value.state
-        if not isinstance(state, dict):
-            return plain(value.arguments[0]) if len(value.arguments) == 1 else None
-        return plain(state.get("_content", state.get("_val", state)))
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return value
+    visits = itertools.count()  # a small pickle can name one list many times, level upon level
 
+    def convert(value: Any) -> Any:
+        if next(visits) > _MOST_VALUES:
+            raise ValueError(f"its options have over {_MOST_VALUES:,} values")
+        if isinstance(value, Placeholder):
+            state = value.state
+            if not isinstance(state, dict):
+                return convert(value.arguments[0]) if len(value.arguments) == 1 else None
+            return convert(state.get("_content", state.get("_val", state)))
+        if isinstance(value, dict):
+            return {key: convert(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [convert(item) for item in value]
+        return value
 
-def _is_torchscript(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.lower().endswith("constants.pkl") for name in archive.namelist())
+    return convert(options)

@@ -9,9 +9,16 @@ from torch import Tensor, nn
 from w2v.errors import require
 from w2v.models.base import Recomputable
 from w2v.models.convolution import Conv
+from w2v.models.limits import (
+    MOST_CHANNELS,
+    check_convolutions,
+    check_memory,
+    check_parameters,
+    convolution_weights,
+)
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import standardise
-from w2v.utils.settings import check_choice, check_range, setting
+from w2v.utils.settings import check_choice, check_limit, check_range, setting
 
 
 @dataclass
@@ -36,6 +43,8 @@ class HeadConfig:
             all(len(layer) == 2 and min(layer) > 0 for layer in self.layers),
             f"task.head.layers={self.layers} is impossible: give each layer as [channels, kernel].",
         )
+        check_limit("task.head", self, "bottleneck", MOST_CHANNELS)
+        check_convolutions("task.head.layers", self.layers)
 
 
 class _Layer(nn.Module):
@@ -73,6 +82,10 @@ class Head(Recomputable):
         self.outputs = outputs
         self.stride = max(1, int(config.frame_ms // input_ms)) if config.layers else 1
         widths = [inputs] + [width for width, _ in config.layers]
+        gates = 2 if config.activation == "glu" else 1
+        weights = gates * convolution_weights(inputs, config.layers) + widths[-1] * outputs
+        check_parameters("The head", weights)
+        check_memory("The head", weights)
         self.layers = nn.ModuleList(
             _Layer(widths[i], layer, 1 if i else self.stride, config)
             for i, layer in enumerate(config.layers)

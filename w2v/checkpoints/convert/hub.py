@@ -1,0 +1,77 @@
+"""A model on the Hugging Face hub, as a folder in the local cache."""
+
+import logging
+from fnmatch import fnmatch
+from pathlib import Path
+from types import ModuleType
+
+from w2v.checkpoints.convert.hugging_face_folder import (
+    PREPROCESSORS,
+    WEIGHTS,
+    is_recogniser,
+    weight_files,
+)
+from w2v.errors import W2VError, import_extra, require
+
+logger = logging.getLogger(__name__)
+
+
+def fetch(address: str) -> Path:
+    """The folder of NAME or NAME@REVISION. The network is used only for what the cache lacks."""
+    name, pinned, revision = address.partition("@")
+    require(
+        name and (revision or not pinned),
+        f"hf:{address} is incomplete. Write hf:NAME, or hf:NAME@REVISION for a commit or a tag.",
+    )
+    hub = import_extra("huggingface_hub", "hf")
+    cached = None
+    try:
+        cached = _cached(hub, name, revision or None)
+        if cached and _has_companions(cached):
+            return cached
+        return _download(hub, name, revision or None)
+    except W2VError:
+        raise
+    except Exception as error:  # the library has many kinds, for names, access and the network
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        if cached:
+            logger.info(f"The hub gave no more of hf:{address} ({cause}), so {cached} is used.")
+            return cached
+        raise W2VError(
+            f"Cannot fetch hf:{address} ({cause}). Check the name and the network, or download "
+            "the model and give its folder."
+        ) from error
+
+
+def _cached(hub: ModuleType, name: str, revision: str | None) -> Path | None:
+    """The cache's folder, if that has the config and all the weights."""
+    config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    files = weight_files(folder)
+    return folder if files and all(file.is_file() for file in files) else None
+
+
+def _has_companions(folder: Path) -> bool:
+    """transformers fetches a model without its preprocessor and tokenizer, unless asked to."""
+    has_preprocessor = any((folder / name).is_file() for name in PREPROCESSORS)
+    return has_preprocessor and (not is_recogniser(folder) or (folder / "vocab.json").is_file())
+
+
+def _download(hub: ModuleType, name: str, revision: str | None) -> Path:
+    """File by file, because `snapshot_download` lists them without a deadline."""
+    patience = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+    listed = hub.model_info(name, revision=revision, timeout=patience).siblings or []
+    files = [file.rfilename for file in listed if "/" not in file.rfilename]
+    by_format = ([file for file in files if fnmatch(file, pattern)] for pattern in WEIGHTS)
+    weights = next(filter(None, by_format), [])
+    require(
+        weights and "config.json" in files,
+        f"hf:{name} is not in transformers' format: it needs a config.json, and a "
+        "model.safetensors or pytorch_model.bin. If it has a fairseq .pt file, download that.",
+    )
+    # The weights come last, so that an interrupted download does not look whole.
+    for file in [*(file for file in files if file.endswith(".json")), *weights]:
+        path = hub.hf_hub_download(name, file, revision=revision)
+    return Path(path).parent
