@@ -125,9 +125,17 @@ def test_a_word_outside_the_model_needs_clear_evidence(arpa, saved):
     assert "bell" not in said(listed, heard("green bell"))
 
 
-def test_a_long_recording_is_searched_whole(saved):
-    text = " ".join(["green bell table"] * 80)
-    assert said(BeamSearch(TOKENS, {}, saved(ARPA), 20), heard(text)) == text
+def test_a_long_recording_is_cut_between_words(saved):
+    logits = heard(" ".join(["green bell table"] * 1000))
+    assert len(logits) > 30_000
+    found = BeamSearch(TOKENS, {}, saved(ARPA), 5)(logits, 1.5, 0.0)
+    assert found == TOKENS.words(logits.argmax(1))
+
+
+def test_a_separator_that_a_tag_holds_leaves_other_words_possible(saved):
+    names = [*(name.replace("|", "/") for name in TOKENS.names), "</s>"]
+    search = BeamSearch(Tokens(names, TOKENS.blank, "/"), {}, saved(ARPA), 20)
+    assert said(search, np.pad(heard("green bell"), [(0, 0), (0, 1)])) == "green bell"
 
 
 def test_every_silent_token_serves_as_the_blank(saved):

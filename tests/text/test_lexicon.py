@@ -1,10 +1,11 @@
 """Lexicons and token files, as their tools write them and as people save them."""
 
 import gzip
+import resource
 
 import pytest
 
-from tests.helpers import shared
+from tests.helpers import run, shared
 from w2v.errors import W2VError
 from w2v.text import lexicon
 from w2v.text.lexicon import read_lexicon
@@ -75,6 +76,7 @@ def test_punctuation_is_a_token_and_mistakes_name_their_line(tmp_path):
         "to\t0.99\t0.1\t1.0\t1\tT UW\ntwo\tT UW\ntoe\t1\tT OW\n",
         "to 0.9 0.1 1.2 1.1 T UW\ntwo 1 0.2 2.5 0.9 T UW\ntoe 1 0.2 1 1 T OW\n",
         "TO [TO] 0.5 T UW\nTWO [] T UW\nTOE T OW\n",
+        "to T UW # old\ntwo T UW # number, english\ntoe T OW\n",
         "to\tT UW\ntwo T UW\ntoe\tT OW\n",
         "to T\tUW\ntwo T UW\ntoe T OW\n",
         "sep=;\nword;probability;phones\nto;0,5;T UW\n;;\ntwo;1,0;T UW\ntoe;1;T OW;\n",
@@ -93,6 +95,7 @@ def test_probabilities_and_prose_are_never_phones(text, saved):
         {"#metoo": "▁# me too", "#hashtag": "▁# hash tag", "me": "▁me"},
         {"#": "SH AA R P", "#hash-mark": "HH AE1 M AA2 R K", ";semi": "S EH M IY", ",": "K AA"},
         {"1st": "1 s t", "10": "1 0", "at": "a t"},
+        {"c#sharp": "c # sharp", "c": "c"},
         {"a": "1 5", "b": "1 7", "c": "2 1"},
         {"word": "word", "yes": "yes", "no": "no"},
         {"!sil": "SIL", "<noise>": "NOISE", "to": "T UW", "two": "T UW"},
@@ -171,3 +174,15 @@ def test_limits(saved, monkeypatch):
     monkeypatch.setattr(lexicon, "MOST_ENTRIES", 2)
     with pytest.raises(W2VError, match="over 2 lines"):
         read_lexicon(saved("a a\n" * 3))
+
+
+@pytest.mark.optin
+@pytest.mark.parametrize("setting", ["tokens", "lexicon"])
+def test_a_huge_file_is_refused_under_a_cap_on_memory_and_time(setting, saved, spoken):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+
+    file = saved("a a\n" * 50_000_000)
+    done = run("check", f"data={spoken}", f"{setting}={file}", status=1, preexec_fn=cap)
+    assert "lines, the limit for a" in done.stderr

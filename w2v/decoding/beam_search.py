@@ -29,6 +29,7 @@ _TEXT_ORDER = 4
 _LONGEST_WORD = 200  # tokens; the library walks its trie by recursion
 _LONGEST_UNKNOWN = 40  # runs of letters between blanks
 _BLOCK_FRAMES = 1000
+_PART_FRAMES = 15_000
 _IMPOSSIBLE = -1e4
 
 
@@ -47,10 +48,13 @@ class BeamSearch:
         encoding: str | None = None,
         unknown_score: float | None = UNKNOWN_SCORE,
     ) -> None:
-        self.tokens, self.beam = tokens, beam
+        self.tokens = tokens
+        self.beam = beam
         self._library = import_extra("flashlight.lib.text.decoder", "beam")
         self._separator = tokens.label(tokens.separator) if tokens.separator else None
         self._silence = tokens.blank if self._separator is None else self._separator
+        self._any_letter = len(tokens.names)  # the two added columns
+        self._closing = self._any_letter + 1
         self._letters = _letter_labels(tokens)
         is_open = lm and not lexicon and self._separator is not None and self._letters
         self._unknown_score = unknown_score if is_open else None
@@ -72,12 +76,28 @@ class BeamSearch:
             self._words = [*names.values(), UNKNOWN]
         else:
             spellings = _spellings(tokens, lexicon)
-            self._lm, self._words = self._library.ZeroLM(), list(spellings)
+            self._lm = self._library.ZeroLM()
+            self._words = list(spellings)
         self._scores = [self._unigram(number) for number in range(len(self._words))]
         self._trie = self._build_trie(spellings)
 
     def __call__(self, logits: np.ndarray, lm_weight: float, word_score: float) -> list[Span]:
-        library, columns = self._library, logits.shape[1] + 2
+        """A long recording is searched in parts, as the library keeps every frame's hypotheses."""
+        spans: list[Span] = []
+        start = 0
+        while start < len(logits):
+            end = start + _PART_FRAMES
+            if end < len(logits):  # cut at the surest gap between words
+                last = self._emissions(logits[end - _BLOCK_FRAMES : end], 0.0)
+                end += int(last[:, self._silence].argmax()) - _BLOCK_FRAMES
+            found = self._search(logits[start:end], lm_weight, word_score)
+            spans += [Span(span.text, start + span.start, start + span.end) for span in found]
+            start = end
+        return spans
+
+    def _search(self, logits: np.ndarray, lm_weight: float, word_score: float) -> list[Span]:
+        library = self._library
+        columns = logits.shape[1] + 2
         options = library.LexiconDecoderOptions(
             beam_size=self.beam, beam_size_token=min(100, columns), beam_threshold=25.0,
             lm_weight=lm_weight, word_score=word_score, unk_score=-math.inf, sil_score=0.0,
@@ -101,15 +121,14 @@ class BeamSearch:
         return float(self._lm.score(self._lm.start(False), number)[1])
 
     def _build_trie(self, spellings: Lexicon) -> Any:
-        any_letter, closing = len(self.tokens.names), len(self.tokens.names) + 1
-        trie = self._library.Trie(closing + 1, self._silence)
+        trie = self._library.Trie(self._closing + 1, self._silence)
         # Likeliest first, as the library keeps only six words of one spelling.
         for number in sorted(range(len(self._words)), key=lambda n: -self._scores[n]):
             for way in spellings.get(self._words[number], []):
                 trie.insert(self.tokens.packed(way), number, self._scores[number])
         if self._unknown_score is not None:
             for length in range(1, _LONGEST_UNKNOWN + 1):
-                labels = [any_letter] * length + [closing]
+                labels = [self._any_letter] * length + [self._closing]
                 trie.insert(labels, len(self._words) - 1, self._unknown_score)
         trie.smear(self._library.SmearingMode.MAX)
         return trie
@@ -130,19 +149,22 @@ class BeamSearch:
 
     def _spans(self, result: Any, logits: np.ndarray) -> list[Span]:
         # Both lists have an extra entry at each end. A word is listed at its last token.
-        path, frames = result.tokens[1:], len(logits)
-        any_letter, closing = len(self.tokens.names), len(self.tokens.names) + 1
-        quiet = (self.tokens.blank, self._separator, closing)
-        spans, start = [], 0
+        path = result.tokens[1:]
+        frames = len(logits)
+        quiet = (self.tokens.blank, self._separator, self._closing)
+        spans = []
+        start = 0
         for end, word in enumerate(result.words[1:], start=1):
             if word < 0:
                 continue
             spoken = [t for t in range(start, min(end, frames)) if path[t] not in quiet]
             spoken = spoken or [min(end, frames) - 1]
-            first, last, start = spoken[0], spoken[-1] + 1, end
+            first, last = spoken[0], spoken[-1] + 1
+            start = end
             text = self._words[word]
-            if path[first] == any_letter:
-                text = self._read_off(logits[first:last], np.equal(path[first:last], any_letter))
+            if path[first] == self._any_letter:
+                is_letter = np.equal(path[first:last], self._any_letter)
+                text = self._read_off(logits[first:last], is_letter)
             if text:
                 spans.append(Span(text, first, last))
         return spans
@@ -158,15 +180,14 @@ def _letter_labels(tokens: Tokens) -> list[int]:
     if tokens.spaced or not tokens.by_letters:
         return []
     marks = (tokens.separator, tokens.surround)
-    if any(tokens.separator in name for name in tokens.names if name not in marks):
-        return []
     repeats = {f"<{n + 1}>" for n in range(tokens.replabel)}
-    return [
+    labels = [
         label
         for label, name in enumerate(tokens.names)
         if label != tokens.blank and name not in marks
         if name in repeats or not TAG.fullmatch(name)
     ]
+    return [] if any(tokens.separator in tokens.names[label] for label in labels) else labels
 
 
 def _spellings(tokens: Tokens, lexicon: Lexicon) -> Lexicon:

@@ -125,8 +125,10 @@ def _after_word(row: Row, separator: str) -> list[str]:
     word, *fields = row.fields
     if separator and row.line.text.startswith(separator) and len(row.cells) == 1:
         raise row.line.error("the first column is empty; put the word there")
-    if "#" in fields[1:-1] and len(fields[fields.index("#") + 1]) > 3:
-        return fields[: fields.index("#")]  # CMUdict's remarks
+    if "#" in fields[1:-1] and "#" not in word:
+        remark = fields[fields.index("#") + 1]  # as in CMUdict, unless # is a token
+        if len(remark) > 3 or (len(remark) == 3 and remark.islower() and fields[0].isupper()):
+            return fields[: fields.index("#")]
     if any(len(cell) > 1 and not all(map(_is_probability, cell)) for cell in row.cells[1:-1]):
         raise row.line.error("there is a column after the tokens; delete it")
     if fields and fields[0].lower() in ("[]", f"[{word.lower()}]") and longest_word(fields[1:]):
