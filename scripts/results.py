@@ -106,7 +106,9 @@ class Results:
             for name, lists in probes.items():
                 out = self.runs / model / f"{name}.json"
                 w2v("probe", checkpoint, f"out={out}", *lists)
-                yield model, name, *(f"{v:.1%}" for v in json.loads(out.read_text()).values())
+                scores = json.loads(out.read_text())
+                sources = ("trained", "random weights", "log-mel")
+                yield model, name, *(f"{scores[source]:.1%}" for source in sources)
 
     def digits(self) -> Iterator[Row]:
         yield "criterion", "front end", "WER", "minutes of updates"

@@ -1,18 +1,23 @@
 """One function a command. Each takes settings that are composed already, and calls down."""
 
+import itertools
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from w2v.checkpoints.export import ExportConfig, export
+from w2v.checkpoints.files import is_run, run_files
 from w2v.checkpoints.folder import newest_whole
 from w2v.composition.composer import Composed
 from w2v.composition.implied import finetuning_tasks
+from w2v.composition.inputs import files_read, files_reported
 from w2v.composition.python import compose
 from w2v.composition.schemas import TASK_KEYS
 from w2v.data.manifests import locate
+from w2v.data.stores.readers import is_feature_folder
 from w2v.errors import require
 from w2v.inference import extract as extraction
 from w2v.inference.probe import Probe, ProbeCommand, ProbeConfig, probe_checkpoint
@@ -30,7 +35,8 @@ from w2v.training.distributed.signals import Interrupted
 from w2v.training.monitoring import trackers
 from w2v.training.monitoring.metrics import read_rows
 from w2v.training.resume import keep_stored_defaults
-from w2v.utils.log import console_log
+from w2v.utils.log import console_log, results_on_stdout
+from w2v.utils.outputs import Output, guard
 from w2v.utils.settings import from_dict
 
 
@@ -102,22 +108,56 @@ def run_train(composed: Composed) -> Run:
         job.probe = probe = Probe(probing)
         if not (RankInfo.from_environment() or RankInfo()).rank:
             probe.check()
-    return _run(job)
+    return _run(job, composed)
 
 
 def run_finetune(composed: Composed) -> Run:
     job = _job(composed)
     job.make_cache = FrozenFeatures
-    return _run(job)
+    return _run(job, composed)
 
 
 def run_check(composed: Composed) -> None:
     own = {field.name: composed.values[field.name] for field in fields(CheckConfig)}
-    check(TrainConfig.from_dict(_job(composed).settings), from_dict(CheckConfig, own))
+    options = from_dict(CheckConfig, own)
+    config = TrainConfig.from_dict(_job(composed).settings)
+    out = Path(options.out).expanduser() if options.out else None
+    output = Output(out, "a table with tabs", [".tsv"]) if out else None
+    with _guarded(output, composed), results_on_stdout():
+        check(config, options)
 
 
 def run_extract(composed: Composed) -> Path:
-    return extraction.extract(from_dict(extraction.ExtractConfig, composed.values))
+    config = from_dict(extraction.ExtractConfig, composed.values)
+    output = config.output()
+    with guard(output, files_read(composed, resumes=is_feature_folder(output.path))):
+        return extraction.extract(config)
+
+
+def run_transcribe(composed: Composed) -> None:
+    config = from_dict(TranscribeConfig, composed.values)
+    alone = not config.out and config.format != "text"
+    with _guarded(config.output(), composed), results_on_stdout(alone):
+        transcribe_corpus(config)
+
+
+def run_probe(composed: Composed) -> None:
+    config = from_dict(ProbeCommand, composed.values)
+    with _guarded(config.output(), composed), results_on_stdout():
+        probe_checkpoint(config)
+
+
+def run_export(composed: Composed) -> None:
+    config = from_dict(ExportConfig, composed.values)
+    with _guarded(config.output(), composed):
+        export(config)
+
+
+def run_report(composed: Composed) -> None:
+    config = from_dict(ReportConfig, composed.values)
+    inputs = itertools.chain(files_read(composed), files_reported(config.folders()))
+    with guard(config.output(), inputs):
+        write_report(config)
 
 
 COMMANDS: dict[str, Callable[[Composed], Any]] = {
@@ -125,11 +165,15 @@ COMMANDS: dict[str, Callable[[Composed], Any]] = {
     "finetune": run_finetune,
     "check": run_check,
     "extract": run_extract,
-    "transcribe": lambda job: transcribe_corpus(from_dict(TranscribeConfig, job.values)),
-    "probe": lambda job: probe_checkpoint(from_dict(ProbeCommand, job.values)),
-    "export": lambda job: export(from_dict(ExportConfig, job.values)),
-    "report": lambda job: write_report(from_dict(ReportConfig, job.values)),
+    "transcribe": run_transcribe,
+    "probe": run_probe,
+    "export": run_export,
+    "report": run_report,
 }
+
+
+def _guarded(output: Output | None, composed: Composed) -> AbstractContextManager[None]:
+    return guard(output, files_read(composed)) if output else nullcontext()
 
 
 def _job(composed: Composed) -> Job:
@@ -166,13 +210,20 @@ def _job(composed: Composed) -> Job:
     return Job(settings, defaults)
 
 
-def _run(job: Job) -> Run:
+def _run(job: Job, composed: Composed) -> Run:
     config = TrainConfig.from_dict(job.settings)
     for source in [*config.data, *(config.valid or [])]:
         locate(source)  # a mistyped path should not leave a run folder behind
     if config.tracker:
         trackers.check_installed(config.tracker)
-    if not launch(job, config):
+    run = config.run_path
+    # A name that w2v chose may end as the corpus's does.
+    own_extension = [] if composed.values["run_dir"] else [run.suffix.lower()]
+    output = Output(run, "a run's folder", own_extension, run_files(run), "run_dir")
+    is_main = not (RankInfo.from_environment() or RankInfo()).rank
+    with guard(output, files_read(composed, resumes=is_run(run))) if is_main else nullcontext():
+        finished = launch(job, config)
+    if not finished:
         raise Interrupted(
             f"A signal stopped the run in {config.run_dir}. The same call resumes it."
         )

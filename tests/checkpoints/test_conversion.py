@@ -173,7 +173,7 @@ def test_export_command(w2v, trained):
     assert_onnx_agrees("a/m.onnx", package.load(trained))
     w2v("export", f"checkpoint={trained}", "format=fairseq", "out=m.pt")
     torch.testing.assert_close(load_pretrained("m.pt").heads, load_pretrained(trained).heads)
-    assert "itself" in w2v.refuses("export", "checkpoint=m.pt", "format=fairseq", "out=m.pt")
+    assert "also an input" in w2v.refuses("export", "checkpoint=m.pt", "format=fairseq", "out=m.pt")
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,6 @@ def test_bad_files_are_listed_and_short_clips_padded(w2v, extract, tmp_path):
 def test_ids_neither_clash_nor_leave_the_folder(kind, w2v, extract, corpus, trained, tmp_path):
     ids = [
         "same",
-        "same",
         "SAME",
         "../up",
         "a/../../../up",

@@ -1,6 +1,7 @@
 """`w2v export`: a checkpoint in another tool's format."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from w2v.checkpoints.convert.onnx import export_onnx
 from w2v.checkpoints.loading import load_pretrained
 from w2v.errors import require
 from w2v.tasks.asr.finetuning import FinetuningTask, task_of
+from w2v.utils.files import beside
+from w2v.utils.locks import locked
+from w2v.utils.outputs import TORCH_EXTENSIONS, Output
 from w2v.utils.settings import CHECKPOINT_HELP, CommandConfig, check_choice, setting
 
 logger = logging.getLogger(__name__)
@@ -28,25 +32,31 @@ class ExportConfig(CommandConfig):
         )
         check_choice("", self, "format", ("fairseq", "hf", "onnx", "fst"))
 
+    def output(self) -> Output:
+        out = Path(str(self.out)).expanduser()
+        if self.format == "hf":  # which must be new
+            return Output(out, "a Hugging Face folder", files=[])
+        if self.format == "fst":
+            return Output(out, "a folder with den.fst", files=[out / "den.fst", out / "pdfs.txt"])
+        if self.format == "onnx":
+            return Output(out, "an ONNX model", [".onnx"])
+        return Output(out, "a fairseq checkpoint", TORCH_EXTENSIONS)
+
 
 def export(config: ExportConfig) -> None:
-    source, out = (Path(str(path)).expanduser() for path in (config.checkpoint, config.out))
+    out = config.output().path
     pretrained = load_pretrained(str(config.checkpoint))
     recogniser = pretrained.recogniser
     if config.format == "hf":
-        logger.info(f"Wrote {out}, for transformers' {export_hf(pretrained, out)}.")
+        with locked(beside(out.absolute(), "lock"), out):
+            logger.info(f"Wrote {out}, for transformers' {export_hf(pretrained, out)}.")
         return
     if config.format == "fst":
         task = task_of(recogniser) if recogniser else FinetuningTask
-        task.export_graph(recogniser.vocabulary if recogniser else {}, out)
+        with locked(beside(out / "den.fst", "lock"), out) if recogniser else nullcontext():
+            task.export_graph(recogniser.vocabulary if recogniser else {}, out)
         logger.info(f"Wrote den.fst and pdfs.txt, which names its labels, to {out}.")
         return
-    require(not out.is_dir(), f"out={out} is a folder. Give the name of a file.")
-    inside = out.resolve().parent == source.resolve() / "checkpoints"
-    require(
-        not (out.exists() and (inside or (source.exists() and out.samefile(source)))),
-        f"out={out} is the checkpoint itself, whose optimiser state would be lost. Choose another.",
-    )
     if config.format == "fairseq":
         export_fairseq(pretrained, out)
         logger.info(f"Wrote {out}.")

@@ -14,6 +14,7 @@ from w2v.checkpoints import native
 from w2v.checkpoints.convert import hub, hugging_face
 from w2v.checkpoints.convert.fairseq import fairseq_architecture, import_fairseq
 from w2v.checkpoints.convert.inert_pickle import load_inert
+from w2v.checkpoints.files import files_of_run_around
 from w2v.checkpoints.folder import newest_whole
 from w2v.checkpoints.native import Checkpoint
 from w2v.checkpoints.pretrained import Outline, Pretrained, settings_in, stored_config
@@ -23,7 +24,8 @@ from w2v.models import build_model
 from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
 from w2v.models.base import Encoder
 from w2v.registry import MODELS, TASKS
-from w2v.utils.files import atomic_file, check_writable
+from w2v.utils.files import atomic_file
+from w2v.utils.outputs import TORCH_EXTENSIONS, Output, guard
 from w2v.utils.settings import check_types, from_dict
 from w2v.utils.stored import format_of
 
@@ -60,8 +62,9 @@ def save(model: Encoder, path: str | os.PathLike[str]) -> None:
     out = Path(path).expanduser()
     with torch.random.fork_rng(devices=[]):
         _from_native(checkpoint, out)  # an adapter that was added would not load again
-    check_writable(out, [])
-    with atomic_file(out) as file:
+    output = Output(out, "a torch checkpoint", TORCH_EXTENSIONS, key="path")
+    # A run's own checkpoint has an optimiser's state, which this one would not bring back.
+    with guard(output, files_of_run_around(Path(os.path.realpath(out)))), atomic_file(out) as file:
         checkpoint.write(file)
 
 

@@ -18,6 +18,7 @@ from omegaconf import DictConfig
 from w2v import api
 from w2v.cli.help import help_text
 from w2v.cli.quoting import is_multirun, quote_paths
+from w2v.cli.sweeps import separate_output
 from w2v.composition.composer import CONFIGS, Composer, private_hydra
 from w2v.composition.mistakes import explained
 from w2v.errors import W2VError
@@ -75,6 +76,7 @@ def _run_jobs(
         try:
             with own_process(), explained(composer):  # a launcher may have started a new process
                 composed = composer.composed(config, HydraConfig.get())
+                separate_output(composer.command, composed, config, HydraConfig.get(), overrides)
                 _suggest_next(composer.command, api.COMMANDS[composer.command](composed))
         except Interrupted:
             sys.exit(INTERRUPTED)

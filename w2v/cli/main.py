@@ -1,6 +1,7 @@
 """The `w2v` command."""
 
 import gc
+import os
 import sys
 from importlib.metadata import version
 
@@ -37,6 +38,17 @@ def main() -> None:
         sys.exit(f"error: {printable(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        _drop_unwritten_output()
+
+
+def _drop_unwritten_output() -> None:
+    """Python would try again as it exits, and replace our message and status with its own."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _run(command: str, arguments: list[str]) -> None:

@@ -45,6 +45,7 @@ class Composed:
     presets: dict[str, str]  # the option of each group
     default_keys: list[str]  # those that neither the user gave nor anything implied
     sweep_number: int | None = None
+    files: Sequence[Path] = ()  # the user's own YAML files
 
 
 @contextlib.contextmanager
@@ -84,6 +85,7 @@ class Composer(ConfigLoaderImpl):
         self.command = command
         self.primary = command  # the YAML file in use
         self._imply = Implier()
+        self._files = set(folder.glob("*/*.yaml") if config_dir else [])
 
     @property
     def schema(self) -> type:
@@ -122,6 +124,7 @@ class Composer(ConfigLoaderImpl):
             {group: option for group, option in choices if option and "hydra" not in group},
             [key for key in flatten(values) if key not in own],
             hydra.job.num if hydra.mode == RunMode.MULTIRUN else None,
+            sorted(self._files),
         )
 
     def asks_for_sweep(self, overrides: list[str]) -> bool:
@@ -198,6 +201,7 @@ class Composer(ConfigLoaderImpl):
         require(isinstance(contents, DictConfig), f"{path} must hold settings, as `key: value`.")
         name = re.sub(r"\W", "_", path.stem) + "_file"
         _store("experiment", name, contents)
+        self._files.add(path)
         return f"experiment={name}"
 
 

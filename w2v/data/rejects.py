@@ -1,13 +1,12 @@
 """rejected.tsv, and the rule that stops a run whose reads keep failing."""
 
-import csv
 from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
 from w2v.data.selection import commonest_reason
 from w2v.errors import W2VError
-from w2v.utils.files import append_text, as_tsv, one_line, whole_lines, write_text
+from w2v.utils.files import append_text, as_tsv, escaped_as_in_v1, read_tsv, write_text
 
 FILE_NAME = "rejected.tsv"
 _MEMORY_READS = 200  # the share of failed audio is averaged over about this many reads
@@ -34,8 +33,8 @@ class RejectLog:
     def _unseen(self, rejected: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
         new = []
         for where, reason in rejected:
-            if (where := one_line(where)) not in self._seen:
-                self._seen.add(where)
+            if (key := escaped_as_in_v1(where)) not in self._seen:
+                self._seen.add(key)
                 new.append((where, reason))
         return new
 
@@ -45,8 +44,19 @@ def rejects_table(rejected: Iterable[tuple[str, str]]) -> str:
 
 
 def read_rejects(run: Path) -> list[tuple[str, str]]:
-    rows = csv.reader(whole_lines(run / FILE_NAME)[1:], delimiter="\t")
+    rows = read_tsv(run / FILE_NAME)[1:]
     return [(row[0], row[1]) for row in rows if len(row) == 2]
+
+
+def check_enough_done(rejected: list[tuple[str, str]], total: int, limit: float) -> None:
+    """After writing what there is: a script must not go on with next to nothing."""
+    if len(rejected) > limit * total:
+        how_many = f"{len(rejected)} of {total} utterances were"
+        advice = " The rest are written. To accept that, set max_rejected_share=1."
+        if len(rejected) == total:
+            how_many = "Every utterance was"
+            advice = ""
+        raise W2VError(f"{how_many} rejected. {commonest_reason(iter(rejected))}{advice}")
 
 
 class FailedReads:

@@ -38,7 +38,8 @@ def write_graph(graph: Graph, path: Path) -> None:
     arcs = ((a + 1, b + 1, labels[b], labels[b], -weight) for a, b, weight in steps)
     finals = {state + 1: -weight for state, weight in enumerate(graph.last) if weight > -math.inf}
     with atomic_path(path) as scratch:
-        require(build_fst(arcs, finals).write(str(scratch)), f"Cannot write {path}.")
+        if not build_fst(arcs, finals).write(str(scratch)):
+            raise OSError("the disk did not take all of it")
 
 
 def read_graph(file: str, pdfs: int) -> Graph:

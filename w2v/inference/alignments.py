@@ -1,5 +1,6 @@
 """Frame labels from CTM files: utterance, channel, start, duration, label."""
 
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -9,6 +10,12 @@ from w2v.data.utterance import Utterance
 from w2v.utils.lines import content_lines
 
 Span = tuple[float, float, str]  # start, end, label
+_FIELD = re.compile(r"\S+", re.ASCII)  # a no-break space, say, is part of an id
+
+
+def ctm_id(name: str) -> str:
+    """Spaces separate a CTM file's fields, so an id cannot have any."""
+    return re.sub(r"\s", "_", name, flags=re.ASCII)
 
 
 class Alignments:
@@ -18,7 +25,7 @@ class Alignments:
             for line in content_lines(Path(file).expanduser()):
                 if line.text.startswith(";;"):  # CTM's own comments
                     continue
-                fields = line.text.split()
+                fields = _FIELD.findall(line.text)
                 if len(fields) < 5:
                     raise line.error(
                         "expected an utterance, a channel, a start, a duration and a label"
@@ -29,7 +36,8 @@ class Alignments:
 
     def of(self, utterance: Utterance) -> list[Span]:
         """By the utterance's id, or by its last part, which for a folder is the file's name."""
-        return self._spans.get(utterance.id) or self._spans.get(utterance.id.rpartition("/")[2], [])
+        name = ctm_id(utterance.id)
+        return self._spans.get(name) or self._spans.get(name.rpartition("/")[2], [])
 
     def labels_at(self, utterance: Utterance, times: np.ndarray) -> list[str | None]:
         """None where no span covers the time."""

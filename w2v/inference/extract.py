@@ -1,7 +1,10 @@
 """Writing a layer's features for a whole corpus."""
 
+import contextlib
+import itertools
 import logging
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +15,14 @@ import torch
 from w2v.checkpoints.loading import load_pretrained
 from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
 from w2v.data.rejects import FILE_NAME as REJECTS
+from w2v.data.rejects import check_enough_done
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
 from w2v.data.source import SourceConfig
-from w2v.data.stores.folder import Entry, FeatureStore
-from w2v.data.stores.identity import reproduces, weights_digest
+from w2v.data.stores.folder import TABLES, FeatureStore
+from w2v.data.stores.identity import audio_digest, audio_digests, reproduces, weights_digest
 from w2v.data.stores.names import Names
-from w2v.data.stores.readers import read_features
+from w2v.data.stores.readers import DESCRIPTION, Entry, is_feature_folder, predates, read_features
 from w2v.data.stores.writers import WRITERS
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, import_extra, require
@@ -28,7 +32,9 @@ from w2v.ops.backend import tuned_for
 from w2v.tasks.asr.finetuning import task_of
 from w2v.training.distributed.process_group import RankInfo
 from w2v.utils.devices import DEVICES, DTYPES, capability_of, pick_device, pick_precision
+from w2v.utils.files import file_stamp
 from w2v.utils.log import bar, counted
+from w2v.utils.outputs import Output
 from w2v.utils.settings import (
     CHECKPOINT_HELP,
     MOST_WORKERS,
@@ -61,6 +67,7 @@ class ExtractConfig(CommandConfig, SourceConfig):
     workers: int = setting(2, "processes that read audio")
     shard: int | None = setting(None, "this job's part of the corpus, from 0")
     shards: int | None = setting(None, "the number of parts, for array jobs")
+    max_rejected_share: float = setting(0.9, "the command fails if more utterances are rejected")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,7 +79,7 @@ class ExtractConfig(CommandConfig, SourceConfig):
         check_choice("", self, "precision", DTYPES)
         check_choice("", self, "device", DEVICES)
         check_range("", self, "batch_seconds shards", above=0, below=1e6)
-        check_range("", self, "workers", at_least=0)
+        check_range("", self, "workers max_rejected_share", at_least=0)
         check_limit("", self, "workers", MOST_WORKERS)
         require((self.shard is None) == (self.shards is None), "Give shard= and shards= together.")
         check_range("", self, "shard", at_least=0, below=self.shards or 1)
@@ -80,6 +87,15 @@ class ExtractConfig(CommandConfig, SourceConfig):
             not (self.log_mel and self.layer == "codes"),
             "log_mel=true cannot be appended to layer=codes, which are integers. Use layer=q.",
         )
+
+    def output(self) -> Output:
+        out = Path(str(self.out)).expanduser()
+        files: Iterable[Path] = [out / name for name in (DESCRIPTION, *TABLES)]
+        if not is_feature_folder(out):
+            arrays = (path for path in out.rglob("*") if path.suffix in (".npy", ".h5context"))
+            files = itertools.chain(files, arrays)
+        advice = f"format= chooses its files: {', '.join(WRITERS)}."
+        return Output(out, "a folder of features", files=files, advice=advice)
 
 
 def extract(config: ExtractConfig) -> Path:
@@ -91,23 +107,29 @@ def extract(config: ExtractConfig) -> Path:
     recogniser = pretrained.recogniser
     layer = config.layer or (task_of(recogniser).default_layer if recogniser else "c")
     model = (recogniser or pretrained.model).to(device)
-    with tuned_for(device):
-        return _write_features(config, Featurizer(model, layer, precision, config.batch_seconds))
-
-
-def _write_features(config: ExtractConfig, featurizer: Featurizer) -> Path:
+    featurizer = Featurizer(model, layer, precision, config.batch_seconds)
+    index = scan(config.data, config)
     shard, shards = _shard(config)
+    store = FeatureStore(config.output().path, _description(config, featurizer), shard, shards)
+    with tuned_for(device), store.locked():
+        _write_features(config, featurizer, index, store)
+    return store.out
+
+
+def _write_features(
+    config: ExtractConfig, featurizer: Featurizer, index: CorpusIndex, store: FeatureStore
+) -> None:
     precision = featurizer.precision
     geometry = featurizer.geometry
     log_mel = LogMel(geometry) if config.log_mel else None
+    out = store.out
 
-    index = scan(config.data, config)
     names = Names(index, spaces=config.format != "kaldi")
-    out = Path(str(config.out)).expanduser()
-    store = FeatureStore(out, _description(config, featurizer), shard, shards)
     if store.description["version"] == 1:
         _check_same_encoder(store, index, featurizer)
-    todo, finished = _remaining(index, names, store, shard, shards)
+    todo, finished = _remaining(index, names, store, featurizer, *_shard(config))
+    # Taken before the audio is read, so that a file that changes meanwhile is looked at again.
+    stamps = {path: file_stamp(path) for path in {index[row].path for row in todo}}
     pending: dict[str, Entry] = {}
     rejected: list[tuple[str, str]] = []
 
@@ -150,7 +172,13 @@ def _write_features(config: ExtractConfig, featurizer: Featurizer) -> Path:
                         continue
                     name = names(example.utterance)
                     note = "padded to one frame" if name in short else ""
-                    pending[name] = entry(example.utterance, frames=len(features), note=note)
+                    pending[name] = entry(
+                        example.utterance,
+                        frames=len(features),
+                        note=note,
+                        audio=audio_digest(example.audio),
+                        stamp=stamps[example.utterance.path],
+                    )
                     writer.write(name, features)
                     progress.update()
         finally:
@@ -170,24 +198,28 @@ def _write_features(config: ExtractConfig, featurizer: Featurizer) -> Path:
     if short:
         logger.info(f"Padded {counted(len(short), 'short clip')} to one frame; see utterances.tsv.")
     if rejected:
-        logger.info(f"{len(rejected)} are in {out / REJECTS}. {commonest_reason(iter(rejected))}")
-    return out
+        check_enough_done(rejected, len(todo) + finished, config.max_rejected_share)
+        logger.warning(
+            f"rejected {len(rejected)} of {counted(len(todo) + finished, 'utterance')}; see "
+            f"{out / REJECTS}. {commonest_reason(iter(rejected))}"
+        )
 
 
 def _check_same_encoder(store: FeatureStore, index: CorpusIndex, featurizer: Featurizer) -> None:
     """A version 1 folder goes on only if this encoder gives some of its features again."""
     done = sorted(filter(store.holds, store.entries().values()), key=lambda entry: entry["frames"])
-    sources = {entry["source"] for entry in done}
-    listed = {utterance.source: utterance for utterance in index if utterance.source in sources}
+    by_source = {utterance.source: utterance for utterance in index}
+    by_id = {utterance.id: utterance for utterance in by_source.values()}  # if the corpus moved
+
+    def audio_of(entry: Entry) -> Utterance:
+        if entry["source"] in by_source:
+            return by_source[entry["source"]]
+        stored = Utterance(entry["id"], entry["source"])
+        return stored if os.path.exists(stored.path) else by_id.get(stored.id, stored)
+
     files = store.description["files"]
     precision = store.description["precision"]
-    samples = (
-        (
-            listed.get(entry["source"]) or Utterance(entry["id"], entry["source"]),
-            read_features(store.out, files, entry["place"]),
-        )
-        for entry in done
-    )
+    samples = ((audio_of(entry), read_features(store.out, files, entry["place"])) for entry in done)
     require(
         not done or reproduces(featurizer.one, samples, precision),
         f"{store.out} holds other features: this checkpoint does not give them again, or their "
@@ -203,12 +235,18 @@ def _shard(config: ExtractConfig) -> tuple[int, int]:
 
 
 def _remaining(
-    index: CorpusIndex, names: Names, store: FeatureStore, shard: int, shards: int
+    index: CorpusIndex,
+    names: Names,
+    store: FeatureStore,
+    featurizer: Featurizer,
+    shard: int,
+    shards: int,
 ) -> tuple[np.ndarray, int]:
     """This shard's rows that still need writing, and how many do not."""
     entries = store.entries()
     rows = []
     seen = set()
+    unsure = {}  # by row: the entries whose audio may have changed
     for row, utterance in enumerate(index):
         name = names(utterance)
         if stable_hash(name) % shards != shard or name in seen:
@@ -216,12 +254,52 @@ def _remaining(
         seen.add(name)
         if name not in entries or not store.holds(entries[name]):
             rows.append(row)
-        elif entries[name]["source"] != utterance.source:
-            raise W2VError(
-                f"{store.out} already has {name}, made from {entries[name]['source']}, and "
-                f"{utterance.where} would get the same name. Choose another out=."
+        elif _may_have_changed(store, entries[name], utterance):
+            unsure[row] = entries[name]
+    stale = _stale(index, unsure, store, featurizer)
+    if stale:
+        logger.info(
+            f"The audio of {counted(len(stale), 'utterance')} has changed since it was extracted."
+        )
+        store.withdraw([unsure[row] for row in stale])
+    return np.array(sorted(rows + stale), np.int64), len(seen) - len(rows) - len(stale)
+
+
+def _may_have_changed(store: FeatureStore, entry: Entry, utterance: Utterance) -> bool:
+    """Audio that is only gone keeps its features."""
+    if entry["source"] != utterance.source:
+        return True
+    if "stamp" not in entry:
+        return predates(store.out, store.files, entry, utterance)
+    return file_stamp(utterance.path) not in (None, entry["stamp"])
+
+
+def _stale(
+    index: CorpusIndex, unsure: dict[int, Entry], store: FeatureStore, featurizer: Featurizer
+) -> list[int]:
+    """The rows whose audio differs. Those that only moved, or were copied, are noted as such."""
+    stale = []
+    utterances = [index[row] for row in unsure]
+    stamps = [file_stamp(utterance.path) for utterance in utterances]
+    with contextlib.closing(audio_digests(utterances)) as digests:
+        for row, stamp, (utterance, digest) in zip(unsure, stamps, digests, strict=True):
+            entry = unsure[row]
+            is_same = digest is not None and digest == entry.get("audio")
+            if digest and not is_same and ("audio" not in entry or entry["note"]):
+                # Version 1 has no digest, and a padded clip's is of the padded samples.
+                features = read_features(store.out, store.files, entry["place"])
+                precision = store.description["precision"]
+                is_same = reproduces(featurizer.one, [(utterance, features)], precision)
+            if is_same:
+                store.record(entry | {"source": utterance.source, "audio": digest, "stamp": stamp})
+                continue
+            require(
+                entry["source"] == utterance.source,
+                f"{store.out} already has {entry['name']}, made from {entry['source']}, and "
+                f"{utterance.where} would get the same name. Choose another out=.",
             )
-    return np.array(rows, np.int64), len(seen) - len(rows)
+            stale.append(row)
+    return stale
 
 
 def _description(config: ExtractConfig, featurizer: Featurizer) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from w2v.ops.backend import tuned_for
 from w2v.utils.devices import DEVICES, pick_device
 from w2v.utils.files import write_text
 from w2v.utils.log import counted
+from w2v.utils.outputs import Output
 from w2v.utils.settings import (
     CHECKPOINT_HELP,
     SAMPLE_RATE,
@@ -77,6 +78,11 @@ class ProbeCommand(CommandConfig, ProbeConfig):
     device: str = setting("auto", "auto, cpu or cuda")
     out: str | None = setting(None, "a JSON file for the accuracies")
 
+    def output(self) -> Output | None:
+        if not self.out:
+            return None
+        return Output(Path(self.out).expanduser(), "JSON", [".json", ".jsonl"])
+
 
 def probe_checkpoint(config: ProbeCommand) -> None:
     require(config.checkpoint, "Say what to probe: w2v probe checkpoint=RUN train=LIST test=LIST.")
@@ -91,7 +97,9 @@ def probe_checkpoint(config: ProbeCommand) -> None:
     for source, accuracy in scores.items():
         logger.info(f"  {source:15} {accuracy:6.1%}")
     if config.out:
-        write_text(Path(config.out).expanduser(), json.dumps(scores) + "\n")
+        result = scores | {"layer": config.layer, "checkpoint": config.checkpoint}
+        write_text(Path(config.out).expanduser(), json.dumps(result) + "\n")
+        logger.info(f"Wrote {config.out}.")
 
 
 @dataclass

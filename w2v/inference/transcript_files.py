@@ -2,22 +2,30 @@
 
 import json
 import logging
-import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from w2v.data.index import CorpusIndex
+from w2v.data.rejects import check_enough_done
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
+from w2v.data.stores.identity import weights_digest
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
-from w2v.inference.transcription import DecodingConfig, Transcript, open_transcriber
+from w2v.inference.alignments import ctm_id
+from w2v.inference.transcription import DecodingConfig, Transcriber, Transcript, open_transcriber
+from w2v.inference.unfinished import Unfinished
 from w2v.text.error_rates import Errors
 from w2v.text.normalise import NORMALISE_HELP, Normaliser, is_removable, words_of
-from w2v.utils.files import check_writable, one_line, write_text
-from w2v.utils.log import bar, counted
-from w2v.utils.settings import CHECKPOINT_HELP, as_paths, check_choice, setting
+from w2v.utils.files import file_stamp, tsv_cell, write_text
+from w2v.utils.log import bar, counted, print_result
+from w2v.utils.outputs import Output
+from w2v.utils.settings import CHECKPOINT_HELP, as_paths, check_range, setting
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +33,8 @@ Results = list[tuple[Utterance, Transcript]]
 
 
 def _text(transcript: Transcript) -> str:
-    return f"{one_line(transcript.id)}\t{transcript.text}\n"
+    name = tsv_cell(transcript.id, quoted_for="\t\r\n")
+    return f"{name}\t{transcript.text}\n"
 
 
 def _json(transcript: Transcript) -> str:
@@ -35,17 +44,21 @@ def _json(transcript: Transcript) -> str:
     ]
     row = {"id": transcript.id, "text": transcript.text, "words": words}
     problem = {"problem": transcript.problem} if transcript.problem else {}
-    return json.dumps(row | problem, ensure_ascii=False) + "\n"
+    line = json.dumps(row | problem, ensure_ascii=False) + "\n"
+    return line.encode("utf-8", "backslashreplace").decode()  # JSON's own form for a stray byte
 
 
 def _ctm(transcript: Transcript) -> str:
-    name = re.sub(r"\s", "_", one_line(transcript.id))
+    name = ctm_id(transcript.id)
     return "".join(
         f"{name} 1 {w.start:.3f} {w.end - w.start:.3f} {w.text}\n" for w in transcript.words
     )
 
 
 _FORMATS: dict[str, Callable[[Transcript], str]] = {"text": _text, "jsonl": _json, "ctm": _ctm}
+_EXTENSIONS = {"text": (".txt", ".tsv"), "jsonl": (".jsonl", ".ndjson"), "ctm": (".ctm",)}
+# These decide how the work is done and where it goes, but no word.
+_NO_SAY = "checkpoint data out format normalise max_rejected_share workers batch_seconds"
 
 
 @dataclass
@@ -57,6 +70,7 @@ class TranscribeConfig(DecodingConfig):
         None, "text, jsonl or ctm; null: by the extension of out", common=True
     )
     normalise: Any = setting(None, f"for scoring, {NORMALISE_HELP}; null: as in training")
+    max_rejected_share: float = setting(0.9, "the command fails if more utterances are rejected")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,29 +79,38 @@ class TranscribeConfig(DecodingConfig):
             self.checkpoint and self.data,
             "Say what to do: w2v transcribe checkpoint=RUN data=AUDIO.",
         )
-        extension = Path(self.out or "").suffix[1:].lower()
-        self.format = self.format or (extension if extension in _FORMATS else "text")
-        check_choice("", self, "format", _FORMATS)
+        check_range("", self, "max_rejected_share", at_least=0)
+        extension = Path(self.out or "").suffix.lower()
+        named = [name for name, extensions in _EXTENSIONS.items() if extension in extensions]
+        self.format = self.format or (named[0] if named else "text")
+        require(
+            self.format in _FORMATS,
+            f"format={self.format} is unknown. Choose from: {', '.join(_FORMATS)}.",
+        )
+
+    def output(self) -> Output | None:
+        if not self.out:
+            return None
+        advice = "The formats are text (.txt, .tsv), and with times jsonl (.jsonl) and ctm (.ctm)."
+        out = Path(self.out).expanduser()
+        return Output(out, f"format={self.format}", _EXTENSIONS[str(self.format)], advice=advice)
 
 
 def transcribe_corpus(config: TranscribeConfig) -> None:
     out = Path(config.out).expanduser() if config.out else None
-    if out:
-        inputs = [*(as_paths(config.data) or []), config.checkpoint, config.lexicon, config.lm]
-        check_writable(out, inputs)
+    data = as_paths(config.data) or []
     with open_transcriber(str(config.checkpoint), config) as transcriber:
-        index = scan(as_paths(config.data) or [], config)
+        index = scan(data, config)
         scored = any(words_of(utterance.text) for utterance in index)
         require(
             scored or len(transcriber.settings) == 1,
             "A sweep needs transcripts to score against. Give a list with text as data=.",
         )
         normalise = _scoring(config.normalise, transcriber.normalise, index)
-        found = {}
-        with bar("transcribing", "file", len(index)) as progress:
-            for utterance, transcripts in transcriber.corpus(index):
-                found[utterance] = transcripts
-                progress.update()
+        if config.format == "ctm":
+            _check_ctm_ids(index)
+        unfinished = Unfinished(out, data, _recipe(transcriber))
+        found = _transcribe(transcriber, index, unfinished)
     sweep = [[(u, found[u][n]) for u in index] for n in range(len(transcriber.settings))]
     results = sweep[0] if len(sweep) == 1 else _best(sweep, transcriber.settings, normalise)
 
@@ -97,9 +120,11 @@ def transcribe_corpus(config: TranscribeConfig) -> None:
     text = "".join(_FORMATS[str(config.format)](transcript) for _, transcript in results)
     if out:
         write_text(out, text)
-    logger.info(
-        f"Wrote {counted(len(results), 'utterance')} to {out}." if out else text.removesuffix("\n")
-    )
+        without = f", {len(failed)} of them rejected and without words" if failed else ""
+        logger.info(f"Wrote {counted(len(results), 'utterance')} to {out}{without}.")
+    else:
+        print_result(text)
+    unfinished.discard()
     for where, reason in failed:
         logger.info(f"no words for {where} ({reason})")
     if scored:
@@ -107,6 +132,63 @@ def transcribe_corpus(config: TranscribeConfig) -> None:
         if unscored := sum(utterance.text is None for utterance, _ in results):
             logger.info(f"Not scored, for lack of a reference: {counted(unscored, 'utterance')}.")
         logger.info(f"CER {characters}\nWER {words}")
+    check_enough_done(failed, len(results), config.max_rejected_share)
+
+
+def _transcribe(
+    transcriber: Transcriber, index: CorpusIndex, unfinished: Unfinished
+) -> dict[Utterance, list[Transcript]]:
+    found = {utterance: earlier for utterance in index if (earlier := unfinished.find(utterance))}
+    if found:
+        logger.info(
+            f"Going on after {counted(len(found), 'utterance')} that an earlier job finished."
+        )
+    rows = np.flatnonzero([utterance not in found for utterance in index])
+    with bar("transcribing", "file", len(index), len(index) - len(rows)) as progress:
+        for utterance, transcripts in transcriber.corpus(index, rows):
+            found[utterance] = transcripts
+            unfinished.add(utterance, transcripts)
+            progress.update()
+    return found
+
+
+def _recipe(transcriber: Transcriber) -> dict[str, Any]:
+    """All but the audio that decides a transcript."""
+    model = transcriber.model
+    config = transcriber.config
+    files = [Path(name).expanduser() for name in (config.lexicon, config.lm) if name]
+    return {
+        "settings": {
+            key: value for key, value in asdict(config).items() if key not in _NO_SAY.split()
+        },
+        "files": [file_stamp(file) for file in files],
+        "model": [weights_digest(model), asdict(model.config), model.task_settings],
+        "vocabulary": json.dumps(model.vocabulary, default=_plain),
+        "version": version("w2v"),
+    }
+
+
+def _plain(array: Any) -> Any:
+    return array.tolist()
+
+
+def _check_ctm_ids(index: CorpusIndex) -> None:
+    written: dict[str, str] = {}
+    for utterance in index:
+        name = ctm_id(utterance.id)
+        other = written.setdefault(name, utterance.id)
+        require(
+            other == utterance.id,
+            f"A CTM file's ids cannot hold spaces, so {other!r} and {utterance.id!r} would both "
+            f"be {name}. Rename one, or use format=jsonl.",
+        )
+    if changed := [(name, own) for name, own in written.items() if name != own]:
+        name, own = changed[0]
+        ids = counted(len(changed), "id")
+        logger.warning(
+            f"a CTM file's ids cannot hold spaces, so they become _ in {ids}: "
+            f"{own!r} is {name}. format=jsonl keeps ids exact."
+        )
 
 
 def _scoring(chosen: Any, remembered: Normaliser, utterances: Iterable[Utterance]) -> Normaliser:

@@ -13,6 +13,7 @@ import torch
 
 from w2v.checkpoints.loading import load_pretrained
 from w2v.data.batch import Example
+from w2v.data.batcher import LocalBatch
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.scan import scan
 from w2v.data.source import SourceConfig
@@ -20,13 +21,14 @@ from w2v.data.utterance import Utterance
 from w2v.decoding.beam_search import UNKNOWN_SCORE
 from w2v.errors import W2VError, require
 from w2v.inference.featurizer import Featurizer
+from w2v.inference.long_logits import LongLogits
 from w2v.models.asr.recogniser import LOGITS, Recogniser
 from w2v.models.base import Encoder, evaluating
 from w2v.ops.backend import tuned_for
 from w2v.tasks.asr.finetuning import SearchOptions, task_of
 from w2v.text.normalise import Normaliser
 from w2v.text.tokens import Span
-from w2v.utils.devices import DEVICES, DTYPES, capability_of, pick_device, pick_precision
+from w2v.utils.devices import DEVICES, DTYPES, autocast, capability_of, pick_device, pick_precision
 from w2v.utils.settings import (
     MOST_WORKERS,
     SAMPLE_RATE,
@@ -101,6 +103,7 @@ class Transcriber:
     def __init__(self, model: Recogniser, config: DecodingConfig, device: torch.device) -> None:
         task = task_of(model)
         self.config = config
+        self.model = model
         self.settings = config.settings(task.default_lm_weight)
         self.normalise = Normaliser.of(model.vocabulary)
         self._upper_case = model.vocabulary.get("upper_case", False)
@@ -117,29 +120,48 @@ class Transcriber:
         precision = pick_precision(config.precision, capability_of(device))
         self._logits = Featurizer(model, LOGITS, precision, config.batch_seconds or seconds)
 
-    def corpus(self, index: CorpusIndex) -> Iterator[tuple[Utterance, list[Transcript]]]:
-        """Every utterance, in any order, with a transcript for each of `settings`."""
+    def corpus(
+        self, index: CorpusIndex, rows: np.ndarray | None = None
+    ) -> Iterator[tuple[Utterance, list[Transcript]]]:
+        """Every utterance, or these rows, in any order, with a transcript for each setting."""
 
         def failed(utterance: Utterance, reason: str) -> tuple[Utterance, list[Transcript]]:
             return utterance, [Transcript(utterance.id, problem=reason)] * len(self.settings)
 
-        usable = index.samples != UNUSABLE
-        yield from (failed(index[row], str(index[row].problem)) for row in np.flatnonzero(~usable))
-        batches = self._logits.read(index, np.flatnonzero(usable), self.config.workers)
+        rows = np.arange(len(index)) if rows is None else rows
+        usable = index.samples[rows] != UNUSABLE
+        yield from (failed(index[row], str(index[row].problem)) for row in rows[~usable])
+        batches = self._logits.read(index, rows[usable], self.config.workers)
         with contextlib.closing(batches):
             for local in batches:
                 yield from itertools.starmap(failed, local.rejects)
-                for example, logits in self._logits(local):
+                for example, logits in self._logits_of(local):
                     yield example.utterance, self._decode(example, logits)
 
     def waveform(self, audio: np.ndarray) -> list[Transcript]:
         example = self._logits.prepare(Utterance("", ""), audio)
-        return self._decode(example, self._logits.one(example))
+        local = LocalBatch(self._logits.batcher([example]))
+        return self._decode(*next(self._logits_of(local)))
 
-    def _decode(self, example: Example, logits: np.ndarray) -> list[Transcript]:
+    def _logits_of(self, local: LocalBatch) -> Iterator[tuple[Example, Any]]:
+        """An array for each example, or `LongLogits` where that would be too large."""
+        featurizer = self._logits
+        long = [e for e in local.examples if LongLogits.suit(self.model, len(e.audio))]
+        if long:
+            rest = [e for e in local.examples if not any(e is other for other in long)]
+            local = LocalBatch(featurizer.batcher(rest))
+        yield from featurizer(local)
+        for example in long:
+            audio = torch.from_numpy(example.audio).to(featurizer.device)
+            with autocast(featurizer.device, featurizer.precision):
+                logits = LongLogits.of(self.model, audio)
+            yield example, logits
+
+    def _decode(self, example: Example, logits: Any) -> list[Transcript]:
         name = example.utterance.id
         geometry = self._logits.geometry
-        if not np.isfinite(logits).all():
+        is_long = isinstance(logits, LongLogits)
+        if not (logits.is_finite() if is_long else np.isfinite(logits).all()):
             return [Transcript(name, problem="not finite: the model's output")] * len(self.settings)
 
         def word(span: Span) -> Word:

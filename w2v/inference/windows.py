@@ -6,11 +6,13 @@ frame sees its window alone, with at least the context below on either side.
 
 import itertools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from w2v.models.base import Encoder
+from w2v.models.geometry import Geometry
 from w2v.utils.heartbeat import heartbeat
 from w2v.utils.settings import SAMPLE_RATE
 
@@ -19,17 +21,24 @@ _KEPT_SAMPLES = 20 * SAMPLE_RATE
 _CONTEXT_SAMPLES = 4 * SAMPLE_RATE
 
 
-@torch.no_grad()
 def windowed_layer(model: Encoder, name: str, audio: Tensor) -> Tensor:
     """[frames, C] for audio [samples]."""
     geometry = model.layer_geometry(name)
+    return in_windows(lambda window: model.layer(name, window[None])[0][0], geometry, audio)
+
+
+@torch.no_grad()
+def in_windows(compute: Callable[[Tensor], Tensor], geometry: Geometry, audio: Tensor) -> Tensor:
+    """`compute` turns a window [samples] into its [frames, C]."""
     frames = geometry.frames(len(audio))
     count = math.ceil(len(audio) / _KEPT_SAMPLES)
     context = _CONTEXT_SAMPLES // geometry.stride
-    parts = []
+    whole = torch.empty(0)
     for start, end in itertools.pairwise(frames * i // count for i in range(count + 1)):
         first = max(0, start - context)
-        window = audio[first * geometry.stride : geometry.samples(end + context + 1)]
-        parts.append(model.layer(name, window[None])[0][0, start - first : end - first])
+        part = compute(audio[first * geometry.stride : geometry.samples(end + context + 1)])
+        if not start:  # filled in place, as joining parts would take twice the memory
+            whole = part.new_empty(frames, *part.shape[1:])
+        whole[start:end] = part[start - first : end - first]
         heartbeat()
-    return torch.cat(parts)
+    return whole

@@ -12,9 +12,10 @@ from w2v.data.utterance import kind_of
 from w2v.errors import require
 from w2v.report import charts
 from w2v.report.check import length_histogram
-from w2v.report.run import Picture, RunRecord, read_run
+from w2v.report.run import Picture, RunRecord, check_is_run, read_run
 from w2v.utils.files import write_text
-from w2v.utils.log import counted, duration, printable
+from w2v.utils.log import counted, duration
+from w2v.utils.outputs import Output
 from w2v.utils.settings import CommandConfig, as_paths, setting
 
 logger = logging.getLogger(__name__)
@@ -38,12 +39,21 @@ class ReportConfig(CommandConfig):
     run_dir: Any = setting(None, "a run's folder, or [several,to,compare]", common=True)
     out: str | None = setting(None, "the page; null: report.html in the first run", common=True)
 
+    def folders(self) -> list[Path]:
+        folders = [Path(path).expanduser() for path in as_paths(self.run_dir) or []]
+        require(folders, "Say which run: w2v report run_dir=DIR, or run_dir=[A,B] to compare.")
+        for folder in folders:
+            check_is_run(folder)
+        return folders
+
+    def output(self) -> Output:
+        out = Path(self.out).expanduser() if self.out else self.folders()[0] / "report.html"
+        return Output(out, "an HTML page", [".html", ".htm"])
+
 
 def write_report(config: ReportConfig) -> None:
-    folders = [Path(path).expanduser() for path in as_paths(config.run_dir) or []]
-    require(folders, "Say which run: w2v report run_dir=DIR, or run_dir=[A,B] to compare.")
-    runs = [read_run(folder) for folder in folders]
-    out = Path(config.out).expanduser() if config.out else folders[0] / "report.html"
+    runs = [read_run(folder) for folder in config.folders()]
+    out = config.output().path
     write_text(out, render(runs))
     for run in runs:
         logger.info(f"{run.path}: {run.verdict()}")
@@ -134,4 +144,6 @@ def _table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
 
 
 def _text(value: object) -> str:
-    return html.escape(printable(str(value)))
+    """Exact, but for a name's bytes that are not UTF-8, which a page cannot hold."""
+    text = str(value).encode("utf-8", "backslashreplace").decode()
+    return html.escape(text).replace("\r", "&#13;")

@@ -88,11 +88,15 @@ class RunRecord:
         return f"{self.state()}. At update {last['update']}: {', '.join(facts)}.{advice}"
 
 
-def read_run(path: Path) -> RunRecord:
+def check_is_run(path: Path) -> None:
     require(
         (path / "config.yaml").is_file(),
         f"{path} is not a run folder: it has no config.yaml. Give the run_dir of a `w2v train`.",
     )
+
+
+def read_run(path: Path) -> RunRecord:
+    check_is_run(path)
     settings = flatten(yaml.safe_load((path / "config.yaml").read_text(encoding="utf-8")))
     index = None
     try:

@@ -1,12 +1,7 @@
 """A run's folder: its lock, its snapshot of the corpus, and whether the run in it may go on."""
 
 import contextlib
-import errno
-import fcntl
 import logging
-import os
-import socket
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,13 +15,12 @@ from w2v.errors import W2VError, require
 from w2v.tasks.base import Task, Vocabulary
 from w2v.training.config import TrainConfig
 from w2v.training.resume import ADVICE, check_recipe, check_vocabulary, reconcile
-from w2v.utils.files import remove_partial_files, write_error, write_text
+from w2v.utils.files import remove_partial_files, write_text
+from w2v.utils.locks import locked
 from w2v.utils.settings import map_nested
 from w2v.utils.stored import DamagedFile
 
 logger = logging.getLogger(__name__)
-
-_LOCK_WAIT_SECONDS = 3.0  # a killed run's ranks take a moment to go
 
 
 class RunFolder:
@@ -39,25 +33,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """A POSIX lock: NFS honours it, forked workers do not inherit it, and death releases it."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a+")
-        except OSError as error:
-            raise write_error(self.path, error) from error
-        with lock:
-            deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-            while not _try_lock(lock.fileno()):
-                lock.seek(0)
-                require(
-                    time.monotonic() < deadline,
-                    f"{self.path} is in use by another run ({lock.read().strip()}). "
-                    "Stop that one, or choose another run_dir.",
-                )
-                time.sleep(0.1)
-            with contextlib.suppress(OSError):
-                lock.truncate(0)
-                os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+        with locked(self.path / ".lock", self.path, "run_dir", "run"):
             try:
                 yield
             finally:
@@ -129,18 +105,6 @@ class RunFolder:
 
     def _index_path(self, name: str) -> Path:
         return self.path / f"{name}.index"
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            return False
-        logger.info(
-            f"This file system has no locks ({error.strerror}): start only one run in a folder."
-        )
-    return True
 
 
 def _escaped(value: Any) -> Any:

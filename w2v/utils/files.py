@@ -6,14 +6,14 @@ import io
 import os
 import re
 import shutil
-import tempfile
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from w2v.errors import W2VError, require
-from w2v.utils.log import printable
+from w2v.errors import W2VError
+from w2v.utils.log import exact_bytes
 
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 
@@ -50,31 +50,59 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
 
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as file:
-        file.write(text.encode("utf-8", "backslashreplace"))
+        file.write(exact_bytes(text))
 
 
-def check_writable(out: Path, inputs: Iterable[str | None]) -> None:
-    """Refuse now what would fail, or destroy an input, only after the work."""
-    require(not out.is_dir(), f"out={out} is a folder. Give the name of a file.")
-    for path in (Path(name).expanduser() for name in inputs if name):
-        same = out.exists() and path.exists() and out.samefile(path)
-        require(not same, f"out={out} is also an input, which would be lost. Choose another.")
+def append_text(path: Path, text: str) -> None:
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out.parent).close()
+        with path.open("ab") as file:
+            file.write(exact_bytes(text))
     except OSError as error:
-        raise write_error(out, error) from error
+        raise write_error(path, error) from error
+
+
+def beside(path: Path, purpose: str) -> Path:
+    """A hidden file that belongs to `path`, with a name that fits whatever that one's length."""
+    checksum = zlib.crc32(exact_bytes(path.name))
+    return path.with_name(f".{path.name[:40]}.{checksum:08x}.{purpose}")
+
+
+def file_stamp(path: str | Path) -> str | None:
+    """Changes whenever the file does, even for a copy that keeps its times. None if it is gone."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def as_tsv(rows: Iterable[Iterable[object]]) -> str:
-    """One line a row, whatever the cells hold."""
-    text = io.StringIO()
-    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(map(one_line, r) for r in rows)
-    return text.getvalue()
+    """Cells are exact: one with a tab, a line break or a quote is quoted as in CSV."""
+    return "".join("\t".join(tsv_cell(str(cell)) for cell in row) + "\n" for row in rows)
 
 
-def one_line(value: object) -> str:
-    return printable(str(value)).replace("\n", "\\n").replace("\t", "\\t")
+def tsv_cell(text: str, quoted_for: str = '\t\r\n"') -> str:
+    text = text.replace("\0", "\\x00")  # no path has one, and readers of tables stop at it
+    return '"' + text.replace('"', '""') + '"' if any(c in text for c in quoted_for) else text
+
+
+def read_tsv(path: Path) -> list[list[str]]:
+    """The rows of `as_tsv`, without one that a kill cut short. An absent file has none."""
+    data = path.read_bytes() if path.is_file() else b""
+    text = data[: data.rfind(b"\n") + 1].replace(b"\0", b"").decode(errors="surrogateescape")
+    try:
+        return list(csv.reader(io.StringIO(text, newline=""), delimiter="\t"))
+    except csv.Error as error:
+        raise W2VError(f"{path} is damaged ({error}). Restore it, or delete it.") from error
+
+
+def escaped_as_in_v1(text: str) -> str:
+    """How the first release wrote a cell, to match its tables' rows. Twice is the same as once."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )
 
 
 def whole_lines(path: Path) -> list[str]:
@@ -82,14 +110,6 @@ def whole_lines(path: Path) -> list[str]:
     if not path.is_file():
         return []
     return path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1]
-
-
-def append_text(path: Path, text: str) -> None:
-    try:
-        with path.open("a", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise write_error(path, error) from error
 
 
 def write_error(path: Path, error: OSError) -> W2VError:

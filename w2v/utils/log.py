@@ -1,24 +1,49 @@
-"""Where the lines of the `w2v` logger go, and progress bars."""
+"""Where results and the lines of the `w2v` logger go, and progress bars."""
 
 import contextlib
+import errno
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from tqdm import tqdm
+
+from w2v.errors import W2VError
 
 EVERY_RANK = {"every_rank": True}  # `extra=` for a line that only one rank can know
 
 _FILES_SHOWN = 20
+_CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_NOT_A_BYTE = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
 _logger = logging.getLogger("w2v")
 _muted = ContextVar("muted", default=False)
 
 
+@dataclass
+class _StandardOutput:
+    """Shared by all threads, and by forked workers."""
+
+    takes_log: bool = True
+    failure: OSError | None = None
+
+
+_stdout = _StandardOutput()
+
+
 def printable(text: str) -> str:
-    """Escape what a file name could smuggle to a terminal: control codes and stray bytes."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    """For log lines: escape control codes, which could drive a terminal, and stray bytes."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def exact_bytes(text: str) -> bytes:
+    """UTF-8, in which a file name that is not UTF-8 has its own bytes again."""
+    text = _NOT_A_BYTE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text.encode("utf-8", "surrogateescape")
 
 
 def counted(number: int, noun: str) -> str:
@@ -48,14 +73,60 @@ class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "WARNING: " if record.levelno == logging.WARNING else ""
         line = prefix + printable(record.getMessage())
-        with contextlib.suppress(OSError):
+        to_stdout = not self.path and record.levelno < logging.ERROR and _stdout.takes_log
+        try:
             if self.path:
                 with self.path.open("a", encoding="utf-8") as file:
                     file.write(line + "\n")
             else:
-                stream = sys.stderr if record.levelno >= logging.ERROR else sys.stdout
+                stream = _if_open(sys.stdout if to_stdout else sys.stderr)
                 Bar.write(line, file=stream)
                 stream.flush()
+        except OSError as error:
+            if to_stdout:
+                _stdout.failure = error
+
+
+def _if_open(stream: TextIO | None) -> TextIO:
+    if stream is None:
+        raise OSError(errno.EBADF, "it is closed")
+    return stream
+
+
+@contextlib.contextmanager
+def results_on_stdout(alone: bool = False) -> Iterator[None]:
+    """For a command whose result is what it prints: it fails if any of that is lost.
+
+    With `alone`, the log goes to standard error meanwhile.
+    """
+    _stdout.takes_log = not alone
+    _stdout.failure = None
+    try:
+        yield
+    finally:
+        _stdout.takes_log = True
+    if _stdout.failure:
+        raise _lost_results(_stdout.failure)
+
+
+def print_result(text: str) -> None:
+    """Unescaped, and in UTF-8 whatever the locale, as the same result in a file would be."""
+    try:
+        stream = _if_open(sys.stdout)
+        stream.flush()
+        data = memoryview(exact_bytes(text))
+        while data:  # under python -u, a write may take only a part
+            data = data[stream.buffer.write(data) :]
+        stream.flush()
+    except OSError as error:
+        raise _lost_results(error) from error
+
+
+def _lost_results(error: OSError) -> W2VError:
+    return W2VError(
+        f"Cannot write the results to standard output: {error.strerror or error}. Free some "
+        "space or send them elsewhere, then run the same command again."
+    )
 
 
 class _Forward(logging.Handler):

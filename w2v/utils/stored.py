@@ -17,9 +17,14 @@ class DamagedFile(W2VError):
 
 
 def write_stored(file: IO[bytes], kind: str, version: int, contents: dict[str, Any]) -> None:
+    torch_save({"format": kind, "version": version, **contents}, file)
+
+
+def torch_save(contents: dict[str, Any], file: IO[bytes]) -> None:
+    """`torch.save`, with the system's own error if the disk is full."""
     writer = _Writer(file)
     try:
-        torch.save({"format": kind, "version": version, **contents}, writer)  # type: ignore
+        torch.save(contents, writer)  # type: ignore
     except RuntimeError as error:
         raise writer.failure or error from None
 

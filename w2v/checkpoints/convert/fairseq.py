@@ -18,6 +18,7 @@ from w2v.models import Wav2Vec, Wav2VecConfig
 from w2v.models.limits import MOST_LAYERS
 from w2v.tasks.wav2vec import Wav2VecTask, Wav2VecTaskConfig
 from w2v.utils.files import atomic_file
+from w2v.utils.stored import torch_save
 
 # Options that are absent from an old file were off, whatever today's defaults are.
 _OFF_WHEN_ABSENT: dict[str, Any] = {"log_compression": False, "skip_connections_agg": False}
@@ -179,7 +180,7 @@ def export_fairseq(pretrained: Pretrained, out: Path) -> None:
         "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
     }
     with atomic_file(out) as file:
-        torch.save(contents, file)
+        torch_save(contents, file)
 
 
 def _options(contents: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -1,72 +1,95 @@
 """A folder of features: what it holds, and the journal through which jobs resume and share it."""
 
+import contextlib
 import json
+import math
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from w2v.data.rejects import FILE_NAME as REJECTS
 from w2v.data.rejects import rejects_table
-from w2v.data.stores.readers import DESCRIPTION, FORMAT, TABLE, VERSION
+from w2v.data.stores.readers import DESCRIPTION, FORMAT, TABLE, VERSION, Entry, holds
 from w2v.errors import W2VError, require
 from w2v.utils.files import (
     append_text,
     as_tsv,
     remove_partial_files,
     whole_lines,
-    write_error,
     write_text,
 )
+from w2v.utils.locks import locked
 from w2v.utils.settings import changes
 
-Entry = dict[str, Any]  # name, id, source, and either place, frames and note, or reason
+TABLES = (REJECTS, TABLE, "feats.scp", "utt2num_frames")
+_COLUMNS = ("name", "id", "source", "place", "frames", "note", "audio", "stamp")
 
 
 class FeatureStore:
     def __init__(self, out: Path, description: dict[str, Any], shard: int, shards: int) -> None:
         self.out = out
-        self._kaldi = description["files"] == "kaldi"
+        self.files = description["files"]
+        self._shard = shard
+        self._shards = shards
         self._journals = out / ".journal"
         self.scratch = self._journals / f"shard-{shard}-of-{shards}"
         self._journal = self._journals / f"{uuid.uuid4().hex}.jsonl"  # one writer for each file
+        self._revisions: dict[str, int] = {}
         self.description = self._claim({"format": FORMAT, "version": VERSION, **description})
-        try:
-            self.scratch.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise write_error(self.scratch, error) from error
-        remove_partial_files(self.scratch)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Jobs may share the folder if no utterance can fall to two of them."""
+        with locked(self.scratch / "lock", self.out):
+            for lock in self._journals.glob("shard-*-of-*/lock"):
+                _, shard, _, shards = lock.parent.name.split("-")
+                overlaps = (int(shard) - self._shard) % math.gcd(int(shards), self._shards) == 0
+                if overlaps and lock.parent != self.scratch:
+                    with locked(lock, self.out):
+                        pass
+            remove_partial_files(self.scratch)
+            yield
 
     def entries(self) -> dict[str, Entry]:
-        """By name. A success outranks a rejection, and a later entry an earlier one."""
+        """By name, the latest revision. Version 1 has none: there a success outranks the rest."""
         found: dict[str, Entry] = {}
         journals = sorted(self._journals.glob("*.jsonl"), key=lambda path: path.stat().st_mtime_ns)
         for journal in journals:
             for entry in map(json.loads, whole_lines(journal)):
-                if "place" in entry or "place" not in found.get(entry["name"], {}):
+                if _rank(entry) >= _rank(found.get(entry["name"], {})):
                     found[entry["name"]] = entry
+        self._revisions = {name: entry.get("revision", 0) for name, entry in found.items()}
         return found
 
     def holds(self, entry: Entry) -> bool:
-        """Whether the entry's file is still there. A power cut can leave an empty one."""
-        place = entry.get("place", "")
-        path = self.out / (place.rpartition(":")[0] if self._kaldi else place)
-        return bool(place) and path.is_file() and path.stat().st_size > 0
+        return holds(self.out, self.files, entry)
 
     def record(self, entry: Entry) -> None:
-        append_text(self._journal, json.dumps(entry) + "\n")
+        """It replaces what `entries` last gave for its name."""
+        revision = self._revisions[entry["name"]] = self._revisions.get(entry["name"], 0) + 1
+        append_text(self._journal, json.dumps(entry | {"revision": revision}) + "\n")
+
+    def withdraw(self, stale: list[Entry]) -> None:
+        """Before they are made again, so that a kill leaves no table that vouches for them."""
+        for entry in stale:
+            self.record({key: entry[key] for key in ("name", "id", "source")})
+            if self.files != "kaldi":  # an archive holds others too
+                with contextlib.suppress(OSError):
+                    (self.out / entry["place"]).unlink()
+        self.write_tables()
 
     def write_tables(self) -> None:
         """For all shards so far. If another shard finished meanwhile, write them again."""
         written = None
         while written != (entries := self.entries()):
-            done = sorted((e for e in entries.values() if "place" in e), key=lambda e: e["name"])
-            columns = ("name", "id", "source", "place", "frames", "note")
-            table = [columns, *([entry[column] for column in columns] for entry in done)]
+            done = sorted(filter(self.holds, entries.values()), key=lambda entry: entry["name"])
+            table = [_COLUMNS, *([entry.get(column, "") for column in _COLUMNS] for entry in done)]
             write_text(self.out / TABLE, as_tsv(table))
             rejected = [(e["source"], e["reason"]) for e in entries.values() if "reason" in e]
             write_text(self.out / REJECTS, rejects_table(sorted(rejected)))
-            if self._kaldi:
+            if self.files == "kaldi":
                 folder = os.path.abspath(self.out)
                 scp = (f"{entry['name']} {folder}/{entry['place']}\n" for entry in done)
                 write_text(self.out / "feats.scp", "".join(scp))
@@ -77,7 +100,7 @@ class FeatureStore:
     def _claim(self, description: dict[str, Any]) -> dict[str, Any]:
         """Features made in two different ways must never mix in one folder."""
         path = self.out / DESCRIPTION
-        for name in (REJECTS, TABLE, "feats.scp", "utt2num_frames"):
+        for name in TABLES:
             require(
                 not (self.out / name).exists() or path.is_file(),
                 f"{self.out} has a {name} that this would replace. Choose another out=.",
@@ -88,6 +111,7 @@ class FeatureStore:
             stored = json.loads(path.read_text(encoding="utf-8"))
         except ValueError as error:
             raise W2VError(f"{path} is not JSON. Choose another out=.") from error
+        require(isinstance(stored, dict), f"{path} is not w2v's. Choose another out=.")
         # Where the checkpoint lies may change; its weights may not.
         free = ["checkpoint"]
         if stored.get("version") == 1:  # whose weights the caller checks, by `reproduces`
@@ -98,3 +122,7 @@ class FeatureStore:
             f"{self.out} holds other features: {'; '.join(changed)}. Choose another out=.",
         )
         return stored
+
+
+def _rank(entry: Entry) -> tuple[int, bool]:
+    return entry.get("revision", 0), "place" in entry

@@ -1,7 +1,7 @@
-"""Whether stored features came from this encoder."""
+"""Whether stored features came from this encoder, and from this audio."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 
 import numpy as np
 from torch import nn
@@ -9,9 +9,13 @@ from torch import nn
 from w2v.data.audio.read import read_or_reject
 from w2v.data.batch import Example
 from w2v.data.utterance import Reject, Utterance
+from w2v.data.workers import WorkerPool, available_cores
+from w2v.utils.heartbeat import heartbeat
+from w2v.utils.log import bar
 
 _TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}  # of the features' norm
 _SAMPLES_TRIED = 5
+_READ_TIMEOUT = 60.0
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -19,6 +23,32 @@ def weights_digest(model: nn.Module) -> str:
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().numpy().data)
     return digest.hexdigest()
+
+
+def audio_digest(audio: np.ndarray) -> str:
+    """Of the samples that the encoder is given, so it is the same wherever the file lies."""
+    return hashlib.blake2b(np.ascontiguousarray(audio).data, digest_size=12).hexdigest()
+
+
+def audio_digests(
+    utterances: list[Utterance],
+) -> Generator[tuple[Utterance, str | None], None, None]:
+    """In order, with None for audio that cannot be read."""
+    if not utterances:
+        return
+    with (
+        WorkerPool(_read_digest, min(8, available_cores()), _READ_TIMEOUT) as pool,
+        bar("comparing audio", "file", len(utterances)) as progress,
+    ):
+        for utterance, digest in pool.map(utterances):
+            heartbeat()
+            progress.update()
+            yield utterance, digest if isinstance(digest, str) else None
+
+
+def _read_digest(utterance: Utterance) -> str | Reject:
+    audio = read_or_reject(utterance)
+    return audio if isinstance(audio, Reject) else audio_digest(audio)
 
 
 def reproduces(
@@ -32,6 +62,7 @@ def reproduces(
     """
     tried = 0
     for utterance, features in stored:
+        heartbeat()
         audio = read_or_reject(utterance)
         if features is None or isinstance(audio, Reject):
             continue

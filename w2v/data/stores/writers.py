@@ -1,6 +1,7 @@
 """Feature files. Each appears whole or not at all, and is reported only once it has."""
 
 import contextlib
+import io
 import struct
 import time
 import uuid
@@ -18,6 +19,13 @@ from w2v.utils.files import atomic_path
 # An archive is closed at either; a kill loses at most one.
 _ARK_BYTES = 1 << 30
 _ARK_SECONDS = 120
+
+
+def write_npy(file: IO[bytes], features: np.ndarray) -> None:
+    """`np.save` writes around Python's file, and loses the cause when the disk is full."""
+    features = np.ascontiguousarray(features)
+    np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(features))
+    file.write(features.data)
 
 
 @dataclass
@@ -38,7 +46,7 @@ class NpyWriter(Writer):
     def write(self, name: str, features: np.ndarray) -> None:
         place = f"{name}.npy"
         with atomic_path(self.out / place, False, self.scratch) as path, path.open("wb") as file:
-            np.save(file, features)
+            write_npy(file, features)
         self.on_written(name, place)
 
 
@@ -48,13 +56,12 @@ class H5Writer(Writer):
     def write(self, name: str, features: np.ndarray) -> None:
         h5py = import_extra("h5py", "h5")
         place = f"{name}.h5context"
-        # No lock, which some cluster file systems refuse: nobody else knows the scratch name.
-        with (
-            atomic_path(self.out / place, False, self.scratch) as path,
-            h5py.File(path, "w", locking=False) as file,
-        ):
+        image = io.BytesIO()  # HDF5 crashes the process when a disk fills under it
+        with h5py.File(image, "w") as file:
             file["features"] = features.ravel()
             file["info"] = np.array([self.frame_rate, *features.shape], np.float64)
+        with atomic_path(self.out / place, False, self.scratch) as path:
+            path.write_bytes(image.getbuffer())
         self.on_written(name, place)
 
 

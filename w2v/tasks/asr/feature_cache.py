@@ -10,6 +10,7 @@ import torch
 from w2v.data.batch import Batch, Example, collate
 from w2v.data.plan import Plan
 from w2v.data.stores.identity import reproduces, weights_digest
+from w2v.data.stores.matching import candidates_by_name, confirmed, match_by_audio
 from w2v.data.stores.readers import ExtractedFeatures, FeatureCache
 from w2v.errors import require
 from w2v.tasks.asr.finetuning import FinetuningTask
@@ -100,8 +101,9 @@ class FrozenFeatures:
     def _extracted(self, folder: str) -> ExtractedFeatures:
         stored = ExtractedFeatures(folder)
         rows = [plan.selection.index[row] for plan in self.plans for row in plan.selection.rows]
-        missing = [utterance for utterance in rows if not stored.place(utterance)]
-        require(len(missing) < len(rows), f"{folder} has no features of this corpus. Extract them.")
+        by_audio = match_by_audio(stored, rows)
+        by_name = candidates_by_name(stored, [row for row in rows if row.source not in by_audio])
+        require(by_audio or by_name, f"{folder} has no features of this corpus. Extract them.")
 
         def compute(example: Example) -> np.ndarray:
             with torch.no_grad():
@@ -110,7 +112,8 @@ class FrozenFeatures:
         description = stored.description
         layer = self.task.config.layer
         if description["version"] == 1:
-            samples = ((row, stored.find(row)) for row in rows if stored.place(row))
+            known = [(row, by_audio[row.source]) for row in rows if row.source in by_audio]
+            samples = ((row, stored.load(entry)) for row, entry in known + by_name)
             same_weights = reproduces(compute, samples, description["precision"])
         else:
             same_weights = description["weights"] == weights_digest(self.task.model)
@@ -119,7 +122,8 @@ class FrozenFeatures:
             f"{folder} does not hold layer {layer} of this encoder. Give the checkpoint= that it "
             "was extracted from, which the recogniser needs to transcribe new audio.",
         )
-        if missing:
+        stored.expected = by_audio | confirmed(stored, by_name, compute)
+        if missing := [row for row in rows if row.source not in stored.expected]:
             logger.info(
                 f"{folder} lacks {counted(len(missing), 'utterance')}, such as "
                 f"{missing[0].where}. The encoder computes those."

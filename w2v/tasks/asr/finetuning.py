@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from w2v.data.batch import Batch, Example
-from w2v.data.stores.readers import ExtractedFeatures, FeatureCache
+from w2v.data.stores.readers import StoredFeatures
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.decoding.beam_search import UNKNOWN_SCORE
 from w2v.errors import W2VError, require
@@ -88,7 +88,7 @@ class FinetuningTask(Task):
 
     config: FinetuningConfig
     readout: Readout  # `set_vocabulary` builds it, once the number of outputs is known
-    stored: FeatureCache | ExtractedFeatures | None = None  # spares a frozen encoder its work
+    stored: StoredFeatures | None = None  # spares a frozen encoder its work
 
     admits_by_length = False
     length_setting = "task.longest_seconds"
@@ -244,6 +244,8 @@ class FinetuningTask(Task):
 
     def after_update(self, update: int) -> None:
         self.readout.head.keep_orthonormal()
+        if self.stored and not self.is_frozen(update):
+            self.stored.retire()
 
     def load_heads(
         self, heads: Mapping[str, Tensor], settings: Mapping[str, Any], vocabulary: Vocabulary

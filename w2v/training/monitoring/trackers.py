@@ -23,7 +23,7 @@ import yaml
 
 from w2v.errors import require_extra
 from w2v.training.monitoring.metrics import read_rows, scalars
-from w2v.utils.files import write_text
+from w2v.utils.files import append_text, write_text
 from w2v.utils.heartbeat import heartbeat
 from w2v.utils.settings import flatten
 
@@ -88,6 +88,7 @@ class Tracker:
         self._name = name
         self._log = run / "tracker.log"
         self._warned = False
+        append_text(self._log, "")  # which explains a folder that is full
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__, name, run.absolute(), str(os.getpid())],

@@ -1,0 +1,297 @@
+"""No output replaces an input, misleads by its name, or is lost without a word."""
+
+import contextlib
+import csv
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import w2v as package
+from tests.helpers import MICRO, make_task, speech, write_audio
+from w2v.inference.transcription import Transcriber
+from w2v.models.asr.recogniser import Recogniser
+from w2v.utils.files import beside
+
+IDS = ["می\u200cروم", "no\xa0break", "全\u3000角", "=1+1", 'say "a"']
+HOLD_LOCK = """
+import fcntl, sys
+fcntl.lockf(file := open(sys.argv[1], "a"), fcntl.LOCK_EX)
+print(flush=True)
+sys.stdin.read()
+"""
+TRANSCRIBE = "transcribe", "checkpoint=asr.pt", "data=list.tsv", "workers=0"
+EXTRACT = "extract", "checkpoint=run", "data=list.tsv", "workers=0"
+PROBE = "probe", "checkpoint=run", "train=list.tsv", "test=list.tsv"
+CHECK = "check", "data=list.tsv", *MICRO
+REPORT = "report", "run_dir=run"
+FAIRSEQ = "export", "checkpoint=run", "format=fairseq"
+
+
+def save_recogniser(path, bias=0.0):
+    task = make_task({"name": "ctc"}, "log_mel")
+    with torch.no_grad():
+        task.readout.head.output.bias[1] += bias
+    package.save(Recogniser(task.model, task.readout, {"name": "ctc"}, task.vocabulary), path)
+
+
+@pytest.fixture
+def work(w2v, trained, tmp_path):
+    """A working folder with a run, a recogniser, and four clips in a table and a Kaldi folder."""
+    shutil.copytree(trained, "run")
+    save_recogniser("asr.pt")
+    for number in range(4):
+        write_audio(tmp_path / "audio" / f"{number}.wav", speech(9000 + 500 * number, number))
+    rows = "".join(f"audio/{number}.wav\tONE\t{number % 2}\n" for number in range(4))
+    Path("list.tsv").write_text("path\ttext\tlabel\n" + rows)
+    Path("kaldi").mkdir()
+    shutil.copy("audio/0.wav", "kaldi/recording")
+    Path("kaldi/wav.scp").write_text(f"a {tmp_path}/kaldi/recording\n")
+    Path("kaldi/text").write_text("a ONE\n")
+
+
+def contents(folder="."):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def table(path):
+    with open(path, newline="", errors="surrogateescape") as file:
+        return list(csv.reader(file, delimiter="\t"))
+
+
+def list_ids(ids):
+    rows = [{"id": name, "path": f"audio/{n % 4}.wav", "text": "ONE"} for n, name in enumerate(ids)]
+    Path("ids.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return "data=ids.jsonl"
+
+
+@contextlib.contextmanager
+def held(lock):
+    """By another process, as a second job would find it."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-c", HOLD_LOCK, lock]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        yield
+
+
+@contextlib.contextmanager
+def files_up_to(size):
+    """As on a full disk, a write past this fails."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_no_command_replaces_what_it_reads(w2v, work):
+    Path("symbolic").symlink_to("list.tsv")
+    os.link("audio/1.wav", "hard")
+    Path("audio/a.trans.txt").write_text("0 ONE\n")
+    Path("words").write_text("one o n e\n")
+    Path("hub").mkdir()
+    Path("hub/config.json").write_text("{}")
+    Path("hub/vocab.json").write_text("{}")
+    Path("new").mkdir()
+    Path("new/config.yaml").write_text("seed: 3\n")
+    shutil.copy("list.tsv", "new/train.log")
+    shutil.copy("list.tsv", "new/utterances.tsv")
+    Path("own_outputs_plugin.py").touch()
+    before = contents()
+    for command in [
+        (*TRANSCRIBE, "data=kaldi", "out=kaldi/text"),
+        (*TRANSCRIBE, "data=kaldi/wav.scp", "out=kaldi/recording"),
+        (*TRANSCRIBE, "data=audio", "out=audio/a.trans.txt"),
+        (*TRANSCRIBE, "out=symbolic"),
+        (*TRANSCRIBE, "out=hard"),
+        (*TRANSCRIBE, "lexicon=words", "out=words"),
+        (*TRANSCRIBE, "checkpoint=run", "out=run/checkpoints/best.pt"),
+        (*CHECK, "out=list.tsv"),
+        (*CHECK, "valid=kaldi", "out=kaldi/text"),
+        (*PROBE, "out=list.tsv"),
+        (*PROBE, "alignments=words", "out=words"),
+        (*PROBE, "checkpoint=hub", "out=hub/vocab.json"),
+        (*REPORT, "out=run/metrics.jsonl"),
+        (*REPORT, "plugins=[own_outputs_plugin.py]", "out=own_outputs_plugin.py"),
+        (*FAIRSEQ, "checkpoint=run/checkpoints/best.pt", "out=run/checkpoints/last.pt"),
+        (*EXTRACT, "data=new/utterances.tsv", "out=new"),
+        ("train", "data=new/train.log", "run_dir=new"),
+        ("train", "data=audio", "experiment=new/config.yaml", "run_dir=new"),
+    ]:
+        assert "also an input" in w2v.refuses(*command), command
+    with pytest.raises(package.W2VError, match="would be lost"):
+        package.save(package.load("run"), "run/checkpoints/last.pt")
+    assert {k: v for k, v in contents().items() if k.suffix != ".pyc"} == before
+
+
+def test_a_command_replaces_its_own_output_inside_an_input_folder(w2v, work):
+    for command in [
+        (*TRANSCRIBE, "data=kaldi", "out=kaldi/hypotheses"),
+        (*TRANSCRIBE, "format=text", "out=text"),
+        (*CHECK, "data=audio", "out=audio/rejects.tsv"),
+        (*FAIRSEQ, "out=run/checkpoints/fairseq.pt"),
+        (*EXTRACT, "data=audio", "out=audio"),
+    ]:
+        w2v(*command)
+        files = set(contents())
+        w2v(*command)
+        assert set(contents()) == files
+
+
+def test_a_name_that_promises_another_format_is_refused(w2v, work):
+    before = contents()
+    for command, possible in {
+        (*TRANSCRIBE, "out=a.srt"): "jsonl (.jsonl) and ctm (.ctm)",
+        (*TRANSCRIBE, "out=a.JSON"): "jsonl (.jsonl)",
+        (*TRANSCRIBE, "out=a.jsonl.gz"): "promises a .gz file",
+        (*TRANSCRIBE, "format=ctm", "out=a.jsonl"): "End the name in .ctm",
+        (*CHECK, "out=a.csv"): "End the name in .tsv",
+        (*PROBE, "out=a.csv"): "End the name in .json",
+        (*REPORT, "out=a.pdf"): "End the name in .html",
+        (*FAIRSEQ, "out=a.onnx"): "End the name in .pt",
+        (*FAIRSEQ, "format=onnx", "out=a.pt"): "End the name in .onnx",
+        (*EXTRACT, "out=a.h5"): "writes a folder",
+        ("train", "data=audio", "run_dir=a.pt"): "writes a run's folder",
+    }.items():
+        assert possible in w2v.refuses(*command)
+    with pytest.raises(package.W2VError, match=r"promises a \.safetensors file"):
+        package.save(package.load("run"), "a.safetensors")
+    assert contents() == before
+    w2v(*TRANSCRIBE, "format=jsonl", "out=a.txt")
+    assert json.loads(Path("a.txt").read_text().splitlines()[0])["id"] == "audio/0"
+
+
+def test_an_impossible_output_is_found_before_the_checkpoint_is_read(w2v, work):
+    os.mkfifo("pipe")
+    for command in (PROBE, TRANSCRIBE, FAIRSEQ, EXTRACT):
+        assert "Cannot write" in w2v.refuses(*command, "checkpoint=none", "out=list.tsv/a")
+    assert "a pipe or a device" in w2v.refuses(*PROBE, "checkpoint=none", "out=pipe")
+    assert "is a folder" in w2v.refuses(*PROBE, "checkpoint=none", "out=audio")
+    assert "is a file" in w2v.refuses(*EXTRACT, "checkpoint=none", "out=list.tsv")
+
+
+def test_a_sweep_keeps_every_result(w2v, work):
+    w2v(*PROBE, "-m", "layer=z,c", "out=p.json")
+    assert [json.loads(Path(f"p.{n}.json").read_text())["layer"] for n in (0, 1)] == ["z", "c"]
+    w2v(*EXTRACT, "-m", "layer=z,c", "shards=2", "shard=0,1", "out=f")
+    w2v(*EXTRACT, "-m", "layer=z,c", "out=g/${layer}")
+    for folder in ("f/z", "f/c", "g/z", "g/c"):
+        assert len(table(f"{folder}/utterances.tsv")) == 5
+    w2v(*TRANSCRIBE, "-m", "beam=1,2", "word_score=0,1", "out=t/${beam}.txt")
+    assert sorted(os.listdir("t")) == ["1.0.txt", "1.1.txt", "2.2.txt", "2.3.txt"]
+
+
+def test_two_jobs_cannot_share_an_output_but_shards_can(w2v, work, monkeypatch):
+    monkeypatch.setattr("w2v.utils.locks._WAIT_SECONDS", 0)
+    with held(beside(Path("a.txt"), "lock")):
+        assert "in use by another job" in w2v.refuses(*TRANSCRIBE, "out=a.txt")
+    with held(Path("f/.journal/shard-0-of-2/lock")):
+        for shard in ([], ["shard=0", "shards=2"], ["shard=2", "shards=4"]):
+            assert "in use by another job" in w2v.refuses(*EXTRACT, "out=f", *shard)
+        w2v(*EXTRACT, "out=f", "shard=1", "shards=2")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [*((*EXTRACT, f"format={files}") for files in ("npy", "h5", "kaldi")), FAIRSEQ, REPORT],
+    ids=lambda command: command[-1],
+)
+def test_a_full_disk_is_explained_and_the_same_command_then_ends(command, w2v, work):
+    with files_up_to(3000):
+        assert "File too large. What was saved before is intact" in w2v.refuses(*command, "out=o")
+    assert not list(Path().rglob("*.partial"))
+    w2v(*command, "out=o")
+
+
+@pytest.mark.parametrize("out", [["out=a.jsonl"], ["format=jsonl"]])
+def test_transcribe_goes_on_from_its_own_finished_work_only(out, w2v, work, monkeypatch):
+    decode = Transcriber._decode
+    decoded = []
+
+    def run(*settings, stop_after=None):
+        def counting(self, example, logits):
+            if len(decoded) == stop_after:
+                raise KeyboardInterrupt
+            decoded.append(example.utterance.id)
+            return decode(self, example, logits)
+
+        decoded.clear()
+        monkeypatch.setattr(Transcriber, "_decode", counting)
+        if stop_after:
+            assert w2v._call([*TRANSCRIBE, *out, *settings]) == 130
+            return None
+        printed = w2v(*TRANSCRIBE, *out, *settings)
+        return Path("a.jsonl").read_text() if "out=a.jsonl" in out else printed
+
+    whole = run()
+    run(stop_after=3)
+    assert (run("batch_seconds=5"), len(decoded)) == (whole, 1)
+    run(stop_after=3)
+    replaced = decoded[0]
+    shutil.copy2("kaldi/recording", f"{replaced}.wav")
+    run()
+    assert len(decoded) == 2 and replaced in decoded
+    run(stop_after=3)
+    run("precision=bf16")
+    assert len(decoded) == 4
+    save_recogniser("asr.pt", bias=1.0)
+    run(stop_after=3)
+    save_recogniser("asr.pt", bias=2.0)
+    run()
+    assert len(decoded) == 4
+    assert not list(Path().glob(".*"))
+
+
+def test_ids_are_exact_and_jsonl_and_ctm_stand_alone_on_standard_output(w2v, work):
+    data = list_ids(IDS)
+    lines = w2v(*TRANSCRIBE, data, "format=jsonl").splitlines()
+    assert [json.loads(line)["id"] for line in lines] == IDS and IDS[0] in lines[0]
+    names = {line.split(" ")[0] for line in w2v(*TRANSCRIBE, data, "format=ctm").splitlines()}
+    assert names == {*IDS[:4], 'say_"a"'}
+    printed = w2v(*TRANSCRIBE, data)
+    assert all(f"\n{name}\t" in printed for name in IDS) and "\nWER " in printed
+    assert "they become _ in 1 id" in w2v(*TRANSCRIBE, data, "out=a.ctm")
+    w2v(*EXTRACT, data, "out=f")
+    assert {row[1] for row in table("f/utterances.tsv")[1:]} == set(IDS)
+    assert "would both be a_b" in w2v.refuses(*TRANSCRIBE, list_ids(["a b", "a_b"]), "out=a.ctm")
+
+
+def test_paths_are_exact_in_files_and_only_control_codes_are_escaped_in_the_log(w2v, work):
+    names = [*IDS, "tab\tand\nline\rends", "\x1b[2J", "caf\udce9"]
+    paths = {str(Path("audio", f"{name}.wav").absolute()) for name in names}
+    for path in paths:
+        Path(path).touch()
+    train = "train", "data=audio", "run_dir=new", *MICRO, "loader.max_rejected_share=1"
+    for updates in (1, 2):  # the second reads the table, and writes it again
+        w2v(*train, f"trainer.max_updates={updates}")
+        assert sorted(row[0] for row in table("new/rejected.tsv")[1:]) == sorted(paths)
+    w2v(*TRANSCRIBE, "data=audio", "out=a.tsv")
+    assert {row[0] for row in table("a.tsv")} == {*names, *"0123"}
+    printed = w2v(*TRANSCRIBE, "data=audio", "out=a.jsonl")
+    assert f"{IDS[0]}.wav" in printed and "\\x1b[2J" in printed and "\x1b" not in printed
+    lines = Path("a.jsonl").read_text().splitlines()
+    assert {json.loads(line)["id"] for line in lines} == {*names, *"0123"}
+    w2v("report", "run_dir=new")
+    assert all(name in Path("new/report.html").read_text() for name in IDS[:4])
+
+
+@pytest.mark.parametrize("command", [TRANSCRIBE, PROBE, CHECK], ids=lambda command: command[0])
+def test_results_that_cannot_be_printed_are_a_failure(command, w2v, work):
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+        assert "standard output: No space left" in w2v.refuses(*command)
+
+
+@pytest.mark.parametrize("command", [(*TRANSCRIBE, "out=a.txt"), (*EXTRACT, "out=f")])
+def test_a_corpus_that_is_nearly_all_missing_is_a_failure(command, w2v, work):
+    Path("list.tsv").write_text("audio/0.wav\n" + "".join(f"gone/{n}.wav\n" for n in range(19)))
+    assert "19 of 20 utterances were rejected" in w2v.refuses(*command)
+    assert Path("a.txt").exists() or Path("f/audio/0.npy").exists()
+    w2v(*command, "max_rejected_share=1")

@@ -1,0 +1,77 @@
+"""Locks that keep two jobs from one output."""
+
+import contextlib
+import errno
+import fcntl
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from w2v.errors import require
+from w2v.utils.files import write_error
+
+logger = logging.getLogger(__name__)
+
+_WAIT_SECONDS = 3.0  # a killed job's processes take a moment to go
+
+
+@contextlib.contextmanager
+def locked(lock: Path, output: Path, key: str = "out", noun: str = "job") -> Iterator[None]:
+    """A POSIX lock: NFS honours it, forked workers do not inherit it, and death releases it.
+
+    `lock` is the file that stands for `output`, which the setting `key` names.
+    """
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while True:
+        with _opened(lock, output) as file:
+            if _try_lock(file):
+                if not _is_at(file, lock):
+                    continue  # its holder ended, and removed it, after we opened it
+                with contextlib.suppress(OSError):
+                    file.truncate(0)
+                    file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+                try:
+                    yield
+                finally:
+                    with contextlib.suppress(OSError):
+                        lock.unlink()
+                return
+            file.seek(0)
+            holder = file.read().decode(errors="replace").strip()
+        require(
+            time.monotonic() < deadline,
+            f"{output} is in use by another {noun} ({holder}). "
+            f"Stop that one, or choose another {key}=.",
+        )
+        time.sleep(0.1)
+
+
+def _opened(lock: Path, output: Path) -> IO[bytes]:
+    try:
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        return lock.open("a+b", buffering=0)
+    except OSError as error:
+        raise write_error(output, error) from error
+
+
+def _try_lock(file: IO[bytes]) -> bool:
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        logger.info(
+            f"This file system has no locks ({error.strerror}): start only one job for an output."
+        )
+    return True
+
+
+def _is_at(file: IO[bytes], path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except OSError:
+        return False
