@@ -58,6 +58,8 @@ def demo_corpus() -> Path:
             write_demo(scratch)
         except OSError as error:
             raise write_error(folder, error) from error
+        except sf.LibsndfileError as error:  # which is all that it says of a full disk
+            raise write_error(folder, OSError(error.error_string.rstrip("."))) from error
         try:
             scratch.rename(folder)
         except OSError:  # another process was first, with the same files

@@ -100,7 +100,12 @@ class FrozenFeatures:
 
     def _extracted(self, folder: str) -> ExtractedFeatures:
         stored = ExtractedFeatures(folder)
-        rows = [plan.selection.index[row] for plan in self.plans for row in plan.selection.rows]
+        lengths = {
+            plan.selection.index[row]: int(plan.selection.index.samples[row])
+            for plan in self.plans
+            for row in plan.selection.rows
+        }
+        rows = list(lengths)
         by_audio = match_by_audio(stored, rows)
         by_name = candidates_by_name(stored, [row for row in rows if row.source not in by_audio])
         require(by_audio or by_name, f"{folder} has no features of this corpus. Extract them.")
@@ -122,7 +127,9 @@ class FrozenFeatures:
             f"{folder} does not hold layer {layer} of this encoder. Give the checkpoint= that it "
             "was extracted from, which the recogniser needs to transcribe new audio.",
         )
-        stored.expected = by_audio | confirmed(stored, by_name, compute)
+        frames = self.task.readout.input_geometry.frames
+        fitting = [(row, e) for row, e in by_name if e["frames"] == str(frames(lengths[row]))]
+        stored.expected = by_audio | confirmed(stored, fitting, compute)
         if missing := [row for row in rows if row.source not in stored.expected]:
             logger.info(
                 f"{folder} lacks {counted(len(missing), 'utterance')}, such as "
