@@ -9,7 +9,7 @@ import soundfile as sf
 import torch
 
 import w2v as package
-from tests.helpers import make_task, run, speech
+from tests.helpers import finish, make_task, speech, start
 from w2v.data.utterance import Utterance
 from w2v.inference import long_logits
 from w2v.models.asr.recogniser import Recogniser
@@ -59,7 +59,9 @@ def test_an_hour_with_5000_characters_stays_under_2_gib(search, tmp_path):
         resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
 
     command = "transcribe", "checkpoint=model.pt", "data=hour.wav", "out=hour.txt", "device=cpu"
-    done = run(*command, *search, program=("-c", MEASURED), cwd=tmp_path, preexec_fn=cap)
+    process = start(*command, *search, program=("-c", MEASURED), cwd=tmp_path, preexec_fn=cap)
+    done = finish(process, timeout=1200)
+    assert done.returncode == 0, done.stderr
     peak = int(done.stderr.split()[-1]) / 2**20
     print(f"peak: {peak:.2f} GiB")
     assert peak < 2
