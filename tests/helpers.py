@@ -49,8 +49,10 @@ SMALLEST = {
         "position_groups": 2,
         "dropout_inputs": 0.0,
     },
+    "w2v_bert": _BLOCKS | {"kernel": 5, "dropout_conv": 0.0},
     "log_mel": {},
 }
+SMALLEST |= dict.fromkeys(["hubert", "wavlm", "data2vec"], SMALLEST["wav2vec2"])
 FINETUNE = [
     "task.head.layers=[[32,5],[32,3]]",
     "optim.warmup_updates=4",

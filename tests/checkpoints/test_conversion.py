@@ -117,7 +117,7 @@ def test_options_in_every_layout(exported, layout, tmp_path):
 def test_files_of_other_kinds_are_refused_by_name(exported, tmp_path):
     first = next(iter(exported["model"]))
     cases = {
-        "fairseq hubert checkpoint": exported | {"cfg": {"model": {"_name": "hubert"}}},
+        "fairseq roberta checkpoint": exported | {"cfg": {"model": {"_name": "roberta"}}},
         "bare state dict": exported["model"],
         "Lightning": {"pytorch-lightning_version": "2.0", "state_dict": {}},
         "pickled object": torch.nn.Linear(1, 1),

@@ -91,8 +91,14 @@ class Hub(ThreadingHTTPServer):
 def running_hub(tmp_path_factory):
     root = tmp_path_factory.mktemp("hub")
     for commit, layers in ((OLD, 1), (NEW, 2)):
-        task = make_task({"name": "ctc"}, "wav2vec2", layers=layers)
+        task = make_task(
+            {"name": "ctc"}, "wav2vec2", layers=layers, norm_first=True, adapter_width=2
+        )
         export_hf(pretrained(task), root / commit)
+    for language in ("fra", "deu"):
+        shutil.copy(
+            root / NEW / "model.safetensors", root / NEW / f"adapter.{language}.safetensors"
+        )
     with Hub(root) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         yield hub
@@ -123,6 +129,14 @@ def test_a_revision_pins_a_model(hub):
     assert hub.load("hf:our/model@v1") == "layers 1"
     assert "Cannot fetch hf:our/model@v9" in hub.load("hf:our/model@v9")
     assert "hf:NAME@REVISION" in hub.load("hf:our/model@")
+
+
+def test_only_the_language_that_is_named_is_fetched(hub):
+    hub.load("hf:our/model")
+    assert hub.load("hf:our/model@main:fra") == "layers 2"
+    assert [file.name for file in hub.cache.rglob("adapter.*")] == ["adapter.fra.safetensors"]
+    assert (hub.load("hf:our/model:fra"), hub.requests) == ("layers 2", [])
+    assert "Choose from: deu, fra" in hub.load("hf:our/model:ita")
 
 
 def test_a_silent_hub_is_an_error(hub):

@@ -129,7 +129,7 @@ def test_other_and_damaged_models_are_refused(w2v, trained, tmp_path):
     assert "is for wav2vec 2.0" in w2v.refuses(*export, f"checkpoint={trained}")
     original = json.loads(config.read_text())
     for change, message in (
-        ({"model_type": "hubert"}, "model_type=hubert"),
+        ({"model_type": "whisper"}, "model_type=whisper"),
         ({"hidden_size": 32}, "another size"),
     ):
         config.write_text(json.dumps(original | change))

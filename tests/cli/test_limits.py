@@ -105,7 +105,11 @@ def test_sizes_beyond_the_limits_are_refused_before_they_take_memory(tmp_path):
 XLS_R = {"name": "wav2vec2", "conv_norm": "layer", "norm_first": True, "layers": 48, "heads": 16}
 LARGEST = {
     "XLS-R 2B": XLS_R | {"width": 1920, "final_dim": 1024, "vq_dim": 1024},
-    "MMS 1B": XLS_R | {"width": 1280},
+    "MMS 1B": XLS_R | {"width": 1280, "adapter_width": 16},
+    "HuBERT X-Large": XLS_R | {"name": "hubert", "width": 1280},
+    "WavLM": {"name": "wavlm"},
+    "data2vec": {"name": "data2vec"},
+    "w2v-BERT 2.0": {"name": "w2v_bert", "adapter_layers": 1},
     "Conformer XXL": {"name": "conformer", "width": 1024, "layers": 42, "subsampling": 2},
     "wav2vec": {"name": "wav2vec", "project_features": "new"},
     "vq-wav2vec": {"name": "wav2vec", "vq_type": "gumbel", "vq_depth": 3, "aggregator": "gru"},
@@ -117,6 +121,10 @@ def test_the_largest_published_models_pass_and_are_counted_rightly(settings):
     config = model_config(settings)
     with shapes_only():
         model = build_model(config)
-        task = TASKS[model.default_task].module(task_config({"name": model.default_task}), model)
+        task = model
+        if not getattr(model, "imported_only", False):
+            task = TASKS[model.default_task].module(
+                task_config({"name": model.default_task}), model
+            )
     weights = sum(parameter.numel() for parameter in task.parameters())
     assert config.parameter_count() == pytest.approx(weights, rel=0.02)

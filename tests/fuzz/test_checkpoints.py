@@ -18,10 +18,10 @@ import zipfile
 
 import psutil
 import pytest
-import safetensors.torch
 import torch
 
 import w2v
+from tests.checkpoints.published import TOKENS, as_fairseq, labels_of, save_variant
 from tests.helpers import REPO, make_task, pretrained, speech
 from w2v.checkpoints.convert.fairseq import export_fairseq
 from w2v.checkpoints.convert.hugging_face import export_hf
@@ -31,6 +31,7 @@ RELEASED = REPO / "tests" / "released" / "v1" / "runs"
 PLAIN = [None, True, False, 0, 1, 2, 3, -1, 7, 999, 4096, 16384, 10**6, 10**30, 0.5, -0.0, 1e308]
 PLAIN += [math.nan, math.inf, "", "x", "layer", "gru", "kmeans", "gumbel", "none", "new", "z"]
 PLAIN += ["block.0", "encoder.0", "codes", "wav2vec", "wav2vec2", "conformer", "log_mel", "hubert"]
+PLAIN += ["wavlm", "data2vec", "data2vec-audio", "w2v_bert", "wav2vec2-bert", "wav2vec_ctc"]
 PLAIN += ["[(8,10,5)]*999", "(2,0.5)", "\ud800", [], [[]], [0], [[1, 1, 1]], ["a"], {}, {"a": 1}]
 
 
@@ -46,14 +47,20 @@ def originals(folder):
     torch.save(contents, folder / "old.pt", _use_new_zipfile_serialization=False)
 
     export_hf(load_pretrained(RELEASED / "wav2vec2"), folder / "pre-trained")
-    shutil.copytree(folder / "pre-trained", folder / "recogniser")
-    weights = safetensors.torch.load((folder / "pre-trained" / "model.safetensors").read_bytes())
-    width = len(weights["wav2vec2.masked_spec_embed"])
-    weights |= {"lm_head.weight": torch.ones(3, width), "lm_head.bias": torch.ones(3)}
-    torch.save(weights, folder / "recogniser" / "pytorch_model.bin")
-    (folder / "recogniser" / "model.safetensors").unlink()
-    (folder / "recogniser" / "vocab.json").write_text('{"<pad>": 0, "|": 1, "A": 2}')
-    (folder / "recogniser" / "tokenizer_config.json").write_text('{"word_delimiter_token": "|"}')
+    for variant in ("mms", "hubert-batch-norm", "wavlm", "data2vec", "w2v-bert-adapter"):
+        peer, _ = save_variant(variant, folder / variant)
+        w2v.save(w2v.load(folder / variant), folder / f"{variant}.pt")
+    torch.save(dict(peer.state_dict()), folder / variant / "pytorch_model.bin")
+    (folder / variant / "model.safetensors").unlink()
+    vocabularies = dict.fromkeys(["eng", "fra"], labels_of(TOKENS))
+    (folder / "mms" / "vocab.json").write_text(json.dumps(vocabularies))
+    (folder / "mms" / "tokenizer_config.json").write_text('{"target_lang": "eng"}')
+    shutil.copy(folder / "mms" / "model.safetensors", folder / "mms" / "adapter.fra.safetensors")
+    for variant in ("xls-r", "hubert"):
+        peer, _ = save_variant(variant, folder / variant)
+        contents = as_fairseq(peer, namespace=variant == "hubert")
+        contents["task_state"] = {"target_dictionary": argparse.Namespace(symbols=TOKENS)}
+        torch.save(contents, folder / f"fairseq-{variant}.pt")
     return sorted(folder.iterdir())
 
 
@@ -169,9 +176,10 @@ def test_only_w2verror_escapes(tmp_path, monkeypatch):
         source = rng.choice([source for source in sources if source.is_dir() == is_folder])
         target = tmp_path / "damaged"
         damaged_copy(rng, source, target)
+        language = rng.choice(["", ":fra"]) if source.name == "mms" else ""
         try:
             with memory_cap(2**30), torch.no_grad():
-                model = w2v.load(target)
+                model = w2v.load(f"{target}{language}")
                 model.layers(model.layer_names(), audio)
             outcomes["loaded"] += 1
         except w2v.W2VError:

@@ -6,7 +6,8 @@ from torch import nn
 
 from tests.helpers import assert_near, batch_for, make_task
 
-every_encoder = pytest.mark.parametrize("name", ["wav2vec", "wav2vec2", "conformer", "log_mel"])
+WITH_BLOCKS = ["wav2vec", "wav2vec2", "conformer", "hubert", "wavlm", "data2vec", "w2v_bert"]
+every_encoder = pytest.mark.parametrize("name", [*WITH_BLOCKS, "log_mel"])
 
 
 def encoder(name):
@@ -37,7 +38,7 @@ def test_layers_in_one_pass_equal_each_alone(name):
         assert alone[1, : lengths[1]].any() and not alone[1, lengths[1] :].any()
 
 
-@pytest.mark.parametrize("name", ["wav2vec", "wav2vec2", "conformer"])
+@pytest.mark.parametrize("name", WITH_BLOCKS)
 def test_hooks_see_each_block_once_and_nothing_runs_past_the_last_layer(name):
     model, audio = encoder(name)
     expected, seen = model.layers(model.layer_names(), *audio), []

@@ -11,8 +11,14 @@ from typing import Any
 import torch
 
 from w2v.checkpoints import native
-from w2v.checkpoints.convert import hub, hugging_face
+from w2v.checkpoints.convert import hub
 from w2v.checkpoints.convert.fairseq import fairseq_architecture, import_fairseq
+from w2v.checkpoints.convert.fairseq_transformer import (
+    import_transformer,
+    is_transformer,
+    transformer_outline,
+)
+from w2v.checkpoints.convert.hugging_face_import import hf_outline, import_hf
 from w2v.checkpoints.convert.inert_pickle import load_inert
 from w2v.checkpoints.files import files_of_run_around
 from w2v.checkpoints.folder import newest_whole
@@ -69,27 +75,31 @@ def save(model: Encoder, path: str | os.PathLike[str]) -> None:
 
 
 def load_pretrained(checkpoint: str | os.PathLike[str]) -> Pretrained:
-    path = _locate(checkpoint)
+    path, language = _locate(checkpoint)
     with _reading(path), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # for weights that another toolkit's file lacks
         if _is_hugging_face(path):
-            pretrained = hugging_face.import_hf(path)
+            pretrained = import_hf(path, language)
         elif found := _native(path, verify=True):
             pretrained = _from_native(found[1], found[0])
+        elif is_transformer(contents := _foreign(path)):
+            pretrained = import_transformer(contents, path)
         else:
-            pretrained = import_fairseq(_foreign(path), path)
+            pretrained = import_fairseq(contents, path)
     (pretrained.recogniser or pretrained.model).eval()
     return pretrained
 
 
 def read_outline(checkpoint: str | os.PathLike[str]) -> Outline:
-    path = _locate(checkpoint)
+    path, language = _locate(checkpoint)
     with _reading(path):
         if _is_hugging_face(path):
-            return hugging_face.hf_outline(path)
+            return hf_outline(path, language)
         if found := _native(path, verify=False):
             return Outline(_native_architecture(found[1], found[0]), found[1].vocabulary)
-        return Outline(fairseq_architecture(_foreign(path), path))
+        if is_transformer(contents := _foreign(path)):
+            return transformer_outline(contents, path)
+        return Outline(fairseq_architecture(contents, path))
 
 
 @contextlib.contextmanager
@@ -107,21 +117,35 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _locate(checkpoint: object) -> Path:
+def _locate(checkpoint: object) -> tuple[Path, str | None]:
+    """The file or folder, and any language whose adapters the name asks for."""
     if not isinstance(checkpoint, str | os.PathLike):
         raise W2VError(
             f"A checkpoint is a path or hf:NAME, and not a {type(checkpoint).__name__}. To use a "
             "model, write it with w2v.save(model, PATH) first."
         )
-    name = os.fspath(checkpoint)
+    name, language = split_language(os.fspath(checkpoint))
     if name.startswith("hf:"):
-        return hub.fetch(name[3:])
+        return hub.fetch(name[3:], language), language
     path = Path(name).expanduser()
     if not path.exists():
         on_the_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists()
         hint = f" For the Hugging Face model of that name, write hf:{name}." if on_the_hub else ""
         raise W2VError(f"{path} does not exist. Give a run folder or a checkpoint file.{hint}")
-    return path
+    return path, language
+
+
+def split_language(name: str) -> tuple[str, str | None]:
+    """MMS's language follows a colon, as in hf:NAME:fra and FOLDER:fra. A real path stays whole."""
+    source, _, language = name.rpartition(":")
+    if source.startswith("hf:"):
+        return source, language
+    is_folder = (
+        source and not name.startswith("hf:") and _is_hugging_face(Path(source).expanduser())
+    )
+    if is_folder and not os.path.exists(os.path.expanduser(name)):
+        return source, language
+    return name, None
 
 
 def _is_hugging_face(path: Path) -> bool:
@@ -144,7 +168,7 @@ def _foreign(path: Path) -> Any:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
         raise W2VError(
             f"{path} is damaged or is no torch checkpoint ({cause}). "
-            "Give a w2v checkpoint or a fairseq wav2vec one."
+            "Give a w2v checkpoint or one from fairseq."
         ) from error
 
 

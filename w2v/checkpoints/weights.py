@@ -58,15 +58,3 @@ def check_tensors(stored: Any, path: Path) -> dict[str, Tensor]:
             f"{path} is damaged: it does not hold the values of {name!r}. Use another copy of it.",
         )
     return tensors
-
-
-def shaped_like(like: Tensor, found: Tensor | None, mismatch: str) -> Tensor:
-    """`found` in the shape of `like`. Toolkits differ only in axes of length 1 and joined axes."""
-    require(found is not None, f"{mismatch} is missing. Is one of the two from another model?")
-    assert found is not None
-    require(
-        found.numel() == like.numel(),
-        f"{mismatch} has another size: {tuple(found.shape)}, and not {tuple(like.shape)}. Is one "
-        "of the two from another model?",
-    )
-    return found.reshape(like.shape)

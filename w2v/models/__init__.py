@@ -9,11 +9,15 @@ import torch
 from w2v.errors import require
 from w2v.models.base import Encoder
 from w2v.models.conformer import Conformer, ConformerConfig
+from w2v.models.data2vec import Data2Vec, Data2VecConfig
+from w2v.models.hubert import Hubert, HubertConfig
 from w2v.models.limits import check_memory
 from w2v.models.log_mel import LogMelConfig, LogMelModel
+from w2v.models.w2v_bert import W2vBert, W2vBertConfig
 from w2v.models.wav2vec.config import Wav2VecConfig
 from w2v.models.wav2vec.model import Wav2Vec
 from w2v.models.wav2vec2 import Wav2Vec2, Wav2Vec2Config
+from w2v.models.wavlm import WavLM, WavLMConfig
 from w2v.registry import MODELS
 from w2v.utils.settings import from_dict
 
@@ -42,4 +46,8 @@ def build_model(config: Any) -> Encoder:
 register_model("wav2vec", Wav2VecConfig, Wav2Vec)
 register_model("wav2vec2", Wav2Vec2Config, Wav2Vec2)
 register_model("conformer", ConformerConfig, Conformer)
+register_model("hubert", HubertConfig, Hubert)
+register_model("wavlm", WavLMConfig, WavLM)
+register_model("data2vec", Data2VecConfig, Data2Vec)
+register_model("w2v_bert", W2vBertConfig, W2vBert)
 register_model("log_mel", LogMelConfig, LogMelModel)

@@ -1,4 +1,4 @@
-"""Self-attention over real frames, with or without Transformer-XL's relative positions."""
+"""Self-attention over real frames, with or without scores for relative positions."""
 
 import math
 
@@ -24,36 +24,62 @@ def relative_positions(frames: int, like: Tensor) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1).to(like.dtype)
 
 
+def distances(like: Tensor) -> Tensor:
+    """[T, T]: each key's frame less each query's."""
+    frames = torch.arange(like.shape[1], device=like.device)
+    return frames - frames[:, None]
+
+
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int, dropout: float, relative: bool = False) -> None:
+    """A subclass that knows of positions writes `position_scores`."""
+
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
         self.dropout = dropout
         self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
-        if relative:
-            self.position = nn.Linear(width, width, bias=False)
-            self.content_bias = nn.Parameter(torch.zeros(heads, width // heads))
-            self.position_bias = nn.Parameter(torch.zeros(heads, width // heads))
 
     def forward(self, x: Tensor, bias: Tensor, positions: Tensor | None = None) -> Tensor:
-        query, key, value = (self._split(part(x)) for part in (self.query, self.key, self.value))
+        parts = (self.query, self.key, self.value)
+        query, key, value = (self.split_heads(part(x)) for part in parts)
         bias = bias.to(query.dtype)
         if positions is not None:
-            bias = bias + self._position_scores(query, positions)
-            query = query + self.content_bias[:, None].to(query.dtype)
+            bias = bias + self.position_scores(x, query, positions)
         dropout = self.dropout if self.training else 0.0
-        y = F.scaled_dot_product_attention(query, key, value, bias, dropout)
+        y = F.scaled_dot_product_attention(self.content_query(query), key, value, bias, dropout)
         return self.out(y.transpose(1, 2).flatten(2))
 
-    def _split(self, x: Tensor) -> Tensor:
+    def split_heads(self, x: Tensor) -> Tensor:
         """[B, T, C] to [B, heads, T, C / heads]."""
         return x.unflatten(2, (self.heads, -1)).transpose(1, 2)
 
-    def _position_scores(self, query: Tensor, positions: Tensor) -> Tensor:
+    def content_query(self, query: Tensor) -> Tensor:
+        """What meets the keys."""
+        return query
+
+    def position_scores(self, x: Tensor, query: Tensor, positions: Tensor) -> Tensor:
+        """[B, heads, T, T], to add to the scaled scores."""
+        raise NotImplementedError
+
+
+class RelativeAttention(Attention):
+    """Transformer-XL's, for `relative_positions`."""
+
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__(width, heads, dropout)
+        self.position = nn.Linear(width, width, bias=False)
+        self.content_bias = nn.Parameter(torch.zeros(heads, width // heads))
+        self.position_bias = nn.Parameter(torch.zeros(heads, width // heads))
+
+    def content_query(self, query: Tensor) -> Tensor:
+        return query + self.content_bias[:, None].to(query.dtype)
+
+    def position_scores(self, x: Tensor, query: Tensor, positions: Tensor) -> Tensor:
         frames, width = query.shape[2:]
         # Scaled before the product, which keeps it within fp16's range.
         query = (query + self.position_bias[:, None].to(query.dtype)) / math.sqrt(width)
-        scores = query @ self._split(self.position(positions[None])).mT  # [B, heads, T, 2T - 1]
+        keys = self.split_heads(self.position(positions[None]))
+        scores = query @ keys.mT  # [B, heads, T, 2T - 1]
         # Query i finds key j in column T - 1 - i + j. Rows that are one shorter line those up.
         shifted = F.pad(scores, (0, 1)).flatten(2)[..., frames - 1 : -1]
         return shifted.unflatten(2, (frames, 2 * frames - 1))[..., :frames]

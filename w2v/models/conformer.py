@@ -1,15 +1,16 @@
 """NeMo's Conformer on log-mel features, with LayerNorm where it has BatchNorm."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.models.attention import Attention, padding_bias, relative_positions
+from w2v.models.attention import Attention, RelativeAttention, padding_bias, relative_positions
 from w2v.models.base import Mask
 from w2v.models.limits import MOST_CHANNELS, MOST_TAPS, check_parameters
 from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel
@@ -61,26 +62,41 @@ class ConformerConfig(MaskedConfig):
         return convolutions + projection + self.layers * block + heads
 
 
-class _ConvModule(nn.Module):
-    def __init__(self, width: int, kernel: int) -> None:
+class ConvModule(nn.Module):
+    """The causal one is w2v-BERT's, which also has no biases."""
+
+    def __init__(self, width: int, kernel: int, causal: bool = False, dropout: float = 0.0) -> None:
         super().__init__()
-        self.gate = nn.Linear(width, 2 * width)
-        self.out = nn.Linear(width, width)
-        self.depthwise = nn.Conv2d(width, width, (1, kernel), padding="same", groups=width)
+        self.gate = nn.Linear(width, 2 * width, bias=not causal)
+        self.out = nn.Linear(width, width, bias=not causal)
+        self.past = kernel - 1 if causal else 0
+        padding = "valid" if causal else "same"
+        self.depthwise = nn.Conv2d(
+            width, width, (1, kernel), padding=padding, groups=width, bias=not causal
+        )
         self.norm = nn.LayerNorm(width)
+        self.drop = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, frames: Lengths) -> Tensor:
-        x = frames.zero_padding(F.glu(self.gate(x)))
+        x = F.glu(self.gate(x))
+        # Padding comes last, so it never reaches a real frame of a causal convolution.
+        x = F.pad(x, (0, 0, self.past, 0)) if self.past else frames.zero_padding(x)
         x = self.depthwise(x[:, None].permute(0, 3, 1, 2))  # a channels-last image of height 1
-        return self.out(F.silu(self.norm(x.permute(0, 2, 3, 1)[:, 0].to(self.norm.weight.dtype))))
+        x = self.norm(x.permute(0, 2, 3, 1)[:, 0].to(self.norm.weight.dtype))
+        return self.drop(self.out(F.silu(x)))
 
 
-class _Block(nn.Module):
-    def __init__(self, config: ConformerConfig) -> None:
+class ConformerBlock(nn.Module):
+    def __init__(
+        self,
+        config: MaskedConfig,
+        build_attention: Callable[[], Attention],
+        build_conv: Callable[[], ConvModule],
+    ) -> None:
         super().__init__()
         self.first, self.last = (feed_forward(config, nn.SiLU(), config.dropout) for _ in range(2))
-        self.attention = Attention(config.width, config.heads, config.dropout_attention, True)
-        self.conv = _ConvModule(config.width, config.kernel)
+        self.attention = build_attention()
+        self.conv = build_conv()
         self.norms = nn.ModuleList(nn.LayerNorm(config.width) for _ in range(5))
         self.drop = nn.Dropout(config.dropout)
 
@@ -110,7 +126,11 @@ class Conformer(MaskedEncoder):
         )
         bands = math.ceil(config.bins / config.subsampling)
         self.projection = nn.Linear(channels * bands, config.width)
-        self.blocks = nn.ModuleList(_Block(config) for _ in range(config.layers))
+        attention = partial(RelativeAttention, config.width, config.heads, config.dropout_attention)
+        conv = partial(ConvModule, config.width, config.kernel)
+        self.blocks = nn.ModuleList(
+            ConformerBlock(config, attention, conv) for _ in range(config.layers)
+        )
 
     def front_end(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         x, frames = self.log_mel(waveforms, lengths)

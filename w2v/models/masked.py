@@ -1,9 +1,11 @@
-"""What wav2vec 2.0 and the Conformer share: a front end, a mask, and blocks that fill it in."""
+"""What the encoders with attention share: a front end, a mask, and blocks that fill it in."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -63,6 +65,7 @@ class MaskedEncoder(Encoder, Recomputable):
     input_width: int
     inputs_per_step = 1
     default_task = "masked_contrastive"
+    imported_only: ClassVar[bool] = False  # w2v has neither its objective nor an export for it
 
     @abstractmethod
     def front_end(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
@@ -92,6 +95,20 @@ class MaskedEncoder(Encoder, Recomputable):
 
     def drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.config.dropout, self.training)
+
+
+class MaskVectorEncoder(MaskedEncoder):
+    """z is a projection of each input, and a learnt vector takes the place of a hidden one."""
+
+    config: Any  # with `dropout_inputs`
+    projection: nn.Linear
+    mask_vector: nn.Parameter
+
+    def embed(self, inputs: Tensor, lengths: Lengths, mask: Mask | None) -> Tensor:
+        inputs = mask.zero_channels(inputs) if mask else inputs
+        z = F.dropout(self.projection(inputs), self.config.dropout_inputs, self.training)
+        z = torch.where(mask.over(z.shape[1]), self.mask_vector, z) if mask else z
+        return lengths.zero_padding(z)
 
 
 def feed_forward(config: MaskedConfig, activation: nn.Module, dropout: float) -> nn.Sequential:

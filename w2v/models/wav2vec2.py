@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from w2v.errors import require
 from w2v.models.attention import Attention, padding_bias
-from w2v.models.base import Mask
 from w2v.models.convolution import Conv, batch_frames, is_observed, pad_audio
 from w2v.models.geometry import Geometry
 from w2v.models.limits import (
+    MOST_CHANNELS,
     MOST_TAPS,
     check_parameters,
     check_waveform_layers,
     convolution_weights,
 )
-from w2v.models.masked import MaskedConfig, MaskedEncoder, feed_forward
+from w2v.models.masked import MaskedConfig, MaskVectorEncoder, feed_forward
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act_plain, standardise
 from w2v.ops.waveform_layer import WaveformLayer
@@ -33,6 +33,7 @@ class Wav2Vec2Config(MaskedConfig):
 
     name: str = "wav2vec2"
     normalize: bool = setting(False, "standardise each waveform first")
+    normalize_epsilon: float = setting(1e-7, "added to its variance; fairseq's is 1e-5")
     conv_feature_layers: list[list[int]] = setting(
         [[512, k, s] for k, s in [(10, 5), *[(3, 2)] * 4, (2, 2), (2, 2)]],
         "[channels, kernel, stride] of each layer on the waveform",
@@ -49,21 +50,28 @@ class Wav2Vec2Config(MaskedConfig):
     norm_first: bool = setting(False, "normalise before each part of a block, not after")
     dropout_inputs: float = setting(0.1, "on z")
     dropout_activation: float = setting(0.0, "inside the feed-forward layers")
+    adapter_width: int | None = setting(None, "of MMS's adapter after each block; null: none")
     vq_dim: int = 256
 
     def __post_init__(self) -> None:
         self.check_blocks()
         check_layers("model", self, "conv_feature_layers")
         check_choice("model", self, "conv_norm", ("group", "layer"))
-        check_range("model", self, "position_kernel position_groups", at_least=1)
+        check_range("model", self, "position_kernel position_groups adapter_width", at_least=1)
+        check_range("model", self, "normalize_epsilon", at_least=1e-30, below=1)
         check_range("model", self, "conv_gradient", at_least=0)
         check_range("model", self, "dropout_inputs dropout_activation", at_least=0, below=1)
         require(
             self.width % self.position_groups == 0,
             f"model.position_groups={self.position_groups} must divide model.width={self.width}.",
         )
+        require(
+            self.norm_first or not self.adapter_width,
+            "model.adapter_width is for MMS's blocks, which have model.norm_first=true. Set both.",
+        )
         self.check_codebook(self.conv_feature_layers[-1][0])
         check_limit("model", self, "position_kernel", MOST_TAPS)
+        check_limit("model", self, "adapter_width", MOST_CHANNELS)
         check_waveform_layers("model.conv_feature_layers", self.conv_feature_layers)
         check_parameters("The model", self.parameter_count())
 
@@ -72,9 +80,11 @@ class Wav2Vec2Config(MaskedConfig):
         width = self.width
         inputs = self.conv_feature_layers[-1][0]
         front_end = convolution_weights(1, self.conv_feature_layers) + inputs * width
-        positions = width * width // self.position_groups * self.position_kernel
-        block = 4 * width * width + 2 * width * self.inner_width
-        return front_end + positions + self.layers * block + self.head_weights(inputs)
+        block = width * (4 * width + 2 * self.inner_width + 2 * (self.adapter_width or 0))
+        return front_end + self.position_weights() + self.layers * block + self.head_weights(inputs)
+
+    def position_weights(self) -> int:
+        return self.width * self.width // self.position_groups * self.position_kernel
 
 
 class _ConvLayer(nn.Module):
@@ -95,7 +105,14 @@ class _ConvLayer(nn.Module):
         return F.gelu(self.norm(y.to(self.norm.weight.dtype)))
 
 
-class _Positions(nn.Module):
+def position_conv(config: Wav2Vec2Config) -> nn.Conv1d:
+    """Without a weight norm. An even kernel gives one frame too many, at the end."""
+    width = config.width
+    kernel = config.position_kernel
+    return nn.Conv1d(width, width, kernel, padding=kernel // 2, groups=config.position_groups)
+
+
+class Positions(nn.Module):
     """A wide grouped convolution, whose weights have one learnt length for each tap."""
 
     def __init__(self, config: Wav2Vec2Config) -> None:
@@ -114,36 +131,44 @@ class _Positions(nn.Module):
     def _lengths(self) -> Tensor:
         return self.direction.square().sum((0, 1), keepdim=True).sqrt()
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, frames: Lengths) -> Tensor:
         weight = self.direction * (self.gain / self._lengths())
         y = F.conv1d(x.mT, weight, self.bias, padding=self.kernel // 2, groups=self.groups)
         return F.gelu(y.mT[:, : x.shape[1]])
 
 
 class _Block(nn.Module):
-    def __init__(self, config: Wav2Vec2Config) -> None:
+    def __init__(self, config: Wav2Vec2Config, attention: type[Attention]) -> None:
         super().__init__()
-        self.attention = Attention(config.width, config.heads, config.dropout_attention)
+        self.attention = attention(config.width, config.heads, config.dropout_attention)
         self.feed_forward = feed_forward(config, nn.GELU(), config.dropout_activation)
         self.norms = nn.ModuleList(nn.LayerNorm(config.width) for _ in range(2))
         self.drop = nn.Dropout(config.dropout)
         self.norm_first = config.norm_first
+        self.adapter = None
+        if config.adapter_width:
+            narrow = nn.Linear(config.width, config.adapter_width)
+            widen = nn.Linear(config.adapter_width, config.width)
+            self.adapter = nn.Sequential(nn.LayerNorm(config.width), narrow, nn.ReLU(), widen)
         for module in self.modules():
             if isinstance(module, nn.Linear):  # as BERT starts
                 nn.init.normal_(module.weight, std=0.02)
                 nn.init.zeros_(module.bias)
 
-    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
+    def forward(self, x: Tensor, bias: Tensor, positions: Tensor | None) -> Tensor:
         if self.norm_first:
-            x = x + self.drop(self.attention(self.norms[0](x), bias))
-            return x + self.drop(self.feed_forward(self.norms[1](x)))
-        x = self.norms[0](x + self.drop(self.attention(x, bias)))
-        return self.norms[1](x + self.drop(self.feed_forward(x)))
+            x = x + self.drop(self.attention(self.norms[0](x), bias, positions))
+            x = x + self.drop(self.feed_forward(self.norms[1](x)))
+        else:
+            x = self.norms[0](x + self.drop(self.attention(x, bias, positions)))
+            x = self.norms[1](x + self.drop(self.feed_forward(x)))
+        return x + self.adapter(x) if self.adapter else x
 
 
-class Wav2Vec2(MaskedEncoder):
+class Wav2Vec2(MaskVectorEncoder):
     config: Wav2Vec2Config
-    default_preset = "wav2vec2_base"
+    default_preset: ClassVar[str | None] = "wav2vec2_base"
+    attention_class: ClassVar[type[Attention]] = Attention
 
     def __init__(self, config: Wav2Vec2Config) -> None:
         super().__init__()
@@ -155,17 +180,27 @@ class Wav2Vec2(MaskedEncoder):
             self.convs.append(_ConvLayer(self.input_width, layer, config))
             self.input_width = layer[0]
             self.geometry = self.geometry.then(*layer[1:])
-        self.input_norm = nn.LayerNorm(self.input_width)
+        self.input_norm: nn.Module = nn.LayerNorm(self.input_width)
         self.projection = nn.Linear(self.input_width, config.width)
         self.mask_vector = nn.Parameter(torch.rand(config.width))
-        self.positions = _Positions(config)
+        self.positions = self.build_positions()
         self.norm = nn.LayerNorm(config.width)
-        self.blocks = nn.ModuleList(_Block(config) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(
+            _Block(config, self.attention_class) for _ in range(config.layers)
+        )
+
+    def build_positions(self) -> nn.Module:
+        """From z, which is zero on padding, and its lengths to what is added to z."""
+        return Positions(self.config)
+
+    def attention_positions(self, x: Tensor) -> Tensor | None:
+        """What each block's `attention_class` takes besides x."""
+        return None
 
     def front_end(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         config = self.config
         if config.normalize:
-            standard = standardise(waveforms[..., None], lengths, epsilon=1e-7)
+            standard = standardise(waveforms[..., None], lengths, epsilon=config.normalize_epsilon)
             waveforms = standard[..., 0].to(waveforms.dtype)
 
         layers: list[Any] = list(self.convs)
@@ -185,18 +220,13 @@ class Wav2Vec2(MaskedEncoder):
             x = x.detach() + config.conv_gradient * (x - x.detach())
         return lengths.zero_padding(self.input_norm(x)), lengths
 
-    def embed(self, inputs: Tensor, lengths: Lengths, mask: Mask | None) -> Tensor:
-        inputs = mask.zero_channels(inputs) if mask else inputs
-        z = F.dropout(self.projection(inputs), self.config.dropout_inputs, self.training)
-        z = torch.where(mask.over(z.shape[1]), self.mask_vector, z) if mask else z
-        return lengths.zero_padding(z)
-
     def contextualise(self, z: Tensor, frames: Lengths) -> Iterator[tuple[str, Tensor]]:
-        x = z.to(self.mask_vector.dtype) + self.positions(z)  # fp32 under autocast
+        x = z.to(self.mask_vector.dtype) + self.positions(z, frames)  # fp32 under autocast
         x = self.drop(x if self.config.norm_first else self.norm(x))
         bias = padding_bias(frames, x.shape[1])
+        positions = self.attention_positions(x)
         for number, block in enumerate(self.blocks):
-            x = self.run(block, x, bias)
+            x = self.run(block, x, bias, positions)
             yield f"block.{number}", x
         yield "c", self.norm(x) if self.config.norm_first else x
 

@@ -65,6 +65,11 @@ class MaskedContrastiveTask(ContrastiveTask):
             f"task={config.name} cannot train a {model.config.name} model. Leave task= out, "
             "or choose a preset such as model=conformer_tiny or model=wav2vec2_tiny.",
         )
+        require(
+            not model.imported_only,
+            f"w2v cannot pre-train a {model.config.name} model, as it lacks that model's "
+            "objective. Use it with `w2v finetune`, `extract` or `probe`.",
+        )
         self.config = config
         self.model = model
         key = f"{config.masking}_size"

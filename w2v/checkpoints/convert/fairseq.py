@@ -81,7 +81,7 @@ def to_fairseq_weights(config: Wav2VecConfig, tensors: dict[str, Tensor]) -> dic
 def fairseq_architecture(contents: Any, path: Path) -> Wav2VecConfig:
     require(
         isinstance(contents, dict) and isinstance(contents.get("model"), dict),
-        f"{path} is {_other_kind(contents)}. Give a w2v checkpoint or a fairseq wav2vec one.",
+        f"{path} is {_other_kind(contents)}. Give a w2v checkpoint or one from fairseq.",
     )
     options = _options(contents, path)
     known = {field.name for field in fields(Wav2VecConfig)} - {"name"}
@@ -139,7 +139,7 @@ def export_fairseq(pretrained: Pretrained, out: Path) -> None:
     if not isinstance(model, Wav2Vec) or pretrained.recogniser:
         raise W2VError(
             "format=fairseq is for pre-trained wav2vec and vq-wav2vec models. For wav2vec 2.0, "
-            "use format=hf."
+            "XLS-R and MMS, use format=hf."
         )
     require(
         model.config.aggregator != "gru",
@@ -190,7 +190,8 @@ def _options(contents: dict[str, Any], path: Path) -> dict[str, Any]:
     require(name, f"{path} has weights but no fairseq options. Give a whole fairseq checkpoint.")
     require(
         name in ("wav2vec", "audio_cpc"),
-        f"{path} is a fairseq {name} checkpoint. Only wav2vec and vq-wav2vec ones can be loaded.",
+        f"{path} is a fairseq {name} checkpoint. w2v loads those of wav2vec, vq-wav2vec, "
+        "wav2vec 2.0 and HuBERT, and the last two with a CTC head.",
     )
     criterion = cfg.get("criterion") or {}
     return model | {key: criterion[key] for key in ("infonce", "loss_weights") if key in criterion}

@@ -11,12 +11,13 @@ from w2v.checkpoints.convert.hugging_face_folder import (
     is_recogniser,
     weight_files,
 )
+from w2v.checkpoints.convert.mms import adapter_names, choose_adapter
 from w2v.errors import W2VError, import_extra, require
 
 logger = logging.getLogger(__name__)
 
 
-def fetch(address: str) -> Path:
+def fetch(address: str, language: str | None = None) -> Path:
     """The folder of NAME or NAME@REVISION. The network is used only for what the cache lacks."""
     name, pinned, revision = address.partition("@")
     require(
@@ -27,9 +28,11 @@ def fetch(address: str) -> Path:
     cached = None
     try:
         cached = _cached(hub, name, revision or None)
+        if cached and language and not any((cached / n).is_file() for n in adapter_names(language)):
+            cached = None
         if cached and _has_companions(cached):
             return cached
-        return _download(hub, name, revision or None)
+        return _download(hub, name, revision or None, language)
     except W2VError:
         raise
     except Exception as error:  # the library has many kinds, for names, access and the network
@@ -59,7 +62,7 @@ def _has_companions(folder: Path) -> bool:
     return has_preprocessor and (not is_recogniser(folder) or (folder / "vocab.json").is_file())
 
 
-def _download(hub: ModuleType, name: str, revision: str | None) -> Path:
+def _download(hub: ModuleType, name: str, revision: str | None, language: str | None) -> Path:
     """File by file, because `snapshot_download` lists them without a deadline."""
     patience = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
     listed = hub.model_info(name, revision=revision, timeout=patience).siblings or []
@@ -71,6 +74,8 @@ def _download(hub: ModuleType, name: str, revision: str | None) -> Path:
         f"hf:{name} is not in transformers' format: it needs a config.json, and a "
         "model.safetensors or pytorch_model.bin. If it has a fairseq .pt file, download that.",
     )
+    if language:
+        weights.insert(0, choose_adapter(files, language, f"hf:{name}"))
     # The weights come last, so that an interrupted download does not look whole.
     for file in [*(file for file in files if file.endswith(".json")), *weights]:
         path = hub.hf_hub_download(name, file, revision=revision)

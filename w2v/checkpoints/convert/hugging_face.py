@@ -1,34 +1,22 @@
-"""wav2vec 2.0 in the folder layout of transformers, for pre-training or with a CTC head."""
+"""Writing wav2vec 2.0 in the folder layout of transformers, with any heads."""
 
 import json
-import logging
-import re
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from w2v.checkpoints.convert.hugging_face_folder import (
-    check_has_weights,
-    is_recogniser,
-    map_weights,
-    read_config,
-    read_preprocessor,
-    weight_files,
-)
+from w2v.checkpoints.convert.hugging_face_families import CONV_KEYS, PRE_TRAINING_HEADS, WAV2VEC2
 from w2v.checkpoints.convert.hugging_face_tokenizer import (
-    missing_vocabulary,
-    read_vocabulary,
     tokenizer_files,
 )
-from w2v.checkpoints.pretrained import Outline, Pretrained, flat_weights, settings_in, stored_config
-from w2v.checkpoints.weights import assign, shaped_like, shapes_only
+from w2v.checkpoints.convert.renaming import renamed
+from w2v.checkpoints.pretrained import Pretrained, flat_weights
 from w2v.errors import W2VError, import_extra, require
-from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
-from w2v.models.wav2vec2 import Wav2Vec2, Wav2Vec2Config
+from w2v.models.asr.recogniser import Recogniser
+from w2v.models.wav2vec2 import Wav2Vec2
 from w2v.tasks.asr.ctc import CtcTask
 from w2v.tasks.asr.finetuning import task_of
 from w2v.tasks.masked_contrastive import MaskedContrastiveConfig, MaskedContrastiveTask
@@ -36,152 +24,22 @@ from w2v.text.tokens import Tokens
 from w2v.utils.files import write_error
 from w2v.utils.settings import SAMPLE_RATE
 
-logger = logging.getLogger(__name__)
-
-# Ours: theirs, and what transformers assumes when the file leaves it out.
-_SETTINGS: dict[str, tuple[str, Any]] = {
-    "width": ("hidden_size", 768),
-    "layers": ("num_hidden_layers", 12),
-    "heads": ("num_attention_heads", 12),
-    "feed_forward": ("intermediate_size", 3072),
-    "dropout": ("hidden_dropout", 0.1),
-    "dropout_attention": ("attention_dropout", 0.1),
-    "dropout_activation": ("activation_dropout", 0.1),
-    "dropout_inputs": ("feat_proj_dropout", 0.0),
-    "conv_norm": ("feat_extract_norm", "group"),
-    "conv_bias": ("conv_bias", False),
-    "position_kernel": ("num_conv_pos_embeddings", 128),
-    "position_groups": ("num_conv_pos_embedding_groups", 16),
-    "norm_first": ("do_stable_layer_norm", False),
-    "final_dim": ("proj_codevector_dim", 256),
-    "vq_vars": ("num_codevectors_per_group", 320),
-    "vq_groups": ("num_codevector_groups", 2),
-    "vq_dim": ("codevector_dim", 256),
-}
-_FIXED = {
-    "model_type": "wav2vec2",
-    "hidden_act": "gelu",
-    "feat_extract_activation": "gelu",
-    "layer_norm_eps": 1e-5,
-    "add_adapter": False,
-    "adapter_attn_dim": None,
-}
-_CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")
-_BODY = "wav2vec2."
-_BLOCK = r"wav2vec2.encoder.layers.\1."
-_NAMES = {
-    r"convs.(\d+).conv": r"wav2vec2.feature_extractor.conv_layers.\1.conv",
-    r"convs.(\d+).norm": r"wav2vec2.feature_extractor.conv_layers.\1.layer_norm",
-    "input_norm": "wav2vec2.feature_projection.layer_norm",
-    "projection": "wav2vec2.feature_projection.projection",
-    "mask_vector": "wav2vec2.masked_spec_embed",
-    "positions.gain": "wav2vec2.encoder.pos_conv_embed.conv.weight_g",
-    "positions.direction": "wav2vec2.encoder.pos_conv_embed.conv.weight_v",
-    "positions": "wav2vec2.encoder.pos_conv_embed.conv",
-    "norm": "wav2vec2.encoder.layer_norm",
-    r"blocks.(\d+).attention.(q|k|v|out)[a-z]*": _BLOCK + r"attention.\2_proj",
-    r"blocks.(\d+).feed_forward.0": _BLOCK + "feed_forward.intermediate_dense",
-    r"blocks.(\d+).feed_forward.3": _BLOCK + "feed_forward.output_dense",
-    r"blocks.(\d+).norms.0": _BLOCK + "layer_norm",
-    r"blocks.(\d+).norms.1": _BLOCK + "final_layer_norm",
-    "predictor": "project_hid",
-    "target_projection": "project_q",
-    "quantizer.codebook": "quantizer.codevectors",
-    "quantizer.logits": "quantizer.weight_proj",
-}
-
 
 def their_name(name: str) -> str:
-    pattern = next(pattern for pattern in _NAMES if re.match(pattern, name))
-    return re.sub(f"^{pattern}", _NAMES[pattern], name)
-
-
-def hf_architecture(folder: Path) -> Wav2Vec2Config:
-    """From the folder's JSON files alone."""
-    theirs = read_config(folder)
-    for key, wanted in _FIXED.items():
-        require(
-            theirs.get(key, wanted) == wanted,
-            f"{folder} has {key}={theirs.get(key)}, and w2v loads only models with {wanted}.",
-        )
-    settings = {ours: theirs.get(key, default) for ours, (key, default) in _SETTINGS.items()}
-    if all(key in theirs for key in _CONV_KEYS):
-        layers = zip(*(theirs[key] for key in _CONV_KEYS), strict=True)
-        settings["conv_feature_layers"] = [list(layer) for layer in layers]
-    preprocessor = read_preprocessor(folder)
-    settings["normalize"] = bool(preprocessor and preprocessor.get("do_normalize", True))
-    their_keys = {ours: key for ours, (key, _) in _SETTINGS.items()}
-    with settings_in(folder / "config.json", their_keys):
-        config = stored_config(settings | {"name": "wav2vec2"})
-    check_has_weights(folder)
-    return config
-
-
-def hf_outline(folder: Path) -> Outline:
-    outline = Outline(hf_architecture(folder))
-    theirs = read_config(folder)
-    if is_recogniser(folder) and "vocab_size" in theirs and not missing_vocabulary(folder):
-        blank = theirs.get("pad_token_id", 0)
-        outline.vocabulary = read_vocabulary(folder, theirs["vocab_size"], blank)
-    return outline
-
-
-def import_hf(folder: Path) -> Pretrained:
-    config = hf_architecture(folder)
-    theirs = read_config(folder)
-    stored = map_weights(weight_files(folder))
-    with shapes_only():
-        model = Wav2Vec2(config)
-        shapes = flat_weights(_objective(model))
-
-    pretrained = Pretrained(model, {"name": "masked_contrastive"})
-    weights = {}
-    for name, like in shapes.items():
-        key = their_name(name)
-        found = stored.get(key, stored.get(key.removeprefix(_BODY)))
-        mismatch = f"{folder} does not match its config.json: {key}"
-        if found is None and name == "mask_vector":  # only training uses it
-            weights[name] = torch.rand(like.shape)
-            pretrained.random_weights.append("mask vector")
-        elif key.startswith(_BODY):
-            weights[name] = shaped_like(like, found, mismatch)
-        elif found is not None:
-            pretrained.heads[name] = shaped_like(like, found, mismatch).float()
-    assign(model, weights)
-    if not read_preprocessor(folder):
-        _announce_raw_audio(folder, config)
-    if "lm_head.weight" in stored and (problem := missing_vocabulary(folder)):
-        pretrained.head_problem = problem
-        logger.warning(f"{problem} Until then, only its encoder is loaded.")
-    elif "lm_head.weight" in stored:
-        readout = Readout(ReadoutConfig(standardise=False), model, len(stored["lm_head.weight"]))
-        readout.head.output.load_state_dict({k: stored[f"lm_head.{k}"] for k in ("weight", "bias")})
-        vocabulary = read_vocabulary(folder, readout.head.outputs, theirs.get("pad_token_id", 0))
-        pretrained.task = {"name": "ctc", **asdict(readout.config)}
-        pretrained.heads |= readout.state_dict(prefix="readout.")
-        pretrained.recogniser = Recogniser(model, readout, pretrained.task, vocabulary)
-    return pretrained
-
-
-def _announce_raw_audio(folder: Path, config: Wav2Vec2Config) -> None:
-    line = (
-        f"{folder} has no preprocessor_config.json, so the model gets raw audio, not standardised."
-    )
-    if config.conv_norm == "layer":
-        line += " Most models with this layout, such as XLS-R, were trained on standardised audio."
-    logger.warning(
-        f"{line} To decide, copy that file from the original model, or write it as "
-        '{"do_normalize": true} or false.'
-    )
+    """Of a weight of wav2vec 2.0, or of its pre-training heads."""
+    if name.startswith(tuple(PRE_TRAINING_HEADS)):
+        return renamed(name, PRE_TRAINING_HEADS)
+    return WAV2VEC2.body + renamed(name, WAV2VEC2.names)
 
 
 def export_hf(pretrained: Pretrained, out: Path) -> str:
     """Returns the transformers class that loads the folder."""
     model = pretrained.model
     recogniser = pretrained.recogniser
-    if not isinstance(model, Wav2Vec2):
+    if not isinstance(model, Wav2Vec2) or model.imported_only:
         raise W2VError(
-            f"transformers has no such {model.config.name} model. format=hf is for wav2vec 2.0."
+            f"w2v cannot write a {model.config.name} model for transformers: format=hf is for "
+            "wav2vec 2.0, XLS-R and MMS. To use it from Python, call w2v.load."
         )
     require(
         not out.exists() or (out.is_dir() and not any(out.iterdir())),
@@ -189,9 +47,11 @@ def export_hf(pretrained: Pretrained, out: Path) -> str:
     )
     config = model.config
     weights = {their_name(name): weight for name, weight in model.state_dict().items()}
-    settings = _FIXED | {key: getattr(config, ours) for ours, (key, _) in _SETTINGS.items()}
-    settings |= dict(zip(_CONV_KEYS, zip(*config.conv_feature_layers, strict=True), strict=True))
-    settings |= {"intermediate_size": config.feed_forward or 4 * config.width, "layerdrop": 0.0}
+    settings: dict[str, Any] = {"model_type": "wav2vec2"}
+    settings |= {key: possible[0] for key, possible in WAV2VEC2.fixed.items()}
+    settings |= {key: getattr(config, ours) for ours, (key, _) in WAV2VEC2.settings.items()}
+    settings |= dict(zip(CONV_KEYS, zip(*config.conv_feature_layers, strict=True), strict=True))
+    settings |= {"intermediate_size": config.inner_width, "layerdrop": 0.0}
     preprocessor = {
         "feature_extractor_type": "Wav2Vec2FeatureExtractor",
         "sampling_rate": SAMPLE_RATE,

@@ -55,18 +55,16 @@ def check_has_weights(folder: Path) -> None:
         require(file.is_file(), f"{folder} lacks {file.name}, a part of its weights. Download it.")
 
 
-def map_weights(files: list[Path]) -> dict[str, Tensor]:
-    """The files are mapped, so a tensor is read only if it is used."""
-    weights: dict[str, Tensor] = {}
-    for file in files:
-        is_safetensors = file.suffix == ".safetensors"
-        read = import_extra("safetensors.torch", "hf").load_file if is_safetensors else load_inert
-        try:
-            stored = read(file)
-        except Exception as error:  # damage can surface as nearly any type
-            cause = " ".join(str(error).split())[:200] or type(error).__name__
-            raise W2VError(f"{file} is damaged ({cause}). Download it again.") from error
-        weights |= check_tensors(stored, file)
+def map_weights(file: Path) -> dict[str, Tensor]:
+    """The file is mapped, so a tensor is read only if it is used."""
+    is_safetensors = file.suffix == ".safetensors"
+    read = import_extra("safetensors.torch", "hf").load_file if is_safetensors else load_inert
+    try:
+        stored = read(file)
+    except Exception as error:  # damage can surface as nearly any type
+        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        raise W2VError(f"{file} is damaged ({cause}). Download it again.") from error
+    weights = check_tensors(stored, file)
     for new, old in _WEIGHT_NORM.items():
         weights = {name.replace(new, old): weight for name, weight in weights.items()}
     return weights

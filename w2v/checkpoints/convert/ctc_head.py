@@ -1,0 +1,42 @@
+"""Another toolkit's linear CTC head, as a w2v recogniser."""
+
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor
+
+from w2v.checkpoints.pretrained import Pretrained
+from w2v.checkpoints.weights import assign, shapes_only
+from w2v.errors import require
+from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
+from w2v.text.normalise import Normaliser
+from w2v.text.token_file import MOST_TOKENS
+from w2v.text.tokens import Tokens
+
+
+def add_ctc_head(
+    pretrained: Pretrained, weight: Tensor, bias: Tensor, vocabulary: dict[str, Any]
+) -> None:
+    """It reads the encoder's last layer."""
+    model = pretrained.model
+    config = ReadoutConfig(layer=model.layer_names()[-1], standardise=False)
+    with shapes_only():
+        readout = Readout(config, model, len(weight))
+    assign(readout.head.output, {"weight": weight, "bias": bias})
+    pretrained.task = {"name": "ctc", **asdict(config)}
+    pretrained.heads |= readout.state_dict(prefix="readout.")
+    pretrained.recogniser = Recogniser(model, readout, pretrained.task, vocabulary)
+
+
+def ctc_vocabulary(
+    names: list[str], blank: int, separator: str, source: object, spaced: bool = False
+) -> dict[str, Any]:
+    """`spaced` tokens, such as phonemes, are each written as a word."""
+    require(
+        len(names) <= MOST_TOKENS,
+        f"{source} has {len(names):,} tokens, over w2v's limit of {MOST_TOKENS:,}.",
+    )
+    letters = [name for name in names if name not in (separator, names[blank])]
+    tokens = Tokens(names, blank, separator, spaced=spaced, normalise=Normaliser().keeping(letters))
+    capitals = "".join(name for name in letters if len(name) == 1).isupper()
+    return tokens.stored() | {"upper_case": capitals and not spaced}

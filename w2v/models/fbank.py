@@ -1,0 +1,67 @@
+"""Log-mel filterbanks with Kaldi's conventions, standardised as w2v-BERT 2.0 takes them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from w2v.models.convolution import batch_frames
+from w2v.models.geometry import Geometry
+from w2v.ops.lengths import Lengths
+from w2v.utils.settings import SAMPLE_RATE
+
+FBANK = Geometry(receptive_field=400, stride=160)  # whole windows only
+_FFT = 512
+_LOWEST_HZ = 20.0
+_PRE_EMPHASIS = 0.97
+_FULL_SCALE = 32768  # Kaldi reads 16-bit integers
+_FLOOR = 2.0**-23
+
+
+class Fbank(nn.Module):
+    """In float64, since standardising magnifies the rounding in a bin that is nearly empty."""
+
+    def __init__(self, bins: int) -> None:
+        super().__init__()
+        self.bins = bins
+        # Not buffers, which `half()` would round.
+        with torch.device("cpu"):
+            hann = torch.hann_window(FBANK.receptive_field, periodic=False, dtype=torch.float64)
+            self._window = _FULL_SCALE * hann**0.85  # Povey's
+            self._filters = _mel_filters(bins)
+
+    def forward(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
+        """[B, samples] to [B, T, bins], zero on padding, and the lengths in frames."""
+        size = FBANK.receptive_field
+        audio = F.pad(lengths.zero_padding(waveforms[..., None])[..., 0].double(), (0, size))
+        windows = audio.unfold(1, size, FBANK.stride)[:, : batch_frames(waveforms, FBANK)]
+        frames = FBANK.lengths(lengths)
+        count = frames.each[:, None, None]
+        x = frames.zero_padding(self._log_energies(windows))
+        x = frames.zero_padding(x - x.sum(1, keepdim=True) / count.clamp(min=1))
+        variance = x.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)
+        return (x * (variance + 1e-7).rsqrt()).to(waveforms.dtype), frames
+
+    def _log_energies(self, windows: Tensor) -> Tensor:
+        if self._window.device != windows.device:
+            self._window = self._window.to(windows.device, non_blocking=True)
+            self._filters = self._filters.to(windows.device, non_blocking=True)
+        if not len(windows):  # the FFT refuses an empty batch
+            return windows[..., : self.bins]
+        windows = windows - windows.mean(2, keepdim=True)
+        earlier = torch.cat([windows[..., :1], windows[..., :-1]], dim=2)
+        windows = windows.sub(earlier, alpha=_PRE_EMPHASIS) * self._window
+        spectrum = torch.view_as_real(torch.fft.rfft(windows, _FFT)).square()
+        return ((spectrum[..., 0] + spectrum[..., 1]) @ self._filters).clamp(min=_FLOOR).log()
+
+
+def _mel_filters(bins: int) -> Tensor:
+    """[frequencies, bins]: triangles whose sides are straight on the mel scale."""
+
+    def mel(hertz: Tensor) -> Tensor:
+        return (hertz / 700).log1p()
+
+    points = mel(torch.linspace(0, SAMPLE_RATE / 2, _FFT // 2 + 1, dtype=torch.float64))
+    lowest = mel(torch.tensor(_LOWEST_HZ, dtype=torch.float64))
+    step = (points[-1] - lowest) / (bins + 1)
+    centres = lowest + step * torch.arange(1, bins + 1)
+    return (1 - (points[:, None] - centres).abs() / step).clamp(min=0)
