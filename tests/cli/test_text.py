@@ -103,6 +103,7 @@ def test_scoring_with_and_without_punctuation(w2v, recognisers, spoken):
     assert "WER 100.00" in out and "Add normalise=all" in out
     out = w2v(*transcribe, "normalise=all")
     assert "WER 0.00" in out and "\tONE SIX\n" in out
+    assert "set normalise=turkish" in w2v(*transcribe, listed("İnce Irmak"))
 
 
 def test_plain_text_as_a_language_model_leaves_other_words_possible(w2v, recognisers, spoken):

@@ -22,6 +22,7 @@ from w2v.inference.transcription import DecodingConfig, Transcriber, Transcript,
 from w2v.inference.unfinished import Unfinished
 from w2v.text.error_rates import Errors
 from w2v.text.normalise import NORMALISE_HELP, Normaliser, is_removable, words_of
+from w2v.text.transcripts import TranscriptStats
 from w2v.utils.files import file_stamp, tsv_cell, write_text
 from w2v.utils.log import bar, counted, print_result
 from w2v.utils.outputs import Output
@@ -196,10 +197,13 @@ def _scoring(chosen: Any, remembered: Normaliser, utterances: Iterable[Utterance
         return Normaliser.from_setting(chosen)
     characters = {c for utterance in utterances for c in remembered(utterance.text or "")}
     if marks := sorted(filter(is_removable, characters - set(remembered.kept))):
+        advice = "punctuation" if remembered.keeps_case else "all"
         logger.warning(
             f"The references have punctuation ({' '.join(marks[:20])}), which is scored as letters "
-            "are. Add normalise=all to score without it."
+            f"are. Add normalise={advice} to score without it."
         )
+    for doubt in TranscriptStats.of(utterances, remembered).doubts() if characters else []:
+        logger.warning(doubt)
     return remembered
 
 
