@@ -100,31 +100,21 @@ def transcribe(
 
 
 def run_train(composed: Composed) -> Run:
-    name = composed.values["task"]["name"]
-    require(name not in finetuning_tasks(), f"task={name} trains a recogniser. Use `w2v finetune`.")
-    probing = from_dict(ProbeConfig, composed.values["probe"], "probe")
-    job = _job(composed)
-    if probing.train or probing.test:
-        job.probe = probe = Probe(probing)
-        if not (RankInfo.from_environment() or RankInfo()).rank:
-            probe.check()
-    return _run(job, composed)
+    return _run(_training_job(composed))
 
 
 def run_finetune(composed: Composed) -> Run:
-    job = _job(composed)
-    job.make_cache = FrozenFeatures
-    return _run(job, composed)
+    return _run(_finetuning_job(composed))
 
 
 def run_check(composed: Composed) -> None:
     own = {field.name: composed.values[field.name] for field in fields(CheckConfig)}
     options = from_dict(CheckConfig, own)
-    config = TrainConfig.from_dict(_job(composed).settings)
+    job = _finetuning_job(composed) if "checkpoint" in composed.values else _training_job(composed)
     out = Path(options.out).expanduser() if options.out else None
     output = Output(out, "a table with tabs", [".tsv"]) if out else None
     with _guarded(output, composed), results_on_stdout():
-        check(config, options)
+        check(job, options)
 
 
 def run_extract(composed: Composed) -> Path:
@@ -174,6 +164,24 @@ COMMANDS: dict[str, Callable[[Composed], Any]] = {
 
 def _guarded(output: Output | None, composed: Composed) -> AbstractContextManager[None]:
     return guard(output, files_read(composed)) if output else nullcontext()
+
+
+def _training_job(composed: Composed) -> Job:
+    name = composed.values["task"]["name"]
+    require(name not in finetuning_tasks(), f"task={name} trains a recogniser. Use `w2v finetune`.")
+    probing = from_dict(ProbeConfig, composed.values["probe"], "probe")
+    job = _job(composed)
+    if probing.train or probing.test:
+        job.probe = probe = Probe(probing)
+        if not (RankInfo.from_environment() or RankInfo()).rank:
+            probe.check()
+    return job
+
+
+def _finetuning_job(composed: Composed) -> Job:
+    job = _job(composed)
+    job.make_cache = FrozenFeatures
+    return job
 
 
 def _job(composed: Composed) -> Job:

@@ -154,7 +154,7 @@ def test_a_changed_corpus_is_named_but_a_moved_or_decayed_one_resumes(w2v, micro
     assert f"1 added, such as {own_corpus}/new.wav; 1 of another length" in message
     (own_corpus / "new.wav").unlink()
     (own_corpus / "u03.wav").unlink()
-    assert "1 utterances went missing or bad" in w2v(*command)
+    assert "1 utterance went missing or bad" in w2v(*command)
     assert "u03.wav\tmissing" in (copy / "rejected.tsv").read_text()
 
 

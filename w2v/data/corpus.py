@@ -58,7 +58,9 @@ class CorpusConfig(SourceConfig):
 
 
 def scan_corpora(config: CorpusConfig) -> Indexes:
-    valid = config.valid or [found for path in config.data if (found := validation_list(path))]
+    valid = config.valid or [
+        found for path in config.data if (found := validation_list(path, config))
+    ]
     sources = {"data": config.data, "valid": valid}
     timeout = config.loader.timeout_seconds
     return {name: scan(paths, config, timeout) for name, paths in sources.items() if paths}
@@ -99,14 +101,15 @@ class Corpus:
             label = ", ".join(getattr(config, name) or ["the validation list"])
             limit = config.loader.max_rejected_share
             check_enough_left(label, selection, self.task, self.limits, limit)
-        train, valid = self._split()
+        train, valid = self.split()
         batch = round(batch_seconds * SAMPLE_RATE)
         return (
             Plan(train, batch, config.seed, config.weights),
             Plan(valid, batch, _VALIDATION_SEED) if len(valid) else None,
         )
 
-    def _split(self) -> tuple[Selection, Selection]:
+    def split(self) -> tuple[Selection, Selection]:
+        """For training and validation."""
         if "valid" in self.selections:
             return self.selections["data"], self.selections["valid"]
         return self.selections["data"].hold_out()

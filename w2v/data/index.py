@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +48,15 @@ class CorpusIndex:
         for column in (self.keys, self.samples, self.corpus):
             digest.update(np.ascontiguousarray(column).data)
         return digest.hexdigest()
+
+    def with_utterances(self, utterances: Iterable[Utterance]) -> "CorpusIndex":
+        """The same rows and lengths, described anew."""
+        records = bytearray()
+        ends = np.empty(len(self), np.int64)
+        for row, utterance in enumerate(utterances):
+            records += encode_record(utterance)
+            ends[row] = len(records)
+        return replace(self, records=np.frombuffer(records, np.uint8), ends=ends)
 
     def save(self, path: Path) -> None:
         columns = {name: torch.from_numpy(column) for name, column in vars(self).items()}

@@ -1,6 +1,7 @@
 """Reading a plan's audio in worker processes, a few updates ahead of its use."""
 
 import functools
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,9 @@ from w2v.data.plan import Piece
 from w2v.data.utterance import Accept, Reject, Utterance, kind_of
 from w2v.data.workers import TIMED_OUT, WorkerPool
 from w2v.utils.settings import MOST_WORKERS, check_limit, check_range, setting
+
+CROP_DRAWS = 32
+_FIRST_REST = 4  # timeouts for which a stalled file is left alone; it doubles at each stall
 
 
 @dataclass
@@ -48,16 +52,26 @@ class Preparer(Protocol):
 
 
 def read_piece(task: Preparer, piece: Piece, stride: int = 1) -> Example | Reject:
-    """A crop starts on a multiple of `stride`."""
+    """A crop starts on a multiple of `stride`. One of digital silence is drawn again."""
     rng = np.random.default_rng(piece.seed)
-    slack = piece.samples - (piece.crop or piece.samples)
-    start = int(rng.random() * (slack // stride + 1)) * stride
-    audio = read_or_reject(piece.utterance, piece.crop, start)
+    starts = (piece.samples - (piece.crop or piece.samples)) // stride + 1
+    for _ in range(CROP_DRAWS if starts > 1 else 1):
+        start = int(rng.random() * starts) * stride
+        audio = read_or_reject(piece.utterance, piece.crop, start)
+        if not isinstance(audio, Reject) or kind_of(audio.reason) != "constant":
+            break
     if isinstance(audio, Reject):
         return audio
     utterance = piece.utterance._replace(crop_start=start)
     verdict = task.admit(utterance, len(audio))
     return verdict if isinstance(verdict, Reject) else task.prepare(utterance, audio, rng)
+
+
+@dataclass
+class _Stall:
+    reject: Reject
+    rest: float  # seconds
+    until: float  # by the monotonic clock
 
 
 class Loader:
@@ -69,12 +83,13 @@ class Loader:
         read = functools.partial(read_piece, task, stride=stride if config.align_crops else 1)
         self._pool = WorkerPool(read, workers, config.timeout_seconds)
         self._collator = ThreadPoolExecutor(1, "w2v-collate", initializer=self._start_collator)
-        self._hanging: dict[str, Reject] = {}  # not worth two more timeouts in every epoch
+        self._timeout = config.timeout_seconds
+        self._stalled: dict[str, _Stall] = {}  # by path
 
     def local_batches(self, planned: Iterable[list[Piece]]) -> Iterator[LocalBatch]:
         pending: deque[Future[LocalBatch]] = deque()
         for pieces in planned:
-            reads = [self._hanging.get(p.utterance.path) or self._pool.submit(p) for p in pieces]
+            reads = [self._read(piece) for piece in pieces]
             pending.append(self._collator.submit(self._gather, pieces, reads))
             if len(pending) > self._prefetch:
                 yield pending.popleft().result()
@@ -84,6 +99,22 @@ class Loader:
     def close(self) -> None:
         self._pool.close()
         self._collator.shutdown(cancel_futures=True)
+
+    def _read(self, piece: Piece) -> "Future[Example | Reject] | Reject":
+        """A file that stalled is not worth two more timeouts for every crop, but may come back."""
+        if stall := self._stalled.get(piece.utterance.path):
+            if time.monotonic() < stall.until:
+                return stall.reject
+            stall.rest *= 2
+            stall.until = time.monotonic() + stall.rest  # so that one read tries it, not all
+        return self._pool.submit(piece)
+
+    def _note_stall(self, path: str, result: Example | Reject) -> None:
+        if isinstance(result, Example) or kind_of(result.reason) != TIMED_OUT:
+            self._stalled.pop(path, None)
+            return
+        stall = self._stalled.setdefault(path, _Stall(result, _FIRST_REST * self._timeout, 0.0))
+        stall.until = time.monotonic() + stall.rest
 
     def _start_collator(self) -> None:
         # The current device is per thread, and pinning on GPU 0 would claim it.
@@ -98,11 +129,11 @@ class Loader:
         failed_samples = 0
         for piece, read in zip(pieces, reads, strict=True):
             result = read if isinstance(read, Reject) else read.result()
+            if not isinstance(read, Reject):
+                self._note_stall(piece.utterance.path, result)
             if isinstance(result, Example):
                 examples.append(result)
                 continue
             rejects.append((piece.utterance, result.reason))
             failed_samples += piece.crop or piece.samples
-            if kind_of(result.reason) == TIMED_OUT:
-                self._hanging[piece.utterance.path] = result
         return LocalBatch(self._batcher(examples), rejects, failed_samples)

@@ -154,7 +154,7 @@ class _Worker:
         pid, self.pid = self.pid, 0
         if not pid:
             return
-        for kill in (os.killpg, os.kill):  # the group holds its ffmpeg too
+        for kill in (os.killpg, os.kill):  # the group holds whatever a task's `prepare` started
             with contextlib.suppress(OSError):
                 kill(pid, signal.SIGKILL)
         self.replies.close()

@@ -1,5 +1,6 @@
 """What a run would make of a corpus, without training."""
 
+import contextlib
 import itertools
 import logging
 import math
@@ -12,23 +13,32 @@ import numpy as np
 
 from w2v.checkpoints.loading import load_pretrained
 from w2v.data.audio.read import read_or_reject
+
+from w2v.checkpoints.folder import newest_whole
 from w2v.data.corpus import Corpus, describe_plans, length_limits, scan_corpora
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.rejects import rejects_table
-from w2v.data.selection import Selection
-from w2v.data.utterance import Reject, Utterance, kind_of
-from w2v.data.workers import WorkerPool, available_cores
+from w2v.data.selection import commonest_reason
+from w2v.data.utterance import kind_of
+from w2v.errors import W2VError, require
+from w2v.report.samples import SAMPLED_READS, Findings, decode_corpus
 from w2v.tasks import build_task
 from w2v.tasks.asr.finetuning import FinetuningTask, task_of
 from w2v.text.token_report import difference
+
+from w2v.training.build import Job, init_from
 from w2v.training.config import TrainConfig
+from w2v.training.monitoring.trackers import check_installed
+from w2v.training.resume import check_recipe
+from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.files import write_text
-from w2v.utils.log import bar, counted, duration
+from w2v.utils.log import counted, duration
 from w2v.utils.settings import SAMPLE_RATE, setting
 
 logger = logging.getLogger(__name__)
 
 _DECODE_UP_TO_HOURS = 20
+_NEAR_THE_LIMIT = 0.6
 _EXAMPLES_SHOWN = 5
 _LONG_SECONDS = 120
 _EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600)
@@ -37,14 +47,14 @@ _EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600)
 @dataclass
 class CheckConfig:
     decode: bool | None = setting(
-        None, "read every sample too; null: for up to 20 hours", common=True
+        None, "read every sample too; null: all of up to 20 hours, or else a sample", common=True
     )
     out: str | None = setting(None, "a file for the whole list of rejects", common=True)
 
 
-def check(config: TrainConfig, options: CheckConfig) -> None:
-    decode = options.decode
-    out = options.out
+def check(job: Job, options: CheckConfig) -> None:
+    """Raises what would stop the run. What depends on its machine or folder is only a warning."""
+    config = TrainConfig.from_dict(job.settings)
     task = build_task(config.task, config.model)
     length_limits(config, task)
     indexes = scan_corpora(config)
@@ -52,24 +62,83 @@ def check(config: TrainConfig, options: CheckConfig) -> None:
     if isinstance(task, FinetuningTask) and config.init_from:
         _compare_vocabularies(config.init_from, task)
     corpus = Corpus(config, task, indexes)
-    rejected = list(corpus.rejections())
-    if decode is None:
-        decode = sum(index.hours() for index in corpus.indexes.values()) <= _DECODE_UP_TO_HOURS
     for name, selection in corpus.selections.items():
         _describe(name, selection.index)
-        if decode:
-            rejected += _decoding_rejects(selection, config.loader.timeout_seconds)
+
+    findings = _decode(config, corpus, options.decode)
+    rejected = [*corpus.rejections(), *(r for found in findings.values() for r in found.rejects)]
     _describe_rejects(rejected)
-    if out:
-        write_text(Path(out).expanduser(), rejects_table(rejected))
-    if not decode:
-        logger.info(
-            "Only headers were read. Add decode=true to find NaN, silence and damage inside files."
-        )
+    if options.out:
+        write_text(Path(options.out).expanduser(), rejects_table(rejected))
+
     train, valid = corpus.plans(config.trainer.batch_seconds)
     last_update = config.trainer.last_update(train.updates_per_epoch)
     logger.info("\n" + "\n".join(describe_plans(train, valid, last_update)))
     logger.info(f"padding: {train.padding():.1%} of each batch, on average")
+    _foresee_failed_reads(findings, config.loader.max_rejected_share)
+    resumed = _warn_of_this_machine(config)
+    if config.init_from and not resumed:
+        init_from(config.init_from, task)
+    if job.make_cache and not resumed:
+        plans = [plan for plan in (train, valid) if plan]
+        job.make_cache(task, config.run_path, plans).attach(None, range(1, last_update + 1))
+
+
+def _decode(config: TrainConfig, corpus: Corpus, wanted: bool | None) -> dict[str, Findings]:
+    if wanted is False:
+        logger.info("Only headers were read. decode=true finds NaN, silence and damage in files.")
+        return {}
+    hours = sum(index.hours() for index in corpus.indexes.values())
+    whole = wanted or hours <= _DECODE_UP_TO_HOURS
+    if not whole:
+        logger.info(f"Decoding a sample of {SAMPLED_READS} reads; decode=true takes every file.")
+    findings = {}
+    for name, selection in corpus.selections.items():
+        weights = config.weights if name == "data" else None
+        findings[name] = decode_corpus(selection, weights, whole, config.loader.timeout_seconds)
+        logger.info(f"silence: {findings[name].silent_share:.0%} of the audio in {name}")
+    return findings
+
+
+def _foresee_failed_reads(findings: dict[str, Findings], limit: float) -> None:
+    if "valid" in findings and findings["valid"].failing_share > 0.999:
+        logger.warning("None of the audio in valid can be decoded, so there will be no best.pt.")
+    found = findings.get("data")
+    # Training judges by its latest few hundred reads, so a share near the limit will cross it.
+    if not found or not found.failures or found.failing_share < _NEAR_THE_LIMIT * limit:
+        return
+    stops = found.failing_share > limit or found.failing_share > 0.999
+    problem = (
+        f"Training {'would' if stops else 'may'} stop: {found.failing_share:.0%} of the audio that "
+        f"it reads will be rejected, and the limit is {limit:.0%}. "
+        f"{commonest_reason(iter(found.failures))} Mend the files or leave them out, or raise "
+        "loader.max_rejected_share."
+    )
+    require(not stops, problem)
+    logger.warning(problem)
+
+
+def _warn_of_this_machine(config: TrainConfig) -> bool:
+    """True if the run would resume."""
+
+    @contextlib.contextmanager
+    def as_warning() -> Iterator[None]:
+        try:
+            yield
+        except W2VError as error:
+            logger.warning(f"On this machine, training would stop at its start. {error}")
+
+    with as_warning():
+        device = pick_device(config.trainer.device, config.trainer.devices - 1)
+        pick_precision(config.trainer.precision, capability_of(device))
+    with as_warning():
+        if config.tracker:
+            check_installed(config.tracker)
+    stored = None
+    with as_warning():
+        if stored := newest_whole(config.run_path / "checkpoints", verify=False):
+            check_recipe(stored[1], config)
+    return bool(stored)
 
 
 def length_histogram(index: CorpusIndex) -> list[tuple[str, int]]:
@@ -99,10 +168,14 @@ def _describe(name: str, index: CorpusIndex) -> None:
     logger.info(
         "rates: " + ", ".join(f"{rate} Hz ({n})" for rate, n in zip(rates, counts, strict=True))
     )
-    if slow := int((~index.seekable & (index.samples > _LONG_SECONDS * SAMPLE_RATE)).sum()):
+    slow = np.flatnonzero(~index.seekable & (index.samples != UNUSABLE))
+    deep = [
+        row for row in slow if index[row].offset + index.samples[row] / SAMPLE_RATE > _LONG_SECONDS
+    ]
+    if deep:
         logger.info(
-            f"{slow} long recordings are in a format that is decoded from the start for every "
-            "crop. They would load much faster as FLAC."
+            f"{counted(len(deep), 'utterance')}, such as {index[deep[0]].where}, must be decoded "
+            "from the file's start for every crop or segment. FLAC would load much faster."
         )
 
 
@@ -117,20 +190,3 @@ def _describe_rejects(rejected: list[tuple[str, str]]) -> None:
             logger.info(f"    {where} ({reason.partition(': ')[2]})")
         if len(found) > _EXAMPLES_SHOWN:
             logger.info("    ... (out=FILE writes the whole list)")
-
-
-def _decoding_rejects(selection: Selection, timeout: float) -> Iterator[tuple[str, str]]:
-    utterances = (selection.index[row] for row in selection.rows)
-    with (
-        WorkerPool(_decode, min(16, available_cores()), timeout) as pool,
-        bar("decoding", "file", len(selection)) as progress,
-    ):
-        for utterance, verdict in pool.map(utterances):
-            progress.update()
-            if verdict:
-                yield utterance.where, verdict.reason
-
-
-def _decode(utterance: Utterance) -> Reject | None:
-    audio = read_or_reject(utterance)
-    return audio if isinstance(audio, Reject) else None

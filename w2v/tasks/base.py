@@ -51,6 +51,7 @@ class Task(nn.Module, ABC):
     model: Encoder
     # `admit` looks at nothing but the length, so a huge corpus asks once for each length.
     admits_by_length: ClassVar[bool] = True
+    counts_transcripts: ClassVar[bool] = False  # so validation's must not be among them
     length_setting: ClassVar[str] = "loader.crop_seconds"  # what bounds an example's memory
     alarms: ClassVar[dict[str, Alarm]] = {}
     displays: ClassVar[dict[str, Display]] = {}  # by name in metrics.jsonl
@@ -78,6 +79,10 @@ class Task(nn.Module, ABC):
     def rebuild_vocabulary(self, stored: Vocabulary, utterances: Iterable[Utterance]) -> Vocabulary:
         """In place of `build_vocabulary` on a resume, which goes on only if this gives `stored`."""
         return self.build_vocabulary(utterances)
+
+    def recount(self, vocabulary: Vocabulary, training: Iterable[Utterance]) -> Vocabulary:
+        """With `counts_transcripts`: the same units, counted without what is held out."""
+        return vocabulary
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         """Build what depends on the vocabulary. Run on every rank, before any utterance comes."""

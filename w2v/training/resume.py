@@ -2,16 +2,21 @@
 
 import logging
 import os
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from w2v.checkpoints.native import Checkpoint
 from w2v.data.index import UNUSABLE, CorpusIndex
+from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.registry import MODELS, TASKS
 from w2v.tasks.base import Vocabulary
 from w2v.training.config import TrainConfig
+from w2v.utils.heartbeat import heartbeat
+from w2v.utils.log import counted
 from w2v.utils.settings import changes, flatten, set_nested
 
 logger = logging.getLogger(__name__)
@@ -30,14 +35,10 @@ _RECIPE = (
     "trainer.batch_seconds",
 )
 # Files that may move. Their contents are compared instead, as the run's vocabulary.
-_PLACES: tuple[str, ...] = (
-    "task.tokens",
-    "task.lexicon",
-    "task.den_graph",
-    "task.features",
-    "task.cache",
+_PLACES = tuple(
+    f"task.{key}"
+    for key in ("tokens", "lexicon", "den_graph", "features", "cache", "encoding", "normalise")
 )
-_PLACES += ("task.encoding", "task.normalise")  # which also show in the vocabulary
 ADVICE = (
     "Undo that to resume. To carry the weights into a new run, give a new run_dir= and "
     "init_from= this one."
@@ -76,37 +77,111 @@ def check_vocabulary(before: Vocabulary, now: Vocabulary) -> None:
     require(before == now, f"The {what} have changed since the run began. {ADVICE}")
 
 
-def reconcile(name: str, before: CorpusIndex, now: CorpusIndex) -> CorpusIndex:
-    """The index to resume with.
+def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, older: bool) -> CorpusIndex:
+    """The index to resume with: the run's own rows and lengths, with today's paths and text.
 
     Files that broke, vanished or were mended must not stop a requeued job, so the run keeps its
-    plan, and rejects what it can no longer read. Any other change is refused.
+    plan, and rejects what it can no longer read. An `older` run began under a w2v that read some
+    lists and lossy files otherwise, and keeps that too. Any other change is refused.
     """
-    if before.digest() == now.digest():
-        return now  # with today's paths, in case the corpus moved
+    rows_now = _matching_rows(before, now)  # for each of `before`; -1 if it is not listed
+    listed = rows_now >= 0
     was_usable = before.samples != UNUSABLE
-    is_usable = now.samples != UNUSABLE
-    added = np.flatnonzero(is_usable & ~np.isin(now.keys, before.keys))
-    resized = is_usable & np.isin(now.keys, before.keys[was_usable])
-    resized &= ~np.isin(now.keys ^ now.samples, before.keys ^ before.samples)
-    unlisted = np.flatnonzero(was_usable & ~np.isin(before.keys, now.keys))
-    removed = [row for row in unlisted if os.path.exists(before[row].path)]
-    changes = [
+    is_usable = listed & (now.samples[rows_now] != UNUSABLE)
+    relocate = _relocation(before, now, rows_now)
+
+    added = np.setdiff1d(np.flatnonzero(now.samples != UNUSABLE), rows_now).tolist()
+    resized = np.flatnonzero(was_usable & is_usable & (before.samples != now.samples[rows_now]))
+    unlisted = np.flatnonzero(was_usable & ~listed)
+    removed = [row for row in unlisted if os.path.exists(relocate(row))]
+    if older:
+        resized = np.array(
+            [r for r in resized if before.seekable[r] and _same_cut(before[r], now[rows_now[r]])]
+        )
+        if added or removed:  # other segments of the same files are the same list, read anew
+            files_before = {relocate(row) for row in range(len(before))}
+            files_now = {utterance.path for utterance in now}
+            added = [row for row in added if now[row].path not in files_before]
+            removed = [row for row in removed if relocate(row) not in files_now]
+    refusals = [
         f"{len(rows)} {what}, such as {index[rows[0]].where}"
         for what, index, rows in (
             ("added", now, added),
-            ("of another length", now, np.flatnonzero(resized)),
-            ("no longer listed", before, np.array(removed)),
+            ("of another length", now, rows_now[resized.astype(int)].tolist()),
+            ("no longer listed", before, removed),
         )
-        if len(rows)
+        if rows
     ]
-    if changes:
-        raise W2VError(f"The corpus in {name}= has changed: {'; '.join(changes)}. {ADVICE}")
-    lost = np.flatnonzero(was_usable & ~np.isin(before.keys, now.keys[is_usable]))
-    what = (
-        f"{len(lost)} utterances went missing or bad, such as {before[lost[0]].where}"
-        if len(lost)
-        else "only its order or its unusable files differ"
-    )
+    if refusals:
+        raise W2VError(f"The corpus in {name}= has changed: {'; '.join(refusals)}. {ADVICE}")
+
+    def refreshed(row: int) -> Utterance:
+        heartbeat()
+        if not listed[row]:
+            return before[row]._replace(path=relocate(row))
+        today = now[rows_now[row]]
+        # A file that is missing has the first path that was tried, which may not be its place.
+        path = today.path if is_usable[row] or os.path.exists(today.path) else relocate(row)
+        return before[row]._replace(path=path, text=today.text)
+
+    index = before.with_utterances(map(refreshed, range(len(before))))
+    lost = np.flatnonzero(was_usable & ~is_usable)
+    if older:
+        lost = np.array([row for row in lost if not os.path.exists(index[row].path)], int)
+    if len(lost):
+        what = f"{counted(len(lost), 'utterance')} went missing or bad, such as "
+        what += index[lost[0]].where
+    else:
+        what = "it is read otherwise" if older else "only its order or its unusable files differ"
     logger.info(f"The corpus in {name}= has changed: {what}. The run keeps its plan.")
-    return before
+    return index
+
+
+def _matching_rows(before: CorpusIndex, now: CorpusIndex) -> np.ndarray:
+    """By id: within the same corpus if it is there, as two corpora may share ids."""
+    anywhere = _nth_equal(before.keys, now.keys)
+    within = _nth_equal(before.keys + before.corpus, now.keys + now.corpus)
+    return np.where(within >= 0, within, np.where(np.isin(anywhere, within), -1, anywhere))
+
+
+def _nth_equal(wanted: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """For the nth row of `wanted` with some key, the nth row of `keys` with it, or -1."""
+    own_order = np.argsort(wanted, kind="stable")
+    order = np.argsort(keys, kind="stable")
+    ordered = wanted[own_order]
+    nth = np.arange(len(wanted)) - np.searchsorted(ordered, ordered)
+    positions = np.searchsorted(keys[order], ordered) + nth
+    candidates = order[positions.clip(max=len(keys) - 1)]
+    rows = np.empty(len(wanted), np.int64)
+    rows[own_order] = np.where(
+        (positions < len(keys)) & (keys[candidates] == ordered), candidates, -1
+    )
+    return rows
+
+
+def _relocation(
+    before: CorpusIndex, now: CorpusIndex, rows_now: np.ndarray
+) -> Callable[[int | np.integer], str]:
+    """Where a row of `before` would be today, going by how one row of its corpus has moved."""
+    found = np.flatnonzero((rows_now >= 0) & (now.samples[rows_now] != UNUSABLE))
+    corpora, first = np.unique(before.corpus[found], return_index=True)
+    moves = {}
+    for corpus, row in zip(corpora.tolist(), found[first], strict=True):
+        old = Path(before[row].path)
+        new = Path(now[rows_now[row]].path)
+        while old.name and old.name == new.name:
+            old = old.parent
+            new = new.parent
+        moves[corpus] = old, new
+
+    def relocate(row: int | np.integer) -> str:
+        path = before[row].path
+        old, new = moves.get(int(before.corpus[row]), (Path(), Path()))
+        moved = old != new and Path(path).is_relative_to(old)
+        return str(new / Path(path).relative_to(old)) if moved else path
+
+    return relocate
+
+
+def _same_cut(before: Utterance, now: Utterance) -> bool:
+    return (before.offset, before.duration) == (now.offset, now.duration)

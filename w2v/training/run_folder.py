@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import OmegaConf
 
 from w2v.checkpoints.folder import CheckpointWriter, newest_whole
-from w2v.data.corpus import Indexes, scan_corpora
+from w2v.checkpoints.native import Checkpoint
+from w2v.data.corpus import Corpus, Indexes, scan_corpora
 from w2v.data.index import CorpusIndex
 from w2v.errors import W2VError, require
 from w2v.tasks.base import Task, Vocabulary
@@ -52,15 +54,17 @@ class RunFolder:
         if path and checkpoint:
             checkpoint.check_resumable(path)
             check_recipe(checkpoint, self.config)
-        indexes = scan_corpora(self.config)
-        if checkpoint:
-            indexes = self._resumable(indexes, checkpoint.corpus)
-        if path and checkpoint:
+            indexes = self._resumable(checkpoint)
             vocabulary = task.rebuild_vocabulary(checkpoint.vocabulary, indexes["data"])
+            # A run from version 1 counted its held-out transcripts too, and keeps those counts.
+            if vocabulary != checkpoint.vocabulary:
+                vocabulary = without_held_out(self.config, task, indexes, vocabulary)
             check_vocabulary(checkpoint.vocabulary, vocabulary)
             self.writer.continue_from(path)
         else:
+            indexes = scan_corpora(self.config)
             vocabulary = task.build_vocabulary(indexes["data"])
+            vocabulary = without_held_out(self.config, task, indexes, vocabulary)
         for name, index in indexes.items():
             index.save(self._index_path(name))
         settings = map_nested(_escaped, self.config.to_dict())
@@ -88,7 +92,17 @@ class RunFolder:
             "one's weights with init_from=, or choose another run_dir.",
         )
 
-    def _resumable(self, indexes: Indexes, digests: dict[str, str]) -> Indexes:
+    def _resumable(self, checkpoint: Checkpoint) -> Indexes:
+        digests = checkpoint.corpus
+        older = checkpoint.first_version == 1
+        try:
+            indexes = scan_corpora(self.config)
+        except W2VError as error:
+            sources = [checkpoint.config[name] for name in ("data", "valid")]
+            if not older or sources != [self.config.data, self.config.valid]:
+                raise
+            logger.warning(f"This run keeps its own index. A new run would be refused: {error}")
+            return {name: self._stored_index(name) for name in digests}
         require(
             set(indexes) == set(digests),
             f"The run in {self.path} began {'with' if 'valid' in digests else 'without'} valid=. "
@@ -96,15 +110,31 @@ class RunFolder:
         )
         for name, index in indexes.items():
             if index.digest() != digests[name]:
-                try:
-                    before = CorpusIndex.load(self._index_path(name))
-                except DamagedFile as error:
-                    raise W2VError(f"The corpus in {name}= has changed. {ADVICE}") from error
-                indexes[name] = reconcile(name, before, index)
+                indexes[name] = reconcile(name, self._stored_index(name), index, older)
         return indexes
+
+    def _stored_index(self, name: str) -> CorpusIndex:
+        try:
+            return CorpusIndex.load(self._index_path(name))
+        except DamagedFile as error:
+            raise W2VError(f"The corpus in {name}= has changed. {ADVICE}") from error
 
     def _index_path(self, name: str) -> Path:
         return self.path / f"{name}.index"
+
+
+def without_held_out(
+    config: TrainConfig, task: Task, indexes: Indexes, vocabulary: Vocabulary
+) -> Vocabulary:
+    """What is held out depends on what the task admits, and that on the vocabulary."""
+    if "valid" in indexes or not task.counts_transcripts:
+        return vocabulary
+    with torch.random.fork_rng(devices=[]):  # the heads are built again, on every rank alike
+        task.set_vocabulary(vocabulary)
+    training, _ = Corpus(config, task, indexes).split()
+    if not len(training):  # the plan will say why
+        return vocabulary
+    return task.recount(vocabulary, (training.index[row] for row in training.rows))
 
 
 def _escaped(value: Any) -> Any:

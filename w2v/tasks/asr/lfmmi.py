@@ -24,7 +24,7 @@ from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask, Search, S
 from w2v.tasks.base import Loss, Sums, Vocabulary
 from w2v.text.normalise import Normaliser
 from w2v.text.token_report import listing, unspoken
-from w2v.text.transcripts import commonest
+from w2v.text.transcripts import TranscriptStats, commonest
 from w2v.utils.files import write_text
 from w2v.utils.log import counted
 from w2v.utils.settings import check_choice, check_range, setting
@@ -59,6 +59,7 @@ class LfmmiConfig(FinetuningConfig):
 
 class LfmmiTask(FinetuningTask):
     config: LfmmiConfig
+    counts_transcripts = True
     default_layer = LOGITS  # the pseudo-log-likelihoods, for Kaldi's decoders
 
     @classmethod
@@ -105,6 +106,11 @@ class LfmmiTask(FinetuningTask):
             graph = read_graph(config.den_graph, units.pdf_count)
             found["denominator"] = {name: column.tolist() for name, column in vars(graph).items()}
         return found | stats.normalise.stored()
+
+    def recount(self, vocabulary: Vocabulary, training: Iterable[Utterance]) -> Vocabulary:
+        """Or the denominator and the decoder would know validation's sentences."""
+        stats = TranscriptStats.of(training, Normaliser.of(vocabulary))
+        return vocabulary | {"units": asdict(ChainUnits(**vocabulary["units"]).counted_in(stats))}
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         super().set_vocabulary(vocabulary)
