@@ -19,6 +19,7 @@ from tests.helpers import (
     speech,
     write_audio,
     write_corpus,
+    write_spoken,
 )
 from w2v.data.batcher import Batcher
 from w2v.data.index import CorpusIndex
@@ -83,6 +84,19 @@ def test_an_older_run_keeps_the_lengths_that_it_stored(w2v, micro):
     assert CorpusIndex.load(Path("run/data.index")).samples[0] == 20000
     write_audio(Path("audio/u01.wav"), speech(5000))
     assert "1 of another length, such as" in w2v.refuses(*resume, "trainer.max_updates=5")
+
+
+def test_held_out_transcripts_stay_out_of_lfmmis_counts(w2v, tmp_path):
+    words = ["ZERO", "ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX", "SEVEN", "EIGHT", "NINE"]
+    finetune = "finetune", "task=lfmmi", f"data={write_spoken(tmp_path, words)}", "run_dir=run"
+    w2v(*finetune, *FINETUNE, "trainer.max_updates=2")
+    (sample,) = rows_of(Path("run"))[-1]["samples"]
+    units = checkpoint_of(Path("run"))["vocabulary"]["units"]
+    assert set(units["words"]) == {word.lower() for word in words} - {sample["reference"]}
+    assert set(units["phones"][1:]) == set("".join(words).lower())
+    trigrams = {"".join(units["phones"][int(p)] for p in row[:3]) for row in units["ngrams"]}
+    assert {word[:3].lower() for word in words} - trigrams == {sample["reference"][:3]}
+    assert "Resuming" in w2v(*finetune, *FINETUNE, "trainer.max_updates=3")
 
 
 def test_a_stalled_file_is_left_alone_and_tried_again_later(tmp_path):

@@ -86,6 +86,8 @@ class Composer(ConfigLoaderImpl):
         self.primary = command  # the YAML file in use
         self._imply = Implier()
         self._files = set(folder.glob("*/*.yaml") if config_dir else [])
+        self._schemas: dict[str, object] = {}  # what each stored one was made from
+        self._prepared: tuple[list[str], Given, Implied] | None = None  # the latest
 
     @property
     def schema(self) -> type:
@@ -148,12 +150,19 @@ class Composer(ConfigLoaderImpl):
         return groups
 
     def _prepare(self, overrides: Sequence[str]) -> tuple[Given, Implied]:
-        repository = self._parse_overrides_and_create_caching_repo(self.command, [*overrides])[1]
-        load_plugins(as_paths(read_given(repository, [*overrides]).get("plugins")) or [])
+        words = sorted(overrides, key=_is_hydras)
+        if not self._prepared or self._prepared[0] != words:
+            self._prepared = (words, *self._work_out(words))
+        return self._prepared[1:]
+
+    def _read_given(self, overrides: list[str]) -> Given:
+        repository = self._parse_overrides_and_create_caching_repo(self.command, overrides)[1]
+        return read_given(repository, overrides)
+
+    def _work_out(self, overrides: list[str]) -> tuple[Given, Implied]:
+        load_plugins(as_paths(self._read_given(overrides).get("plugins")) or [])
         self._offer_registered()
-        # Again, as the plug-ins may have brought the chosen options.
-        repository = self._parse_overrides_and_create_caching_repo(self.command, [*overrides])[1]
-        given = read_given(repository, [*overrides])
+        given = self._read_given(overrides)  # again, as plug-ins may have brought its options
         if self.command == "check":
             self.primary = "finetune" if asks_for_finetuning(given) else "check"
         runs = self.command in RUN_COMMANDS
@@ -173,7 +182,10 @@ class Composer(ConfigLoaderImpl):
                 self.repository = ConfigRepository(self.config_search_path)
         for registry in (TASKS, MODELS):
             for name, registration in registry.items():
-                _store("schema", f"{registry.kind}_{name}", registration.schema())
+                schema = f"{registry.kind}_{name}"
+                if self._schemas.get(schema) != registration:
+                    self._schemas[schema] = registration
+                    _store("schema", schema, registration.schema())
         for kind, registration in outside_registrations():
             name = registration.name
             if not self.repository.config_exists(f"{kind}/{name}"):

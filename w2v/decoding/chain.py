@@ -10,7 +10,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -54,12 +54,24 @@ class ChainUnits:
             f"and LF-MMI's limit is {MOST_PHONES:,}. Give a lexicon= with fewer, or use task=ctc.",
         )
         units = cls([SILENCE_NAME, *phones], lexicon, dict(stats.words), order)
+        ngrams, pairs = units._count(stats)
+        least = math.inf if biphone_min_count is None else biphone_min_count
+        biphones = [[*p] for p, count in sorted(pairs.items()) if count >= least and p[1] != EDGE]
+        return cls(units.phones, lexicon, units.words, order, ngrams, biphones)
+
+    def counted_in(self, stats: TranscriptStats) -> "ChainUnits":
+        """The same phones and pdfs, with the word and n-gram counts of other transcripts."""
+        return replace(self, words=dict(stats.words), ngrams=self._count(stats)[0])
+
+    def _count(self, stats: TranscriptStats) -> tuple[list[list[float]], dict[History, float]]:
+        """The n-grams, and how often each phone follows each other."""
+        order = self.order
         counts: dict[History, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         pairs: dict[History, float] = defaultdict(float)
         size = 0
         for words in stats.sentences:
-            if all(map(units.pronunciations, words)):
-                for (_, history), phone, _, share in units._expand(words):
+            if all(map(self.pronunciations, words)):
+                for (_, history), phone, _, share in self._expand(words):
                     following = counts[history[len(history) - order + 1 :]]
                     size += phone not in following
                     following[phone] += share
@@ -67,7 +79,7 @@ class ChainUnits:
             require(
                 size <= MOST_PHONE_NGRAMS,
                 f"The transcripts have over {MOST_PHONE_NGRAMS:,} different {order}-grams of "
-                f"their {len(phones):,} units, the limit for LF-MMI's denominator. Lower "
+                f"their {len(self.phones) - 1:,} units, the limit for LF-MMI's denominator. Lower "
                 "task.phone_lm_order, give a lexicon= with fewer phones, or use task=ctc.",
             )
             heartbeat()
@@ -76,9 +88,7 @@ class ChainUnits:
             for history, following in sorted(counts.items())
             for phone, count in sorted(following.items())
         ]
-        least = math.inf if biphone_min_count is None else biphone_min_count
-        biphones = [[*p] for p, count in sorted(pairs.items()) if count >= least and p[1] != EDGE]
-        return cls(units.phones, lexicon, units.words, order, ngrams, biphones)
+        return ngrams, pairs
 
     @property
     def pdf_count(self) -> int:

@@ -11,10 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from w2v.checkpoints.loading import load_pretrained
-from w2v.data.audio.read import read_or_reject
-
 from w2v.checkpoints.folder import newest_whole
+from w2v.checkpoints.loading import load_pretrained
 from w2v.data.corpus import Corpus, describe_plans, length_limits, scan_corpora
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.rejects import rejects_table
@@ -25,7 +23,6 @@ from w2v.report.samples import SAMPLED_READS, Findings, decode_corpus
 from w2v.tasks import build_task
 from w2v.tasks.asr.finetuning import FinetuningTask, task_of
 from w2v.text.token_report import difference
-
 from w2v.training.build import Job, init_from
 from w2v.training.config import TrainConfig
 from w2v.training.monitoring.trackers import check_installed

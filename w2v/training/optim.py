@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from w2v.errors import require
 from w2v.tasks.base import Task
 from w2v.utils.settings import check_choice, check_range, setting
+from w2v.utils.torch_private import zero_all
 
 GROWTH_INTERVAL = 2000  # clean updates before the loss scale doubles
 _LOWEST_SCALE = 1.0
@@ -65,90 +68,100 @@ def learning_rate(config: OptimConfig, update: int, last_update: int) -> float:
     return config.min_lr + (config.lr - config.min_lr) * height
 
 
-class Optimizer:
-    """torch's fused AdamW or SGD, one for each of the task's groups so that a group can wait.
+@dataclass
+class _Group:
+    names: list[str]
+    weights: list[Tensor]
+    moments: list[list[Tensor]]  # Adam's two or SGD's one, for each weight
+    counts: list[Tensor]  # Adam's steps on the device, for each weight
+    steps: int = 0  # the host's copy
 
-    Gradients always exist, so every rank steps the same parameters.
+
+class Optimizer:
+    """torch.optim's fused AdamW or SGD, on each of the task's groups in turn.
+
+    It calls the functional forms, because the classes import the compiler, which would double
+    the time of a launch. Gradients always exist, so every rank steps the same parameters.
     """
 
     def __init__(self, config: OptimConfig, task: Task) -> None:
         self.config = config
         self.steps = 0
-        self._names: dict[Tensor, str] = {
-            parameter: name for name, parameter in task.named_parameters()
+        names = {weight: name for name, weight in task.named_parameters()}
+        moments = 2 if config.name == "adam" else 1
+        self.groups = {
+            name: _Group(
+                [names[weight] for weight in weights],
+                list(weights),
+                [[torch.zeros_like(weight) for weight in weights] for _ in range(moments)],
+                [weight.new_zeros((), dtype=torch.float32) for weight in weights],
+            )
+            for name, weights in task.parameter_groups().items()
+            if weights
         }
-        self.groups = {name: group for name, group in task.parameter_groups().items() if group}
-        self._parameters = [parameter for group in self.groups.values() for parameter in group]
-        require(self._parameters, "The task has no weights that learn. Check its parameter_groups.")
-        for parameter in self._parameters:
-            parameter.grad = torch.zeros_like(parameter)
-        self._optimizers = {name: self._build(group) for name, group in self.groups.items()}
-        self._group_steps = dict.fromkeys(self.groups, 0)  # the host's copy of torch's counts
-
-        # torch would make the moments in the first step, after the trial of memory.
-        self._moments = ("exp_avg", "exp_avg_sq") if config.name == "adam" else ("momentum_buffer",)
-        for name, optimizer in self._optimizers.items():
-            for parameter in self.groups[name]:
-                moments = {key: torch.zeros_like(parameter) for key in self._moments}
-                count = torch.zeros((), dtype=torch.float32, device=parameter.device)
-                optimizer.state[parameter] = moments | {"step": count}
+        self._weights = [weight for group in self.groups.values() for weight in group.weights]
+        require(self._weights, "The task has no weights that learn. Check its parameter_groups.")
+        for weight in self._weights:
+            weight.grad = torch.zeros_like(weight)
 
     def zero_grad(self) -> None:
-        for optimizer in self._optimizers.values():
-            optimizer.zero_grad(set_to_none=False)
+        zero_all(_gradients(self._weights))
 
     def grad_norm(self) -> Tensor:
-        return nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
+        return nn.utils.get_total_norm(_gradients(self._weights))
 
+    @torch.no_grad()
     def step(self, lr: float, factor: float, group_rates: Mapping[str, float]) -> Tensor:
         """Multiply the gradients by `factor`, clip and step. Returns the norm before clipping."""
         norm = self.grad_norm() * factor
         clip = self.config.clip_norm
         clipping = ((norm + 1e-6) / clip).clamp(min=1) if clip else torch.ones_like(norm)
         self.steps += 1
-        for name, optimizer in self._optimizers.items():
-            if not group_rates[name]:  # a frozen group's moments wait for it
-                continue
-            self._group_steps[name] += 1
-            options = optimizer.param_groups[0]
-            options["lr"] = lr * group_rates[name]
-            if self.config.name == "adam":
-                # fairseq adds epsilon before the bias correction and torch after. Now they agree.
-                correction = 1 - self.config.betas[1] ** self._group_steps[name]
-                options["eps"] = self.config.eps / math.sqrt(correction)
-            # As for GradScaler, the fused kernel divides the gradients by this while it steps.
-            optimizer.grad_scale = clipping / factor  # type: ignore[attr-defined]
-            optimizer.step()
+        for name, group in self.groups.items():
+            if group_rates[name]:  # a frozen group's moments wait for it
+                group.steps += 1
+                self._step(group, lr * group_rates[name], divisor=clipping / factor)
         return norm
 
     def state_dict(self) -> dict[str, Any]:
-        """By the weights' names, so that it depends neither on the groups nor on torch."""
-        state = {}
-        for name, optimizer in self._optimizers.items():
-            for parameter, own in optimizer.state.items():
-                moments = [own[key] for key in self._moments]
-                state[self._names[parameter]] = {
-                    "steps": self._group_steps[name],
-                    "moments": moments,
-                }
+        """By the weights' names, so that it does not depend on the groups."""
+        state = {
+            name: {"steps": group.steps, "moments": moments}
+            for group in self.groups.values()
+            for name, *moments in zip(group.names, *group.moments, strict=True)
+        }
         return {"steps": self.steps, "state": state}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         self.steps = stored["steps"]
-        for name, optimizer in self._optimizers.items():
-            for parameter, own in optimizer.state.items():
-                found = stored["state"][self._names[parameter]]
-                self._group_steps[name] = found["steps"]
-                own["step"].fill_(found["steps"])
-                for key, moment in zip(self._moments, found["moments"], strict=True):
-                    own[key].copy_(moment)
+        for group in self.groups.values():
+            for name, count, *moments in zip(
+                group.names, group.counts, *group.moments, strict=True
+            ):
+                group.steps = stored["state"][name]["steps"]
+                count.fill_(group.steps)
+                for moment, values in zip(moments, stored["state"][name]["moments"], strict=True):
+                    moment.copy_(values)
 
-    def _build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    def _step(self, group: _Group, lr: float, divisor: Tensor) -> None:
         config = self.config
-        shared: dict[str, Any] = {"weight_decay": config.weight_decay, "fused": True}
+        tensors: list[Any] = [group.weights, _gradients(group.weights), *group.moments]
+        options: dict[str, Any] = {"lr": lr, "weight_decay": config.weight_decay, "maximize": False}
+        options |= {"fused": True, "grad_scale": divisor}  # the kernel divides as it steps
         if config.name == "sgd":
-            return torch.optim.SGD(parameters, momentum=config.momentum, **shared)
-        return torch.optim.AdamW(parameters, betas=(config.betas[0], config.betas[1]), **shared)
+            # The fused kernel takes no buffers without momentum.
+            tensors[2] = tensors[2] if config.momentum else [None] * len(group.weights)
+            sgd(*tensors, momentum=config.momentum, dampening=0, nesterov=False, **options)
+            return
+        options["beta1"], options["beta2"] = config.betas
+        # fairseq adds epsilon before the bias correction, and torch after. This makes them agree.
+        options["eps"] = config.eps / math.sqrt(1 - config.betas[1] ** group.steps)
+        tensors += [[], group.counts]
+        adamw(*tensors, amsgrad=False, **options)
+
+
+def _gradients(weights: list[Tensor]) -> list[Tensor]:
+    return [weight.grad for weight in weights if weight.grad is not None]
 
 
 @dataclass

@@ -1,6 +1,7 @@
-"""All that w2v reads of torch's private state, with the safe answer should torch rename it."""
+"""All that w2v uses of torch's private names, each with a fallback should torch drop it."""
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -11,3 +12,12 @@ def has_hooks(module: nn.Module) -> bool:
     if any(getattr(torch_module, f"_global{name}", True) for name in _HOOKS):
         return True
     return any(getattr(part, name, True) for part in module.modules() for name in _HOOKS)
+
+
+def zero_all(tensors: list[Tensor]) -> None:
+    """On a GPU, in a few kernels instead of one a tensor."""
+    if at_once := getattr(torch, "_foreach_zero_", None):
+        at_once(tensors)
+        return
+    for tensor in tensors:
+        tensor.zero_()
