@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import kaldi_native_io
 import numpy as np
 import psutil
 import pytest
@@ -215,3 +216,9 @@ def assert_same_run(actual, expected, relative=0.0):
     assert [row["update"] for row in ours] == [row["update"] for row in theirs]
     losses = [pytest.approx(row["loss"], rel=relative, abs=0) for row in theirs]
     assert [row["loss"] for row in ours] == losses
+
+
+def kaldi_matrices(path):
+    """(key, matrix) from a .scp or an .ark, as Kaldi's own code reads them."""
+    with kaldi_native_io.SequentialFloatMatrixReader(f"{Path(path).suffix[1:]}:{path}") as reader:
+        return [(key, matrix.copy()) for key, matrix in reader]

@@ -100,11 +100,11 @@ def transcribe(
 
 
 def run_train(composed: Composed) -> Run:
-    return _run(_training_job(composed))
+    return _run(_training_job(composed), composed)
 
 
 def run_finetune(composed: Composed) -> Run:
-    return _run(_finetuning_job(composed))
+    return _run(_finetuning_job(composed), composed)
 
 
 def run_check(composed: Composed) -> None:
@@ -212,7 +212,9 @@ def _job(composed: Composed) -> Job:
 
     settings = config.to_dict()
     default_keys -= {"run_dir", "init_from"}
-    defaults = {"keys": sorted(default_keys), "presets": composed.presets}
+    # An experiment's values count as given, and the presets that it chose are among the others.
+    presets = {group: name for group, name in composed.presets.items() if group != "experiment"}
+    defaults = {"keys": sorted(default_keys), "presets": presets}
     if stored := newest_whole(config.run_path / "checkpoints", verify=False):
         keep_stored_defaults(settings, defaults, stored[1])
     return Job(settings, defaults)

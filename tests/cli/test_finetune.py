@@ -5,8 +5,8 @@ import shutil
 import signal
 from pathlib import Path
 
-import kaldiio
 import pytest
+import soundfile as sf
 import torch
 
 import w2v as package
@@ -15,6 +15,7 @@ from tests.helpers import (
     assert_near,
     assert_same_run,
     checkpoint_of,
+    kaldi_matrices,
     rows_of,
     run,
     speech,
@@ -228,10 +229,8 @@ def test_lfmmi_from_a_kaldi_folder_with_its_graph_and_archives(w2v, finetune, sp
         *([row["loss"] for row in rows_of(tmp_path / name)] for name in ("run", "given")), 1e-3
     )
     w2v("extract", "checkpoint=run", "data=kaldi", "out=scores", "format=kaldi")
-    scores, audio = (
-        kaldiio.load_scp("scores/feats.scp")["s00"],
-        kaldiio.load_scp("kaldi/wav.scp")["s00"][1],
-    )
+    scores = dict(kaldi_matrices("scores/feats.scp"))["s00"]
+    audio = sf.read(spoken.with_name("s00.wav"), dtype="int16")[0]
     assert scores.shape == (-(-len(audio) // 480), len(pdfs) - 1)
     assert_near(
         scores, package.load("run").layer("logits", torch.tensor(audio[None] / 2**15))[0][0], 1e-3

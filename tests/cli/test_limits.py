@@ -1,5 +1,6 @@
 """Sizes beyond docs/limits.md are refused by real commands, under a cap on memory and CPU time."""
 
+import gzip
 import json
 import shutil
 
@@ -44,6 +45,8 @@ COMMANDS = {
     f"{MASKED} model.layers=1000": "GiB for its weights alone",
     f"{TRAIN} model=conformer_tiny model.kernel=1000001": OVER,
     "finetune data=demo task.head.layers=[[1000000,3]]": OVER,
+    "check data=rows.json.gz": "times its",
+    "finetune data=demo tokens=tokens.txt": "100,000",
     f"{EXTRACT} checkpoint=wide workers=100000": OVER,
     f"{EXTRACT} checkpoint=wide": f"hidden_size=196608 is {OVER}",
     f"{EXTRACT} checkpoint=deep": f"num_hidden_layers=1000000 is {OVER}",
@@ -95,6 +98,9 @@ def write_checkpoints(folder):
 
 def test_sizes_beyond_the_limits_are_refused_before_they_take_memory(tmp_path):
     write_checkpoints(tmp_path)
+    rows = gzip.compress(b'{"audio_filepath": "a.wav"},\n' * 400_000, 1) * 100
+    (tmp_path / "rows.json.gz").write_bytes(gzip.compress(b"[") + rows)
+    (tmp_path / "tokens.txt").write_text("".join(f"t{number}\n" for number in range(10**6)))
     said = run(json.dumps(list(COMMANDS)), program=("-c", CAPPED), cwd=tmp_path).stdout
     refusals = [line for line in said.splitlines() if line.startswith("refused: error: ")]
     assert len(refusals) == len(COMMANDS), said

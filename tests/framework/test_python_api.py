@@ -123,6 +123,7 @@ with hydra.initialize(version_base=None), torch.no_grad():
 
 def test_a_signal_or_a_stall_ends_the_call_and_not_the_program(w2v, corpus, monkeypatch):
     settings = nested([*MICRO, "trainer.max_updates=12", f"data={corpus}", "run_dir=run"])
+    handlers = list(logging.getLogger("w2v").handlers)
     monkeypatch.setattr(Wav2VecTask, "after_update", lambda *_: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt, match="resumes"):
         package.train(**settings)
@@ -130,7 +131,7 @@ def test_a_signal_or_a_stall_ends_the_call_and_not_the_program(w2v, corpus, monk
     monkeypatch.setattr(Wav2VecTask, "after_update", lambda *_: time.sleep(600))
     with pytest.raises(package.W2VError, match=r"(?s)stalled for 3 s.*update 3.*time\.sleep"):
         package.train(**settings, **{"trainer.stall_seconds": 3})
-    assert logging.getLogger("w2v").handlers[1:] == []
+    assert logging.getLogger("w2v").handlers == handlers
 
 
 @pytest.mark.parametrize("name", ["wav2vec", "conformer", "wav2vec2"])
@@ -138,7 +139,8 @@ def test_a_saved_encoder_is_a_checkpoint_like_any(name, w2v, spoken):
     model = make_task({"name": "ctc"}, name).model.eval()
     package.save(model, "a/model.pt")
     audio = torch.from_numpy(speech(6000))[None]
-    assert torch.equal(package.load("a/model.pt")(audio).c, model(audio).c)
+    with torch.no_grad():
+        assert torch.equal(package.load("a/model.pt")(audio).c, model(audio).c)
     data, short = f"data={spoken}", ("trainer.max_updates=1", "trainer.batch_seconds=2")
     assert "new and random" in w2v("train", data, "init_from=a/model.pt", *short)
     w2v("finetune", data, "checkpoint=a/model.pt", *short)

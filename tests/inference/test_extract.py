@@ -5,14 +5,22 @@ import signal
 from pathlib import Path
 
 import h5py
-import kaldiio
 import numpy as np
 import pytest
 import soundfile as sf
 import torch
 
 import w2v as package
-from tests.helpers import assert_near, finish, run, speech, start, wait_until, write_audio
+from tests.helpers import (
+    assert_near,
+    finish,
+    kaldi_matrices,
+    run,
+    speech,
+    start,
+    wait_until,
+    write_audio,
+)
 from w2v.data.stores import writers
 from w2v.models.geometry import Geometry
 from w2v.models.log_mel import LogMel
@@ -35,7 +43,7 @@ def table(path):
 
 def read_back(kind):
     if kind == "kaldi":
-        return dict(kaldiio.load_scp("out/feats.scp"))
+        return dict(kaldi_matrices("out/feats.scp"))
     found = {}
     for path in Path("out").rglob("*.npy" if kind == "npy" else "*.h5context"):
         name = str(path.relative_to("out").with_suffix(""))
@@ -64,9 +72,7 @@ def test_each_format_holds_what_the_model_gives_alone(
     if kind == "kaldi":
         counts = [line.split() for line in Path("out/utt2num_frames").read_text().splitlines()]
         assert counts == [[name, str(len(found[name]))] for name in sorted(found)]
-        archived = [
-            name for ark in Path("out").glob("*.ark") for name, _ in kaldiio.load_ark(str(ark))
-        ]
+        archived = [name for ark in Path("out").glob("*.ark") for name, _ in kaldi_matrices(ark)]
         assert sorted(archived) == sorted(found)
 
 
@@ -159,7 +165,7 @@ def test_shards_and_ranks_divide_the_work(w2v, extract, corpus, tmp_path):
     ]
     run(*command, "shard=1", program=torchrun, cwd=tmp_path)
     assert 0 < first < len(read_back("kaldi")) == 12
-    assert sum(1 for ark in Path("out").glob("*.ark") for _ in kaldiio.load_ark(str(ark))) == 12
+    assert sum(1 for ark in Path("out").glob("*.ark") for _ in kaldi_matrices(ark)) == 12
 
 
 @pytest.mark.parametrize(("kind", "stop"), [("npy", signal.SIGKILL), ("kaldi", signal.SIGTERM)])

@@ -8,7 +8,6 @@ import shutil
 from pathlib import Path
 
 import h5py
-import kaldiio
 import numpy as np
 import pytest
 import soundfile as sf
@@ -16,7 +15,7 @@ import torch
 import yaml
 
 import w2v as package
-from tests.helpers import assert_near, rows_of
+from tests.helpers import assert_near, kaldi_matrices, rows_of
 from w2v.checkpoints.migrations import CHANGED_SINCE_V1
 from w2v.cli.fairseq_flags import parser
 from w2v.utils.settings import flatten
@@ -57,7 +56,7 @@ def assert_outputs(checkpoint, name, stage, relative):
 def stored_features(files):
     folder = Path("features", files)
     if files == "kaldi":
-        return dict(kaldiio.load_scp(str(folder / "feats.scp")))
+        return dict(kaldi_matrices(folder / "feats.scp"))
     if files == "npy":
         return {path.stem: np.load(path) for path in folder.glob("*.npy")}
     found = {}
