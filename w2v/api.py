@@ -134,7 +134,7 @@ def run_transcribe(composed: Composed) -> None:
 def run_probe(composed: Composed) -> None:
     config = from_dict(ProbeCommand, composed.values)
     with _guarded(config.output(), composed), results_on_stdout():
-        probe_checkpoint(config)
+        probe_checkpoint(config, in_sweep=composed.sweep_number is not None)
 
 
 def run_export(composed: Composed) -> None:

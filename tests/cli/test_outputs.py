@@ -165,8 +165,9 @@ def test_a_name_that_promises_another_format_is_refused(w2v, work):
     with pytest.raises(package.W2VError, match=r"promises a \.safetensors file"):
         package.save(package.load("run"), "a.safetensors")
     assert contents() == before
-    w2v(*TRANSCRIBE, "format=jsonl", "out=a.txt")
-    assert json.loads(Path("a.txt").read_text().splitlines()[0])["id"] == "audio/0"
+    for name in ("a.txt", "a.json"):
+        w2v(*TRANSCRIBE, "format=jsonl", f"out={name}")
+        assert json.loads(Path(name).read_text().splitlines()[0])["id"] == "audio/0"
 
 
 def test_an_impossible_output_is_found_before_the_checkpoint_is_read(w2v, work):

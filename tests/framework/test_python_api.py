@@ -151,6 +151,13 @@ def test_a_saved_encoder_is_a_checkpoint_like_any(name, w2v, spoken):
         assert_near(package.load("theirs")(audio).c, model(audio).c)
 
 
+def test_norms_without_weights_survive_saving(tmp_path):
+    model = make_task({"name": "ctc"}, "wav2vec", non_affine_group_norm=True).model.eval()
+    package.save(model, tmp_path / "model.pt")
+    audio = torch.from_numpy(speech(6000))[None]
+    assert_near(package.load(tmp_path / "model.pt")(audio).c, model(audio).c)
+
+
 def test_a_recogniser_from_the_users_own_loop(w2v, recognisers, spoken):
     audio = spoken.with_name("s03.wav")  # which says ONE SIX
     script = [str(REPO / "examples" / "own_loop.py")]

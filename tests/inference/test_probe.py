@@ -32,7 +32,7 @@ def scores():
 def test_utterance_labels_beside_two_baselines(w2v, trained, words):
     probe = "probe", f"checkpoint={trained}", "out=scores.json"
     out = w2v(*probe, "train=train.csv", "test=test.csv")
-    assert list(scores()) == ["trained", "random weights", "log-mel", "layer", "checkpoint"]
+    assert list(scores()) == ["trained", "random weights", "log-mel"]
     assert scores()["log-mel"] == 1
     assert f"{scores()['trained']:.1%}" in out
     assert "one speaker at a time" in w2v(*probe, "train=[train.csv,test.csv]")

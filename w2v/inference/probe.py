@@ -84,7 +84,7 @@ class ProbeCommand(CommandConfig, ProbeConfig):
         return Output(Path(self.out).expanduser(), "JSON", [".json", ".jsonl"])
 
 
-def probe_checkpoint(config: ProbeCommand) -> None:
+def probe_checkpoint(config: ProbeCommand, in_sweep: bool = False) -> None:
     require(config.checkpoint, "Say what to probe: w2v probe checkpoint=RUN train=LIST test=LIST.")
     check_choice("", config, "device", DEVICES)
     probe = Probe(config)
@@ -97,8 +97,9 @@ def probe_checkpoint(config: ProbeCommand) -> None:
     for source, accuracy in scores.items():
         logger.info(f"  {source:15} {accuracy:6.1%}")
     if config.out:
-        result = scores | {"layer": config.layer, "checkpoint": config.checkpoint}
-        write_text(Path(config.out).expanduser(), json.dumps(result) + "\n")
+        # A sweep's files are numbered, so they say what they are of.
+        job = {"layer": config.layer, "checkpoint": config.checkpoint} if in_sweep else {}
+        write_text(Path(config.out).expanduser(), json.dumps(scores | job) + "\n")
         logger.info(f"Wrote {config.out}.")
 
 

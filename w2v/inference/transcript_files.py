@@ -94,7 +94,10 @@ class TranscribeConfig(DecodingConfig):
             return None
         advice = "The formats are text (.txt, .tsv), and with times jsonl (.jsonl) and ctm (.ctm)."
         out = Path(self.out).expanduser()
-        return Output(out, f"format={self.format}", _EXTENSIONS[str(self.format)], advice=advice)
+        extensions = [*_EXTENSIONS[str(self.format)]]
+        if self.format == "jsonl":
+            extensions.append(".json")  # as NeMo names JSON lines; alone, it chooses no format
+        return Output(out, f"format={self.format}", extensions, advice=advice)
 
 
 def transcribe_corpus(config: TranscribeConfig) -> None:

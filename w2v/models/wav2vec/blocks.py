@@ -34,7 +34,8 @@ class Block(nn.Module):
         self.skip_scale = math.sqrt(config.residual_scale)
         for name, start in (("norm_gain", torch.ones), ("norm_bias", torch.zeros)):
             if config.non_affine_group_norm:
-                self.register_buffer(name, start(self.width), persistent=False)
+                # No file holds it, so it is real even in a model of shapes only.
+                self.register_buffer(name, start(self.width, device="cpu"), persistent=False)
             else:
                 self.register_parameter(name, nn.Parameter(start(self.width)))
 
