@@ -159,6 +159,8 @@ def test_mms_takes_a_language_after_its_name(w2v, spoken, tmp_path):
         text = " ".join(tokenizer.decode(logits[0].argmax(1)).split())
         said = w2v("transcribe", f"checkpoint={name}", f"data={file}", "workers=0")
         assert text and text in said
+    overwrite = "transcribe", f"checkpoint={name}", f"data={file}", "out=mms/vocab.json"
+    assert "input" in w2v.refuses(*overwrite)
     w2v("export", f"checkpoint={name}", "format=hf", "out=serbian")
     exported = transformers.Wav2Vec2ForCTC.from_pretrained("serbian")
     assert_near(outputs_of(exported, extractor, audio)[0].logits, logits)
@@ -169,6 +171,18 @@ def test_mms_takes_a_language_after_its_name(w2v, spoken, tmp_path):
         package.load("other:fra")
     (folder / "tokenizer_config.json").unlink()
     assert "no default" in w2v.refuses("transcribe", "checkpoint=mms", f"data={file}")
+
+
+def test_features_belong_to_the_blocks_that_gave_them(w2v, spoken, tmp_path):
+    peer, _ = save_variant("hubert", tmp_path / "model", "Model")
+    extract = "extract", "checkpoint=model", f"data={spoken}", "out=features", "layer=block.0"
+    w2v(*extract)
+    peer.encoder.layers[1].layer_norm.bias.data += 1
+    peer.save_pretrained(tmp_path / "model")
+    w2v("finetune", "features=features", f"data={spoken}", *FINETUNE, "trainer.max_updates=1")
+    peer.encoder.layers[0].layer_norm.bias.data += 1
+    peer.save_pretrained(tmp_path / "model")
+    assert "holds other features" in w2v.refuses(*extract)
 
 
 def test_shards_are_joined_and_a_lost_one_is_named(tmp_path):

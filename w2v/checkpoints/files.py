@@ -13,13 +13,24 @@ _RUN_FILES = """
 """
 _HUGGING_FACE_FILES = """
     *config.json vocab.json tokenizer.json added_tokens.json special_tokens_map.json *.index.json
-    model*.safetensors pytorch_model*.bin
+    model*.safetensors pytorch_model*.bin adapter.*.safetensors adapter.*.bin
 """
+
+
+def split_language(name: str) -> tuple[str, str | None]:
+    """MMS's language follows a colon, as in hf:NAME:fra and FOLDER:fra. A real path stays whole."""
+    source, _, language = name.rpartition(":")
+    if name.startswith("hf:"):
+        return (name, None) if source == "hf" else (source, language)
+    is_folder = source and os.path.isfile(os.path.expanduser(f"{source}/config.json"))
+    if is_folder and not os.path.exists(os.path.expanduser(name)):
+        return source, language
+    return name, None
 
 
 def checkpoint_files(checkpoint: str | os.PathLike[str]) -> Iterator[Path]:
     """For one checkpoint of a run, also the rest of that run."""
-    name = os.fspath(checkpoint)
+    name, _ = split_language(os.fspath(checkpoint))
     if name.startswith("hf:"):
         cache = import_extra("huggingface_hub.constants", "hf").HF_HUB_CACHE
         model = name[3:].partition("@")[0].replace("/", "--")
@@ -33,6 +44,8 @@ def checkpoint_files(checkpoint: str | os.PathLike[str]) -> Iterator[Path]:
     elif path.is_dir():
         yield from _checkpoints_in(path)
         yield from run_files(path)
+    else:
+        yield from Path(name).expanduser().parent.glob("dict.*.txt")  # fairseq's tokens
     yield from files_of_run_around(path)
 
 

@@ -20,7 +20,7 @@ from w2v.checkpoints.convert.fairseq_transformer import (
 )
 from w2v.checkpoints.convert.hugging_face_import import hf_outline, import_hf
 from w2v.checkpoints.convert.inert_pickle import load_inert
-from w2v.checkpoints.files import files_of_run_around
+from w2v.checkpoints.files import files_of_run_around, split_language
 from w2v.checkpoints.folder import newest_whole
 from w2v.checkpoints.native import Checkpoint
 from w2v.checkpoints.pretrained import Outline, Pretrained, settings_in, stored_config
@@ -133,19 +133,6 @@ def _locate(checkpoint: object) -> tuple[Path, str | None]:
         hint = f" For the Hugging Face model of that name, write hf:{name}." if on_the_hub else ""
         raise W2VError(f"{path} does not exist. Give a run folder or a checkpoint file.{hint}")
     return path, language
-
-
-def split_language(name: str) -> tuple[str, str | None]:
-    """MMS's language follows a colon, as in hf:NAME:fra and FOLDER:fra. A real path stays whole."""
-    source, _, language = name.rpartition(":")
-    if source.startswith("hf:"):
-        return source, language
-    is_folder = (
-        source and not name.startswith("hf:") and _is_hugging_face(Path(source).expanduser())
-    )
-    if is_folder and not os.path.exists(os.path.expanduser(name)):
-        return source, language
-    return name, None
 
 
 def _is_hugging_face(path: Path) -> bool:

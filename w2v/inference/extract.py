@@ -308,7 +308,7 @@ def _description(config: ExtractConfig, featurizer: Featurizer) -> dict[str, Any
     return {
         "files": config.format,
         "checkpoint": os.path.abspath(checkpoint) if os.path.exists(checkpoint) else checkpoint,
-        "weights": weights_digest(featurizer.model),
+        "weights": weights_digest(featurizer.model.weights_for(featurizer.layer)),
         "layer": featurizer.layer,
         "log_mel_bins": BINS if config.log_mel else 0,
         "precision": config.precision,

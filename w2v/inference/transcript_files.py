@@ -166,7 +166,7 @@ def _recipe(transcriber: Transcriber) -> dict[str, Any]:
             key: value for key, value in asdict(config).items() if key not in _NO_SAY.split()
         },
         "files": [file_stamp(file) for file in files],
-        "model": [weights_digest(model), asdict(model.config), model.task_settings],
+        "model": [weights_digest(model.state_dict()), asdict(model.config), model.task_settings],
         "vocabulary": json.dumps(model.vocabulary, default=_plain),
         "version": version("w2v"),
     }

@@ -165,6 +165,10 @@ class Encoder(nn.Module, ABC):
         """The least of this model that gives the layer, whose weights identify its features."""
         return self
 
+    def weights_for(self, name: str) -> dict[str, Tensor]:
+        """Its weights, less any that the layer is known not to need, which may be unread."""
+        return self.state_dict()
+
     def is_exact_in_chunks(self, name: str) -> bool:
         """Whether `layer_in_chunks` gives this layer. If not, long audio goes in windows."""
         return False

@@ -93,6 +93,12 @@ class MaskedEncoder(Encoder, Recomputable):
         blocks = [f"block.{number}" for number in range(self.config.layers)]
         return dict.fromkeys(["z", *blocks, "c"], self.config.width)
 
+    def weights_for(self, name: str) -> dict[str, Tensor]:
+        layers = self.layer_names()
+        later = layers[layers.index(name) + 1 :]
+        unneeded = tuple(f"{layer.replace('block', 'blocks')}." for layer in later)
+        return {k: weight for k, weight in self.state_dict().items() if not k.startswith(unneeded)}
+
     def drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.config.dropout, self.training)
 

@@ -11,15 +11,17 @@ import torch
 
 from w2v.checkpoints.loading import load_pretrained
 from w2v.checkpoints.native import Checkpoint, plugin_modules
+from w2v.checkpoints.weights import SkipRandomWeights
 from w2v.data.batcher import Batcher
 from w2v.data.corpus import Corpus, describe_plans, length_limits
 from w2v.data.loader import Loader
 from w2v.data.plan import Plan
 from w2v.data.workers import available_cores
 from w2v.errors import require
+from w2v.models import build_model
 from w2v.models.base import Recomputable
 from w2v.ops.backend import tuned_for, use_backend
-from w2v.tasks import build_task
+from w2v.registry import MODELS, TASKS
 from w2v.tasks.base import Task
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.process_group import ProcessGroup
@@ -62,7 +64,7 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
     resources.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
     resources.enter_context(torch.enable_grad())
     torch.default_generator.manual_seed(config.seed)
-    task = build_task(config.task, config.model)
+    task = _build_task(config)
     length_limits(config, task)
 
     # 2. The run's folder. Rank 0 locks it, checks any resume, and indexes the corpus.
@@ -161,6 +163,13 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
     return trainer
 
 
+def _build_task(config: TrainConfig) -> Task:
+    """An encoder that a checkpoint will fill draws no weights, and so takes no memory yet."""
+    with SkipRandomWeights() if config.init_from else contextlib.nullcontext():
+        model = build_model(config.model)
+    return TASKS.find(config.task.name).module(config.task, model)
+
+
 def init_from(checkpoint: str, task: Task) -> None:
     """The encoder's weights, and those of the task's heads that fit."""
     source = load_pretrained(checkpoint)
@@ -176,7 +185,9 @@ def init_from(checkpoint: str, task: Task) -> None:
         f"{checkpoint} has another architecture: {'; '.join(changed[:8])}. "
         "Leave model= out to use the checkpoint's.",
     )
-    task.model.load_state_dict(source.model.state_dict())
+    # The mapped tensors themselves, unless that would untie a plug-in's tied weights.
+    takes_tensors = MODELS[task.model.config.name].is_built_in
+    task.model.load_state_dict(source.model.state_dict(), assign=takes_tensors)
     heads = source.give_heads_to(task)
     taken = f"encoder and head{'s' if len(heads) > 1 else ''}" if heads else "encoder"
     logger.info(f"Starting from the {taken} in {checkpoint}.")

@@ -1,10 +1,10 @@
 """Whether stored features came from this encoder, and from this audio."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 
 import numpy as np
-from torch import nn
+from torch import Tensor
 
 from w2v.data.audio.read import read_or_reject
 from w2v.data.batch import Example
@@ -18,9 +18,9 @@ _SAMPLES_TRIED = 5
 _READ_TIMEOUT = 60.0
 
 
-def weights_digest(model: nn.Module) -> str:
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
     digest = hashlib.blake2b(digest_size=8)
-    for tensor in model.state_dict().values():
+    for tensor in weights.values():
         digest.update(tensor.cpu().contiguous().numpy().data)
     return digest.hexdigest()
 

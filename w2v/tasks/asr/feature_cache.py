@@ -48,7 +48,9 @@ class FrozenFeatures:
         )
         if not pays:
             return None
-        folder = self.root / f"{weights_digest(task.model)}-{config.layer}"
+        folder = (
+            self.root / f"{weights_digest(task.model.weights_for(config.layer))}-{config.layer}"
+        )
         return folder if folder.exists() or self._make_room() else None
 
     def attach(self, folder: Path | None, updates: range) -> None:
@@ -121,7 +123,9 @@ class FrozenFeatures:
             samples = ((row, stored.load(entry)) for row, entry in known + by_name)
             same_weights = reproduces(compute, samples, description["precision"])
         else:
-            same_weights = description["weights"] == weights_digest(self.task.model)
+            same_weights = description["weights"] == weights_digest(
+                self.task.model.weights_for(layer)
+            )
         require(
             same_weights and description["layer"] == layer,
             f"{folder} does not hold layer {layer} of this encoder. Give the checkpoint= that it "
