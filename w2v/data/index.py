@@ -14,7 +14,8 @@ from w2v.utils.files import atomic_file
 from w2v.utils.settings import SAMPLE_RATE
 from w2v.utils.stored import read_stored, write_stored
 
-FORMAT, VERSION = "w2v corpus index", 1
+FORMAT = "w2v corpus index"
+VERSION = 1
 UNUSABLE = -1  # in `samples`; the utterance's `problem` says why
 _BLANK = Utterance("", "")
 

@@ -61,9 +61,12 @@ def scan(
     """Index one corpus or several. Unusable rows are kept, each with its reason."""
     sources = [data] if isinstance(data, str) else list(data)
     listings = [open_listing(source, config or SourceConfig()) for source in sources]
-    records, packed, counts = bytearray(), bytearray(), []
+    records = bytearray()
+    packed = bytearray()
+    counts = []
     for source, listing in zip(sources, listings, strict=True):
-        cache, start = _HeaderCache(source), len(packed)
+        cache = _HeaderCache(source)
+        start = len(packed)
         for part_records, part_rows in _scan_listing(listing, cache, timeout):
             records += part_records
             packed += part_rows
@@ -191,7 +194,8 @@ def _fit(utterance: Utterance, header: Header) -> _Fit:
 
 
 def _pack(described: Iterable[_Row]) -> tuple[bytes, bytes]:
-    records, rows = [], []
+    records = []
+    rows = []
     for utterance, header, samples, fit in described:
         records.append(encode_record(utterance))
         rows.append((header, len(records[-1]), stable_hash(utterance.id), samples, fit))

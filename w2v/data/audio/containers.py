@@ -179,7 +179,8 @@ def _is_more_audio(following: bytes, surplus: int) -> bool:
         raise joined()
     if not content or is_tag(content):
         return not content and surplus > 16 * _PADDING
-    name, size = content[:4], content[4:8]
+    name = content[:4]
+    size = content[4:8]
     fits = min(int.from_bytes(size, "little"), int.from_bytes(size, "big")) <= surplus
     return not (fits and re.fullmatch(rb"[\w ]{4}", name))
 

@@ -11,7 +11,8 @@ from w2v.data.audio.resample import ratio
 from w2v.data.utterance import Utterance
 from w2v.utils.settings import SAMPLE_RATE
 
-LOWEST_RATE, HIGHEST_RATE = 1_000, 768_000
+LOWEST_RATE = 1_000
+HIGHEST_RATE = 768_000
 OUT_OF_RANGE = "segment out of range"
 
 

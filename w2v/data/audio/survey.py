@@ -227,7 +227,9 @@ class _Pass:
     def _check_is_whole(self) -> None:
         """The stated duration never sets the length, but it gives away a file that was cut."""
         assert self.last
-        file, audio, container = self.stream.file, self.stream.audio, self.stream.container
+        file = self.stream.file
+        audio = self.stream.audio
+        container = self.stream.container
         if self.last.is_corrupt and self.stream.format == "mov":
             raise corrupt("the last packet is incomplete")
         promised = (audio.duration or 0) * self.tick

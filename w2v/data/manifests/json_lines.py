@@ -130,7 +130,8 @@ def _document(first: Line, rest: Iterator[Line]) -> Iterator[tuple[Line, object]
     if text[0] == "{":
         yield first, json.loads(text)
         return
-    number, counted = first.number, 0
+    number = first.number
+    counted = 0
     for start, end, value in _array_items(text):
         number += text.count("\n", counted, start)
         counted = start

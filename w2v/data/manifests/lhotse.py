@@ -23,7 +23,8 @@ def read_entry(line: Line, entry: Entry, recordings: Callable[[], dict[str, Entr
 
 
 def _recording(entry: Entry, channel: int | list[int] | None) -> Utterance:
-    name, sources = str(entry["id"]), entry["sources"]
+    name = str(entry["id"])
+    sources = entry["sources"]
     wanted = [channel] if isinstance(channel, int) else channel or sources[0]["channels"]
     source = next((s for s in sources if wanted[0] in s["channels"]), sources[0])
     row = Utterance(name, source["source"].strip())

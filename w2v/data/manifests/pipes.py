@@ -52,7 +52,8 @@ def _stages(command: str) -> list[list[str]]:
     if re.search(r"[$`]", re.sub(r"'[^']*'", "", command)):
         raise _Refused("it needs a shell to expand $ or `")
     lexer = shlex.shlex(command.rstrip("| \t"), posix=True, punctuation_chars=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.whitespace_split = True
+    lexer.commenters = ""
     stages: list[list[str]] = [[]]
     for word in lexer:
         if word == "|":

@@ -66,7 +66,8 @@ def _one_line_per_row(file: ListFile, rows: int) -> Iterator[str]:
     filled = total = last_filled = 0
     for total, line in enumerate(file.lines(keep_blank=True), 1):
         if line.text.strip():
-            filled, last_filled = filled + 1, total
+            filled = filled + 1
+            last_filled = total
     # Blank lines are spacing if the others match the rows, and otherwise empty transcripts.
     if filled != rows and not last_filled <= rows <= total:
         raise W2VError(

@@ -47,7 +47,9 @@ class RecordReader:
             raise line.error("the path is empty; fill it in or delete the row")
         if layout.likely_times:
             layout.refuse_unread_times(record)
-        offset, duration, channel = 0.0, None, None
+        offset = 0.0
+        duration = None
+        channel = None
         problem = archive_problem(path)
         try:
             if layout.units:
