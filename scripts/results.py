@@ -72,7 +72,7 @@ class Results:
         self.fsdd, self.speech = self.data / "fsdd", self.data / "librispeech"
         self.train, self.test = self.speech / "train-clean-5", self.speech / "test-other"
         self.lexicon = f"lexicon={self.data}/lang/lexicon.txt"
-        self.lm = f"lm={self.data}/lang/3gram.arpa"
+        self.lm = [f"lm={self.data}/lang/3gram.arpa", "unknown_score=null"]
 
     def pretrained(self, model: str = ENCODERS[0]) -> str:
         w2v("train", f"data={self.train}", f"model={model}", f"run_dir={self.runs / model}")
@@ -144,7 +144,7 @@ class Results:
         for task, front, settings in self.front_ends(self.lexicon):
             recipe = *LIGHT_MASKS, f"trainer.max_updates={LIBRISPEECH_UPDATES[task]}"
             run = self.finetuned(f"librispeech-{task}-{front}", self.train, *settings, *recipe)
-            found = [rates(run, self.test, *lm).values() for lm in ([], [self.lm])]
+            found = [rates(run, self.test, *lm).values() for lm in ([], self.lm)]
             yield task, front, *found[0], *found[1]
 
     def published(self) -> Iterator[Row]:
@@ -153,7 +153,7 @@ class Results:
         started = time.monotonic()
         wer = python("-c", _TRANSFORMERS, PUBLISHED, self.test).strip()
         yield "transformers", wer, round(time.monotonic() - started), "", ""
-        decoders = {"greedy": [], "LM": [self.lm], "LM and lexicon": [self.lm, self.lexicon]}
+        decoders = {"greedy": [], "LM": self.lm, "LM and lexicon": [*self.lm, self.lexicon]}
         for name, settings in decoders.items():
             started, out = time.monotonic(), self.runs / "published.ctm"
             wer = rates(f"hf:{PUBLISHED}", self.test, f"out={out}", *settings)["WER"]

@@ -44,7 +44,8 @@ def declared_size(path: Path, encoding: str | None = None) -> int:
 
 def read_arpa(file: str | Path, encoding: str | None = None) -> Iterator[Ngram]:
     """Shortest first. A log probability above 0, which IRSTLM's rounding gives, becomes 0."""
-    order, started = 0, False
+    order = 0
+    started = False
     for line in read_lines(Path(file).expanduser(), encoding=encoding):
         text = line.text.strip(" \t")
         if text == "\\end\\" and order:

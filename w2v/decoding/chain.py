@@ -21,9 +21,12 @@ from w2v.text.lexicon import Lexicon
 from w2v.text.transcripts import TranscriptStats
 from w2v.utils.heartbeat import heartbeat
 
-SILENCE, EDGE = 0, -1  # EDGE stands before the first phone and after the last
+# EDGE stands before the first phone and after the last.
+SILENCE = 0
+EDGE = -1
 SILENCE_NAME = "<sil>"
-SILENCE_AT_EDGES, SILENCE_BETWEEN = 0.8, 0.2
+SILENCE_AT_EDGES = 0.8
+SILENCE_BETWEEN = 0.2
 MOST_PHONES = 10_000
 MOST_PHONE_NGRAMS = 1_000_000
 _STAY = math.log(0.5)  # and leave
@@ -113,7 +116,8 @@ class ChainUnits:
 
     def pronunciations(self, word: str, lexicon: Lexicon | None = None) -> list[History]:
         """Those that have only known phones."""
-        lexicon, numbers = lexicon or self.lexicon, self._phone_numbers
+        lexicon = lexicon or self.lexicon
+        numbers = self._phone_numbers
         ways = lexicon.get(word, []) if lexicon else [list(word)]
         return [tuple(numbers[p] for p in way) for way in ways if all(p in numbers for p in way)]
 
@@ -127,7 +131,8 @@ class ChainUnits:
 
     def denominator(self) -> Graph:
         arcs: list[tuple[Node, Node | None, float]] = []
-        queue, seen = [self._start], {self._start}
+        queue = [self._start]
+        seen = {self._start}
         for history in queue:
             for phone, weight in self._following(history).items():
                 after = (*history[1:], phone)
@@ -158,13 +163,17 @@ class ChainUnits:
             if number == len(words):
                 yield from ((node, EDGE, None, share) for node, share in before.items())
                 return
-            ways, end, reached = self.pronunciations(words[number]), next(places), {}
+            ways = self.pronunciations(words[number])
+            end = next(places)
+            reached = {}
             for way in ways:
-                sources, by = before, 1 / len(ways)
+                sources = before
+                by = 1 / len(ways)
                 for phone in way[:-1]:
                     inside: dict[Node, float] = {}
                     yield from step(sources, phone, next(places), inside, by)
-                    sources, by = inside, 1.0
+                    sources = inside
+                    by = 1.0
                 yield from step(sources, way[-1], end, reached, by)
 
     def _with_topology(self, arcs: list[tuple[Node, Node | None, float]]) -> Graph:
@@ -178,7 +187,8 @@ class ChainUnits:
         first, last = np.full((2, 2 * len(pdfs)), -np.inf)
         opening, closing = sources < 0, targets < 0
         first[targets[opening & ~closing]] = weights[opening & ~closing]
-        ending, inner = closing & ~opening, ~opening & ~closing
+        ending = closing & ~opening
+        inner = ~opening & ~closing
         last[sources[ending]] = last[sources[ending] + 1] = weights[ending] + _STAY
         states = np.arange(len(first))
         return Graph(

@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 Ngrams = dict[tuple[str, ...], tuple[float, float]]  # costs, of the n-gram and of backing off
 MOST_NGRAMS = 10_000_000  # each takes about a kilobyte by the time that its graph is composed
 _TEXT_ORDER = 3
-_BEAM, _UNHEARD_COUNT = 15.0, 0.05
+_BEAM = 15.0
+_UNHEARD_COUNT = 0.05
 _ANY = EDGE - 1  # a left phone that no biphone has
 
 
@@ -40,7 +41,8 @@ class GraphSearch:
         encoding: str | None = None,
         normalise: Normaliser = fold,
     ) -> None:
-        self.units, self.beam = units, beam
+        self.units = units
+        self.beam = beam
         self._fst = import_extra("kaldifst", "fst")
         self._decoder = import_extra("kaldi_decoder", "fst")
         self._ngrams = _read_ngrams(lm, encoding, normalise, units) if lm else {}
@@ -115,7 +117,8 @@ class GraphSearch:
             if words[-1] == "</s>":
                 finals[states[words[:-1]]] = lm_weight * cost
             elif words[-1] != "<s>":
-                (target, extra), label = reach(words), labels[words[-1]]
+                (target, extra) = reach(words)
+                label = labels[words[-1]]
                 cost = lm_weight * (cost + extra) - word_score
                 arcs.append((states[words[:-1]], target, label, label, cost))
         for history, state in states.items():
@@ -127,8 +130,10 @@ class GraphSearch:
 
     def _lexicon(self) -> tuple[Any, range]:
         """An optional silence leads from state 0 to state 1. Every word ends in a mark."""
-        first_mark, uses = len(self.units.phones) + 1, Counter[History]()
-        pause, go_on = -math.log(SILENCE_BETWEEN), -math.log(1 - SILENCE_BETWEEN)
+        first_mark = len(self.units.phones) + 1
+        uses = Counter[History]()
+        pause = -math.log(SILENCE_BETWEEN)
+        go_on = -math.log(1 - SILENCE_BETWEEN)
         arcs: list[Arc] = [(0, 1, SILENCE + 1, 0, pause), (0, 1, 0, 0, go_on)]
         arcs.append((1, 1, first_mark, len(self._words) + 1, 0.0))  # lets the grammar back off
         fresh = itertools.count(2)
@@ -149,7 +154,8 @@ class GraphSearch:
         A junction stands between two phones: there is one for each left phone that has biphones,
         and one for all others. State 0 is the junction before the first phone.
         """
-        units, lefts = self.units, [EDGE, *(left for left, _ in self.units.biphones), _ANY]
+        units = self.units
+        lefts = [EDGE, *(left for left, _ in self.units.biphones), _ANY]
         junctions = {left: state for state, left in enumerate(dict.fromkeys(lefts))}
         arcs: list[Arc] = []
         for left, junction in junctions.items():
@@ -158,7 +164,8 @@ class GraphSearch:
                 arcs.append((junction, len(junctions) + pdf // 2, pdf + 1, phone + 1, 0.0))
             arcs += [(junction, junction, 0, mark, 0.0) for mark in marks]
         for unit, (_, phone) in enumerate(units.units()):
-            state, onward = len(junctions) + unit, junctions.get(phone, junctions[_ANY])
+            state = len(junctions) + unit
+            onward = junctions.get(phone, junctions[_ANY])
             arcs += [(state, state, 2 * unit + 2, 0, 0.0), (state, onward, 0, 0, 0.0)]
         return build_fst(arcs, dict.fromkeys(junctions.values(), 0.0))
 
@@ -183,7 +190,8 @@ class GraphSearch:
             }
             if fits:
                 came_from.append(fits)
-        spans, used = [], max(came_from[-1])
+        spans = []
+        used = max(came_from[-1])
         for word, fits in reversed(list(zip(words, came_from[1:], strict=False))):
             spans.append(Span(word, said[fits[used]][1], said[used - 1][2]))
             used = fits[used]

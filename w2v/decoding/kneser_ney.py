@@ -60,7 +60,8 @@ class KneserNey:
     def _estimate(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """For each order, each n-gram's probability, and its back-off weight as a history."""
         lower = np.array([1 / (len(self._names) - 1)])  # any word but <s>
-        probabilities, backoffs = [], []
+        probabilities = []
+        backoffs = []
         for level, (table, kept) in enumerate(zip(self._tables, self._kept, strict=True)):
             counts = self._adjusted_counts(level)
             own = np.where(kept, counts - _discounts(counts)[counts.clip(max=3)], 0.0)
@@ -83,7 +84,8 @@ class KneserNey:
 
 
 def _count(text: np.ndarray, size: int, order: int) -> list[_Table]:
-    words, root = np.arange(size), np.zeros(size, np.int64)
+    words = np.arange(size)
+    root = np.zeros(size, np.int64)
     tables = [_Table(root, root, words, np.bincount(text, minlength=size), words == _START)]
     ending = text.astype(np.int64)  # the row of the n-gram that ends at each place, or -1
     for _ in range(order - 1):

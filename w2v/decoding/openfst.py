@@ -20,7 +20,8 @@ _MAGIC = (2125659606).to_bytes(4, "little")
 def build_fst(arcs: Iterable[Arc], finals: dict[int, float]) -> Any:
     """It starts in state 0."""
     kaldifst = import_extra("kaldifst", "fst")
-    fst, states = kaldifst.StdVectorFst(), 0
+    fst = kaldifst.StdVectorFst()
+    states = 0
     for source, target, label, output, cost in arcs:
         while states <= max(source, target):
             states = fst.add_state() + 1

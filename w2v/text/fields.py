@@ -98,7 +98,8 @@ def without(
 def announce(rows: Sequence[Row], outcome: str, level: int = logging.INFO) -> None:
     """One line for all the rows that were treated alike."""
     if rows:
-        first, others = rows[0].line, len(rows) - 1
+        first = rows[0].line
+        others = len(rows) - 1
         more = f", and so {'is' if others == 1 else 'are'} {others} more" if others else ""
         place = f"{first.file}: line {first.number} ({first.text[:40]!r})"
         logger.log(level, f"{place} is {outcome}{more}.")

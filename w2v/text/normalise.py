@@ -19,7 +19,8 @@ TAG = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]")  # as <unk> and [noise] are
 # they are part of Persian and Indic spelling.
 _REPLACED = str.maketrans("\u2018\u2019", "''", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
 _DOT_ABOVE = "\u0307"  # which str.lower leaves after the i of a dotted capital
-_DOTTED_I, _DOTLESS_I = "\u0130", "\u0131"
+_DOTTED_I = "\u0130"
+_DOTLESS_I = "\u0131"
 _TAG_OR_SIGN = re.compile(rf"{TAG.pattern}|[^\w\s]|_")
 _SPOKEN = "%&@#"  # punctuation to Unicode, but read aloud
 _INSIDE_WORDS = "'\u00b7\u05f3\u05f4"  # the apostrophe, Catalan's dot and Hebrew's two marks
@@ -149,7 +150,9 @@ class Normaliser:
         return text
 
     def _unpunctuated(self, match: re.Match[str]) -> str:
-        sign, text, at = match[0], match.string, match.start()
+        sign = match[0]
+        text = match.string
+        at = match.start()
         if len(sign) > 1 or sign in self.kept + _SPOKEN or not is_punctuation(sign):
             return sign
         sides = text[at - 1 : at] + text[at + 1 : at + 2]

@@ -46,7 +46,8 @@ def difference(theirs: Iterable[str], ours: Iterable[str], normalise: Normaliser
         form = normalise.with_punctuation()
         return {form(token) or token: token for token in tokens if not TAG.fullmatch(token)}
 
-    old, new = by_form(theirs), by_form(ours)
+    old = by_form(theirs)
+    new = by_form(ours)
     lacking = [token for form, token in new.items() if form not in old]
     unused = [token for form, token in old.items() if form not in new]
     if not lacking and not unused:

@@ -146,7 +146,8 @@ class Tokens:
 
     def emitted(self, path: Sequence[int]) -> list[tuple[int, int, int]]:
         """(label, start, end) for each run of a frame-by-frame path, without the blanks."""
-        runs, start = [], 0
+        runs = []
+        start = 0
         for label, run in itertools.groupby(path):
             end = start + len(list(run))
             if label != self.blank:

@@ -26,7 +26,8 @@ class TranscriptStats:
 
     @classmethod
     def of(cls, utterances: Iterable[Utterance], normalise: Normaliser = fold) -> "TranscriptStats":
-        stats, every = cls(normalise=normalise), 1
+        stats = cls(normalise=normalise)
+        every = 1
         sample: list[tuple[int, list[str]]] = []
         for utterance in utterances:
             if not (words := normalise.words(utterance.text)):
