@@ -170,6 +170,21 @@ def test_a_name_that_promises_another_format_is_refused(w2v, work):
         assert json.loads(Path(name).read_text().splitlines()[0])["id"] == "audio/0"
 
 
+def test_a_refused_folder_is_left_as_it_was(w2v, work):
+    Path("project").mkdir()
+    Path("project/config.yaml").write_text("mine: 1\n")
+    Path("project/train.log").write_text("mine\n")
+    before = contents()
+    assert "not a w2v run's" in w2v.refuses("train", "data=audio", "run_dir=project")
+    assert contents() == before
+
+
+def test_different_audio_under_one_id_is_a_warning(w2v, work):
+    assert "both have the id" not in w2v(*TRANSCRIBE, "data=audio")
+    write_audio(Path("audio/0.flac"), speech(8000))
+    assert "both have the id '0'" in w2v(*TRANSCRIBE, "data=audio")
+
+
 def test_an_impossible_output_is_found_before_the_checkpoint_is_read(w2v, work):
     os.mkfifo("pipe")
     for command in (PROBE, TRANSCRIBE, FAIRSEQ, EXTRACT):

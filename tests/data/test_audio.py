@@ -280,6 +280,19 @@ def test_a_name_does_not_make_audio(suffix, tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize("name", ["video.mp4", "video.mkv"])
+def test_a_sound_track_that_starts_late_is_announced(name, talk, tmp_path, capsys):
+    need(shutil.which("ffmpeg"), "needs ffmpeg on PATH")
+    picture = ["-nostdin", "-v", "error", "-f", "lavfi", "-i", "color=size=16x16:rate=5:duration=8"]
+    for delay, is_late in (("0", False), ("1.5", True)):
+        path = tmp_path / f"{delay}-{name}"
+        sound = ["-itsoffset", delay, "-i", talk, "-c:v", "mpeg4", "-c:a", "aac"]
+        subprocess.run(["ffmpeg", *picture, *sound, path], check=True)
+        assert scan(str(path)).samples[0] == pytest.approx(100_037, abs=2048)
+        assert ("starts after the picture" in capsys.readouterr().out) == is_late
+        assert read_header(str(path)).delay_ms == pytest.approx(1500 * is_late, abs=70)
+
+
 def test_a_format_without_a_header_is_known_by_its_name(tmp_path):
     sf.write(tmp_path / "a.au", speech(20000), 8000, "ULAW", format="RAW")
     assert len(assert_crops_are_slices(tmp_path / "a.au")) == 40000

@@ -64,6 +64,13 @@ def test_the_audio_is_usable_and_lost_transcripts_are_explained(files, why, corp
     assert validation_list(folder) is None
 
 
+def test_a_video_is_read_unless_its_audio_lies_beside_it(corpus, capsys):
+    names = ["one.mov", "talk.MKV", "a.rec", "b.rec", "notes.txt", "cover.png"]
+    found = texts(corpus({f"train/data/{name}": "" for name in names}))
+    assert list(found) == ["train/data/one", "train/data/talk", "train/data/two"]
+    assert "left out files ending in .rec (2), .mov (1), which" in capsys.readouterr().out
+
+
 def test_a_faulty_list_offers_the_audio_alone(corpus):
     folder = corpus({"train.tsv": "path\tbegin\ntrain/data/one.wav\t3\n", "dev.tsv": "a\nb\n"})
     with pytest.raises(W2VError, match=r"columns.start=begin.*list_format=folder"):

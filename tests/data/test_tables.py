@@ -45,6 +45,12 @@ def jsonl(*records):
         ("start_ms,end_ms", "1000,2500", {"start": "start_ms", "end": "end_ms"}),
         ("startMs,durationMs", "1000,1500", {"start": "startms", "duration": "durationms"}),
         ("Start (s),End (s)", "1,2.5", {"start": "start_s", "end": "end_s"}),
+        (
+            "Begin Time - ss.msec,End Time - ss.msec",
+            "1.0,2.5",
+            {"start": "begin_time_ss_msec", "end": "end_time_ss_msec"},
+        ),
+        ("begin,end", "00:00:01.000,0:02.5", {"start": "begin"}),
         ("start,dur", "1,1.5", {"duration": "dur"}),
         ("from,to", "1,2.5", {"start": "from", "end": "to"}),
         ("start_sample,end_sample", "8000,20000", {"start": "start_sample", "end": "end_sample"}),
@@ -114,7 +120,14 @@ def test_speechbrains_table_counts_samples(read):
 
 @pytest.mark.parametrize(
     ("values", "settings"),
-    [("AB", {}), (["left", "R"], {}), ("01", {}), ("12", {"first_channel": 1})],
+    [
+        ("AB", {}),
+        (["left", "R"], {}),
+        ("01", {}),
+        ("12", {"first_channel": 1}),
+        (["0.0", "1.0"], {}),
+        (["ch0", "CH1"], {}),
+    ],
 )
 def test_channels(values, settings, read):
     table = "path,channel,text\n" + "".join(f"call.wav,{v},{v}\n" for v in reversed(values))
@@ -135,6 +148,32 @@ def test_channels_that_are_ambiguous_or_mean_something_else(read):
     for selector, channel in [(1, 1), ([0], 0), ([0, 1], None), ("average", None)]:
         (row,) = read(jsonl({"audio_filepath": "call.wav", "channel_selector": selector}))
         assert (row.id, row.channel) == ("call", channel)
+
+
+@pytest.mark.parametrize("column", ["Side,left", "chan,A", "Channel,agent"])
+def test_an_unread_column_that_may_pick_a_channel_is_a_warning(column, read, capsys):
+    name, value = column.split(",")
+    for audio, settings, warns in [
+        ("call.wav", {}, True),
+        ("mono.wav", {}, False),
+        ("call.wav", {"ignore": name}, False),
+    ]:
+        assert read(f"path,{name}\n{audio},{value}\n", columns=settings)[0].channel is None
+        assert ("are mixed down" in capsys.readouterr().out) == warns
+
+
+def test_clock_times(read):
+    table = 'path,start,end\ncall.wav,1:02:03.5,"01:02:05,250"\ncall.wav,90:00,90:01\n'
+    assert spans(read(table)) == [(3723.5, 1.75), (5400.0, 1.0)]
+    for other in ("00:00:01:12", "1:75", "1:2"):
+        with pytest.raises(W2VError, match="line 2: the offset must be"):
+            read(f"path,start\ncall.wav,{other}\n")
+
+
+def test_a_file_with_an_unknown_extension_is_no_title(read, tmp_path):
+    (tmp_path / "first.rec").write_bytes((tmp_path / "mono.wav").read_bytes())
+    rows = read("My recordings\nfirst.rec\nmono.wav\n")
+    assert [row.path for row in rows] == ["first.rec", "mono.wav"]
 
 
 def recording(name, path):

@@ -80,6 +80,7 @@ def test_an_older_run_keeps_the_lengths_that_it_stored(w2v, micro):
     torch.save(stored, "run/checkpoints/update_00000002.pt")
     assert "1 of another length" in w2v.refuses(*resume)
     torch.save(stored | {"first_version": 1}, "run/checkpoints/update_00000002.pt")
+    shutil.copy("audio/u02.wav", "audio/video.mov")  # which the first release did not look for
     assert "The run keeps its plan" in w2v(*resume)
     assert CorpusIndex.load(Path("run/data.index")).samples[0] == 20000
     write_audio(Path("audio/u01.wav"), speech(5000))

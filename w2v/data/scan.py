@@ -23,20 +23,28 @@ from w2v.data.workers import WorkerPool, available_cores
 from w2v.errors import W2VError, require
 from w2v.utils.files import atomic_file, cache_folder
 from w2v.utils.heartbeat import heartbeat
-from w2v.utils.log import bar
+from w2v.utils.log import bar, counted
 
 logger = logging.getLogger(__name__)
 
 LONGEST_OVERSHOOT = 0.5  # seconds that a segment may pass the end of its audio
 _ROWS_PER_JOB = 256
+_NOTABLE_DELAY_MS = 100
 # `stamp` hashes a file's path, size and modification time.
 _HEADER = np.dtype(
-    [("stamp", "i8"), ("frames", "i8"), ("rate", "i4"), ("channels", "i2"), ("seekable", "?")]
+    [
+        ("stamp", "i8"),
+        ("frames", "i8"),
+        ("rate", "i4"),
+        ("channels", "i2"),
+        ("seekable", "?"),
+        ("delay_ms", "i4"),
+    ]
 )
 _ROW = np.dtype(
     [("header", _HEADER), ("bytes", "i4"), ("key", "i8"), ("samples", "i8"), ("fit", "i1")]
 )
-_NO_HEADER = (0, 0, 0, 0, False)
+_NO_HEADER = (0, 0, 0, 0, False, 0)
 
 
 class _Fit(enum.IntEnum):
@@ -76,10 +84,11 @@ def scan(
             f"{source} holds no audio files. Give a folder that has some, at any depth, or a list.",
         )
         read = cache.replace(np.frombuffer(packed, _ROW, offset=start)["header"])
-        logger.info(f"{source}: {listing.format}, {counts[-1]} utterances, {read} new headers read")
+        found = f"{counted(counts[-1], 'utterance')}, {counted(read, 'new header')} read"
+        logger.info(f"{source}: {listing.format}, {found}")
         _report_segments(source, np.frombuffer(packed, _ROW, offset=start)["fit"].copy())
     rows = np.frombuffer(packed, _ROW)
-    return CorpusIndex(
+    index = CorpusIndex(
         records=np.frombuffer(records, np.uint8),
         ends=rows["bytes"].cumsum(dtype=np.int64),
         keys=rows["key"].copy(),
@@ -88,6 +97,19 @@ def scan(
         seekable=rows["header"]["seekable"].copy(),
         corpus=np.repeat(np.arange(len(counts), dtype=np.int16), counts),
     )
+    _report_delays(index, rows["header"]["delay_ms"])
+    return index
+
+
+def _report_delays(index: CorpusIndex, delays_ms: np.ndarray) -> None:
+    late = np.flatnonzero(delays_ms >= _NOTABLE_DELAY_MS)
+    if len(late):
+        logger.warning(
+            f"the sound starts after the picture in the video of {counted(len(late), 'utterance')}"
+            f": by {delays_ms[late[0]] / 1000:.2f} s in {index[late[0]].path}. Times of segments "
+            "and words count from the start of the sound. For the video's clock, convert it with "
+            "ffmpeg -i IN -af aresample=first_pts=0 OUT.flac."
+        )
 
 
 def _report_segments(source: str, fits: np.ndarray) -> None:

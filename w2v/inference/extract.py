@@ -296,7 +296,7 @@ def _stale(
             require(
                 entry["source"] == utterance.source,
                 f"{store.out} already has {entry['name']}, made from {entry['source']}, and "
-                f"{utterance.where} would get the same name. Choose another out=.",
+                f"{utterance.source} would get the same name. Choose another out=.",
             )
             stale.append(row)
     return stale

@@ -111,6 +111,7 @@ def transcribe_corpus(config: TranscribeConfig) -> None:
             "A sweep needs transcripts to score against. Give a list with text as data=.",
         )
         normalise = _scoring(config.normalise, transcriber.normalise, index)
+        _warn_of_shared_ids(index)
         if config.format == "ctm":
             _check_ctm_ids(index)
         unfinished = Unfinished(out, data, _recipe(transcriber))
@@ -174,6 +175,19 @@ def _recipe(transcriber: Transcriber) -> dict[str, Any]:
 
 def _plain(array: Any) -> Any:
     return array.tolist()
+
+
+def _warn_of_shared_ids(index: CorpusIndex) -> None:
+    """A list's own ids are checked as it is read. These were made from paths, or span corpora."""
+    first: dict[str, Utterance] = {}
+    clashes = [u for u in index if first.setdefault(u.id, u).source != u.source]
+    if clashes:
+        other = first[clashes[0].id]
+        logger.warning(
+            f"the output cannot tell {counted(len(clashes), 'utterance')} from an earlier one: "
+            f"{other.where} and {clashes[0].where} both have the id {other.id!r}. Rename one, or "
+            "give a table with an id column."
+        )
 
 
 def _check_ctm_ids(index: CorpusIndex) -> None:

@@ -24,7 +24,7 @@ def unspoken(uses: Counter[str], normalise: Normaliser) -> list[str]:
     found = []
     marks = Counter({token: n for token, n in uses.items() if is_removable(token)})
     if marks:
-        advice = "Take them out of the token file or the lexicon to drop them"
+        advice = "They come from tags such as [noise], or from tokens= or lexicon="
         if "punctuation" not in normalise.steps:
             advice = f"normalise={'all' if 'case' in normalise.steps else 'punctuation'} drops them"
         found.append(

@@ -10,6 +10,7 @@ import numpy as np
 
 from w2v.checkpoints.native import Checkpoint
 from w2v.data.index import UNUSABLE, CorpusIndex
+from w2v.data.manifests.folders import is_fallback_name
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.registry import MODELS, TASKS
@@ -102,6 +103,7 @@ def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, older: bool) -> 
             files_before = {relocate(row) for row in range(len(before))}
             files_now = {utterance.path for utterance in now}
             added = [row for row in added if now[row].path not in files_before]
+            added = [row for row in added if not is_fallback_name(now[row].path)]  # unseen then
             removed = [row for row in removed if relocate(row) not in files_now]
     refusals = [
         f"{len(rows)} {what}, such as {index[rows[0]].where}"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
+from w2v.checkpoints.files import is_run
 from w2v.checkpoints.folder import CheckpointWriter, newest_whole
 from w2v.checkpoints.native import Checkpoint
 from w2v.data.corpus import Corpus, Indexes, scan_corpora
@@ -36,6 +37,8 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         with locked(self.path / ".lock", self.path, "run_dir", "run"):
+            if not is_run(self.path) and not newest_whole(self.writer.folder, verify=False):
+                self._check_is_unused()  # before anything is written, the log included
             try:
                 yield
             finally:
@@ -49,8 +52,6 @@ class RunFolder:
         for folder in (self.path, self.writer.folder):
             remove_partial_files(folder)
         path, checkpoint = newest_whole(self.writer.folder) or (None, None)
-        if not checkpoint and not self._index_path("data").exists():
-            self._check_is_unused()
         if path and checkpoint:
             checkpoint.check_resumable(path)
             check_recipe(checkpoint, self.config)

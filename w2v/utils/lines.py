@@ -34,6 +34,7 @@ _NOT_TEXT = {
     rb"\xfd7zXZ|BZh\d1AY&SY|\x28\xb5\x2f\xfd": ("compressed with xz, bzip2 or zstd", _UNPACK),
     rb"SQLite format 3\0": ("an SQLite database", _AS_CSV),
 }
+_CLOCK = re.compile(r"(?:(\d{1,4}):(?=[0-5]\d:))?(\d{1,4}):([0-5]\d(?:[.,]\d{1,9})?)")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -49,6 +50,9 @@ class Line(NamedTuple):
     def seconds(self, value: object, name: str, decimal_comma: bool = False) -> float:
         """A time of 0 or more. `decimal_comma` says that 1,234 cannot mean over a thousand."""
         text = str(value).strip()
+        if clock := _CLOCK.fullmatch(text):
+            hours, minutes, seconds = (float(part.replace(",", ".")) for part in clock.groups("0"))
+            return 3600 * hours + 60 * minutes + seconds
         if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) and not decimal_comma:
             raise self.error(f"{name} {text} is ambiguous; write it with a decimal point")
         try:

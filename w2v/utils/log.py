@@ -123,10 +123,11 @@ def print_result(text: str) -> None:
 
 
 def _lost_results(error: OSError) -> W2VError:
-    return W2VError(
-        f"Cannot write the results to standard output: {error.strerror or error}. Free some "
-        "space or send them elsewhere, then run the same command again."
-    )
+    fix = "Free some space or send them elsewhere, then run the same command again."
+    if error.errno == errno.EPIPE:
+        fix = "The program that was reading them has stopped. To keep them all, give out=."
+    reason = error.strerror or error
+    return W2VError(f"Cannot write the results to standard output: {reason}. {fix}")
 
 
 class _Forward(logging.Handler):

@@ -4,54 +4,17 @@ import os
 import re
 from typing import BinaryIO, Literal, NamedTuple
 
-AUDIO_SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in [
-        "aac",
-        "aif",
-        "aifc",
-        "aiff",
-        "amr",
-        "ape",
-        "au",
-        "avr",
-        "caf",
-        "flac",
-        "htk",
-        "ircam",
-        "m4a",
-        "m4b",
-        "mka",
-        "mp2",
-        "mp3",
-        "mp4",
-        "nist",
-        "oga",
-        "ogg",
-        "opus",
-        "paf",
-        "pvf",
-        "rf64",
-        "sd2",
-        "sds",
-        "sf",
-        "shn",
-        "snd",
-        "sph",
-        "svx",
-        "voc",
-        "w64",
-        "wav",
-        "wave",
-        "wavex",
-        "webm",
-        "wma",
-        "wv",
-        "wv1",
-        "wv2",
-        "wve",
-    ]
-)
+_SOUND = """
+    aac aif aifc aiff amr ape au avr caf flac htk ircam m4a m4b mka mp2 mp3 mp4 nist oga ogg opus
+    paf pvf rf64 sd2 sds sf shn snd sph svx voc w64 wav wave wavex webm wma wv wv1 wv2 wve
+"""
+_VIDEO_AND_RARE = """
+    3g2 3gp 3gpp asf avi flv m2ts m4v mkv mov mpeg mpg mts mxf ogv rm vob wmv
+    ac3 dss dts eac3 gsm mpc ra spx tta
+"""
+# A folder often has these beside the audio that was taken from them, which is then read instead.
+FALLBACK_SUFFIXES = frozenset(f".{suffix}" for suffix in _VIDEO_AND_RARE.split())
+AUDIO_SUFFIXES = FALLBACK_SUFFIXES | {f".{suffix}" for suffix in _SOUND.split()}
 _SIGNATURE = re.compile(
     rb"RIF[FX]|RF64|riff|FORM|caff|....ftyp|NIST_1A|fLaC|OggS|\x1aE\xdf\xa3|#!AMR"
     rb"|\xff[\xe2\xe3\xf0-\xfd]|0&\xb2u|ajkg|wvpk|MAC ",

@@ -21,6 +21,7 @@ class Header(NamedTuple):
     rate: int
     channels: int
     seekable: bool
+    delay_ms: int = 0  # by which a video's sound starts after its picture
 
     @property
     def seconds(self) -> float:

@@ -55,8 +55,8 @@ def _cached(path: str, container: Container, modified: int) -> Survey:
     name = hashlib.blake2b(stamp, digest_size=16).hexdigest()
     stored = cache_folder() / "seek-points-v1" / name[:2] / f"{name}.npz"
     with suppress(Exception), np.load(stored, allow_pickle=False) as arrays:  # absent or damaged
-        frames, rate, channels, seekable = arrays["header"].tolist()
-        header = Header(frames, rate, channels, bool(seekable))
+        frames, rate, channels, seekable, delay_ms = arrays["header"].tolist()
+        header = Header(frames, rate, channels, bool(seekable), delay_ms)
         return Survey(header, str(arrays["format"]), arrays["points"])
     found = _measure(path, container)
     if found.header.seconds >= _STORED_FROM_SECONDS:
@@ -221,8 +221,15 @@ class _Pass:
         self._check_is_whole()
         seekable = self.seekable and not self.convert.has_resampled
         points = np.array(self.points if seekable else [], np.int64).reshape(-1, 2)
-        header = Header(self.frames, self.rate, self.channels, seekable)
+        header = Header(self.frames, self.rate, self.channels, seekable, self._delay_ms())
         return Survey(header, self.stream.format, points)
+
+    def _delay_ms(self) -> int:
+        file = self.stream.file
+        if self.is_only_stream or self.stream.format in BARE_FORMATS:  # the other is a cover
+            return 0
+        delay = self.origin * self.tick - (file.start_time or 0) / av.time_base
+        return round(1000 * min(max(delay, 0), 1e6))
 
     def _check_is_whole(self) -> None:
         """The stated duration never sets the length, but it gives away a file that was cut."""

@@ -121,9 +121,10 @@ def _list_in(folder: Path, config: SourceConfig) -> Path | None:
     if os.path.isfile(folder / "wav.scp"):
         return folder / "wav.scp"
     train = folder / "train.tsv"
-    if os.path.isfile(train) and not any(map(folders.is_audio_name, os.listdir(folder))):
-        return train
-    return None
+    if not os.path.isfile(train):
+        return None
+    audio = filter(folders.is_audio_name, os.listdir(folder))
+    return train if all(map(folders.is_fallback_name, audio)) else None
 
 
 def _why_unusable(listed: Path, config: SourceConfig) -> str | None:

@@ -29,7 +29,7 @@ NEMO_NAMES = USUAL_NAMES | {
 }
 
 _UNITS = {
-    "s": "s|secs?|seconds?",
+    "s": "s|secs?|seconds?|(?:hh_)?(?:mm_)?ss(?:_ms|_msec)?",  # ELAN's ss.msec is seconds
     "ms": "ms|msecs?|millis|milliseconds?",
     "samples": "samples?",
 }

@@ -1,15 +1,18 @@
 """Folders of audio, with the transcripts of LibriSpeech's files or of a metadata table."""
 
+import functools
 import logging
+import mimetypes
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from w2v.data.audio.containers import AUDIO_SUFFIXES, unreadable
+from w2v.data.audio.containers import AUDIO_SUFFIXES, FALLBACK_SUFFIXES, unreadable
 from w2v.data.manifests.formats import open_list
 from w2v.data.manifests.kaldi import read_by_id
 from w2v.data.manifests.list_file import ListFile
@@ -38,8 +41,22 @@ class _Table(NamedTuple):
         return self.path.name.endswith(_TRANSCRIPTS) or bool(_METADATA.fullmatch(self.path.name))
 
 
+class _Skipped(NamedTuple):
+    """A file that is not read, though it may hold speech."""
+
+    suffix: str
+
+
 def is_audio_name(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in AUDIO_SUFFIXES
+    return _suffix(name) in AUDIO_SUFFIXES
+
+
+def is_fallback_name(name: str) -> bool:
+    return _suffix(name) in FALLBACK_SUFFIXES
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
 
 
 def has_audio(root: Path) -> bool:
@@ -53,12 +70,21 @@ def tables_in(root: Path) -> list[Path]:
 def read_folder(root: Path, config: SourceConfig) -> Iterator[Utterance]:
     """In name order. No table can make the audio unusable, and none changes an id."""
     notes = _Notes(config)
+    skipped = Counter[str]()
     for item in _walk_all(root):
         if isinstance(item, _Table):
             notes.read(item)
+        elif isinstance(item, _Skipped):
+            skipped[item.suffix] += 1
         else:
             yield notes.added_to(item)
     notes.report(root)
+    if skipped:
+        kinds = ", ".join(f"{suffix} ({count})" for suffix, count in skipped.most_common(8))
+        logger.info(
+            f"{root}: left out files ending in {kinds}, which are not known as audio, or have an "
+            "audio file of the same name. To read them, give a list with list_format=paths."
+        )
 
 
 @dataclass
@@ -130,7 +156,7 @@ def _key(path: str) -> str:
     return unicodedata.normalize("NFC", os.path.normpath(path))
 
 
-def _walk_all(root: Path) -> Iterator[Utterance | _Table]:
+def _walk_all(root: Path) -> Iterator[Utterance | _Table | _Skipped]:
     """Hidden files are skipped, and links are followed to each folder once."""
     seen: set[tuple[int, int]] = set()
     linked = [(str(root), "")]
@@ -141,7 +167,7 @@ def _walk_all(root: Path) -> Iterator[Utterance | _Table]:
 
 def _walk(
     folder: str, prefix: str, seen: set[tuple[int, int]], linked: list[tuple[str, str]]
-) -> Iterator[Utterance | _Table]:
+) -> Iterator[Utterance | _Table | _Skipped]:
     heartbeat()
     try:
         status = os.stat(folder)
@@ -158,10 +184,22 @@ def _walk(
         described = name.endswith(_TRANSCRIPTS) or _METADATA.fullmatch(name)
         if (described or _OTHER_TABLE.fullmatch(name)) and os.path.isfile(entry.path):
             yield _Table(Path(entry.path), prefix)
+    audio = (entry.name for entry in entries if is_audio_name(entry.name))
+    preferred = {name.rpartition(".")[0] for name in audio if not is_fallback_name(name)}
     for entry in entries:
+        stem = entry.name.rpartition(".")[0]
         if entry.is_dir(follow_symlinks=False):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", seen, linked)
         elif entry.is_symlink() and os.path.isdir(entry.path):
             linked.append((entry.path, f"{prefix}{entry.name}/"))
-        elif is_audio_name(entry.name):
-            yield Utterance(prefix + entry.name.rpartition(".")[0], entry.path)
+        elif is_audio_name(entry.name) and not (stem in preferred and is_fallback_name(entry.name)):
+            yield Utterance(prefix + stem, entry.path)
+        elif stem and _may_hold_speech(_suffix(entry.name)):
+            yield _Skipped(_suffix(entry.name))
+
+
+@functools.lru_cache(maxsize=1000)
+def _may_hold_speech(suffix: str) -> bool:
+    kind = mimetypes.guess_type(f"name{suffix}")[0]
+    is_known_otherwise = kind and not kind.startswith(("audio/", "video/"))
+    return not (is_known_otherwise or _OTHER_TABLE.fullmatch(suffix))

@@ -103,6 +103,8 @@ def _guess(line: Line) -> str | None:
 
 
 def _read_preamble(file: ListFile, found: Format, above: list[Line], first: Line) -> None:
+    if found is _FORMATS["paths"]:  # a file is no title, whatever its extension
+        above = list(itertools.takewhile(lambda line: not _is_file(file, line), above))
     if not above:
         return
     last = above[-1]
@@ -123,6 +125,11 @@ def _read_preamble(file: ListFile, found: Format, above: list[Line], first: Line
 def _fairseq_roots(line: Line) -> list[str]:
     root = unquote(line.text.strip().rstrip(";,")).replace("\\", "/")
     return [str(line.file.parent / root), str(Path.cwd() / root)]
+
+
+def _is_file(file: ListFile, line: Line) -> bool:
+    listed = unquote(line.text)
+    return file.roots.has(listed) and os.path.isfile(file.roots.locate(listed)[0])
 
 
 def _is_folder(line: Line) -> bool:

@@ -12,7 +12,11 @@ from w2v.utils.lines import Line
 _TIME_FIELDS = ("start", "end", "duration")
 _TIME = re.compile(r"[\d.,:]*[1-9][\d.,:]*(e[-+]?\d+)? ?[a-z]{0,4}", re.I)
 SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
-CHANNEL = re.compile(rf"{'|'.join(SIDES)}|average|[0-9]{{1,3}}|\[[0-9, ]{{1,999}}\]|", re.I)
+_NUMBERED = r"(?:(?:ch|chan|channel)[ _-]?)?[0-9]{1,3}(?:\.0)?"  # pandas writes 1.0
+CHANNEL = re.compile(rf"{'|'.join(SIDES)}|average|{_NUMBERED}|\[[0-9, ]{{1,999}}\]|", re.I)
+_CHANNEL_NAME = re.compile(
+    r"(audio_)?(ch|chan|channel|side|track)(_?(id|idx|index|no|num|number))?"
+)
 _SPEECHBRAIN = {"id", "duration", "wav", "start", "stop"}
 UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "samples": "samples"}
 
@@ -47,6 +51,13 @@ class Layout:
     def row(self, record: Record) -> dict[str, str]:
         cells = record.cells
         return {field: cells[i] for field, i in self.columns.items() if i < len(cells)}
+
+    def likely_channel(self, record: Record) -> int | None:
+        """An unused column that may pick a channel. It is never acted on."""
+        if "channel" in self.columns:
+            return None
+        named = (i for i in self.unexplained if _CHANNEL_NAME.fullmatch(self.name(i)))
+        return next((i for i in named if i < len(record.cells) and record.cells[i]), None)
 
     def name(self, position: int) -> str:
         return columns.typeable(self.names[position]) or f"column {position + 1}"

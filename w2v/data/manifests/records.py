@@ -1,6 +1,8 @@
 """Turning rows with named cells into utterances, for tables and JSON manifests alike."""
 
+import contextlib
 import functools
+import logging
 import re
 import stat
 from collections.abc import Callable, Iterator
@@ -87,11 +89,26 @@ class RecordReader:
         # The keys of a JSON manifest can differ from row to row. Only new ones are news.
         if not set(record.names) <= self.described:
             layout.describe()
+            self._warn_of_unread_channel(layout, record)
             self.described.update(record.names)
         if len(self.layouts) > 1000:
             self.layouts.popitem()
         self.layouts[record.names] = layout
         return layout
+
+    def _warn_of_unread_channel(self, layout: Layout, record: Record) -> None:
+        position = layout.likely_channel(record)
+        path = layout.row(record).get("path")
+        with contextlib.suppress(BadAudio):  # the scan reports it
+            if position is not None and path and self.header(path).channels > 1:
+                name = layout.name(position)
+                self.file.say(
+                    f": the channels of {path} are mixed down, and {name} "
+                    f"({record.cells[position][:20]!r}) is not read. If it picks one, as a number, "
+                    f"A, B, left or right, give columns.channel={name}; if not, give "
+                    f"columns.ignore=[{name}].",
+                    logging.WARNING,
+                )
 
     def _segment(
         self, line: Line, row: dict[str, str], layout: Layout
@@ -125,7 +142,7 @@ class RecordReader:
             raise line.error(f"a channel is a number, A, B, left or right, not {value!r}; {mixing}")
         if value in SIDES:
             return SIDES[value]
-        numbers = {int(number) for number in re.findall(r"\d+", value)}
+        numbers = _channel_numbers(value)
         if not numbers or len(numbers) == available:
             return None
         if len(numbers) > 1:
@@ -152,7 +169,7 @@ class RecordReader:
             row = {field: cells[i] for field, i in layout_of(names).items() if i < len(cells)}
             if value := row.get("channel"):
                 shared |= sides.setdefault(hash(row.get("path")), value) != value
-                has_zero |= not value.strip("[0]")
+                has_zero |= bool(CHANNEL.fullmatch(value)) and _channel_numbers(value) == {0}
         return _ChannelUse(shared, has_zero)
 
     def _read_header(self, listed: str) -> Header:
@@ -164,6 +181,10 @@ class RecordReader:
             return read_header(path)
         except OSError as error:
             raise BadAudio(str(unreadable(error))) from error
+
+
+def _channel_numbers(value: str) -> set[int]:
+    return {int(number) for number in re.findall(r"\d{1,9}", value.removesuffix(".0"))}
 
 
 class _ChannelUse(NamedTuple):
