@@ -84,7 +84,7 @@ def extract(**settings: Any) -> Path:
 def transcribe(
     checkpoint: str | os.PathLike[str] | Encoder, audio: Any, **settings: Any
 ) -> list[Transcript]:
-    """One transcript for each utterance of a file, folder or list, or for a 16 kHz waveform.
+    """One transcript for each utterance of a file, folder or list, or for 16 kHz waveforms.
 
     The settings are those of `w2v transcribe`, such as `lm=` and `lexicon=`.
     """

@@ -40,11 +40,14 @@ def check_task(task: Task, *, couples_utterances: bool = False, text: str = _TEX
         checks: list[tuple[str, Callable[[], None]]] = [
             ("Rule 1, length limits are derived", suite.admission_is_having_a_term),
             ("Rule 2, a loss is a masked sum and a count", suite.every_batch_has_a_loss),
+            ("An update can be made", suite.take_an_update),
             ("Rule 2, forward changes no state", suite.forward_can_be_replayed),
             ("Rule 3, padding changes nothing", suite.layers_ignore_batch_mates),
             ("Rule 3, padding changes nothing", suite.loss_ignores_padding),
             ("Rule 4, draws come from the plan", suite.preparing_uses_its_generator),
             ("A summary has the loss", suite.summary_has_the_loss),
+            ("An encoder keeps its contract", suite.causal_means_no_future),
+            ("An encoder keeps its contract", suite.masks_hide),
         ]
         if not couples_utterances:
             checks.append(("Rule 3, padding changes nothing", suite.batch_is_a_sum))
@@ -98,6 +101,16 @@ class _Suite:
             found = {name: value.shape for name, value in loss.totals().items()}
             shapes = shapes or found
             _expect(found == shapes, f"{what}, the metrics are {found}, but with no rows {shapes}.")
+
+    @torch.no_grad()
+    def take_an_update(self) -> None:
+        """The later checks then see a teacher that differs from its student."""
+        with _explained("parameter_groups, group_rate or after_update"):
+            for group, weights in self.task.parameter_groups().items():
+                self.task.group_rate(group, 1)
+                for weight in weights:
+                    weight += 1e-3 * torch.randn_like(weight)
+            self.task.after_update(1)
 
     def forward_can_be_replayed(self) -> None:
         batch = self._batch(self.usual)
@@ -168,6 +181,36 @@ class _Suite:
             for sums in (self._loss(batch).totals(), self.task.evaluate(batch, 1)):
                 loss = summary_of(self.task, to_host(sums)).get("loss", np.nan)
                 _expect(np.isfinite(loss), "summarise must give a finite value named loss.")
+
+    @torch.no_grad()
+    def causal_means_no_future(self) -> None:
+        model = self.task.eval().model
+        if not model.causal:
+            return
+        noise = 0.1 * torch.randn(2, model.geometry.samples(200))
+        shared = model.geometry.samples(100)
+        noise[1, :shared] = noise[0, :shared]
+        first, second = model(noise).c
+        change = (first - second).float().abs().mean(1)  # [200]
+        # A norm over time moves all frames a little, and that is allowed.
+        allowed = 2 * change[:80].max() + 0.1 * change[120:].mean() + 1e-6
+        _expect(change[99] <= allowed, "c depends on the frames after it, so set causal = False.")
+
+    @torch.no_grad()
+    def masks_hide(self) -> None:
+        model = self.task.eval().model
+        masks = []
+
+        def note(_: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+            masks.append(arguments[2] if len(arguments) > 2 else named.get("mask"))
+
+        batch = self._batch(self.usual)
+        with model.register_forward_pre_hook(note, with_kwargs=True):
+            self._loss(batch)
+        if any(mask is not None for mask in masks):
+            plain = model(batch.waveforms, batch.lengths).c
+            hidden = model(batch.waveforms, batch.lengths, torch.ones(plain.shape[:2]).bool()).c
+            _expect(not torch.equal(plain, hidden), "the task gives a mask that encode ignores.")
 
     def _shortest_admitted(self) -> int:
         def admitted(samples: int) -> bool:

@@ -166,6 +166,25 @@ def test_a_recogniser_from_the_users_own_loop(w2v, recognisers, spoken):
     model = package.load("mine.pt").train()
     assert package.transcribe(model, sf.read(audio)[0], beam=np.int64(5))[0].text == "NO SIX"
     assert model.training
+    assert [t.text for t in package.transcribe(model, [sf.read(audio)[0]] * 2)] == ["NO SIX"] * 2
+
+
+def test_an_error_is_printed_once(w2v, corpus, capfd):
+    assert w2v._call(["train", f"data={corpus}", "model=conformer_tiny", "task=wav2vec"])
+    assert "cannot train" not in capfd.readouterr().out
+
+
+def test_typed_forms_in_a_file_and_flags_get_the_right_form(w2v):
+    for text, fix in {
+        "optim.lr: 0.5": "`optim: {lr: ...}`",
+        "model: conformer_tiny": "`defaults: [override /model: conformer_tiny]`",
+        "model: {preset: conformer_tiny}": "`defaults: [override /model: conformer_tiny]`",
+    }.items():
+        Path("mine.yaml").write_text(text)
+        assert fix in w2v.refuses("train", "data=demo", "experiment=mine.yaml")
+    Path("mine.yaml").write_text("defaults: [override /model: conformer_tiny]")
+    assert "name: conformer" in w2v("train", "experiment=mine.yaml", "--cfg", "job")
+    assert "trainer.max_updates=5" in w2v.refuses("train", "--max-updates=5")
 
 
 def test_mistakes_from_python_are_explained(w2v, corpus, trained):

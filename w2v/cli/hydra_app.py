@@ -20,7 +20,7 @@ from w2v.cli.help import help_text
 from w2v.cli.quoting import is_multirun, quote_paths
 from w2v.cli.sweeps import separate_output
 from w2v.composition.composer import CONFIGS, Composer, private_hydra
-from w2v.composition.mistakes import explained
+from w2v.composition.mistakes import explained, known_keys
 from w2v.errors import W2VError
 from w2v.training.distributed.process_group import RankInfo
 from w2v.training.distributed.signals import INTERRUPTED, Interrupted
@@ -35,15 +35,11 @@ def run_command(command: str, arguments: list[str]) -> None:
     parser = get_args_parser()
     parser.prog = f"w2v {command}"
     flags, unknown = parser.parse_known_intermixed_args(quote_paths(arguments))
-    if unknown:
-        key, _, value = unknown[0].lstrip("-").partition("=")
-        raise W2VError(
-            f"{unknown[0]} is not a flag. Settings are written key=value, as in "
-            f"{key.replace('-', '_')}={value or 'VALUE'}; `w2v {command} --help` lists them."
-        )
 
     with private_hydra():
         composer = Composer(command, flags.config_dir, Path(flags.config_path or CONFIGS))
+        if unknown:
+            raise _not_a_flag(unknown[0], composer)
         hydra = Hydra("w2v", composer)
         GlobalHydra.set_instance(GlobalHydra.__new__(GlobalHydra))  # for Hydra's own plug-ins
         GlobalHydra.instance().hydra = hydra
@@ -64,6 +60,17 @@ def run_command(command: str, arguments: list[str]) -> None:
                 hydra.shell_completion(name, overrides)
             else:
                 _run_jobs(hydra, composer, name, overrides, flags.multirun)
+
+
+def _not_a_flag(flag: str, composer: Composer) -> W2VError:
+    name, _, value = flag.lstrip("-").partition("=")
+    key = name.replace("-", "_")
+    meant = [known for known in known_keys(composer) if key in (known, known.rpartition(".")[2])]
+    example = f"{min(meant, key=len, default=key)}={value or 'VALUE'}"
+    return W2VError(
+        f"{flag} is not a flag. Settings are written key=value, as in {example}; "
+        f"`w2v {composer.command} --help` lists them."
+    )
 
 
 def _run_jobs(

@@ -11,6 +11,7 @@ from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
+from w2v.errors import require
 from w2v.utils.settings import flatten, set_nested
 
 PRESET_PROVIDERS = ("main", "plug-in", "hydra")  # in Hydra's search path; the rest are the user's
@@ -79,8 +80,22 @@ def _read_option(repository: IConfigRepository, group: str, given: Given) -> dic
         if not path.startswith("schema/"):
             package = file.header.get("package") or group.replace("/", ".")
             contents: Any = OmegaConf.to_container(file.config)
+            if package == "_global_":
+                _check_is_nested(repository, path, contents)
             values |= flatten(contents, package.removeprefix("_global_").lstrip("."))
     return values
+
+
+def _check_is_nested(repository: IConfigRepository, path: str, contents: dict[Any, Any]) -> None:
+    """Two ways to type a setting that a YAML file of Hydra's does not have."""
+    for key, value in contents.items():
+        group, dot, rest = str(key).partition(".")
+        require(not dot, f"In {path}, write `{key}: ...` as `{group}: {{{rest}: ...}}`.")
+        option = value.get("preset") if isinstance(value, dict) else value
+        require(
+            not (isinstance(option, str) and "${" not in option and repository.group_exists(group)),
+            f"In {path}, choose {key}={option} with `defaults: [override /{key}: {option}]`.",
+        )
 
 
 def _with_its_defaults(

@@ -200,13 +200,18 @@ def transcribe_audio(
 ) -> list[Transcript]:
     with open_transcriber(source, config) as transcriber:
         require(len(transcriber.settings) == 1, "Give one lm_weight and one word_score.")
-        if hasattr(audio, "shape"):
-            samples = torch.as_tensor(audio).detach().float().cpu().numpy()
-            require(samples.ndim == 1, f"A waveform must have one axis, not {samples.ndim}.")
-            return transcriber.waveform(samples)
+        waveforms = audio if isinstance(audio, list | tuple) else [audio]
+        if waveforms and all(hasattr(waveform, "shape") for waveform in waveforms):
+            return [transcriber.waveform(_samples(waveform))[0] for waveform in waveforms]
         index = scan(as_paths(audio) or [], config)
         found = dict(transcriber.corpus(index))
     return [found[utterance][0] for utterance in index]
+
+
+def _samples(waveform: Any) -> np.ndarray:
+    samples = torch.as_tensor(waveform).detach().float().cpu().numpy()
+    require(samples.ndim == 1, f"A waveform must have one axis, not {samples.ndim}.")
+    return samples
 
 
 def _load(checkpoint: str | os.PathLike[str]) -> Encoder:

@@ -152,7 +152,9 @@ class Task(nn.Module, ABC):
 
         One must be `loss`. With `chance`, the loss of a guess, the trainer notices a stuck run.
         """
-        return {"loss": float(sums["sum"] / sums["count"])}
+        own = [name for name in sums if name not in ("sum", "count") and not np.ndim(sums[name])]
+        means = {"loss": sums["sum"]} | {name: sums[name] for name in own}
+        return {name: float(total / sums["count"]) for name, total in means.items()}
 
     def take_samples(self) -> list[dict[str, str]]:
         """A few outputs of the validation that just ended, for people to read."""

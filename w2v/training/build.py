@@ -113,9 +113,11 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
 
     # 6. The task on its device, with its optimiser, and the same on every rank.
     task.to(device)
-    for module in task.modules():
-        if isinstance(module, Recomputable):
-            module.recompute = config.trainer.recompute
+    recomputable = [module for module in task.modules() if isinstance(module, Recomputable)]
+    for module in recomputable:
+        module.recompute = config.trainer.recompute
+    if config.trainer.recompute and not recomputable:
+        logger.warning(f"trainer.recompute has no effect on a {config.model.name} encoder.")
     if compiles:
         task.compile(fullgraph=False, dynamic=True)
     _describe(task, group, device, precision, plan)

@@ -153,7 +153,8 @@ def console_log(always: bool = False) -> Iterator[None]:
     level = _logger.level
     propagate = _logger.propagate
     printing = always or not _logger.hasHandlers()
-    _logger.handlers = [_Lines(level or logging.INFO) if printing else _Forward()]
+    shown = logging.INFO if always else level or logging.INFO  # nested calls find it at DEBUG
+    _logger.handlers = [_Lines(shown) if printing else _Forward()]
     _logger.propagate = False
     _logger.setLevel(logging.DEBUG)
     try:

@@ -12,7 +12,8 @@ from w2v.text.tokens import BLANK, Tokens
 
 logger = logging.getLogger(__name__)
 
-_LETTERS, _PHONEMES = "Wav2Vec2CTCTokenizer", "Wav2Vec2PhonemeCTCTokenizer"
+_LETTERS = "Wav2Vec2CTCTokenizer"
+_PHONEMES = "Wav2Vec2PhonemeCTCTokenizer"
 
 
 def missing_vocabulary(folder: Path) -> str | None:

@@ -65,9 +65,11 @@ class Watchdog:
                     on_stall(f"{self.describe(rank, what)}\nIt is stuck here:\n{stack}")
                     self.feed()
 
-        threading.Thread(target=watch, daemon=True).start()
+        thread = threading.Thread(target=watch, daemon=True)
+        thread.start()
         try:
             with on_heartbeat(self.feed):
                 yield
         finally:
             finished.set()
+            thread.join(1.0)

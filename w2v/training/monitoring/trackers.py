@@ -60,12 +60,14 @@ class _Mlflow:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         self._mlflow = mlflow = importlib.import_module("mlflow")
         if "id" in state:
-            mlflow.start_run(state["id"])
+            first = mlflow.start_run(state["id"]).data.params  # MLflow lets no parameter change
+            changed = (key for key, value in settings.items() if str(value) != first.get(key))
+            mlflow.set_tags({f"resumed.{key}": settings[key] for key in changed})
             return
         if "MLFLOW_EXPERIMENT_ID" not in os.environ:
             mlflow.set_experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME", "w2v"))
         state["id"] = mlflow.start_run(run_name=run.name).info.run_id
-        mlflow.log_params(settings)  # once, as MLflow lets no parameter change
+        mlflow.log_params(settings)
 
     def log(self, values: dict[str, float], update: int) -> None:
         self._mlflow.log_metrics(values, step=update)
