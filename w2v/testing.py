@@ -109,7 +109,7 @@ class _Suite:
             for group, weights in self.task.parameter_groups().items():
                 self.task.group_rate(group, 1)
                 for weight in weights:
-                    weight += 1e-3 * torch.randn_like(weight)
+                    weight.add_(torch.randn_like(weight), alpha=1e-3)
             self.task.after_update(1)
 
     def forward_can_be_replayed(self) -> None:

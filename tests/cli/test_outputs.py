@@ -227,6 +227,19 @@ def test_a_full_disk_is_explained_and_the_same_command_then_ends(command, w2v, w
     w2v(*command, "out=o")
 
 
+@pytest.mark.parametrize("kind", ["hf", "fst"])
+def test_a_full_disk_leaves_no_part_of_an_export(kind, w2v):
+    name = {"hf": "ctc", "fst": "lfmmi"}[kind]
+    task = make_task({"name": name}, "wav2vec2")
+    recogniser = Recogniser(task.model, task.readout, {"name": name}, task.vocabulary)
+    package.save(task.model if kind == "hf" else recogniser, "model.pt")
+    command = "export", "checkpoint=model.pt", f"format={kind}", "out=o"
+    with files_up_to(300 if kind == "fst" else 3000):
+        assert "What was saved before is intact" in w2v.refuses(*command)
+    assert list(contents()) == [Path("model.pt")]
+    w2v(*command)
+
+
 @pytest.mark.parametrize("out", [["out=a.jsonl"], ["format=jsonl"]])
 def test_transcribe_goes_on_from_its_own_finished_work_only(out, w2v, work, monkeypatch):
     decode = Transcriber._decode

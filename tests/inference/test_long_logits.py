@@ -11,6 +11,7 @@ import torch
 import w2v as package
 from tests.helpers import finish, make_task, speech, start
 from w2v.data.utterance import Utterance
+from w2v.decoding import graph_search
 from w2v.inference import long_logits
 from w2v.models.asr.recogniser import Recogniser
 
@@ -23,23 +24,29 @@ main()
 """
 
 
-def recogniser(characters, folder):
+def recogniser(characters, folder, name="ctc"):
     """With random weights, and a text in which each character is a word."""
     text = " ".join(chr(0x4E00 + number) for number in range(characters))
     (folder / "text.txt").write_text(text + "\n")
-    task = make_task({"name": "ctc"}, "log_mel")
+    task = make_task({"name": name}, "log_mel")
     task.set_vocabulary(task.build_vocabulary([Utterance("a", "", text)]))
     with torch.no_grad():
         task.readout.head.output.weight *= 30  # as sure of itself as a trained model
-    return Recogniser(task.model, task.readout, {"name": "ctc"}, task.vocabulary)
+    return Recogniser(task.model, task.readout, {"name": name}, task.vocabulary)
 
 
-@pytest.mark.parametrize("search", [{}, {"lm": "text.txt", "beam": 5}], ids=["greedy", "beam"])
-def test_the_words_are_those_of_the_whole_array(search, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("task", "search"),
+    [("ctc", {}), ("ctc", {"lm": "text.txt", "beam": 5}), ("lfmmi", {"beam": 5})],
+    ids=["greedy", "beam", "graph"],
+)
+def test_the_words_are_those_of_the_whole_array(task, search, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model = recogniser(400, tmp_path)
+    model = recogniser(400, tmp_path, task)
     audio = np.tile(speech(16_000), 41)
+    monkeypatch.setattr(graph_search, "_BLOCK_FRAMES", 10**6)
     (whole,) = package.transcribe(model, audio, **search)
+    monkeypatch.setattr(graph_search, "_BLOCK_FRAMES", 300)
     monkeypatch.setattr(long_logits, "_MOST_LOGITS", 0)
     assert long_logits.LongLogits.suit(model, len(audio))
     assert package.transcribe(model, audio, **search) == [whole]
@@ -47,9 +54,13 @@ def test_the_words_are_those_of_the_whole_array(search, tmp_path, monkeypatch):
 
 
 @pytest.mark.optin
-@pytest.mark.parametrize("search", [[], ["lm=text.txt"]], ids=["greedy", "beam"])
-def test_an_hour_with_5000_characters_stays_under_2_gib(search, tmp_path):
-    package.save(recogniser(5000, tmp_path), tmp_path / "model.pt")
+@pytest.mark.parametrize(
+    ("task", "search"),
+    [("ctc", []), ("ctc", ["lm=text.txt"]), ("lfmmi", [])],
+    ids=["greedy", "beam", "graph"],
+)
+def test_an_hour_with_5000_characters_stays_under_2_gib(task, search, tmp_path):
+    package.save(recogniser(5000, tmp_path, task), tmp_path / "model.pt")
     with sf.SoundFile(tmp_path / "hour.wav", "w", 16_000, 1) as file:
         minute = speech(60 * 16_000)
         for _ in range(60):

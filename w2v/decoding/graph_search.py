@@ -25,6 +25,7 @@ Ngrams = dict[tuple[str, ...], tuple[float, float]]  # costs, of the n-gram and 
 MOST_NGRAMS = 10_000_000  # each takes about a kilobyte by the time that its graph is composed
 _TEXT_ORDER = 3
 _BEAM = 15.0
+_BLOCK_FRAMES = 1000
 _UNHEARD_COUNT = 0.05
 _ANY = EDGE - 1  # a left phone that no biphone has
 
@@ -74,7 +75,10 @@ class GraphSearch:
             self._graphs[lm_weight, word_score] = self._compose(lm_weight, word_score)
         options = self._decoder.FasterDecoderOptions(_BEAM, 50 * self.beam, min(200, self.beam))
         decoder = self._decoder.FasterDecoder(self._graphs[lm_weight, word_score], options)
-        decoder.decode(self._decoder.DecodableCtc(np.ascontiguousarray(logits, np.float32)))
+        decoder.init_decoding()
+        for start in range(0, len(logits), _BLOCK_FRAMES):  # an hour's may not fit in memory
+            block = np.ascontiguousarray(logits[start : start + _BLOCK_FRAMES], np.float32)
+            decoder.advance_decoding(self._decoder.DecodableCtc(block, start))
         found, path = decoder.get_best_path()
         if not found:
             return []
