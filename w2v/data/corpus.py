@@ -25,6 +25,7 @@ from w2v.utils.settings import SAMPLE_RATE, as_paths, check_range, setting
 
 Indexes = dict[str, CorpusIndex]  # under "data", and "valid" unless a share is held out
 _VALIDATION_SEED = 0  # the same crops and negatives in every validation of every run
+_FEW_HELD_OUT = 10
 
 
 @dataclass
@@ -122,6 +123,8 @@ def describe_plans(train: Plan, valid: Plan | None, last_update: int) -> list[st
         return f"{counted(len(selection), 'utterance')}, {duration(seconds)}"
 
     held = " (held out)" if valid and valid.selection.index is train.selection.index else ""
+    if held and valid and len(valid.selection) < _FEW_HELD_OUT:
+        held += ". So few choose best.pt largely by chance: give valid= for a better choice"
     epochs = last_update / train.updates_per_epoch
     return [
         f"training on {size(train)}",
