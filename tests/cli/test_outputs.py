@@ -170,6 +170,13 @@ def test_a_name_that_promises_another_format_is_refused(w2v, work):
         assert json.loads(Path(name).read_text().splitlines()[0])["id"] == "audio/0"
 
 
+def test_a_link_to_a_redirected_stream_is_not_replaced(w2v, work):
+    with open("redirected.txt", "w") as stream:
+        Path("stdout").symlink_to(f"/proc/self/fd/{stream.fileno()}")
+        assert "an open stream" in w2v.refuses(*TRANSCRIBE, "out=stdout")
+    assert Path("stdout").is_symlink()
+
+
 def test_a_refused_folder_is_left_as_it_was(w2v, work):
     Path("project").mkdir()
     Path("project/config.yaml").write_text("mine: 1\n")

@@ -162,6 +162,12 @@ def test_an_unread_column_that_may_pick_a_channel_is_a_warning(column, read, cap
         assert ("are mixed down" in capsys.readouterr().out) == warns
 
 
+def test_a_stop_without_a_start_must_be_named(read):
+    with pytest.raises(W2VError, match=r"columns.end=stop .* columns.ignore=\[stop\]"):
+        read("path,stop\ncall.wav,1\n")
+    assert spans(read("path,stop\ncall.wav,1\n", columns={"end": "stop"})) == [(0.0, 1.0)]
+
+
 def test_clock_times(read):
     table = 'path,start,end\ncall.wav,1:02:03.5,"01:02:05,250"\ncall.wav,90:00,90:01\n'
     assert spans(read(table)) == [(3723.5, 1.75), (5400.0, 1.0)]

@@ -79,6 +79,20 @@ def test_a_released_run_gives_the_same_outputs(name, w2v, released):
 
 
 @every_run
+def test_a_state_dict_from_the_release_still_loads(name, released):
+    """There, a recogniser's was the checkpoint's weights, with the encoder's under `encoder`."""
+    model = package.load(f"runs/{name}")
+    prefix = "encoder." if name in RECORD["transcripts"] else ""
+    weights = torch.load(f"runs/{name}/checkpoints/last.pt")["weights"]
+    state = {key.replace("model.", prefix, 1): weight + 1 for key, weight in weights.items()}
+    state = {key: weight for key, weight in state.items() if not key.startswith("xent_output")}
+    size = len(state)
+    model.load_state_dict(state)
+    assert len(state) == size
+    assert all(torch.equal(weight, state[key]) for key, weight in model.state_dict().items())
+
+
+@every_run
 def test_a_released_run_resumes_as_the_release_did(name, w2v, released):
     """Twice, so that it also goes on from what today's code stored for it."""
     for done, last in ((3, 4), (4, 6)):

@@ -5,20 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from w2v.models import MODELS
 from w2v.utils.settings import set_nested
 
 # The settings that a version 1 run lacks, at the values that behave as it did.
 V1_BEHAVIOUR: dict[str, Any] = {"loader.align_crops": False}
 # The settings whose defaults have changed since. Unless they are given, such a run keeps its own.
 CHANGED_SINCE_V1: list[str] = []
-
-# Version 1 kept the pre-training heads inside each encoder.
-_MASKED_HEADS = ("predictor.", "quantizer.", "target_projection.")
-_V1_HEADS = {
-    "wav2vec": ("step_weight", "step_bias", "target_aggregator."),
-    "wav2vec2": _MASKED_HEADS,
-    "conformer": _MASKED_HEADS,
-}
 
 
 def migrate(contents: dict[str, Any]) -> dict[str, Any]:
@@ -30,7 +23,8 @@ def _from_v1(old: dict[str, Any]) -> dict[str, Any]:
     for key, value in V1_BEHAVIOUR.items():
         set_nested(config, key, value)
 
-    heads = tuple(f"model.{head}" for head in _V1_HEADS.get(config["model"]["name"], ()))
+    encoder: Any = MODELS.find(config["model"]["name"]).module
+    heads = tuple(f"model.{head}" for head in encoder.v1_heads)
     moved = {name: name.removeprefix("model.") for name in old["weights"] if name.startswith(heads)}
     weights = {moved.get(name, name): weight for name, weight in old["weights"].items()}
     # A recogniser never used them, but `init_from` can still go on with them.

@@ -65,6 +65,7 @@ class MaskedEncoder(Encoder, Recomputable):
     input_width: int
     inputs_per_step = 1
     default_task = "masked_contrastive"
+    v1_heads = ("predictor", "quantizer", "target_projection")
     imported_only: ClassVar[bool] = False  # w2v has neither its objective nor an export for it
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +14,8 @@ from w2v.utils.files import beside, write_error
 from w2v.utils.locks import locked
 
 TORCH_EXTENSIONS = (".pt", ".pth", ".ckpt")
+_DESCRIPTORS = re.compile(r"/proc/[^/]+/(task/[^/]+/)?fd")
+_MOST_LINKS = 40  # as in Linux
 # Each promises a format. Any other, such as .txt, .log or none, promises nothing.
 _FORMATS = """
     json jsonl ndjson ctm stm srt vtt ass ttml textgrid eaf rttm csv tsv xls xlsx parquet
@@ -55,6 +58,10 @@ def guard(output: Output, inputs: Iterable[str | Path]) -> Iterator[None]:
 def _check_kind(output: Output, is_folder: bool) -> None:
     path = output.path
     given = f"{output.key}={path}"
+    require(
+        not _names_a_stream(path),
+        f"{given} stands for an open stream. Give the name of a file, or leave {output.key}= out.",
+    )
     try:
         mode = path.stat().st_mode
     except FileNotFoundError:
@@ -68,6 +75,17 @@ def _check_kind(output: Output, is_folder: bool) -> None:
     require(
         not mode or stat.S_ISREG(mode), f"{given} is a pipe or a device. Give the name of a file."
     )
+
+
+def _names_a_stream(path: Path) -> bool:
+    """As /dev/stdout does, which looks like a file if the shell has redirected it to one."""
+    for _ in range(_MOST_LINKS):
+        if not os.path.islink(path):
+            break
+        if _DESCRIPTORS.fullmatch(os.path.realpath(path.parent)):
+            return True
+        path = path.parent / os.readlink(path)
+    return False
 
 
 def _check_extension(output: Output) -> None:

@@ -104,6 +104,9 @@ class Layout:
 
     def _drop_unusable(self, first: dict[str, str]) -> None:
         config = self.file.config
+        is_stop = "end" in self.columns and self.names[self.columns["end"]] == "stop"
+        if is_stop and "start" not in self.columns and config.columns.end is None:
+            del self.columns["end"]  # alone, it may as well be a flag
         # Without a start, a duration only describes the file, and the decoded length is better.
         if config.time_unit == "none" or not self.columns.keys() & {"start", "end"}:
             for field in _TIME_FIELDS:
