@@ -1,5 +1,5 @@
 # @package _global_
-# Useful features from twenty minutes on one core.
+# A first look at wav2vec 2.0, in twenty minutes on one core.
 defaults:
   - /schema/model_wav2vec2@model
   - _self_
