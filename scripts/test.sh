@@ -7,4 +7,5 @@ cd "$repo"
 ruff check
 ruff format --check
 mypy
+python -m compileall -q w2v  # once, and not in each process that the tests start
 pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal "$@"

@@ -1,8 +1,11 @@
+import ctypes
 import functools
+import gc
 import os
 import signal
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -26,6 +29,17 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["W2V_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _small_process():
+    """The command keeps freed memory, and a large process makes every later fork slow."""
+    before = psutil.Process().memory_info().rss
+    yield
+    if psutil.Process().memory_info().rss > before + 2**27:
+        gc.unfreeze()
+        gc.collect()
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # only glibc has it
 
 
 @pytest.fixture(autouse=True)
