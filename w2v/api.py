@@ -173,7 +173,7 @@ def _training_job(composed: Composed) -> Job:
     job = _job(composed)
     if probing.train or probing.test:
         job.probe = probe = Probe(probing)
-        if not (RankInfo.from_environment() or RankInfo()).rank:
+        if not RankInfo.current().rank:
             probe.check()
     return job
 
@@ -230,7 +230,7 @@ def _run(job: Job, composed: Composed) -> Run:
     # A name that w2v chose may end as the corpus's does.
     own_extension = [] if composed.values["run_dir"] else [run.suffix.lower()]
     output = Output(run, "a run's folder", own_extension, run_files(run), "run_dir")
-    is_main = not (RankInfo.from_environment() or RankInfo()).rank
+    is_main = not RankInfo.current().rank
     with guard(output, files_read(composed, resumes=is_run(run))) if is_main else nullcontext():
         finished = launch(job, config)
     if not finished:

@@ -103,7 +103,7 @@ def _run_jobs(
 
 
 def _suggest_next(command: str, run: Any) -> None:
-    if not isinstance(run, api.Run) or (RankInfo.from_environment() or RankInfo()).rank:
+    if not isinstance(run, api.Run) or RankInfo.current().rank:
         return
     config = run.config
     folder = shlex.quote(config.run_dir)

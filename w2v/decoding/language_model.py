@@ -20,7 +20,7 @@ from w2v.decoding.arpa import (
 from w2v.decoding.kneser_ney import KneserNey
 from w2v.errors import W2VError, import_extra, require
 from w2v.text.normalise import Normaliser
-from w2v.utils.files import atomic_path, cache_folder
+from w2v.utils.files import atomic_path, cache_folder, file_stamp
 from w2v.utils.lines import read_lines
 
 logger = logging.getLogger(__name__)
@@ -137,8 +137,7 @@ def _binary_words(path: Path) -> list[str]:
 
 def _cache_path(source: Path, *settings: object) -> Path:
     """Named for the source and the settings, and then for the source's present state."""
-    status = source.stat()
-    state = status.st_size, status.st_mtime_ns, status.st_ctime_ns, _CACHE_VERSION
+    state = file_stamp(source), _CACHE_VERSION
     keys = (repr(key).encode() for key in ((source.resolve(), settings), state))
     name = "-".join(hashlib.blake2b(key, digest_size=8).hexdigest() for key in keys)
     return cache_folder() / "lm" / f"{name}.arpa"

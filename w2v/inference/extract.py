@@ -101,7 +101,7 @@ class ExtractConfig(CommandConfig, SourceConfig):
 def extract(config: ExtractConfig) -> Path:
     if config.format == "h5":
         import_extra("h5py", "h5")
-    device = pick_device(config.device, (RankInfo.from_environment() or RankInfo()).local_rank)
+    device = pick_device(config.device, RankInfo.current().local_rank)
     precision = pick_precision(config.precision, capability_of(device))
     pretrained = load_pretrained(str(config.checkpoint))
     recogniser = pretrained.recogniser
@@ -229,7 +229,7 @@ def _check_same_encoder(store: FeatureStore, index: CorpusIndex, featurizer: Fea
 
 def _shard(config: ExtractConfig) -> tuple[int, int]:
     """Under torchrun, the ranks divide whatever shard they were given."""
-    info = RankInfo.from_environment() or RankInfo()
+    info = RankInfo.current()
     shards = config.shards or 1
     return (config.shard or 0) + shards * info.rank, shards * info.size
 

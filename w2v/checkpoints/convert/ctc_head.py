@@ -38,5 +38,8 @@ def ctc_vocabulary(
     )
     letters = [name for name in names if name not in (separator, names[blank])]
     tokens = Tokens(names, blank, separator, spaced=spaced, normalise=Normaliser().keeping(letters))
-    capitals = "".join(name for name in letters if len(name) == 1).isupper()
-    return tokens.stored() | {"upper_case": capitals and not spaced}
+    return tokens.stored() | {"upper_case": are_capitals(letters) and not spaced}
+
+
+def are_capitals(names: list[str]) -> bool:
+    return "".join(name for name in names if len(name) == 1).isupper()

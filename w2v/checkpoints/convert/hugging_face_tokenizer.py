@@ -5,8 +5,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from w2v.checkpoints.convert.ctc_head import are_capitals, ctc_vocabulary
 from w2v.errors import W2VError, require
-from w2v.text.normalise import Normaliser
 from w2v.text.token_file import MOST_TOKENS
 from w2v.text.tokens import BLANK, Tokens
 
@@ -39,11 +39,10 @@ def read_vocabulary(folder: Path, outputs: int, pad_token_id: object) -> dict[st
     if not any(separator in name for name in names):
         separator = " " if " " in names else ""
     blank = _blank(folder, names, pad_token_id, _token(settings, "pad_token"))
-    letters = [name for name in names if name not in (separator, names[blank])]
-    normalise = Normaliser().keeping(letters)
-    tokens = Tokens(names, blank, separator, spaced=kind == _PHONEMES, normalise=normalise)
-    upper_case = _are_capitals(letters) and not (tokens.spaced or settings.get("do_lower_case"))
-    return tokens.stored() | {"upper_case": upper_case}
+    vocabulary = ctc_vocabulary(names, blank, separator, folder, spaced=kind == _PHONEMES)
+    if settings.get("do_lower_case"):
+        vocabulary["upper_case"] = False
+    return vocabulary
 
 
 def tokenizer_files(vocabulary: dict[str, Any]) -> dict[str, Any]:
@@ -64,7 +63,7 @@ def tokenizer_files(vocabulary: dict[str, Any]) -> dict[str, Any]:
     }
     if tokens.spaced:
         settings["do_phonemize"] = False
-    elif tokens.by_letters and not vocabulary["upper_case"] and _are_capitals(names):
+    elif tokens.by_letters and not vocabulary["upper_case"] and are_capitals(names):
         settings["do_lower_case"] = True
     return {
         "vocab.json": {name: label for label, name in enumerate(names)},
@@ -113,10 +112,6 @@ def _blank(folder: Path, names: list[str], pad_token_id: object, pad_token: str 
             f"pad_token is {names[decoded[0]]!r}. CTC's blank is taken to be {names[blank]!r}."
         )
     return blank
-
-
-def _are_capitals(names: list[str]) -> bool:
-    return "".join(name for name in names if len(name) == 1).isupper()
 
 
 def _token(settings: dict[str, Any], key: str) -> str | None:

@@ -28,6 +28,7 @@ _TABLE = r"\.(csv|tsv|jsonl|parquet|xlsx)(\.gz)?"
 _METADATA = re.compile(rf"metadata({_TABLE}|\.json)", re.I)
 _OTHER_TABLE = re.compile(rf".*{_TABLE}|transcripts?\.txt", re.I)
 _TRANSCRIPTS = ".trans.txt"
+_PREFERRED_SUFFIXES = AUDIO_SUFFIXES - FALLBACK_SUFFIXES
 
 
 class _Table(NamedTuple):
@@ -184,18 +185,17 @@ def _walk(
         described = name.endswith(_TRANSCRIPTS) or _METADATA.fullmatch(name)
         if (described or _OTHER_TABLE.fullmatch(name)) and os.path.isfile(entry.path):
             yield _Table(Path(entry.path), prefix)
-    audio = (entry.name for entry in entries if is_audio_name(entry.name))
-    preferred = {name.rpartition(".")[0] for name in audio if not is_fallback_name(name)}
-    for entry in entries:
-        stem = entry.name.rpartition(".")[0]
+    names = [(entry.name.rpartition(".")[0], _suffix(entry.name)) for entry in entries]
+    preferred = {stem for stem, suffix in names if suffix in _PREFERRED_SUFFIXES}
+    for entry, (stem, suffix) in zip(entries, names, strict=True):
         if entry.is_dir(follow_symlinks=False):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", seen, linked)
         elif entry.is_symlink() and os.path.isdir(entry.path):
             linked.append((entry.path, f"{prefix}{entry.name}/"))
-        elif is_audio_name(entry.name) and not (stem in preferred and is_fallback_name(entry.name)):
+        elif suffix in (_PREFERRED_SUFFIXES if stem in preferred else AUDIO_SUFFIXES):
             yield Utterance(prefix + stem, entry.path)
-        elif stem and _may_hold_speech(_suffix(entry.name)):
-            yield _Skipped(_suffix(entry.name))
+        elif stem and _may_hold_speech(suffix):
+            yield _Skipped(suffix)
 
 
 @functools.lru_cache(maxsize=1000)

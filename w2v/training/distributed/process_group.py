@@ -47,6 +47,11 @@ class RankInfo:
     meeting_file: str | None = None  # how local ranks find each other; None: torchrun's way
 
     @classmethod
+    def current(cls) -> "RankInfo":
+        """The rank that a launcher gave this process, or else the only one."""
+        return cls.from_environment() or cls()
+
+    @classmethod
     def from_environment(cls) -> "RankInfo | None":
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             return None
