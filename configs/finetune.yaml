@@ -2,7 +2,8 @@ defaults:
   - schema/run
   - command
   - model: log_mel  # checkpoint= brings its own
-  - task: ctc  # brings its recipe and head; the groups below override them
+  - task: ctc  # brings a basic recipe and a head; the groups below override them
+  - recipe: null  # checkpoint= implies one
   - head: null
   - loader: null
   - optim: null
@@ -13,5 +14,5 @@ defaults:
 hydra:
   help:
     header: |
-      w2v finetune [checkpoint=RUN] task=ctc|lfmmi data=PATH [head=NAME tokens=FILE lexicon=FILE ...]
+      w2v finetune checkpoint=RUN|hf:NAME data=PATH [valid=PATH recipe=frozen|full|lora task=ctc|lfmmi ...]
       Train a recogniser; without a checkpoint, on log-mel features. The same command again resumes.

@@ -214,7 +214,7 @@ def assert_same_run(actual, expected, relative=0.0):
         assert relative or torch.equal(ours[name], theirs[name])
     ours, theirs = rows_of(actual), rows_of(expected)
     assert [row["update"] for row in ours] == [row["update"] for row in theirs]
-    losses = [pytest.approx(row["loss"], rel=relative, abs=0) for row in theirs]
+    losses = [row["loss"] and pytest.approx(row["loss"], rel=relative, abs=0) for row in theirs]
     assert [row["loss"] for row in ours] == losses
 
 

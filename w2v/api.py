@@ -27,13 +27,15 @@ from w2v.models.base import Encoder
 from w2v.report.check import CheckConfig, check
 from w2v.report.page import ReportConfig, write_report
 from w2v.tasks.asr.feature_cache import FrozenFeatures
+from w2v.tasks.asr.survey import survey_encoder
 from w2v.training.build import Job
-from w2v.training.config import TrainConfig
+from w2v.training.config import TrainConfig, default_run_dir
 from w2v.training.distributed.launch import launch
 from w2v.training.distributed.process_group import RankInfo
 from w2v.training.distributed.signals import Interrupted
 from w2v.training.monitoring import trackers
 from w2v.training.monitoring.metrics import read_rows
+from w2v.training.recipes import fit_to_labels
 from w2v.training.resume import keep_stored_defaults
 from w2v.utils.log import console_log, results_on_stdout
 from w2v.utils.outputs import Output, guard
@@ -181,6 +183,8 @@ def _training_job(composed: Composed) -> Job:
 def _finetuning_job(composed: Composed) -> Job:
     job = _job(composed)
     job.make_cache = FrozenFeatures
+    job.fit_recipe = fit_to_labels
+    job.survey = survey_encoder
     return job
 
 
@@ -206,7 +210,7 @@ def _job(composed: Composed) -> Job:
     config = TrainConfig.from_dict(values)
     if not config.run_dir:
         name = config.task.name if finetunes else composed.presets["model"]
-        config.run_dir = f"runs/{name}-{Path(config.data[0]).expanduser().absolute().stem}"
+        config.run_dir = default_run_dir(name, config.data)
     if composed.sweep_number is not None:
         config.run_dir = str(Path(config.run_dir, str(composed.sweep_number)))
 

@@ -51,7 +51,7 @@ def encoded(monkeypatch):
 @both_tasks
 def test_it_learns_and_validation_shows_words(task, recognisers):
     last = rows_of(recognisers(task))[-1]
-    assert last["valid_wer"] == 0 and not last["alarms"]
+    assert last["valid_wer"] == 0 and last["alarms"] == ["small_validation"]
     assert [s["reference"] == s["hypothesis"] != "" for s in last["samples"]] == [True] * 3
     assert task == "lfmmi" or (last["valid_ter"] == 0 and 0 < last["valid_blank_share"] < 1)
 

@@ -9,6 +9,9 @@ from w2v.data.batch import collate
 from w2v.data.utterance import Accept, Utterance
 from w2v.models.asr.heads import Head, HeadConfig
 from w2v.models.asr.recogniser import Recogniser
+from w2v.models.lora import merge_adapters
+from w2v.tasks.asr.finetuning import FinetuningTask
+from w2v.tasks.asr.layer_search import best_layers, probe_losses
 
 
 @pytest.mark.parametrize(
@@ -76,3 +79,53 @@ def test_the_orthonormal_constraint_converges():
         head.keep_orthonormal()
     gram = matrix @ matrix.T
     assert_near(gram / gram[0, 0], torch.eye(6))
+
+
+def test_the_search_finds_the_layers_that_hold_the_letters():
+    torch.manual_seed(0)
+    sounds = torch.randn(4, 12)
+    clarity = torch.tensor([0, 0.1, 1.5, 1, 0.2])[:, None, None]
+    sample = []
+    for _ in range(12):
+        letters = torch.randint(1, 4, (20,))
+        frames = torch.stack([letters, letters, 0 * letters], 1).flatten()
+        text = "".join(" abc"[letter] for letter in letters)
+        sample.append((clarity * sounds[frames] + torch.randn(5, 60, 12), text))
+    losses = probe_losses(sample, torch.autocast("cpu", enabled=False), updates=30)
+    assert best_layers(losses) == [2, 3]
+
+
+def test_merged_adapters_compute_what_attached_ones_did():
+    task = make_task({"name": "ctc", "lora_rank": 2, "unfreeze_after": 0}, "w2v_bert").eval()
+    plain = make_task({"name": "ctc"}, "w2v_bert").eval()
+    batch = batch_for(task, [4000])
+    before = task(batch, 1).sum
+    for weight in task.adapters.parameters():
+        weight.detach().normal_(std=0.3)
+    plain.load_state_dict(merge_adapters(task.state_dict()))
+    assert_near(plain(batch, 1).sum, task(batch, 1).sum)
+    assert (task(batch, 1).sum - before).abs() > 1e-2
+
+
+@pytest.mark.parametrize("setting", ["mask_prob", "mask_channel_prob", "layerdrop"])
+def test_the_encoders_masks_act_in_training_alone(setting):
+    quiet = {"name": "ctc", "time_mask_share": 0, "channel_mask_share": 0, "unfreeze_after": 0}
+    quiet |= {"mask_length": 2, "mask_channel_length": 2}
+    plain, masked = (make_task(quiet | more, "wav2vec2") for more in ({}, {setting: 0.9}))
+
+    def loss(task):
+        return task(batch_for(task, [8000]), 1).sum
+
+    assert (loss(masked) - loss(plain)).abs() > 1e-3
+    assert torch.equal(loss(masked.eval()), loss(plain.eval()))
+
+
+@pytest.mark.parametrize(
+    ("valid_loss", "valid_wer", "alarms"),
+    [(0.9, 20, set()), (1.5, 25, set()), (1.5, 35, {"overfitting"}), (1, 45, {"worse_than_start"})],
+)
+def test_alarms_from_the_trend_of_validations(valid_loss, valid_wer, alarms):
+    keys = "update", "loss", "valid_loss", "valid_wer"
+    rows = [(0, None, 2, 40), (10, 1, 1, 30), (20, 0.2, valid_loss, valid_wer)]
+    trends = FinetuningTask.trends([dict(zip(keys, row, strict=True)) for row in rows])
+    assert {name for name, holds in trends.items() if holds} == alarms

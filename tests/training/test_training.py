@@ -157,6 +157,7 @@ def test_schedules():
     assert rates("polynomial", power=2) == [0, 0.5, 1, 0.25, 0, 0]
     assert rates("polynomial", decay_updates=28) == [0, 0.5, 1, 0.75, 0.5, 0]
     assert rates("inverse_sqrt") == [0, 0.5, 1, math.sqrt(0.4), 0.5, 0.25]
+    assert rates("tri_stage") == pytest.approx([0.01, 0.505, 1, 0.05**0.25, 0.05, 0.05])
 
 
 def test_the_loss_scale_grows_back():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from w2v.checkpoints.folder import BEST, LAST, numbered
+from w2v.checkpoints.native import FROZEN_FILE
 from w2v.errors import import_extra
 
 _RUN_FILES = """
@@ -68,7 +69,7 @@ def run_files(run: Path) -> Iterator[Path]:
 
 
 def _checkpoints_in(folder: Path) -> list[Path]:
-    return [*numbered(folder), folder / LAST, folder / BEST]
+    return [*numbered(folder), folder / LAST, folder / BEST, folder / FROZEN_FILE]
 
 
 def _matching(folder: Path, patterns: str) -> Iterator[Path]:

@@ -21,14 +21,15 @@ from w2v.checkpoints.convert.fairseq_transformer import (
 from w2v.checkpoints.convert.hugging_face_import import hf_outline, import_hf
 from w2v.checkpoints.convert.inert_pickle import load_inert
 from w2v.checkpoints.files import files_of_run_around, split_language
-from w2v.checkpoints.folder import newest_whole
+from w2v.checkpoints.folder import chosen_checkpoint
 from w2v.checkpoints.native import Checkpoint
 from w2v.checkpoints.pretrained import Outline, Pretrained, settings_in, stored_config
 from w2v.checkpoints.weights import SkipRandomWeights, assign, check_tensors, shapes_only
 from w2v.errors import W2VError, require
 from w2v.models import build_model
-from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
+from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser, ValidationScores
 from w2v.models.base import Encoder
+from w2v.models.lora import merge_adapters
 from w2v.registry import MODELS, TASKS
 from w2v.utils.files import atomic_file
 from w2v.utils.outputs import TORCH_EXTENSIONS, Output, guard
@@ -54,10 +55,12 @@ def save(model: Encoder, path: str | os.PathLike[str]) -> None:
     parts: dict[str, torch.nn.Module] = {"model": model}
     task = {}
     vocabulary = {}
+    validation = {}
     if isinstance(model, Recogniser):
         parts = {"model": model.encoder, "readout": model.readout}
         task = model.task_settings | asdict(model.readout.config)
         vocabulary = model.vocabulary
+        validation = vars(model.validation) if model.validation else {}
     settings = asdict(model.config) | {"name": MODELS.name_of(type(parts["model"]))}
     config = {"model": settings, "task": task}
 
@@ -65,6 +68,7 @@ def save(model: Encoder, path: str | os.PathLike[str]) -> None:
     for name, weight in torch.nn.ModuleDict(parts).state_dict().items():
         weights[name] = (weight.float() if weight.is_floating_point() else weight).cpu()
     checkpoint = Checkpoint(config, weights, vocabulary, native.plugin_modules(config))
+    checkpoint.validation = validation
     out = Path(path).expanduser()
     with torch.random.fork_rng(devices=[]):
         _from_native(checkpoint, out)  # an adapter that was added would not load again
@@ -96,7 +100,9 @@ def read_outline(checkpoint: str | os.PathLike[str]) -> Outline:
         if _is_hugging_face(path):
             return hf_outline(path, language)
         if found := _native(path, verify=False):
-            return Outline(_native_architecture(found[1], found[0]), found[1].vocabulary)
+            path, stored = found
+            config = _native_architecture(stored, path)
+            return Outline(config, stored.vocabulary, dict(stored.config["task"]))
         if is_transformer(contents := _foreign(path)):
             return transformer_outline(contents, path)
         return Outline(fairseq_architecture(contents, path))
@@ -143,7 +149,7 @@ def _native(path: Path, verify: bool) -> tuple[Path, Checkpoint] | None:
     """None for another toolkit's file."""
     if not path.is_dir():
         return (path, Checkpoint.read(path, verify)) if format_of(path) == native.FORMAT else None
-    found = newest_whole(path / "checkpoints", verify) or newest_whole(path, verify)
+    found = chosen_checkpoint(path / "checkpoints", verify) or chosen_checkpoint(path, verify)
     require(found, f"{path} has no w2v checkpoint yet. Give a run folder or a .pt file.")
     return found
 
@@ -167,7 +173,7 @@ def _native_architecture(checkpoint: Checkpoint, path: Path) -> Any:
 
 
 def _from_native(checkpoint: Checkpoint, path: Path) -> Pretrained:
-    stored = check_tensors(checkpoint.weights, path)
+    stored = merge_adapters(check_tensors(checkpoint.weights, path))
 
     def fill(module: torch.nn.Module, owner: str) -> None:
         weights = {k.removeprefix(owner): v for k, v in stored.items() if k.startswith(owner)}
@@ -193,12 +199,14 @@ def _from_native(checkpoint: Checkpoint, path: Path) -> Pretrained:
     pretrained = Pretrained(model, task, heads | checkpoint.unused_weights, checkpoint.update)
     if checkpoint.vocabulary and "readout.head.output.bias" in heads:
         TASKS.find(task["name"], checkpoint.plugins)  # it alone can decode the head's outputs
-        own = {field.name: task[field.name] for field in fields(ReadoutConfig)}
+        own = {
+            field.name: task[field.name] for field in fields(ReadoutConfig) if field.name in task
+        }
         with settings_in(path), shapes_only():
             check_types(ReadoutConfig, own, "task")
-            model.check_layers([own["layer"]])
             outputs = len(heads["readout.head.output.bias"])
             readout = Readout(from_dict(ReadoutConfig, own), model, outputs)
         fill(readout, "readout.")
-        pretrained.recogniser = Recogniser(model, readout, task, checkpoint.vocabulary)
+        validation = ValidationScores.of(checkpoint.validation, outputs)
+        pretrained.recogniser = Recogniser(model, readout, task, checkpoint.vocabulary, validation)
     return pretrained

@@ -15,6 +15,7 @@ CHANGED_SINCE_V1: list[str] = []
 
 
 def migrate(contents: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 lacks only keys whose defaults mean what it did."""
     return _from_v1(contents) if contents["version"] == 1 else contents
 
 

@@ -13,7 +13,9 @@ from w2v.registry import MODELS, TASKS
 from w2v.utils.stored import DamagedFile, read_stored, write_stored
 
 FORMAT = "w2v checkpoint"
-VERSION = 2
+VERSION = 3
+FROZEN_FORMAT = "w2v frozen weights"
+FROZEN_FILE = "encoder.pt"  # beside the checkpoints that refer to it
 
 
 @dataclass
@@ -33,12 +35,32 @@ class Checkpoint:
     defaults: dict[str, Any] = field(default_factory=dict)  # `keys` left to their `presets`
     first_version: int = VERSION  # of the run's first checkpoint
     unused_weights: dict[str, Tensor] = field(default_factory=dict)  # see `migrate`
+    ranking: dict[str, Any] = field(default_factory=dict)  # of the validations so far
+    validation: dict[str, Any] = field(default_factory=dict)  # `Task.take_outputs` of `weights`
+    frozen_id: str | None = None  # of the FROZEN_FILE that holds the weights which this one lacks
+    finished: bool = False  # the run ended here
+    stands_for_best: bool = False  # once finished, its folder means best.pt
 
     def write(self, file: IO[bytes]) -> None:
         write_stored(file, FORMAT, VERSION, vars(self))
 
     @classmethod
     def read(cls, path: Path, verify: bool = True) -> "Checkpoint":
+        """With any frozen weights that it refers to."""
+        checkpoint = cls.read_alone(path, verify)
+        if checkpoint.frozen_id:
+            file = path.resolve().with_name(FROZEN_FILE)
+            frozen = read_stored(file, FROZEN_FORMAT, 1, verify) if file.is_file() else {}
+            require(
+                frozen.get("id") == checkpoint.frozen_id,
+                f"{path} is from an unfinished run, and needs that run's {FROZEN_FILE} beside it. "
+                "Copy that too, or let the run end: best.pt and last.pt then stand alone.",
+            )
+            checkpoint.weights = frozen["weights"] | checkpoint.weights
+        return checkpoint
+
+    @classmethod
+    def read_alone(cls, path: Path, verify: bool = True) -> "Checkpoint":
         contents = read_stored(path, FORMAT, VERSION, verify)
         try:
             contents = migrate(contents)

@@ -27,6 +27,7 @@ class Outline:
 
     config: Any  # the encoder's
     vocabulary: dict[str, Any] = field(default_factory=dict)  # a recogniser's
+    task: dict[str, Any] = field(default_factory=dict)  # the settings that it was trained with
 
 
 @dataclass
@@ -46,6 +47,12 @@ class Pretrained:
         if self.random_weights:
             lacking = ", ".join(self.random_weights)
             logger.info(f"The checkpoint has no {lacking}, so that is new and random.")
+        if self.recogniser and not taken:
+            logger.warning(
+                "The checkpoint is a recogniser, but its head and tokens are dropped, so this run "
+                "starts without knowing any words. To keep them, use w2v finetune, and leave out "
+                "task=, head=, features=, tokens=, task.unfreeze_after and the head's settings."
+            )
         if fresh := [head for head in task.heads() if head not in taken]:
             logger.info(
                 f"The checkpoint has nothing that fits these heads of task={task.config.name}, so "

@@ -23,8 +23,8 @@ from hydra.core.utils import setup_globals
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from w2v.composition.given import Given, read_given
-from w2v.composition.implied import Implied, Implier, asks_for_finetuning, finetuning_tasks
+from w2v.composition.given import Given, Implied, read_given
+from w2v.composition.implied import Implier, asks_for_finetuning, finetuning_tasks
 from w2v.composition.schemas import SCHEMAS
 from w2v.errors import W2VError, require
 from w2v.registry import MODELS, TASKS, load_plugins, outside_registrations
@@ -108,7 +108,7 @@ class Composer(ConfigLoaderImpl):
         config = super().load_configuration(
             name, [*chosen, *own], run_mode, from_shell, validate_sweep_overrides
         )
-        for key, value in implied.values.items():
+        for key, value in (implied.values | implied.defaults).items():
             OmegaConf.update(config, key, value, merge=False)
         # A sweep's jobs start from these, and each has its own implications.
         config.hydra.overrides.task = [word for word in own if not _is_hydras(word)]
@@ -139,7 +139,8 @@ class Composer(ConfigLoaderImpl):
         if self.command not in RUN_COMMANDS:
             return {}
         finetunes = self.primary == "finetune"
-        names = ["model", "task", *["head"] * finetunes, "optim", "trainer", "loader", "experiment"]
+        names = ["model", "task", *["recipe", "head"] * finetunes]
+        names += ["optim", "trainer", "loader", "experiment"]
         groups = {name: sorted(self.get_group_options(name)) for name in names}
         if self.command != "check":
             groups["task"] = [

@@ -36,6 +36,15 @@ class Given:
         return OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
 
 
+@dataclass
+class Implied:
+    """What follows from the user's own settings, which have the last word over these."""
+
+    choices: dict[str, str] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)  # values that a stored run may overrule
+
+
 def read_given(repository: IConfigRepository, overrides: list[str]) -> Given:
     """Options that do not exist are passed over: composing reports them, or a plug-in adds them."""
     given = Given()

@@ -3,14 +3,15 @@
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from w2v.checkpoints.folder import LAST
 from w2v.checkpoints.loading import read_outline
 from w2v.checkpoints.pretrained import Outline
-from w2v.composition.given import Given
+from w2v.composition.given import Given, Implied
+from w2v.composition.recipe import imply_recipe
 from w2v.composition.schemas import TASK_KEYS
 from w2v.data.stores.readers import describe_features
 from w2v.errors import require, suggest
@@ -18,14 +19,6 @@ from w2v.registry import MODELS, TASKS
 from w2v.tasks.asr.finetuning import FinetuningTask
 from w2v.text.normalise import Normaliser
 from w2v.training.config import TrainConfig
-
-
-@dataclass
-class Implied:
-    """Whatever the user gave has the last word over these."""
-
-    choices: dict[str, str] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)
 
 
 def finetuning_tasks() -> list[str]:
@@ -36,7 +29,7 @@ def asks_for_finetuning(given: Given) -> bool:
     """Whether `w2v check` was given any setting that only `w2v finetune` has."""
     return (
         any(f"schema/task_{name}" in given.files for name in finetuning_tasks())
-        or "head" in given.choices
+        or bool({"head", "recipe"} & set(given.choices))
         or any(given.values.get(key) for key in ("checkpoint", *TASK_KEYS))
     )
 
@@ -55,8 +48,11 @@ class Implier:
         if finetunes:
             source = get("checkpoint") or source
             source = _imply_finetuning(given, get, source, implied)
-        if source and "model" not in given.choices:
-            outline = self._outline(str(source), get("run_dir"))
+        is_read = source and ("model" not in given.choices or "recipe" in given.choices)
+        outline = self._outline(str(source), get("run_dir")) if is_read else None
+        if finetunes:
+            imply_recipe(given, get, outline, implied)
+        if outline and "model" not in given.choices:
             settings = asdict(outline.config)
             name = settings.pop("name")
             encoder = MODELS[name]
@@ -71,6 +67,7 @@ class Implier:
 
         implied.choices = {k: v for k, v in implied.choices.items() if k not in given.choices}
         implied.values = {k: v for k, v in implied.values.items() if k not in given.values}
+        implied.defaults = {k: v for k, v in implied.defaults.items() if k not in given.values}
         return implied
 
     def _outline(self, checkpoint: str, run_dir: object) -> Outline:

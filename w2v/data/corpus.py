@@ -10,6 +10,7 @@ from w2v.data.manifests import validation_list
 from w2v.data.plan import Plan
 from w2v.data.scan import scan
 from w2v.data.selection import (
+    MOST_ROWS_BY_SPEAKER,
     Limits,
     Selection,
     UtteranceFilter,
@@ -32,6 +33,9 @@ _FEW_HELD_OUT = 10
 class CorpusConfig(SourceConfig):
     data: Any = setting(None, "a folder, an audio file, a list, demo, or [several]", common=True)
     valid: Any = setting(None, "the same for validation; null holds out some of data", common=True)
+    valid_share: float | None = setting(
+        None, "of the audio to hold out without valid, by speaker; null: 1% of the utterances"
+    )
     weights: list[float] | None = setting(None, "passes over each corpus of data in an epoch")
     min_seconds: float | None = setting(None, "leave out shorter utterances")
     max_seconds: float | None = setting(None, "leave out longer utterances")
@@ -43,6 +47,7 @@ class CorpusConfig(SourceConfig):
         require(self.data, "Say what to use: data=FOLDER, data=LIST or data=demo.")
         self.data = as_paths(self.data)
         self.valid = as_paths(self.valid)
+        check_range("", self, "valid_share", at_least=0, below=0.5)
         check_range("", self, "min_seconds", at_least=0)
         check_range("", self, "max_seconds", above=0)
         check_range("", self, "seed", at_least=0, below=2**63)
@@ -113,7 +118,9 @@ class Corpus:
         """For training and validation."""
         if "valid" in self.selections:
             return self.selections["data"], self.selections["valid"]
-        return self.selections["data"].hold_out()
+        share = self.config.valid_share
+        everything = self.selections["data"]
+        return everything.hold_out() if share is None else everything.hold_out_speakers(share)
 
 
 def describe_plans(train: Plan, valid: Plan | None, last_update: int) -> list[str]:
@@ -122,14 +129,25 @@ def describe_plans(train: Plan, valid: Plan | None, last_update: int) -> list[st
         seconds = 3600 * selection.index.hours(selection.rows)
         return f"{counted(len(selection), 'utterance')}, {duration(seconds)}"
 
-    held = " (held out)" if valid and valid.selection.index is train.selection.index else ""
-    if held and valid and len(valid.selection) < _FEW_HELD_OUT:
-        held += ". So few choose best.pt largely by chance: give valid= for a better choice"
+    held = ""
+    if valid and valid.selection.index is train.selection.index:
+        held = f" (held out{_speakers_held_out(train.selection, valid.selection)})"
+        if len(valid.selection) < _FEW_HELD_OUT:
+            held += ". So few choose best.pt largely by chance: give valid= for a better choice"
     epochs = last_update / train.updates_per_epoch
     return [
         f"training on {size(train)}",
-        f"validating on {size(valid)}{held}" if valid else "too few utterances to hold any out",
+        f"validating on {size(valid)}{held}" if valid else "nothing is held out, so no best.pt",
         f"{counted(train.updates_per_epoch, 'update')} per epoch, of up to "
         f"{train.batch_samples / SAMPLE_RATE:g} s each; {counted(last_update, 'update')} "
         f"{'is' if last_update == 1 else 'are'} {epochs:.2f} epochs",
     ]
+
+
+def _speakers_held_out(train: Selection, valid: Selection) -> str:
+    if len(train) > MOST_ROWS_BY_SPEAKER:
+        return ""
+    speakers = set(valid.speakers())
+    if not all(speakers) or speakers & set(train.speakers()):
+        return ""
+    return f": {counted(len(speakers), 'whole speaker')}"

@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from w2v.data.index import UNUSABLE, CorpusIndex
+from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
 from w2v.data.utterance import Accept, Reject, Utterance, kind_of
 from w2v.errors import W2VError
 from w2v.utils.settings import SAMPLE_RATE
@@ -15,6 +15,8 @@ from w2v.utils.settings import SAMPLE_RATE
 HELD_OUT_SHARE = 0.01
 HELD_OUT_MAX_SECONDS = 3600
 HELD_OUT_MIN_ROWS = 8
+MOST_ROWS_BY_SPEAKER = 1_000_000  # each row's record is parsed for its speaker
+_ENOUGH_SECONDS = 60
 _ADVICE = {
     "missing": " If the corpus has moved, give its new place as audio_root=.",
     "outside the length range": " Widen min_seconds and max_seconds.",
@@ -78,6 +80,44 @@ class Selection:
             seconds = self.index.samples[self.rows[lowest]].cumsum() / SAMPLE_RATE
             held[lowest[: max(1, (seconds <= HELD_OUT_MAX_SECONDS).sum())]] = True
         return self.subset(~held), self.subset(held)
+
+    def hold_out_speakers(self, share: float) -> tuple["Selection", "Selection"]:
+        """About this share of the audio, or up to twice it where that is under a minute.
+
+        Whole speakers if all are known and some fit, and otherwise utterances.
+        """
+        seconds = self.index.samples[self.rows] / SAMPLE_RATE
+        wanted = share * seconds.sum()
+        wanted = min(max(wanted, _ENOUGH_SECONDS), 2 * wanted, HELD_OUT_MAX_SECONDS)
+        held = np.zeros(len(self), bool)
+        if not wanted or len(self) < HELD_OUT_MIN_ROWS // 2:
+            return self, self.subset(held)
+        if len(self) <= MOST_ROWS_BY_SPEAKER and all(speakers := self.speakers()):
+            keys = np.array([stable_hash(str(speaker)) for speaker in speakers])
+            most = min(2 * wanted, seconds.sum() / 4 + wanted / 4)
+            held = _groups_up_to(keys, seconds, wanted, most)
+        if seconds[held].sum() < wanted / 2:
+            keys = self.index.keys[self.rows]
+            held = _groups_up_to(keys, seconds, wanted, 1.5 * wanted)
+            held[seconds.argmin()] |= not held.any()
+        return self.subset(~held), self.subset(held)
+
+    def speakers(self) -> list[str | None]:
+        return [self.index[row].speaker for row in self.rows]
+
+
+def _groups_up_to(keys: np.ndarray, seconds: np.ndarray, wanted: float, most: float) -> np.ndarray:
+    """Rows of whole groups, by ascending key, until they near `wanted`, and never past `most`."""
+    groups, group_of = np.unique(keys, return_inverse=True)
+    taken = np.zeros(len(groups), bool)
+    total = 0.0
+    for group, size in enumerate(np.bincount(group_of, seconds)):
+        if total + size <= most:
+            taken[group] = True
+            total += size
+        if total >= 0.8 * wanted:
+            break
+    return taken[group_of]
 
 
 def select(index: CorpusIndex, task: UtteranceFilter, limits: Limits) -> Selection:

@@ -47,10 +47,17 @@ class ChainUnits:
 
     @classmethod
     def build(
-        cls, stats: TranscriptStats, lexicon: Lexicon, order: int, biphone_min_count: float | None
+        cls,
+        stats: TranscriptStats,
+        lexicon: Lexicon,
+        order: int,
+        biphone_min_count: float | None,
+        known: "ChainUnits | None" = None,
     ) -> "ChainUnits":
+        """`known` keeps its phones, biphones and words, and gains only phones and words."""
         spelt = (lexicon.get(word, []) if lexicon else [list(word)] for word in stats.words)
         phones = sorted({phone for ways in spelt for way in ways for phone in way})
+        phones = list(dict.fromkeys([*known.phones[1:], *phones])) if known else phones
         require(
             len(phones) <= MOST_PHONES,
             f"The transcripts have {len(phones):,} different {'phones' if lexicon else 'letters'}, "
@@ -60,6 +67,9 @@ class ChainUnits:
         ngrams, pairs = units._count(stats)
         least = math.inf if biphone_min_count is None else biphone_min_count
         biphones = [[*p] for p, count in sorted(pairs.items()) if count >= least and p[1] != EDGE]
+        if known:
+            units.words = known.words | units.words
+            biphones = known.biphones
         return cls(units.phones, lexicon, units.words, order, ngrams, biphones)
 
     def counted_in(self, stats: TranscriptStats) -> "ChainUnits":

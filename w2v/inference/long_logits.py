@@ -38,8 +38,9 @@ class LongLogits:
         readout = model.readout
 
         def hidden(window: Tensor) -> Tensor:
-            x = model.layer(readout.config.layer, window[None])[0]
-            return readout(x, window[None], Lengths.of(None, window[None]))[0][0].float().cpu()
+            lengths = Lengths.of(None, window[None])
+            x = readout.mix(model.layers(readout.config.layers, window[None]))
+            return readout(x, window[None], lengths)[0][0].float().cpu()
 
         output = readout.head.output
         weight, bias = (x.detach().float().cpu() for x in (output.weight, output.bias))

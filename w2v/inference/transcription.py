@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from w2v.data.utterance import Utterance
 from w2v.decoding.beam_search import UNKNOWN_SCORE
 from w2v.errors import W2VError, require
 from w2v.inference.featurizer import Featurizer
+from w2v.inference.lm_tuning import tuned
 from w2v.inference.long_logits import LongLogits
 from w2v.models.asr.recogniser import LOGITS, Recogniser
 from w2v.models.base import Encoder, evaluating
@@ -29,6 +31,7 @@ from w2v.tasks.asr.finetuning import SearchOptions, task_of
 from w2v.text.normalise import Normaliser
 from w2v.text.tokens import Span
 from w2v.utils.devices import DEVICES, DTYPES, autocast, capability_of, pick_device, pick_precision
+from w2v.utils.files import file_stamp
 from w2v.utils.settings import (
     MOST_WORKERS,
     SAMPLE_RATE,
@@ -68,8 +71,10 @@ class DecodingConfig(CommandConfig, SourceConfig):
     lm: str | None = setting(
         None, "plain text or an ARPA file; for CTC also a KenLM binary", common=True
     )
-    lm_weight: Any = setting(None, "null: 1.5 for CTC, 1 for LF-MMI; [a,b] sweeps")
-    word_score: Any = setting(0.0, "added for each word; [a,b] sweeps")
+    lm_weight: Any = setting(None, "null: tuned on the run's validation set; [a,b] sweeps")
+    word_score: Any = setting(
+        None, "added for each word; null: tuned with lm_weight, or 0; [a,b] sweeps"
+    )
     unknown_score: float | None = setting(
         UNKNOWN_SCORE, "CTC: log10 probability of a word outside lm; null: none is allowed"
     )
@@ -90,10 +95,13 @@ class DecodingConfig(CommandConfig, SourceConfig):
         check_range("", self, "workers", at_least=0)
         check_limit("", self, "workers", MOST_WORKERS)
 
-    def settings(self, default_weight: float) -> list[tuple[float, float]]:
+    def settings(
+        self, default_weight: float, default_score: float = 0.0
+    ) -> list[tuple[float, float]]:
         """Each (LM weight, word score) to decode with."""
         weights = default_weight if self.lm_weight is None else self.lm_weight
-        axes = _numbers("lm_weight", weights), _numbers("word_score", self.word_score)
+        scores = default_score if self.word_score is None else self.word_score
+        axes = _numbers("lm_weight", weights), _numbers("word_score", scores)
         pairs = list(itertools.islice(itertools.product(*axes), _MOST_SETTINGS + 1))
         require(len(pairs) <= _MOST_SETTINGS, f"A sweep may have {_MOST_SETTINGS} pairs at most.")
         return pairs
@@ -104,7 +112,7 @@ class Transcriber:
         task = task_of(model)
         self.config = config
         self.model = model
-        self.settings = config.settings(task.default_lm_weight)
+        self.settings = config.settings(task.untuned_lm_weight(model))
         self.normalise = Normaliser.of(model.vocabulary)
         self._upper_case = model.vocabulary.get("upper_case", False)
         options = SearchOptions(
@@ -116,6 +124,13 @@ class Transcriber:
             config.unknown_score,
         )
         self._search = task.decoder(model.vocabulary, options)
+        if config.lm and config.lm_weight is None and model.validation:
+            start = self.settings[0]
+            axes = task.lm_weights, task.word_scores if config.word_score is None else start[1:]
+            files = [file_stamp(os.path.expanduser(f)) for f in (config.lm, config.lexicon) if f]
+            identity = options, files, version("w2v")
+            best = tuned(self._search, model.validation, self.normalise, axes, start, identity)
+            self.settings = config.settings(*best)
         seconds = _GPU_BATCH_SECONDS if device.type == "cuda" else _CPU_BATCH_SECONDS
         precision = pick_precision(config.precision, capability_of(device))
         self._logits = Featurizer(model, LOGITS, precision, config.batch_seconds or seconds)

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -24,6 +24,8 @@ class Mask:
 
     frames: Tensor  # [B, T or fewer]
     channels: Tensor | None = None  # [B, C] of the front end's output
+    z_channels: Tensor | None = None  # [B, C] of z, hidden in the masked frames too
+    blocks: Collection[int] = ()  # skipped for the whole batch: LayerDrop
 
     def over(self, frames: int) -> Tensor:
         """[B, frames, 1]."""
@@ -35,6 +37,9 @@ class Mask:
 
     def zero_channels(self, x: Tensor) -> Tensor:
         return x if self.channels is None else x.masked_fill(self.channels[:, None], 0.0)
+
+    def zero_z_channels(self, z: Tensor) -> Tensor:
+        return z if self.z_channels is None else z.masked_fill(self.z_channels[:, None], 0.0)
 
 
 @dataclass
@@ -161,6 +166,10 @@ class Encoder(nn.Module, ABC):
             if name not in known:
                 raise W2VError(f"This model has no layer {name}. {suggest(str(name), known)}")
         return list(dict.fromkeys(names))
+
+    def convolutions(self) -> list[nn.Module]:
+        """Those of the front end, which fine-tuning may leave frozen."""
+        return []
 
     def part_with(self, name: str) -> "Encoder":
         """The least of this model that gives the layer, whose weights identify its features."""

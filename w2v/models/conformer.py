@@ -1,7 +1,7 @@
 """NeMo's Conformer on log-mel features, with LayerNorm where it has BatchNorm."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -132,6 +132,9 @@ class Conformer(MaskedEncoder):
             ConformerBlock(config, attention, conv) for _ in range(config.layers)
         )
 
+    def convolutions(self) -> list[nn.Module]:
+        return [self.subsample]
+
     def front_end(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         x, frames = self.log_mel(waveforms, lengths)
         count = frames.each[:, None, None]
@@ -154,12 +157,14 @@ class Conformer(MaskedEncoder):
             x = x.where(lengths.mask(x.shape[2])[:, None], 0.0).relu_()
         return lengths.zero_padding(self.projection(x.transpose(1, 2).flatten(2)))
 
-    def contextualise(self, z: Tensor, frames: Lengths) -> Iterator[tuple[str, Tensor]]:
+    def contextualise(
+        self, z: Tensor, frames: Lengths, skipped: Collection[int]
+    ) -> Iterator[tuple[str, Tensor]]:
         # Under autocast the residual sum stays in fp32, where this scale cannot overflow.
         x = self.drop(z.to(self.projection.weight.dtype) * math.sqrt(self.config.width))
         bias = padding_bias(frames, x.shape[1])
         positions = relative_positions(x.shape[1], x)
         for number, block in enumerate(self.blocks):
-            x = self.run(block, x, frames, bias, positions)
+            x = x if number in skipped else self.run(block, x, frames, bias, positions)
             yield f"block.{number}", x
         yield "c", x

@@ -1,7 +1,7 @@
 """What the encoders with attention share: a front end, a mask, and blocks that fill it in."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -77,8 +77,10 @@ class MaskedEncoder(Encoder, Recomputable):
         """z: [B, T, width], zero on padding."""
 
     @abstractmethod
-    def contextualise(self, z: Tensor, frames: Lengths) -> Iterator[tuple[str, Tensor]]:
-        """Each block's output, then c."""
+    def contextualise(
+        self, z: Tensor, frames: Lengths, skipped: Collection[int]
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Each block's output, then c. A skipped block gives its input."""
 
     def encode(
         self, waveforms: Tensor, lengths: Lengths, request: Request
@@ -86,9 +88,12 @@ class MaskedEncoder(Encoder, Recomputable):
         inputs, counts = self.front_end(waveforms, lengths)
         frames = inputs.shape[1] // self.inputs_per_step
         yield "inputs", inputs.unflatten(1, (frames, self.inputs_per_step)).flatten(2)
-        z = self.embed(inputs, counts, request.mask)
+        mask = request.mask
+        z = self.embed(inputs, counts, mask)
+        z = mask.zero_z_channels(z) if mask else z
         yield "z", z
-        yield from self.contextualise(z, counts.after(1, self.inputs_per_step))
+        skipped = mask.blocks if mask else ()
+        yield from self.contextualise(z, counts.after(1, self.inputs_per_step), skipped)
 
     def layer_widths(self) -> dict[str, int]:
         blocks = [f"block.{number}" for number in range(self.config.layers)]

@@ -1,7 +1,7 @@
 """w2v-BERT 2.0: Conformer blocks with causal convolutions, on pairs of filterbank frames."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -131,13 +131,15 @@ class W2vBert(MaskVectorEncoder):
         frames = self.geometry.lengths(lengths)
         return frames.zero_padding(self.input_norm(x)), frames
 
-    def contextualise(self, z: Tensor, frames: Lengths) -> Iterator[tuple[str, Tensor]]:
+    def contextualise(
+        self, z: Tensor, frames: Lengths, skipped: Collection[int]
+    ) -> Iterator[tuple[str, Tensor]]:
         back = self.config.farthest_back
         x = self.drop(z.to(self.mask_vector.dtype))  # fp32 under autocast
         bias = padding_bias(frames, x.shape[1])
         positions = distances(x).clamp(-back, self.config.farthest_ahead) + back
         for number, block in enumerate(self.blocks):
-            x = self.run(block, x, frames, bias, positions)
+            x = x if number in skipped else self.run(block, x, frames, bias, positions)
             yield f"block.{number}", x
         yield "c", x
         for layer in self.adapter:

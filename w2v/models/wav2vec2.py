@@ -1,7 +1,7 @@
 """wav2vec 2.0: convolutions on the waveform, then a Transformer."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -193,6 +193,9 @@ class Wav2Vec2(MaskVectorEncoder):
         """From z, which is zero on padding, and its lengths to what is added to z."""
         return Positions(self.config)
 
+    def convolutions(self) -> list[nn.Module]:
+        return [self.convs]
+
     def attention_positions(self, x: Tensor) -> Tensor | None:
         """What each block's `attention_class` takes besides x."""
         return None
@@ -220,13 +223,15 @@ class Wav2Vec2(MaskVectorEncoder):
             x = x.detach() + config.conv_gradient * (x - x.detach())
         return lengths.zero_padding(self.input_norm(x)), lengths
 
-    def contextualise(self, z: Tensor, frames: Lengths) -> Iterator[tuple[str, Tensor]]:
+    def contextualise(
+        self, z: Tensor, frames: Lengths, skipped: Collection[int]
+    ) -> Iterator[tuple[str, Tensor]]:
         x = z.to(self.mask_vector.dtype) + self.positions(z, frames)  # fp32 under autocast
         x = self.drop(x if self.config.norm_first else self.norm(x))
         bias = padding_bias(frames, x.shape[1])
         positions = self.attention_positions(x)
         for number, block in enumerate(self.blocks):
-            x = self.run(block, x, bias, positions)
+            x = x if number in skipped else self.run(block, x, bias, positions)
             yield f"block.{number}", x
         yield "c", self.norm(x) if self.config.norm_first else x
 

@@ -37,7 +37,7 @@ def to_draw(runs: list[RunRecord]) -> dict[str, tuple[str, ...]]:
             shown = displays.get(name) or displays.get(f"valid_{name}")
             own[shown.title if shown else name] = (name, f"valid_{name}")
     charts = {"Loss": _CURVES["Loss"]} | own | _CURVES
-    return {title: names for title, names in charts.items() if _logged(runs, names)}
+    return {title: names for title, names in charts.items() if title and _logged(runs, names)}
 
 
 def _logged(runs: list[RunRecord], names: tuple[str, ...]) -> list[str]:

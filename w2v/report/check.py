@@ -22,11 +22,13 @@ from w2v.errors import W2VError, require
 from w2v.report.samples import SAMPLED_READS, Findings, decode_corpus
 from w2v.tasks import build_task
 from w2v.tasks.asr.finetuning import FinetuningTask, task_of
+from w2v.tasks.asr.inheritance import KNOWN_SHARE
 from w2v.text.token_report import difference
 from w2v.training.build import Job, init_from
 from w2v.training.config import TrainConfig
 from w2v.training.monitoring.trackers import check_installed
 from w2v.training.resume import check_recipe
+from w2v.training.run_folder import first_vocabulary
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.files import write_text
 from w2v.utils.log import counted, duration
@@ -55,10 +57,12 @@ def check(job: Job, options: CheckConfig) -> None:
     task = build_task(config.task, config.model)
     length_limits(config, task)
     indexes = scan_corpora(config)
-    task.set_vocabulary(task.build_vocabulary(indexes["data"]))
-    if isinstance(task, FinetuningTask) and config.init_from:
+    task.set_vocabulary(first_vocabulary(config, task, indexes))
+    if isinstance(task, FinetuningTask) and config.init_from and KNOWN_SHARE not in task.vocabulary:
         _compare_vocabularies(config.init_from, task)
     corpus = Corpus(config, task, indexes)
+    if job.fit_recipe and not newest_whole(config.run_path / "checkpoints", verify=False):
+        job.fit_recipe(config, corpus, job.defaults["keys"])
     for name, selection in corpus.selections.items():
         _describe(name, selection.index)
 

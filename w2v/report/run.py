@@ -21,6 +21,7 @@ from w2v.registry import TASKS
 from w2v.tasks.base import Task
 from w2v.training.monitoring.alarms import alarms_of
 from w2v.training.monitoring.metrics import Row, read_rows
+from w2v.training.monitoring.monitor import describe_best
 from w2v.utils.settings import SAMPLE_RATE, flatten
 
 _PICTURED_SAMPLES = 4 * SAMPLE_RATE
@@ -85,7 +86,13 @@ class RunRecord:
         latest = {name: self.series(name)[1][-1:] for name in formats}
         facts = [formats[name].format(*value) for name, value in latest.items() if value]
         advice = "".join(f" {self.advice(alarm)}" for alarm in last.get("alarms", []))
-        return f"{self.state()}. At update {last['update']}: {', '.join(facts)}.{advice}"
+        text = f"{self.state()}. At update {last['update']}: {', '.join(facts)}."
+        if (start := self.rows[0]) is not last and not start["update"]:
+            facts = [formats[n].format(start[n]) for n in formats if start.get(n) is not None]
+            text += f" At the start: {', '.join(facts)}."
+        if "best" in last and self.task.keeps_best:
+            text += f" {describe_best(last['best'], self.task.displays)}"
+        return text + advice
 
 
 def check_is_run(path: Path) -> None:

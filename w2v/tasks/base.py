@@ -36,7 +36,7 @@ class Alarm(NamedTuple):
 class Display(NamedTuple):
     """How a logged value is shown."""
 
-    title: str  # of its chart in the report
+    title: str  # of its chart in the report; empty: it has none
     line: str = ""  # its format in the log, such as "accuracy {:.1%}"; empty: not there
     headline: bool = False  # also in the report's verdict
 
@@ -52,6 +52,7 @@ class Task(nn.Module, ABC):
     # `admit` looks at nothing but the length, so a huge corpus asks once for each length.
     admits_by_length: ClassVar[bool] = True
     counts_transcripts: ClassVar[bool] = False  # so validation's must not be among them
+    keeps_best: ClassVar[bool] = False  # a finished run's folder stands for its best.pt
     length_setting: ClassVar[str] = "loader.crop_seconds"  # what bounds an example's memory
     alarms: ClassVar[dict[str, Alarm]] = {}
     displays: ClassVar[dict[str, Display]] = {}  # by name in metrics.jsonl
@@ -71,6 +72,13 @@ class Task(nn.Module, ABC):
         `audio` begins `utterance.crop_start` samples into the utterance, on a frame boundary.
         """
         return Example(utterance, audio)
+
+    def inherit(self, settings: Mapping[str, Any], vocabulary: Vocabulary) -> None:
+        """For `init_from`, before `build_vocabulary`: that run's task settings and vocabulary."""
+
+    def reads_validation_text(self) -> bool:
+        """Whether `build_vocabulary` gets the utterances of `valid=` too."""
+        return False
 
     def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
         """For a task that reads text: run once, on rank 0. Checkpoints keep the result."""
@@ -160,9 +168,34 @@ class Task(nn.Module, ABC):
         """A few outputs of the validation that just ended, for people to read."""
         return []
 
+    def take_outputs(self) -> list[Any]:
+        """This rank's part of what a checkpoint keeps of the validation that just ended."""
+        return []
+
+    def pack_outputs(self, outputs: list[Any]) -> dict[str, Any]:
+        """Every rank's, as tensors and plain values."""
+        return {}
+
     def selection_score(self, values: Row) -> float:
         """From a validation's summary. The lowest is `best.pt`, and infinity never is."""
         return values["loss"]
+
+    def validates_start(self) -> bool:
+        """Whether validation also runs before the first update."""
+        return False
+
+    def is_worse(self, values: Row, start: Row) -> bool:
+        """Than the validation before the first update. If so it is no best.pt, at any score."""
+        return False
+
+    def is_waiting(self, update: int) -> bool:
+        """Whether more will learn later, so that a lack of progress is no reason to stop."""
+        return False
+
+    @classmethod
+    def trends(cls, validations: list[Row]) -> dict[str, bool]:
+        """Like `symptoms`, from all the rows with a validation so far."""
+        return {}
 
     @classmethod
     def symptoms(cls, row: Row, patience: int) -> dict[str, bool]:

@@ -1,4 +1,4 @@
-"""Random masks for one utterance. How much they hide depends on its length alone."""
+"""Random masks for one utterance."""
 
 import numpy as np
 
@@ -21,6 +21,19 @@ def block_mask(
         starts = np.pad(rng.permutation(length - size + 1), size - 1, constant_values=length)
         turn = np.lib.stride_tricks.sliding_window_view(starts, size).min(1)
     mask[np.argsort(turn, kind="stable")[:hidden]] = True
+    return mask
+
+
+def span_mask(rng: np.random.Generator, length: int, prob: float, size: int) -> np.ndarray:
+    """[length] booleans, as fairseq fine-tunes: prob * length / size spans, which may overlap.
+
+    It has no least number of spans, since fairseq's two would hide nearly all of a single word.
+    """
+    mask = np.zeros(length, bool)
+    if length > size:
+        count = int(prob * length / size + rng.random())
+        for start in rng.permutation(length - size + 1)[:count]:
+            mask[start : start + size] = True
     return mask
 
 

@@ -5,8 +5,8 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from w2v.errors import require
@@ -88,6 +88,34 @@ class Tokens:
                 f"task.{key} to the one that it has{f', perhaps {near}' if near else ''}.",
             )
         return tokens
+
+    def extended(
+        self, stats: TranscriptStats, listed: list[list[str]] | None, lexicon: Lexicon
+    ) -> "Tokens":
+        """These under their labels, and then what a token file or else the transcripts add."""
+        known = replace(self, lexicon=lexicon, normalise=stats.normalise)
+        if listed is None:
+            ways = [way for spellings in lexicon.values() for way in spellings]
+            ways += [way for word in stats.words for way in known.spellings(word)]
+            wanted = sorted({token for way in ways for token in way} - {""})
+        else:
+            wanted = [row[0] for row in listed]
+        new = [name for name in wanted if known.label(name) is None and name not in _SILENT]
+        names = self.names + [name for name in new if name != self.names[self.blank]]
+        require(
+            len(names) <= MOST_TOKENS,
+            f"With those of the transcripts there are {len(names):,} tokens, and the limit is "
+            f"{MOST_TOKENS:,}. Give a lexicon= that spells the words in fewer.",
+        )
+        tokens = replace(known, names=names)
+        labels = {alias: tokens.label(row[0]) for row in listed or [] for alias in row[1:]}
+        aliases = self.aliases | {alias: n for alias, n in labels.items() if n is not None}
+        return replace(tokens, aliases=aliases)
+
+    def are_among(self, names: Iterable[str]) -> bool:
+        """Whether those name each of these tokens, apart from the blank and tags such as <unk>."""
+        found = {self.blank, *map(self.label, names)}
+        return all(label in found or TAG.fullmatch(name) for label, name in enumerate(self.names))
 
     @functools.cached_property
     def labels(self) -> dict[str, int]:

@@ -14,7 +14,7 @@ from w2v.checkpoints.native import Checkpoint, plugin_modules
 from w2v.checkpoints.weights import SkipRandomWeights
 from w2v.data.batcher import Batcher
 from w2v.data.corpus import Corpus, describe_plans, length_limits
-from w2v.data.loader import Loader
+from w2v.data.loader import Loader, LoaderConfig
 from w2v.data.plan import Plan
 from w2v.data.workers import available_cores
 from w2v.errors import require
@@ -28,6 +28,7 @@ from w2v.training.distributed.process_group import ProcessGroup
 from w2v.training.distributed.signals import on_stop_signals
 from w2v.training.monitoring.monitor import MainMonitor, Monitor
 from w2v.training.optim import LossScale, Optimizer, learning_rate
+from w2v.training.ranking import Ranking
 from w2v.training.run_folder import RunFolder
 from w2v.training.step import Step
 from w2v.training.trainer import FeatureCache, Probe, Trainer
@@ -46,6 +47,9 @@ class Job:
     defaults: dict[str, Any] = field(default_factory=dict)  # see `Checkpoint.defaults`
     probe: Probe | None = None
     make_cache: Callable[[Task, Path, list[Plan]], FeatureCache] | None = None
+    # Both change a new run's settings: by its amount of labels, and by trying its encoder.
+    fit_recipe: Callable[[TrainConfig, Corpus, list[str]], None] | None = None
+    survey: Callable[[Task, Plan, LoaderConfig, torch.device, str, Any], None] | None = None
 
     def __call__(self, group: ProcessGroup) -> bool:
         """True when the run is finished, and False when a signal stopped it."""
@@ -79,9 +83,11 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
     # 3. What the task can use of the corpus, and the plan of every update.
     task.set_vocabulary(vocabulary)
     corpus = Corpus(config, task, folder.load_indexes(index_names))
+    if job.fit_recipe and not resumed:
+        job.fit_recipe(config, corpus, job.defaults["keys"])
     monitor = Monitor()
     if group.is_main:  # before the plans, so that rejected.tsv explains a refusal
-        monitor = MainMonitor(config, task, device, done, corpus.rejections())
+        monitor = MainMonitor(config, task, device, done if resumed else -1, corpus.rejections())
         resources.callback(monitor.close)
     plan, valid_plan = corpus.plans(config.trainer.batch_seconds)
     updates = range(done + 1, config.trainer.last_update(plan.updates_per_epoch) + 1)
@@ -93,6 +99,9 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
         task.load_state_dict(resumed.weights)
     elif config.init_from:
         init_from(config.init_from, task)
+    if job.survey and not resumed:
+        job.survey(task, plan, config.loader, device, precision, group.on_main)
+    group.on_main(folder.write_settings)
 
     # 5. The loader. Its workers are forked with the task as it is: on the host, with its cache.
     cache = None
@@ -140,11 +149,15 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
         plugins=plugin_modules(job.settings),
         corpus={name: index.digest() for name, index in corpus.indexes.items()},
         defaults=job.defaults,
+        stands_for_best=task.keeps_best,
     )
+    ranking = Ranking()
     if resumed:
-        template = replace(
-            template, first_version=resumed.first_version, unused_weights=resumed.unused_weights
-        )
+        kept = ("first_version", "unused_weights", "stands_for_best", "frozen_id")
+        template = replace(template, **{key: getattr(resumed, key) for key in kept})
+        ranking = Ranking(resumed.best_loss, **resumed.ranking)
+    if config.trainer.share_frozen:
+        folder.writer.shared = {n for n, w in task.named_parameters() if not w.requires_grad}
 
     trainer = Trainer(
         config=config,
@@ -157,7 +170,8 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
         monitor=monitor,
         writer=folder.writer,
         template=template,
-        best_score=(resumed or template).best_loss,
+        ranking=ranking,
+        is_new=not resumed,
         probe=job.probe,
         cache=cache,
     )
@@ -216,7 +230,9 @@ def _describe(
     weights = sum(parameter.numel() for parameter in task.parameters())
     where = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
     ranks = counted(group.size, "rank")
-    logger.info(f"{weights / 1e6:.2f}M parameters in {precision}, {ranks} on {where}")
+    learning = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad)
+    part = f" ({learning / 1e6:.2f}M learn)" if learning < weights else ""
+    logger.info(f"{weights / 1e6:.2f}M parameters{part} in {precision}, {ranks} on {where}")
     if on_gpu and group.size == 1 < torch.cuda.device_count():
         logger.info(f"To use every GPU here, set trainer.devices={torch.cuda.device_count()}.")
     if group.size > max(1, plan.batch_samples // plan.longest):

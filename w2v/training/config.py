@@ -36,12 +36,17 @@ class TrainerConfig:
     )
     device: str = setting("auto", "auto, cpu or cuda")
     devices: int = setting(1, "ranks to start on this machine, one a GPU", common=True)
-    precision: str = setting("auto", "auto, fp32, fp16 or bf16")
+    precision: str = setting("auto", "auto, fp32, fp16, bf16, or fast: also bf16 on a CPU with it")
     log_every: int = setting(100, "updates between rows of metrics")
     validate_every: int = setting(5_000, "updates between validations")
+    early_stop: int | None = setting(
+        None, "end after this many validations without a better one; null: never"
+    )
+    average_best: int = setting(1, "at the end, try the mean of this many best checkpoints")
     save_every: int = setting(5_000, "updates between checkpoints")
     save_every_minutes: float = setting(30.0, "the most time between checkpoints")
     keep_checkpoints: int = setting(3, "numbered checkpoints to keep")
+    share_frozen: bool = setting(False, "until the run ends, store its frozen weights only once")
     stall_seconds: float = setting(600.0, "a rank that makes no progress this long ends the run")
     max_failed_updates: int = setting(20, "non-finite updates in a row that end the run")
     loss_scale: float = setting(4096.0, "fp16's first loss scale; it then finds its own level")
@@ -54,11 +59,11 @@ class TrainerConfig:
 
     def __post_init__(self) -> None:
         check_choice("trainer", self, "device", DEVICES)
-        check_choice("trainer", self, "precision", ("auto", "fp32", "fp16", "bf16"))
+        check_choice("trainer", self, "precision", ("auto", "fast", "fp32", "fp16", "bf16"))
         check_choice("trainer", self, "ops", ("auto", "plain"))
         counts = "max_updates max_epochs devices log_every validate_every save_every"
         check_range("trainer", self, f"{counts} keep_checkpoints max_failed_updates", at_least=1)
-        check_range("trainer", self, "loss_scale patience", at_least=1)
+        check_range("trainer", self, "loss_scale patience early_stop average_best", at_least=1)
         times = "batch_seconds micro_batch_seconds save_every_minutes stall_seconds"
         check_range("trainer", self, times, above=0, below=1e8)
         check_limit("trainer", self, "batch_seconds", 100_000)
@@ -101,3 +106,7 @@ class TrainConfig(CommandConfig, CorpusConfig):
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+def default_run_dir(name: str, data: list[str]) -> str:
+    return f"runs/{name}-{Path(data[0]).expanduser().absolute().stem}"

@@ -18,14 +18,15 @@ from w2v.utils.torch_private import zero_all
 GROWTH_INTERVAL = 2000  # clean updates before the loss scale doubles
 _LOWEST_SCALE = 1.0
 _HIGHEST_SCALE = 2.0**24
+_SCHEDULES = ("cosine", "polynomial", "inverse_sqrt", "tri_stage")
 
 
 @dataclass
 class OptimConfig:
     name: str = setting("adam", "adam or sgd")
     lr: float = setting(0.005, "the peak learning rate", common=True)
-    schedule: str = setting("cosine", "cosine, polynomial or inverse_sqrt")
-    warmup_updates: int = setting(500, "updates of linear warm-up")
+    schedule: str = setting("cosine", "cosine, polynomial, inverse_sqrt or tri_stage")
+    warmup_updates: int | None = setting(500, "updates of linear warm-up; null: a tenth of the run")
     warmup_init_lr: float = setting(1e-7, "the rate of the first update")
     min_lr: float = setting(1e-6, "the floor of the schedule")
     decay_updates: int | None = setting(None, "the update that reaches the floor; null: the last")
@@ -37,7 +38,7 @@ class OptimConfig:
     clip_norm: float = setting(0.0, "the largest gradient norm; 0: no clipping")
 
     def __post_init__(self) -> None:
-        check_choice("optim", self, "schedule", ("cosine", "polynomial", "inverse_sqrt"))
+        check_choice("optim", self, "schedule", _SCHEDULES)
         check_choice("optim", self, "name", ("adam", "sgd"))
         check_range("optim", self, "momentum", at_least=0, below=1)
         check_range("optim", self, "lr eps power decay_updates", above=0)
@@ -55,17 +56,26 @@ class OptimConfig:
 
 def learning_rate(config: OptimConfig, update: int, last_update: int) -> float:
     updates_done = update - 1
-    warmup = config.warmup_updates
+    end = config.decay_updates or last_update
+    warmup = end // 10 if config.warmup_updates is None else config.warmup_updates
+    if config.schedule == "tri_stage":
+        return config.lr * _tri_stage(updates_done, warmup, end)
     if updates_done < warmup:
         return config.warmup_init_lr + (config.lr - config.warmup_init_lr) * updates_done / warmup
     if config.schedule == "inverse_sqrt":
         return max(config.min_lr, config.lr * math.sqrt(max(1, warmup) / max(1, updates_done)))
-    decayed = min(
-        1, (updates_done - warmup) / max(1, (config.decay_updates or last_update) - warmup)
-    )
+    decayed = min(1, (updates_done - warmup) / max(1, end - warmup))
     cosine = config.schedule == "cosine"
     height = (1 + math.cos(math.pi * decayed)) / 2 if cosine else (1 - decayed) ** config.power
     return config.min_lr + (config.lr - config.min_lr) * height
+
+
+def _tri_stage(updates_done: int, warmup: int, end: int) -> float:
+    """Of the peak: up from 1%, level until half of the run, then exponentially down to 5%."""
+    if updates_done < warmup:
+        return 0.01 + 0.99 * updates_done / warmup
+    level_until = max(warmup, end // 2)
+    return 0.05 ** min(1, max(0, updates_done - level_until) / max(1, end - level_until))
 
 
 @dataclass

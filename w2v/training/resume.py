@@ -13,9 +13,11 @@ from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.manifests.folders import is_fallback_name
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
+from w2v.models.asr.recogniser import AUTO
 from w2v.registry import MODELS, TASKS
 from w2v.tasks.base import Vocabulary
 from w2v.training.config import TrainConfig
+from w2v.training.recipes import FITTED
 from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import counted
 from w2v.utils.settings import changes, flatten, set_nested
@@ -29,17 +31,16 @@ _RECIPE = (
     "optim.",
     "seed",
     "weights",
+    "valid_share",
     "min_seconds",
     "max_seconds",
     "loader.crop_seconds",
     "loader.align_crops",
     "trainer.batch_seconds",
 )
-# Files that may move. Their contents are compared instead, as the run's vocabulary.
-_PLACES = tuple(
-    f"task.{key}"
-    for key in ("tokens", "lexicon", "den_graph", "features", "cache", "encoding", "normalise")
-)
+# Files that may move, and how they are read. The run's vocabulary is compared instead.
+_PLACES = [f"task.{key}" for key in ("tokens", "lexicon", "den_graph", "features", "encoding")]
+_PLACES += ["task.cache", "task.normalise", "task.keep_head"]
 ADVICE = (
     "Undo that to resume. To carry the weights into a new run, give a new run_dir= and "
     "init_from= this one."
@@ -50,9 +51,15 @@ def keep_stored_defaults(
     settings: dict[str, Any], defaults: dict[str, Any], stored: Checkpoint
 ) -> None:
     """Where a run left a setting to its default and still does, it keeps the value that it had."""
+    before = flatten(stored.config)
+    for key in FITTED if before.get("task.scale_to_labels") else ():
+        if key in defaults["keys"]:
+            set_nested(settings, key, before[key])
+    if settings["task"].get("layer") == AUTO and "task.layer" in before:
+        settings["task"]["layer"] = before["task.layer"]
     if stored.defaults.get("presets") not in (None, defaults["presets"]):
         return  # other presets were chosen, which `check_recipe` will weigh
-    before, now = flatten(stored.config), flatten(settings)
+    now = flatten(settings)
     for key in stored.defaults.get("keys", []):
         if key in defaults["keys"] and key in before and before[key] != now[key]:
             logger.info(f"This run keeps its {key}={before[key]}; the default is {now[key]}.")

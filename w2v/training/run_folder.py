@@ -1,8 +1,9 @@
 """A run's folder: its lock, its snapshot of the corpus, and whether the run in it may go on."""
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,18 @@ from omegaconf import OmegaConf
 
 from w2v.checkpoints.files import is_run
 from w2v.checkpoints.folder import CheckpointWriter, newest_whole
+from w2v.checkpoints.loading import read_outline
 from w2v.checkpoints.native import Checkpoint
 from w2v.data.corpus import Corpus, Indexes, scan_corpora
 from w2v.data.index import CorpusIndex
+from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.tasks.base import Task, Vocabulary
 from w2v.training.config import TrainConfig
 from w2v.training.resume import ADVICE, check_recipe, check_vocabulary, reconcile
 from w2v.utils.files import remove_partial_files, write_text
 from w2v.utils.locks import locked
+from w2v.utils.log import muted
 from w2v.utils.settings import map_nested
 from w2v.utils.stored import DamagedFile
 
@@ -56,21 +60,24 @@ class RunFolder:
             checkpoint.check_resumable(path)
             check_recipe(checkpoint, self.config)
             indexes = self._resumable(checkpoint)
-            vocabulary = task.rebuild_vocabulary(checkpoint.vocabulary, indexes["data"])
+            vocabulary = task.rebuild_vocabulary(checkpoint.vocabulary, _text_of(task, indexes))
             # A run from version 1 counted its held-out transcripts too, and keeps those counts.
             if vocabulary != checkpoint.vocabulary:
                 vocabulary = without_held_out(self.config, task, indexes, vocabulary)
             check_vocabulary(checkpoint.vocabulary, vocabulary)
-            self.writer.continue_from(path)
+            self.writer.continue_from(path, checkpoint)
         else:
             indexes = scan_corpora(self.config)
-            vocabulary = task.build_vocabulary(indexes["data"])
+            vocabulary = first_vocabulary(self.config, task, indexes)
             vocabulary = without_held_out(self.config, task, indexes, vocabulary)
         for name, index in indexes.items():
             index.save(self._index_path(name))
+        self.write_settings()
+        return path, list(indexes), vocabulary
+
+    def write_settings(self) -> None:
         settings = map_nested(_escaped, self.config.to_dict())
         write_text(self.path / "config.yaml", OmegaConf.to_yaml(settings))
-        return path, list(indexes), vocabulary
 
     def load_indexes(self, names: list[str]) -> Indexes:
         for name in names:
@@ -122,6 +129,18 @@ class RunFolder:
 
     def _index_path(self, name: str) -> Path:
         return self.path / f"{name}.index"
+
+
+def first_vocabulary(config: TrainConfig, task: Task, indexes: Indexes) -> Vocabulary:
+    if config.init_from:
+        with muted():  # loading its weights says it all
+            source = read_outline(config.init_from)
+        task.inherit(source.task, source.vocabulary)
+    return task.build_vocabulary(_text_of(task, indexes))
+
+
+def _text_of(task: Task, indexes: Indexes) -> Iterable[Utterance]:
+    return itertools.chain(*indexes.values()) if task.reads_validation_text() else indexes["data"]
 
 
 def without_held_out(

@@ -1,6 +1,7 @@
 """A run on one rank: update, validate, log and save until the end. build.py sets it up."""
 
 import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -19,16 +20,19 @@ from w2v.data.plan import Piece, Plan
 from w2v.data.rejects import FailedReads
 from w2v.errors import W2VError
 from w2v.models.base import Encoder
+from w2v.training.averaging import averaged
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.process_group import ProcessGroup
-from w2v.training.monitoring.monitor import Monitor, Report
+from w2v.training.forecast import Forecast, samples_in
+from w2v.training.monitoring.monitor import Monitor, Report, describe_best
 from w2v.training.monitoring.timing import PhaseTimes, profiler
 from w2v.training.optim import learning_rate
+from w2v.training.ranking import Ranking
 from w2v.training.step import Outcome, Step, Votes
 from w2v.training.validation import validate
 from w2v.utils.devices import autocast
 from w2v.utils.heartbeat import heartbeat
-from w2v.utils.log import bar, list_files
+from w2v.utils.log import bar, counted, list_files
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +45,8 @@ class FeatureCache(Protocol):
     def choose_folder(self, updates: range) -> Path | None: ...
     def attach(self, folder: Path | None, updates: range) -> None: ...
     def needs_filling(self) -> bool: ...
-    def fill(self, batch: Batch) -> None: ...
+    def fill(self, batch: Batch) -> bool: ...
+    def size(self) -> int: ...
     def mark_full(self) -> None: ...
     def discard(self) -> None: ...
 
@@ -58,7 +63,8 @@ class Trainer:
     monitor: Monitor  # does nothing on the ranks after the first
     writer: CheckpointWriter
     template: Checkpoint  # what all of the run's checkpoints share
-    best_score: float
+    ranking: Ranking
+    is_new: bool  # no checkpoint was resumed
     probe: Probe | None
     cache: FeatureCache | None
 
@@ -69,44 +75,57 @@ class Trainer:
         self._stop_requested = False
         self._saved_at = time.monotonic()
         self._save_due = False
+        self._outputs: dict[int, dict[str, Any]] = {}  # of the latest validation, by its update
+        self._forecast: Forecast | None = None  # until it is made
+        if self.step.task.keeps_best and self.group.is_main:
+            self._forecast = Forecast(
+                self.config, self.step, self.plan, self.valid_plan, self.updates
+            )
 
     def request_stop(self, _signal: int) -> None:
         self._stop_requested = True
 
     def train(self) -> bool:
         """True when the run is finished, and False when a signal stopped it."""
-        if not self.updates:
-            logger.info("The run is finished. To train on, raise trainer.max_updates.")
+        trainer = self.config.trainer
+        stalled = self.ranking.has_stalled(trainer.early_stop)
+        if stalled or not self.updates:
+            if self.template.frozen_id:  # the end was moved to a checkpoint that is not whole
+                self._finish(self.updates.start - 1, False, self._average(self.updates.start - 1))
+            limit = "early_stop" if self.updates else "max_updates"
+            logger.info(f"The run is finished. To train on, raise trainer.{limit}.")
             return True
         if self.cache and not self._fill(self.cache):
             logger.info("Stopped by a signal. Run the same command to resume.")
             return False
+        self._announce_cost(self.plan.pieces(self.updates.start, 0, self.group.size))
         batches = self.loader.local_batches(self._planned())
         self.step.try_memory(next(batches), self.last)  # by then all that ever learns does
         self.monitor.start(self.last)
+        if self.is_new and self.step.task.validates_start() and self.valid_plan:
+            self._validate_start()
 
         trace = self.config.run_path / f"trace-rank{self.group.rank}.json"
-        with profiler(trace if self.config.trainer.profile else None) as profiler_step:
+        with profiler(trace if trainer.profile else None) as profiler_step:
             for update in self.updates:
                 report = self._update(update, batches)
                 profiler_step()
-                final = update == self.last
-                stopping = report.outcome.votes.stop and not final
-                validating = final or update % self.config.trainer.validate_every == 0
-                best = validating and self._validate(update, report.row)
+                validating = update == self.last or update % trainer.validate_every == 0
+                best, ranked = self._validate(update, report.row) if validating else (False, False)
+                final = update == self.last or self.ranking.has_stalled(trainer.early_stop)
+                mean = self._average(update) if final else None
+                if final and self.ranking.best:
+                    report.row["best"] = self.ranking.best
                 self.monitor.record(report, always_log=validating)
                 self._stop_if_failing(update, report.outcome)
-                self._save_if_due(update, report.outcome, best, ending=final or stopping)
-                if stopping:
-                    logger.info(
-                        f"Stopped by a signal at update {update}. Run the same command to resume."
-                    )
-                    return False
-
-        if self.cache:
-            self.group.on_main(self.cache.discard)
-        logger.info(f"Finished. The checkpoints are in {self.writer.folder}")
-        return True
+                if final:
+                    self._finish(update, best, mean)
+                    return True
+                self._save_if_due(update, report.outcome, best, ranked)
+                if report.outcome.votes.stop:
+                    break
+        logger.info(f"Stopped by a signal at update {update}. Run the same command to resume.")
+        return False
 
     def _planned(self) -> Iterator[list[Piece]]:
         """This rank's reads: for the largest batch there can be, then for each update."""
@@ -158,49 +177,106 @@ class Trainer:
         if final and never_stepped and not outcome.samples:
             raise self._failed_reads.error("All of the audio read")
 
-    def _validate(self, update: int, row: dict[str, Any]) -> bool:
-        """Add validation's values to the row. True if this is the best model so far."""
+    def _validate_start(self) -> None:
+        row: dict[str, Any] = {"update": 0}
+        best, _ = self._validate(0, row)
+        self.monitor.record_start(row)
+        self.group.on_main(lambda: self._save(0, best, wait=False))
+
+    def _validate(self, update: int, row: dict[str, Any]) -> tuple[bool, bool]:
+        """Add validation's values to the row. Are these the best weights, and among the best?"""
         task = self.step.task
         self.group.watchdog.begin(f"the validation after update {update}")
         if probe := self.probe:
             row |= self.group.on_main(lambda: probe(task.model))
         if not self.valid_plan:
-            return False
-        values, rejects = validate(self.step, self.loader, self.valid_plan, update)
-        row |= {f"valid_{name}": value for name, value in values.items()}
-        if samples := task.take_samples():
-            row["samples"] = samples
-        self.monitor.reject(rejects)
-        score = task.selection_score(values)
-        best = score < self.best_score and not self._failures
-        if best:
-            self.best_score = score
-        return best
+            return False, False
+        found = validate(self.step, self.loader, self.valid_plan, update)
+        row |= {f"valid_{name}": value for name, value in found.values.items()}
+        if found.samples:
+            row["samples"] = found.samples
+        self.monitor.reject(found.rejects)
+        self._outputs = {update: found.outputs}
+        if self._failures:
+            return False, False
+        return self.ranking.add(task, update, found.values, self.config.trainer.average_best)
 
-    def _save_if_due(self, update: int, outcome: Outcome, best: bool, ending: bool) -> None:
+    def _average(self, update: int) -> Checkpoint | None:
+        """The mean of the best checkpoints, on rank 0, if it validates better than any of them."""
+        top = sorted(member for _, member in self.ranking.top)
+        self.ranking.top = []
+        if len(top) < 2 or not self.valid_plan:
+            return None
+        self.group.watchdog.begin("the averaging of the best checkpoints")
+        members = self.group.on_main(lambda: self._still_there(top, update))
+        paths = [self.writer.path_of(member) for member in members if member != update]
+        if len(members) < 2:
+            return None
+        with averaged(self.step.task, paths, with_current=update in members):
+            found = validate(self.step, self.loader, self.valid_plan, update)
+            if not self.ranking.offer(self.step.task, members, found.values):
+                return None
+            return self.writer.snapshot(self._checkpoint(update, found.outputs))
+
+    def _still_there(self, updates: list[int], current: int) -> list[int]:
+        self.writer.finish()
+        return [u for u in updates if u == current or self.writer.is_whole(u)]
+
+    def _save_if_due(self, update: int, outcome: Outcome, best: bool, ranked: bool) -> None:
         self.writer.finish(wait=False)  # a failed write ends the run now
         self._save_due |= outcome.votes.save or update % self.config.trainer.save_every == 0
         # Weights whose updates are failing must not push good checkpoints out, so a save waits.
         healthy = not (self._failures or outcome.culprits)
-        if best or (self._save_due and healthy) or (ending and self._failures < 2):
-            self.group.on_main(lambda: self._save(update, best, wait=ending))
+        stopping = outcome.votes.stop
+        if best or ranked or (self._save_due and healthy) or (stopping and self._failures < 2):
+            self.group.on_main(lambda: self._save(update, best, wait=stopping))
             self._saved_at = time.monotonic()
             self._save_due = False
 
     def _save(self, update: int, best: bool, wait: bool) -> None:
         self.group.watchdog.begin(f"the save after update {update}")
         self.monitor.flush()
-        checkpoint = dataclasses.replace(
+        self.writer.save(self._checkpoint(update, self._outputs.get(update, {})), best)
+        self.writer.finish(wait)
+
+    def _finish(self, update: int, best: bool, mean: Checkpoint | None) -> None:
+        def save() -> None:
+            self.monitor.flush()
+            self.writer.save_last(
+                self._checkpoint(update, self._outputs.get(update, {})), best, mean
+            )
+            if self.cache:
+                self.cache.discard()
+
+        self.group.watchdog.begin(f"the save after update {update}")
+        self.group.on_main(save)
+        if update < self.last:
+            since = counted(self.ranking.stale, "validation")
+            logger.info(f"Stopped early, after {since} without a better one (trainer.early_stop).")
+        if self.ranking.best and self.template.stands_for_best:
+            logger.info(describe_best(self.ranking.best, self.step.task.displays))
+        logger.info(f"Finished. The checkpoints are in {self.writer.folder}")
+
+    def _checkpoint(self, update: int, validation: dict[str, Any]) -> Checkpoint:
+        ranking = asdict(self.ranking)
+        return dataclasses.replace(
             self.template,
             update=update,
             weights=dict(self.step.task.state_dict()),
             optimizer=self.step.optimizer.state_dict(),
             loss_scale=asdict(self.step.scale),
-            best_loss=self.best_score,
+            best_loss=ranking.pop("best_score"),
+            ranking=ranking,
+            validation=validation,
             monitor=self.monitor.state_dict(),
+            frozen_id=None,
         )
-        self.writer.save(checkpoint, best)
-        self.writer.finish(wait)
+
+    def _announce_cost(self, pieces: list[Piece], encoding_seconds: float = 0.0) -> None:
+        forecast, self._forecast = self._forecast, None
+        if forecast:
+            local = next(self.loader.local_batches([pieces]))
+            forecast.announce(local, encoding_seconds, self.cache.size() if self.cache else 0)
 
     def _fill(self, cache: FeatureCache) -> bool:
         """False if a signal stopped it."""
@@ -215,14 +291,28 @@ class Trainer:
         work = [(plan, u) for plan in plans for u in range(1, plan.updates_per_epoch + 1)]
         turns = [work[start : start + group.size] for start in range(0, len(work), group.size)]
         mine = (turn[group.rank : group.rank + 1] for turn in turns)
-        pieces = ([piece for plan, u in own for piece in plan.pieces(u)] for own in mine)
+        pieces, again = itertools.tee(
+            [p for plan, u in own for p in plan.pieces(u)] for own in mine
+        )
+        warm = False
+        remaining = sum(map(samples_in, plans)) / group.size
         with bar("encoding", "batch", len(turns)) as progress:
-            for local in self.loader.local_batches(pieces):
+            for own, local in zip(again, self.loader.local_batches(pieces), strict=True):
+                started = time.monotonic()
+                encoded = False
                 for attempt in step.batcher.attempts(local):
                     with attempt, autocast(step.device, step.precision):
                         for batch in local.batches:
-                            cache.fill(step.to_device(batch))
+                            encoded |= cache.fill(step.to_device(batch))
                             heartbeat()
+                samples = sum(len(example.audio) for example in local.examples)
+                remaining -= samples
+                # The first batch also pays for reading the weights.
+                if encoded and warm:
+                    self._announce_cost(
+                        own, max(0, remaining) * (time.monotonic() - started) / samples
+                    )
+                warm |= encoded
                 if group.sum({"stop": np.array(self._stop_requested)})["stop"]:
                     return False
                 progress.update()

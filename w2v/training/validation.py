@@ -1,5 +1,7 @@
 """One pass over the validation plan, whose crops and negatives never change."""
 
+from typing import Any, NamedTuple
+
 import torch
 
 from w2v.data.batch import Batch, collate
@@ -12,11 +14,15 @@ from w2v.utils.devices import autocast
 from w2v.utils.heartbeat import heartbeat
 
 
+class Validation(NamedTuple):
+    values: dict[str, float]  # the task's summary over all ranks
+    rejects: list[tuple[str, str]]
+    samples: list[dict[str, str]]  # this rank's
+    outputs: dict[str, Any]  # for a checkpoint of these weights
+
+
 @torch.no_grad()
-def validate(
-    step: Step, loader: Loader, plan: Plan, update: int
-) -> tuple[dict[str, float], list[tuple[str, str]]]:
-    """The task's summary over all ranks, and what they rejected."""
+def validate(step: Step, loader: Loader, plan: Plan, update: int) -> Validation:
     task = step.task
     group = step.group
 
@@ -37,4 +43,6 @@ def validate(
                 with attempt:
                     sums = add(sums, local.batches)
             rejects += local.named_rejects()
-    return summary_of(task, group.sum(to_host(sums))), group.gather(rejects)
+    values = summary_of(task, group.sum(to_host(sums)))
+    outputs = task.pack_outputs(group.gather(task.take_outputs()))
+    return Validation(values, group.gather(rejects), task.take_samples(), outputs)

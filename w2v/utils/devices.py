@@ -6,6 +6,7 @@ import sys
 import torch
 
 from w2v.errors import require
+from w2v.utils.torch_private import cpu_has_bf16
 
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -45,6 +46,8 @@ def check_architecture(name: str, capability: tuple[int, int], built_for: list[s
 
 def pick_precision(wanted: str, capability: tuple[int, int] | None) -> str:
     """`capability` is None on a CPU. torch's own bf16 check would pass a V100, by emulation."""
+    if wanted == "fast":
+        wanted = "bf16" if capability is None and cpu_has_bf16() else "auto"
     if capability is None:
         return "fp32" if wanted == "auto" else wanted
     require(

@@ -14,6 +14,11 @@ def has_hooks(module: nn.Module) -> bool:
     return any(getattr(part, name, True) for part in module.modules() for name in _HOOKS)
 
 
+def cpu_has_bf16() -> bool:
+    """In hardware. oneDNN's own check also passes a CPU that emulates it, slower than fp32."""
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+
+
 def zero_all(tensors: list[Tensor]) -> None:
     """On a GPU, in a few kernels instead of one a tensor."""
     if at_once := getattr(torch, "_foreach_zero_", None):

@@ -9,6 +9,7 @@ from w2v.checkpoints.pretrained import Pretrained
 from w2v.checkpoints.weights import assign, shapes_only
 from w2v.errors import require
 from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
+from w2v.models.w2v_bert import ADAPTER
 from w2v.text.normalise import Normaliser
 from w2v.text.token_file import MOST_TOKENS
 from w2v.text.tokens import Tokens
@@ -17,15 +18,25 @@ from w2v.text.tokens import Tokens
 def add_ctc_head(
     pretrained: Pretrained, weight: Tensor, bias: Tensor, vocabulary: dict[str, Any]
 ) -> None:
-    """It reads the encoder's last layer."""
     model = pretrained.model
-    config = ReadoutConfig(layer=model.layer_names()[-1], standardise=False)
+    config = _readout_config(model.config)
     with shapes_only():
         readout = Readout(config, model, len(weight))
     assign(readout.head.output, {"weight": weight, "bias": bias})
-    pretrained.task = {"name": "ctc", **asdict(config)}
+    pretrained.task = imported_task(model.config, vocabulary)
     pretrained.heads |= readout.state_dict(prefix="readout.")
     pretrained.recogniser = Recogniser(model, readout, pretrained.task, vocabulary)
+
+
+def imported_task(encoder: Any, vocabulary: dict[str, Any]) -> dict[str, Any]:
+    """The task's settings for such a head, on an encoder with this config."""
+    spelling = {"word_separator": vocabulary["tokens"]["separator"], "surround": "", "replabel": 0}
+    return {"name": "ctc", "recipe": "full", **asdict(_readout_config(encoder)), **spelling}
+
+
+def _readout_config(encoder: Any) -> ReadoutConfig:
+    last = ADAPTER if getattr(encoder, "adapter_layers", 0) else "c"
+    return ReadoutConfig(layer=last, standardise=False)
 
 
 def ctc_vocabulary(

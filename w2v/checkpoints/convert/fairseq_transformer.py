@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from w2v.checkpoints.convert.ctc_head import add_ctc_head, ctc_vocabulary
+from w2v.checkpoints.convert.ctc_head import add_ctc_head, ctc_vocabulary, imported_task
 from w2v.checkpoints.convert.fairseq import parse_layers
 from w2v.checkpoints.convert.inert_pickle import plain
 from w2v.checkpoints.convert.renaming import announce_unused, take_encoder, take_heads
@@ -80,7 +80,9 @@ def is_transformer(contents: Any) -> bool:
 
 
 def transformer_outline(contents: dict[str, Any], path: Path) -> Outline:
-    return Outline(_architecture(contents, path), _vocabulary(contents, path))
+    config = _architecture(contents, path)
+    vocabulary = _vocabulary(contents, path)
+    return Outline(config, vocabulary, imported_task(config, vocabulary) if vocabulary else {})
 
 
 def import_transformer(contents: dict[str, Any], path: Path) -> Pretrained:

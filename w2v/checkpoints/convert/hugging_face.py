@@ -90,13 +90,14 @@ def _objective(model: Wav2Vec2) -> MaskedContrastiveTask:
 
 def _exportable_tokens(recogniser: Recogniser) -> Tokens:
     config = recogniser.readout.config
-    plain = (config.head.layers, config.layer, config.log_mel, config.standardise)
+    is_scaled = config.standardise or config.standardise_channels
+    plain = (config.head.layers, config.layer, config.log_mel, is_scaled)
     is_ctc = issubclass(task_of(recogniser), CtcTask)
     tokens = Tokens.of(recogniser.vocabulary) if is_ctc else None
     if not tokens or tokens.replabel or plain != ([], "c", False, False):
         raise W2VError(
             "transformers has only a linear CTC head, straight on the last layer. To export a "
-            "recogniser, fine-tune with task=ctc head=linear task.standardise=false."
+            "recogniser, fine-tune with task=ctc and recipe=full or recipe=lora."
         )
     return tokens
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from w2v.checkpoints.convert import mms
-from w2v.checkpoints.convert.ctc_head import add_ctc_head
+from w2v.checkpoints.convert.ctc_head import add_ctc_head, imported_task
 from w2v.checkpoints.convert.hugging_face_families import (
     CONV_KEYS,
     FAMILIES,
@@ -39,6 +39,7 @@ def hf_outline(folder: Path, language: str | None = None) -> Outline:
     outputs = read_config(folder).get("vocab_size")
     if is_recogniser(folder) and outputs and not _head_problem(folder, language):
         outline.vocabulary = _vocabulary(folder, language, None if language else outputs)
+        outline.task = imported_task(outline.config, outline.vocabulary)
     return outline
 
 

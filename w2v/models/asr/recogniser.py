@@ -1,6 +1,6 @@
 """An encoder with an acoustic head on it, and the vocabulary that its outputs stand for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,28 +17,80 @@ from w2v.ops.lengths import Lengths
 from w2v.utils.settings import SAMPLE_RATE, setting
 
 LOGITS = "logits"
+AUTO = "auto"  # as `task.layer`, until the run has searched
 
 
 @dataclass
 class ReadoutConfig:
-    layer: str = setting("c", "the encoder's layer that the head reads", common=True)
+    layer: str = setting(
+        "c", "the encoder's layer that the head reads, A+B for both, or auto", common=True
+    )
     log_mel: bool = setting(False, "give the head log-mel beside that layer")
     standardise: bool = setting(True, "standardise each frame of that layer")
+    standardise_channels: bool = setting(
+        False, "before that, each channel, by its mean and deviation in the training data"
+    )
     head: HeadConfig = field(default_factory=HeadConfig)
+
+    @property
+    def layers(self) -> list[str]:
+        """A search chooses among layers of c's shape, so c stands in for its result."""
+        return ["c"] if self.layer == AUTO else self.layer.split("+")
+
+    def check_layers(self, encoder: Encoder) -> None:
+        names = encoder.check_layers(self.layers)
+        require("codes" not in names, "Codes are names, not quantities. Use task.layer=q.")
+        require(
+            len({shape_of(encoder, name) for name in names}) == 1,
+            f"task.layer={self.layer} has layers of different widths or frame rates. Choose "
+            "ones that are alike.",
+        )
+
+
+def shape_of(encoder: Encoder, layer: str) -> tuple[int, int, int]:
+    geometry = encoder.layer_geometry(layer)
+    return encoder.layer_widths()[layer], geometry.stride, geometry.receptive_field
+
+
+@dataclass
+class ValidationScores:
+    """A recogniser's logits on some of its validation set, for tuning a decoder without audio."""
+
+    logits: Tensor  # [all frames, outputs], in half precision
+    frames: list[int]  # of each utterance
+    texts: list[str]
+
+    @classmethod
+    def of(cls, stored: dict[str, Any], outputs: int) -> "ValidationScores | None":
+        if not stored:
+            return None
+        scores = cls(**stored)
+        if len(scores.pairs()[0][0][0]) != outputs:
+            raise ValueError("the validation scores are not this head's")
+        return scores
+
+    def pairs(self) -> list[tuple[Tensor, str]]:
+        return list(zip(self.logits.split(self.frames), map(str, self.texts), strict=True))
 
 
 class Readout(nn.Module):
     """All that comes after the encoder."""
 
+    channel_mean: Tensor
+    channel_deviation: Tensor
+
     def __init__(self, config: ReadoutConfig, encoder: Encoder, outputs: int) -> None:
         super().__init__()
-        require(config.layer != "codes", "Codes are names, not quantities. Use task.layer=q.")
+        config.check_layers(encoder)
         self.config = config
-        self.input_geometry = encoder.layer_geometry(config.layer)
+        self.input_geometry = encoder.layer_geometry(config.layers[0])
         is_learnt = any(True for _ in encoder.parameters())  # otherwise it is log-mel already
         self.standardise = config.standardise and is_learnt
         self.log_mel = None
-        self.width = self.layer_width = encoder.layer_widths()[config.layer]
+        self.width = self.layer_width = sum(map(encoder.layer_widths().__getitem__, config.layers))
+        if config.standardise_channels:  # a run measures them before its first update
+            self.register_buffer("channel_mean", torch.zeros(self.width))
+            self.register_buffer("channel_deviation", torch.ones(self.width))
         if config.log_mel and is_learnt:
             self.log_mel = LogMelModel(LogMelConfig(), self.input_geometry)
             self.width += self.log_mel.config.bins
@@ -46,21 +98,34 @@ class Readout(nn.Module):
         self.head = Head(config.head, self.width, frame_ms, outputs)
         self.geometry = self.input_geometry.subsampled(self.head.stride)
 
+    def mix(self, layers: Mapping[str, Tensor]) -> Tensor:
+        """x [B, T, C], from the encoder's layers: side by side, since a mean blurs them."""
+        chosen = [layers[name] for name in self.config.layers]
+        return torch.cat(chosen, dim=2) if len(chosen) > 1 else chosen[0]
+
     def forward(
         self, x: Tensor, waveforms: Tensor, lengths: Lengths, mask: Mask | None = None
     ) -> tuple[Tensor, Lengths]:
-        """From the encoder's layer x to what `head.output` takes, and its lengths."""
+        """From the result of `mix` to what `head.output` takes, and its lengths."""
+        frames = self.input_geometry.lengths(lengths)
+        if self.config.standardise_channels:
+            x = frames.zero_padding((x - self.channel_mean) / self.channel_deviation)
         x = F.layer_norm(x, x.shape[2:]) if self.standardise else x
         if self.log_mel:
             x = torch.cat([x, self.log_mel(waveforms, lengths).c.to(x.dtype)], dim=2)
-        return self.head(mask.zero(x) if mask else x, self.input_geometry.lengths(lengths))
+        return self.head(mask.zero(x) if mask else x, frames)
 
 
 class Recogniser(Encoder):
     """Behaves as its encoder does, and has one more layer: `logits`."""
 
     def __init__(
-        self, encoder: Encoder, readout: Readout, task: dict[str, Any], vocabulary: dict[str, Any]
+        self,
+        encoder: Encoder,
+        readout: Readout,
+        task: dict[str, Any],
+        vocabulary: dict[str, Any],
+        validation: ValidationScores | None = None,
     ) -> None:
         super().__init__()
         self.config = encoder.config
@@ -69,16 +134,17 @@ class Recogniser(Encoder):
         self.readout = readout
         self.task_settings = task  # its `name` is that of the task that decodes the logits
         self.vocabulary = vocabulary
+        self.validation = validation
 
     def encode(
         self, waveforms: Tensor, lengths: Lengths, request: Request
     ) -> Iterator[tuple[str, Any]]:
-        under_head = self.readout.config.layer
-        wanted = [under_head if name == LOGITS else name for name in request.layers]
+        wanted = [name for name in request.layers if name != LOGITS]
+        wanted += self.readout.config.layers if LOGITS in request.layers else []
         features = self.encoder(waveforms, lengths, request.mask, wanted, request.update)
         yield from features.extras.items()
         yield from features.layers.items()
-        hidden, _ = self.readout(features.layers[under_head], waveforms, lengths)
+        hidden, _ = self.readout(self.readout.mix(features.layers), waveforms, lengths)
         yield LOGITS, self.readout.head.output(hidden)
 
     def layer_widths(self) -> dict[str, int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from w2v.models.base import Encoder, Request
 from w2v.models.geometry import Geometry
@@ -43,6 +43,7 @@ class Wav2Vec(Encoder):
         x = self.encoder(waveforms, lengths, depth, taps)
         yield from ((f"encoder.{number}", output) for number, output in taps.items())
         x = self.compress(x)
+        x = request.mask.zero_z_channels(x) if request.mask else x
         yield "z", x
 
         frames = self.geometry.lengths(lengths)
@@ -74,6 +75,9 @@ class Wav2Vec(Encoder):
     def layer_geometry(self, name: str) -> Geometry:
         stack, _, number = name.partition(".")
         return self.encoder.geometry(int(number) + 1) if stack == "encoder" else self.geometry
+
+    def convolutions(self) -> list[nn.Module]:
+        return [self.encoder]
 
     def is_exact_in_chunks(self, name: str) -> bool:
         return True

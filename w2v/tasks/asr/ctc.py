@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -15,14 +16,17 @@ from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Reject, Utterance
 from w2v.decoding.beam_search import BeamSearch
 from w2v.errors import require
-from w2v.models.asr.recogniser import Readout
+from w2v.models.asr.recogniser import Readout, Recogniser
 from w2v.ops.lengths import Lengths
-from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask, Search, SearchOptions
+from w2v.tasks.asr.config import FinetuningConfig
+from w2v.tasks.asr.finetuning import FinetuningTask, Search, SearchOptions
+from w2v.tasks.asr.inheritance import KNOWN_SHARE, announce_units
 from w2v.tasks.base import Loss, Sums, Vocabulary
 from w2v.text.error_rates import Errors
 from w2v.text.token_file import read_tokens
 from w2v.text.token_report import listing, unspoken
 from w2v.text.tokens import Tokens
+from w2v.text.transcripts import TranscriptStats
 from w2v.utils.log import counted
 from w2v.utils.settings import check_choice, check_range, setting
 
@@ -52,6 +56,14 @@ class CtcConfig(FinetuningConfig):
 class CtcTask(FinetuningTask):
     config: CtcConfig
     default_lm_weight = 1.5  # on log10 scores
+    lm_weights = (0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0)
+    word_scores = (-6.0, -4.0, -2.0, -1.0, 0.0, 1.0, 2.0, 4.0, 6.0)
+    output_settings = ("word_separator", "surround", "replabel")
+
+    @classmethod
+    def untuned_lm_weight(cls, recogniser: Recogniser) -> float:
+        """An encoder that was trained whole knows much of its language already."""
+        return 1.0 if recogniser.task_settings.get("recipe") == "full" else cls.default_lm_weight
 
     @classmethod
     def decoder(cls, vocabulary: Vocabulary, options: SearchOptions) -> Search:
@@ -69,23 +81,40 @@ class CtcTask(FinetuningTask):
         tokens = Tokens.of(vocabulary)
         return [name for name in tokens.names if name != tokens.separator]
 
-    def output_names(self, vocabulary: Vocabulary) -> object:
-        return vocabulary.get("tokens", {}).get("names")
+    def output_names(self, vocabulary: Vocabulary) -> list[str]:
+        return vocabulary["tokens"]["names"]
+
+    def reads_validation_text(self) -> bool:
+        """Or a rare letter would get its validation utterance rejected, and not scored."""
+        return bool(self.config.recipe)
 
     def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
         config = self.config
         listed = read_tokens(config.tokens, config.encoding) if config.tokens else None
         names = [row[0] for row in listed or []]
-        stats, lexicon = self.read_text(utterances, names, config.word_separator)
+        known = Tokens.of(self.inherited) if self.inherited else None
+        if known and listed and not known.are_among(itertools.chain(*listed)):
+            known = None  # the file asks for other tokens
+        if known:
+            names += [name for label, name in enumerate(known.names) if label != known.blank]
+        stats, lexicon = self.read_text(
+            utterances, names, config.word_separator, known.lexicon if known else None
+        )
         # Commonest first, so that greedy decoding picks it among words that sound alike.
         lexicon = dict(sorted(lexicon.items(), key=lambda entry: -stats.words[entry[0]]))
-        spelling = (config.word_separator, config.surround, config.replabel)
-        tokens = Tokens.build(stats, listed, lexicon, *spelling)
+        facts: Vocabulary = {"upper_case": stats.upper_case, "digest": stats.digest}
+        if known and self.inherited:
+            tokens = known.extended(stats, listed, lexicon)
+            facts["upper_case"] = self.inherited["upper_case"]
+            facts[KNOWN_SHARE] = _announce_growth(known, tokens, stats)
+        else:
+            spelling = (config.word_separator, config.surround, config.replabel)
+            tokens = Tokens.build(stats, listed, lexicon, *spelling)
         words = counted(len(stats.words), "different word")
         logger.info(f"{len(tokens.names)} tokens, for {words}: {listing(tokens.names)}")
         for warning in [*tokens.mismatches(stats), *unspoken(tokens.uses(stats), stats.normalise)]:
             logger.warning(warning)
-        return tokens.stored() | {"upper_case": stats.upper_case, "digest": stats.digest}
+        return tokens.stored() | facts
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         super().set_vocabulary(vocabulary)
@@ -105,7 +134,7 @@ class CtcTask(FinetuningTask):
         return self.tokens.encode(words)
 
     def criterion(self, hidden: Tensor, frames: Lengths, batch: Batch) -> tuple[Loss, Tensor]:
-        logits = self.readout.head.output(hidden)[: len(batch.examples)]
+        logits = self._one_blank(self.readout.head.output(hidden)[: len(batch.examples)])
         # The kernel wants its lengths on the host. A row without labels gets an easy stand-in.
         rows = [example.labels or [] for example in batch.examples]
         targets = [len(row) for row in rows]
@@ -139,7 +168,26 @@ class CtcTask(FinetuningTask):
     def summarise(self, sums: Sums) -> dict[str, float]:
         values = {"loss": sums["nats"] / sums["tokens"] / math.log(2)}
         if "words" in sums:
-            values["wer"] = 100 * sums["word_errors"] / sums["words"]
+            values |= self.error_rates(sums)
             values["ter"] = 100 * sums["token_errors"] / sums["tokens"]
             values["blank_share"] = sums["blanks"] / sums["frames"]
         return {name: float(value) for name, value in values.items()}
+
+    def _one_blank(self, logits: Tensor) -> Tensor:
+        """A converted model may have learnt <s> as its blank, whichever token its files name."""
+        silent = self.tokens.silent
+        if KNOWN_SHARE not in self.vocabulary or len(silent) == 1:
+            return logits
+        merged = logits.float().clone()
+        blank = torch.stack([merged[..., label] for label in silent]).logsumexp(0)
+        for label in silent:
+            merged[..., label] = blank if label == self.tokens.blank else -1e4
+        return merged
+
+
+def _announce_growth(known: Tokens, tokens: Tokens, stats: TranscriptStats) -> float:
+    uses: Counter[str] = Counter()
+    for word, count in stats.words.items():
+        for token in next(iter(tokens.spellings(word)), []):
+            uses[token] += count
+    return announce_units(uses, tokens.names[len(known.names) :], len(known.names), "token")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from w2v.data.batch import Batch, Example, collate
+from w2v.data.index import stable_hash
 from w2v.data.plan import Plan
 from w2v.data.stores.identity import reproduces, weights_digest
 from w2v.data.stores.matching import candidates_by_name, confirmed, match_by_audio
@@ -43,14 +44,15 @@ class FrozenFeatures:
             and task.is_frozen(updates.start)
             and config.cache
             and not config.features
+            and not config.masks_encoder
             and any(True for _ in task.model.parameters())
             and frozen_updates >= _WORTH_IT_FROM_EPOCHS * self.plans[0].updates_per_epoch
         )
         if not pays:
             return None
-        folder = (
-            self.root / f"{weights_digest(task.model.weights_for(config.layer))}-{config.layer}"
-        )
+        deepest = max(config.layers, key=task.model.layer_names().index)
+        weights = weights_digest(task.model.weights_for(deepest))
+        folder = self.root / f"{weights}-{stable_hash(config.layer) % 2**32:08x}"
         return folder if folder.exists() or self._make_room() else None
 
     def attach(self, folder: Path | None, updates: range) -> None:
@@ -70,11 +72,18 @@ class FrozenFeatures:
         )
         return True
 
-    def fill(self, batch: Batch) -> None:
+    def fill(self, batch: Batch) -> bool:
+        """False if the cache had them all."""
         assert isinstance(self.task.stored, FeatureCache)
-        if not all(len(example.extras["features"]) for example in batch.examples):
-            for example, features in zip(batch.examples, self._encode(batch), strict=True):
-                self.task.stored.write(example.audio, features)
+        if all(len(example.extras["features"]) for example in batch.examples):
+            return False
+        for example, features in zip(batch.examples, self._encode(batch), strict=True):
+            self.task.stored.write(example.audio, features)
+        return True
+
+    def size(self) -> int:
+        """In bytes, once it is full."""
+        return self._size() if isinstance(self.task.stored, FeatureCache) else 0
 
     def mark_full(self) -> None:
         assert isinstance(self.task.stored, FeatureCache)
@@ -88,11 +97,14 @@ class FrozenFeatures:
         frames = self.task.readout.input_geometry.frames
         return [row[: frames(len(e.audio))] for row, e in zip(rows, batch.examples, strict=False)]
 
-    def _make_room(self) -> bool:
-        self.discard()  # another encoder's
+    def _size(self) -> int:
         readout = self.task.readout
         samples = sum(int(plan.selection.lengths.sum()) for plan in self.plans)
-        needed = 4 * readout.layer_width * samples // readout.input_geometry.stride
+        return 4 * readout.layer_width * samples // readout.input_geometry.stride
+
+    def _make_room(self) -> bool:
+        self.discard()  # another encoder's
+        needed = self._size()
         if not (fits := 2 * needed < shutil.disk_usage(self.root.parent).free):
             logger.info(
                 f"The frozen encoder runs in every epoch: its features would take "
@@ -123,9 +135,8 @@ class FrozenFeatures:
             samples = ((row, stored.load(entry)) for row, entry in known + by_name)
             same_weights = reproduces(compute, samples, description["precision"])
         else:
-            same_weights = description["weights"] == weights_digest(
-                self.task.model.weights_for(layer)
-            )
+            weights = self.task.model.weights_for(self.task.config.layers[0])
+            same_weights = description["weights"] == weights_digest(weights)
         require(
             same_weights and description["layer"] == layer,
             f"{folder} does not hold layer {layer} of this encoder. Give the checkpoint= that it "

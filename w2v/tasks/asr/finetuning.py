@@ -4,39 +4,45 @@ import contextlib
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from w2v.data.batch import Batch, Example
+from w2v.data.index import stable_hash
 from w2v.data.stores.readers import StoredFeatures
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.decoding.beam_search import UNKNOWN_SCORE
 from w2v.errors import W2VError, require
-from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
+from w2v.models.asr.recogniser import Readout, Recogniser, ValidationScores
 from w2v.models.base import Encoder, Mask, evaluating
+from w2v.models.lora import attach_adapters
 from w2v.ops.lengths import Lengths
 from w2v.registry import TASKS
-from w2v.tasks.base import Alarm, Display, Loss, Metrics, Row, Task, Vocabulary, too_short
-from w2v.tasks.masks import block_mask
+from w2v.tasks.asr import alarms
+from w2v.tasks.asr.config import FinetuningConfig
+from w2v.tasks.asr.inheritance import KNOWN_SHARE, extended_rows, same_readout
+from w2v.tasks.base import Display, Loss, Metrics, Row, Sums, Task, Vocabulary, too_short
+from w2v.tasks.masks import block_mask, span_mask
 from w2v.text.error_rates import Errors
 from w2v.text.lexicon import Lexicon, by_word, read_entries, read_lexicon
-from w2v.text.normalise import NORMALISE_HELP, Normaliser
+from w2v.text.normalise import Normaliser
 from w2v.text.tokens import Span, is_by_letters
 from w2v.text.transcripts import TranscriptStats
 from w2v.utils.heartbeat import heartbeat
-from w2v.utils.lines import check_encoding
-from w2v.utils.settings import SAMPLE_RATE, check_range, setting
+from w2v.utils.log import muted
+from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)
 
 Search = Callable[[np.ndarray, float, float], list[Span]]  # logits, LM weight, word score
 _SAMPLES_SHOWN = 3
-_USELESS_WER = 95
+_TUNING_SECONDS = 600
+_TUNING_LOGITS = 1 << 22  # 8 MiB in a checkpoint
 
 
 class SearchOptions(NamedTuple):
@@ -51,64 +57,28 @@ class SearchOptions(NamedTuple):
         return read_lexicon(self.lexicon, self.encoding, normalise) if self.lexicon else {}
 
 
-@dataclass
-class FinetuningConfig(ReadoutConfig):
-    lexicon: str | None = setting(None, "a file of words and their spellings")
-    normalise: Any = setting(None, NORMALISE_HELP)
-    encoding: str | None = setting(None, "the code page of tokens and lexicon; null: encoding=")
-    features: str | None = setting(
-        None, "a folder from w2v extract, used while the encoder is frozen"
-    )
-    unfreeze_after: int | None = setting(
-        None, "updates before the encoder learns too; null: never", common=True
-    )
-    encoder_lr_ratio: float = setting(0.1, "the encoder's learning rate over optim.lr")
-    cache: bool = setting(True, "keep a frozen encoder's features in the run folder")
-    longest_seconds: float = setting(
-        40.0, "longer utterances are rejected, as labelled audio is never cropped"
-    )
-    time_mask_share: float = setting(0.15, "share of the head's input frames hidden in training")
-    time_mask_ms: float = setting(50.0, "length of a hidden span")
-    channel_mask_share: float = setting(
-        0.2, "share of the head's input channels hidden in training"
-    )
-    channel_mask_size: int = setting(4, "width of a hidden band")
-
-    def __post_init__(self) -> None:
-        Normaliser.from_setting(self.normalise)
-        check_encoding(self.encoding)
-        check_range("task", self, "unfreeze_after", at_least=0)
-        check_range("task", self, "time_mask_share channel_mask_share", at_least=0, below=1)
-        positive = "encoder_lr_ratio longest_seconds time_mask_ms channel_mask_size"
-        check_range("task", self, positive, above=0)
-
-
 class FinetuningTask(Task):
     """Trains a recogniser. `w2v finetune` takes these tasks, and `w2v train` the others."""
 
     config: FinetuningConfig
     readout: Readout  # `set_vocabulary` builds it, once the number of outputs is known
     stored: StoredFeatures | None = None  # spares a frozen encoder its work
+    inherited: Vocabulary | None = None  # that of the recogniser which the run goes on from
 
     admits_by_length = False
+    keeps_best = True
     length_setting = "task.longest_seconds"
     default_lm_weight: ClassVar[float] = 1.0
+    lm_weights: ClassVar[tuple[float, ...]] = (0.5, 1.0, 1.5)  # what tuning chooses among
+    word_scores: ClassVar[tuple[float, ...]] = (0.0,)
+    output_settings: ClassVar[tuple[str, ...]] = ()  # those that a kept head's outputs depend on
     default_layer: ClassVar[str] = "c"  # what `w2v extract` takes from such a recogniser
-    alarms: ClassVar = {
-        "no_words": Alarm(
-            "The WER is stuck near 100, with outputs that are blank or unrelated to the audio. "
-            "The usual cause is too low an optim.lr: try 0.002 with Adam, or 0.1 with SGD. "
-            "Otherwise check that the transcripts belong to the audio."
-        ),
-        "no_separators": Alarm(
-            "The WER is stuck near 100 though many tokens are right, so the words are split or "
-            "spelt otherwise than in the transcripts. Compare the sample outputs with their "
-            "references, and check task.word_separator and the lexicon."
-        ),
-    }
+    alarms: ClassVar = alarms.ALARMS
     displays: ClassVar = {
         "valid_wer": Display("Word error rate (%)", "WER {:.2f}", headline=True),
-        "valid_ter": Display("Token error rate (%)", "TER {:.2f}"),
+        "valid_cer": Display("Character error rate (%)", "CER {:.2f}", headline=True),
+        "valid_ter": Display("Token error rate (%)"),
+        "valid_characters": Display(""),
         "valid_blank_share": Display("Share of blanks", "blanks {:.0%}"),
     }
 
@@ -116,10 +86,14 @@ class FinetuningTask(Task):
         super().__init__()
         self.config = config
         self.model = model
-        model.check_layers([config.layer])
-        model.requires_grad_(config.unfreeze_after is not None)
+        config.check_layers(model)
+        model.requires_grad_(config.unfreeze_after is not None and not config.lora_rank)
+        for module in model.convolutions() if config.freeze_convolutions else []:
+            module.requires_grad_(False)
+        self.adapters = attach_adapters(model, config.lora_rank) if config.lora_rank else None
         self.normalise = Normaliser.from_setting(config.normalise)  # until there is a vocabulary
         self._samples: list[dict[str, str]] = []
+        self._outputs: dict[int, tuple[np.ndarray, str]] = {}  # logits and text, by a hash
 
     @classmethod
     @abstractmethod
@@ -127,12 +101,16 @@ class FinetuningTask(Task):
         """From logits to words, for a recogniser that this task trained."""
 
     @classmethod
+    def untuned_lm_weight(cls, recogniser: Recogniser) -> float:
+        return cls.default_lm_weight
+
+    @classmethod
     def export_graph(cls, vocabulary: Vocabulary, out: Path) -> None:
         raise W2VError("format=fst writes the denominator graph of a task=lfmmi run. Give one.")
 
     @abstractmethod
-    def output_names(self, vocabulary: Vocabulary) -> object:
-        """What gives the head's outputs their meaning, in this vocabulary or any other task's."""
+    def output_names(self, vocabulary: Vocabulary) -> list[str]:
+        """One for each of the head's outputs."""
 
     @classmethod
     def token_names(cls, vocabulary: Vocabulary) -> list[str]:
@@ -188,6 +166,8 @@ class FinetuningTask(Task):
             ),
             "features": self._stored_features(utterance, audio, frames),
         }
+        if config.masks_encoder:
+            extras |= self._encoder_masks(rng, len(audio))
         usable = isinstance(self.admit(utterance, len(audio)), Accept)
         labels = self.labels(self.normalise.words(utterance.text)) if usable else None
         return Example(utterance, audio, extras, labels)
@@ -200,46 +180,102 @@ class FinetuningTask(Task):
         rows = zip(logits.float().cpu().numpy(), batch.examples, strict=False)
         real = [row[: self.readout.geometry.frames(len(example.audio))] for row, example in rows]
         counts = self.count_errors(list(batch.examples), real)
+        self._keep_outputs(batch.examples, real)
         found = {name: torch.tensor(count, device=logits.device) for name, count in counts.items()}
         return loss.totals() | found
 
     def count_words(self, examples: list[Example], hypotheses: list[list[str]]) -> dict[str, int]:
         errors = Errors()
+        characters = Errors()
         for example, hypothesis in zip(examples, hypotheses, strict=True):
             reference = self.normalise.words(example.utterance.text)
-            errors.add(reference, self.normalise.words(" ".join(hypothesis)))
+            found = self.normalise.words(" ".join(hypothesis))
+            errors.add(reference, found)
+            characters.add(" ".join(reference), " ".join(found))
             if len(self._samples) < _SAMPLES_SHOWN:
                 pair = {"reference": " ".join(reference), "hypothesis": " ".join(hypothesis)}
                 self._samples.append(pair)
-        return {"word_errors": errors.count, "words": errors.length}
+        return {
+            "word_errors": errors.count,
+            "words": errors.length,
+            "character_errors": characters.count,
+            "characters": characters.length,
+        }
+
+    def error_rates(self, sums: Sums) -> dict[str, Any]:
+        """For `summarise`, from the counts of `count_words`. Training has none."""
+        if "words" not in sums:
+            return {}
+        return {
+            "wer": 100 * sums["word_errors"] / sums["words"],
+            "cer": 100 * sums["character_errors"] / sums["characters"],
+            "characters": sums["characters"],
+        }
 
     def take_samples(self) -> list[dict[str, str]]:
         samples, self._samples = self._samples, []
         return samples
 
+    def take_outputs(self) -> list[Any]:
+        outputs, self._outputs = self._outputs, {}
+        return list(outputs.items())
+
+    def pack_outputs(self, outputs: list[Any]) -> dict[str, Any]:
+        if not (kept := list(self._first_outputs(dict(outputs)).values())):
+            return {}
+        logits = torch.from_numpy(np.concatenate([row for row, _ in kept]))
+        return vars(ValidationScores(logits, [len(row) for row, _ in kept], [t for _, t in kept]))
+
     def selection_score(self, values: Row) -> float:
-        """A recogniser is judged by its words, and by its loss only among equals."""
-        return values["wer"] + 1e-3 * values["loss"] if "wer" in values else values["loss"]
+        """By errors, and by the loss only among equals.
+
+        A recipe counts characters too: they are steadier, and some scripts have no spaces.
+        """
+        if "wer" not in values:
+            return values["loss"]
+        errors = values["wer"] / 4 + values["cer"] if self.config.recipe else values["wer"]
+        return errors + 1e-3 * values["loss"]
+
+    def validates_start(self) -> bool:
+        return bool(self.config.recipe) or KNOWN_SHARE in self.vocabulary
+
+    def is_worse(self, values: Row, start: Row) -> bool:
+        return "wer" in start and start["wer"] < min(values["wer"], alarms.USELESS_WER)
 
     @classmethod
     def symptoms(cls, row: Row, patience: int) -> dict[str, bool]:
-        if row.get("valid_wer") is None:
-            return {}
-        stuck = row["valid_wer"] >= _USELESS_WER and row["update"] >= patience
-        spelt = row.get("valid_ter") is not None and row["valid_ter"] < 40
-        return {"no_words": stuck and not spelt, "no_separators": stuck and spelt}
+        return alarms.symptoms(row, patience)
+
+    @classmethod
+    def trends(cls, validations: list[Row]) -> dict[str, bool]:
+        return alarms.trends(validations)
 
     @classmethod
     def has_learnt(cls, rows: list[Row]) -> bool:
-        rates = [row["valid_wer"] for row in rows if row.get("valid_wer") is not None]
-        return min(rates) < _USELESS_WER if rates else super().has_learnt(rows)
+        rates = [r["valid_wer"] for r in rows if r["update"] and r.get("valid_wer") is not None]
+        return min(rates) < alarms.USELESS_WER if rates else super().has_learnt(rows)
 
     def is_frozen(self, update: int) -> bool:
         return self.config.unfreeze_after is None or update <= self.config.unfreeze_after
 
+    def is_waiting(self, update: int) -> bool:
+        return self.config.unfreeze_after is not None and self.is_frozen(update)
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        groups = super().parameter_groups()
+        if self.adapters:
+            adapters = set(self.adapters.parameters())
+            groups["encoder"] = list(self.adapters.parameters())
+            groups["head"] = [weight for weight in groups["head"] if weight not in adapters]
+        return groups
+
+    def heads(self) -> dict[str, dict[str, Tensor]]:
+        """Adapters are none: a checkpoint's are merged into its encoder as it is loaded."""
+        return {name: weights for name, weights in super().heads().items() if name != "adapters"}
+
     def group_rate(self, group: str, update: int) -> float:
         if group != "encoder":
-            return 1.0
+            return self.config.head_lr_ratio
         return 0.0 if self.is_frozen(update) else self.config.encoder_lr_ratio
 
     def after_update(self, update: int) -> None:
@@ -247,28 +283,39 @@ class FinetuningTask(Task):
         if self.stored and not self.is_frozen(update):
             self.stored.retire()
 
+    def inherit(self, settings: Mapping[str, Any], vocabulary: Vocabulary) -> None:
+        ours = asdict(self.config)
+        fits = all(settings.get(key, ours[key]) == ours[key] for key in self.output_settings)
+        if vocabulary and self.config.keep_head and fits and same_readout(ours, settings):
+            self.inherited = vocabulary
+
     def load_heads(
         self, heads: Mapping[str, Tensor], settings: Mapping[str, Any], vocabulary: Vocabulary
     ) -> list[str]:
-        """Only if they read the same layer and name the same outputs."""
-        same_outputs = self.output_names(vocabulary) == self.output_names(self.vocabulary)
-        if not same_outputs or settings.get("layer") != self.config.layer:
+        """Only where the vocabulary was inherited. The output layers grow by its new units."""
+        if KNOWN_SHARE not in self.vocabulary:
             return []
-        return super().load_heads(heads, settings, vocabulary)
+        before, now = self.output_names(vocabulary), self.output_names(self.vocabulary)
+        grown = {n: extended_rows(w, before, now) for n, w in heads.items() if "output." in n}
+        return super().load_heads({**heads, **grown}, settings, vocabulary)
 
     def read_text(
-        self, utterances: Iterable[Utterance], tokens: list[str] | None = None, separator: str = ""
+        self,
+        utterances: Iterable[Utterance],
+        tokens: list[str] | None = None,
+        separator: str = "",
+        inherited_lexicon: Lexicon | None = None,
     ) -> tuple[TranscriptStats, Lexicon]:
         """The transcripts and the lexicon, in one normalisation that keeps the tokens apart."""
         config = self.config
         entries = read_entries(config.lexicon, config.encoding) if config.lexicon else []
-        lexicon = by_word(entries, self.normalise)
+        lexicon = by_word(entries, self.normalise) or inherited_lexicon or {}
         letters = tokens or [token for entry in entries for token in entry.spelling]
         normalise = self.normalise
         if is_by_letters(lexicon, separator):  # phones are not text, and are never normalised
             normalise = normalise.keeping(set(letters) - {separator})
-        if normalise != self.normalise:
-            lexicon = by_word(entries, normalise)
+        if entries:
+            lexicon = (inherited_lexicon or {}) | by_word(entries, normalise)
         stats = TranscriptStats.of(utterances, normalise)
         logger.info(str(normalise))
         for doubt in stats.doubts():
@@ -288,7 +335,11 @@ class FinetuningTask(Task):
             f"This run began with normalise={before.name}. Give that to resume it, or give a new "
             "run_dir= and init_from= this one.",
         )
-        return self.build_vocabulary(utterances)
+        if KNOWN_SHARE not in stored:
+            return self.build_vocabulary(utterances)
+        self.inherited = stored
+        with muted():  # it would call every unit a known one
+            return self.build_vocabulary(utterances) | {KNOWN_SHARE: stored[KNOWN_SHARE]}
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         """A subclass goes on to build `readout`."""
@@ -300,21 +351,30 @@ class FinetuningTask(Task):
         self.model.compile(**options)
         self.readout.head.compile(**options)
 
-    def encode(self, batch: Batch, frozen: bool) -> Tensor:
-        """[B, T, C]: the layer that the head reads."""
+    def encode(self, batch: Batch, frozen: bool, mask: Mask | None = None) -> Tensor:
+        """[B, T, C]: what the head reads. With a mask, even a frozen encoder has its dropout."""
         with contextlib.ExitStack() as modes:
             if frozen:
-                modes.enter_context(evaluating(self.model))
                 modes.enter_context(torch.no_grad())
-            return self.model.layer(self.config.layer, batch.waveforms, batch.lengths)[0]
+            if frozen and not mask:
+                modes.enter_context(evaluating(self.model))
+            features = self.model(batch.waveforms, batch.lengths, mask, self.config.layers)
+            return self.readout.mix(features.layers)
 
     def _run(self, batch: Batch, update: int) -> tuple[Loss, Tensor]:
         if not batch.examples:
             batch = self.dummy_batch(batch)
         frozen = self.is_frozen(update)
-        if frozen and all(len(example.extras["features"]) for example in batch.examples):
-            frames = self.readout.input_geometry.frames(batch.waveforms.shape[1])
-            x = batch.extra("features", frames)
+        if self.training and self.config.masks_encoder:
+            # Drawn as dropout is, but on the host, so that no device is waited for.
+            blocks = sum(name.startswith("block.") for name in self.model.layer_names())
+            skipped = (torch.rand(blocks, device="cpu") < self.config.layerdrop).nonzero()
+            frames, channels = batch.extras["z_frames"], batch.extras["z_channels"]
+            x = self.encode(batch, frozen, Mask(frames, None, channels, skipped[:, 0].tolist()))
+        elif frozen and all(len(example.extras["features"]) for example in batch.examples):
+            x = batch.extra(
+                "features", self.readout.input_geometry.frames(batch.waveforms.shape[1])
+            )
         else:
             x = self.encode(batch, frozen)
         mask = None
@@ -322,6 +382,32 @@ class FinetuningTask(Task):
             mask = Mask(batch.extras["time_mask"], batch.extras["channel_mask"])
         hidden, lengths = self.readout(x, batch.waveforms, batch.lengths, mask)
         return self.criterion(hidden, lengths, batch)
+
+    def _encoder_masks(self, rng: np.random.Generator, samples: int) -> dict[str, np.ndarray]:
+        config = self.config
+        frames = self.model.geometry.frames(samples)
+        width = self.model.layer_widths()["z"]
+        return {
+            "z_frames": span_mask(rng, frames, config.mask_prob, config.mask_length),
+            "z_channels": span_mask(
+                rng, width, config.mask_channel_prob, config.mask_channel_length
+            ),
+        }
+
+    def _keep_outputs(self, examples: Iterable[Example], logits: list[np.ndarray]) -> None:
+        for example, row in zip(examples, logits, strict=True):
+            utterance = example.utterance
+            key = stable_hash(f"{utterance.id} {utterance.text}")
+            self._outputs[key] = row.clip(-6e4, 6e4).astype(np.float16), utterance.text or ""
+        self._outputs = self._first_outputs(self._outputs)
+
+    def _first_outputs(self, outputs: dict[int, Any]) -> dict[int, Any]:
+        """As many as tuning needs, by ascending key."""
+        by_time = _TUNING_SECONDS * SAMPLE_RATE // self.readout.geometry.stride
+        most = min(by_time, _TUNING_LOGITS // self.readout.head.outputs)
+        keys = sorted(outputs)
+        frames = np.cumsum([len(outputs[key][0]) for key in keys])
+        return {key: outputs[key] for key in keys[: frames.searchsorted(most, "right")]}
 
     def _stored_features(self, utterance: Utterance, audio: np.ndarray, frames: int) -> np.ndarray:
         """Empty where there are none that fit, and the encoder then runs."""

@@ -20,7 +20,9 @@ from w2v.errors import require
 from w2v.models.asr.recogniser import LOGITS, Readout
 from w2v.ops.forward_backward import Graph, SharedGraph, each_log_total
 from w2v.ops.lengths import Lengths
-from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask, Search, SearchOptions
+from w2v.tasks.asr.config import FinetuningConfig
+from w2v.tasks.asr.finetuning import FinetuningTask, Search, SearchOptions
+from w2v.tasks.asr.inheritance import KNOWN_SHARE, announce_units
 from w2v.tasks.base import Loss, Sums, Vocabulary
 from w2v.text.normalise import Normaliser
 from w2v.text.token_report import listing, unspoken
@@ -60,6 +62,7 @@ class LfmmiConfig(FinetuningConfig):
 class LfmmiTask(FinetuningTask):
     config: LfmmiConfig
     counts_transcripts = True
+    output_settings = ("units",)
     default_layer = LOGITS  # the pseudo-log-likelihoods, for Kaldi's decoders
 
     @classmethod
@@ -79,16 +82,21 @@ class LfmmiTask(FinetuningTask):
         names = ["<eps>", *ChainUnits(**vocabulary["units"]).pdf_names()]
         write_text(out / "pdfs.txt", "".join(f"{name} {i}\n" for i, name in enumerate(names)))
 
-    def output_names(self, vocabulary: Vocabulary) -> object:
-        return [vocabulary.get("units", {}).get(key) for key in ("phones", "biphones")]
+    def output_names(self, vocabulary: Vocabulary) -> list[str]:
+        return ChainUnits(**vocabulary["units"]).pdf_names()
 
     def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
         config = self.config
-        stats, lexicon = self.read_text(utterances)
+        known = ChainUnits(**self.inherited["units"]) if self.inherited else None
+        if known and config.lexicon and not known.lexicon:
+            known = None  # its letters are not these phones
+        stats, lexicon = self.read_text(
+            utterances, inherited_lexicon=known.lexicon if known else None
+        )
         missing = Counter({w: n for w, n in stats.words.items() if lexicon and w not in lexicon})
         problem = f"lexicon lacks {counted(len(missing), 'word')}: {commonest(missing)}"
         least = config.biphone_min_count if config.units == "biphone" else None
-        units = ChainUnits.build(stats, lexicon, config.phone_lm_order, least)
+        units = ChainUnits.build(stats, lexicon, config.phone_lm_order, least, known)
         require(units.ngrams, f"No transcript can be used, as the {problem}. Add them.")
         sizes = f"{len(units.phones)} phones, {units.pdf_count} pdfs"
         logger.info(f"{sizes}, for {counted(len(stats.words), 'word')}: {listing(units.phones)}")
@@ -101,7 +109,18 @@ class LfmmiTask(FinetuningTask):
             )
         if missing:
             logger.warning(f"The {problem}. Their utterances are rejected.")
-        found = {"units": asdict(units), "upper_case": stats.upper_case, "digest": stats.digest}
+        found: Vocabulary = {
+            "units": asdict(units),
+            "upper_case": stats.upper_case,
+            "digest": stats.digest,
+        }
+        if known:
+            uses: Counter[str] = Counter()
+            for word, count in stats.words.items():
+                for phone in next(iter(units.pronunciations(word)), ()):
+                    uses[units.phones[phone]] += count
+            new = units.phones[len(known.phones) :]
+            found[KNOWN_SHARE] = announce_units(uses, new, len(known.phones), "phone")
         if config.den_graph:
             graph = read_graph(config.den_graph, units.pdf_count)
             found["denominator"] = {name: column.tolist() for name, column in vars(graph).items()}
@@ -110,7 +129,10 @@ class LfmmiTask(FinetuningTask):
     def recount(self, vocabulary: Vocabulary, training: Iterable[Utterance]) -> Vocabulary:
         """Or the denominator and the decoder would know validation's sentences."""
         stats = TranscriptStats.of(training, Normaliser.of(vocabulary))
-        return vocabulary | {"units": asdict(ChainUnits(**vocabulary["units"]).counted_in(stats))}
+        units = ChainUnits(**vocabulary["units"]).counted_in(stats)
+        if self.inherited and KNOWN_SHARE in vocabulary:
+            units.words = self.inherited["units"]["words"] | units.words
+        return vocabulary | {"units": asdict(units)}
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         super().set_vocabulary(vocabulary)
@@ -161,9 +183,7 @@ class LfmmiTask(FinetuningTask):
 
     def summarise(self, sums: Sums) -> dict[str, float]:
         values = {"loss": sums["mmi"] / sums["count"], "xent": sums["xent"] / sums["count"]}
-        if "words" in sums:
-            values["wer"] = 100 * sums["word_errors"] / sums["words"]
-        return {name: float(value) for name, value in values.items()}
+        return {name: float(value) for name, value in (values | self.error_rates(sums)).items()}
 
     @functools.cached_property
     def _search(self) -> GraphSearch | None:

@@ -43,11 +43,17 @@ class Health:
         self._last_below_chance = 0
         self._highest_scale = 0.0
         self._task_symptoms: dict[str, bool] = {}
+        self._validations: list[Row] = []
         self._healthy_until = dict.fromkeys(self.alarms, 0)
 
     def observe(self, row: Row) -> list[str]:
         """The alarms that hold at this row."""
         self._task_symptoms |= self.task.symptoms(row, self.patience)
+        if row.get("valid_loss") is not None:
+            self._validations.append(row)
+            self._task_symptoms |= self.task.trends(self._validations)
+        if not row["update"]:  # nothing has been trained yet
+            return []
         symptoms = {
             **self._task_symptoms,
             **self._loss_symptoms(row),

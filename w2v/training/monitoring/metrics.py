@@ -9,6 +9,7 @@ from typing import Any
 
 from w2v.errors import W2VError
 from w2v.utils.files import append_text, whole_lines, write_error, write_text
+from w2v.utils.settings import map_nested
 
 FILE_NAME = "metrics.jsonl"
 Row = dict[str, Any]
@@ -107,7 +108,4 @@ class MetricsLog:
 
 def json_safe(row: Row) -> Row:
     """JSON has no NaN. A value that is undefined, such as a mean of nothing, becomes null."""
-    return {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in row.items()
-    }
+    return map_nested(lambda v: None if isinstance(v, float) and not math.isfinite(v) else v, row)

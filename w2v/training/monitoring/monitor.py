@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from w2v.data.rejects import RejectLog
-from w2v.tasks.base import Sums, Task, summary_of
+from w2v.tasks.base import Display, Sums, Task, summary_of
 from w2v.training.config import TrainConfig
 from w2v.training.monitoring.alarms import Health
 from w2v.training.monitoring.metrics import PHASES, MetricsLog, Row, json_safe
@@ -45,6 +45,7 @@ class Monitor:
     def start(self, last_update: int) -> None: ...
     def reject(self, rejects: list[tuple[str, str]]) -> None: ...
     def record(self, report: Report, always_log: bool) -> None: ...
+    def record_start(self, row: Row) -> None: ...
     def flush(self) -> None: ...
     def close(self) -> None: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
@@ -59,7 +60,7 @@ class MainMonitor(Monitor):
         config: TrainConfig,
         task: Task,
         device: torch.device,
-        resumed_at: int,
+        resumed_at: int,  # -1 for a new run
         rejected: Iterable[tuple[str, str]],
     ) -> None:
         self.task = task
@@ -68,7 +69,7 @@ class MainMonitor(Monitor):
         self.last_update = 0
         self.log_every = config.trainer.log_every
         self.metrics = MetricsLog(config.run_path, resumed_at, flatten(config.to_dict()))
-        self.rejects = RejectLog(config.run_path, rejected, resumed=resumed_at > 0)
+        self.rejects = RejectLog(config.run_path, rejected, resumed=resumed_at >= 0)
         if len(self.rejects):
             count = counted(len(self.rejects), "utterance")
             logger.info(f"{count} cannot be used; see {self.rejects.path}")
@@ -86,7 +87,7 @@ class MainMonitor(Monitor):
 
     def start(self, last_update: int) -> None:
         self.last_update = last_update
-        self._bar = bar("training", "update", last_update, self.resumed_at)
+        self._bar = bar("training", "update", last_update, max(0, self.resumed_at))
 
     def reject(self, rejects: list[tuple[str, str]]) -> None:
         for where, reason in self.rejects.add(rejects):
@@ -105,6 +106,14 @@ class MainMonitor(Monitor):
             _explain_skip(report)
         if self.device.type != "cuda":
             self._book_pending()
+
+    def record_start(self, row: Row) -> None:
+        """The validation before the first update. It has no training loss, and no times."""
+        counts = {"rejected_files": len(self.rejects), **self._counters}
+        row = json_safe(row | {"epoch": 0, "loss": None} | counts)
+        row["alarms"] = self.health.observe(row)
+        self.metrics.write(row)
+        logger.info(_line(row, self.last_update, self.task))
 
     def flush(self) -> None:
         if self.device.type == "cuda":
@@ -185,6 +194,19 @@ class MainMonitor(Monitor):
             if time.monotonic() - self._warned.get(alarm, -np.inf) > _REMINDER_SECONDS:
                 self._warned[alarm] = time.monotonic()
                 logger.warning(f"at update {row['update']}: {self.health.alarms[alarm].advice}")
+
+
+def describe_best(best: Row, displays: Mapping[str, Display]) -> str:
+    """From a run's last row: what its folder stands for."""
+    *earlier, last = best["updates"]
+    what = f"the weights of update {last}" if last else "the weights that the run started with"
+    if earlier:
+        what = f"the mean of updates {', '.join(map(str, earlier))} and {last}"
+    shown = {name.removeprefix("valid_"): display for name, display in displays.items()}
+    facts = [
+        d.line.format(best[n]) for n, d in shown.items() if d.headline and best.get(n) is not None
+    ]
+    return f"best.pt has {what}" + (f": {', '.join(facts)}." if facts else ".")
 
 
 def _explain_skip(report: Report) -> None:

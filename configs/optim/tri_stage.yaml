@@ -1,0 +1,2 @@
+schedule: tri_stage
+warmup_updates: null

@@ -1,0 +1,9 @@
+# @package _global_
+# wav2vec 2.0 Base on 100 hours of labels, as fairseq's file has it.
+defaults:
+  - paper
+  - _self_
+
+task: {mask_prob: 0.65, mask_channel_prob: 0.5, layerdrop: 0.1, unfreeze_after: 0}
+optim: {lr: 3.0e-5}
+trainer: {max_updates: 80000}

@@ -1,0 +1,200 @@
+"""`recipe=frozen`, `full` and `lora`, going on from a recogniser, and how such a run ends."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import w2v as package
+from tests.checkpoints.published import TOKENS, save_variant
+from tests.helpers import (
+    FINETUNE,
+    assert_near,
+    assert_same_run,
+    checkpoint_of,
+    rows_of,
+    run,
+    speech,
+    write_spoken,
+)
+from w2v.tasks.asr.finetuning import FinetuningTask
+
+AUDIO = torch.from_numpy(speech(6000))[None]
+SHORT = [*FINETUNE[1:], "trainer.max_updates=6", "trainer.validate_every=2", "loader.workers=0"]
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """A tiny wav2vec 2.0 recogniser as Hugging Face stores it, with the letters of `spoken`."""
+    folder = tmp_path_factory.mktemp("published")
+    save_variant("xls-r", folder)
+    return folder
+
+
+@pytest.fixture
+def finetune(spoken):
+    return ["finetune", f"data={spoken}", "run_dir=run", *SHORT]
+
+
+def logits(checkpoint):
+    with torch.no_grad():
+        return package.load(checkpoint).layer("logits", AUDIO)[0][0]
+
+
+def stop_after(update, monkeypatch):
+    after = FinetuningTask.after_update
+
+    def signalled(task, done):
+        after(task, done)
+        if done == update:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(FinetuningTask, "after_update", signalled)
+
+
+def test_a_bare_encoder_is_frozen_searched_and_stored_once(
+    w2v, finetune, trained, monkeypatch, tmp_path
+):
+    arguments = [*finetune, f"checkpoint={trained}", FINETUNE[0], "trainer.precision=fp32"]
+    said = w2v(*arguments, "run_dir=whole")
+    task = checkpoint_of(tmp_path / "whole")["config"]["task"]
+    assert task["recipe"] == "frozen" and f"The head reads task.layer={task['layer']}." in said
+    assert said.index("This will take about") < said.index("update 1")
+    assert rows_of(tmp_path / "whole")[0]["update"] == 0
+
+    with monkeypatch.context() as patch:
+        stop_after(2, patch)
+        assert w2v._call(arguments) == 75
+    assert not any(name.startswith("model.") for name in checkpoint_of(Path("run"))["weights"])
+    shutil.copy("run/checkpoints/last.pt", "alone.pt")
+    assert logits("run").isfinite().all()
+    with pytest.raises(package.W2VError, match=r"needs that run's encoder\.pt"):
+        package.load("alone.pt")
+
+    assert "Trying" not in w2v(*arguments)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    assert not Path("run/checkpoints/encoder.pt").exists()
+    for name in ("best.pt", "last.pt"):
+        shutil.copy(f"run/checkpoints/{name}", name)
+        assert torch.equal(logits(name), logits(f"whole/checkpoints/{name}"))
+
+
+def test_the_heads_input_is_standardised_on_every_rank(w2v, finetune, trained, spoken, tmp_path):
+    arguments = [*finetune, f"checkpoint={trained}", FINETUNE[0], "task.layer=z+c"]
+    arguments += [f"valid={spoken}", "trainer.precision=fp32", "trainer.max_updates=2"]
+    run(*arguments, "trainer.devices=2", cwd=tmp_path)
+    readout = package.load("run").readout
+    for part, layer in enumerate("zc"):
+        w2v("extract", f"checkpoint={trained}", f"data={spoken}", f"out={layer}", f"layer={layer}")
+        x = np.concatenate([np.load(file)[::2] for file in Path(layer).glob("*.npy")])  # 20 ms
+        assert_near(readout.channel_mean.chunk(2)[part], x.mean(0), 1e-3)
+        assert_near(readout.channel_deviation.chunk(2)[part], x.std(0), 1e-2)
+
+
+def test_a_recogniser_keeps_its_words_and_gains_letters(w2v, recognisers, spoken, tmp_path):
+    start = recognisers("ctc")
+    more = write_spoken(tmp_path / "more", ["TWO", "TWO ONE", "SIX TWO", "ONE"])
+    arguments = ["finetune", f"checkpoint={start}", f"data={more}", f"valid={spoken}", *SHORT]
+    said = w2v(*arguments, "run_dir=run", "optim.lr=0.3")
+    assert "It gains 1, which start untrained: w" in said.replace("'", "")
+    before, after = (package.load(r).vocabulary["tokens"] for r in (start, "run"))
+    assert after["names"] == [*before["names"], "w"] and after["blank"] == before["blank"]
+
+    # That rate ruins it, which is said, and the folder still stands for the start.
+    rows = rows_of(tmp_path / "run")
+    assert rows[0]["valid_wer"] == 0 < rows[-1]["valid_wer"]
+    assert "worse_than_start" in rows[-1]["alarms"]
+    assert "worse than before the first update" in w2v("report", "run_dir=run")
+    assert_near(logits("run")[:, :-1], logits(start))
+
+    assert "head and tokens are dropped" in w2v(*arguments, "run_dir=new", "task.keep_head=false")
+
+
+@pytest.mark.parametrize("recipe", ["full", "lora"])
+def test_an_imported_recogniser_is_trained_whole_or_by_adapters(
+    recipe, w2v, finetune, published, monkeypatch, tmp_path
+):
+    arguments = [*finetune, f"checkpoint={published}", "trainer.recompute=true"]
+    arguments += ["recipe=lora"] * (recipe == "lora")
+    assert f"keeps its head and its {len(TOKENS)} tokens" in w2v(*arguments, "run_dir=whole")
+    with monkeypatch.context() as patch:
+        stop_after(2, patch)
+        assert w2v._call(arguments) == 75
+    w2v(*arguments)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+    last = "run/checkpoints/last.pt"
+    before, after = (package.load(source).encoder.state_dict() for source in (published, last))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed and not any(name.startswith("front") for name in changed)
+    assert any("norm" in name for name in changed) == (recipe == "full")
+    w2v("export", f"checkpoint={last}", "format=hf", "out=exported")
+    assert_near(logits("exported"), logits(last))
+    again = yaml.safe_load(w2v(*finetune, "checkpoint=run", "run_dir=next", "--cfg", "job"))
+    assert again["task"]["recipe"] == recipe
+
+
+def test_a_run_stops_early_and_averages_its_best(w2v, spoken, tmp_path):
+    arguments = ["finetune", f"data={spoken}", f"valid={spoken}", *FINETUNE, *SHORT]
+    arguments += ["trainer.keep_checkpoints=9", "trainer.average_best=2", "optim.lr=0.01"]
+    said = w2v(
+        *arguments, "run_dir=stalled", "optim.lr=1e-30", "optim.min_lr=0", "trainer.early_stop=2"
+    )
+    assert "Stopped early" in said and rows_of(tmp_path / "stalled")[-1]["update"] == 4
+    assert "small_validation" in rows_of(tmp_path / "stalled")[-1]["alarms"]
+
+    with pytest.MonkeyPatch.context() as patch:  # a mean wins only by its score, so give it one
+        scores = iter([9, 2, 3, 4, 1])
+        seen = {}
+        patch.setattr(
+            FinetuningTask,
+            "selection_score",
+            lambda _, values: (
+                seen.get(values["loss"]) or seen.setdefault(values["loss"], next(scores))
+            ),
+        )
+        w2v(*arguments, "run_dir=run")
+    assert rows_of(tmp_path / "run")[-1]["best"]["updates"] == [2, 4]
+    names = "best.pt", "update_00000002.pt", "update_00000004.pt"
+    best, *members = (checkpoint_of(tmp_path / "run", name)["weights"] for name in names)
+    for name, weight in best.items():
+        assert_near(weight, (members[0][name] + members[1][name]) / 2)
+    assert torch.equal(logits("run"), logits("run/checkpoints/best.pt"))
+
+
+def test_whole_speakers_are_held_out(w2v, spoken):
+    rows = spoken.read_text().splitlines()[1:]
+    lines = [f"{spoken.parent}/{row}\tp{number % 9}\n" for number, row in enumerate(rows)]
+    Path("list.tsv").write_text("path\ttext\tspeaker\n" + "".join(lines))
+    assert "whole speaker" in w2v("check", "data=list.tsv", "recipe=frozen")
+
+
+@pytest.mark.parametrize(
+    ("given", "recipe", "layer"),
+    [
+        ("", "frozen", "auto"),
+        ("head=conv", None, "c"),
+        ("task.unfreeze_after=5", None, "c"),
+        ("head=conv recipe=frozen", "frozen", "auto"),
+        ("recipe=large_10m", "full", "c"),
+    ],
+)
+def test_a_command_that_chooses_its_own_head_gets_no_recipe(
+    given, recipe, layer, w2v, finetune, trained
+):
+    shown = w2v(*finetune, f"checkpoint={trained}", *given.split(), "--cfg", "job")
+    task = yaml.safe_load(shown)["task"]
+    assert (task["recipe"], task["layer"]) == (recipe, layer)
+
+
+def test_the_language_models_weight_is_tuned_on_the_runs_validation(w2v, recognisers, spoken):
+    Path("text.txt").write_text("one six three\nthree one\nsix one\n")
+    arguments = "transcribe", f"checkpoint={recognisers('ctc')}", f"data={spoken}", "lm=text.txt"
+    said = run(*arguments, "out=words.txt")
+    assert "0.0% of the words wrong in 27 utterances" in said.stdout + said.stderr
+    assert "validation set" not in w2v(*arguments, "lm_weight=1", "out=given.txt")

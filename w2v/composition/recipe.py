@@ -1,0 +1,88 @@
+"""The recipe that `w2v finetune` takes where none is given, and what a recogniser brings along."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from w2v.checkpoints.folder import newest_whole
+from w2v.checkpoints.pretrained import Outline
+from w2v.composition.given import Given, Implied
+from w2v.errors import require
+from w2v.registry import TASKS
+from w2v.tasks.asr.inheritance import readout_settings
+from w2v.training.config import default_run_dir
+from w2v.utils.settings import as_paths, flatten
+
+_FIRST_VERSION_WITH_RECIPES = 3
+_VALID_SHARE = 0.1
+# The published recipe has dropout inside the feed-forward layers alone.
+_FULL_DROPOUT = {
+    "dropout": 0,
+    "dropout_attention": 0,
+    "dropout_inputs": 0,
+    "dropout_activation": 0.1,
+}
+
+
+def imply_recipe(
+    given: Given, get: Callable[[str], Any], source: Outline | None, implied: Implied
+) -> None:
+    recipe = given.choices.get("recipe")
+    if not recipe and (_is_spelt_out(given, get) or _resumes_older_run(given, get)):
+        return
+    implied.defaults["valid_share"] = _VALID_SHARE
+    if not source:
+        require(recipe != "lora", "recipe=lora adapts a trained encoder. Give checkpoint=.")
+        if recipe:  # random weights have no best layer, and all of them must learn
+            implied.defaults |= {"task.layer": "c", "task.freeze_convolutions": False}
+        return
+    if kept := _kept_settings(given, source):
+        implied.choices["task"] = kept.pop("task.name")
+        implied.defaults |= kept
+        recipe = recipe or source.task.get("recipe")
+    else:
+        recipe = recipe or "frozen"
+    if recipe:
+        implied.choices["recipe"] = recipe
+    is_published = recipe in ("full", "lora") or "recipe/full" in given.files
+    if is_published and "dropout_activation" in asdict(source.config):
+        implied.defaults |= {f"model.{key}": value for key, value in _FULL_DROPOUT.items()}
+
+
+def _is_spelt_out(given: Given, get: Callable[[str], Any]) -> bool:
+    """Such a command chooses its own head or front end, and so gets no recipe."""
+    return (
+        bool({"head", "model"} & set(given.choices))
+        or "task.unfreeze_after" in given.values
+        or bool(get("features") or given.values.get("task.features"))
+    )
+
+
+def _resumes_older_run(given: Given, get: Callable[[str], Any]) -> bool:
+    data = as_paths(get("data"))
+    if not (
+        folder := get("run_dir")
+        or (data and default_run_dir(given.choices.get("task", "ctc"), data))
+    ):
+        return False
+    path = Path(str(folder)).expanduser()
+    for run in (path, path / "0"):  # a sweep's first job
+        if stored := newest_whole(run / "checkpoints", verify=False):
+            return stored[1].first_version < _FIRST_VERSION_WITH_RECIPES
+    return False
+
+
+def _kept_settings(given: Given, source: Outline) -> dict[str, Any]:
+    """Those that a recogniser's head needs. Empty without one, or if the user asks for another."""
+    name = source.task.get("name", "")
+    if not source.vocabulary or name not in TASKS or not given.values.get("task.keep_head", True):
+        return {}
+    theirs = flatten(source.task)
+    needed = readout_settings(source.task)
+    outputs = getattr(TASKS[name].module, "output_settings", ())
+    needed |= {key: theirs[key] for key in outputs if key in theirs}
+    settings = {f"task.{key}": value for key, value in needed.items()}
+    differs = any(given.values.get(key, value) != value for key, value in settings.items())
+    other_task = "task" in given.choices and f"schema/task_{name}" not in given.files
+    return {} if differs or other_task or "head" in given.choices else settings

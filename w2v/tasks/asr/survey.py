@@ -1,0 +1,141 @@
+"""A look at the encoder on a little of the corpus, before a new head is trained on it."""
+
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from w2v.data.batcher import Batcher
+from w2v.data.loader import Loader, LoaderConfig
+from w2v.data.plan import Piece, Plan
+from w2v.errors import require
+from w2v.models.asr.recogniser import AUTO, shape_of
+from w2v.models.base import Encoder, evaluating
+from w2v.tasks.asr.finetuning import FinetuningTask
+from w2v.tasks.asr.inheritance import KNOWN_SHARE
+from w2v.tasks.asr.layer_search import Spoken, best_layers, probe_losses
+from w2v.tasks.base import Task
+from w2v.utils.devices import autocast
+from w2v.utils.heartbeat import heartbeat
+from w2v.utils.log import bar, counted, duration
+from w2v.utils.settings import SAMPLE_RATE
+
+logger = logging.getLogger(__name__)
+
+_SECONDS = 150
+_BATCH_SECONDS = 20
+_PROBE_STRIDE = SAMPLE_RATE // 50  # finer frames are skipped
+_LEAST_DEVIATION = 1e-2  # of the layer's mean one, so that a nearly dead channel stays quiet
+
+
+def survey_encoder(
+    task: Task,
+    plan: Plan,
+    loader: LoaderConfig,
+    device: torch.device,
+    precision: str,
+    on_main: Callable[[Callable[[], Any]], Any],
+) -> None:
+    """Settles `task.layer=auto`, and measures the channels for `task.standardise_channels`."""
+    assert isinstance(task, FinetuningTask)
+    config = task.config
+    if KNOWN_SHARE in task.vocabulary or not (config.layer == AUTO or config.standardise_channels):
+        return
+    layers, mean, deviation = on_main(lambda: _survey(task, plan, loader, device, precision))
+    config.layer = "+".join(layers)
+    task.set_vocabulary(task.vocabulary)  # the head's input may be wider now
+    if config.standardise_channels:
+        task.readout.channel_mean.copy_(torch.from_numpy(mean))
+        task.readout.channel_deviation.copy_(torch.from_numpy(deviation))
+
+
+def _survey(
+    task: FinetuningTask, plan: Plan, loader: LoaderConfig, device: torch.device, precision: str
+) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """The layers, and the mean and deviation of their channels, side by side."""
+    searches = task.config.layer == AUTO
+    names = _like_c(task.model) if searches else task.config.layers
+    pieces = _some_pieces(plan)
+    started = time.monotonic()
+    if searches and len(names) > 1:
+        seconds = sum(piece.samples for piece in pieces) / SAMPLE_RATE
+        logger.info(f"Trying {counted(len(names), 'layer')} on {duration(seconds)} of the audio.")
+    sample = list(_encoded(task, names, pieces, loader, device, precision))
+    require(sample, f"No audio could be read, such as {pieces[0].utterance.where}. Run w2v check.")
+    mean, deviation = _moments([x for x, _ in sample])
+    chosen = list(range(len(names)))
+    if searches and len(names) > 1:
+        for i, (x, text) in enumerate(sample):
+            sample[i] = ((x - mean) / deviation).half(), text
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            losses = probe_losses(sample, autocast(device, precision))
+        chosen = best_layers(losses)
+        scores = (f"{name} {loss:.2f}" for name, loss in zip(names, losses.tolist(), strict=True))
+        logger.info(f"Their probes' losses: {', '.join(scores)}")
+        logger.info(
+            f"The head reads task.layer={'+'.join(names[i] for i in chosen)}. Give that to skip "
+            f"this search, which took {duration(time.monotonic() - started)}."
+        )
+    mean, deviation = (values[chosen].flatten().cpu() for values in (mean, deviation))
+    return [names[i] for i in chosen], mean.numpy(), deviation.numpy()
+
+
+def _like_c(model: Encoder) -> list[str]:
+    names = [name for name in model.layer_names() if name != "codes"]
+    return [name for name in names if shape_of(model, name) == shape_of(model, "c")]
+
+
+def _some_pieces(plan: Plan) -> list[Piece]:
+    """The start of the first epoch."""
+    pieces: list[Piece] = []
+    samples = 0
+    updates = range(1, plan.updates_per_epoch + 1)
+    for piece in itertools.chain.from_iterable(map(plan.pieces, updates)):
+        pieces.append(piece)
+        if (samples := samples + piece.samples) >= _SECONDS * SAMPLE_RATE:
+            break
+    return pieces
+
+
+def _encoded(
+    task: FinetuningTask,
+    names: list[str],
+    pieces: list[Piece],
+    config: LoaderConfig,
+    device: torch.device,
+    precision: str,
+) -> Iterator[Spoken]:
+    model = task.model
+    geometry = model.layer_geometry(names[0])
+    skip = max(1, _PROBE_STRIDE // geometry.stride)
+    batcher = Batcher(_BATCH_SECONDS * SAMPLE_RATE)
+    with contextlib.closing(Loader(task, config, 1, batcher)) as loader:
+        batches = next(loader.local_batches([pieces])).batches
+    model.to(device)
+    with bar("trying the encoder", "batch", len(batches)) as progress:
+        for batch in batches:
+            moved = batch.to(device)
+            with torch.no_grad(), evaluating(model), autocast(device, precision):
+                layers = model.layers(names, moved.waveforms, moved.lengths)
+            for row, example in enumerate(batch.examples):
+                frames = geometry.frames(len(example.audio))
+                x = torch.stack([layer[row, :frames:skip].float() for layer in layers.values()])
+                yield x, " ".join(task.normalise.words(example.utterance.text))
+            heartbeat()
+            progress.update()
+    model.cpu()  # the run's readers are yet to be forked
+
+
+def _moments(features: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each [layers, 1, C], over all the frames of [layers, T, C]."""
+    frames = sum(x.shape[1] for x in features)
+    mean = torch.stack([x.sum(1, keepdim=True) for x in features]).sum(0) / frames
+    squares = torch.stack([(x - mean).square().sum(1, keepdim=True) for x in features]).sum(0)
+    deviation = (squares / frames).sqrt()
+    return mean, deviation.clamp(min=_LEAST_DEVIATION * deviation.mean(2, keepdim=True) + 1e-8)
