@@ -17,7 +17,7 @@ task:
   layerdrop: 0.1
 optim:
   schedule: tri_stage
-  lr: 5.0e-5
+  lr: 1.0e-4
   warmup_updates: null
   weight_decay: 0.0
 trainer:

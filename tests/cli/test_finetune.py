@@ -84,6 +84,7 @@ def test_a_frozen_encoder_runs_once_and_stays_as_it_was(w2v, finetune, trained, 
     arguments = [
         *finetune,
         f"checkpoint={trained}",
+        "head=conv",
         "trainer.max_epochs=3",
         "trainer.max_updates=99",
     ]

@@ -143,13 +143,18 @@ def test_a_run_stops_early_and_averages_its_best(w2v, spoken, tmp_path):
     arguments = ["finetune", f"data={spoken}", f"valid={spoken}", *FINETUNE, *SHORT]
     arguments += ["trainer.keep_checkpoints=9", "trainer.average_best=2", "optim.lr=0.01"]
     said = w2v(
-        *arguments, "run_dir=stalled", "optim.lr=1e-30", "optim.min_lr=0", "trainer.early_stop=2"
+        *arguments,
+        "run_dir=stalled",
+        "optim.lr=1e-30",
+        "optim.min_lr=0",
+        "trainer.early_stop=2",
+        "trainer.max_updates=9",
     )
-    assert "Stopped early" in said and rows_of(tmp_path / "stalled")[-1]["update"] == 4
+    assert "Stopped early" in said and rows_of(tmp_path / "stalled")[-1]["update"] == 6
     assert "small_validation" in rows_of(tmp_path / "stalled")[-1]["alarms"]
 
     with pytest.MonkeyPatch.context() as patch:  # a mean wins only by its score, so give it one
-        scores = iter([9, 2, 3, 4, 1])
+        scores = iter([2, 3, 4, 1])
         seen = {}
         patch.setattr(
             FinetuningTask,

@@ -144,9 +144,7 @@ def test_every_released_command_preset_and_setting_keeps_its_place(line, w2v):
 
     # Composing fills in the last two, which the release did only once the run began.
     changed = {key for key in before if before[key] != now[key]}
-    changed -= {
-        "word_score"
-    }  # null still means 0, unless the checkpoint has a validation to tune on
+    changed -= {"word_score", "beam"}  # for a released checkpoint, null means what they were
     assert changed <= {*CHANGED_SINCE_V1, "task.unfreeze_after", "task.encoder_lr_ratio"}
 
 

@@ -50,7 +50,7 @@ def test_an_utterance_without_a_path_leaves_numerator_and_denominator_together()
     task = make_task({"name": "lfmmi"}, "log_mel").eval()
     whole, cut = examples_for(task, [4000, 4000])
     cut.audio = cut.audio[:500]
-    cut.extras["time_mask"] = cut.extras["time_mask"][:4]
+    cut.extras["time_mask0"] = cut.extras["time_mask0"][:4]
     both, alone = task(collate([whole, cut]), 1), task(collate([whole]), 1)
     assert both.count == alone.count == 25
     assert alone.metrics["mmi"] > 0

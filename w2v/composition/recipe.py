@@ -23,6 +23,10 @@ _FULL_DROPOUT = {
     "dropout_inputs": 0,
     "dropout_activation": 0.1,
 }
+_DEEP_FROM_BLOCKS = 12
+# Such an encoder's frames say much of their neighbours, so the head can bear heavy masks.
+_DEEP_FROZEN = {"task.time_mask_share": 0.26, "task.time_mask_ms": 40.0, "optim.lr": 0.003}
+_DEEP_FROZEN_CTC = {"task.consistency": 0.5}
 
 
 def imply_recipe(
@@ -45,6 +49,11 @@ def imply_recipe(
         recipe = recipe or "frozen"
     if recipe:
         implied.choices["recipe"] = recipe
+    blocks = getattr(source.config, "layers", 0)
+    if recipe == "frozen" and isinstance(blocks, int) and blocks >= _DEEP_FROM_BLOCKS:
+        is_ctc = given.choices.get("task", implied.choices.get("task", "ctc")) == "ctc"
+        implied.choices["head"] = "short"
+        implied.defaults |= _DEEP_FROZEN | (_DEEP_FROZEN_CTC if is_ctc else {})
     is_published = recipe in ("full", "lora") or "recipe/full" in given.files
     if is_published and "dropout_activation" in asdict(source.config):
         implied.defaults |= {f"model.{key}": value for key, value in _FULL_DROPOUT.items()}

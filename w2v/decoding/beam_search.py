@@ -5,6 +5,7 @@ more columns: one for its likeliest letter, and one for the separator after such
 spelt in those is <unk> to the language model, and is read off the frames afterwards.
 """
 
+import copy
 import logging
 import math
 from collections import Counter
@@ -30,13 +31,15 @@ _LONGEST_WORD = 200  # tokens; the library walks its trie by recursion
 _LONGEST_UNKNOWN = 40  # runs of letters between blanks
 _BLOCK_FRAMES = 1000
 _PART_FRAMES = 15_000
+_NARROW_BEAM = 200
 _IMPOSSIBLE = -1e4
 
 
 class BeamSearch:
     """Without a lexicon, the language model's words are spelt as in training.
 
-    Any other word then has the log10 probability `unknown_score`. None allows none.
+    Any other word then has the log10 probability `unknown_score`. None allows none. `offsets`
+    [tokens] are added to each frame's logits.
     """
 
     def __init__(
@@ -47,8 +50,10 @@ class BeamSearch:
         beam: int,
         encoding: str | None = None,
         unknown_score: float | None = UNKNOWN_SCORE,
+        offsets: np.ndarray | float = 0.0,
     ) -> None:
         self.tokens = tokens
+        self._offsets = offsets
         self.beam = beam
         self._library = import_extra("flashlight.lib.text.decoder", "beam")
         self._separator = tokens.label(tokens.separator) if tokens.separator else None
@@ -86,7 +91,7 @@ class BeamSearch:
         spans: list[Span] = []
         start = 0
         while start < len(logits):
-            end = start + _PART_FRAMES
+            end = start + (_PART_FRAMES if self.beam <= _NARROW_BEAM else _PART_FRAMES // 5)
             if end < len(logits):  # cut at the surest gap between words
                 last = self._emissions(logits[end - _BLOCK_FRAMES : end], 0.0)
                 end += int(last[:, self._silence].argmax()) - _BLOCK_FRAMES
@@ -94,6 +99,12 @@ class BeamSearch:
             spans += [Span(span.text, start + span.start, start + span.end) for span in found]
             start = end
         return spans
+
+    def narrowed(self) -> "BeamSearch":
+        """The same with a beam that is cheap enough to try many weights."""
+        search = copy.copy(self)
+        search.beam = min(self.beam, _NARROW_BEAM)
+        return search
 
     def _search(self, logits: np.ndarray, lm_weight: float, word_score: float) -> list[Span]:
         library = self._library
@@ -135,7 +146,7 @@ class BeamSearch:
 
     def _emissions(self, logits: np.ndarray, lm_weight: float) -> np.ndarray:
         """[frames, tokens + 2], contiguous float32, since the library reads raw memory."""
-        scores = np.asarray(logits, np.float32)
+        scores = np.asarray(logits, np.float32) + self._offsets
         scores = scores - scores.max(1, keepdims=True)
         scores -= np.log(np.exp(scores).sum(1, keepdims=True))
         scores[:, self.tokens.blank] = np.logaddexp.reduce(scores[:, self.tokens.silent], axis=1)

@@ -19,7 +19,7 @@ from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.scan import scan
 from w2v.data.source import SourceConfig
 from w2v.data.utterance import Utterance
-from w2v.decoding.beam_search import UNKNOWN_SCORE
+from w2v.decoding.beam_search import UNKNOWN_SCORE, BeamSearch
 from w2v.errors import W2VError, require
 from w2v.inference.featurizer import Featurizer
 from w2v.inference.lm_tuning import tuned
@@ -78,7 +78,10 @@ class DecodingConfig(CommandConfig, SourceConfig):
     unknown_score: float | None = setting(
         UNKNOWN_SCORE, "CTC: log10 probability of a word outside lm; null: none is allowed"
     )
-    beam: int = setting(100, "hypotheses kept a frame")
+    prior_weight: float | None = setting(
+        None, "CTC with lm: divide by the tokens' priors to this power; null: as suits the recipe"
+    )
+    beam: int | None = setting(None, "hypotheses kept a frame; null: as suits the recipe")
     device: str = setting("auto", "auto, cpu or cuda")
     precision: str = setting("fp32", "fp32, bf16 or fp16")
     batch_seconds: float | None = setting(
@@ -93,6 +96,7 @@ class DecodingConfig(CommandConfig, SourceConfig):
         check_range("", self, "beam batch_seconds", above=0, below=1e6)
         check_range("", self, "unknown_score", above=-1e3, below=1e3)
         check_range("", self, "workers", at_least=0)
+        check_range("", self, "prior_weight", at_least=0, below=2)
         check_limit("", self, "workers", MOST_WORKERS)
 
     def settings(
@@ -112,16 +116,18 @@ class Transcriber:
         task = task_of(model)
         self.config = config
         self.model = model
-        self.settings = config.settings(task.untuned_lm_weight(model))
+        defaults = task.search_defaults(model)
+        self.settings = config.settings(defaults.lm_weight)
         self.normalise = Normaliser.of(model.vocabulary)
         self._upper_case = model.vocabulary.get("upper_case", False)
         options = SearchOptions(
             config.lexicon,
             config.lm,
-            config.beam,
+            config.beam or defaults.beam,
             len(self.settings) > 1,
             config.encoding,
             config.unknown_score,
+            _prior_offsets(model, config, defaults.prior_weight),
         )
         self._search = task.decoder(model.vocabulary, options)
         if config.lm and config.lm_weight is None and model.validation:
@@ -129,7 +135,9 @@ class Transcriber:
             axes = task.lm_weights, task.word_scores if config.word_score is None else start[1:]
             files = [file_stamp(os.path.expanduser(f)) for f in (config.lm, config.lexicon) if f]
             identity = options, files, version("w2v")
-            best = tuned(self._search, model.validation, self.normalise, axes, start, identity)
+            search = self._search
+            search = search.narrowed() if isinstance(search, BeamSearch) else search
+            best = tuned(search, model.validation, self.normalise, axes, start, identity)
             self.settings = config.settings(*best)
         seconds = _GPU_BATCH_SECONDS if device.type == "cuda" else _CPU_BATCH_SECONDS
         precision = pick_precision(config.precision, capability_of(device))
@@ -187,6 +195,19 @@ class Transcriber:
 
         found = (self._search(logits, *setting) for setting in self.settings)
         return [Transcript(name, list(map(word, spans))) for spans in found]
+
+
+def _prior_offsets(model: Recogniser, config: DecodingConfig, default: float) -> np.ndarray | float:
+    """Without them the blank is so likely that a search drops letters to reach a commoner word."""
+    if not (config.lm and model.validation):
+        require(
+            not config.prior_weight,
+            "prior_weight needs lm=, and a recogniser that w2v fine-tuned with a validation set, "
+            "which gives the priors. Leave it out.",
+        )
+        return 0.0
+    weight = default if config.prior_weight is None else config.prior_weight
+    return -weight * model.validation.log_prior().numpy()
 
 
 @contextlib.contextmanager

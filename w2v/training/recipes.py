@@ -20,11 +20,13 @@ FITTED = (
     "trainer.log_every",
     "task.unfreeze_after",
     "task.head_lr_ratio",
+    "task.mask_prob",
     "task.mask_channel_length",
 )
 _NEARLY_ALL = 0.98  # of the text that a kept head must be able to spell, to count as trained
 _NEW_HEAD_LR = 1e-3
 _KEPT_HEAD_LR = 1e-4
+_KEPT_HEAD_MASK_PROB = 0.1
 
 
 def fit_to_labels(config: TrainConfig, corpus: Corpus, default_keys: list[str]) -> None:
@@ -53,7 +55,7 @@ def fit_to_labels(config: TrainConfig, corpus: Corpus, default_keys: list[str]) 
 
     batch = choose("trainer.batch_seconds", float(max(4, round(0.6 * root))))
     an_epoch = max(1, min(len(train), round(seconds / batch)))  # an utterance is never cut
-    updates = max(60, 6 * an_epoch) if is_trained else max(600, 80 * root)
+    updates = max(150, 6 * an_epoch) if is_trained else max(600, 100 * root)
     choose("trainer.max_updates", int(round(updates, -1)))
     updates = config.trainer.last_update(an_epoch)
 
@@ -73,6 +75,8 @@ def fit_to_labels(config: TrainConfig, corpus: Corpus, default_keys: list[str]) 
             else max(_NEW_HEAD_LR, config.optim.lr)
         )
         choose("task.head_lr_ratio", float(f"{rate / config.optim.lr:.2g}"))
+        if is_trained:  # so short a run cannot get used to heavy masks
+            choose("task.mask_prob", _KEPT_HEAD_MASK_PROB)
         choose("task.mask_channel_length", max(1, min(64, task.model.layer_widths()["z"] // 12)))
     if chosen:
         logger.info(f"recipe={task.config.recipe}, for {duration(seconds)}: {' '.join(chosen)}")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from w2v.errors import require
 from w2v.models.asr.heads import Head, HeadConfig
-from w2v.models.base import Encoder, Mask, Request
+from w2v.models.base import Encoder, Request
 from w2v.models.geometry import Geometry
 from w2v.models.log_mel import LogMelConfig, LogMelModel
 from w2v.ops.lengths import Lengths
@@ -18,6 +18,7 @@ from w2v.utils.settings import SAMPLE_RATE, setting
 
 LOGITS = "logits"
 AUTO = "auto"  # as `task.layer`, until the run has searched
+_LEAST_PRIOR = 1e-4  # or dividing by it would make an unused token win
 
 
 @dataclass
@@ -69,6 +70,10 @@ class ValidationScores:
             raise ValueError("the validation scores are not this head's")
         return scores
 
+    def log_prior(self) -> Tensor:
+        """[outputs]: how often the model chooses each."""
+        return self.logits.float().softmax(1).mean(0).clamp(min=_LEAST_PRIOR).log()
+
     def pairs(self) -> list[tuple[Tensor, str]]:
         return list(zip(self.logits.split(self.frames), map(str, self.texts), strict=True))
 
@@ -103,17 +108,18 @@ class Readout(nn.Module):
         chosen = [layers[name] for name in self.config.layers]
         return torch.cat(chosen, dim=2) if len(chosen) > 1 else chosen[0]
 
-    def forward(
-        self, x: Tensor, waveforms: Tensor, lengths: Lengths, mask: Mask | None = None
-    ) -> tuple[Tensor, Lengths]:
+    def forward(self, x: Tensor, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         """From the result of `mix` to what `head.output` takes, and its lengths."""
+        return self.head(*self.head_input(x, waveforms, lengths))
+
+    def head_input(self, x: Tensor, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         frames = self.input_geometry.lengths(lengths)
         if self.config.standardise_channels:
             x = frames.zero_padding((x - self.channel_mean) / self.channel_deviation)
         x = F.layer_norm(x, x.shape[2:]) if self.standardise else x
         if self.log_mel:
             x = torch.cat([x, self.log_mel(waveforms, lengths).c.to(x.dtype)], dim=2)
-        return self.head(mask.zero(x) if mask else x, frames)
+        return x, frames
 
 
 class Recogniser(Encoder):

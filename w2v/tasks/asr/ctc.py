@@ -19,7 +19,7 @@ from w2v.errors import require
 from w2v.models.asr.recogniser import Readout, Recogniser
 from w2v.ops.lengths import Lengths
 from w2v.tasks.asr.config import FinetuningConfig
-from w2v.tasks.asr.finetuning import FinetuningTask, Search, SearchOptions
+from w2v.tasks.asr.finetuning import FinetuningTask, Search, SearchDefaults, SearchOptions
 from w2v.tasks.asr.inheritance import KNOWN_SHARE, announce_units
 from w2v.tasks.base import Loss, Sums, Vocabulary
 from w2v.text.error_rates import Errors
@@ -46,33 +46,38 @@ class CtcConfig(FinetuningConfig):
         "target", "divide an utterance's loss by its target or input length, or none"
     )
     sqnorm: bool = setting(False, "by the square root of that length instead")
+    consistency: float = setting(
+        0.0, "weight of the disagreement between two masked views of the head's input; 0: one view"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("task", self, "onorm", ("none", "input", "target"))
         check_range("task", self, "replabel", at_least=0, below=10)
+        check_range("task", self, "consistency", at_least=0)
 
 
 class CtcTask(FinetuningTask):
     config: CtcConfig
-    default_lm_weight = 1.5  # on log10 scores
-    lm_weights = (0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0)
+    lm_weights = (0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0)  # on log10 scores
     word_scores = (-6.0, -4.0, -2.0, -1.0, 0.0, 1.0, 2.0, 4.0, 6.0)
     output_settings = ("word_separator", "surround", "replabel")
 
     @classmethod
-    def untuned_lm_weight(cls, recogniser: Recogniser) -> float:
-        """An encoder that was trained whole knows much of its language already."""
-        return 1.0 if recogniser.task_settings.get("recipe") == "full" else cls.default_lm_weight
+    def search_defaults(cls, recogniser: Recogniser) -> SearchDefaults:
+        recipe = recogniser.task_settings.get("recipe")
+        if recipe == "frozen":  # it spells by ear, so the right word is often far down the beam
+            return SearchDefaults(lm_weight=2.0, beam=1000, prior_weight=0.6)
+        # An encoder that was trained whole knows much of its language already.
+        return SearchDefaults(lm_weight=1.0 if recipe else 1.5)
 
     @classmethod
     def decoder(cls, vocabulary: Vocabulary, options: SearchOptions) -> Search:
         tokens = Tokens.of(vocabulary)
         lexicon = options.read_lexicon(tokens.normalise)
         if lexicon or options.lm:
-            return BeamSearch(
-                tokens, lexicon, options.lm, options.beam, options.encoding, options.unknown_score
-            )
+            scoring = options.unknown_score, options.offsets
+            return BeamSearch(tokens, lexicon, options.lm, options.beam, options.encoding, *scoring)
         require(not options.sweeps, "Greedy decoding has nothing to sweep. Give lm= or lexicon=.")
         return lambda logits, *_: tokens.words(logits.argmax(1).tolist())
 
@@ -119,6 +124,7 @@ class CtcTask(FinetuningTask):
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         super().set_vocabulary(vocabulary)
         self.tokens = Tokens.of(vocabulary)
+        self.views = 2 if self.config.consistency else 1
         self.readout = Readout(self.config, self.model, len(self.tokens.names))
 
     def fewest_frames(self, words: list[str]) -> int | Reject:
@@ -133,23 +139,34 @@ class CtcTask(FinetuningTask):
     def labels(self, words: list[str]) -> list[int]:
         return self.tokens.encode(words)
 
+    def forward(self, batch: Batch, update: int) -> Loss:
+        """With two views, each also learns the other's outputs: CR-CTC (Yao et al., 2024)."""
+        batch = batch if batch.examples else self.dummy_batch(batch)
+        (loss, logits), *others = self.run_views(batch, update)
+        if not others:
+            return loss
+        other, other_logits = others[0]
+        a, b = (x.float().log_softmax(2) for x in (logits, other_logits))
+        # Each pulls towards the other, which stays put. That is half the sum of the two KLs.
+        apart = (b.exp().detach() * (b.detach() - a) + a.exp().detach() * (a.detach() - b)) / 2
+        real = self.readout.geometry.lengths(batch.lengths).mask(a.shape[1])[: len(a)]
+        weights = self._weights(batch).to(a.device, non_blocking=True)
+        disagreement = (apart.where(real, 0.0).sum((1, 2)) * weights).sum()
+        total = (loss.sum + other.sum) / 2 + self.config.consistency * disagreement
+        return Loss(total, loss.count, loss.metrics)
+
     def criterion(self, hidden: Tensor, frames: Lengths, batch: Batch) -> tuple[Loss, Tensor]:
         logits = self._one_blank(self.readout.head.output(hidden)[: len(batch.examples)])
         # The kernel wants its lengths on the host. A row without labels gets an easy stand-in.
-        rows = [example.labels or [] for example in batch.examples]
-        targets = [len(row) for row in rows]
-        inputs = [max(1, self.readout.geometry.frames(len(e.audio))) for e in batch.examples]
+        inputs, targets = self._lengths(batch)
+        rows = (example.labels or [] for example in batch.examples)
         labels = torch.tensor(list(itertools.chain(*rows)), dtype=torch.long)
-        usable = torch.tensor(targets) > 0
-        sizes = {"none": [1] * len(rows), "input": inputs, "target": targets}[self.config.onorm]
-        weights = usable / torch.tensor(sizes).clamp(min=1) ** (0.5 if self.config.sqnorm else 1)
         labels, usable, weights, total = (
             values.to(logits.device, non_blocking=True)
-            for values in (labels, usable, weights, torch.tensor(sum(targets)))
+            for values in (labels, targets > 0, self._weights(batch), targets.sum())
         )
         scores = logits.float().log_softmax(2).transpose(0, 1)
-        lengths = torch.tensor(inputs), torch.tensor(targets)
-        losses = F.ctc_loss(scores, labels, *lengths, self.tokens.blank, "none")
+        losses = F.ctc_loss(scores, labels, inputs, targets, self.tokens.blank, "none")
         metrics = {"nats": (losses.detach() * usable).sum(), "tokens": total}
         return Loss((losses * weights).sum(), usable.sum(), metrics), logits
 
@@ -172,6 +189,18 @@ class CtcTask(FinetuningTask):
             values["ter"] = 100 * sums["token_errors"] / sums["tokens"]
             values["blank_share"] = sums["blanks"] / sums["frames"]
         return {name: float(value) for name, value in values.items()}
+
+    def _lengths(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each example's frames and labels, counted on the host."""
+        inputs = [max(1, self.readout.geometry.frames(len(e.audio))) for e in batch.examples]
+        return torch.tensor(inputs), torch.tensor([len(e.labels or []) for e in batch.examples])
+
+    def _weights(self, batch: Batch) -> Tensor:
+        """Of each example's loss: 0 without labels."""
+        inputs, targets = self._lengths(batch)
+        sizes = {"none": torch.ones_like(inputs), "input": inputs, "target": targets}
+        power = 0.5 if self.config.sqnorm else 1
+        return (targets > 0) / sizes[self.config.onorm].clamp(min=1) ** power
 
     def _one_blank(self, logits: Tensor) -> Tensor:
         """A converted model may have learnt <s> as its blank, whichever token its files name."""

@@ -52,9 +52,16 @@ class SearchOptions(NamedTuple):
     sweeps: bool = False  # several weights will be tried
     encoding: str | None = None
     unknown_score: float | None = UNKNOWN_SCORE
+    offsets: np.ndarray | float = 0.0  # CTC: added to each frame's logits
 
     def read_lexicon(self, normalise: Normaliser) -> Lexicon:
         return read_lexicon(self.lexicon, self.encoding, normalise) if self.lexicon else {}
+
+
+class SearchDefaults(NamedTuple):
+    lm_weight: float = 1.0  # where tuning starts, if there is a validation set to tune on
+    beam: int = 100
+    prior_weight: float = 0.0
 
 
 class FinetuningTask(Task):
@@ -63,12 +70,12 @@ class FinetuningTask(Task):
     config: FinetuningConfig
     readout: Readout  # `set_vocabulary` builds it, once the number of outputs is known
     stored: StoredFeatures | None = None  # spares a frozen encoder its work
+    views: int = 1  # of each utterance in an update, with a mask each
     inherited: Vocabulary | None = None  # that of the recogniser which the run goes on from
 
     admits_by_length = False
     keeps_best = True
     length_setting = "task.longest_seconds"
-    default_lm_weight: ClassVar[float] = 1.0
     lm_weights: ClassVar[tuple[float, ...]] = (0.5, 1.0, 1.5)  # what tuning chooses among
     word_scores: ClassVar[tuple[float, ...]] = (0.0,)
     output_settings: ClassVar[tuple[str, ...]] = ()  # those that a kept head's outputs depend on
@@ -101,8 +108,8 @@ class FinetuningTask(Task):
         """From logits to words, for a recogniser that this task trained."""
 
     @classmethod
-    def untuned_lm_weight(cls, recogniser: Recogniser) -> float:
-        return cls.default_lm_weight
+    def search_defaults(cls, recogniser: Recogniser) -> SearchDefaults:
+        return SearchDefaults()
 
     @classmethod
     def export_graph(cls, vocabulary: Vocabulary, out: Path) -> None:
@@ -152,31 +159,21 @@ class FinetuningTask(Task):
         return Accept(self.terms(geometry.frames(samples)), croppable=False)
 
     def prepare(self, utterance: Utterance, audio: np.ndarray, rng: np.random.Generator) -> Example:
-        config = self.config
-        readout = self.readout
-        frames = readout.input_geometry.frames(len(audio))
-        span = round(config.time_mask_ms / 1000 * SAMPLE_RATE / readout.input_geometry.stride)
-        # Half the share on either side of it, so that some examples are nearly clean.
-        shares = rng.uniform(0.5, 1.5, 2) * (config.time_mask_share, config.channel_mask_share)
-        hidden_frames, hidden_channels = (shares * (frames, readout.width)).astype(int)
-        extras = {
-            "time_mask": block_mask(rng, frames, hidden_frames, max(1, span)),
-            "channel_mask": block_mask(
-                rng, readout.width, hidden_channels, config.channel_mask_size
-            ),
-            "features": self._stored_features(utterance, audio, frames),
-        }
-        if config.masks_encoder:
+        frames = self.readout.input_geometry.frames(len(audio))
+        extras = {"features": self._stored_features(utterance, audio, frames)}
+        for view in range(self.views):
+            extras |= self._head_masks(rng, frames, view)
+        if self.config.masks_encoder:
             extras |= self._encoder_masks(rng, len(audio))
         usable = isinstance(self.admit(utterance, len(audio)), Accept)
         labels = self.labels(self.normalise.words(utterance.text)) if usable else None
         return Example(utterance, audio, extras, labels)
 
     def forward(self, batch: Batch, update: int) -> Loss:
-        return self._run(batch, update)[0]
+        return self.run_views(batch, update)[0][0]
 
     def evaluate(self, batch: Batch, update: int = 1) -> Metrics:
-        loss, logits = self._run(batch, update)
+        loss, logits = self.run_views(batch, update)[0]
         rows = zip(logits.float().cpu().numpy(), batch.examples, strict=False)
         real = [row[: self.readout.geometry.frames(len(example.audio))] for row, example in rows]
         counts = self.count_errors(list(batch.examples), real)
@@ -361,7 +358,8 @@ class FinetuningTask(Task):
             features = self.model(batch.waveforms, batch.lengths, mask, self.config.layers)
             return self.readout.mix(features.layers)
 
-    def _run(self, batch: Batch, update: int) -> tuple[Loss, Tensor]:
+    def run_views(self, batch: Batch, update: int) -> list[tuple[Loss, Tensor]]:
+        """What `criterion` gives for each masked view of the head's input; in validation, one."""
         if not batch.examples:
             batch = self.dummy_batch(batch)
         frozen = self.is_frozen(update)
@@ -377,11 +375,27 @@ class FinetuningTask(Task):
             )
         else:
             x = self.encode(batch, frozen)
-        mask = None
+        x, lengths = self.readout.head_input(x, batch.waveforms, batch.lengths)
+        views = [x]
         if self.training:
-            mask = Mask(batch.extras["time_mask"], batch.extras["channel_mask"])
-        hidden, lengths = self.readout(x, batch.waveforms, batch.lengths, mask)
-        return self.criterion(hidden, lengths, batch)
+            views = [
+                Mask(batch.extras[f"time_mask{n}"], batch.extras[f"channel_mask{n}"]).zero(x)
+                for n in range(self.views)
+            ]
+        outputs = (self.readout.head(view, lengths) for view in views)
+        return [self.criterion(hidden, frames, batch) for hidden, frames in outputs]
+
+    def _head_masks(self, rng: np.random.Generator, frames: int, view: int) -> dict[str, Any]:
+        config = self.config
+        width = self.readout.width
+        span = round(config.time_mask_ms / 1000 * SAMPLE_RATE / self.readout.input_geometry.stride)
+        # Half the share on either side of it, so that some examples are nearly clean.
+        shares = rng.uniform(0.5, 1.5, 2) * (config.time_mask_share, config.channel_mask_share)
+        in_time, in_channels = (shares * (frames, width)).astype(int)
+        return {
+            f"time_mask{view}": block_mask(rng, frames, in_time, max(1, span)),
+            f"channel_mask{view}": block_mask(rng, width, in_channels, config.channel_mask_size),
+        }
 
     def _encoder_masks(self, rng: np.random.Generator, samples: int) -> dict[str, np.ndarray]:
         config = self.config
