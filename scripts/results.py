@@ -1,30 +1,39 @@
-"""Reproduces the tables of docs/features.md and docs/finetuning.md.
+"""Reproduces the tables of docs/features.md and docs/results.md.
 
 A run that is missing from the runs folder is trained, and one that was interrupted is resumed.
 """
 
 import argparse
 import csv
+import itertools
 import json
+import os
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
 from w2v.utils.files import cache_folder
 
 Row = tuple[object, ...]
+Labelled = dict[str, str]  # a row of a list
 Timed = tuple[str, float, float]  # a word, its start and its end
 ENCODERS = ("wav2vec_small", "conformer_tiny", "wav2vec2_tiny")
+W2V_BERT = "facebook/w2v-bert-2.0"
 PUBLISHED = "facebook/wav2vec2-base-960h"
-FEW_DIGITS = ("trainer.max_updates=600", "trainer.batch_seconds=8")
+# That model was trained on dev.tsv's speakers, so these of test-other are its dev set.
+PUBLISHED_DEV = ("367", "533", "1688")
+HEADS = {"ctc": "head=conv", "lfmmi": "head=tdnnf"}
+FEW_DIGITS = ("head=conv", "trainer.max_updates=600", "trainer.batch_seconds=8")
 LIGHT_MASKS = ("task.time_mask_share=0.05", "task.channel_mask_share=0.1")
 LIBRISPEECH_UPDATES = {"ctc": 2500, "lfmmi": 1200}  # about equal in time
 # transformers as its documentation uses it: one utterance at a time, greedy.
@@ -43,22 +52,40 @@ print(f"{100 * jiwer.wer(*map(list, zip(*pairs))):.2f}")
 """
 
 
-def python(*arguments: object) -> str:
+class Done(NamedTuple):
+    printed: str
+    seconds: float
+    peak_bytes: int  # of the largest process
+
+    @property
+    def rates(self) -> dict[str, str]:
+        return dict(re.findall(r"^([CW]ER) (\S+)", self.printed, re.M))
+
+    @property
+    def cost(self) -> Row:
+        return f"{self.seconds / 60:.1f}", f"{self.peak_bytes / 2**30:.1f}"
+
+
+def python(*arguments: object) -> Done:
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-    return done.stdout
+    started = time.monotonic()
+    with tempfile.TemporaryFile("w+") as out:
+        process = subprocess.Popen(command, stdout=out)
+        _, status, usage = os.wait4(process.pid, 0)  # Popen.wait would drop the usage
+        out.seek(0)
+        done = Done(out.read(), time.monotonic() - started, 1024 * usage.ru_maxrss)
+    if status:
+        sys.exit(f"{' '.join(command)} failed:\n{done.printed[-2000:]}")
+    return done
 
 
-def w2v(*arguments: object) -> str:
+def w2v(*arguments: object) -> Done:
     print("w2v", *arguments, file=sys.stderr, flush=True)
     return python("-m", "w2v", *arguments)
 
 
 def rates(checkpoint: object, data: Path, *settings: object) -> dict[str, str]:
-    printed = w2v("transcribe", f"checkpoint={checkpoint}", f"data={data}", *settings)
-    return dict(re.findall(r"^([CW]ER) (\S+)", printed, re.M))
+    return w2v("transcribe", f"checkpoint={checkpoint}", f"data={data}", *settings).rates
 
 
 @dataclass
@@ -72,6 +99,7 @@ class Results:
         self.fsdd, self.speech = self.data / "fsdd", self.data / "librispeech"
         self.train, self.test = self.speech / "train-clean-5", self.speech / "test-other"
         self.lexicon = f"lexicon={self.data}/lang/lexicon.txt"
+        self.books = f"lm={self.data}/lang/books-19c.txt.gz"
         self.lm = [f"lm={self.data}/lang/3gram.arpa", "unknown_score=null"]
 
     def pretrained(self, model: str = ENCODERS[0]) -> str:
@@ -82,11 +110,57 @@ class Results:
         w2v("finetune", f"data={data}", f"run_dir={self.runs / name}", *settings)
         return self.runs / name
 
+    def last(self, name: str, data: Path, *settings: str) -> Path:
+        return self.finetuned(name, data, *settings) / "checkpoints" / "last.pt"
+
     def front_ends(self, *lfmmi_settings: str) -> Iterator[tuple[str, str, list[str]]]:
         for task in self.tasks:
-            settings = [f"task={task}", *(lfmmi_settings if task == "lfmmi" else ())]
+            settings = [f"task={task}", HEADS[task], *(lfmmi_settings if task == "lfmmi" else ())]
             yield task, "pre-trained", [*settings, self.pretrained()]
             yield task, "log-mel", settings
+
+    def ten_minutes(self) -> Iterator[Row]:
+        yield "language", "command", "set", "CER", "WER", "minutes", "peak GiB"
+        malayalam = self.data / "malayalam"
+        languages = {
+            "English": (self.speech / "ten-minutes.tsv", self.speech / "dev.tsv", self.test),
+            "Malayalam": (malayalam / "train.tsv", malayalam / "dev.tsv", malayalam / "test.tsv"),
+        }
+        for language, (train, dev, test) in languages.items():
+            run = self.runs / f"w2v-bert-{language.lower()}"
+            start = f"checkpoint=hf:{W2V_BERT}"
+            done = w2v("finetune", start, f"data={train}", f"valid={dev}", f"run_dir={run}")
+            yield language, "finetune", "", "", "", *done.cost
+            decoders = {"greedy": []} | ({"books": [self.books]} if language == "English" else {})
+            for (name, data), (decoder, lm) in itertools.product(
+                {"dev": dev, "test": test}.items(), decoders.items()
+            ):
+                done = w2v("transcribe", f"checkpoint={run}", f"data={data}", *lm)
+                yield language, f"transcribe {decoder}", name, *done.rates.values(), *done.cost
+
+    def adapting(self) -> Iterator[Row]:
+        yield "labels", "recipe", "WER on digits", "WER on seven speakers", "minutes", "peak GiB"
+        start, digits = f"hf:{PUBLISHED}", self.fsdd / "test.tsv"
+        speakers = self._speakers()
+        others = self._other_speakers()
+        yield "none", "", rates(start, digits)["WER"], rates(start, others)["WER"], "", ""
+        sentences = self._list("sentences", [r for s in PUBLISHED_DEV for r in speakers[s][:8]])
+        rows = self._digits("train.tsv")
+        takes = self._list("takes", [r for r in rows if re.search(r"_[56]\.", r["path"])])
+        for train, recipe in (sentences, "full"), (takes, "full"), (takes, "lora"):
+            run = self.runs / f"published-{train.stem}-{recipe}"
+            given = f"checkpoint={start}", f"data={train}", f"recipe={recipe}", f"run_dir={run}"
+            cost = w2v("finetune", *given).cost
+            on_digits = rates(run, digits)["WER"] if train == takes else ""
+            yield train.stem, recipe, on_digits, rates(run, others)["WER"], *cost
+
+    def language_models(self) -> Iterator[Row]:
+        yield "lm", "WER", "with unknown_score=null"
+        start, others = f"hf:{PUBLISHED}", self._other_speakers()
+        yield "none", rates(start, others)["WER"], ""
+        for name, lm in {"books": self.books, "trigram": self.lm[0]}.items():
+            found = (rates(start, others, lm, *more) for more in ([], ["unknown_score=null"]))
+            yield name, *(rate["WER"] for rate in found)
 
     def probes(self) -> Iterator[Row]:
         yield "model", "probe", "pre-trained", "random weights", "log-mel"
@@ -113,16 +187,12 @@ class Results:
     def digits(self) -> Iterator[Row]:
         yield "criterion", "front end", "WER", "minutes of updates"
         for task, front, settings in self.front_ends():
-            run = self.finetuned(f"digits-{task}-{front}", self.fsdd / "train.tsv", *settings)
-            yield task, front, rates(run, self.fsdd / "test.tsv")["WER"], _minutes(run)
+            last = self.last(f"digits-{task}-{front}", self.fsdd / "train.tsv", *settings)
+            yield task, front, rates(last, self.fsdd / "test.tsv")["WER"], _minutes(last.parents[1])
 
     def few_digits(self) -> Iterator[Row]:
         yield "tested on", "pre-trained", "random weights", "log-mel"
-        rows = [
-            row
-            for name in ("train.tsv", "test.tsv")
-            for row in csv.DictReader((self.fsdd / name).read_text().splitlines(), delimiter="\t")
-        ]
+        rows = self._digits("train.tsv") + self._digits("test.tsv")
         speakers = sorted({row["speaker"] for row in rows})
         starts = {"pre-trained": self.pretrained(), "random": f"model={ENCODERS[0]}"}
         starts["log-mel"] = "model=log_mel"
@@ -134,7 +204,7 @@ class Results:
             )
             test = self._list(f"few-{seed}-test", [r for r in rows if r["speaker"] in held])
             runs = [
-                self.finetuned(f"few-{seed}-{name}", train, start, f"seed={seed}", *FEW_DIGITS)
+                self.last(f"few-{seed}-{name}", train, start, f"seed={seed}", *FEW_DIGITS)
                 for name, start in starts.items()
             ]
             yield ", ".join(held), *(rates(run, test)["WER"] for run in runs)
@@ -143,25 +213,40 @@ class Results:
         yield "criterion", "front end", "CER", "WER", "CER with the LM", "WER with it"
         for task, front, settings in self.front_ends(self.lexicon):
             recipe = *LIGHT_MASKS, f"trainer.max_updates={LIBRISPEECH_UPDATES[task]}"
-            run = self.finetuned(f"librispeech-{task}-{front}", self.train, *settings, *recipe)
+            run = self.last(f"librispeech-{task}-{front}", self.train, *settings, *recipe)
             found = [rates(run, self.test, *lm).values() for lm in ([], self.lm)]
             yield task, front, *found[0], *found[1]
 
     def published(self) -> Iterator[Row]:
         yield "decoder", "WER", "seconds, launch included", "word starts", "word ends"
         rates(f"hf:{PUBLISHED}", next(self.test.rglob("*.flac")))  # so that no download is timed
-        started = time.monotonic()
-        wer = python("-c", _TRANSFORMERS, PUBLISHED, self.test).strip()
-        yield "transformers", wer, round(time.monotonic() - started), "", ""
-        decoders = {"greedy": [], "LM": self.lm, "LM and lexicon": [*self.lm, self.lexicon]}
-        for name, settings in decoders.items():
-            started, out = time.monotonic(), self.runs / "published.ctm"
-            wer = rates(f"hf:{PUBLISHED}", self.test, f"out={out}", *settings)["WER"]
-            errors = _time_errors(out, self.speech / "alignments" / "test-other.words.ctm")
-            yield name, wer, round(time.monotonic() - started), *errors
+        done = python("-c", _TRANSFORMERS, PUBLISHED, self.test)
+        yield "transformers", done.printed.strip(), round(done.seconds), "", ""
+        out = self.runs / "published.ctm"
+        done = w2v("transcribe", f"checkpoint=hf:{PUBLISHED}", f"data={self.test}", f"out={out}")
+        errors = _time_errors(out, self.speech / "alignments" / "test-other.words.ctm")
+        yield "w2v", done.rates["WER"], round(done.seconds), *errors
 
-    def _list(self, name: str, rows: list[dict[str, str]]) -> Path:
-        lines = (f"{self.fsdd / row['path']}\t{row['text']}\n" for row in rows)
+    def _digits(self, name: str) -> list[Labelled]:
+        rows = csv.DictReader((self.fsdd / name).read_text().splitlines(), delimiter="\t")
+        return [row | {"path": str(self.fsdd / row["path"])} for row in rows]
+
+    def _speakers(self) -> dict[str, list[Labelled]]:
+        """test-other's utterances."""
+        speakers = defaultdict(list)
+        for listing in sorted(self.test.rglob("*.trans.txt")):
+            for name, text in (line.split(" ", 1) for line in listing.read_text().splitlines()):
+                row = {"path": str(listing.with_name(f"{name}.flac")), "text": text}
+                speakers[name.split("-")[0]].append(row)
+        return speakers
+
+    def _other_speakers(self) -> Path:
+        speakers = self._speakers()
+        rows = [row for name in speakers if name not in PUBLISHED_DEV for row in speakers[name]]
+        return self._list("other-speakers", rows)
+
+    def _list(self, name: str, rows: list[Labelled]) -> Path:
+        lines = (f"{row['path']}\t{row['text']}\n" for row in rows)
         (path := self.runs / f"{name}.tsv").write_text("path\ttext\n" + "".join(lines))
         return path
 
@@ -195,9 +280,10 @@ def _time_errors(found: Path, aligned: Path) -> Iterator[str]:
 
 
 def main() -> None:
-    tables = ["probes", "digits", "few_digits", "librispeech", "published"]
+    tables = ["ten_minutes", "adapting", "language_models"]
+    tables += ["probes", "digits", "few_digits", "librispeech", "published"]
     parser = argparse.ArgumentParser("python -m scripts.results", description=__doc__)
-    parser.add_argument("data", type=Path, help="holds librispeech/, fsdd/ and lang/")
+    parser.add_argument("data", type=Path, help="holds librispeech/, malayalam/, fsdd/ and lang/")
     parser.add_argument("--runs", type=Path, default=cache_folder() / "runs")
     parser.add_argument("--only", nargs="+", choices=tables, default=tables)
     parser.add_argument("--encoders", nargs="+", choices=ENCODERS, default=ENCODERS)
