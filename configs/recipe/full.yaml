@@ -21,6 +21,7 @@ optim:
   warmup_updates: null
   weight_decay: 0.0
 trainer:
+  precision: fast
   early_stop: 6
   average_best: 3
   save_every: 1000

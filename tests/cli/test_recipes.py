@@ -147,6 +147,7 @@ def test_a_run_stops_early_and_averages_its_best(w2v, spoken, tmp_path):
         "run_dir=stalled",
         "optim.lr=1e-30",
         "optim.min_lr=0",
+        "optim.warmup_updates=0",
         "trainer.early_stop=2",
         "trainer.max_updates=9",
     )

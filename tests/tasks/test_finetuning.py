@@ -91,8 +91,7 @@ def test_the_search_finds_the_layers_that_hold_the_letters():
         frames = torch.stack([letters, letters, 0 * letters], 1).flatten()
         text = "".join(" abc"[letter] for letter in letters)
         sample.append((clarity * sounds[frames] + torch.randn(5, 60, 12), text))
-    losses = probe_losses(sample, torch.autocast("cpu", enabled=False), updates=30)
-    assert best_layers(losses) == [2, 3]
+    assert best_layers(probe_losses(sample)) == [2, 3]
 
 
 def test_merged_adapters_compute_what_attached_ones_did():

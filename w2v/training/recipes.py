@@ -55,7 +55,9 @@ def fit_to_labels(config: TrainConfig, corpus: Corpus, default_keys: list[str]) 
 
     batch = choose("trainer.batch_seconds", float(max(4, round(0.6 * root))))
     an_epoch = max(1, min(len(train), round(seconds / batch)))  # an utterance is never cut
-    updates = max(150, 6 * an_epoch) if is_trained else max(600, 100 * root)
+    # A new head gets 60 epochs up to ten minutes of labels, and 20 at ten hours.
+    from_scratch = max(600, min(100 * root, 500 * math.sqrt(root)))
+    updates = max(150, 6 * an_epoch) if is_trained else from_scratch
     choose("trainer.max_updates", int(round(updates, -1)))
     updates = config.trainer.last_update(an_epoch)
 

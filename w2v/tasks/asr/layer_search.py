@@ -1,4 +1,4 @@
-"""Which of an encoder's layers spell best: a tiny CTC probe on each, all trained at once."""
+"""Which of an encoder's layers spell best: a linear probe on each, all trained at once."""
 
 from collections.abc import Iterator
 
@@ -9,71 +9,79 @@ from torch import Tensor, nn
 from w2v.utils.heartbeat import heartbeat
 
 Spoken = tuple[Tensor, str]  # standardised features [layers, T, C], and their text
-_WIDTH = 64
-_CONTEXT = 5  # frames
-_UPDATES = 300
-_LEARNING_RATE = 5e-3
-_BATCH_FRAMES = 300
-_HELD_OUT = 3  # one utterance in so many
-_DROPOUT = 0.3
+_FOLDS = 3
+_UPDATES = 150
+_WEIGHT_LR, _BIAS_LR = 3e-3, 3e-2
+_BATCH_FRAMES = 150
+_DROPOUT = 0.5
+_BLANK_BIAS = 3.0  # or the first alignments smear each letter over many frames, and stay so
+_PAIRED_FROM = 2.5  # frames a letter
 
 
 class _Probes(nn.Module):
-    def __init__(self, layers: int, channels: int, letters: int) -> None:
+    def __init__(self, layers: int, channels: int, letters: list[str]) -> None:
         super().__init__()
-        # Every layer's probe starts alike, so that luck favours none.
-        first = torch.randn(channels, _WIDTH) * channels**-0.5
-        self.first = nn.Parameter(first.repeat(layers, 1, 1))
-        self.second = nn.Parameter(torch.zeros(layers, _CONTEXT * _WIDTH, letters))
-        self.bias = nn.Parameter(torch.zeros(layers, 1, letters))
+        self.label_of = {letter: label for label, letter in enumerate(letters, 1)}
+        self.weight = nn.Parameter(torch.zeros(layers, channels, len(letters) + 1))
+        bias = torch.zeros(layers, 1, len(letters) + 1)
+        self.bias = nn.Parameter(bias.index_fill(2, torch.tensor(0), _BLANK_BIAS))
 
-    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        """Each layer's summed CTC loss."""
-        layers, frames, channels = x.shape
-        if self.training:
-            x = x * F.dropout(x.new_ones(channels), _DROPOUT)
-        hidden = F.layer_norm((x @ self.first).relu(), (_WIDTH,))
-        hidden = hidden * F.dropout(torch.ones_like(hidden[0]), _DROPOUT, self.training)
-        padded = F.pad(hidden, (0, 0, _CONTEXT // 2, _CONTEXT // 2))
-        windows = torch.cat([padded[:, i : i + frames] for i in range(_CONTEXT)], dim=2)
-        scores = (windows @ self.second + self.bias).float().log_softmax(2).transpose(0, 1)
+    def forward(self, x: Tensor) -> Tensor:
+        """[layers, T, labels]"""
+        heartbeat()
+        kept = F.dropout(torch.ones_like(self.weight[0, :, :1]), _DROPOUT, self.training)
+        return (x @ (self.weight * kept).to(x.dtype)).float() + self.bias
+
+    def ctc(self, logits: Tensor, text: str) -> Tensor:
+        """[layers]"""
+        layers, frames, _ = logits.shape
+        labels = torch.tensor([self.label_of[letter] for letter in text], device=logits.device)
+        scores = logits.log_softmax(2).transpose(0, 1)
         lengths = torch.full((layers,), frames), torch.full((layers,), len(labels))
         targets = labels.expand(layers, -1)
         return F.ctc_loss(scores, targets, *lengths, reduction="none", zero_infinity=True)
 
+    def fit(self, sample: list[Spoken]) -> None:
+        """To the alignment of their mean. On so little audio, each one's own would go astray."""
+        groups = [{"params": [self.weight]}, {"params": [self.bias], "lr": _BIAS_LR}]
+        optimizer = torch.optim.Adam(groups, _WEIGHT_LR, (0.9, 0.98), fused=True)
+        for update, (x, text) in zip(range(_UPDATES), _batches(sample), strict=False):
+            optimizer.param_groups[0]["lr"] = _WEIGHT_LR * min(1, 2 - 2 * update / _UPDATES)
+            logits = self(x)
+            mean = logits.detach().mean(0, keepdim=True).requires_grad_()
+            # CTC's gradient is the output less the labels' occupancy.
+            (gradient,) = torch.autograd.grad(self.ctc(mean, text), mean)
+            occupancy = mean.detach().softmax(2) - gradient
+            optimizer.zero_grad()
+            (-(occupancy * logits.log_softmax(2)).sum() / len(text)).backward()
+            optimizer.step()
 
-def probe_losses(sample: list[Spoken], autocast: torch.autocast, updates: int = _UPDATES) -> Tensor:
-    """[layers]: nats a letter, on utterances that the probes did not learn from."""
-    letters = sorted({" ", *"".join(text for _, text in sample)})
-    label_of = {letter: label for label, letter in enumerate(letters, 1)}
+
+def probe_losses(sample: list[Spoken]) -> Tensor:
+    """[layers]: nats a letter, by cross-validation. Products are in the features' precision."""
+    text = "".join(text for _, text in sample)
+    if sum(x.shape[1] for x, _ in sample) >= _PAIRED_FROM * len(text):
+        sample = [(_paired(x), text) for x, text in sample]
     layers, _, channels = sample[0][0].shape
-    device = sample[0][0].device
-    probes = _Probes(layers, channels, len(letters) + 1).to(device)
-    optimizer = torch.optim.Adam(probes.parameters(), _LEARNING_RATE, (0.9, 0.98), fused=True)
-
-    def losses(x: Tensor, text: str) -> Tensor:
-        heartbeat()
-        with autocast:
-            return probes(x.float(), torch.tensor([label_of[c] for c in text], device=device))
-
-    held = sample[::_HELD_OUT]
-    batches = _batches([one for i, one in enumerate(sample) if i % _HELD_OUT] or held)
-    for update in range(updates):
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(1, 2 - 2 * update / updates)
-        x, text = next(batches)
-        optimizer.zero_grad()
-        (losses(x, text).sum() / len(text)).backward()
-        optimizer.step()
-    probes.eval()
-    with torch.no_grad():
-        total = torch.stack([losses(x, text) for x, text in held]).sum(0)
-    return total.cpu() / sum(len(text) for _, text in held)
+    losses = []
+    for fold in range(min(_FOLDS, len(sample))):
+        probes = _Probes(layers, channels, sorted({" ", *text})).to(sample[0][0].device)
+        probes.fit([one for i, one in enumerate(sample) if i % _FOLDS != fold] or sample)
+        probes.eval()
+        with torch.no_grad():
+            losses += [probes.ctc(probes(x), text) for x, text in sample[fold::_FOLDS]]
+    return torch.stack(losses).sum(0).cpu() / len(text)
 
 
 def best_layers(losses: Tensor) -> list[int]:
     """The best two neighbours: a pair's loss is steadier than one layer's."""
     first = int((losses[:-1] + losses[1:]).nan_to_num(torch.inf).argmin())
     return [first, first + 1]
+
+
+def _paired(x: Tensor) -> Tensor:
+    """Half as many frames, which leaves an alignment less room to err."""
+    return F.avg_pool2d(x, (2, 1), ceil_mode=True)
 
 
 def _batches(sample: list[Spoken]) -> Iterator[Spoken]:

@@ -59,29 +59,31 @@ def _survey(
     task: FinetuningTask, plan: Plan, loader: LoaderConfig, device: torch.device, precision: str
 ) -> tuple[list[str], np.ndarray, np.ndarray]:
     """The layers, and the mean and deviation of their channels, side by side."""
-    searches = task.config.layer == AUTO
-    names = _like_c(task.model) if searches else task.config.layers
+    is_auto = task.config.layer == AUTO
+    names = _like_c(task.model) if is_auto else task.config.layers
+    searches = is_auto and len(names) > 2
     pieces = _some_pieces(plan)
     started = time.monotonic()
-    if searches and len(names) > 1:
+    if searches:
         seconds = sum(piece.samples for piece in pieces) / SAMPLE_RATE
         logger.info(f"Trying {counted(len(names), 'layer')} on {duration(seconds)} of the audio.")
     sample = list(_encoded(task, names, pieces, loader, device, precision))
     require(sample, f"No audio could be read, such as {pieces[0].utterance.where}. Run w2v check.")
     mean, deviation = _moments([x for x, _ in sample])
     chosen = list(range(len(names)))
-    if searches and len(names) > 1:
+    if searches:
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         for i, (x, text) in enumerate(sample):
-            sample[i] = ((x - mean) / deviation).half(), text
+            sample[i] = ((x - mean) / deviation).to(dtype), text
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            losses = probe_losses(sample, autocast(device, precision))
+            losses = probe_losses(sample)
         chosen = best_layers(losses)
         scores = (f"{name} {loss:.2f}" for name, loss in zip(names, losses.tolist(), strict=True))
         logger.info(f"Their probes' losses: {', '.join(scores)}")
-        logger.info(
-            f"The head reads task.layer={'+'.join(names[i] for i in chosen)}. Give that to skip "
-            f"this search, which took {duration(time.monotonic() - started)}."
-        )
+    if is_auto:
+        took = f" Give that to skip this search, which took {duration(time.monotonic() - started)}."
+        layers = "+".join(names[i] for i in chosen)
+        logger.info(f"The head reads task.layer={layers}.{took if searches else ''}")
     mean, deviation = (values[chosen].flatten().cpu() for values in (mean, deviation))
     return [names[i] for i in chosen], mean.numpy(), deviation.numpy()
 
