@@ -198,9 +198,20 @@ def test_a_command_that_chooses_its_own_head_gets_no_recipe(
     assert (task["recipe"], task["layer"]) == (recipe, layer)
 
 
+def test_a_deep_encoder_gets_a_short_head_and_a_search(w2v, finetune, tmp_path):
+    save_variant("w2v-bert", tmp_path / "deep", "Model", num_hidden_layers=12)
+    said = w2v(*finetune, "checkpoint=deep", "trainer.max_updates=1")
+    task = checkpoint_of(tmp_path / "run")["config"]["task"]
+    assert task["consistency"] > 0 and task["head"]["layers"][0][1] == 1
+    assert "Trying 14 layers" in said and f"task.layer={task['layer']}. Give that" in said
+    last = max(int(name.removeprefix("block.")) for name in task["layer"].split("+"))
+    assert f"block.{last}" in package.load("run").layer_names()
+
+
 def test_the_language_models_weight_is_tuned_on_the_runs_validation(w2v, recognisers, spoken):
     Path("text.txt").write_text("one six three\nthree one\nsix one\n")
     arguments = "transcribe", f"checkpoint={recognisers('ctc')}", f"data={spoken}", "lm=text.txt"
     said = run(*arguments, "out=words.txt")
     assert "0.0% of the words wrong in 27 utterances" in said.stdout + said.stderr
-    assert "validation set" not in w2v(*arguments, "lm_weight=1", "out=given.txt")
+    given = w2v(*arguments, "lm_weight=1", "prior_weight=0.3", "out=given.txt")
+    assert "validation set" not in given and "WER 0.00" in given

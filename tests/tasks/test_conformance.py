@@ -32,6 +32,7 @@ CASES = {
     "masked_contrastive large": lambda: make_task(SPANS, "wav2vec2", vq_type="none", **LARGE),
     "ctc": lambda: make_task(CTC, "log_mel"),
     "ctc frozen": lambda: make_task(CTC | {"unfreeze_after": None, "log_mel": True}),
+    "ctc consistency": lambda: make_task(CTC | {"consistency": 1.0}, "log_mel"),
     "ctc gated": lambda: make_task(CTC | {"head": HEAD | {"activation": "glu"}}, "wav2vec2"),
     "lfmmi": lambda: make_task(LFMMI),
     "lfmmi biphone": lambda: make_task(

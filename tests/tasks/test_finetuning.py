@@ -11,6 +11,7 @@ from w2v.models.asr.heads import Head, HeadConfig
 from w2v.models.asr.recogniser import Recogniser
 from w2v.models.lora import merge_adapters
 from w2v.tasks.asr.finetuning import FinetuningTask
+from w2v.tasks.asr.inheritance import KNOWN_SHARE
 from w2v.tasks.asr.layer_search import best_layers, probe_losses
 
 
@@ -128,3 +129,27 @@ def test_alarms_from_the_trend_of_validations(valid_loss, valid_wer, alarms):
     rows = [(0, None, 2, 40), (10, 1, 1, 30), (20, 0.2, valid_loss, valid_wer)]
     trends = FinetuningTask.trends([dict(zip(keys, row, strict=True)) for row in rows])
     assert {name for name, holds in trends.items() if holds} == alarms
+
+
+def test_consistency_adds_the_two_views_divergence():
+    settings = {"name": "ctc", "onorm": "none", "time_mask_share": 0.4}
+    task = make_task(settings | {"head": {"layers": []}, "consistency": 2.0}, "log_mel").train()
+    batch = batch_for(task, [4000])
+    (first, a), (second, b) = task.run_views(batch, 1)
+    a, b = (torch.distributions.Categorical(logits=x) for x in (a, b))
+    kl = torch.distributions.kl_divergence
+    apart = (kl(a, b) + kl(b, a)).sum()
+    assert apart > 0.01
+    assert_near(task(batch, 1).sum, (first.sum + second.sum) / 2 + apart)
+
+
+@pytest.mark.parametrize(("samples", "texts"), [(4000, ["too|on", "too|on|"]), (961, ["too|on"])])
+def test_a_kept_head_may_end_on_a_separator(samples, texts):
+    task = make_task({"name": "ctc", "onorm": "none"}, "log_mel").eval()
+    task.vocabulary[KNOWN_SHARE] = 1.0
+    loss, logits = task.run_views(batch_for(task, [samples]), 1)[0]
+    scores = logits[0].log_softmax(1)
+    rows = (torch.tensor([task.tokens.names.index(letter) for letter in text]) for text in texts)
+    each = [F.ctc_loss(scores, r, [len(scores)], [len(r)], task.tokens.blank, "sum") for r in rows]
+    assert_near(loss.sum, -(-torch.stack(each)).logsumexp(0))
+    assert all(gradient.isfinite().all() for gradient in gradients(task, loss.sum))

@@ -101,6 +101,14 @@ def test_a_file_that_kenlm_refuses_is_mended_once(contents, encoding, saved, cac
     assert copy.stat().st_mtime_ns == written
 
 
+def test_dividing_by_the_priors_brings_back_faint_letters(saved):
+    logits = heard("table", sureness=8.0)
+    logits[:, TOKENS.blank] += 9
+    offsets = -9.0 * (np.arange(len(TOKENS.names)) == TOKENS.blank)
+    assert said(closed(saved(ARPA)), logits) == ""
+    assert said(closed(saved(ARPA), offsets=offsets), logits) == "table"
+
+
 def test_a_kenlm_binary(saved):
     assert said(closed(BINARY), heard("green table café")) == "green table café"
     for size in (20, -3, -40):

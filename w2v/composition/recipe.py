@@ -25,8 +25,13 @@ _FULL_DROPOUT = {
 }
 _DEEP_FROM_BLOCKS = 12
 # Such an encoder's frames say much of their neighbours, so the head can bear heavy masks.
-_DEEP_FROZEN = {"task.time_mask_share": 0.26, "task.time_mask_ms": 40.0, "optim.lr": 0.003}
-_DEEP_FROZEN_CTC = {"task.consistency": 0.5}
+_DEEP_FROZEN = {
+    "task.time_mask_share": 0.26,
+    "task.time_mask_ms": 40.0,
+    "task.channel_mask_share": 0.35,
+    "optim.lr": 0.003,
+}
+_DEEP_FROZEN_CTC = {"task.consistency": 1.0}
 
 
 def imply_recipe(

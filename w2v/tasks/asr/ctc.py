@@ -133,8 +133,7 @@ class CtcTask(FinetuningTask):
                 return Reject(f"word not in the lexicon: {word!r}")
             if unknown := self.tokens.unknown(word):
                 return Reject(f"unknown token: {unknown[0]!r} in {word!r}")
-        labels = self.labels(words)
-        return len(labels) + sum(a == b for a, b in itertools.pairwise(labels))  # a blank between
+        return _shortest_path(self.labels(words))
 
     def labels(self, words: list[str]) -> list[int]:
         return self.tokens.encode(words)
@@ -157,16 +156,21 @@ class CtcTask(FinetuningTask):
 
     def criterion(self, hidden: Tensor, frames: Lengths, batch: Batch) -> tuple[Loss, Tensor]:
         logits = self._one_blank(self.readout.head.output(hidden)[: len(batch.examples)])
-        # The kernel wants its lengths on the host. A row without labels gets an easy stand-in.
-        inputs, targets = self._lengths(batch)
-        rows = (example.labels or [] for example in batch.examples)
-        labels = torch.tensor(list(itertools.chain(*rows)), dtype=torch.long)
-        labels, usable, weights, total = (
-            values.to(logits.device, non_blocking=True)
-            for values in (labels, targets > 0, self._weights(batch), targets.sum())
-        )
         scores = logits.float().log_softmax(2).transpose(0, 1)
-        losses = F.ctc_loss(scores, labels, inputs, targets, self.tokens.blank, "none")
+        inputs, targets = self._lengths(batch)
+        rows = [example.labels or [] for example in batch.examples]
+        losses = self._losses(scores, rows, inputs)
+        if KNOWN_SHARE in self.vocabulary and self.tokens.separator:
+            # fairseq's models end on a separator. Forbidding that would teach one never to write
+            # any, if its new transcripts are single words.
+            ended = list(map(self._with_separator, rows, inputs.tolist()))
+            either = -torch.logaddexp(-losses, -self._losses(scores, ended, inputs))
+            differs = torch.tensor([a != b for a, b in zip(rows, ended, strict=True)])
+            losses = either.where(differs.to(logits.device, non_blocking=True), losses)
+        usable, weights, total = (
+            values.to(logits.device, non_blocking=True)
+            for values in (targets > 0, self._weights(batch), targets.sum())
+        )
         metrics = {"nats": (losses.detach() * usable).sum(), "tokens": total}
         return Loss((losses * weights).sum(), usable.sum(), metrics), logits
 
@@ -190,6 +194,20 @@ class CtcTask(FinetuningTask):
             values["blank_share"] = sums["blanks"] / sums["frames"]
         return {name: float(value) for name, value in values.items()}
 
+    def _losses(self, scores: Tensor, rows: list[list[int]], frames: Tensor) -> Tensor:
+        """[B], from scores [T, B, tokens]. The kernel wants its lengths on the host."""
+        labels = torch.tensor(list(itertools.chain(*rows)), dtype=torch.long)
+        labels = labels.to(scores.device, non_blocking=True)
+        sizes = torch.tensor(list(map(len, rows)))
+        return F.ctc_loss(scores, labels, frames, sizes, self.tokens.blank, "none")
+
+    def _with_separator(self, labels: list[int], frames: int) -> list[int]:
+        """Unchanged if they end on one, or leave no frame for it."""
+        separator = self.tokens.label(self.tokens.separator)
+        if separator is None or labels[-1:] == [separator] or _shortest_path(labels) >= frames:
+            return labels
+        return [*labels, separator]
+
     def _lengths(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each example's frames and labels, counted on the host."""
         inputs = [max(1, self.readout.geometry.frames(len(e.audio))) for e in batch.examples]
@@ -212,6 +230,10 @@ class CtcTask(FinetuningTask):
         for label in silent:
             merged[..., label] = blank if label == self.tokens.blank else -1e4
         return merged
+
+
+def _shortest_path(labels: list[int]) -> int:
+    return len(labels) + sum(a == b for a, b in itertools.pairwise(labels))  # a blank between
 
 
 def _announce_growth(known: Tokens, tokens: Tokens, stats: TranscriptStats) -> float:
