@@ -131,11 +131,12 @@ class Results:
             start = f"checkpoint=hf:{W2V_BERT}"
             done = w2v("finetune", start, f"data={train}", f"valid={dev}", f"run_dir={run}")
             yield language, "finetune", "", "", "", *done.cost
-            decoders = {"greedy": []} | ({"books": [self.books]} if language == "English" else {})
+            decoders = {"greedy": "lm=null"}
+            decoders |= {"books": self.books} if language == "English" else {}
             for (name, data), (decoder, lm) in itertools.product(
                 {"dev": dev, "test": test}.items(), decoders.items()
             ):
-                done = w2v("transcribe", f"checkpoint={run}", f"data={data}", *lm)
+                done = w2v("transcribe", f"checkpoint={run}", f"data={data}", lm)
                 yield language, f"transcribe {decoder}", name, *done.rates.values(), *done.cost
 
     def adapting(self) -> Iterator[Row]:

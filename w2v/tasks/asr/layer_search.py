@@ -43,8 +43,8 @@ class _Probes(nn.Module):
 
     def fit(self, sample: list[Spoken]) -> None:
         """To the alignment of their mean. On so little audio, each one's own would go astray."""
-        groups = [{"params": [self.weight]}, {"params": [self.bias], "lr": _BIAS_LR}]
-        optimizer = torch.optim.Adam(groups, _WEIGHT_LR, (0.9, 0.98), fused=True)
+        optimizer = torch.optim.Adam([self.weight], _WEIGHT_LR, (0.9, 0.98), fused=True)
+        optimizer.add_param_group({"params": [self.bias], "lr": _BIAS_LR})
         for update, (x, text) in zip(range(_UPDATES), _batches(sample), strict=False):
             optimizer.param_groups[0]["lr"] = _WEIGHT_LR * min(1, 2 - 2 * update / _UPDATES)
             logits = self(x)
