@@ -27,7 +27,6 @@ from w2v.models.base import Encoder
 from w2v.report.check import CheckConfig, check
 from w2v.report.page import ReportConfig, write_report
 from w2v.tasks.asr.feature_cache import FrozenFeatures
-from w2v.tasks.asr.survey import survey_encoder
 from w2v.training.build import Job
 from w2v.training.config import TrainConfig, default_run_dir
 from w2v.training.distributed.launch import launch
@@ -35,7 +34,7 @@ from w2v.training.distributed.process_group import RankInfo
 from w2v.training.distributed.signals import Interrupted
 from w2v.training.monitoring import trackers
 from w2v.training.monitoring.metrics import read_rows
-from w2v.training.recipes import fit_to_labels
+from w2v.training.recipes import fit_to_labels, fit_to_start
 from w2v.training.resume import keep_stored_defaults
 from w2v.utils.log import console_log, results_on_stdout
 from w2v.utils.outputs import Output, guard
@@ -184,7 +183,7 @@ def _finetuning_job(composed: Composed) -> Job:
     job = _job(composed)
     job.make_cache = FrozenFeatures
     job.fit_recipe = fit_to_labels
-    job.survey = survey_encoder
+    job.survey = fit_to_start
     return job
 
 

@@ -115,6 +115,18 @@ def test_a_recogniser_keeps_its_words_and_gains_letters(w2v, recognisers, spoken
     assert "head and tokens are dropped" in w2v(*arguments, "run_dir=new", "task.keep_head=false")
 
 
+def test_a_recogniser_with_little_to_learn_gets_a_lower_rate(w2v, finetune, recognisers, published):
+    def rate(start, folder, *more):
+        arguments = f"checkpoint={start}", f"run_dir={folder}", "trainer.max_updates=1", *more
+        w2v(*finetune, "recipe=full", *arguments)
+        return checkpoint_of(Path(folder))["config"]["optim"]["lr"]
+
+    assert rate(published, "wrong") == 1e-4
+    assert rate(recognisers("ctc"), "right") == 3e-5
+    assert rate(recognisers("ctc"), "right", "trainer.max_updates=2") == 3e-5  # resumed
+    assert rate(recognisers("ctc"), "given", "optim.lr=1e-4") == 1e-4
+
+
 @pytest.mark.parametrize("recipe", ["full", "lora"])
 def test_an_imported_recogniser_is_trained_whole_or_by_adapters(
     recipe, w2v, finetune, published, monkeypatch, tmp_path

@@ -14,7 +14,7 @@ from w2v.checkpoints.native import Checkpoint, plugin_modules
 from w2v.checkpoints.weights import SkipRandomWeights
 from w2v.data.batcher import Batcher
 from w2v.data.corpus import Corpus, describe_plans, length_limits
-from w2v.data.loader import Loader, LoaderConfig
+from w2v.data.loader import Loader
 from w2v.data.plan import Plan
 from w2v.data.workers import available_cores
 from w2v.errors import require
@@ -49,7 +49,7 @@ class Job:
     make_cache: Callable[[Task, Path, list[Plan]], FeatureCache] | None = None
     # Both change a new run's settings: by its amount of labels, and by trying its encoder.
     fit_recipe: Callable[[TrainConfig, Corpus, list[str]], None] | None = None
-    survey: Callable[[Task, Plan, LoaderConfig, torch.device, str, Any], None] | None = None
+    survey: Callable[..., None] | None = None  # as `fit_to_start`
 
     def __call__(self, group: ProcessGroup) -> bool:
         """True when the run is finished, and False when a signal stopped it."""
@@ -100,7 +100,7 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
     elif config.init_from:
         init_from(config.init_from, task)
     if job.survey and not resumed:
-        job.survey(task, plan, config.loader, device, precision, group.on_main)
+        job.survey(config, task, plan, device, precision, group.on_main, job.defaults["keys"])
     group.on_main(folder.write_settings)
 
     # 5. The loader. Its workers are forked with the task as it is: on the host, with its cache.

@@ -1,12 +1,18 @@
-"""Fitting a fine-tuning recipe's length, batch, freeze and rates to the amount of labels."""
+"""Fitting a fine-tuning recipe to the amount of labels, and to the model that it starts from."""
 
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from w2v.data.corpus import Corpus
+from w2v.data.plan import Plan
 from w2v.tasks.asr.finetuning import FinetuningTask
 from w2v.tasks.asr.inheritance import KNOWN_SHARE
+from w2v.tasks.asr.survey import starting_cer, survey_encoder
+from w2v.tasks.base import Task
 from w2v.training.config import TrainConfig
 from w2v.utils.log import duration
 from w2v.utils.settings import SAMPLE_RATE
@@ -22,11 +28,14 @@ FITTED = (
     "task.head_lr_ratio",
     "task.mask_prob",
     "task.mask_channel_length",
+    "optim.lr",
 )
 _NEARLY_ALL = 0.98  # of the text that a kept head must be able to spell, to count as trained
 _NEW_HEAD_LR = 1e-3
 _KEPT_HEAD_LR = 1e-4
 _KEPT_HEAD_MASK_PROB = 0.1
+_FAR_OFF_CER = 20.0  # a recogniser that starts so badly gets the recipe's whole rate
+_GENTLEST = 0.3  # of that rate
 
 
 def fit_to_labels(config: TrainConfig, corpus: Corpus, default_keys: list[str]) -> None:
@@ -82,3 +91,29 @@ def fit_to_labels(config: TrainConfig, corpus: Corpus, default_keys: list[str]) 
         choose("task.mask_channel_length", max(1, min(64, task.model.layer_widths()["z"] // 12)))
     if chosen:
         logger.info(f"recipe={task.config.recipe}, for {duration(seconds)}: {' '.join(chosen)}")
+
+
+def fit_to_start(
+    config: TrainConfig,
+    task: Task,
+    plan: Plan,
+    device: torch.device,
+    precision: str,
+    on_main: Callable[[Callable[[], Any]], Any],
+    default_keys: list[str],
+) -> None:
+    """Chooses a new head's layers, or lowers the rate for a recogniser with little to learn.
+
+    Adam's steps are as long for small errors as for large ones, and there they mostly erase.
+    """
+    assert isinstance(task, FinetuningTask)
+    survey_encoder(task, plan, config.loader, device, precision, on_main)
+    is_trained = task.vocabulary.get(KNOWN_SHARE, 0) >= _NEARLY_ALL
+    adapts = is_trained and task.config.scale_to_labels and task.config.recipe != "frozen"
+    if not adapts or "optim.lr" not in default_keys:
+        return
+    cer = on_main(lambda: starting_cer(task, plan, config.loader, device, precision))
+    if cer is not None:
+        rate = config.optim.lr * min(1, max(_GENTLEST, cer / _FAR_OFF_CER))
+        config.optim.lr = max(float(f"{rate:.2g}"), config.optim.min_lr)
+        logger.info(f"Its CER on some of data= is {cer:.1f}, so optim.lr={config.optim.lr:g}.")

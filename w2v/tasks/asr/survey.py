@@ -1,9 +1,10 @@
-"""A look at the encoder on a little of the corpus, before a new head is trained on it."""
+"""A look at the encoder or recogniser on a little of the corpus, before training starts."""
 
 import contextlib
 import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from w2v.data.batch import Batch
 from w2v.data.batcher import Batcher
 from w2v.data.loader import Loader, LoaderConfig
 from w2v.data.plan import Piece, Plan
@@ -20,7 +22,6 @@ from w2v.models.base import Encoder, evaluating
 from w2v.tasks.asr.finetuning import FinetuningTask
 from w2v.tasks.asr.inheritance import KNOWN_SHARE
 from w2v.tasks.asr.layer_search import Spoken, best_layers, probe_losses
-from w2v.tasks.base import Task
 from w2v.utils.devices import autocast
 from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import bar, counted, duration
@@ -29,13 +30,14 @@ from w2v.utils.settings import SAMPLE_RATE
 logger = logging.getLogger(__name__)
 
 _SECONDS = 150
+_CER_SECONDS = 60
 _BATCH_SECONDS = 20
 _PROBE_STRIDE = SAMPLE_RATE // 50  # finer frames are skipped
 _LEAST_DEVIATION = 1e-2  # of the layer's mean one, so that a nearly dead channel stays quiet
 
 
 def survey_encoder(
-    task: Task,
+    task: FinetuningTask,
     plan: Plan,
     loader: LoaderConfig,
     device: torch.device,
@@ -43,7 +45,6 @@ def survey_encoder(
     on_main: Callable[[Callable[[], Any]], Any],
 ) -> None:
     """Settles `task.layer=auto`, and measures the channels for `task.standardise_channels`."""
-    assert isinstance(task, FinetuningTask)
     config = task.config
     if KNOWN_SHARE in task.vocabulary or not (config.layer == AUTO or config.standardise_channels):
         return
@@ -55,6 +56,24 @@ def survey_encoder(
         task.readout.channel_deviation.copy_(torch.from_numpy(deviation))
 
 
+def starting_cer(
+    task: FinetuningTask, plan: Plan, loader: LoaderConfig, device: torch.device, precision: str
+) -> float | None:
+    """In per cent, on a little of the training audio. None if the task cannot decode."""
+    sums: Counter[str] = Counter()
+    batches = _batches(task, _some_pieces(plan, _CER_SECONDS), loader)
+    task.to(device)
+    for batch in batches:
+        with torch.no_grad(), evaluating(task), autocast(device, precision):
+            counts = task.evaluate(batch.to(device))
+        sums.update({name: int(n) for name, n in counts.items() if name.startswith("character")})
+        heartbeat()
+    task.cpu()  # the run's readers are yet to be forked
+    task.take_samples()  # or they would pass for the validation set's
+    task.take_outputs()
+    return 100 * sums["character_errors"] / sums["characters"] if sums["characters"] else None
+
+
 def _survey(
     task: FinetuningTask, plan: Plan, loader: LoaderConfig, device: torch.device, precision: str
 ) -> tuple[list[str], np.ndarray, np.ndarray]:
@@ -62,7 +81,7 @@ def _survey(
     is_auto = task.config.layer == AUTO
     names = _like_c(task.model) if is_auto else task.config.layers
     searches = is_auto and len(names) > 2
-    pieces = _some_pieces(plan)
+    pieces = _some_pieces(plan, _SECONDS)
     started = time.monotonic()
     if searches:
         seconds = sum(piece.samples for piece in pieces) / SAMPLE_RATE
@@ -93,16 +112,22 @@ def _like_c(model: Encoder) -> list[str]:
     return [name for name in names if shape_of(model, name) == shape_of(model, "c")]
 
 
-def _some_pieces(plan: Plan) -> list[Piece]:
+def _some_pieces(plan: Plan, seconds: float) -> list[Piece]:
     """The start of the first epoch."""
     pieces: list[Piece] = []
     samples = 0
     updates = range(1, plan.updates_per_epoch + 1)
     for piece in itertools.chain.from_iterable(map(plan.pieces, updates)):
         pieces.append(piece)
-        if (samples := samples + piece.samples) >= _SECONDS * SAMPLE_RATE:
+        if (samples := samples + piece.samples) >= seconds * SAMPLE_RATE:
             break
     return pieces
+
+
+def _batches(task: FinetuningTask, pieces: list[Piece], config: LoaderConfig) -> list[Batch]:
+    batcher = Batcher(_BATCH_SECONDS * SAMPLE_RATE)
+    with contextlib.closing(Loader(task, config, 1, batcher)) as loader:
+        return next(loader.local_batches([pieces])).batches
 
 
 def _encoded(
@@ -116,9 +141,7 @@ def _encoded(
     model = task.model
     geometry = model.layer_geometry(names[0])
     skip = max(1, _PROBE_STRIDE // geometry.stride)
-    batcher = Batcher(_BATCH_SECONDS * SAMPLE_RATE)
-    with contextlib.closing(Loader(task, config, 1, batcher)) as loader:
-        batches = next(loader.local_batches([pieces])).batches
+    batches = _batches(task, pieces, config)
     model.to(device)
     with bar("trying the encoder", "batch", len(batches)) as progress:
         for batch in batches:
