@@ -1,6 +1,7 @@
 """`recipe=frozen`, `full` and `lora`, going on from a recogniser, and how such a run ends."""
 
 import os
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -223,7 +224,25 @@ def test_a_deep_encoder_gets_a_short_head_and_a_search(w2v, finetune, tmp_path):
 def test_the_language_models_weight_is_tuned_on_the_runs_validation(w2v, recognisers, spoken):
     Path("text.txt").write_text("one six three\nthree one\nsix one\n")
     arguments = "transcribe", f"checkpoint={recognisers('ctc')}", f"data={spoken}", "lm=text.txt"
-    said = run(*arguments, "out=words.txt")
-    assert "0.0% of the words wrong in 27 utterances" in said.stdout + said.stderr
+    said = w2v(*arguments, "out=words.txt")
+    assert "On 27 utterances" in said and "the WER from 0.0 to 0.0" in said
     given = w2v(*arguments, "lm_weight=1", "prior_weight=0.3", "out=given.txt")
     assert "validation set" not in given and "WER 0.00" in given
+
+
+def test_a_weight_is_tuned_without_the_validations_own_sentences(w2v, recognisers, spoken):
+    texts = [line.split("\t")[1] for line in spoken.read_text().splitlines()[1:]]
+    Path("text.txt").write_text("".join(f"{text.title()}.\n" for text in [*texts, "this", "sixth"]))
+    arguments = "transcribe", f"checkpoint={recognisers('ctc')}", f"data={spoken}", "lm=text.txt"
+    said = w2v(*arguments, "unknown_score=null", "out=words.txt")
+    assert "tuned without them" in said and "the WER from 0.0 to 100.0" in said
+    assert "Give more text" in said
+    assert "WER 0.00" in said  # the audio itself is decoded with the whole text
+
+
+def test_the_suggested_command_reads_the_list_as_the_run_did(w2v, spoken):
+    shutil.copy(spoken, "moved.tsv")
+    lists = "data=moved.tsv", "valid=moved.tsv", f"audio_root={spoken.parent}"
+    said = w2v("finetune", *lists, *FINETUNE, *SHORT, "run_dir=run", "trainer.max_updates=1")
+    suggested = said.partition("Next:\n  w2v ")[2].splitlines()[0]
+    assert "\nWER " in w2v(*shlex.split(suggested))

@@ -1,9 +1,11 @@
 import jiwer
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from w2v.data.utterance import Utterance
+from w2v.decoding.beam_search import BeamSearch
 from w2v.errors import W2VError
 from w2v.text.error_rates import Errors
 from w2v.text.normalise import Normaliser, fold, words_of
@@ -165,3 +167,15 @@ def test_error_counts_equal_jiwers(pairs):
             ours.add(reference, hypothesis)
         counts = theirs.substitutions, theirs.insertions, theirs.deletions
         assert ours == Errors(*counts, theirs.hits + theirs.substitutions + theirs.deletions)
+
+
+@pytest.mark.parametrize("text", [None, "no. on.", "oo nn"])
+def test_punctuation_takes_no_time(text, tmp_path):
+    tokens = tokens_for("no.")
+    path = [tokens.label(name) if name != "_" else tokens.blank for name in "_no______._"]
+    found = tokens.words(path)
+    if text:  # a word of the language model, and then one outside it
+        (tmp_path / "lm.txt").write_text(text)
+        search = BeamSearch(tokens, {}, str(tmp_path / "lm.txt"), 20)
+        found = search(30 * np.eye(len(tokens.names))[path], 0.5, 0.0)
+    assert found == [("no.", 1, 3)]

@@ -55,8 +55,8 @@ class Pretrained:
             )
         if fresh := [head for head in task.heads() if head not in taken]:
             logger.info(
-                f"The checkpoint has nothing that fits these heads of task={task.config.name}, so "
-                f"their weights are new and random: {', '.join(fresh)}."
+                f"The checkpoint has no weights for task={task.config.name}'s {', '.join(fresh)}, "
+                "so those are new and random."
             )
         return taken
 

@@ -1,7 +1,9 @@
 """Running a command under Hydra: its flags, its sweeps and its launchers."""
 
+import dataclasses
 import logging
 import os
+import re
 import shlex
 import signal
 import sys
@@ -21,6 +23,7 @@ from w2v.cli.quoting import is_multirun, quote_paths
 from w2v.cli.sweeps import separate_output
 from w2v.composition.composer import CONFIGS, Composer, private_hydra
 from w2v.composition.mistakes import explained, known_keys
+from w2v.data.source import SourceConfig
 from w2v.errors import W2VError
 from w2v.training.distributed.process_group import RankInfo
 from w2v.training.distributed.signals import INTERRUPTED, Interrupted
@@ -109,11 +112,15 @@ def _suggest_next(command: str, run: Any) -> None:
     folder = shlex.quote(config.run_dir)
     data = shlex.quote(config.data[0])
     lines = [f"report run_dir={folder}"]
+    names = {field.name for field in dataclasses.fields(SourceConfig)}
+    given = HydraConfig.get().overrides.task
+    reading = "".join(f" {shlex.quote(o)}" for o in given if re.split("[.=]", o)[0] in names)
     if command == "finetune":
-        scored = shlex.quote((config.valid or config.data)[0])
+        scored = data if data == "demo" else "NEW_AUDIO"  # its own data would flatter it
+        scored = shlex.quote(config.valid[0]) + reading if config.valid else scored
         lines.insert(0, f"transcribe checkpoint={folder} data={scored}")
     else:
-        lines.append(f"extract checkpoint={folder} data={data} out=features")
+        lines.append(f"extract checkpoint={folder} data={data}{reading} out=features")
         lines.append(
             f"finetune checkpoint={folder} data={data if data == 'demo' else 'TRANSCRIBED'}"
         )

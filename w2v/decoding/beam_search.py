@@ -17,7 +17,7 @@ from w2v.decoding.arpa import UNKNOWN
 from w2v.decoding.language_model import as_model, load_kenlm, model_words
 from w2v.errors import import_extra, require
 from w2v.text.lexicon import Lexicon
-from w2v.text.normalise import TAG
+from w2v.text.normalise import TAG, is_removable
 from w2v.text.tokens import Span, Tokens
 from w2v.text.transcripts import commonest
 from w2v.utils.log import counted
@@ -61,6 +61,7 @@ class BeamSearch:
         self._any_letter = len(tokens.names)  # the two added columns
         self._closing = self._any_letter + 1
         self._letters = _letter_labels(tokens)
+        self._punctuation = {n for n, name in enumerate(tokens.names) if is_removable(name)}
         is_open = lm and not lexicon and self._separator is not None and self._letters
         self._unknown_score = unknown_score if is_open else None
         if lm:
@@ -175,15 +176,13 @@ class BeamSearch:
             text = self._words[word]
             if path[first] == self._any_letter:
                 is_letter = np.equal(path[first:last], self._any_letter)
-                text = self._read_off(logits[first:last], is_letter)
+                letters = np.array(self._letters)[logits[first:last, self._letters].argmax(1)]
+                path[first:last] = np.where(is_letter, letters, self.tokens.blank).tolist()
+                text = "".join(span.text for span in self.tokens.words(path[first:last]))
+            heard = [t for t in spoken if path[t] not in self._punctuation] or spoken
             if text:
-                spans.append(Span(text, first, last))
+                spans.append(Span(text, heard[0], heard[-1] + 1))
         return spans
-
-    def _read_off(self, logits: np.ndarray, is_letter: np.ndarray) -> str:
-        letters = np.array(self._letters)[logits[:, self._letters].argmax(1)]
-        path = np.where(is_letter, letters, self.tokens.blank).tolist()
-        return "".join(span.text for span in self.tokens.words(path))
 
 
 def _letter_labels(tokens: Tokens) -> list[int]:
@@ -218,14 +217,17 @@ def _spellings(tokens: Tokens, lexicon: Lexicon) -> Lexicon:
         ways = [w for w in ways if len(w) <= _LONGEST_WORD and None not in map(tokens.label, w)]
         if ways:
             usable[word] = ways
+    lost = [word for word in lexicon if word not in usable]
+    shown = ", ".join(map(repr, lost[:5]))
     require(
         usable,
         f"No word of the {'lexicon' if listed else 'language model'} can be spelt with this "
-        f"model's tokens ({' '.join(tokens.names[:12])} ...). Give a lexicon= in those.",
+        f"model's tokens ({' '.join(tokens.names[:12])} ...): it has {shown}. Give words in the "
+        "script of the training transcripts, or a lexicon= that spells them in those tokens.",
     )
-    if lost := [word for word in lexicon if word not in usable]:
-        shown = ", ".join(map(repr, lost[:5]))
+    if lost:
         logger.info(
-            f"The model's tokens cannot spell {counted(len(lost), 'word')}, such as {shown}."
+            f"The model's tokens cannot spell {len(lost):,} of {counted(len(lexicon), 'word')}, "
+            f"such as {shown}. Those are left out of the search."
         )
     return usable

@@ -6,7 +6,7 @@ import logging
 import mmap
 import struct
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 MOST_TEXT_WORDS = 50_000_000
 _PRUNE_ABOVE_BYTES = 1 << 20  # of the file of text
 _CACHE_VERSION = 1
+_LIST_SUFFIXES = (".tsv", ".csv", ".json", ".jsonl")
 # KenLM's binary, version 5: the magic, test values, the order, and whether the words are listed.
 _BINARY_MAGIC = b"mmap lm "
 _BINARY_HEADER = struct.Struct("<100x?7xQ")  # and the number of unigrams
@@ -54,9 +55,14 @@ def is_kenlm_binary(path: Path) -> bool:
 def as_model(file: str, encoding: str | None, normalise: Normaliser, order: int) -> Iterator[Path]:
     """The file itself, or for plain text the ARPA model of this order that is built from it."""
     path = lm_path(file)
-    if is_kenlm_binary(path) or looks_like_arpa(path, encoding):
+    if not _is_text(path, encoding):
         yield path
         return
+    if path.suffix.lower() in _LIST_SUFFIXES:
+        logger.warning(
+            f"{path} is read as sentences, with all its columns. If it is a list of utterances, "
+            "give lm= a file of its text alone."
+        )
 
     def build(target: Path) -> None:
         logger.info(f"Building a {order}-gram language model from the sentences of {path}.")
@@ -67,6 +73,31 @@ def as_model(file: str, encoding: str | None, normalise: Normaliser, order: int)
     with _cached(_cache_path(path, encoding, normalise, order), build) as built:
         logger.info(f"{path} is plain text, a sentence a line. Its {order}-gram is {built}.")
         yield built
+
+
+@contextlib.contextmanager
+def without_sentences(
+    file: str, encoding: str | None, normalise: Normaliser, texts: Iterable[str]
+) -> Iterator[str]:
+    """A copy of plain text without the lines that say one of `texts`, or else the file itself."""
+    path = lm_path(file)
+    bare = normalise.only_punctuation_of([])
+    unwanted = {tuple(bare.words(text)) for text in texts} - {()}
+    sentences = _sentences(path, encoding, bare) if _is_text(path, encoding) else []
+    if {tuple(words) in unwanted for words in sentences} != {True, False}:
+        yield file  # it has none of them, or nothing else
+        return
+
+    def write(target: Path) -> None:
+        lines = (line.text for line in read_lines(path, encoding=encoding))
+        with target.open("w", encoding=encoding or "utf-8", errors="replace") as out:
+            out.writelines(f"{text}\n" for text in lines if tuple(bare.words(text)) not in unwanted)
+
+    logger.info(f"{path} has sentences of the validation set, so its weight is tuned without them.")
+    with _cached(
+        _cache_path(path, encoding, bare, sorted(unwanted)).with_suffix(".txt"), write
+    ) as copy:
+        yield str(copy)
 
 
 def model_words(path: Path, encoding: str | None) -> list[str]:
@@ -106,6 +137,10 @@ def load_kenlm(path: Path, encoding: str | None, words: list[str]) -> Any:
             return load(path)
     with _cached(copy, mend) as mended:
         return load(mended)
+
+
+def _is_text(path: Path, encoding: str | None) -> bool:
+    return not (is_kenlm_binary(path) or looks_like_arpa(path, encoding))
 
 
 def _sentences(path: Path, encoding: str | None, normalise: Normaliser) -> Iterator[list[str]]:
@@ -150,7 +185,7 @@ def _cached(path: Path, write: Callable[[Path], None]) -> Iterator[Path]:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=path.parent).close()
-                for stale in path.parent.glob(f"{path.name.partition('-')[0]}-*.arpa"):
+                for stale in path.parent.glob(f"{path.name.partition('-')[0]}-*{path.suffix}"):
                     if stale != path:
                         stale.unlink(missing_ok=True)
             except OSError as error:

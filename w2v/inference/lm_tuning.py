@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from w2v.errors import W2VError
 from w2v.models.asr.recogniser import ValidationScores
@@ -18,53 +18,72 @@ from w2v.utils.log import bar, counted
 logger = logging.getLogger(__name__)
 
 Setting = tuple[float, float]  # the LM's weight, and the word score
+Rates = tuple[float, float]  # the CER and the WER
+_CLEAR_GAIN = 0.8  # of the WER without a language model
 
 
 def tuned(
-    search: Search,
+    searches: Callable[[], tuple[Search, Search]],
     validation: ValidationScores,
     normalise: Normaliser,
     axes: tuple[Sequence[float], Sequence[float]],
     start: Setting,
     identity: object,
 ) -> Setting:
-    """`identity` is all else that decides the search's words. The result is cached under it."""
+    """`searches` makes one with the language model and one without.
+
+    `identity` is all else that decides their words. The result is cached under it.
+    """
     digest = hashlib.blake2b(validation.logits.numpy().tobytes(), digest_size=12)
     digest.update(ascii((validation.texts, normalise, axes, start, identity)).encode())
     path = cache_folder() / "lm" / f"weights-{digest.hexdigest()}.json"
     try:
-        weight, score, rate = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        weight, score, rate = _descend(search, validation, normalise, axes, start)
+        (weight, score), after, before = json.loads(path.read_bytes())
+    except (OSError, ValueError, TypeError):
+        search, plain = searches()
+        rates = functools.partial(_rates, validation, normalise)
+        (weight, score), after = _descend(functools.partial(rates, search), axes, start)
+        before = rates(plain, (1.0, 0.0))
         with contextlib.suppress(W2VError):  # then it is tuned again next time
-            write_text(path, json.dumps([weight, score, rate]))
+            write_text(path, json.dumps([(weight, score), after, before]))
     logger.info(
-        f"Decoding with lm_weight={weight:g} word_score={score:g}, which got {rate:.1f}% of the "
-        f"words wrong in {counted(len(validation.texts), 'utterance')} of the run's validation set."
+        f"Decoding with lm_weight={weight:g} word_score={score:g}. On "
+        f"{counted(len(validation.texts), 'utterance')} of the run's validation set, that takes "
+        f"the CER from {before[0]:.1f} to {after[0]:.1f}, and the WER from {before[1]:.1f} to "
+        f"{after[1]:.1f}."
     )
+    if after[0] > before[0] and after[1] > _CLEAR_GAIN * before[1]:
+        logger.warning(
+            "This language model adds wrong letters there, and mends few words. It probably lacks "
+            "most of them. Give more text, or leave lm= out."
+        )
     return weight, score
 
 
+def _rates(
+    validation: ValidationScores, normalise: Normaliser, search: Search, setting: Setting
+) -> Rates:
+    words = Errors()
+    characters = Errors()
+    for logits, text in validation.pairs():
+        reference = normalise.words(text)
+        found = normalise.words(" ".join(s.text for s in search(logits.float().numpy(), *setting)))
+        words.add(reference, found)
+        characters.add(" ".join(reference), " ".join(found))
+    return characters.percent, words.percent
+
+
 def _descend(
-    search: Search,
-    validation: ValidationScores,
-    normalise: Normaliser,
+    measure: Callable[[Setting], Rates],
     axes: tuple[Sequence[float], Sequence[float]],
     start: Setting,
-) -> tuple[float, float, float]:
+) -> tuple[Setting, Rates]:
     """Step to the best neighbour on the grid, until none is better."""
-    pairs = [(logits.float().numpy(), normalise.words(text)) for logits, text in validation.pairs()]
 
     @functools.cache
-    def rates(weight: float, score: float) -> tuple[float, float]:
-        words = Errors()
-        characters = Errors()
-        for logits, reference in pairs:
-            found = normalise.words(" ".join(span.text for span in search(logits, weight, score)))
-            words.add(reference, found)
-            characters.add(" ".join(reference), " ".join(found))
+    def rates(setting: Setting) -> Rates:
         progress.update()
-        return words.percent + characters.percent, words.percent
+        return measure(setting)
 
     def beside(axis: Sequence[float], value: float) -> Sequence[float]:
         return axis[max(0, axis.index(value) - 1) : axis.index(value) + 2]
@@ -74,6 +93,6 @@ def _descend(
         while True:
             near = [(weight, here[1]) for weight in beside(axes[0], here[0])]
             near += [(here[0], score) for score in beside(axes[1], here[1])]
-            if (best := min([here, *near], key=lambda setting: rates(*setting))) == here:
-                return *here, rates(*here)[1]
+            if (best := min([here, *near], key=lambda s: (sum(rates(s)), rates(s)[1]))) == here:
+                return here, rates(here)
             here = best

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from w2v.data.scan import scan
 from w2v.data.source import SourceConfig
 from w2v.data.utterance import Utterance
 from w2v.decoding.beam_search import UNKNOWN_SCORE, BeamSearch
+from w2v.decoding.language_model import without_sentences
 from w2v.errors import W2VError, require
 from w2v.inference.featurizer import Featurizer
 from w2v.inference.lm_tuning import tuned
@@ -27,11 +29,12 @@ from w2v.inference.long_logits import LongLogits
 from w2v.models.asr.recogniser import LOGITS, Recogniser
 from w2v.models.base import Encoder, evaluating
 from w2v.ops.backend import tuned_for
-from w2v.tasks.asr.finetuning import SearchOptions, task_of
+from w2v.tasks.asr.finetuning import Search, SearchOptions, task_of
 from w2v.text.normalise import Normaliser
 from w2v.text.tokens import Span
 from w2v.utils.devices import DEVICES, DTYPES, autocast, capability_of, pick_device, pick_precision
 from w2v.utils.files import file_stamp
+from w2v.utils.log import muted
 from w2v.utils.settings import (
     MOST_WORKERS,
     SAMPLE_RATE,
@@ -135,9 +138,8 @@ class Transcriber:
             axes = task.lm_weights, task.word_scores if config.word_score is None else start[1:]
             files = [file_stamp(os.path.expanduser(f)) for f in (config.lm, config.lexicon) if f]
             identity = options, files, version("w2v")
-            search = self._search
-            search = search.narrowed() if isinstance(search, BeamSearch) else search
-            best = tuned(search, model.validation, self.normalise, axes, start, identity)
+            searches = functools.partial(self._tuning_searches, options, model.validation.texts)
+            best = tuned(searches, model.validation, self.normalise, axes, start, identity)
             self.settings = config.settings(*best)
         seconds = _GPU_BATCH_SECONDS if device.type == "cuda" else _CPU_BATCH_SECONDS
         precision = pick_precision(config.precision, capability_of(device))
@@ -165,6 +167,16 @@ class Transcriber:
         example = self._logits.prepare(Utterance("", ""), audio)
         local = LocalBatch(self._logits.batcher([example]))
         return self._decode(*next(self._logits_of(local)))
+
+    def _tuning_searches(self, options: SearchOptions, texts: list[str]) -> tuple[Search, Search]:
+        """With a language model that has not seen `texts`, or it would weigh too much; and none."""
+        assert options.lm
+        decoder = functools.partial(task_of(self.model).decoder, self.model.vocabulary)
+        search = self._search
+        with without_sentences(options.lm, options.encoding, self.normalise, texts) as lm, muted():
+            search = search if lm == options.lm else decoder(options._replace(lm=lm))
+            plain = decoder(SearchOptions())
+        return search.narrowed() if isinstance(search, BeamSearch) else search, plain
 
     def _logits_of(self, local: LocalBatch) -> Iterator[tuple[Example, Any]]:
         """An array for each example, or `LongLogits` where that would be too large."""

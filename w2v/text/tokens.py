@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from w2v.errors import require
 from w2v.text.lexicon import Lexicon
-from w2v.text.normalise import TAG, Normaliser, fold
+from w2v.text.normalise import TAG, Normaliser, fold, is_removable
 from w2v.text.token_file import MOST_TOKENS
 from w2v.text.transcripts import TranscriptStats, commonest
 from w2v.utils.log import counted
@@ -199,7 +199,9 @@ class Tokens:
                 for number, part in enumerate(parts):
                     groups += [[]] if number else []
                     groups[-1] += [Span(part, start, end)] if part else []
-        return [Span(self._word(g), g[0].start, g[-1].end) for g in groups if g]
+        # Punctuation has no sound, and may be written long after its word.
+        timed = ((g, [s for s in g if not is_removable(s.text)] or g) for g in groups if g)
+        return [Span(self._word(g), heard[0].start, heard[-1].end) for g, heard in timed]
 
     def uses(self, stats: TranscriptStats) -> Counter[str]:
         """How often the transcripts need each token that is a letter of their words."""

@@ -46,7 +46,8 @@ class TranscriptStats:
         require(
             stats.words,
             "The corpus has no transcripts. Give a list with text, such as a table with `path` and "
-            "`text` columns, a Kaldi data folder or a LibriSpeech folder.",
+            "`text` columns, a Kaldi data folder or a LibriSpeech folder. If the text's column has "
+            "another heading, give columns.text=HEADING.",
         )
         stats.sentences = [words for _, words in sorted(sample)]
         return stats

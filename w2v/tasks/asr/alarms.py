@@ -12,9 +12,10 @@ ALARMS = {
         "Otherwise check that the transcripts belong to the audio."
     ),
     "no_separators": Alarm(
-        "The WER is stuck near 100 though many tokens are right, so the words are split or "
-        "spelt otherwise than in the transcripts. Compare the sample outputs with their "
-        "references, and check task.word_separator and the lexicon."
+        "The WER is stuck near 100 though many tokens are right. Compare the sample outputs with "
+        "their references. If most words have a wrong letter, as long words do after few labels, "
+        "go by the CER and add labels. If they are split otherwise, check task.word_separator "
+        "and any lexicon."
     ),
     "overfitting": Alarm(
         "The run is overfitting: the validation loss rises while the training loss falls. best.pt "
