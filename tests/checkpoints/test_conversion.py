@@ -143,14 +143,14 @@ def test_layer_strings_are_parsed_and_never_evaluated():
 
 def test_a_checkpoint_needs_no_other_file_and_a_newer_one_is_refused(trained, tmp_path):
     contents = checkpoint_of(trained)  # with weights_only: tensors and plain values
-    assert (contents["format"], contents["version"]) == ("w2v checkpoint", 2)
+    assert (contents["format"], contents["version"]) == ("w2v checkpoint", 3)
     torch.save(contents, tmp_path / "alone.pt")
     model = package.load(tmp_path / "alone.pt")
     assert not model.training
     assert all(
         torch.equal(w, contents["weights"][f"model.{n}"]) for n, w in model.named_parameters()
     )
-    torch.save(contents | {"version": 3}, tmp_path / "newer.pt")
+    torch.save(contents | {"version": 4}, tmp_path / "newer.pt")
     with pytest.raises(W2VError, match="Upgrade w2v"):
         package.load(tmp_path / "newer.pt")
 

@@ -119,7 +119,7 @@ def test_transformers_loads_both_kinds_of_export(w2v, spoken):
     ] * 2
     assert "exists already" in w2v.refuses("export", "checkpoint=run", "format=hf", "out=asr")
     w2v("finetune", "checkpoint=run", data, "run_dir=conv", *FINETUNE, short)
-    assert "head=linear" in w2v.refuses("export", "checkpoint=conv", "format=hf", "out=new")
+    assert "recipe=full" in w2v.refuses("export", "checkpoint=conv", "format=hf", "out=new")
     assert "format=hf" in w2v.refuses("export", "checkpoint=run", "format=fairseq", "out=new")
 
 

@@ -75,7 +75,7 @@ def test_a_mistake_is_one_paragraph_without_a_traceback(tmp_path):
         ("--data", "as in data=VALUE"),
         ("wandb.project=x", "Set tracker=wandb"),
         ("task.speed_perturb=true", "not a setting. `w2v train --help` lists them"),
-        ("trainer.early_stop=3", "not a setting. `w2v train --help` lists them"),
+        ("trainer.gradient_noise=3", "not a setting. `w2v train --help` lists them"),
         ("task.temperature=1", "not a setting of this task"),
         ("init_from=facebook/wav2vec2-base-960h", "write hf:facebook/wav2vec2-base-960h"),
         ("trainer.device=[cpu,cuda]", "takes one value"),

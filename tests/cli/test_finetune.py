@@ -38,13 +38,13 @@ def finetune(spoken):
 @pytest.fixture
 def encoded(monkeypatch):
     """The rows that a wav2vec encoder was run on."""
-    rows, layer = [], Wav2Vec.layer
+    rows, encode = [], Wav2Vec.encode
 
-    def counted(model, name, waveforms, lengths):
+    def counted(model, waveforms, *others):
         rows.extend(row for row in waveforms if row.any())
-        return layer(model, name, waveforms, lengths)
+        return encode(model, waveforms, *others)
 
-    monkeypatch.setattr(Wav2Vec, "layer", counted)
+    monkeypatch.setattr(Wav2Vec, "encode", counted)
     return rows
 
 
@@ -129,7 +129,7 @@ def test_stored_features_stand_in_for_the_encoder(
         f"format={files}",
         "layer=z",
     )
-    w2v(*finetune, f"checkpoint={trained}", "task.layer=z", "run_dir=live")
+    w2v(*finetune, f"checkpoint={trained}", "task.layer=z", "head=conv", "run_dir=live")
     encoded.clear()
     w2v(*finetune, "features=stored")
     assert not encoded

@@ -73,6 +73,8 @@ def test_check_lists_the_tokens_and_warns_of_punctuation_and_digits(task, w2v):
 
 def test_check_compares_a_checkpoints_vocabulary(w2v, recognisers, spoken):
     check = "check", f"checkpoint={recognisers('ctc')}"
+    assert "It gains 2, which start untrained: . w" in w2v(*check, listed("one two.", "six"))
+    check += ("task.keep_head=false",)
     assert "has the same tokens" in w2v(*check, f"data={spoken}")
     out = w2v(*check, listed("one two.", "six"))
     assert "It lacks 2 tokens: . w\n" in out and "It has 2 tokens that they lack: h r\n" in out
@@ -188,6 +190,8 @@ def test_a_tokenizer_decodes_as_in_transformers_both_ways(names, spoken, setting
 def test_fine_tuning_an_imported_recogniser_keeps_case_that_carries_meaning(w2v):
     checkpoint = saved_recogniser("model", BUCKWALTER, word_delimiter_token="/")
     out = w2v("check", listed("SbAH hb", "Hb"), checkpoint)
+    assert "(normalise=none)" in out and "keeps its head" in out and "It gains" not in out
+    out = w2v("check", listed("SbAH hb", "Hb"), checkpoint, "head=conv")
     assert "(normalise=none)" in out and "A H S b h |" in out and "It lacks" not in out
 
 

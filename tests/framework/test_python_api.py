@@ -118,7 +118,9 @@ with hydra.initialize(version_base=None), torch.no_grad():
     # Printed without any logging set up; then at the caller's level, but whole in the run's log.
     assert "update 2/2" in done.stdout and "update 1/1" not in done.stdout + done.stderr
     assert "update 1/1" in (tmp_path / "runs" / "ctc-list" / "train.log").read_text()
-    assert done.stderr.startswith(f"mine: {spoken}: table")
+    warning, first_info = done.stderr.splitlines()[:2]
+    assert warning.startswith("mine: at update 1: The validation set has under")
+    assert first_info.startswith(f"mine: {spoken}: table")
 
 
 def test_a_signal_or_a_stall_ends_the_call_and_not_the_program(w2v, corpus, monkeypatch):

@@ -63,7 +63,7 @@ def test_fine_tuning_never_gets_another_recordings_features(version, w2v, extrac
 
     def compare(data, name):
         out = w2v(*finetune, f"data={data}", "features=f", f"run_dir={name}-stored")
-        w2v(*finetune, f"data={data}", f"run_dir={name}-live")
+        w2v(*finetune, f"data={data}", "head=conv", f"run_dir={name}-live")
         stored, live = (rows_of(Path(f"{name}-{kind}"))[-1] for kind in ("stored", "live"))
         for key in ("loss", "valid_loss"):
             assert stored[key] == pytest.approx(live[key], rel=1e-5)
@@ -119,4 +119,4 @@ def test_damaged_features_are_named_and_none_are_read_once_the_encoder_learns(
     finetune = "finetune", "data=train", "valid=train", "features=f", "run_dir=run", *FINETUNE
     out = w2v(*finetune, "task.unfreeze_after=1", "trainer.max_updates=20")
     assert out.count("1.wav in f are damaged") == 1
-    assert len(np.loadtxt("reads", str)) <= 3 * 6  # the first updates, and those read ahead
+    assert len(np.loadtxt("reads", str)) <= 3 * 7  # the forecast, the first updates and those ahead

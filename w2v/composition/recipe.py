@@ -40,7 +40,8 @@ def imply_recipe(
     recipe = given.choices.get("recipe")
     if not recipe and (_is_spelt_out(given, get) or _resumes_older_run(given, get)):
         return
-    implied.defaults["valid_share"] = _VALID_SHARE
+    if source or recipe:
+        implied.defaults["valid_share"] = _VALID_SHARE
     if not source:
         require(recipe != "lora", "recipe=lora adapts a trained encoder. Give checkpoint=.")
         if recipe:  # random weights have no best layer, and all of them must learn

@@ -1,10 +1,12 @@
 """Which of an encoder's layers spell best: a linear probe on each, all trained at once."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from w2v.utils.heartbeat import heartbeat
 
@@ -16,6 +18,8 @@ _BATCH_FRAMES = 150
 _DROPOUT = 0.5
 _BLANK_BIAS = 3.0  # or the first alignments smear each letter over many frames, and stay so
 _PAIRED_FROM = 2.5  # frames a letter
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.98, "eps": 1e-8, "weight_decay": 0.0}
+_ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
 
 
 class _Probes(nn.Module):
@@ -43,18 +47,20 @@ class _Probes(nn.Module):
 
     def fit(self, sample: list[Spoken]) -> None:
         """To the alignment of their mean. On so little audio, each one's own would go astray."""
-        optimizer = torch.optim.Adam([self.weight], _WEIGHT_LR, (0.9, 0.98), fused=True)
-        optimizer.add_param_group({"params": [self.bias], "lr": _BIAS_LR})
+        # The functional Adam, as the class would import torch's compiler.
+        weights: list[Tensor] = [self.weight, self.bias]
+        states = [(torch.zeros_like(w), torch.zeros_like(w), w.new_zeros(())) for w in weights]
         for update, (x, text) in zip(range(_UPDATES), _batches(sample), strict=False):
-            optimizer.param_groups[0]["lr"] = _WEIGHT_LR * min(1, 2 - 2 * update / _UPDATES)
             logits = self(x)
             mean = logits.detach().mean(0, keepdim=True).requires_grad_()
             # CTC's gradient is the output less the labels' occupancy.
             (gradient,) = torch.autograd.grad(self.ctc(mean, text), mean)
             occupancy = mean.detach().softmax(2) - gradient
-            optimizer.zero_grad()
-            (-(occupancy * logits.log_softmax(2)).sum() / len(text)).backward()
-            optimizer.step()
+            loss = -(occupancy * logits.log_softmax(2)).sum() / len(text)
+            gradients = torch.autograd.grad(loss, weights)
+            rates = _WEIGHT_LR * min(1, 2 - 2 * update / _UPDATES), _BIAS_LR
+            for w, g, (m, v, steps), lr in zip(weights, gradients, states, rates, strict=True):
+                adamw([w.data], [g.contiguous()], [m], [v], [], [steps], lr=lr, **_ADAM)
 
 
 def probe_losses(sample: list[Spoken]) -> Tensor:
