@@ -116,8 +116,10 @@ def _suggest_next(command: str, run: Any) -> None:
     given = HydraConfig.get().overrides.task
     reading = "".join(f" {shlex.quote(o)}" for o in given if re.split("[.=]", o)[0] in names)
     if command == "finetune":
-        scored = data if data == "demo" else "NEW_AUDIO"  # its own data would flatter it
-        scored = shlex.quote(config.valid[0]) + reading if config.valid else scored
+        if config.valid:
+            scored = shlex.quote(config.valid[0]) + reading
+        else:  # its own data would flatter it
+            scored = data if data == "demo" else "NEW_AUDIO"
         lines.insert(0, f"transcribe checkpoint={folder} data={scored}")
     else:
         lines.append(f"extract checkpoint={folder} data={data}{reading} out=features")

@@ -7,6 +7,8 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from w2v.errors import W2VError
 from w2v.models.asr.recogniser import ValidationScores
 from w2v.tasks.asr.finetuning import Search
@@ -41,7 +43,8 @@ def tuned(
         (weight, score), after, before = json.loads(path.read_bytes())
     except (OSError, ValueError, TypeError):
         search, plain = searches()
-        rates = functools.partial(_rates, validation, normalise)
+        pairs = [(x.float().numpy(), normalise.words(text)) for x, text in validation.pairs()]
+        rates = functools.partial(_rates, pairs, normalise)
         (weight, score), after = _descend(functools.partial(rates, search), axes, start)
         before = rates(plain, (1.0, 0.0))
         with contextlib.suppress(W2VError):  # then it is tuned again next time
@@ -61,13 +64,15 @@ def tuned(
 
 
 def _rates(
-    validation: ValidationScores, normalise: Normaliser, search: Search, setting: Setting
+    pairs: list[tuple[np.ndarray, list[str]]],
+    normalise: Normaliser,
+    search: Search,
+    setting: Setting,
 ) -> Rates:
     words = Errors()
     characters = Errors()
-    for logits, text in validation.pairs():
-        reference = normalise.words(text)
-        found = normalise.words(" ".join(s.text for s in search(logits.float().numpy(), *setting)))
+    for logits, reference in pairs:
+        found = normalise.words(" ".join(span.text for span in search(logits, *setting)))
         words.add(reference, found)
         characters.add(" ".join(reference), " ".join(found))
     return characters.percent, words.percent

@@ -59,7 +59,7 @@ def fit_to_labels(config: TrainConfig, corpus: Corpus, default_keys: list[str]) 
 
     seconds = int(train.lengths.sum()) / SAMPLE_RATE
     root = math.sqrt(seconds)
-    is_trained = task.vocabulary.get(KNOWN_SHARE, 0) >= _NEARLY_ALL
+    is_trained = _is_trained(task)
     is_frozen = task.config.recipe == "frozen"
 
     batch = choose("trainer.batch_seconds", float(max(4, round(0.6 * root))))
@@ -108,8 +108,7 @@ def fit_to_start(
     """
     assert isinstance(task, FinetuningTask)
     survey_encoder(task, plan, config.loader, device, precision, on_main)
-    is_trained = task.vocabulary.get(KNOWN_SHARE, 0) >= _NEARLY_ALL
-    adapts = is_trained and task.config.scale_to_labels and task.config.recipe != "frozen"
+    adapts = _is_trained(task) and task.config.scale_to_labels and task.config.recipe != "frozen"
     if not adapts or "optim.lr" not in default_keys:
         return
     cer = on_main(lambda: starting_cer(task, plan, config.loader, device, precision))
@@ -117,3 +116,7 @@ def fit_to_start(
         rate = config.optim.lr * min(1, max(_GENTLEST, cer / _FAR_OFF_CER))
         config.optim.lr = max(float(f"{rate:.2g}"), config.optim.min_lr)
         logger.info(f"Its CER on some of data= is {cer:.1f}, so optim.lr={config.optim.lr:g}.")
+
+
+def _is_trained(task: FinetuningTask) -> bool:
+    return bool(task.vocabulary.get(KNOWN_SHARE, 0) >= _NEARLY_ALL)
