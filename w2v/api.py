@@ -17,6 +17,7 @@ from w2v.composition.inputs import files_read, files_reported
 from w2v.composition.python import compose
 from w2v.composition.schemas import TASK_KEYS
 from w2v.data.manifests import locate
+from w2v.data.prepare import PrepareConfig, is_prepared, prepare
 from w2v.data.stores.readers import is_feature_folder
 from w2v.errors import require
 from w2v.inference import extract as extraction
@@ -125,6 +126,13 @@ def run_extract(composed: Composed) -> Path:
         return extraction.extract(config)
 
 
+def run_prepare(composed: Composed) -> Path:
+    config = from_dict(PrepareConfig, composed.values)
+    output = config.output()
+    with guard(output, files_read(composed, resumes=is_prepared(output.path))):
+        return prepare(config)
+
+
 def run_transcribe(composed: Composed) -> None:
     config = from_dict(TranscribeConfig, composed.values)
     alone = not config.out and config.format != "text"
@@ -155,6 +163,7 @@ COMMANDS: dict[str, Callable[[Composed], Any]] = {
     "train": run_train,
     "finetune": run_finetune,
     "check": run_check,
+    "prepare": run_prepare,
     "extract": run_extract,
     "transcribe": run_transcribe,
     "probe": run_probe,

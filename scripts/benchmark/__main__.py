@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from scripts.benchmark import against_peer, counts, scaling
+from scripts.benchmark import against_peer, counts, scaling, shards
 from scripts.benchmark.bench import Bench
 from w2v.data.manifests import locate
 from w2v.utils.devices import DTYPES
@@ -29,6 +29,11 @@ ALONE = {
     "workers": scaling.workers,
     "hour": scaling.hour,
     "criterion": scaling.criterion,
+    "tars": shards.tars,
+    "segments": shards.segments,
+    "large-index": shards.large_index,
+    "store": shards.store,
+    "vad": shards.vad,
 }
 
 
@@ -56,8 +61,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="w2v-benchmark-") as scratch:
         os.environ["W2V_CACHE"] = f"{scratch}/cache"
         with contextlib.redirect_stdout(sys.stderr):
-            folders = locate(options.train), locate(options.valid), Path(scratch)
-            bench = Bench(*folders, options.peer, options.device, options.precision, options.rounds)
+            train, valid = (Path(str(locate(data))) for data in (options.train, options.valid))
+            bench = Bench(
+                train,
+                valid,
+                Path(scratch),
+                options.peer,
+                options.device,
+                options.precision,
+                options.rounds,
+            )
         print(bench.hardware())
         tables = {
             f"{options.peer} | w2v | w2v / {options.peer}": WITH_PEER,

@@ -19,7 +19,7 @@ from scripts.benchmark.commands import W2V, timed
 from w2v.data.batch import Example, collate
 from w2v.data.batcher import Batcher
 from w2v.data.corpus import Corpus
-from w2v.data.index import CorpusIndex, encode_record
+from w2v.data.index import CorpusIndex, IndexBuilder
 from w2v.data.loader import Loader, LoaderConfig, read_piece
 from w2v.data.plan import Plan
 from w2v.data.selection import Limits, select
@@ -46,7 +46,7 @@ def loader(bench: Bench) -> Iterator[Row]:
         samples = sum(len(example.audio) for share in shares for example in share.examples)
         delivered.append(samples / SAMPLE_RATE / (time.perf_counter() - started))
         source.close()
-    yield _row(
+    yield row_of(
         "audio s/s: bare decoding, then one loader worker",
         *map(statistics.median, (bare, delivered)),
     )
@@ -66,8 +66,8 @@ def ranks(bench: Bench) -> Iterator[Row]:
             (2 * speed(1), sum(pool.map(speed, (1, 1))), speed(2)) for _ in range(bench.rounds)
         ]
     twice, unrelated, joined = map(statistics.median, zip(*rounds, strict=True))
-    yield _row("audio s/s: twice one single-thread rank, then two ranks", twice, joined)
-    yield _row("audio s/s: two unrelated single-thread runs, then two ranks", unrelated, joined)
+    yield row_of("audio s/s: twice one single-thread rank, then two ranks", twice, joined)
+    yield row_of("audio s/s: two unrelated single-thread runs, then two ranks", unrelated, joined)
 
 
 def growth(bench: Bench) -> Iterator[Row]:
@@ -85,8 +85,8 @@ def growth(bench: Bench) -> Iterator[Row]:
     for name, more in {"batch": (), "crop": (f"loader.crop_seconds={10 * crop}",)}.items():
         large = job.run("w2v", *tenfold, *more)
         times = (1000 * timing.seconds_per_update(2) for timing in (usual, large))
-        yield _row(f"ms per update: usual, then ten times the {name}", *times)
-        yield _row(
+        yield row_of(f"ms per update: usual, then ten times the {name}", *times)
+        yield row_of(
             f"peak MiB: usual, then ten times the {name}",
             *(1024 * t.memory_gib for t in (usual, large)),
         )
@@ -103,8 +103,8 @@ def corpus(bench: Bench) -> Iterator[Row]:
             results.append(process.submit(_plan_an_epoch, path, rows).result())
         path.unlink()
     (small_ms, small_mib), (large_ms, large_mib) = results
-    yield _row("ms to plan an epoch: 1M rows, then 10M", small_ms, large_ms)
-    yield _row("peak MiB for that: 1M rows, then 10M", small_mib, large_mib)
+    yield row_of("ms to plan an epoch: 1M rows, then 10M", small_ms, large_ms)
+    yield row_of("peak MiB for that: 1M rows, then 10M", small_mib, large_mib)
 
 
 def workers(bench: Bench) -> Iterator[Row]:
@@ -120,8 +120,8 @@ def workers(bench: Bench) -> Iterator[Row]:
                 family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
                 found[count, mark] = sum(p.memory_full_info().pss for p in family) / 2**20
             process.kill()
-    yield _row("MiB in all processes: 1 worker, then 6", found[1, 50], found[6, 50])
-    yield _row("MiB in all processes: update 50, then 500", found[1, 50], found[1, 500])
+    yield row_of("MiB in all processes: 1 worker, then 6", found[1, 50], found[6, 50])
+    yield row_of("MiB in all processes: update 50, then 500", found[1, 50], found[1, 500])
 
 
 def hour(bench: Bench) -> Iterator[Row]:
@@ -171,21 +171,21 @@ def criterion(bench: Bench) -> Iterator[Row]:
         task.criterion(leaf, frames, batch)[0].sum.backward()
         float(leaf.detach().sum())
         seconds = [seconds[0] + between - started, seconds[1] + time.perf_counter() - between]
-    yield _row("ms per LF-MMI update: the network, then the criterion", *(50 * s for s in seconds))
+    yield row_of(
+        "ms per LF-MMI update: the network, then the criterion", *(50 * s for s in seconds)
+    )
 
 
 def _write_index(path: Path, rows: int) -> None:
     rng, name = np.random.default_rng(0), "1088/134315/1088-134315-0000"
-    record = encode_record(Utterance(name, f"/corpora/librispeech/train/{name}.flac"))
-    CorpusIndex(
-        np.tile(np.frombuffer(record, np.uint8), rows),
-        np.arange(1, rows + 1) * len(record),
-        rng.integers(-(2**63), 2**63, rows),
-        rng.integers(500, 20 * SAMPLE_RATE, rows),
-        np.full(rows, SAMPLE_RATE, np.int32),
-        np.ones(rows, bool),
-        np.zeros(rows, np.int16),
-    ).save(path)
+    row = Utterance(name, f"/corpora/librispeech/train/{name}.flac")
+    part = CorpusIndex.of([row] * 1000, [0] * 1000, [SAMPLE_RATE] * 1000, [True] * 1000)
+    builder = IndexBuilder()
+    for _ in range(rows // len(part)):
+        part.keys = rng.integers(-(2**63), 2**63, len(part))
+        part.samples = rng.integers(500, 20 * SAMPLE_RATE, len(part))
+        builder.add(part, 0)
+    builder.finish().save(path)
 
 
 def _plan_an_epoch(path: Path, rows: int) -> tuple[float, float]:
@@ -198,5 +198,5 @@ def _plan_an_epoch(path: Path, rows: int) -> tuple[float, float]:
     return 1000 * (time.perf_counter() - started), int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
-def _row(work: str, baseline: float, measured: float) -> Row:
+def row_of(work: str, baseline: float, measured: float) -> Row:
     return work, f"{baseline:.0f}", f"{measured:.0f}", f"{measured / baseline:.2f}"

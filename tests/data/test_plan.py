@@ -1,12 +1,11 @@
 from collections import Counter
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import make_task, shared
-from w2v.data.index import CorpusIndex, encode_record, stable_hash
+from w2v.data.index import CorpusIndex
 from w2v.data.plan import Plan
 from w2v.data.scan import scan
 from w2v.data.selection import Limits, check_enough_left, rejections, select
@@ -17,16 +16,10 @@ TASK = make_task()
 
 
 def index_of(lengths, corpus=None):
-    records = [encode_record(Utterance(str(i), f"{i}.wav", "ab" * i)) for i in range(len(lengths))]
-    return CorpusIndex(
-        np.frombuffer(b"".join(records), np.uint8).copy(),
-        np.cumsum([len(record) for record in records]),
-        np.array([stable_hash(str(i)) for i in range(len(lengths))]),
-        np.array(lengths),
-        np.full(len(lengths), 16000),
-        np.ones(len(lengths), bool),
-        np.array(corpus or [0] * len(lengths)),
-    )
+    rows = [Utterance(str(i), f"{i}.wav", "ab" * i) for i in range(len(lengths))]
+    index = CorpusIndex.of(rows, lengths, [16000] * len(rows), [True] * len(rows))
+    index.corpus[:] = corpus or 0
+    return index
 
 
 def epoch(plan, number=1):

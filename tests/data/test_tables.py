@@ -290,7 +290,7 @@ def test_settings_can_describe_some_of_a_commands_lists(read, tmp_path, w2v):
 def test_fairseq_lists_without_usable_rows(read, tmp_path):
     with pytest.raises(W2VError, match="no rows, only the root line"):
         read(f"{tmp_path}\n")
-    assert "inside a zip" in read(".\npack.zip:37:800\t400\n")[0].problem
+    assert read(".\npack.zip:37:800\t400\n")[0].member[1:3] == (37, 800)
 
 
 def test_json_arrays(read, monkeypatch):

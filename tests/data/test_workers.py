@@ -53,7 +53,9 @@ def test_a_header_that_hangs_costs_the_scan_only_that_file(tmp_path, monkeypatch
     for name in "abc":
         write_audio(tmp_path / f"{name}.wav", speech(2000))
     read = scan.read_header
-    monkeypatch.setattr(scan, "read_header", lambda p: time.sleep(99) if "b.wav" in p else read(p))
+    monkeypatch.setattr(
+        scan, "read_header", lambda p, _: time.sleep(99) if "b.wav" in p else read(p)
+    )
     index = scan.scan(str(tmp_path), timeout=1)
     assert index.samples.tolist() == [2000, -1, 2000]
     assert kind_of(index[1].problem) == "timed out"

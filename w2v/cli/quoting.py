@@ -1,9 +1,12 @@
 """Quoting paths for Hydra, so that users need only quote them for their shell."""
 
+import itertools
 import os
 import re
 
 from w2v.composition.python import quote
+from w2v.data.manifests.shards import is_cuts_name, is_shard_name
+from w2v.errors import require
 
 _PATH_KEYS = "data valid audio_root run_dir init_from checkpoint out train test alignments"
 _PATH_KEYS += " tokens lexicon lm features den_graph plugins experiment list_settings_for"
@@ -25,6 +28,7 @@ _TOKEN = re.compile(r"""(task\.(?:word_separator|surround))=([^"'].*)""", re.S)
 
 def quote_paths(arguments: list[str]) -> list[str]:
     """And the settings that name a token, which is often punctuation."""
+    _refuse_expanded_braces(arguments)
     sweeps = is_multirun(arguments)
     arguments = [_TOKEN.sub(lambda m: f"{m[1]}={quote(m[2])}", word) for word in arguments]
     return [
@@ -33,6 +37,18 @@ def quote_paths(arguments: list[str]) -> list[str]:
         else argument
         for argument in arguments
     ]
+
+
+def _refuse_expanded_braces(arguments: list[str]) -> None:
+    """A shell makes data=a{0..9}.tar ten settings, of which Hydra would keep the last."""
+    for pair in itertools.pairwise(arguments):
+        keys, paths = zip(*(word.partition("=")[::2] for word in pair), strict=True)
+        are_shards = all(is_shard_name(p) or is_cuts_name(os.path.basename(p)) for p in paths)
+        require(
+            not (keys[0] == keys[1] and are_shards and paths[0] != paths[1]),
+            f"{keys[0]}= is given for one shard after another, as when a shell expands braces. "
+            f"Quote the range: '{keys[0]}=shard-{{000..127}}.tar'.",
+        )
 
 
 def is_multirun(arguments: list[str]) -> bool:
@@ -53,8 +69,8 @@ def _value(key: str, text: str, sweeps: bool) -> str:
 
 
 def _split(text: str) -> list[str]:
-    """At commas, except those inside the name of something that exists."""
-    parts = text.split(",")
+    """At commas, except those in braces or inside the name of something that exists."""
+    parts = re.split(r",(?![^{}]*\})", text)
     paths = []
     while parts:
         joined = (n for n in range(len(parts), 1, -1) if _exists(",".join(parts[:n]).strip()))

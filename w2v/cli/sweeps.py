@@ -29,13 +29,15 @@ def separate_output(
     unnamed = [key for key in swept if key != "out" and not _names(template, key)]
     if command == "extract":
         unnamed = [key for key in unnamed if _decides_features(key, unresolved)]
+    if command == "prepare":  # the parts of one corpus meet in one folder
+        unnamed = [key for key in unnamed if key != "shard"]
     if not unnamed or _PER_JOB.search(template):
         return
     out = Path(values["out"])
     if command == "extract":  # by value and not by number, so that shards meet in one folder
         kinds = [key for key in _KIND_OF_FEATURES if _depends(key, unnamed, unresolved)]
         out = out.joinpath(*(_folder_name(values[key]) for key in kinds))
-    elif command == "export" and values["format"] in ("hf", "fst"):
+    elif command == "prepare" or (command == "export" and values["format"] in ("hf", "fst")):
         out = out / str(composed.sweep_number)
     elif out.name:
         out = out.with_name(f"{out.stem}.{composed.sweep_number}{out.suffix}")

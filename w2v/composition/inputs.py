@@ -3,17 +3,18 @@
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from w2v.checkpoints.files import checkpoint_files, run_files
 from w2v.composition.composer import Composed
-from w2v.data.index import CorpusIndex
+from w2v.data.index import NONE, CorpusIndex
 from w2v.data.manifests import list_files, open_listing, validation_list
 from w2v.data.source import SourceConfig
 from w2v.errors import W2VError
 from w2v.utils.log import muted
+from w2v.utils.places import is_url
 from w2v.utils.settings import as_paths, flatten, from_dict
 
 _CORPORA = ("data", "valid", "train", "test")
@@ -42,7 +43,7 @@ def files_read(composed: Composed, resumes: bool = False) -> Iterator[str | Path
     for source, config in corpora:
         with muted():  # the job says it all when it reads them
             files = list_files(source, config)
-        yield from files
+        yield from map(str, files)
     for source, config in [] if resumes else corpora:
         yield from _audio(source, config)
         if valid := validation_list(source, config):
@@ -57,7 +58,9 @@ def files_reported(runs: list[Path]) -> Iterator[str | Path]:
             index = CorpusIndex.load(run / "data.index", verify=False)
         except W2VError:  # the report does without
             continue
-        yield from (utterance.path for utterance in index)
+        yield from index.shards
+        if (index.block_shards == NONE).any():
+            yield from (utterance.path for utterance in index)
 
 
 def _named_by(name: str, value: str) -> Iterator[str | Path]:
@@ -89,10 +92,11 @@ def _audio(source: str, config: SourceConfig) -> list[str]:
     paths = {}
     with muted():
         listing = open_listing(source, config)
-        for utterance in listing.rows:
+        roots = replace(listing.roots, fetches_urls=False)  # no output can replace an object
+        for utterance in () if is_url(roots.audio_root or "") else listing.rows:
             if utterance.path not in paths:
                 try:
-                    paths[utterance.path] = listing.roots.locate(utterance.path)[0]
+                    paths[utterance.path] = roots.locate(utterance.path)[0]
                 except (OSError, ValueError):  # missing, so it cannot be lost
                     continue
     return list(paths.values())

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from w2v.checkpoints.export import ExportConfig
+from w2v.data.prepare import PrepareConfig
 from w2v.inference.extract import ExtractConfig
 from w2v.inference.probe import ProbeCommand, ProbeConfig
 from w2v.inference.transcript_files import TranscribeConfig
@@ -59,6 +60,7 @@ SCHEMAS: dict[tuple[str, str], type] = {
     ("check", "finetune"): CheckFinetuneSchema,
     ("transcribe", "transcribe"): TranscribeConfig,
     ("extract", "extract"): ExtractConfig,
+    ("prepare", "prepare"): PrepareConfig,
     ("probe", "probe"): ProbeCommand,
     ("export", "export"): ExportConfig,
     ("report", "report"): ReportConfig,

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from w2v.data.index import CorpusIndex
+import numpy as np
+
+from w2v.data.index import CorpusIndex, in_parts
 from w2v.data.loader import LoaderConfig
 from w2v.data.manifests import validation_list
 from w2v.data.plan import Plan
@@ -31,12 +33,17 @@ _FEW_HELD_OUT = 10
 
 @dataclass
 class CorpusConfig(SourceConfig):
-    data: Any = setting(None, "a folder, an audio file, a list, demo, or [several]", common=True)
+    data: Any = setting(
+        None, "a folder, an audio file, a list, shards, demo, or [several]", common=True
+    )
     valid: Any = setting(None, "the same for validation; null holds out some of data", common=True)
     valid_share: float | None = setting(
         None, "of the audio to hold out without valid, by speaker; null: 1% of the utterances"
     )
     weights: list[float] | None = setting(None, "passes over each corpus of data in an epoch")
+    temperature: float | None = setting(
+        None, "mix the corpora of data by hours ** (1 / this); 2 to 5 lifts the small ones"
+    )
     min_seconds: float | None = setting(None, "leave out shorter utterances")
     max_seconds: float | None = setting(None, "leave out longer utterances")
     seed: int = setting(1, "decides the first weights, the plan and dropout")
@@ -50,6 +57,8 @@ class CorpusConfig(SourceConfig):
         check_range("", self, "valid_share", at_least=0, below=0.5)
         check_range("", self, "min_seconds", at_least=0)
         check_range("", self, "max_seconds", above=0)
+        check_range("", self, "temperature", at_least=1)
+        require(not (self.weights and self.temperature), "Give weights= or temperature=, not both.")
         check_range("", self, "seed", at_least=0, below=2**63)
         require(
             (self.min_seconds or 0) <= (self.max_seconds or float("inf")),
@@ -110,9 +119,21 @@ class Corpus:
         train, valid = self.split()
         batch = round(batch_seconds * SAMPLE_RATE)
         return (
-            Plan(train, batch, config.seed, config.weights),
+            Plan(train, batch, config.seed, self.weights(train)),
             Plan(valid, batch, _VALIDATION_SEED) if len(valid) else None,
         )
+
+    def weights(self, train: Selection) -> list[float] | None:
+        """A temperature leaves an epoch as long as the corpora together."""
+        if self.config.temperature is None or not len(train):
+            return self.config.weights
+        index = train.index
+        sizes = sum(
+            np.bincount(index.corpus[rows], index.samples[rows], len(self.config.data))
+            for rows in in_parts(train.rows)
+        )
+        shares = sizes ** (1 / self.config.temperature)
+        return (shares / np.sum(shares) * np.sum(sizes) / np.maximum(sizes, 1)).tolist()
 
     def split(self) -> tuple[Selection, Selection]:
         """For training and validation."""
@@ -123,7 +144,9 @@ class Corpus:
         return everything.hold_out() if share is None else everything.hold_out_speakers(share)
 
 
-def describe_plans(train: Plan, valid: Plan | None, last_update: int) -> list[str]:
+def describe_plans(
+    train: Plan, valid: Plan | None, last_update: int, names: list[str]
+) -> list[str]:
     def size(plan: Plan) -> str:
         selection = plan.selection
         seconds = 3600 * selection.index.hours(selection.rows)
@@ -137,11 +160,25 @@ def describe_plans(train: Plan, valid: Plan | None, last_update: int) -> list[st
     epochs = last_update / train.updates_per_epoch
     return [
         f"training on {size(train)}",
+        *(_shares(train, names) if len(names) > 1 else []),
         f"validating on {size(valid)}{held}" if valid else "nothing is held out, so no best.pt",
         f"{counted(train.updates_per_epoch, 'update')} per epoch, of up to "
         f"{train.batch_samples / SAMPLE_RATE:g} s each; {counted(last_update, 'update')} "
         f"{'is' if last_update == 1 else 'are'} {epochs:.2f} epochs",
     ]
+
+
+def _shares(plan: Plan, names: list[str]) -> Iterator[str]:
+    selection = plan.selection
+    edges = selection.index.corpus.searchsorted(np.arange(len(names) + 1, dtype=np.int16))
+    edges = selection.rows.searchsorted(edges.astype(selection.rows.dtype))
+    for corpus, name in enumerate(names):
+        seconds = 3600 * selection.index.hours(selection.rows[edges[corpus] : edges[corpus + 1]])
+        drawn = plan.drawn_samples[corpus]
+        yield (
+            f"  {drawn / plan.drawn_samples.sum():6.1%} from {name}: {duration(seconds)}, "
+            f"{drawn / SAMPLE_RATE / (seconds or 1):.2f} passes an epoch"
+        )
 
 
 def _speakers_held_out(train: Selection, valid: Selection) -> str:

@@ -28,7 +28,7 @@ class LoaderConfig:
     crop_seconds: float = setting(9.375, "longer audio is cropped at random")
     align_crops: bool = setting(True, "crops start on the encoder's frame boundaries")
     workers: int | None = setting(
-        None, "readers a rank; null: 1 beside a CPU, up to 6 beside a GPU"
+        None, "readers a rank; null: 1 beside a CPU, up to 6 beside a GPU; 4 and 16 for URLs"
     )
     prefetch: int = setting(2, "updates read ahead")
     timeout_seconds: float = setting(60.0, "a read that makes no progress this long is retried")
@@ -54,10 +54,13 @@ class Preparer(Protocol):
 def read_piece(task: Preparer, piece: Piece, stride: int = 1) -> Example | Reject:
     """A crop starts on a multiple of `stride`. One of digital silence is drawn again."""
     rng = np.random.default_rng(piece.seed)
+    located = piece.utterance
+    if located.member and piece.lane:
+        located = located._replace(member=located.member._replace(lane=piece.lane))
     starts = (piece.samples - (piece.crop or piece.samples)) // stride + 1
     for _ in range(CROP_DRAWS if starts > 1 else 1):
         start = int(rng.random() * starts) * stride
-        audio = read_or_reject(piece.utterance, piece.crop, start)
+        audio = read_or_reject(located, piece.crop, start)
         if not isinstance(audio, Reject) or kind_of(audio.reason) != "constant":
             break
     if isinstance(audio, Reject):
@@ -107,7 +110,7 @@ class Loader:
                 return stall.reject
             stall.rest *= 2
             stall.until = time.monotonic() + stall.rest  # so that one read tries it, not all
-        return self._pool.submit(piece)
+        return self._pool.submit(piece, piece.lane)
 
     def _note_stall(self, path: str, result: Example | Reject) -> None:
         if isinstance(result, Example) or kind_of(result.reason) != TIMED_OUT:

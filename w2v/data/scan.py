@@ -1,34 +1,35 @@
 """Building the index: every listed file is checked, but its header is read only when it changed."""
 
-import enum
 import itertools
 import logging
-import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
+from w2v.data.audio import opener
 from w2v.data.audio.containers import BadAudio, unreadable
 from w2v.data.audio.read import read_header
-from w2v.data.audio.recording import OUT_OF_RANGE, Header
-from w2v.data.index import UNUSABLE, CorpusIndex, encode_record, stable_hash
+from w2v.data.audio.recording import Header
+from w2v.data.index import CorpusIndex, IndexBuilder, stable_hash
 from w2v.data.manifests import Listing, open_listing
 from w2v.data.manifests.paths import Roots
+from w2v.data.measure import LONGEST_OVERSHOOT, Fit, Row, index_of, measure, unusable
+from w2v.data.shard_scan import ShardScan
 from w2v.data.source import SourceConfig
 from w2v.data.utterance import Reject, Utterance
-from w2v.data.workers import WorkerPool, available_cores
+from w2v.data.workers import WorkerPool, scanning_workers
 from w2v.errors import W2VError, require
 from w2v.utils.files import atomic_file, cache_folder
 from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import bar, counted
+from w2v.utils.places import absolute
 
 logger = logging.getLogger(__name__)
 
-LONGEST_OVERSHOOT = 0.5  # seconds that a segment may pass the end of its audio
 _ROWS_PER_JOB = 256
+_REMOTE_ROWS_PER_JOB = 32
 _NOTABLE_DELAY_MS = 100
 # `stamp` hashes a file's path, size and modification time.
 _HEADER = np.dtype(
@@ -41,84 +42,79 @@ _HEADER = np.dtype(
         ("delay_ms", "i4"),
     ]
 )
-_ROW = np.dtype(
-    [("header", _HEADER), ("bytes", "i4"), ("key", "i8"), ("samples", "i8"), ("fit", "i1")]
-)
-_NO_HEADER = (0, 0, 0, 0, False, 0)
-
-
-class _Fit(enum.IntEnum):
-    """How a row's times lie in its audio."""
-
-    NO_TIMES = 0
-    INSIDE = 1
-    CLIPPED = 2
-    OUTSIDE = 3
-
-
-class _Row(NamedTuple):
-    utterance: Utterance
-    header: tuple = _NO_HEADER
-    samples: int = UNUSABLE
-    fit: _Fit = _Fit.NO_TIMES
+_DETAILS = np.dtype([("header", _HEADER), ("fit", "i1")])
+_Part = tuple[CorpusIndex, bytes]  # with the _DETAILS of its rows
 
 
 def scan(
-    data: str | Sequence[str], config: SourceConfig | None = None, timeout: float = 60.0
+    data: str | Sequence[str],
+    config: SourceConfig | None = None,
+    timeout: float = 60.0,
+    in_order: bool = False,
 ) -> CorpusIndex:
-    """Index one corpus or several. Unusable rows are kept, each with its reason."""
+    """Index one corpus or several. Unusable rows are kept, each with its reason.
+
+    Compressed tars are refused, unless the caller reads the rows `in_order`.
+    """
+    opener.forget()
     sources = [data] if isinstance(data, str) else list(data)
     listings = [open_listing(source, config or SourceConfig()) for source in sources]
-    records = bytearray()
-    packed = bytearray()
-    counts = []
-    for source, listing in zip(sources, listings, strict=True):
-        cache = _HeaderCache(source)
-        start = len(packed)
-        for part_records, part_rows in _scan_listing(listing, cache, timeout):
-            records += part_records
-            packed += part_rows
-        counts.append((len(packed) - start) // _ROW.itemsize)
-        require(
-            counts[-1],
-            f"{source} holds no audio files. Give a folder that has some, at any depth, or a list.",
-        )
-        read = cache.replace(np.frombuffer(packed, _ROW, offset=start)["header"])
-        found = f"{counted(counts[-1], 'utterance')}, {counted(read, 'new header')} read"
-        logger.info(f"{source}: {listing.format}, {found}")
-        _report_segments(source, np.frombuffer(packed, _ROW, offset=start)["fit"].copy())
-    rows = np.frombuffer(packed, _ROW)
-    index = CorpusIndex(
-        records=np.frombuffer(records, np.uint8),
-        ends=rows["bytes"].cumsum(dtype=np.int64),
-        keys=rows["key"].copy(),
-        samples=rows["samples"].copy(),
-        rates=rows["header"]["rate"].copy(),
-        seekable=rows["header"]["seekable"].copy(),
-        corpus=np.repeat(np.arange(len(counts), dtype=np.int16), counts),
-    )
-    _report_delays(index, rows["header"]["delay_ms"])
+    shards = ShardScan(sources, listings, timeout, in_order)
+    if stored := shards.stored_index():
+        return stored
+    builder = IndexBuilder()
+    late: list[tuple[int, int]] = []
+    for corpus, (source, listing) in enumerate(zip(sources, listings, strict=True)):
+        if listing.shards:
+            shards.add(builder, corpus)
+        else:
+            late += _add_files(builder, corpus, source, listing, timeout)
+    index = shards.finish(builder)
+    _report_delays(index, late)
     return index
 
 
-def _report_delays(index: CorpusIndex, delays_ms: np.ndarray) -> None:
-    late = np.flatnonzero(delays_ms >= _NOTABLE_DELAY_MS)
-    if len(late):
+def _add_files(
+    builder: IndexBuilder, corpus: int, source: str, listing: Listing, timeout: float
+) -> list[tuple[int, int]]:
+    """Returns the rows whose sound starts late, each with its delay."""
+    cache = _HeaderCache(source)
+    first = builder.rows
+    packed = bytearray()
+    for part, part_details in _scan_listing(listing, cache, timeout):
+        builder.add(part, corpus)
+        packed += part_details
+    details = np.frombuffer(packed, _DETAILS)
+    require(
+        len(details),
+        f"{source} holds no audio files. Give a folder that has some, at any depth, or a list.",
+    )
+    read = cache.replace(details["header"])
+    found = f"{counted(len(details), 'utterance')}, {counted(read, 'new header')} read"
+    logger.info(f"{source}: {listing.format}, {found}")
+    _report_segments(source, details["fit"])
+    delays = details["header"]["delay_ms"]
+    return [(first + int(row), delays[row]) for row in np.flatnonzero(delays >= _NOTABLE_DELAY_MS)]
+
+
+def _report_delays(index: CorpusIndex, late: list[tuple[int, int]]) -> None:
+    if late:
+        row, delay_ms = late[0]
         logger.warning(
             f"the sound starts after the picture in the video of {counted(len(late), 'utterance')}"
-            f": by {delays_ms[late[0]] / 1000:.2f} s in {index[late[0]].path}. Times of segments "
+            f": by {delay_ms / 1000:.2f} s in {index[row].path}. Times of segments "
             "and words count from the start of the sound. For the video's clock, convert it with "
             "ffmpeg -i IN -af aresample=first_pts=0 OUT.flac."
         )
 
 
 def _report_segments(source: str, fits: np.ndarray) -> None:
-    counts = np.bincount(fits, minlength=len(_Fit))
-    segments = len(fits) - counts[_Fit.NO_TIMES]
-    if clipped := counts[_Fit.CLIPPED]:
+    counts = np.bincount(fits, minlength=len(Fit))
+    segments = len(fits) - counts[Fit.NO_TIMES]
+    if clipped := counts[Fit.CLIPPED]:
         what = "1 segment that passes" if clipped == 1 else f"{clipped} segments that pass"
         logger.info(f"{source}: clipped {what} the end of the audio by under {LONGEST_OVERSHOOT} s")
-    outside = counts[_Fit.OUTSIDE]
+    outside = counts[Fit.OUTSIDE]
     if outside and outside >= min(segments, max(3, segments / 10)):
         what = "its only segment does" if segments == 1 else f"{outside} of {segments} segments do"
         logger.warning(
@@ -131,7 +127,7 @@ class _HeaderCache:
     """Kept in the user's cache folder, so a read-only corpus works. Losing it only costs time."""
 
     def __init__(self, source: str) -> None:
-        name = stable_hash(os.path.abspath(source)) % 2**64
+        name = stable_hash(absolute(source)) % 2**64
         self.path = cache_folder() / "headers-v2" / f"{name:016x}.npz"
         try:
             with np.load(self.path, allow_pickle=False) as stored:
@@ -167,79 +163,52 @@ class _Scanner:
     roots: Roots
     cache: _HeaderCache
 
-    def __call__(self, utterances: list[Utterance]) -> tuple[bytes, bytes]:
+    def __call__(self, utterances: list[Utterance]) -> _Part:
         headers: dict[int, Header] = {}  # segments of one recording come together
-        return _pack(self._describe(utterance, headers) for utterance in utterances)
+        return _pack([self._describe(utterance, headers) for utterance in utterances])
 
-    def _describe(self, utterance: Utterance, headers: dict[int, Header]) -> _Row:
+    def _describe(self, utterance: Utterance, headers: dict[int, Header]) -> tuple[Row, int]:
+        """With its file's stamp."""
         heartbeat()
         if utterance.problem:
-            return _Row(utterance)
+            return unusable(utterance, utterance.problem), 0
         try:
             path, status = self.roots.locate(utterance.path)
             utterance = utterance._replace(path=path)
             if not stat.S_ISREG(status.st_mode):
                 raise BadAudio("not audio: a folder, pipe or device")
-            stamp = stable_hash(f"{path}\0{status.st_size}\0{status.st_mtime_ns}")
-            header = headers.get(stamp) or self.cache.get(stamp) or read_header(path)
+            member = utterance.member
+            inside = f"\0{member.start}\0{member.size}" if member else ""
+            stamp = stable_hash(f"{path}\0{status.st_size}\0{status.st_mtime_ns}{inside}")
+            header = headers.get(stamp) or self.cache.get(stamp) or read_header(path, member)
             headers[stamp] = header
-            return _measure(utterance, header, stamp)
+            return measure(utterance, header), stamp
         except OSError as error:
-            utterance = utterance._replace(path=error.filename, problem=str(unreadable(error)))
+            return unusable(utterance._replace(path=error.filename), unreadable(error)), 0
         except BadAudio as error:
-            utterance = utterance._replace(problem=str(error))
-        return _Row(utterance)
+            return unusable(utterance, error), 0
 
 
-def _measure(utterance: Utterance, header: Header, stamp: int) -> _Row:
-    fit = _fit(utterance, header)
-    row = _Row(utterance, (stamp, *header), fit=fit)
-    try:
-        samples = header.samples(utterance)
-    except BadAudio as error:
-        return row._replace(utterance=utterance._replace(problem=str(error)))
-    if fit != _Fit.OUTSIDE:
-        return row._replace(samples=samples)
-    # Only here, and not when reading: a stored index may hold such a row, clipped.
-    end = utterance.offset + (utterance.duration or 0)
-    reason = f"{OUT_OF_RANGE}: it ends at {end:.2f} s, and the file ends at {header.seconds:.2f} s"
-    return row._replace(utterance=utterance._replace(problem=reason))
+def _pack(described: list[tuple[Row, int]]) -> _Part:
+    details = np.array([((stamp, *row.header), row.fit) for row, stamp in described], _DETAILS)
+    return index_of([row for row, _ in described]), details.tobytes()
 
 
-def _fit(utterance: Utterance, header: Header) -> _Fit:
-    if not header.frames or (not utterance.offset and utterance.duration is None):
-        return _Fit.NO_TIMES
-    overshoot = utterance.offset + (utterance.duration or 0) - header.seconds
-    if overshoot >= LONGEST_OVERSHOOT or header.starts_past_the_end(utterance):
-        return _Fit.OUTSIDE
-    return _Fit.CLIPPED if overshoot * header.rate > 0.5 else _Fit.INSIDE
-
-
-def _pack(described: Iterable[_Row]) -> tuple[bytes, bytes]:
-    records = []
-    rows = []
-    for utterance, header, samples, fit in described:
-        records.append(encode_record(utterance))
-        rows.append((header, len(records[-1]), stable_hash(utterance.id), samples, fit))
-    return b"".join(records), np.array(rows, _ROW).tobytes()
-
-
-def _scan_listing(
-    listing: Listing, cache: _HeaderCache, timeout: float
-) -> Iterator[tuple[bytes, bytes]]:
+def _scan_listing(listing: Listing, cache: _HeaderCache, timeout: float) -> Iterator[_Part]:
     rows = iter(listing.rows)
-    jobs = iter(lambda: list(itertools.islice(rows, _ROWS_PER_JOB)), [])
-    workers = min(16, max(2, available_cores()))
+    is_remote = listing.roots.may_fetch
+    size = _REMOTE_ROWS_PER_JOB if is_remote else _ROWS_PER_JOB
+    jobs = iter(lambda: list(itertools.islice(rows, size)), [])
     with (
-        WorkerPool(_Scanner(listing.roots, cache), workers, timeout) as pool,
+        WorkerPool(_Scanner(listing.roots, cache), scanning_workers(is_remote), timeout) as pool,
         bar("scanning", "file") as progress,
     ):
         for job, part in pool.map(jobs):
             if isinstance(part, Reject):  # one of these files hangs or crashes its reader
                 for (row,), one in pool.map([row] for row in job):
-                    if isinstance(one, Reject):
-                        one = _pack([_Row(row._replace(problem=one.reason))])
-                    yield one
+                    yield (
+                        _pack([(unusable(row, one.reason), 0)]) if isinstance(one, Reject) else one
+                    )
             else:
                 yield part
             progress.update(len(job))

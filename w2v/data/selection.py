@@ -1,13 +1,14 @@
 """Which rows of an index a task can train on, how much of each at a time, and why not the rest."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
 
 import numpy as np
 
-from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
+from w2v.data.index import NONE, UNUSABLE, CorpusIndex, in_parts, stable_hash
 from w2v.data.utterance import Accept, Reject, Utterance, kind_of
 from w2v.errors import W2VError
 from w2v.utils.settings import SAMPLE_RATE
@@ -17,6 +18,7 @@ HELD_OUT_MAX_SECONDS = 3600
 HELD_OUT_MIN_ROWS = 8
 MOST_ROWS_BY_SPEAKER = 1_000_000  # each row's record is parsed for its speaker
 _ENOUGH_SECONDS = 60
+_ANSWER = np.dtype([("terms", "i4"), ("croppable", "?")])
 _ADVICE = {
     "missing": " If the corpus has moved, give its new place as audio_root=.",
     "outside the length range": " Widen min_seconds and max_seconds.",
@@ -73,9 +75,11 @@ class Selection:
         """(train, validation), chosen by a hash of the id, so order and seed have no say."""
         held = np.zeros(len(self), bool)
         if len(self) >= HELD_OUT_MIN_ROWS:
-            keys = self.index.keys[self.rows]
+            keys = self._holding_keys()
             count = max(1, round(HELD_OUT_SHARE * len(self)))
             lowest = np.argpartition(keys, count)[:count]
+            if self.index.has_groups:
+                lowest = np.argsort(keys, kind="stable")[:count]
             lowest = lowest[np.argsort(keys[lowest], kind="stable")]
             seconds = self.index.samples[self.rows[lowest]].cumsum() / SAMPLE_RATE
             held[lowest[: max(1, (seconds <= HELD_OUT_MAX_SECONDS).sum())]] = True
@@ -102,6 +106,15 @@ class Selection:
             held[seconds.argmin()] |= not held.any()
         return self.subset(~held), self.subset(held)
 
+    def _holding_keys(self) -> np.ndarray:
+        """The rows of a Parquet row group share one, or validation would read a group for each."""
+        keys = self.index.keys[self.rows]
+        if self.index.has_groups:
+            groups = self.index.groups(self.rows)
+            _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
+            keys = np.where(groups == NONE, keys, keys[first][group_of])
+        return keys
+
     def speakers(self) -> list[str | None]:
         return [self.index[row].speaker for row in self.rows]
 
@@ -121,25 +134,40 @@ def _groups_up_to(keys: np.ndarray, seconds: np.ndarray, wanted: float, most: fl
 
 
 def select(index: CorpusIndex, task: UtteranceFilter, limits: Limits) -> Selection:
-    rows = np.flatnonzero((index.samples != UNUSABLE) & ~limits.outside(index.samples))
-    rows = rows.astype(np.int32)
-    samples = index.samples[rows]
-    unlimited = Limits(limits.crop)  # the range is applied already, to all rows at once
-    if not task.admits_by_length:
-        questions = ((index[row], length) for row, length in zip(rows, samples, strict=True))
-        answer_of = np.arange(len(rows))
-    else:
-        lengths = np.unique(samples)
-        questions = ((Utterance("", ""), length) for length in lengths)
-        answer_of = lengths.searchsorted(samples)
-    verdicts = (unlimited.admit(task, utterance, int(length)) for utterance, length in questions)
-    answers = np.fromiter(
-        ((v.terms, v.croppable) if isinstance(v, Accept) else (-1, False) for v in verdicts),
-        dtype=[("terms", "i4"), ("croppable", "?")],
-    )[answer_of]
-    at_once = np.where(answers["croppable"], samples.clip(max=limits.crop), samples)
-    everything = Selection(index, rows, at_once, answers["terms"], answers["croppable"])
-    return everything.subset(answers["terms"] >= 0)
+    unlimited = Limits(limits.crop)  # the range is applied to many rows at once
+
+    def answer(utterance: Utterance, samples: int) -> tuple[int, bool]:
+        verdict = unlimited.admit(task, utterance, samples)
+        return (verdict.terms, verdict.croppable) if isinstance(verdict, Accept) else (-1, False)
+
+    def answers(questions: Iterable[tuple[Utterance, int]]) -> np.ndarray:
+        return np.fromiter(itertools.starmap(answer, questions), _ANSWER)
+
+    def usable(samples: np.ndarray) -> np.ndarray:
+        return np.flatnonzero((samples != UNUSABLE) & ~limits.outside(samples))
+
+    parts = in_parts(index.samples)
+    if task.admits_by_length:
+        lengths = np.unique(np.concatenate([np.unique(part[usable(part)]) for part in parts]))
+        by_length = answers((Utterance("", ""), length) for length in lengths.tolist())
+    narrow = np.int32 if index.samples.max(initial=0) < 2**31 else np.int64
+    columns = [np.empty(len(index), kind) for kind in (np.int32, narrow, np.int32, bool)]
+    first = filled = 0
+    for part in parts:
+        rows = first + usable(part)
+        samples = index.samples[rows]
+        if task.admits_by_length:
+            found = by_length[lengths.searchsorted(samples)]
+        else:
+            found = answers(zip(map(index.__getitem__, rows), samples.tolist(), strict=True))
+        at_once = np.where(found["croppable"], samples.clip(max=limits.crop), samples)
+        kept = np.flatnonzero(found["terms"] >= 0)
+        values = (rows, at_once, found["terms"], found["croppable"])
+        for column, new in zip(columns, values, strict=True):
+            column[filled : filled + len(kept)] = new[kept]
+        first += len(part)
+        filled += len(kept)
+    return Selection(index, *(column[:filled] for column in columns))
 
 
 def rejections(
@@ -160,11 +188,15 @@ def check_enough_left(
 ) -> None:
     """Stop if too much audio is lost. What the user's own range leaves out is not a loss."""
     samples = selection.index.samples
+    if len(selection) == len(samples):
+        return
     known = samples != UNUSABLE
     # An unreadable file counts as one of average length.
-    sizes = np.where(known, samples, max(1, samples[known].mean()) if known.any() else 1)
-    wanted = ~(known & limits.outside(samples))
-    lost = sizes[wanted & ~_is_selected(selection)].sum() / max(1, sizes[wanted].sum())
+    average = max(1, samples.mean(where=known)) if known.any() else 1
+    unreadable = average * (len(samples) - np.count_nonzero(known))
+    wanted = known & ~np.concatenate([limits.outside(part) for part in in_parts(samples)])
+    lost = unreadable + samples.sum(where=wanted & ~_is_selected(selection))
+    lost /= max(1, unreadable + samples.sum(where=wanted))
     if not len(selection) or lost > max_share:
         found = rejections(selection, task, limits)
         if len(selection):

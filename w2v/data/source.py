@@ -1,16 +1,16 @@
 """The settings that say how to read a corpus, which every command that takes one shares."""
 
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from w2v.errors import require
 from w2v.utils.lines import check_encoding
-from w2v.utils.settings import as_paths, check_choice, check_range, from_dict, setting
+from w2v.utils.places import Place, absolute, as_place, exists, is_url, require_fetchable
+from w2v.utils.settings import as_paths, check_choice, check_range, flatten, from_dict, setting
 
-LIST_FORMATS = ("auto", "folder", "table", "json", "kaldi", "fairseq", "wav2letter", "paths")
+_LISTS = ("table", "json", "kaldi", "fairseq", "wav2letter", "paths")
+LIST_FORMATS = ("auto", "folder", "shards", *_LISTS)
 TIME_UNITS = ("auto", "s", "ms", "samples", "none")
 
 
@@ -41,27 +41,40 @@ class SourceConfig:
     list_settings_for: Any = setting(
         None, "the lists that list_format, columns, time_unit and first_channel describe; null: all"
     )
+    allow_urls: bool = setting(False, "fetch the URLs that a list on this machine names")
 
     def __post_init__(self) -> None:
         """Subclasses call this, so that a check added here reaches every command."""
         if isinstance(self.columns, Mapping):
             self.columns = from_dict(ColumnsConfig, self.columns, "columns")
+        if self.audio_root and is_url(self.audio_root):
+            require_fetchable(self.audio_root)
         check_encoding(self.encoding)
         check_choice("", self, "list_format", LIST_FORMATS)
         check_choice("", self, "time_unit", TIME_UNITS)
         check_range("", self, "first_channel", at_least=0, below=2)
 
-    def for_source(self, source: Path) -> "SourceConfig":
+    def as_overrides(self) -> list[str]:
+        """The words that tell another command to read a corpus as this one does."""
+        given = flatten(asdict(self))
+        words = []
+        for key, default in flatten(asdict(SourceConfig())).items():
+            if (value := given[key]) != default:
+                text = f"[{','.join(map(str, value))}]" if isinstance(value, list) else value
+                words.append(f"{key}={text}")
+        return words
+
+    def for_source(self, source: Place) -> "SourceConfig":
         """Without the settings that describe other lists. A folder stands for the lists in it."""
         described = as_paths(self.list_settings_for) or []
         for name in described:
             require(
-                os.path.exists(os.path.expanduser(name)),
+                exists(absolute(name)),
                 f"list_settings_for={name} does not exist. Name a list or folder that you gave.",
             )
-        places = {Path(name).expanduser().resolve() for name in described}
+        places = {as_place(name).resolve() for name in described}
         if not places or source.resolve() in places:
             return self
         if source.is_file() and source.parent.resolve() in places:
             return self
-        return SourceConfig(self.audio_root, self.encoding)
+        return SourceConfig(self.audio_root, self.encoding, allow_urls=self.allow_urls)

@@ -3,10 +3,27 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# How a member is packed, unless it is a plain run of bytes.
+DEFLATED = "deflated"  # in a zip
+IN_STREAM = "stream"  # of a compressed tar; `start` counts decompressed bytes
+IN_ROW_GROUP = "row group"  # of a Parquet file; `start` is the row in that group
+
+
+class Member(NamedTuple):
+    """Where a recording lies in a shard."""
+
+    name: str
+    start: int
+    size: int
+    packing: str = ""
+    group: int = 0
+    column: str = ""
+    lane: int = 0  # not stored: which of the row groups in memory this one replaces
+
 
 class Utterance(NamedTuple):
     id: str
-    path: str
+    path: str  # a file or a URL: the recording, or the shard that holds it
     text: str | None = None
     offset: float = 0.0  # seconds into the file
     duration: float | None = None  # seconds; None reads to the end
@@ -16,21 +33,25 @@ class Utterance(NamedTuple):
     speaker: str | None = None
     problem: str | None = None  # a rejection's reason, when the list or the header gave one
     crop_start: int = 0  # in `Task.prepare`: the 16 kHz samples of it that the crop skips
+    member: Member | None = None
 
     @property
     def source(self) -> str:
         """Tells apart any two utterances whose audio differs."""
         cut = (self.offset or None, self.duration, self.channel, self.via_rate)
-        return self.path if cut == (None,) * 4 else f"{self.path} {list(cut)}"
+        inside = f" [{self.member.name} at {self.member.start}]" if self.member else ""
+        return self.path + inside + ("" if cut == (None,) * 4 else f" {list(cut)}")
 
     @property
     def where(self) -> str:
         """The path, with what tells this utterance from others in the same file."""
-        channel = "" if self.channel is None else f" [channel {self.channel}]"
+        where = f"{self.path} [{self.member.name}]" if self.member else self.path
+        if self.channel is not None:
+            where += f" [channel {self.channel}]"
         if self.duration is None and not self.offset:
-            return self.path + channel
+            return where
         end = "the end" if self.duration is None else f"{self.offset + self.duration:.2f} s"
-        return f"{self.path}{channel} [{self.offset:.2f} s to {end}]"
+        return f"{where} [{self.offset:.2f} s to {end}]"
 
 
 @dataclass(frozen=True)

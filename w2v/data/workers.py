@@ -7,7 +7,6 @@ import contextlib
 import gc
 import os
 import pickle
-import queue
 import signal
 import socket
 import threading
@@ -39,20 +38,26 @@ def available_cores() -> int:
     return os.cpu_count() or 1
 
 
+def scanning_workers(is_remote: bool) -> int:
+    """A store's readers mostly wait for it."""
+    return min(16, max(8 if is_remote else 2, available_cores()))
+
+
 class WorkerPool(Generic[Job, Result]):
     """Runs `work` on jobs. One whose worker fails twice gives a Reject; an exception is raised."""
 
     def __init__(self, work: Callable[[Job], Result], workers: int, timeout: float) -> None:
         self._work = work
         self._workers = [_Worker(work, timeout) for _ in range(workers)]
-        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._idle = list(self._workers)
+        self._freed = threading.Condition()
         for worker in self._workers:
             worker.start()
-            self._idle.put(worker)
         self._threads = ThreadPoolExecutor(max(1, workers), thread_name_prefix="w2v-loader")
 
-    def submit(self, job: Job) -> "Future[Result | Reject]":
-        return self._threads.submit(self._run, job)
+    def submit(self, job: Job, lane: int | None = None) -> "Future[Result | Reject]":
+        """Jobs of one `lane` go to one worker, which may hold what they share."""
+        return self._threads.submit(self._run, job, lane)
 
     def map(self, jobs: Iterable[Job], ahead: int = 0) -> Iterator[tuple[Job, Result | Reject]]:
         """Each job with its result, in order, with only a few, or `ahead`, in flight."""
@@ -79,15 +84,21 @@ class WorkerPool(Generic[Job, Result]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, job: Job) -> Result | Reject:
+    def _run(self, job: Job, lane: int | None) -> Result | Reject:
         if not self._workers:
             return self._work(job)
-        worker = self._idle.get()
+        able = self._workers if lane is None else [self._workers[lane % len(self._workers)]]
+        with self._freed:
+            worker = self._freed.wait_for(lambda: next((w for w in self._idle if w in able), None))
+            assert worker
+            self._idle.remove(worker)
         try:
             result = worker.call(job)
             result = worker.call(job) if isinstance(result, _Lost) else result
         finally:
-            self._idle.put(worker)
+            with self._freed:
+                self._idle.append(worker)
+                self._freed.notify_all()
         if isinstance(result, Exception):
             raise result
         return Reject(result.reason) if isinstance(result, _Lost) else result
@@ -167,6 +178,7 @@ class _Worker:
 
     def _serve(self, connection: socket.socket, parent: int) -> NoReturn:
         try:
+            _forking.release()  # its copy of the lock, so that it can have workers of its own
             os.setpgid(0, 0)
             # Schedulers signal every process of a job. The rank decides when its workers end.
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):

@@ -20,8 +20,9 @@ from w2v.decoding.arpa import (
 from w2v.decoding.kneser_ney import KneserNey
 from w2v.errors import W2VError, import_extra, require
 from w2v.text.normalise import Normaliser
-from w2v.utils.files import atomic_path, cache_folder, file_stamp
+from w2v.utils.files import atomic_path, cache_folder
 from w2v.utils.lines import read_lines
+from w2v.utils.places import file_stamp
 
 logger = logging.getLogger(__name__)
 

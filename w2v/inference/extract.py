@@ -32,9 +32,9 @@ from w2v.ops.backend import tuned_for
 from w2v.tasks.asr.finetuning import task_of
 from w2v.training.distributed.process_group import RankInfo
 from w2v.utils.devices import DEVICES, DTYPES, capability_of, pick_device, pick_precision
-from w2v.utils.files import file_stamp
 from w2v.utils.log import bar, counted
 from w2v.utils.outputs import Output
+from w2v.utils.places import file_stamp
 from w2v.utils.settings import (
     CHECKPOINT_HELP,
     MOST_WORKERS,

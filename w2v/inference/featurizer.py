@@ -1,12 +1,13 @@
 """Frozen features for the utterances of an index, in batches of like length."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from w2v.data.audio.row_groups import LANES
 from w2v.data.batch import Batch, Example, collate
 from w2v.data.batcher import Batcher, LocalBatch, group_by_size
 from w2v.data.index import CorpusIndex
@@ -39,19 +40,26 @@ class Featurizer:
     def read(
         self, index: CorpusIndex, rows: np.ndarray, workers: int
     ) -> Generator[LocalBatch, None, None]:
-        """The rows' audio about a batch at a time, shortest first."""
+        """The rows' audio about a batch at a time, shortest first within a few row groups."""
+        windows = index.groups(rows) // LANES
+        order = np.argsort(windows, kind="stable")
+        with contextlib.closing(Loader(self, LoaderConfig(), workers, self.batcher)) as loader:
+            for window in np.split(rows[order], np.flatnonzero(np.diff(windows[order])) + 1):
+                yield from self._read_window(loader, index, window)
 
+    def _read_window(
+        self, loader: Loader, index: CorpusIndex, rows: np.ndarray
+    ) -> Iterator[LocalBatch]:
         def pieces(group: list[int]) -> list[Piece]:
-            return [Piece(index[row], int(index.samples[row]), None, (0,)) for row in rows[group]]
+            return [Piece.of(index, row, None, (0,)) for row in rows[group]]
 
         lengths = index.samples[rows].tolist()
         limit = self.batcher.max_samples
         groups = group_by_size(lengths, limit)[::-1]
-        with contextlib.closing(Loader(self, LoaderConfig(), workers, self.batcher)) as loader:
-            yield from loader.local_batches(pieces(g) for g in groups if lengths[g[0]] <= limit)
-            # Long recordings are not read ahead, which would multiply the memory.
-            for group in (group for group in groups if lengths[group[0]] > limit):
-                yield from loader.local_batches([pieces(group)])
+        yield from loader.local_batches(pieces(g) for g in groups if lengths[g[0]] <= limit)
+        # Long recordings are not read ahead, which would multiply the memory.
+        for group in (group for group in groups if lengths[group[0]] > limit):
+            yield from loader.local_batches([pieces(group)])
 
     def admit(self, utterance: Utterance, samples: int) -> Accept:
         return Accept(1, croppable=False)

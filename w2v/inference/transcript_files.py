@@ -23,9 +23,10 @@ from w2v.inference.unfinished import Unfinished
 from w2v.text.error_rates import Errors
 from w2v.text.normalise import NORMALISE_HELP, Normaliser, is_removable, words_of
 from w2v.text.transcripts import TranscriptStats
-from w2v.utils.files import file_stamp, tsv_cell, write_text
+from w2v.utils.files import tsv_cell, write_text
 from w2v.utils.log import bar, counted, print_result
 from w2v.utils.outputs import Output
+from w2v.utils.places import file_stamp
 from w2v.utils.settings import CHECKPOINT_HELP, as_paths, check_range, setting
 
 logger = logging.getLogger(__name__)

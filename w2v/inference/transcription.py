@@ -33,8 +33,8 @@ from w2v.tasks.asr.finetuning import Search, SearchOptions, task_of
 from w2v.text.normalise import Normaliser
 from w2v.text.tokens import Span
 from w2v.utils.devices import DEVICES, DTYPES, autocast, capability_of, pick_device, pick_precision
-from w2v.utils.files import file_stamp
 from w2v.utils.log import muted
+from w2v.utils.places import file_stamp
 from w2v.utils.settings import (
     MOST_WORKERS,
     SAMPLE_RATE,

@@ -10,7 +10,8 @@ from typing import Any
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.inference.transcription import Transcript, Word
-from w2v.utils.files import append_text, beside, cache_folder, file_stamp, whole_lines
+from w2v.utils.files import append_text, beside, cache_folder, whole_lines
+from w2v.utils.places import file_stamp
 
 logger = logging.getLogger(__name__)
 

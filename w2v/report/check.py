@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import math
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,11 +16,12 @@ from w2v.checkpoints.folder import newest_whole
 from w2v.checkpoints.loading import load_pretrained
 from w2v.data.corpus import Corpus, describe_plans, length_limits, scan_corpora
 from w2v.data.index import UNUSABLE, CorpusIndex
+from w2v.data.plan import Plan
 from w2v.data.rejects import rejects_table
 from w2v.data.selection import commonest_reason
 from w2v.data.utterance import kind_of
 from w2v.errors import W2VError, require
-from w2v.report.samples import SAMPLED_READS, Findings, decode_corpus
+from w2v.report.samples import SAMPLED_READS, Findings, decode_corpus, reading_speed
 from w2v.tasks import build_task
 from w2v.tasks.asr.finetuning import FinetuningTask, task_of
 from w2v.tasks.asr.inheritance import KNOWN_SHARE
@@ -40,6 +42,7 @@ _DECODE_UP_TO_HOURS = 20
 _NEAR_THE_LIMIT = 0.6
 _EXAMPLES_SHOWN = 5
 _LONG_SECONDS = 120
+_FED_FROM = 300  # audio seconds a second; published runs take 1,100 to 1,900 on an A100 or H100
 _EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600)
 
 
@@ -74,8 +77,9 @@ def check(job: Job, options: CheckConfig) -> None:
 
     train, valid = corpus.plans(config.trainer.batch_seconds)
     last_update = config.trainer.last_update(train.updates_per_epoch)
-    logger.info("\n" + "\n".join(describe_plans(train, valid, last_update)))
+    logger.info("\n" + "\n".join(describe_plans(train, valid, last_update, config.data)))
     logger.info(f"padding: {train.padding():.1%} of each batch, on average")
+    _advise_on_reading(config, train, options.decode is not False)
     _foresee_failed_reads(findings, config.loader.max_rejected_share)
     resumed = _warn_of_this_machine(config)
     if config.init_from and not resumed:
@@ -95,10 +99,43 @@ def _decode(config: TrainConfig, corpus: Corpus, wanted: bool | None) -> dict[st
         logger.info(f"Decoding a sample of {SAMPLED_READS} reads; decode=true takes every file.")
     findings = {}
     for name, selection in corpus.selections.items():
-        weights = config.weights if name == "data" else None
+        weights = corpus.weights(selection) if name == "data" else None
         findings[name] = decode_corpus(selection, weights, whole, config.loader.timeout_seconds)
         logger.info(f"silence: {findings[name].silent_share:.0%} of the audio in {name}")
     return findings
+
+
+def _advise_on_reading(config: TrainConfig, plan: Plan, may_decode: bool) -> None:
+    causes = _slow_reads(plan.selection.index)
+    if may_decode and (speed := reading_speed(plan, config.loader.timeout_seconds)):
+        logger.info(f"reading: about {speed:.0f} seconds of audio a second for each worker")
+        if speed < _FED_FROM and not plan.selection.index.is_remote():
+            causes.append(f"A GPU needs about {_FED_FROM} from each of six workers.")
+    if causes:
+        data = config.data[0] if len(config.data) == 1 else f"[{','.join(config.data)}]"
+        words = [f"data={data}", *config.as_overrides(), "out=prepared"]
+        if plan.selection.index.samples.max() > _LONG_SECONDS * SAMPLE_RATE:
+            words.append("vad=true")
+        logger.info(
+            f"{' '.join(causes)} This corpus would keep a GPU waiting. Convert it once, and train "
+            f"on the result:\n  w2v prepare {shlex.join(words)}"
+        )
+
+
+def _slow_reads(index: CorpusIndex) -> list[str]:
+    causes = []
+    slow = np.flatnonzero(~index.seekable & (index.samples != UNUSABLE))
+    deep = [
+        row for row in slow if index[row].offset + index.samples[row] / SAMPLE_RATE > _LONG_SECONDS
+    ]
+    if deep:
+        causes.append(
+            f"{counted(len(deep), 'utterance')}, such as {index[deep[0]].where}, must be decoded "
+            "from the file's start for every crop or segment."
+        )
+    if index.has_groups:
+        causes.append("Every rank must read whole row groups of its compressed Parquet files.")
+    return causes
 
 
 def _foresee_failed_reads(findings: dict[str, Findings], limit: float) -> None:
@@ -169,15 +206,6 @@ def _describe(name: str, index: CorpusIndex) -> None:
     logger.info(
         "rates: " + ", ".join(f"{rate} Hz ({n})" for rate, n in zip(rates, counts, strict=True))
     )
-    slow = np.flatnonzero(~index.seekable & (index.samples != UNUSABLE))
-    deep = [
-        row for row in slow if index[row].offset + index.samples[row] / SAMPLE_RATE > _LONG_SECONDS
-    ]
-    if deep:
-        logger.info(
-            f"{counted(len(deep), 'utterance')}, such as {index[deep[0]].where}, must be decoded "
-            "from the file's start for every crop or segment. FLAC would load much faster."
-        )
 
 
 def _describe_rejects(rejected: list[tuple[str, str]]) -> None:

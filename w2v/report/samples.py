@@ -1,6 +1,9 @@
 """What is inside a corpus's files: damage, silence, and the reads that would fail in training."""
 
 import functools
+import itertools
+import statistics
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +12,7 @@ import numpy as np
 from w2v.data.audio.read import read_or_reject
 from w2v.data.audio.silence import constant_crop_share, silent_share
 from w2v.data.loader import CROP_DRAWS
-from w2v.data.plan import Piece
+from w2v.data.plan import Piece, Plan
 from w2v.data.selection import Selection
 from w2v.data.utterance import Reject, kind_of
 from w2v.data.workers import WorkerPool, available_cores
@@ -19,6 +22,8 @@ from w2v.utils.settings import SAMPLE_RATE
 SAMPLED_READS = 300
 _SAMPLED_SECONDS = 30  # of a long recording, or a crop if that is longer
 _CROPS_TRIED = 16  # of a file that is damaged somewhere
+_TIMED_READS = 15
+_TIMED_SECONDS = 10
 
 
 @dataclass
@@ -46,6 +51,7 @@ def decode_corpus(
     members = np.arange(len(selection))
     if not whole and len(selection):
         members = np.random.default_rng(0).choice(members, SAMPLED_READS, p=sizes / sizes.sum())
+        members.sort()  # so that rows of one row group come together
         sizes = np.ones(len(members))
 
     def piece(member: int, number: int) -> Piece:
@@ -77,6 +83,30 @@ def decode_corpus(
     findings.silent_share /= heard or 1
     findings.rejects = list(dict(findings.rejects).items())  # a sample may draw a file again
     return findings
+
+
+def reading_speed(plan: Plan, timeout: float) -> float | None:
+    """Seconds of audio that one worker reads in a second, on the plan's first crops."""
+    updates = range(1, min(plan.updates_per_epoch, _TIMED_READS) + 1)
+    pieces = [piece for update in updates for piece in plan.pieces(update)[:1]]
+    speeds = []
+    deadline = time.monotonic() + _TIMED_SECONDS
+    with WorkerPool(_timed, 1, timeout) as pool:
+        for piece in itertools.islice(itertools.cycle(pieces), _TIMED_READS):
+            if isinstance(speed := pool.submit(piece).result(), float):
+                speeds.append(speed)
+            if time.monotonic() > deadline:
+                break
+    return statistics.median(speeds) if speeds else None  # the first read also imports
+
+
+def _timed(piece: Piece) -> float | Reject:
+    started = time.perf_counter()
+    middle = (piece.samples - (piece.crop or piece.samples)) // 2
+    audio = read_or_reject(piece.utterance, piece.crop, middle)
+    if isinstance(audio, Reject):
+        return audio
+    return len(audio) / SAMPLE_RATE / (time.perf_counter() - started)
 
 
 def _inspect(piece: Piece, whole: bool) -> _Verdict:

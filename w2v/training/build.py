@@ -91,7 +91,7 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
         resources.callback(monitor.close)
     plan, valid_plan = corpus.plans(config.trainer.batch_seconds)
     updates = range(done + 1, config.trainer.last_update(plan.updates_per_epoch) + 1)
-    for line in describe_plans(plan, valid_plan, updates.stop - 1):
+    for line in describe_plans(plan, valid_plan, updates.stop - 1, config.data):
         logger.info(line)
 
     # 4. The first weights.
@@ -116,7 +116,7 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
         who=f"rank {group.rank}",
         advice=f"Lower {task.length_setting}, or set trainer.recompute=true.",
     )
-    workers = _workers(config, group, device)
+    workers = _workers(config, group, device, plan.selection.index.is_remote())
     loader = Loader(task, config.loader, workers, batcher, task.model.geometry.stride)
     resources.callback(loader.close)
 
@@ -216,9 +216,13 @@ def _compiles(config: TrainConfig, device: torch.device) -> bool:
     return config.trainer.compile and not too_old
 
 
-def _workers(config: TrainConfig, group: ProcessGroup, device: torch.device) -> int:
+def _workers(
+    config: TrainConfig, group: ProcessGroup, device: torch.device, is_remote: bool
+) -> int:
     if config.loader.workers is not None:
         return config.loader.workers
+    if is_remote:  # they mostly wait for the store
+        return 16 if device.type == "cuda" else 4
     spare_cores = available_cores() // group.info.local_size - 1
     return min(6, max(2, spare_cores)) if device.type == "cuda" else 1
 

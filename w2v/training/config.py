@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from w2v.data.corpus import CorpusConfig
+from w2v.data.manifests.patterns import fixed_folder, is_pattern
 from w2v.errors import require
 from w2v.models import Wav2VecConfig, model_config
 from w2v.tasks import Wav2VecTaskConfig, task_config
@@ -109,4 +110,5 @@ class TrainConfig(CommandConfig, CorpusConfig):
 
 
 def default_run_dir(name: str, data: list[str]) -> str:
-    return f"runs/{name}-{Path(data[0]).expanduser().absolute().stem}"
+    source = fixed_folder(data[0]) if is_pattern(data[0]) else data[0]
+    return f"runs/{name}-{Path(source).expanduser().absolute().stem}"

@@ -1,9 +1,8 @@
 """Whether a run may continue, and if not, what differs."""
 
+import functools
 import logging
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from w2v.registry import MODELS, TASKS
 from w2v.tasks.base import Vocabulary
 from w2v.training.config import TrainConfig
 from w2v.training.recipes import FITTED
+from w2v.utils import places
 from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import counted
 from w2v.utils.settings import changes, flatten, set_nested
@@ -31,6 +31,7 @@ _RECIPE = (
     "optim.",
     "seed",
     "weights",
+    "temperature",
     "valid_share",
     "min_seconds",
     "max_seconds",
@@ -98,10 +99,16 @@ def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, older: bool) -> 
     is_usable = listed & (now.samples[rows_now] != UNUSABLE)
     relocate = _relocation(before, now, rows_now)
 
+    exists = functools.cache(places.exists)  # a shard is asked for by each of its rows
+    # A damaged shard lists only some of its rows.
+    was_damaged = {relocate(row) for row in _damaged_shards(before)}
+    is_damaged = {now[row].path for row in _damaged_shards(now)}
+
     added = np.setdiff1d(np.flatnonzero(now.samples != UNUSABLE), rows_now).tolist()
+    added = [row for row in added if now[row].path not in was_damaged]
     resized = np.flatnonzero(was_usable & is_usable & (before.samples != now.samples[rows_now]))
     unlisted = np.flatnonzero(was_usable & ~listed)
-    removed = [row for row in unlisted if os.path.exists(relocate(row))]
+    removed = [row for row in unlisted if exists(path := relocate(row)) and path not in is_damaged]
     if older:
         resized = np.array(
             [r for r in resized if before.seekable[r] and _same_cut(before[r], now[rows_now[r]])]
@@ -111,6 +118,7 @@ def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, older: bool) -> 
             files_now = {utterance.path for utterance in now}
             added = [row for row in added if now[row].path not in files_before]
             added = [row for row in added if not is_fallback_name(now[row].path)]  # unseen then
+            added = [row for row in added if not now[row].member]  # and so were byte ranges
             removed = [row for row in removed if relocate(row) not in files_now]
     refusals = [
         f"{len(rows)} {what}, such as {index[rows[0]].where}"
@@ -130,13 +138,15 @@ def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, older: bool) -> 
             return before[row]._replace(path=relocate(row))
         today = now[rows_now[row]]
         # A file that is missing has the first path that was tried, which may not be its place.
-        path = today.path if is_usable[row] or os.path.exists(today.path) else relocate(row)
-        return before[row]._replace(path=path, text=today.text)
+        path = today.path if is_usable[row] or exists(today.path) else relocate(row)
+        if today.member and not is_usable[row]:  # neither its text nor its place can be trusted
+            return before[row]._replace(path=path)
+        return before[row]._replace(path=path, text=today.text, member=today.member)
 
     index = before.with_utterances(map(refreshed, range(len(before))))
     lost = np.flatnonzero(was_usable & ~is_usable)
     if older:
-        lost = np.array([row for row in lost if not os.path.exists(index[row].path)], int)
+        lost = np.array([row for row in lost if not exists(index[row].path)], int)
     if len(lost):
         what = f"{counted(len(lost), 'utterance')} went missing or bad, such as "
         what += index[lost[0]].where
@@ -144,6 +154,13 @@ def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, older: bool) -> 
         what = "it is read otherwise" if older else "only its order or its unusable files differ"
     logger.info(f"The corpus in {name}= has changed: {what}. The run keeps its plan.")
     return index
+
+
+def _damaged_shards(index: CorpusIndex) -> list[int]:
+    """The rows that stand for a whole shard, or for its lost part."""
+    shards = set(index.shards)
+    unusable = np.flatnonzero(index.samples == UNUSABLE).tolist() if shards else []
+    return [row for row in unusable if index[row].path in shards and not index[row].member]
 
 
 def _matching_rows(before: CorpusIndex, now: CorpusIndex) -> np.ndarray:
@@ -176,18 +193,17 @@ def _relocation(
     corpora, first = np.unique(before.corpus[found], return_index=True)
     moves = {}
     for corpus, row in zip(corpora.tolist(), found[first], strict=True):
-        old = Path(before[row].path)
-        new = Path(now[rows_now[row]].path)
-        while old.name and old.name == new.name:
-            old = old.parent
-            new = new.parent
-        moves[corpus] = old, new
+        old = before[row].path.split("/")
+        new = now[rows_now[row]].path.split("/")
+        while len(old) > 1 and len(new) > 1 and old[-1] == new[-1]:
+            old.pop()
+            new.pop()
+        moves[corpus] = "/".join(old), "/".join(new)
 
     def relocate(row: int | np.integer) -> str:
         path = before[row].path
-        old, new = moves.get(int(before.corpus[row]), (Path(), Path()))
-        moved = old != new and Path(path).is_relative_to(old)
-        return str(new / Path(path).relative_to(old)) if moved else path
+        old, new = moves.get(int(before.corpus[row]), ("", ""))
+        return new + path.removeprefix(old) if f"{path}/".startswith(f"{old}/") else path
 
     return relocate
 

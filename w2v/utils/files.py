@@ -67,15 +67,6 @@ def beside(path: Path, purpose: str) -> Path:
     return path.with_name(f".{path.name[:40]}.{checksum:08x}.{purpose}")
 
 
-def file_stamp(path: str | Path) -> str | None:
-    """Changes whenever the file does, even for a copy that keeps its times. None if it is gone."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-
-
 def as_tsv(rows: Iterable[Iterable[object]]) -> str:
     """Cells are exact: one with a tab, a line break or a quote is quoted as in CSV."""
     return "".join("\t".join(tsv_cell(str(cell)) for cell in row) + "\n" for row in rows)

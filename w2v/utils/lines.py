@@ -9,10 +9,11 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from w2v.errors import W2VError
+from w2v.utils.log import without_credentials
+from w2v.utils.places import Place
 
 LONGEST_LINE = 1 << 26  # characters; a JSON array may be one line
 LARGEST_EXPANSION = 120  # of gzip; a very regular Lhotse list gives 70, and one row repeated 160
@@ -23,7 +24,10 @@ _UNPACK = "Unpack it, and give the folder or the file that it holds"
 # What a file that starts so is, and what to do with it.
 _NOT_TEXT = {
     rb".{257}ustar[\0 ]": ("a tar archive", _UNPACK),
-    rb"PAR1[\0-\x1f]": ("a Parquet file", f"{_AS_CSV}, with any audio in it saved as files"),
+    rb"PAR1[\0-\x1f]": (
+        "a Parquet file",
+        f"{_AS_CSV}. If it holds audio, end its name in .parquet",
+    ),
     rb"ARROW1\0|\xff{4}": ("an Arrow file", f"{_AS_CSV}, with any audio in it saved as files"),
     rb"PK\x03\x04.{26}(\[Content_Types|_rels/|docProps/|xl/|mimetype)|\xd0\xcf\x11\xe0": (
         "an Excel workbook or another office document",
@@ -39,12 +43,14 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Line(NamedTuple):
-    file: Path
+    file: Place
     number: int
     text: str
 
     def error(self, problem: str) -> W2VError:
-        shown = self.text if len(self.text) <= 100 else self.text[:100] + "..."
+        text = without_credentials(self.text[:10_000])
+        shown = text if len(text) <= 100 else text[:100] + "..."
+        problem = without_credentials(problem)
         return W2VError(f"{self.file}, line {self.number}: {problem}. The line reads: {shown!r}")
 
     def seconds(self, value: object, name: str, decimal_comma: bool = False) -> float:
@@ -72,7 +78,9 @@ class Line(NamedTuple):
         return float(text.replace(",", "."))
 
 
-def read_lines(file: Path, keep_blank: bool = False, encoding: str | None = None) -> Iterator[Line]:
+def read_lines(
+    file: Place, keep_blank: bool = False, encoding: str | None = None
+) -> Iterator[Line]:
     """The lines of a text file, gzipped or not, without their endings.
 
     `encoding` is that of a file that is not in Unicode, so one setting serves a mix of files.
@@ -103,7 +111,7 @@ def read_lines(file: Path, keep_blank: bool = False, encoding: str | None = None
         raise W2VError(f"Cannot read {file}: {cause}. Check that it is whole.") from error
 
 
-def content_lines(file: Path, encoding: str | None = None) -> Iterator[Line]:
+def content_lines(file: Place, encoding: str | None = None) -> Iterator[Line]:
     """Without blank lines and # comments."""
     return (line for line in read_lines(file, encoding=encoding) if not is_comment(line))
 
@@ -161,7 +169,7 @@ class _Gunzipped(io.RawIOBase):
 
 
 @contextmanager
-def _open_bytes(file: Path) -> Iterator[io.BufferedReader]:
+def _open_bytes(file: Place) -> Iterator[io.BufferedReader]:
     with file.open("rb") as raw:
         if raw.peek(2).startswith(b"\x1f\x8b"):
             # The first read fills this buffer, so most refusals come before the first line.
@@ -171,7 +179,7 @@ def _open_bytes(file: Path) -> Iterator[io.BufferedReader]:
 
 
 @contextmanager
-def _open_text(file: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
+def _open_text(file: Place, encoding: str | None) -> Iterator[io.TextIOWrapper]:
     check_encoding(encoding)
     with _open_bytes(file) as raw:
         start = raw.peek(512)[:512]
@@ -203,7 +211,7 @@ def _wide_encoding(start: bytes, named: str | None) -> str | None:
     return min(matches).encoding if matches else None
 
 
-def _is_utf8(file: Path) -> bool:
+def _is_utf8(file: Place) -> bool:
     decoder = codecs.getincrementaldecoder("utf-8")()
     with _open_bytes(file) as raw:
         try:

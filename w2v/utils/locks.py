@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import logging
+import math
 import os
 import socket
 import time
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from w2v.errors import require
-from w2v.utils.files import write_error
+from w2v.utils.files import remove_partial_files, write_error
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,21 @@ def locked(lock: Path, output: Path, key: str = "out", noun: str = "job") -> Ite
             f"Stop that one, or choose another {key}=.",
         )
         time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def locked_share(folder: Path, output: Path, shard: int, shards: int) -> Iterator[Path]:
+    """Jobs may share `output` if nothing can fall to two of them. Yields this one's own folder."""
+    own = folder / f"shard-{shard}-of-{shards}"
+    with locked(own / "lock", output):
+        for lock in folder.glob("shard-*-of-*/lock"):
+            _, other, _, others = lock.parent.name.split("-")
+            overlaps = (int(other) - shard) % math.gcd(int(others), shards) == 0
+            if overlaps and lock.parent != own:
+                with locked(lock, output):
+                    pass
+        remove_partial_files(own)
+        yield own
 
 
 def _opened(lock: Path, output: Path) -> IO[bytes]:

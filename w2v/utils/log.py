@@ -20,6 +20,7 @@ EVERY_RANK = {"every_rank": True}  # `extra=` for a line that only one rank can 
 _FILES_SHOWN = 20
 _CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _NOT_A_BYTE = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|(?<=[^\s?*])\?\w[\w-]*=[^\s'\"]*")
 _logger = logging.getLogger("w2v")
 _muted = ContextVar("muted", default=False)
 
@@ -37,7 +38,12 @@ _stdout = _StandardOutput()
 
 def printable(text: str) -> str:
     """For log lines: escape control codes, which could drive a terminal, and stray bytes."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], without_credentials(text))
+
+
+def without_credentials(text: str) -> str:
+    """Without the user, the password and the query of any URL in it."""
+    return _CREDENTIALS.sub("", text) if "://" in text else text
 
 
 def exact_bytes(text: str) -> bytes:

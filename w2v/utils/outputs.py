@@ -59,6 +59,10 @@ def _check_kind(output: Output, is_folder: bool) -> None:
     path = output.path
     given = f"{output.key}={path}"
     require(
+        not re.match(r"(s3|gs|https?):/", str(path)),
+        f"{output.key}= is a URL, and w2v writes only to disks. Give a path, and upload later.",
+    )
+    require(
         not _names_a_stream(path),
         f"{given} stands for an open stream. Give the name of a file, or leave {output.key}= out.",
     )

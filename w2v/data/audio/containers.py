@@ -1,8 +1,9 @@
 """What is known of a file without decoding it: its container, and whether all of it is there."""
 
-import os
 import re
 from typing import BinaryIO, Literal, NamedTuple
+
+from w2v.utils.places import Refused
 
 _SOUND = """
     aac aif aifc aiff amr ape au avr caf flac htk ircam m4a m4b mka mp2 mp3 mp4 nist oga ogg opus
@@ -32,6 +33,9 @@ class BadAudio(Exception):
 
 
 def unreadable(error: OSError) -> BadAudio:
+    if isinstance(error, Refused | TimeoutError):
+        kind = "not fetched" if isinstance(error, Refused) else "timed out"
+        return BadAudio(f"{kind}: {error.strerror}")
     missing = isinstance(error, FileNotFoundError | NotADirectoryError)
     return BadAudio("missing: no such file" if missing else f"unreadable: {error.strerror}")
 
@@ -77,15 +81,14 @@ _CHUNKS = {
 }
 
 
-def inspect(file: BinaryIO) -> Container:
+def inspect(file: BinaryIO, size: int) -> Container:
     """Raises BadAudio for a file that is cut, which decoders would read as a shorter one."""
-    size = os.fstat(file.fileno()).st_size
     start = file.read(1024)
     if not start:
         raise BadAudio("empty: the file has no bytes")
     if start.startswith(b"ID3"):
         tag_size = 10 + sum(byte << (21 - 7 * i) for i, byte in enumerate(start[6:10]))
-        return Container(_bytes_at(file, tag_size, 1024), size, tag_size)
+        return Container(bytes_at(file, tag_size, 1024), size, tag_size)
     if start.startswith(b"OggS"):
         _check_last_ogg_page(file, size)
     if not (extent := _declared_extent(file, start)):
@@ -96,9 +99,7 @@ def inspect(file: BinaryIO) -> Container:
     if present + 1 < declared and not is_placeholder:
         raise corrupt(f"the header promises {declared} bytes, and {present} are there")
     surplus = present - declared
-    if surplus <= _PADDING or not _is_more_audio(
-        _bytes_at(file, size - surplus, _PADDING), surplus
-    ):
+    if surplus <= _PADDING or not _is_more_audio(bytes_at(file, size - surplus, _PADDING), surplus):
         return Container(start, size)
     is_wav = start.startswith((b"RIFF", b"RIFX", b"RF64"))
     if declared and not is_wav:
@@ -110,8 +111,9 @@ def is_tag(data: bytes) -> bool:
     return data.lstrip(b"\0").startswith(_TAGS)
 
 
-def _bytes_at(file: BinaryIO, offset: int, count: int) -> bytes:
-    return os.pread(file.fileno(), count, min(offset, 2**62))
+def bytes_at(file: BinaryIO, offset: int, count: int) -> bytes:
+    file.seek(min(offset, 2**40))  # a file system refuses a place far beyond any end
+    return file.read(count)
 
 
 def _declared_extent(file: BinaryIO, start: bytes) -> tuple[int, int] | None:
@@ -124,7 +126,7 @@ def _declared_extent(file: BinaryIO, start: bytes) -> tuple[int, int] | None:
     width = chunks.name_bytes + chunks.size_bytes
     for _ in range(_MOST_CHUNKS):
         head = start[offset : offset + width]
-        if len(head) < width and len(head := _bytes_at(file, offset, width)) < width:
+        if len(head) < width and len(head := bytes_at(file, offset, width)) < width:
             return None
         size = max(0, int.from_bytes(head[chunks.name_bytes :], chunks.order) - chunks.counted)
         offset += width
@@ -149,7 +151,7 @@ def _is_more_audio(following: bytes, surplus: int) -> bool:
 
 
 def _check_last_ogg_page(file: BinaryIO, size: int) -> None:
-    tail = _bytes_at(file, max(0, size - _LONGEST_OGG_PAGE), _LONGEST_OGG_PAGE)
+    tail = bytes_at(file, max(0, size - _LONGEST_OGG_PAGE), _LONGEST_OGG_PAGE)
     if (position := tail.rfind(b"OggS\0")) < 0:
         if not any(tail):
             raise corrupt("it ends in zeros instead of Ogg pages")

@@ -7,6 +7,7 @@ import av
 import numpy as np
 
 from w2v.data.audio.containers import Container, corrupt
+from w2v.data.audio.opener import AudioFile
 from w2v.data.audio.stream import Converter, Stream
 from w2v.data.audio.survey import BARE_FORMATS, address, survey
 
@@ -14,10 +15,10 @@ _BLOCK = 1 << 16  # frames handed on at once
 
 
 class FFmpegRecording:
-    def __init__(self, path: str, container: Container) -> None:
-        self._path = path
+    def __init__(self, audio: AudioFile, container: Container) -> None:
+        self._audio = audio
         self._container = container
-        self.header, self._format, self._points = survey(path, container)
+        self.header, self._format, self._points = survey(audio, container)
 
     def blocks(self, start: int, stop: int) -> Iterator[np.ndarray]:
         point = int(self._points[:, 0].searchsorted(start, side="right")) - 1
@@ -28,7 +29,7 @@ class FFmpegRecording:
                 if packets := self._warm_up(stream, origin, target):
                     yield from self._decode(stream, packets, start - position, stop - position)
                     return
-        with Stream(self._path, self._container) as stream:
+        with Stream(self._audio, self._container) as stream:
             yield from self._decode(stream, stream.packets(), start, stop)
 
     def check_end(self) -> None:
@@ -36,8 +37,8 @@ class FFmpegRecording:
 
     def _open_at(self, place: int) -> Stream:
         if self._format in BARE_FORMATS:
-            return Stream(self._path, self._container, skip=place, name=self._format)
-        stream = Stream(self._path, self._container)
+            return Stream(self._audio, self._container, skip=place, name=self._format)
+        stream = Stream(self._audio, self._container)
         stream.seek(place)
         return stream
 

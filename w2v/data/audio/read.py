@@ -2,18 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import numpy as np
 import soundfile as sf
 
 from w2v.data.audio.containers import BadAudio, Container, corrupt, inspect, unreadable
+from w2v.data.audio.opener import AudioFile, open_audio
 from w2v.data.audio.recording import Header, Recording, Understated
 from w2v.data.audio.resample import ratio, resample_span
 from w2v.data.audio.sndfile import SoundRecording, open_sound
-from w2v.data.utterance import Reject, Utterance
+from w2v.data.utterance import Member, Reject, Utterance
 from w2v.utils.settings import SAMPLE_RATE
 
 LARGEST_SAMPLE = 2.0**31
@@ -22,14 +23,18 @@ _CANCELLED = 0.01  # a mix-down with under this share of a channel's range is si
 Result = TypeVar("Result")
 
 
-def read_header(path: str) -> Header:
-    """A file's rate and channels, and the length that its stream really has."""
+def read_header(path: str, member: Member | None = None) -> Header:
+    """A recording's rate and channels, and the length that its stream really has."""
+    with _opened(path, member) as audio:
+        return header_of(audio)
 
+
+def header_of(audio: AudioFile) -> Header:
     def checked_header(recording: Recording) -> Header:
         recording.check_end()
         return recording.header
 
-    return _with_recording(path, checked_header)
+    return _with_recording(audio, checked_header)
 
 
 def read_audio(utterance: Utterance, crop: int | None = None, start: int = 0) -> np.ndarray:
@@ -38,7 +43,8 @@ def read_audio(utterance: Utterance, crop: int | None = None, start: int = 0) ->
     A crop that would pass the end moves back. Raises BadAudio with the reason for anything that
     must not reach a model.
     """
-    return _with_recording(utterance.path, lambda opened: _read(opened, utterance, crop, start))
+    with _opened(utterance.path, utterance.member) as audio:
+        return _with_recording(audio, lambda opened: _read(opened, utterance, crop, start))
 
 
 def read_or_reject(
@@ -53,23 +59,29 @@ def read_or_reject(
     return Reject(reason)
 
 
-def _with_recording(path: str, job: Callable[[Recording], Result]) -> Result:
-    """Do `job` through libsndfile where that is exact, and otherwise through FFmpeg."""
+@contextmanager
+def _opened(path: str, member: Member | None) -> Iterator[AudioFile]:
     try:
-        with open(path, "rb", buffering=0) as file:
-            container = inspect(file)
-            sound = open_sound(path, file, container)
-            if sound is not None:
-                with sound, suppress(Understated):
-                    return job(SoundRecording(sound, file, container))
-        return job(_open_with_ffmpeg(path, container))
+        with open_audio(path, member) as audio:
+            yield audio
     except OSError as error:
         raise unreadable(error) from error
+
+
+def _with_recording(audio: AudioFile, job: Callable[[Recording], Result]) -> Result:
+    """Do `job` through libsndfile where that is exact, and otherwise through FFmpeg."""
+    try:
+        container = inspect(audio.file, audio.size)
+        sound = open_sound(audio, container)
+        if sound is not None:
+            with sound, suppress(Understated):
+                return job(SoundRecording(sound, audio.file, container))
+        return job(_open_with_ffmpeg(audio, container))
     except sf.LibsndfileError as error:
         raise corrupt(error.error_string.strip()) from error
 
 
-def _open_with_ffmpeg(path: str, container: Container) -> Recording:
+def _open_with_ffmpeg(audio: AudioFile, container: Container) -> Recording:
     try:
         from w2v.data.audio.ffmpeg import FFmpegRecording  # PyAV is large, and often not needed
     except ImportError as error:
@@ -78,7 +90,7 @@ def _open_with_ffmpeg(path: str, container: Container) -> Recording:
             f"{kind}: libsndfile cannot read it, and PyAV does not load ({error}). "
             "Run: pip install av"
         ) from error
-    return FFmpegRecording(path, container)
+    return FFmpegRecording(audio, container)
 
 
 def _read(recording: Recording, utterance: Utterance, crop: int | None, start: int) -> np.ndarray:

@@ -8,7 +8,8 @@ from typing import BinaryIO
 import numpy as np
 import soundfile as sf
 
-from w2v.data.audio.containers import Container, corrupt
+from w2v.data.audio.containers import Container, bytes_at, corrupt
+from w2v.data.audio.opener import AudioFile
 from w2v.data.audio.recording import Header, Understated, check_rate
 from w2v.utils.heartbeat import heartbeat
 
@@ -23,15 +24,19 @@ _LOSSY = re.compile(rb"OggS|\xff[\xe0-\xff]|RIFF.*?fmt .\0\0\0[\x50\x55]\0", re.
 _KNOWN_BY_NAME = (".au", ".snd", ".gsm", ".sd2", ".vox", ".vox6", ".vox8")
 
 
-def open_sound(path: str, file: BinaryIO, container: Container) -> sf.SoundFile | None:
+def open_sound(audio: AudioFile, container: Container) -> sf.SoundFile | None:
     """None for a file that is better left to FFmpeg."""
-    by_name = path.lower().endswith(_KNOWN_BY_NAME) and not container.is_audio
+    file = audio.file
+    by_name = audio.is_on_disk and audio.name.lower().endswith(_KNOWN_BY_NAME)
+    by_name = by_name and not container.is_audio
     if container.overruns or (_LOSSY.match(container.start) and not by_name):
         return None
     file.seek(0)
     try:
         if by_name:
-            sound = sf.SoundFile(os.fsencode(path))
+            sound = sf.SoundFile(os.fsencode(audio.name))
+        elif not audio.is_on_disk:
+            sound = sf.SoundFile(file)
         elif container.tag_size:  # given a descriptor, libsndfile cannot seek after an ID3 tag
             sound = sf.SoundFile(open(file.fileno(), "rb", 0, closefd=False))  # noqa: SIM115
         else:  # libsndfile closes its descriptor, even on failure; the copy shares the position
@@ -92,7 +97,8 @@ class SoundRecording:
         position = self._file.tell()
         if self._container.size - position <= _TAG_BYTES:
             return
-        nearby = os.pread(self._file.fileno(), 2 * _READ_AHEAD, max(0, position - _READ_AHEAD))
+        nearby = bytes_at(self._file, max(0, position - _READ_AHEAD), 2 * _READ_AHEAD)
+        self._file.seek(position)  # the decoder shares it
         if b"APETAGEX" not in nearby and any(nearby[-_TAG_BYTES:]):  # not a large tag, or padding
             raise Understated
 

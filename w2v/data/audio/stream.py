@@ -9,6 +9,7 @@ import av
 import numpy as np
 
 from w2v.data.audio.containers import BadAudio, Container, corrupt, is_tag
+from w2v.data.audio.opener import AudioFile
 from w2v.utils.heartbeat import heartbeat
 
 # Containers that hold their own audio. Playlists, which name other files or hosts, are out.
@@ -24,15 +25,19 @@ _LONGEST_PADDING = 64  # zero bytes between MP3 frames; a longer run has replace
 class Stream:
     """One pass over a file's first audio stream, from the byte `skip` of a bare MP3 or AAC."""
 
-    def __init__(self, path: str, container: Container, skip: int = 0, name: str = "") -> None:
+    def __init__(
+        self, audio: AudioFile, container: Container, skip: int = 0, name: str = ""
+    ) -> None:
         options = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
         if container.overruns:
             options["ignore_length"] = "1"
         if skip:
             options["skip_initial_bytes"] = str(skip)
+        audio.file.seek(0)
         try:
             self.file = av.open(
-                f"file:{os.path.abspath(path)}",
+                f"file:{os.path.abspath(audio.name)}" if audio.is_on_disk else audio.file,
+                mode="r",
                 format=name or None,
                 container_options=options,
                 metadata_errors="ignore",
@@ -43,7 +48,7 @@ class Stream:
             raise BadAudio(UNKNOWN_FORMAT) from error
         self.format = self.file.format.name.split(",")[0]
         self.container = container
-        decodable = [audio for audio in self.file.streams.audio if audio.codec_context]
+        decodable = [track for track in self.file.streams.audio if track.codec_context]
         if not decodable:
             self.file.close()
             raise BadAudio("not audio: it has no sound track that FFmpeg decodes")

@@ -1,6 +1,5 @@
 """One pass over a stream, for its true length and for the points that a reader may seek to."""
 
-import functools
 import hashlib
 import itertools
 import os
@@ -13,6 +12,7 @@ import av
 import numpy as np
 
 from w2v.data.audio.containers import BadAudio, Container, corrupt, joined
+from w2v.data.audio.opener import AudioFile
 from w2v.data.audio.recording import Header, check_rate
 from w2v.data.audio.stream import UNKNOWN_FORMAT, Converter, Stream
 from w2v.errors import W2VError
@@ -22,6 +22,7 @@ BARE_FORMATS = ("mp3", "aac")  # no container, so a reader can start at any pack
 _SEEK_POINT_SECONDS = 1  # also how long a decoder gets to catch up after a seek
 _STORED_FROM_SECONDS = 60  # a shorter file is surveyed again in milliseconds
 _EDGE_PACKETS = 4
+_REMEMBERED = 64
 # Codecs whose decoder catches up soon after a seek.
 _SEEKABLE = ("mp3", "mp2", "aac", "ac3", "eac3", "opus", "vorbis", "flac", "alac", "wavpack", "pcm")
 # Where timestamps count samples.
@@ -44,29 +45,34 @@ def address(packet: av.Packet, format: str) -> int | None:
     return packet.pos if format in BARE_FORMATS else packet.pts
 
 
-def survey(path: str, container: Container) -> Survey:
-    status = os.stat(path)
-    return _cached(os.path.abspath(path), container, status.st_mtime_ns)
+def survey(audio: AudioFile, container: Container) -> Survey:
+    key = (audio.stamp, container)
+    _recent[key] = found = _recent.pop(key, None) or _stored_or_measured(audio, container)
+    if len(_recent) > _REMEMBERED:
+        del _recent[next(iter(_recent))]
+    return found
 
 
-@functools.lru_cache(maxsize=64)
-def _cached(path: str, container: Container, modified: int) -> Survey:
-    stamp = os.fsencode(f"{path}\0{container.size}\0{modified}\0{av.__version__}")
+_recent: dict[tuple[str, Container], Survey] = {}  # the least recently used comes first
+
+
+def _stored_or_measured(audio: AudioFile, container: Container) -> Survey:
+    stamp = os.fsencode(f"{audio.stamp}\0{av.__version__}")
     name = hashlib.blake2b(stamp, digest_size=16).hexdigest()
     stored = cache_folder() / "seek-points-v1" / name[:2] / f"{name}.npz"
     with suppress(Exception), np.load(stored, allow_pickle=False) as arrays:  # absent or damaged
         frames, rate, channels, seekable, delay_ms = arrays["header"].tolist()
         header = Header(frames, rate, channels, bool(seekable), delay_ms)
         return Survey(header, str(arrays["format"]), arrays["points"])
-    found = _measure(path, container)
+    found = _measure(audio, container)
     if found.header.seconds >= _STORED_FROM_SECONDS:
         with suppress(W2VError), atomic_file(stored, durable=False) as file:
             np.savez(file, header=np.array(found.header), format=found.format, points=found.points)
     return found
 
 
-def _measure(path: str, container: Container) -> Survey:
-    with Stream(path, container) as stream:
+def _measure(audio: AudioFile, container: Container) -> Survey:
+    with Stream(audio, container) as stream:
         walk = _Pass(stream)
         try:
             found = walk.count() if (stream.format, stream.codec) in _COUNTABLE else walk.decode()
@@ -76,7 +82,7 @@ def _measure(path: str, container: Container) -> Survey:
             raise BadAudio(UNKNOWN_FORMAT) from error  # FFmpeg went by the file's name
     if found:
         return found
-    with Stream(path, container) as stream:
+    with Stream(audio, container) as stream:
         return _Pass(stream).decode()
 
 

@@ -4,20 +4,25 @@ import functools
 import itertools
 import os
 import re
+import stat
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from w2v.data.manifests import json_lines, kaldi, plain, tables
 from w2v.data.manifests.list_file import NAMES_AUDIO, ListFile
-from w2v.data.manifests.paths import Roots, archive_problem
+from w2v.data.manifests.paths import BYTE_RANGE, Roots
 from w2v.data.source import SourceConfig
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.utils.lines import Line, unquote
+from w2v.utils.places import Place, as_place, is_url
 
 _SNIFFED_LINES = 30
-_SCP_ROW = re.compile(r"\S+\s+\S*(flac|sox|sph2pipe|ffmpeg)\s+[-/].*\||[^\s/\\]+\s+\.{0,2}/\S+")
+_GUESSED = ("auto", "folder", "shards")
+_SCP_ROW = re.compile(
+    r"\S+\s+\S*(flac|sox|sph2pipe|ffmpeg)\s+[-/].*\||[^\s/\\]+\s+(\.{0,2}|\w+:/)/\S+"
+)
 
 
 class NotAList(W2VError):
@@ -28,7 +33,7 @@ class NotAList(W2VError):
 class Format:
     name: str
     read: Callable[[ListFile], Iterator[Utterance]]
-    companions: Callable[[Path], list[Path]] = field(default=lambda _: [])
+    companions: Callable[[Place], list[Place]] = field(default=lambda _: [])
 
 
 _FORMATS = {
@@ -40,11 +45,9 @@ _FORMATS = {
 }
 
 
-def open_list(path: Path, config: SourceConfig, quiet: bool = False) -> tuple[ListFile, Format]:
+def open_list(path: Place, config: SourceConfig, quiet: bool = False) -> tuple[ListFile, Format]:
     """The first line that looks like a header or a row decides. What is above it is a title."""
-    audio_root = config.audio_root and os.path.abspath(os.path.expanduser(config.audio_root))
-    places = (path.parent, path.parent / "clips", Path.cwd())
-    file = ListFile(path, config, Roots(audio_root, tuple(map(str, places))), quiet=quiet)
+    file = ListFile(path, config, roots_of(path, config), quiet=quiet)
     lines = list(itertools.islice(file.lines(), _SNIFFED_LINES))
     if not lines:
         raise NotAList(f"{path} is empty. Give a list with one utterance a line.")
@@ -68,9 +71,15 @@ def open_list(path: Path, config: SourceConfig, quiet: bool = False) -> tuple[Li
     raise _unknown(file, above[0])
 
 
+def roots_of(path: Place, config: SourceConfig) -> Roots:
+    audio_root = config.audio_root and str(as_place(config.audio_root))
+    places = (path.parent, path.parent / "clips", Path.cwd())
+    return Roots(audio_root, tuple(map(str, places)), config.allow_urls or is_url(str(path)))
+
+
 def _recognise(file: ListFile, line: Line) -> Format | None:
     named = file.config.list_format
-    guess = named in ("auto", "folder")
+    guess = named in _GUESSED
     if (guess or named == "json") and json_lines.JSON_START.match(line.text):
         return _FORMATS["json"]
     if guess or named == "table":
@@ -93,7 +102,7 @@ def _guess(line: Line) -> str | None:
         return "kaldi"
     if row := plain.FAIRSEQ_ROW.fullmatch(line.text):
         path = row[1] or row[2]
-        if plain.PATH_ROW.fullmatch(path) or archive_problem(unquote(path)):
+        if plain.PATH_ROW.fullmatch(path) or BYTE_RANGE.fullmatch(unquote(path)):
             return "fairseq"
     if plain.WAV2LETTER_ROW.fullmatch(line.text):
         return "wav2letter"
@@ -115,7 +124,7 @@ def _read_preamble(file: ListFile, found: Format, above: list[Line], first: Line
         above = above[:-1]
         roots = _fairseq_roots(last)
         file.roots = replace(file.roots, folders=(*roots, *file.roots.folders))
-        if not any(map(os.path.isdir, roots)):
+        if not any(is_url(root) or os.path.isdir(root) for root in roots):
             shown = repr(last.text[:100])
             file.say(f", line {last.number}, is taken as a root, but is no folder here: {shown}")
     for title in above:
@@ -124,12 +133,12 @@ def _read_preamble(file: ListFile, found: Format, above: list[Line], first: Line
 
 def _fairseq_roots(line: Line) -> list[str]:
     root = unquote(line.text.strip().rstrip(";,")).replace("\\", "/")
-    return [str(line.file.parent / root), str(Path.cwd() / root)]
+    return [str(line.file.parent / root), str(Path.cwd() / root)] if not is_url(root) else [root]
 
 
 def _is_file(file: ListFile, line: Line) -> bool:
     listed = unquote(line.text)
-    return file.roots.has(listed) and os.path.isfile(file.roots.locate(listed)[0])
+    return file.roots.has(listed) and stat.S_ISREG(file.roots.locate(listed)[1].st_mode)
 
 
 def _is_folder(line: Line) -> bool:
@@ -144,7 +153,7 @@ def _is_header(line: Line, row: Line) -> bool:
 def _unknown(file: ListFile, line: Line) -> NotAList:
     named = file.config.list_format
     problem = "this is not a list that w2v knows"
-    if named not in ("auto", "folder"):
+    if named not in _GUESSED:
         problem = f"this is not the start of what list_format={named} reads"
     return NotAList(
         f"{line.error(problem)}. It reads fairseq, wav2letter, NeMo, Lhotse and Kaldi lists, bare "

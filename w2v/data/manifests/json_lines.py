@@ -6,37 +6,39 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from w2v.data.manifests import columns, lhotse
 from w2v.data.manifests.layout import Record
 from w2v.data.manifests.lhotse import Entry
 from w2v.data.manifests.list_file import ListFile
+from w2v.data.manifests.paths import Roots
 from w2v.data.manifests.records import RecordReader
 from w2v.data.manifests.repeats import Repeats
+from w2v.data.source import SourceConfig
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.utils.lines import Line
+from w2v.utils.places import Place
 
 JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\]\s*$|$))')
 LONGEST_ARRAY = 1 << 29  # characters; an array is held in memory, and JSON lines are not
 _SPACE = re.compile(r"[ \t\n\r]*")
-_MALFORMED = (KeyError, IndexError, TypeError, AttributeError)
+MALFORMED = (KeyError, IndexError, TypeError, AttributeError)
 
 
 def read_manifest(file: ListFile) -> Iterator[Utterance]:
     as_record = _AsRecord(file)
-    reader = RecordReader(file, lambda: filter(None, (as_record(*pair) for pair in _entries(file))))
+    reader = RecordReader(file, lambda: filter(None, (as_record(*pair) for pair in entries(file))))
     recordings = functools.cache(lambda: _recordings_beside(file))
     lhotse_ids = Repeats(file)
-    for line, entry in _entries(file):
+    for line, entry in entries(file):
         if record := as_record(line, entry):
             yield reader(record)
             continue
         file.keep_seconds("Lhotse")
         try:
             row = lhotse.read_entry(line, entry, recordings)
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise line.error(
                 f"this is no whole NeMo or Lhotse entry ({type(error).__name__}: {error})"
             ) from error
@@ -46,7 +48,7 @@ def read_manifest(file: ListFile) -> Iterator[Utterance]:
     lhotse_ids.check()
 
 
-def companions(manifest: Path) -> list[Path]:
+def companions(manifest: Place) -> list[Place]:
     """The recordings of a Lhotse supervisions file."""
     file = manifest.with_name(manifest.name.replace("supervisions", "recordings"))
     return [file] if file != manifest and file.is_file() else []
@@ -99,8 +101,16 @@ def _without_blanks(entry: Entry, is_nemo: bool) -> Entry:
     return given
 
 
-def _entries(file: ListFile) -> Iterator[tuple[Line, Entry]]:
-    lines = file.content()
+def entries(file: ListFile) -> Iterator[tuple[Line, Entry]]:
+    return parsed(file.content())
+
+
+def plain_file(path: Place, encoding: str | None) -> ListFile:
+    """A manifest whose rows name no files."""
+    return ListFile(path, SourceConfig(encoding=encoding), Roots())
+
+
+def parsed(lines: Iterator[Line]) -> Iterator[tuple[Line, Entry]]:
     for first in lines:
         start = first.text.strip()
         spans_lines = start[0] == "[" or start == "{"
@@ -179,7 +189,7 @@ def _recordings_beside(supervisions: ListFile) -> dict[str, Entry]:
     file.preamble = max((line.number for line in titles), default=0)
     recordings: dict[str, Entry] = {}
     repeats = Repeats(file)
-    for line, entry in _entries(file):
+    for line, entry in entries(file):
         if not isinstance(entry.get("id"), str | int):
             raise line.error("a Lhotse recording needs an id")
         repeats.add(line, entry["id"], str(entry.get("sources")))

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from w2v.data.manifests.list_file import ListFile
 from w2v.data.manifests.pipes import from_command
 from w2v.data.manifests.repeats import SAME_ID, distinct_ids
 from w2v.data.utterance import Utterance
 from w2v.utils.lines import Line, is_comment, unquote
+from w2v.utils.places import Place
 
 
-def companions(scp: Path) -> list[Path]:
+def companions(scp: Place) -> list[Place]:
     # Another .scp in the folder may list other recordings than these files describe.
     names = ["text", "utt2spk", "segments"] if scp.name == "wav.scp" else []
     return [file for name in names if (file := scp.with_name(name)).is_file()]

@@ -31,7 +31,7 @@ def _recording(entry: Entry, channel: int | list[int] | None) -> Utterance:
     effects = [t["name"] for t in entry.get("transforms") or [] if t["name"] != "Resample"]
     if source["type"] == "command":
         row = from_command(name, row.path)
-    elif source["type"] != "file":
+    elif source["type"] not in ("file", "url"):
         problem = f"unsupported entry: a Lhotse source of type {source['type']}; save it as a file"
         return Utterance(name, row.path[:200] or name, problem=problem)
     if effects:
@@ -53,11 +53,16 @@ def _span(
             name, name, problem=f"unsupported entry: a Lhotse {kind} without a recording"
         )
     row = _recording(recording, entry.get("channel"))
-    supervisions = sorted(supervisions, key=lambda supervision: supervision["start"])
-    return row._replace(
+    return supervised(row, supervisions)._replace(
         id=name,
         offset=row.offset + line.seconds(entry["start"], "start"),
         duration=line.seconds(entry["duration"], "duration"),
+    )
+
+
+def supervised(row: Utterance, supervisions: list[Entry]) -> Utterance:
+    supervisions = sorted(supervisions, key=lambda supervision: supervision["start"])
+    return row._replace(
         text=" ".join(s["text"].strip() for s in supervisions if s.get("text")) or None,
         speaker=_text(supervisions[0].get("speaker")) if supervisions else None,
     )

@@ -4,12 +4,12 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from w2v.data.audio.containers import AUDIO_SUFFIXES
 from w2v.data.manifests.paths import Roots
 from w2v.data.source import SourceConfig
 from w2v.utils.lines import Line, is_comment, read_lines
+from w2v.utils.places import Place
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ NAMES_AUDIO = re.compile(rf"{SUFFIX}(?![\w/.-])")
 
 @dataclass
 class ListFile:
-    path: Path
+    path: Place
     config: SourceConfig
     roots: Roots
     preamble: int = 0  # the number of the last line of the title, root or header

@@ -1,29 +1,42 @@
 """Finding the file that a list means."""
 
+import errno
 import os
 import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from w2v.data.utterance import Member, Utterance
+from w2v.utils.lines import id_from_path
+from w2v.utils.places import Refused, is_url, join, status_of
+from w2v.utils.remote import Status
+
+BYTE_RANGE = re.compile(r"(.+\.(?:zip|tar)):(\d{1,15}):(\d{1,15})", re.I)
+
 
 @dataclass(frozen=True)
 class Roots:
     audio_root: str | None = None  # where the user says the corpus is now
     folders: tuple[str, ...] = ()  # tried next, in order
+    fetches_urls: bool = False  # any that the list names, and not only those under `audio_root`
 
-    def locate(self, listed: str) -> tuple[str, os.stat_result]:
+    @property
+    def may_fetch(self) -> bool:
+        return self.fetches_urls or is_url(self.audio_root or "")
+
+    def locate(self, listed: str) -> tuple[str, os.stat_result | Status]:
         """The first place where `listed` exists. Raises OSError, naming the first place tried."""
         failure: OSError | None = None
         for spelling in _spellings(listed):
             for path in self._places(spelling):
                 try:
-                    return path, os.stat(path)
+                    return path, self._status(path)
                 except OSError as error:
                     failure = failure or error
                 except ValueError:  # a NUL, which JSON can hold
                     break
-        if not listed.isascii():
+        if not listed.isascii() and not is_url(listed):
             for place in self._places(_portable(listed)):
                 if found := _respelt(place):
                     return found, os.stat(found)
@@ -36,22 +49,35 @@ class Roots:
             return False
         return True
 
+    def _status(self, path: str) -> os.stat_result | Status:
+        if not is_url(path):
+            return os.stat(path)
+        if not (self.fetches_urls or path.startswith(f"{self.audio_root}/")):
+            raise Refused(
+                errno.EPERM, "a list on this machine names a URL; give allow_urls=true", path
+            )
+        return status_of(path)
+
     def _places(self, path: str) -> Iterator[str]:
-        if not os.path.isabs(path) and not re.match("[A-Za-z]:/", path):
+        if not os.path.isabs(path) and not is_url(path) and not re.match("[A-Za-z]:/", path):
             roots = (self.audio_root, *self.folders) if self.audio_root else self.folders
-            yield from (os.path.join(root, path) for root in roots)
+            yield from (join(root, path) for root in roots)
             return
         yield path
         if self.audio_root:  # a corpus that moved: keep as much of the old path as fits
             parts = path.split("/")
-            yield from (os.path.join(self.audio_root, *parts[i:]) for i in range(1, len(parts)))
+            tails = ("/".join(parts[i:]).lstrip("/") for i in range(1, len(parts)))
+            yield from (join(self.audio_root, tail) for tail in tails)
 
 
-def archive_problem(path: str) -> str | None:
-    """fairseq can name a byte range of a zip, as pack.zip:offset:length."""
-    if ".zip:" in path and re.search(r"\.zip:\d+:\d+$", path):
-        return "unsupported entry: audio inside a zip archive; unzip it, and give that folder"
-    return None
+def with_byte_range(row: Utterance, named: bool = False) -> Utterance:
+    """fairseq can name a part of an archive, as pack.zip:offset:length. A `named` row has an id."""
+    if ":" not in row.path or not (found := BYTE_RANGE.fullmatch(row.path)):
+        return row
+    path, start, size = found.groups()
+    member = Member(f"{start}:{size}", int(start), int(size))
+    name = row.id if named else id_from_path(f"{id_from_path(path)}/{start}", row.offset or None)
+    return row._replace(id=name, path=path, member=member)
 
 
 def _portable(path: str) -> str:

@@ -3,14 +3,14 @@
 import itertools
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from w2v.data.manifests.list_file import SUFFIX, ListFile
-from w2v.data.manifests.paths import archive_problem
+from w2v.data.manifests.paths import with_byte_range
 from w2v.data.manifests.repeats import distinct_ids
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.utils.lines import Line, id_from_path, unquote
+from w2v.utils.places import Place
 
 _NUMBER = r"\d[\d.,]*(?:[eE][-+]?\d+)?"
 FAIRSEQ_ROW = re.compile(rf'([^\t]+?)\s*\t\s*"?{_NUMBER}"?\s*|(.+{SUFFIX}"?)[;,]"?\d+"?\s*')
@@ -25,10 +25,10 @@ def read_fairseq(file: ListFile) -> Iterator[Utterance]:
         if not row:
             raise line.error("expected a path, a tab and a number of samples")
         path = unquote(row[1] or row[2])
-        yield Utterance(id_from_path(path), path, text, problem=archive_problem(path))
+        yield with_byte_range(Utterance(id_from_path(path), path, text))
 
 
-def fairseq_companions(manifest: Path) -> list[Path]:
+def fairseq_companions(manifest: Place) -> list[Place]:
     files = (manifest.with_suffix(suffix) for suffix in (".wrd", ".ltr"))
     return [file for file in files if file.is_file()]
 
@@ -40,7 +40,7 @@ def read_wav2letter(file: ListFile) -> Iterator[Utterance]:
 def read_paths(file: ListFile) -> Iterator[Utterance]:
     for line in file.content():
         path = unquote(line.text)
-        yield Utterance(id_from_path(path), path)
+        yield with_byte_range(Utterance(id_from_path(path), path))
 
 
 def _wav2letter_row(line: Line) -> Utterance:

@@ -13,7 +13,7 @@ from w2v.data.audio.read import Header, read_header
 from w2v.data.manifests import columns
 from w2v.data.manifests.layout import CHANNEL, SIDES, UNIT_NAMES, Layout, Record, apparent_unit
 from w2v.data.manifests.list_file import ListFile
-from w2v.data.manifests.paths import archive_problem
+from w2v.data.manifests.paths import with_byte_range
 from w2v.data.manifests.repeats import SAME_ID, Repeats
 from w2v.data.utterance import Utterance
 from w2v.utils.heartbeat import heartbeat
@@ -52,14 +52,14 @@ class RecordReader:
         offset = 0.0
         duration = None
         channel = None
-        problem = archive_problem(path)
+        problem = None
         try:
             if layout.units:
                 offset, duration = self._segment(line, row, layout)
             if row.get("channel"):
                 channel = self._channel(line, row, layout)
         except BadAudio as error:
-            problem = problem or str(error)
+            problem = str(error)
         if not (name := row.get("id")):
             name = id_from_path(path, offset or None)
             if row.get("channel") and self._channels.shared:
@@ -76,7 +76,7 @@ class RecordReader:
             # Rows that differ in nothing but their ids only repeat the recording.
             others = [record.cells[i] for i in layout.telling if i < len(record.cells)]
             self.recordings.add(line, (path, channel), (utterance.text, label, speaker, *others))
-        return utterance
+        return with_byte_range(utterance, named=bool(row.get("id")))
 
     def finish(self) -> None:
         self.recordings.check()
@@ -175,10 +175,11 @@ class RecordReader:
     def _read_header(self, listed: str) -> Header:
         heartbeat()
         try:
-            path, status = self.file.roots.locate(listed)
+            row = with_byte_range(Utterance("", listed))
+            path, status = self.file.roots.locate(row.path)
             if not stat.S_ISREG(status.st_mode):
                 raise BadAudio("not audio: a folder, pipe or device")
-            return read_header(path)
+            return read_header(path, row.member)
         except OSError as error:
             raise BadAudio(str(unreadable(error))) from error
 

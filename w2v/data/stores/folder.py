@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import math
 import os
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +14,10 @@ from w2v.errors import W2VError, require
 from w2v.utils.files import (
     append_text,
     as_tsv,
-    remove_partial_files,
     whole_lines,
     write_text,
 )
-from w2v.utils.locks import locked
+from w2v.utils.locks import locked_share
 from w2v.utils.settings import changes
 
 TABLES = (REJECTS, TABLE, "feats.scp", "utt2num_frames")
@@ -39,18 +36,8 @@ class FeatureStore:
         self._revisions: dict[str, int] = {}
         self.description = self._claim({"format": FORMAT, "version": VERSION, **description})
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Jobs may share the folder if no utterance can fall to two of them."""
-        with locked(self.scratch / "lock", self.out):
-            for lock in self._journals.glob("shard-*-of-*/lock"):
-                _, shard, _, shards = lock.parent.name.split("-")
-                overlaps = (int(shard) - self._shard) % math.gcd(int(shards), self._shards) == 0
-                if overlaps and lock.parent != self.scratch:
-                    with locked(lock, self.out):
-                        pass
-            remove_partial_files(self.scratch)
-            yield
+    def locked(self) -> contextlib.AbstractContextManager[Path]:
+        return locked_share(self._journals, self.out, self._shard, self._shards)
 
     def entries(self) -> dict[str, Entry]:
         """By name, the latest revision. Version 1 has none: there a success outranks the rest."""

@@ -10,9 +10,10 @@ from w2v.data.batch import Example
 from w2v.data.stores.identity import audio_digests, reproduces
 from w2v.data.stores.readers import Entry, ExtractedFeatures
 from w2v.data.utterance import Utterance
-from w2v.utils.files import escaped_as_in_v1, file_stamp
+from w2v.utils.files import escaped_as_in_v1
 from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import counted
+from w2v.utils.places import file_stamp
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,206 @@
+"""The bytes of a recording: a file, an object or a shard's member, never unpacked to disk."""
+
+import contextlib
+import functools
+import io
+import lzma
+import os
+import tarfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any, BinaryIO, cast
+
+from w2v.data.audio import row_groups
+from w2v.data.audio.containers import AUDIO_SUFFIXES, BadAudio, corrupt
+from w2v.data.utterance import DEFLATED, IN_ROW_GROUP, IN_STREAM, Member
+from w2v.utils import remote
+from w2v.utils.heartbeat import heartbeat
+from w2v.utils.places import ReadAt, Window, in_blocks, is_url, status_of
+
+LARGEST_UNPACKED = 1 << 30  # bytes of a compressed member, which is held in memory
+DAMAGED_STREAM = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
+_READ_WHOLE = 1 << 20  # bytes; one read of this many costs less than a decoder's seeks in it
+
+
+@dataclass
+class AudioFile:
+    file: BinaryIO  # seekable
+    name: str
+    size: int
+    stamp: str  # differs between any two recordings, and changes when this one does
+    is_on_disk: bool = False  # `name` is its path, and `file` has a descriptor
+
+
+@dataclass
+class OpenFile:
+    """A shard, or a recording by itself."""
+
+    path: str
+    read_at: ReadAt
+    size: int
+    stamp: str
+
+    def as_file(self) -> BinaryIO:
+        return cast(BinaryIO, Window(self.read_at, self.size, name=self.path))
+
+    def in_memory(self, member: Member, data: bytes) -> AudioFile:
+        return self._audio(io.BytesIO(data), member, len(data))
+
+    def check_holds(self, member: Member) -> None:
+        if (end := member.start + member.size) > self.size:
+            raise corrupt(f"its shard ends at byte {self.size}, and it needs {end}")
+
+    @contextlib.contextmanager
+    def window(self, member: Member) -> Iterator[AudioFile]:
+        """A decoder's callback cannot raise, so a failed read is raised afterwards."""
+        self.check_holds(member)
+        failures: list[Exception] = []
+
+        def read_at(start: int, size: int) -> bytes:
+            try:
+                return b"" if failures else self.read_at(start, size)
+            except Exception as error:
+                failures.append(error)
+                return b""
+
+        try:
+            yield self._audio(Window(read_at, member.size, member.start), member, member.size)
+        finally:
+            if failures:
+                raise failures[0]
+
+    def _audio(self, file: Any, member: Member, size: int) -> AudioFile:
+        suffix = os.path.splitext(member.name)[1].lower()
+        file.name = f"member{suffix if suffix in AUDIO_SUFFIXES else ''}"  # a hint for FFmpeg
+        return AudioFile(file, member.name, size, f"{self.stamp}\0{member[:5]}")
+
+
+@contextlib.contextmanager
+def open_audio(path: str, member: Member | None = None) -> Iterator[AudioFile]:
+    if member is None and not is_url(path):
+        with open(path, "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            yield AudioFile(file, path, status.st_size, _stamp(path, status), is_on_disk=True)
+        return
+    with open_file(path) as shard:
+        member = member or Member(path, 0, shard.size)
+        if member.packing:
+            yield shard.in_memory(member, unpack(shard, member))
+        elif member.size > _READ_WHOLE:
+            with shard.window(member) as audio:
+                yield audio
+        else:
+            shard.check_holds(member)
+            read = functools.partial(remote.read_range, path) if is_url(path) else shard.read_at
+            yield shard.in_memory(member, read(member.start, member.size))
+
+
+@contextlib.contextmanager
+def open_file(path: str, once_through: bool = False) -> Iterator[OpenFile]:
+    """An object that is read `once_through` comes in large blocks, which are not cached."""
+    if is_url(path):
+        status = status_of(path)
+        read_at = (
+            in_blocks(path, remote.LARGEST_REQUEST, False) if once_through else in_blocks(path)
+        )
+        yield OpenFile(path, read_at, status.st_size, _stamp(path, status))
+        return
+    with open(path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+
+        def read_from_disk(start: int, size: int) -> bytes:
+            return os.pread(file.fileno(), size, start)
+
+        yield OpenFile(path, read_from_disk, status.st_size, _stamp(path, status))
+
+
+def unpack(shard: OpenFile, member: Member) -> bytes:
+    """A member that cannot be read in place."""
+    if member.packing == IN_ROW_GROUP:
+        return row_groups.read_row(shard.as_file(), shard.stamp, member)
+    if (key := (shard.stamp, member)) not in _latest:
+        _latest.clear()
+        check_unpackable(member.size)
+        _latest[key] = {DEFLATED: _inflate, IN_STREAM: _from_stream}[member.packing](shard, member)
+    return _latest[key]
+
+
+def check_unpackable(size: int) -> None:
+    if size > LARGEST_UNPACKED:
+        raise BadAudio(
+            f"unsupported entry: a compressed member may have {LARGEST_UNPACKED >> 30} GiB; unpack "
+            "the archive"
+        )
+
+
+def decompressed(shard: OpenFile) -> IO[bytes]:
+    """A compressed tar's bytes. Seeking back starts again from the first."""
+
+    def read_at(start: int, size: int) -> bytes:
+        heartbeat()  # skipping ahead can take minutes
+        return shard.read_at(start, size)
+
+    file = io.BufferedReader(Window(read_at, shard.size), 1 << 20)
+    return cast(IO[bytes], tarfile.open(fileobj=file).fileobj)
+
+
+def forget() -> None:
+    """All that this process keeps of shards and stores."""
+    _latest.clear()
+    _stream.close()
+    row_groups.forget()
+    remote.forget()
+
+
+class _OpenStream:
+    """The compressed tar that was read last, left where that read ended."""
+
+    def __init__(self) -> None:
+        self._resources = contextlib.ExitStack()
+        self._open: dict[str, IO[bytes]] = {}
+
+    def of(self, shard: OpenFile) -> IO[bytes]:
+        if shard.stamp not in self._open:
+            self.close()
+            own = self._resources.enter_context(open_file(shard.path, once_through=True))
+            self._open[shard.stamp] = decompressed(own)
+        return self._open[shard.stamp]
+
+    def close(self) -> None:
+        self._open.clear()
+        self._resources.close()
+
+
+_latest: dict[tuple[str, Member], bytes] = {}  # as a long recording is read part by part
+_stream = _OpenStream()
+
+
+def _from_stream(shard: OpenFile, member: Member) -> bytes:
+    try:
+        stream = _stream.of(shard)
+        stream.seek(member.start)
+        return stream.read(member.size)
+    except (*DAMAGED_STREAM, OSError) as error:
+        _stream.close()
+        if getattr(error, "errno", None):
+            raise
+        raise corrupt(f"its archive cannot be decompressed ({error})") from error
+
+
+def _inflate(shard: OpenFile, member: Member) -> bytes:
+    shard.check_holds(member)
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    try:
+        data = inflater.decompress(shard.read_at(member.start, member.size), LARGEST_UNPACKED + 1)
+    except zlib.error as error:
+        raise corrupt(f"it cannot be inflated ({error})") from error
+    check_unpackable(len(data))
+    if not inflater.eof:
+        raise corrupt("it cannot be inflated to its end")
+    return data
+
+
+def _stamp(path: str, status: Any) -> str:
+    path = path if is_url(path) else os.path.abspath(path)
+    return f"{path}\0{status.st_size}\0{status.st_mtime_ns}"

@@ -1,0 +1,99 @@
+"""Finding the speech in a recording, with Silero VAD."""
+
+import functools
+import itertools
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from w2v.errors import import_extra
+from w2v.utils.heartbeat import heartbeat
+from w2v.utils.settings import SAMPLE_RATE
+
+FRAME = 512  # samples for each of the model's probabilities
+MARGIN_FRAMES = 4  # kept before and after speech, whose weak edges the model misses
+_SHORTEST_FRAMES = 6  # less speech than this, alone, is a click
+_HYSTERESIS = 0.7  # speech goes on down to this share of the threshold
+_LANE_FRAMES = 1000  # a long recording is heard in lanes side by side, several times as fast
+_WARM_UP_FRAMES = 100  # of the lane before, for the model's state
+_MOST_LANES = 64
+_LEVEL = 0.5  # the peak that audio is brought to
+
+
+def speech_probabilities(audio: np.ndarray) -> np.ndarray:
+    """One for each FRAME of 16 kHz audio. Call it in a worker: Silero sets torch's threads."""
+    frames = -(-len(audio) // FRAME)
+    lanes = min(_MOST_LANES, -(-frames // _LANE_FRAMES))
+    each = -(-frames // lanes)
+    lead = _WARM_UP_FRAMES if lanes > 1 else 0
+    padded = torch.zeros((lead + lanes * each) * FRAME)
+    padded[lead * FRAME :][: len(audio)] = torch.from_numpy(audio)
+    padded *= _LEVEL / max(float(audio.max()), -float(audio.min()))
+    chunks = padded.unfold(0, (lead + each) * FRAME, each * FRAME).split(FRAME, dim=1)
+    model = _model()
+    model.reset_states()
+    steps = []
+    with torch.no_grad():
+        for chunk in chunks:  # [lanes, FRAME]
+            heartbeat()
+            steps.append(model(chunk, SAMPLE_RATE))
+    return torch.cat(steps[lead:], dim=1).flatten()[:frames].numpy()
+
+
+def pieces(
+    probabilities: np.ndarray, threshold: float, pause_seconds: float, piece_seconds: float
+) -> list[tuple[int, int]]:
+    """(start, end) in samples. A piece ends at every long pause, and at a short one if it must."""
+    runs = _runs(probabilities >= _HYSTERESIS * threshold)
+    runs = [(start, end) for start, end in runs if probabilities[start:end].max() >= threshold]
+    is_speech = np.zeros(len(probabilities), bool)
+    for start, end in runs:
+        is_speech[start:end] = True
+    kept = is_speech.copy()
+    pause = max(2 * MARGIN_FRAMES, pause_seconds * SAMPLE_RATE / FRAME)
+    for (_, end), (start, _) in itertools.pairwise(runs):
+        kept[end:start] = start - end < pause
+
+    longest = int(piece_seconds * SAMPLE_RATE / FRAME) - 2 * MARGIN_FRAMES
+    spans = []
+    for start, end in _runs(kept):
+        while end - start > longest:
+            stop, resume = _best_cut(is_speech, probabilities, start, end, longest)
+            spans.append((start, stop))
+            start = resume
+        if is_speech[start:end].sum() >= _SHORTEST_FRAMES:
+            spans.append((start, end))
+    # Neighbours share a pause that is too short for both their margins.
+    edges = np.array(spans, np.int64).reshape(-1, 2) * FRAME
+    middles = (edges[:-1, 1] + edges[1:, 0]) // 2
+    starts = np.maximum(edges[:, 0] - MARGIN_FRAMES * FRAME, np.r_[0, middles][: len(edges)])
+    ends = np.minimum(edges[:, 1] + MARGIN_FRAMES * FRAME, np.r_[middles, 2**62][: len(edges)])
+    return list(zip(starts.tolist(), ends.tolist(), strict=True))
+
+
+def _best_cut(
+    is_speech: np.ndarray, probabilities: np.ndarray, start: int, end: int, longest: int
+) -> tuple[int, int]:
+    """The longest pause that leaves each side a third of the length, or else the least speech."""
+    first = start + longest // 3
+    last = min(start + longest, end - longest // 3)
+    if pauses := _runs(~is_speech[first:last]):
+        stop, resume = max(pauses, key=lambda pause: pause[1] - pause[0])
+        stop = start + int(np.flatnonzero(is_speech[start : first + stop])[-1]) + 1
+        return stop, first + resume + int(is_speech[first + resume :].argmax())
+    cut = first + int(probabilities[first:last].argmin())
+    return cut, cut
+
+
+def _runs(flags: np.ndarray) -> list[tuple[int, int]]:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+@functools.cache
+def _model() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the ways in which it loads its weights
+        return import_extra("silero_vad", "vad").load_silero_vad()

@@ -1,0 +1,91 @@
+"""Globs and brace ranges, on a disk or in an object store."""
+
+import contextlib
+import glob
+import itertools
+import math
+import os
+import re
+from collections.abc import Sequence
+
+from w2v.errors import W2VError, import_extra, require
+from w2v.utils import remote
+from w2v.utils.places import absolute, is_url
+
+MOST_FILES = 1_000_000
+# NeMo also spells a range's braces in ways that a shell or a scheduler leaves alone.
+_BRACES = re.compile(
+    r"(?:\{|_OP_|[(\[<])(\d{1,18})\.\.(\d{1,18})(?:\}|_CL_|[)\]>])|\{([^{},]*,[^{}]*)\}"
+)
+_WILDCARD = re.compile(r"[*?]|\[[^/]+\](?!:\d)")  # but not an IPv6 host
+_LISTED_FROM = 100  # objects; fewer are asked for one by one
+
+
+def is_pattern(source: str) -> bool:
+    """A file that really has such a name is none."""
+    has_marks = _BRACES.search(source) or _WILDCARD.search(source)
+    return bool(has_marks) and not os.path.lexists(os.path.expanduser(source))
+
+
+def fixed_folder(pattern: str) -> str:
+    """The part that all its files share."""
+    marks = filter(None, (_BRACES.search(pattern), _WILDCARD.search(pattern)))
+    return pattern[: min(mark.start() for mark in marks)].rpartition("/")[0]
+
+
+def expand(pattern: str) -> list[str]:
+    """A range names its files whether or not they exist, and a glob only those that do."""
+    pattern = absolute(pattern) if pattern.startswith("~") else pattern
+    if not is_url(pattern):
+        names = [os.path.abspath(name) for one in _unbraced(pattern) for name in _local(one)]
+        return list(dict.fromkeys(names))
+    urls = list(dict.fromkeys(url for one in _unbraced(pattern) for url in _remote(one)))
+    braces = _BRACES.search(pattern)
+    if braces and len(urls) >= _LISTED_FROM and not _WILDCARD.search(_BRACES.sub("", pattern)):
+        with contextlib.suppress(OSError, W2VError):  # it only spares a request for each
+            _under(pattern[: braces.start()])
+    return urls
+
+
+def _unbraced(pattern: str) -> list[str]:
+    choices: list[tuple[Sequence[int | str], int]] = []  # with the width to fill with zeros
+    end = 0
+    for found in _BRACES.finditer(pattern):
+        first, last, listed = found.groups()
+        choices.append(([pattern[end : found.start()]], 0))
+        if listed:
+            choices.append((listed.split(","), 0))
+        else:
+            require(int(first) <= int(last), f"{found[0]} in {pattern} is empty. Swap its ends.")
+            width = len(first) if first.startswith("0") else 0
+            choices.append((range(int(first), int(last) + 1), width))
+        end = found.end()
+    require(
+        math.prod(len(options) for options, _ in choices) <= MOST_FILES,
+        f"{pattern} names over {MOST_FILES:,} files, which is the limit. Narrow it.",
+    )
+    parts = ([str(option).zfill(width) for option in options] for options, width in choices)
+    return ["".join(chosen) + pattern[end:] for chosen in itertools.product(*parts)]
+
+
+def _local(pattern: str) -> list[str]:
+    folder, name = os.path.split(pattern)
+    if os.path.isdir(folder or "."):  # brackets in its name are then no pattern
+        if not _WILDCARD.search(name):
+            return [pattern]
+        pattern = os.path.join(glob.escape(folder), name)
+    return sorted(glob.glob(pattern, recursive=True)) if _WILDCARD.search(pattern) else [pattern]
+
+
+def _remote(pattern: str) -> list[str]:
+    if not (wildcard := _WILDCARD.search(pattern)):
+        return [pattern]
+    found = _under(pattern[: wildcard.start()])
+    matches = re.compile(import_extra("fsspec.utils", "http").glob_translate(pattern)).match
+    return list(filter(matches, found))
+
+
+def _under(prefix: str) -> list[str]:
+    folder, _, start = prefix.rpartition("/")
+    require(not folder.endswith("/"), f"{prefix}... does not name one bucket. Spell it out.")
+    return remote.files_under(folder, start)
