@@ -131,7 +131,7 @@ def test_the_scan_counts_packets_and_a_segment_is_reached_by_seeking(
     monkeypatch.setattr(Stream, "decode", lambda *call: decoded.append(1) or decode(*call))
     assert read_header(str(path)).seconds == pytest.approx(15, abs=0.1)
     assert len(decoded) < 12
-    survey._cached.cache_clear()  # as in another process, which finds the seek points on disk
+    survey._recent.clear()  # as in another process, which finds the seek points on disk
     monkeypatch.setattr(survey, "_measure", None)
     segment = read(path, offset=13, duration=1)
     assert len(decoded) < 170
@@ -147,7 +147,7 @@ def test_seek_points_are_only_a_cache(encode, tmp_path, monkeypatch):
     os.truncate(stored, 100)
     for cache in (tmp_path / "cache", path):  # damaged, then impossible to write
         monkeypatch.setenv("W2V_CACHE", str(cache))
-        survey._cached.cache_clear()
+        survey._recent.clear()
         np.testing.assert_array_equal(read(path, 8000, 60000), expected)
     path.write_bytes(2 * path.read_bytes())
     assert len(read(path)) > 200_000

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +10,7 @@ from w2v.data.index import CorpusIndex
 from w2v.data.plan import Plan
 from w2v.data.scan import scan
 from w2v.data.selection import Limits, check_enough_left, rejections, select
+from w2v.data.shuffle import permuted
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import W2VError
 
@@ -115,3 +117,30 @@ def test_padding_on_librispeech_is_under_five_per_cent(crop, batch):
     padding = 1 - sum(map(sum, sizes)) / sum(max(size) * len(size) for size in sizes)
     assert padding == pytest.approx(plan.padding())
     assert padding < 0.05
+
+
+@pytest.mark.parametrize("weights", [None, [0.5, 2.5]])
+def test_a_computed_order_draws_what_a_stored_one_does(weights, monkeypatch):
+    lengths = np.random.default_rng(0).integers(1000, 30000, 300).tolist()
+    selection = select(index_of(lengths, [0] * 200 + [1] * 100), TASK, Limits(8000))
+    stored = Plan(selection, 30000, 1, weights)
+    monkeypatch.setattr("w2v.data.plan.MOST_SHUFFLED", 10)
+    computed = Plan(selection, 30000, 1, weights)
+    assert epoch(Plan(selection, 30000, 1, weights, may_compute=False)) == epoch(stored)
+    assert epoch(computed) == epoch(Plan(selection, 30000, 1, weights)) != epoch(stored)
+    assert sorted(map(len, epoch(computed))) == sorted(map(len, epoch(stored)))
+    assert draws(computed) == draws(stored) or weights
+    for corpus in (range(200), range(200, 300)):
+        assert sum(map(draws(computed).__getitem__, corpus)) == sum(
+            map(draws(stored).__getitem__, corpus)
+        )
+    batches = [{frozenset(p.utterance.id for p in b) for b in epoch(computed, n)} for n in (1, 2)]
+    assert len(batches[0] & batches[1]) < 0.1 * len(batches[0])
+
+
+def test_a_computed_permutation_is_one_and_leaves_no_order():
+    for size in (1, 2, 5, 64, 1000):
+        places = [permuted(place, size, "key") for place in range(size)]
+        assert sorted(places) == list(range(size))
+    assert abs(np.corrcoef(places, range(1000))[0, 1]) < 0.1
+    assert abs(np.corrcoef(places[1:], places[:-1])[0, 1]) < 0.1

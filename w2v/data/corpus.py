@@ -1,12 +1,13 @@
 """A run's data: what it indexes, what it holds out, and the plans over both."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from w2v.data.index import CorpusIndex, in_parts
+from w2v.data.index import CorpusIndex
 from w2v.data.loader import LoaderConfig
 from w2v.data.manifests import validation_list
 from w2v.data.plan import Plan
@@ -119,7 +120,7 @@ class Corpus:
         train, valid = self.split()
         batch = round(batch_seconds * SAMPLE_RATE)
         return (
-            Plan(train, batch, config.seed, self.weights(train)),
+            Plan(train, batch, config.seed, self.weights(train), config.loader.compute_order),
             Plan(valid, batch, _VALIDATION_SEED) if len(valid) else None,
         )
 
@@ -127,13 +128,10 @@ class Corpus:
         """A temperature leaves an epoch as long as the corpora together."""
         if self.config.temperature is None or not len(train):
             return self.config.weights
-        index = train.index
-        sizes = sum(
-            np.bincount(index.corpus[rows], index.samples[rows], len(self.config.data))
-            for rows in in_parts(train.rows)
-        )
+        edges = itertools.pairwise(train.corpus_starts())
+        sizes = np.array([train.index.hours(train.rows[start:end]) for start, end in edges])
         shares = sizes ** (1 / self.config.temperature)
-        return (shares / np.sum(shares) * np.sum(sizes) / np.maximum(sizes, 1)).tolist()
+        return (shares / np.sum(shares) * np.sum(sizes) / sizes.clip(min=1e-9)).tolist()
 
     def split(self) -> tuple[Selection, Selection]:
         """For training and validation."""
@@ -170,8 +168,7 @@ def describe_plans(
 
 def _shares(plan: Plan, names: list[str]) -> Iterator[str]:
     selection = plan.selection
-    edges = selection.index.corpus.searchsorted(np.arange(len(names) + 1, dtype=np.int16))
-    edges = selection.rows.searchsorted(edges.astype(selection.rows.dtype))
+    edges = selection.corpus_starts()
     for corpus, name in enumerate(names):
         seconds = 3600 * selection.index.hours(selection.rows[edges[corpus] : edges[corpus + 1]])
         drawn = plan.drawn_samples[corpus]

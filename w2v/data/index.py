@@ -96,8 +96,11 @@ class CorpusIndex:
 
     def is_remote(self) -> bool:
         """Judged by the first row of each corpus."""
-        firsts = self.corpus.searchsorted(np.arange(self.corpus[-1] + 1, dtype=self.corpus.dtype))
-        return any(is_url(self[row].path) for row in firsts)
+        return any(is_url(self[row].path) for row in self.corpus_starts()[:-1])
+
+    def corpus_starts(self) -> np.ndarray:
+        """Each corpus's first row, and the end."""
+        return self.corpus.searchsorted(np.arange(self.corpus[-1] + 2, dtype=self.corpus.dtype))
 
     def groups(self, rows: Any) -> np.ndarray:
         """Each row's Parquet row group, or NONE if it can be read alone."""

@@ -27,6 +27,9 @@ _FIRST_REST = 4  # timeouts for which a stalled file is left alone; it doubles a
 class LoaderConfig:
     crop_seconds: float = setting(9.375, "longer audio is cropped at random")
     align_crops: bool = setting(True, "crops start on the encoder's frame boundaries")
+    compute_order: bool = setting(
+        True, "an epoch of over 16 million crops is not shuffled in memory, but in another order"
+    )
     workers: int | None = setting(
         None, "readers a rank; null: 1 beside a CPU, up to 6 beside a GPU; 4 and 16 for URLs"
     )

@@ -7,20 +7,23 @@ Where a row costs its whole Parquet row group, the corpus is first dealt into wi
 groups. Each is planned as above, and an epoch takes them one after another, in a new order.
 """
 
+import bisect
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from w2v.data.audio.row_groups import LANES
 from w2v.data.index import NONE, CorpusIndex, in_parts
 from w2v.data.selection import Selection
+from w2v.data.shuffle import Bucket, ComputedOrder, Run, StoredOrder
 from w2v.data.utterance import Utterance
 
+MOST_SHUFFLED = 1 << 24  # draws of an epoch; the order of more is computed as it is needed
 _BUCKET_RATIO = 1.02
-_Bucket = list[tuple[np.ndarray, int]]  # for each corpus: its items, and the draws an epoch takes
+_LARGEST_AMONG = 1000  # items of the longest buckets
 
 
 @dataclass(frozen=True)
@@ -49,37 +52,39 @@ class Plan:
         batch_samples: int,
         seed: int,
         weights: Sequence[float] | None = None,
+        may_compute: bool = True,
     ) -> None:
+        """Unless it `may_compute` their order, even the largest epochs are shuffled in memory."""
         self.selection = selection
         self.seed = seed
         self.batch_samples = batch_samples
         self.longest = int(selection.lengths.max())
-        # Items are positions in the selection, by bucket.
         buckets = np.concatenate([self._bucket_of(part) for part in in_parts(selection.lengths)])
-        order = np.argsort(buckets, kind="stable").astype("i4")
-        self._items = np.concatenate(
-            [np.repeat(part, self._crops(part)) for part in in_parts(order)]
-        )
-        del order
+        order = np.argsort(buckets, kind="stable").astype("i4")  # positions in the selection
+        first = order[:_LARGEST_AMONG]
+        self._among_longest = np.repeat(first, self._crops(first).clip(max=_LARGEST_AMONG))
 
-        passes = np.array(weights or [1] * (int(selection.index.corpus[-1]) + 1), float)
-        windows: Iterator[np.ndarray] = iter([self._items])
+        corpus_starts = selection.corpus_starts()
+        passes = np.array(weights or [1] * (len(corpus_starts) - 1), float)
+        windows = [order]
         if selection.index.has_groups:
             copies = np.ceil(passes).astype(int)
-            windows = _windows(self._items, selection, copies, seed)
+            windows = _windows(order, selection, copies, seed)
             passes = passes / copies
         self.drawn_samples = np.zeros(len(passes))  # of each corpus in an epoch
-        self._buckets: list[_Bucket] = []
-        self._owed = 0.0
-        cuts = [np.zeros(1, np.int64)]
-        for items in windows:
-            sizes = [self._add_bucket(run, passes) for run in _runs(items, buckets[items])]
-            if any(count for count, _ in sizes):
-                cuts.append(cuts[-1][-1] + _batch_cuts(sizes, batch_samples)[1:])
-        self._cuts = np.concatenate(cuts)
-        self._window_starts = np.cumsum([0, *map(len, cuts[1:])])  # in batches
-        self.updates_per_epoch = len(self._cuts) - 1
-        self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)  # the loader runs ahead
+        self._buckets: list[Bucket] = []
+        self._owed = 0.0  # of a draw, by fractional weights
+        self._cuts = _Cuts(batch_samples)
+        for window in windows:
+            runs = _runs(window, _take(buckets, window))
+            self._cuts.add_window([self._add_bucket(run, corpus_starts, passes) for run in runs])
+        self.updates_per_epoch = self._cuts.batches
+
+        items = sum(max(run.items, run.draws) for bucket in self._buckets for run in bucket)
+        kind: Any = ComputedOrder if may_compute and items > MOST_SHUFFLED else StoredOrder
+        order_of = functools.partial(kind, self._buckets, np.array(self._cuts.windows), seed)
+        self._epoch: Callable[[int], ComputedOrder | StoredOrder]
+        self._epoch = functools.lru_cache(maxsize=2)(order_of)  # the loader runs ahead
 
     def epoch_of(self, update: int) -> int:
         """Updates and epochs count from 1."""
@@ -87,9 +92,9 @@ class Plan:
 
     def members(self, update: int) -> np.ndarray:
         """The update's positions in the selection, longest first."""
-        items, batches = self._epoch(self.epoch_of(update))
-        batch = batches[(update - 1) % self.updates_per_epoch]
-        members = items[self._cuts[batch] : self._cuts[batch + 1]]
+        order = self._epoch(self.epoch_of(update))
+        batch = order.batch((update - 1) % self.updates_per_epoch)
+        members = order.members(self._cuts.start(batch), self._cuts.start(batch + 1))
         return members[np.argsort(-self.selection.lengths[members], kind="stable")]
 
     def terms(self, update: int) -> int:
@@ -104,14 +109,16 @@ class Plan:
     def largest_pieces(self, ranks: int) -> list[Piece]:
         """A rank's share of a full batch of the longest utterance."""
         rows = -(-max(1, self.batch_samples // max(1, self.longest)) // ranks)
-        longest = self._items[:1000][np.argsort(-self.selection.lengths[self._items[:1000]])]
+        among = self._among_longest[:_LARGEST_AMONG]
+        longest = among[np.argsort(-self.selection.lengths[among])]
         return [self._piece(member, (0,)) for member in np.resize(longest, rows)]
 
     def padding(self) -> float:
-        """The share of padding in the first epoch, were each update one padded batch."""
-        lengths = self.selection.lengths[self._epoch(1)[0]]
-        padded = np.maximum.reduceat(lengths, self._cuts[:-1]) * np.diff(self._cuts)
-        return float(1 - lengths.sum() / padded.sum())
+        """The share of padding in the first updates, were each one padded batch."""
+        updates = range(1, min(self.updates_per_epoch, 1000) + 1)
+        batches = [self.selection.lengths[self.members(update)] for update in updates]
+        padded = sum(int(lengths[0]) * len(lengths) for lengths in batches)
+        return 1 - sum(int(lengths.sum()) for lengths in batches) / padded
 
     def _piece(self, member: int, seed: tuple[int, ...]) -> Piece:
         selection = self.selection
@@ -126,51 +133,86 @@ class Plan:
         whole = self.selection.index.samples[self.selection.rows[members]]
         return np.rint(whole / self.selection.lengths[members].clip(min=1)).astype("i4").clip(min=1)
 
-    def _add_bucket(self, items: np.ndarray, passes: np.ndarray) -> tuple[int, int]:
-        """Returns its draws in an epoch, and its longest item's length."""
-        selection = self.selection
+    def _add_bucket(
+        self, members: np.ndarray, corpus_starts: np.ndarray, passes: np.ndarray
+    ) -> tuple[int, int]:
+        """Returns its draws in an epoch, and its longest member's length."""
         bucket = []
         longest = 0
-        for run in _runs(items, selection.index.corpus[selection.rows[items]]):
-            corpus = selection.index.corpus[selection.rows[run[0]]]
-            self._owed += len(run) * float(passes[corpus])
+        for corpus, own in enumerate(np.split(members, members.searchsorted(corpus_starts[1:-1]))):
+            if not len(own):
+                continue
+            crops = np.concatenate([self._crops(part) for part in in_parts(own)])
+            items = int(crops.sum())
+            self._owed += items * float(passes[corpus])
             draws = int(np.ceil(self._owed - 1e-6))
             self._owed -= draws
-            bucket.append((run, draws))
-            lengths = selection.lengths[run]
+            bucket.append(Run(own, crops.cumsum(dtype="i4" if items < 2**31 else "i8"), draws))
+            lengths = _take(self.selection.lengths, own)
             self.drawn_samples[corpus] += draws * lengths.mean()
             longest = max(longest, int(lengths.max()))
         self._buckets.append(bucket)
-        return sum(draws for _, draws in bucket), longest
+        return sum(run.draws for run in bucket), longest
 
-    def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        rng = np.random.default_rng([self.seed, epoch])
-        items = np.empty(self._cuts[-1], np.int32)
-        end = 0
-        for bucket in self._buckets:
-            start = end
-            for run, draws in bucket:
-                items[end : end + draws] = np.resize(rng.permutation(run), draws)
-                end += draws
-            rng.shuffle(items[start:end])
-        edges = itertools.pairwise(self._window_starts)
-        batches = [first + rng.permutation(last - first) for first, last in edges]
-        return items, np.concatenate([batches[window] for window in rng.permutation(len(batches))])
+
+class _Cuts:
+    """Where batches start in the sequence of an epoch's draws: at even steps within a bucket."""
+
+    def __init__(self, batch_samples: int) -> None:
+        self.batches = 0
+        self.windows = [0]  # the first batch of each, and the number of all
+        self._batch_samples = batch_samples
+        self._end = 0
+        self._firsts: list[int] = []  # the number of the first batch of each of `_starts`
+        self._starts: list[range] = []
+
+    def add_window(self, buckets: list[tuple[int, int]]) -> None:
+        """From each bucket's draws and longest member."""
+        first = position = self._end
+        if not any(count for count, _ in buckets):
+            return
+        self._add(range(first, first + 1))
+        room = self._batch_samples
+        for count, length in buckets:
+            length = max(1, length)
+            fitting = max(int(position == first), room // length)
+            starts = range(
+                position + fitting, position + count, max(1, self._batch_samples // length)
+            )
+            position += count
+            if starts:
+                self._add(starts)
+                room = self._batch_samples - (position - starts[-1]) * length
+            else:
+                room -= count * length
+        self._end = position
+        self.windows.append(self.batches)
+
+    def start(self, batch: int) -> int:
+        if batch == self.batches:
+            return self._end
+        number = bisect.bisect_right(self._firsts, batch) - 1
+        return self._starts[number][batch - self._firsts[number]]
+
+    def _add(self, starts: range) -> None:
+        self._firsts.append(self.batches)
+        self._starts.append(starts)
+        self.batches += len(starts)
 
 
 def _windows(
-    items: np.ndarray, selection: Selection, copies: np.ndarray, seed: int
-) -> Iterator[np.ndarray]:
+    members: np.ndarray, selection: Selection, copies: np.ndarray, seed: int
+) -> list[np.ndarray]:
     """Each has one group of each lane at most, and its share of the rows that are in none.
 
     A corpus is dealt `copies` times, so that one with a large weight is spread over the epoch.
     """
     index = selection.index
     rng = np.random.default_rng([seed, 0])
-    repeats = copies[index.corpus[selection.rows[items]]]
+    repeats = copies[index.corpus[selection.rows[members]]]
     copy = np.arange(repeats.sum()) - np.repeat(repeats.cumsum() - repeats, repeats)
-    items = np.repeat(items, repeats)
-    groups = index.groups(selection.rows[items]).astype(np.int64)
+    members = np.repeat(members, repeats)
+    groups = index.groups(selection.rows[members]).astype(np.int64)
     is_grouped = groups != NONE
     dealt, dealt_as = np.unique((groups * copies.max() + copy)[is_grouped], return_inverse=True)
     lanes = dealt // copies.max() % LANES
@@ -179,32 +221,16 @@ def _windows(
     for lane in range(LANES):
         own = np.flatnonzero(lanes == lane)
         places[own] = rng.permutation(count)[: len(own)]
-    windows = rng.integers(count, size=len(items))
+    windows = rng.integers(count, size=len(members))
     windows[is_grouped] = places[dealt_as]
     order = np.argsort(windows, kind="stable")
-    return iter(_runs(items[order], windows[order]))
+    return _runs(members[order], windows[order])
+
+
+def _take(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return np.concatenate([values[part] for part in in_parts(places)])
 
 
 def _runs(values: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
     """Split `values` wherever `keys` changes."""
     return np.split(values, np.flatnonzero(keys[1:] != keys[:-1]) + 1)
-
-
-def _batch_cuts(buckets: list[tuple[int, int]], batch_samples: int) -> np.ndarray:
-    """Where batches start, from each bucket's (count, longest member), and the total at the end."""
-    cuts = [np.zeros(1, np.int64)]
-    position = 0
-    room = batch_samples
-    for count, length in buckets:
-        length = max(1, length)
-        fitting = room // length if position else max(1, room // length)
-        starts = np.arange(
-            position + max(0, fitting), position + count, max(1, batch_samples // length)
-        )
-        position += count
-        if len(starts):
-            cuts.append(starts)
-            room = batch_samples - (position - int(starts[-1])) * length
-        else:
-            room -= count * length
-    return np.concatenate([*cuts, [position]])

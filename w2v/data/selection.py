@@ -71,6 +71,10 @@ class Selection:
         names = ("rows", "lengths", "terms", "croppable")
         return replace(self, **{name: getattr(self, name)[keep] for name in names})
 
+    def corpus_starts(self) -> np.ndarray:
+        """The position at which each corpus starts, and the end."""
+        return self.rows.searchsorted(self.index.corpus_starts().astype("i4")).astype("i4")
+
     def hold_out(self) -> tuple["Selection", "Selection"]:
         """(train, validation), chosen by a hash of the id, so order and seed have no say."""
         held = np.zeros(len(self), bool)

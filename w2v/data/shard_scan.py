@@ -71,12 +71,8 @@ class ShardScan:
     def stored_index(self) -> CorpusIndex | None:
         if not self._is_lasting or not (index := _load(self._path)):
             return None
-        if len(self._corpora) == 1:
-            self._report(0, len(index), 0)
-        else:
-            edges = index.corpus.searchsorted(np.arange(len(self._corpora) + 1, dtype=np.int16))
-            for corpus, rows in enumerate(np.diff(edges)):
-                self._report(corpus, int(rows), 0)
+        for corpus, rows in enumerate(np.diff(index.corpus_starts())):
+            self._report(corpus, int(rows), 0)
         _report_notes(index)
         return index
 

@@ -37,6 +37,7 @@ _RECIPE = (
     "max_seconds",
     "loader.crop_seconds",
     "loader.align_crops",
+    "loader.compute_order",
     "trainer.batch_seconds",
 )
 # Files that may move, and how they are read. The run's vocabulary is compared instead.
