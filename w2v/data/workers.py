@@ -5,6 +5,8 @@ Each worker is driven by a thread of its own, so results arrive while the main t
 
 import contextlib
 import gc
+import itertools
+import mmap
 import os
 import pickle
 import signal
@@ -19,6 +21,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, TypeVar
 
+import numpy as np
 import torch
 
 from w2v.data.utterance import Reject
@@ -29,6 +32,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 TIMED_OUT = "timed out"
+_SHARED_BYTES = 8 << 20  # of a reply's arrays; any more go through the socket, which is slower
 _forking = threading.Lock()  # a worker forked meanwhile would keep its sibling's socket open
 
 
@@ -119,6 +123,7 @@ class _Worker:
         self.timeout = timeout
         self.pid = 0
         self.retired = False
+        self.shared = mmap.mmap(-1, 1)
 
     def start(self) -> None:
         with _forking, warnings.catch_warnings():
@@ -127,6 +132,7 @@ class _Worker:
             # Python warns of forking beside threads. A worker stuck on their locks times out.
             warnings.simplefilter("ignore", DeprecationWarning)
             self.socket, theirs = socket.socketpair()
+            self.shared = mmap.mmap(-1, _SHARED_BYTES)  # a new one: a stuck worker may yet write
             parent = os.getpid()
             self.pid = os.fork()
             if not self.pid:
@@ -144,7 +150,7 @@ class _Worker:
                 reply = pickle.load(self.replies)  # written by our own child
                 heartbeat()
                 if not isinstance(reply, _StillWorking):
-                    return reply
+                    return self._unpacked(*reply)
         except TimeoutError:
             reason = f"{TIMED_OUT}: reading made no progress for {self.timeout:g} s, twice"
         except (ConnectionError, EOFError, pickle.UnpicklingError):
@@ -198,9 +204,27 @@ class _Worker:
             with on_heartbeat(keep_alive):
                 while True:
                     reply = self._reply_to(pickle.load(jobs))
-                    connection.sendall(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+                    connection.sendall(pickle.dumps(self._packed(reply)))
         finally:
             os._exit(0)
+
+    def _packed(self, reply: Any) -> tuple[bytes, list[int]]:
+        """Its pickle, and where its arrays end in the shared memory."""
+        ends = [0]
+
+        def is_left_in(buffer: pickle.PickleBuffer) -> bool:
+            data = buffer.raw()
+            if fits := ends[-1] + len(data) <= _SHARED_BYTES:
+                ends.append(ends[-1] + len(data))
+                self.shared[ends[-2] : ends[-1]] = data
+            return not fits
+
+        return pickle.dumps(reply, 5, buffer_callback=is_left_in), ends
+
+    def _unpacked(self, pickled: bytes, ends: list[int]) -> Any:
+        shared = np.frombuffer(self.shared, np.uint8)
+        arrays = [shared[start:end].copy() for start, end in itertools.pairwise(ends)]
+        return pickle.loads(pickled, buffers=arrays)
 
     def _reply_to(self, job: Any) -> Any:
         try:

@@ -66,7 +66,8 @@ class SoundRecording:
         if not self.header.seekable:
             for _ in self._read(start):
                 pass
-        else:  # also to 0: a file with no header opens a few bytes in
+        elif start or self._sound.format != "FLAC" or self._sound.tell():
+            # Also to 0, as a file with no header opens a few bytes in. In FLAC that costs a search.
             self._sound.seek(start)
         yield from self._read(stop - start)
         if stop == self.header.frames:

@@ -19,8 +19,8 @@ ALARMS = {
         "optim.lr, or set trainer.precision to bf16 or fp32."
     ),
     "slow_data": Alarm(
-        "Over 10% of the time goes on waiting for audio. Raise loader.workers, or copy the corpus "
-        "to a local disk as 16 kHz FLAC or WAV.",
+        "Over 10% of the time goes on waiting for audio. Raise loader.workers, or convert the "
+        "corpus with `w2v prepare`, to a local disk.",
         lasts=20,
     ),
 }
