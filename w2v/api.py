@@ -19,11 +19,14 @@ from w2v.composition.schemas import TASK_KEYS
 from w2v.data.manifests import locate
 from w2v.data.prepare import PrepareConfig, is_prepared, prepare
 from w2v.data.stores.readers import is_feature_folder
+from w2v.data.stores.units import is_units_folder
 from w2v.errors import require
 from w2v.inference import extract as extraction
 from w2v.inference.probe import Probe, ProbeCommand, ProbeConfig, probe_checkpoint
 from w2v.inference.transcript_files import TranscribeConfig, transcribe_corpus
 from w2v.inference.transcription import DecodingConfig, Transcript, transcribe_audio
+from w2v.inference.units.command import make_units
+from w2v.inference.units.config import UnitsConfig
 from w2v.models.base import Encoder
 from w2v.report.check import CheckConfig, check
 from w2v.report.page import ReportConfig, write_report
@@ -133,6 +136,13 @@ def run_prepare(composed: Composed) -> Path:
         return prepare(config)
 
 
+def run_units(composed: Composed) -> Path:
+    config = from_dict(UnitsConfig, composed.values)
+    output = config.output()
+    with guard(output, files_read(composed, resumes=is_units_folder(output.path))):
+        return make_units(config)
+
+
 def run_transcribe(composed: Composed) -> None:
     config = from_dict(TranscribeConfig, composed.values)
     alone = not config.out and config.format != "text"
@@ -164,6 +174,7 @@ COMMANDS: dict[str, Callable[[Composed], Any]] = {
     "finetune": run_finetune,
     "check": run_check,
     "prepare": run_prepare,
+    "units": run_units,
     "extract": run_extract,
     "transcribe": run_transcribe,
     "probe": run_probe,
@@ -201,13 +212,14 @@ def _job(composed: Composed) -> Job:
     values = dict(composed.values)
     finetunes = "checkpoint" in values
     default_keys = set(composed.default_keys)
+    task = values["task"]
+    for key in TASK_KEYS if finetunes else ["units"]:
+        if (path := values.pop(key)) is not None:
+            advice = "Leave it out" + (", or give task=hubert." if key == "units" else ".")
+            require(key in task, f"task={task['name']} has no use for {key}=. {advice}")
+            task[key] = path
+            default_keys.discard(f"task.{key}")
     if finetunes:
-        task = values["task"]
-        for key in TASK_KEYS:
-            if (path := values.pop(key)) is not None:
-                require(key in task, f"task={task['name']} has no use for {key}=. Leave it out.")
-                task[key] = path
-                default_keys.discard(f"task.{key}")
         if "encoding" in task and values["encoding"]:
             task["encoding"] = task["encoding"] or values["encoding"]
             default_keys.discard("task.encoding")

@@ -223,7 +223,7 @@ class _Suite:
         return next(samples for samples in range(high * 3 // 4, high + 1) if admitted(samples))
 
     def _utterance(self, number: int) -> Utterance:
-        return Utterance(f"u{number}", f"u{number}.wav", self.text)
+        return Utterance(f"u{number}", "", self.text)
 
     def _examples(self, lengths: Sequence[int]) -> list[Example]:
         examples = []
@@ -232,7 +232,10 @@ class _Suite:
             utterance = self._utterance(number)
             rng = np.random.default_rng(number)
             with _explained(f"prepare, for {samples} samples,"):
-                examples.append(self.task.prepare(utterance, np.resize(audio, samples), rng))
+                example = self.task.prepare(utterance, np.resize(audio, samples), rng)
+            if not isinstance(example, Example):
+                raise ConformanceError(f"prepare gives {example} for an utterance without a path.")
+            examples.append(example)
         return examples
 
     def _batch(self, lengths: Sequence[int]) -> Batch:

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from scripts.benchmark.bench import Bench
-from w2v.data.batch import collate
+from w2v.data.batch import Example, collate
 from w2v.data.utterance import Utterance
 from w2v.models import Wav2VecConfig
 from w2v.ops.backend import use_backend
@@ -76,6 +76,7 @@ def _w2v_update(backend: str) -> Callable[[], None]:
         np.random.default_rng(0),
     )
     example = task.prepare(Utterance("", ""), np.zeros(SAMPLES, np.float32), rng)
+    assert isinstance(example, Example)
     batch, optimizer = collate([example] * ROWS).to("meta"), Optimizer(OptimConfig(), task)
 
     def update() -> None:

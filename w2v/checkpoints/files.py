@@ -10,7 +10,7 @@ from w2v.errors import import_extra
 
 _RUN_FILES = """
     config.yaml metrics.jsonl rejected.tsv train.log data.index valid.index trace-rank*.json
-    tracker.log wandb.json mlflow.json tensorboard/events.*
+    tracker.log wandb.json mlflow.json tensorboard/events.* augment.*.index
 """
 _HUGGING_FACE_FILES = """
     *config.json vocab.json tokenizer.json added_tokens.json special_tokens_map.json *.index.json

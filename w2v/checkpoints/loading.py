@@ -197,6 +197,7 @@ def _from_native(checkpoint: Checkpoint, path: Path) -> Pretrained:
     fill(model, "model.")
     heads = {k: v for k, v in stored.items() if not k.startswith("model.")}
     pretrained = Pretrained(model, task, heads | checkpoint.unused_weights, checkpoint.update)
+    pretrained.is_foreign = False
     if checkpoint.vocabulary and "readout.head.output.bias" in heads:
         TASKS.find(task["name"], checkpoint.plugins)  # it alone can decode the head's outputs
         own = {

@@ -39,6 +39,7 @@ class Pretrained:
     recogniser: Recogniser | None = None  # around `model`, after fine-tuning
     head_problem: str | None = None  # why a trained head gives no recogniser
     random_weights: list[str] = field(default_factory=list)  # the file lacks them; training only
+    is_foreign: bool = True  # another toolkit wrote it
 
     def give_heads_to(self, task: Task) -> list[str]:
         """Load those that fit, and name them. The task's other heads are announced."""

@@ -12,6 +12,7 @@ from w2v.utils.process import own_process
 COMMANDS = {
     "check": "audit a corpus and print the plan",
     "prepare": "convert a corpus to FLAC shards, and cut long recordings at pauses",
+    "units": "label each frame by k-means, for HuBERT",
     "train": "pre-train, or resume a run",
     "finetune": "train a recogniser with CTC or LF-MMI, or resume a run",
     "transcribe": "turn audio into words, and score them",

@@ -65,6 +65,10 @@ class Implier:
             if finetunes and remembered != Normaliser():
                 implied.values["task.normalise"] = list(remembered.steps)
 
+        has_units = get("units") or given.values.get("task.units")
+        if has_units and not finetunes and "model" not in given.choices:
+            implied.choices["task"] = "hubert"
+
         implied.choices = {k: v for k, v in implied.choices.items() if k not in given.choices}
         implied.values = {k: v for k, v in implied.values.items() if k not in given.values}
         implied.defaults = {k: v for k, v in implied.defaults.items() if k not in given.values}

@@ -12,6 +12,7 @@ from w2v.composition.composer import Composed
 from w2v.data.index import NONE, CorpusIndex
 from w2v.data.manifests import list_files, open_listing, validation_list
 from w2v.data.source import SourceConfig
+from w2v.data.stores.units import units_files
 from w2v.errors import W2VError
 from w2v.utils.log import muted
 from w2v.utils.places import is_url
@@ -19,7 +20,7 @@ from w2v.utils.settings import as_paths, flatten, from_dict
 
 _CORPORA = ("data", "valid", "train", "test")
 _CHECKPOINTS = ("checkpoint", "init_from")
-_FILES = ("lexicon", "lm", "tokens", "den_graph", "alignments")
+_FILES = ("lexicon", "lm", "tokens", "den_graph", "alignments", "km")
 _NOT_READ = ("out", "run_dir", "layer")
 
 
@@ -69,6 +70,9 @@ def _named_by(name: str, value: str) -> Iterator[str | Path]:
         yield from checkpoint_files(value)
     elif name == "features":
         yield from _feature_files(Path(path))
+    elif name in ("units", "codebook"):
+        yield path
+        yield from units_files(Path(path))
     elif name == "plugins":
         yield getattr(sys.modules.get(value), "__file__", None) or path
     elif name in _FILES or (name not in _NOT_READ and ("/" in value or "." in value)):
@@ -85,7 +89,10 @@ def _feature_files(folder: Path) -> Iterator[Path]:
 def _corpora(group: Mapping[str, Any]) -> list[tuple[str, SourceConfig]]:
     own = {field.name: group[field.name] for field in fields(SourceConfig) if field.name in group}
     config = from_dict(SourceConfig, own)
-    return [(source, config) for key in _CORPORA for source in as_paths(group.get(key)) or []]
+    clips = [as_paths(group.get("augment", {}).get(key)) or [] for key in ("noise", "rooms")]
+    return [(source, config) for key in _CORPORA for source in as_paths(group.get(key)) or []] + [
+        (source, config.for_other_corpus()) for sources in clips for source in sources
+    ]
 
 
 def _audio(source: str, config: SourceConfig) -> list[str]:

@@ -8,6 +8,7 @@ from w2v.data.prepare import PrepareConfig
 from w2v.inference.extract import ExtractConfig
 from w2v.inference.probe import ProbeCommand, ProbeConfig
 from w2v.inference.transcript_files import TranscribeConfig
+from w2v.inference.units.config import UnitsConfig
 from w2v.report.check import CheckConfig
 from w2v.report.page import ReportConfig
 from w2v.text.normalise import NORMALISE_HELP
@@ -29,6 +30,7 @@ class _RunSchema(TrainConfig):
 
 @dataclass
 class TrainSchema(_RunSchema):
+    units: str | None = setting(None, "labels from w2v units, for task=hubert", common=True)
     probe: ProbeConfig = field(default_factory=ProbeConfig)  # run at each validation
 
 
@@ -61,6 +63,7 @@ SCHEMAS: dict[tuple[str, str], type] = {
     ("transcribe", "transcribe"): TranscribeConfig,
     ("extract", "extract"): ExtractConfig,
     ("prepare", "prepare"): PrepareConfig,
+    ("units", "units"): UnitsConfig,
     ("probe", "probe"): ProbeCommand,
     ("export", "export"): ExportConfig,
     ("report", "report"): ReportConfig,

@@ -19,6 +19,7 @@ class Example:
     audio: np.ndarray  # [samples], float32 at 16 kHz
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # padded along axis 0 in a batch
     labels: Any = None  # whatever the task wants on the host
+    clean: np.ndarray | None = None  # `audio` before any noise, room or speaker was added
 
 
 @dataclass
@@ -27,6 +28,16 @@ class Batch:
     waveforms: Tensor  # [B, samples], zero on padding
     lengths: Lengths
     extras: dict[str, Tensor]
+    before_corruption: Tensor | None = None  # None unless an example was corrupted
+
+    @property
+    def is_corrupted(self) -> bool:
+        return self.before_corruption is not None
+
+    @property
+    def clean(self) -> Tensor:
+        """`waveforms` without what augmentation added. Targets come from these."""
+        return self.waveforms if self.before_corruption is None else self.before_corruption
 
     def extra(self, name: str, width: int) -> Tensor:
         """One of `extras`, padded to [B, width, ...]."""
@@ -39,6 +50,7 @@ class Batch:
             move(self.waveforms),
             replace(self.lengths, each=move(self.lengths.each)),
             {name: move(values) for name, values in self.extras.items()},
+            None if self.before_corruption is None else move(self.before_corruption),
         )
 
     def to(self, device: torch.device | str) -> "Batch":
@@ -71,7 +83,10 @@ def collate(examples: Sequence[Example], standard_up_to: int | None = None) -> B
     for name in examples[0].extras if examples else ():
         arrays = [example.extras[name] for example in examples]
         extras[name] = pad(arrays, max(map(len, arrays)))
-    return Batch(examples, waveforms, Lengths.of(lengths, waveforms), extras)
+    clean = None
+    if any(example.clean is not None for example in examples):
+        clean = pad([e.audio if e.clean is None else e.clean for e in examples], samples)
+    return Batch(examples, waveforms, Lengths.of(lengths, waveforms), extras, clean)
 
 
 def standard_size(size: int) -> int:

@@ -1,12 +1,14 @@
 """A run's data: what it indexes, what it holds out, and the plans over both."""
 
 import itertools
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from w2v.data.augment import NOISE, ROOMS, AugmentConfig, Augmenter
 from w2v.data.index import CorpusIndex
 from w2v.data.loader import LoaderConfig
 from w2v.data.manifests import validation_list
@@ -27,7 +29,11 @@ from w2v.errors import W2VError, require
 from w2v.utils.log import counted, duration
 from w2v.utils.settings import SAMPLE_RATE, as_paths, check_range, setting
 
-Indexes = dict[str, CorpusIndex]  # under "data", and "valid" unless a share is held out
+logger = logging.getLogger(__name__)
+
+Indexes = dict[str, CorpusIndex]  # under the settings that name them: always "data"
+SPEECH = ("data", "valid")
+_ROWS_TRIED = 2_000  # by a task that checks the corpus
 _VALIDATION_SEED = 0  # the same crops and negatives in every validation of every run
 _FEW_HELD_OUT = 10
 
@@ -49,6 +55,7 @@ class CorpusConfig(SourceConfig):
     max_seconds: float | None = setting(None, "leave out longer utterances")
     seed: int = setting(1, "decides the first weights, the plan and dropout")
     loader: LoaderConfig = field(default_factory=LoaderConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,7 +86,10 @@ def scan_corpora(config: CorpusConfig) -> Indexes:
     ]
     sources = {"data": config.data, "valid": valid}
     timeout = config.loader.timeout_seconds
-    return {name: scan(paths, config, timeout) for name, paths in sources.items() if paths}
+    indexes = {name: scan(paths, config, timeout) for name, paths in sources.items() if paths}
+    clips = {NOISE: config.augment.noise, ROOMS: config.augment.rooms}
+    plain = config.for_other_corpus()
+    return indexes | {name: scan(paths, plain, timeout) for name, paths in clips.items() if paths}
 
 
 def length_limits(config: CorpusConfig, task: UtteranceFilter) -> Limits:
@@ -103,8 +113,27 @@ class Corpus:
     def __post_init__(self) -> None:
         self.limits = length_limits(self.config, self.task)
         self.selections = {
-            name: select(index, self.task, self.limits) for name, index in self.indexes.items()
+            name: select(index, self.task, self.limits)
+            for name, index in self.indexes.items()
+            if name in SPEECH
         }
+
+    def sample(self) -> list[tuple[Utterance, int]]:
+        """Utterances from all over the corpus, with their lengths."""
+        return [
+            (selection.index[row], int(selection.index.samples[row]))
+            for selection in self.selections.values()
+            for row in selection.rows[:: max(1, len(selection) // _ROWS_TRIED)]
+        ]
+
+    def augmenter(self, plan: Plan) -> Augmenter | None:
+        """It says what it will do."""
+        if not self.config.augment.is_on:
+            return None
+        augmenter = Augmenter(self.config.augment, self.indexes, plan.selection)
+        for line in augmenter.describe():
+            logger.info(line)
+        return augmenter
 
     def rejections(self) -> Iterator[tuple[str, str]]:
         for selection in self.selections.values():

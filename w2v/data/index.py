@@ -29,6 +29,7 @@ NONE = -1  # in `block_shards` and `block_groups`
 LARGE_BYTES = 1 << 28  # beyond this, records are collected on disk and not checked on loading
 _BLOCK_ROWS = 32
 _BLANK = Utterance("", "")
+_MEMBER = Utterance._fields.index("member")  # the last field that is stored
 _ROW_COLUMNS = {"keys": "i8", "samples": "i8", "rates": "i4", "seekable": "?", "corpus": "i2"}
 _BLOCK_COLUMNS = {"ends": "i8", "block_starts": "i8", "block_shards": "i4", "block_groups": "i4"}
 _COLUMNS = _ROW_COLUMNS | _BLOCK_COLUMNS
@@ -181,8 +182,8 @@ class CorpusIndex:
     def _decode(self, fields: list[Any], block: int) -> Utterance:
         if (shard := self.block_shards[block]) != NONE:
             fields[1] = self.shards[shard]
-        if len(fields) == len(_BLANK) and fields[-1]:
-            fields[-1] = Member(*fields[-1])
+        if len(fields) > _MEMBER and fields[_MEMBER]:
+            fields[_MEMBER] = Member(*fields[_MEMBER])
         return Utterance(*fields)
 
 
@@ -269,7 +270,7 @@ def encode_record(utterance: Utterance) -> bytes:
         fields -= 1
     member = utterance.member
     if member and not member.packing:
-        return json.dumps([*utterance[:-1], member[:3]], separators=(",", ":")).encode()
+        return json.dumps([*utterance[:_MEMBER], member[:3]], separators=(",", ":")).encode()
     return json.dumps(utterance[:fields]).encode()
 
 

@@ -1,25 +1,23 @@
 """Reading a plan's audio in worker processes, a few updates ahead of its use."""
 
-import functools
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 import torch
 
-from w2v.data.audio.read import read_or_reject
+from w2v.data.augment import Augmenter
 from w2v.data.batch import Example
 from w2v.data.batcher import Batcher, LocalBatch
-from w2v.data.plan import Piece
+from w2v.data.piece import Piece, read_crop
 from w2v.data.utterance import Accept, Reject, Utterance, kind_of
 from w2v.data.workers import TIMED_OUT, WorkerPool
 from w2v.utils.settings import MOST_WORKERS, check_limit, check_range, setting
 
-CROP_DRAWS = 32
 _FIRST_REST = 4  # timeouts for which a stalled file is left alone; it doubles at each stall
 
 
@@ -51,26 +49,31 @@ class Preparer(Protocol):
 
     def prepare(
         self, utterance: Utterance, audio: np.ndarray, rng: np.random.Generator
-    ) -> Example: ...
+    ) -> Example | Reject: ...
 
 
-def read_piece(task: Preparer, piece: Piece, stride: int = 1) -> Example | Reject:
-    """A crop starts on a multiple of `stride`. One of digital silence is drawn again."""
+def read_piece(
+    task: Preparer, piece: Piece, stride: int = 1, augmenter: Augmenter | None = None
+) -> Example | Reject:
+    """The task prepares the clean audio, at its new speed. Only then is anything added to it."""
     rng = np.random.default_rng(piece.seed)
-    located = piece.utterance
-    if located.member and piece.lane:
-        located = located._replace(member=located.member._replace(lane=piece.lane))
-    starts = (piece.samples - (piece.crop or piece.samples)) // stride + 1
-    for _ in range(CROP_DRAWS if starts > 1 else 1):
-        start = int(rng.random() * starts) * stride
-        audio = read_or_reject(located, piece.crop, start)
-        if not isinstance(audio, Reject) or kind_of(audio.reason) != "constant":
-            break
+    audio, start = read_crop(piece, rng, stride)
     if isinstance(audio, Reject):
         return audio
-    utterance = piece.utterance._replace(crop_start=start)
-    verdict = task.admit(utterance, len(audio))
-    return verdict if isinstance(verdict, Reject) else task.prepare(utterance, audio, rng)
+    utterance = piece.utterance._replace(crop_start=start, whole_samples=piece.samples)
+    if isinstance(verdict := task.admit(utterance, len(audio)), Reject):
+        return verdict
+    if augmenter:
+        played, speed = augmenter.change_speed(piece, audio)
+        if isinstance(task.admit(utterance, len(played)), Accept):
+            audio = played
+            utterance = utterance._replace(speed=speed)
+    example = task.prepare(utterance, audio, rng)
+    if augmenter and isinstance(example, Example):
+        corrupted = augmenter.corrupt(piece, example.audio)
+        if corrupted is not example.audio:
+            return replace(example, audio=corrupted, clean=example.audio)
+    return example
 
 
 @dataclass
@@ -82,20 +85,32 @@ class _Stall:
 
 class Loader:
     def __init__(
-        self, task: Preparer, config: LoaderConfig, workers: int, batcher: Batcher, stride: int = 1
+        self,
+        task: Preparer,
+        config: LoaderConfig,
+        workers: int,
+        batcher: Batcher,
+        stride: int = 1,
+        augmenter: Augmenter | None = None,
     ) -> None:
+        def read(job: tuple[Piece, bool]) -> Example | Reject:
+            piece, augments = job
+            grid = stride if config.align_crops else 1
+            return read_piece(task, piece, grid, augmenter if augments else None)
+
         self._batcher = batcher
         self._prefetch = config.prefetch
-        read = functools.partial(read_piece, task, stride=stride if config.align_crops else 1)
         self._pool = WorkerPool(read, workers, config.timeout_seconds)
         self._collator = ThreadPoolExecutor(1, "w2v-collate", initializer=self._start_collator)
         self._timeout = config.timeout_seconds
         self._stalled: dict[str, _Stall] = {}  # by path
 
-    def local_batches(self, planned: Iterable[list[Piece]]) -> Iterator[LocalBatch]:
+    def local_batches(
+        self, planned: Iterable[list[Piece]], augments: bool = False
+    ) -> Iterator[LocalBatch]:
         pending: deque[Future[LocalBatch]] = deque()
         for pieces in planned:
-            reads = [self._read(piece) for piece in pieces]
+            reads = [self._read(piece, augments) for piece in pieces]
             pending.append(self._collator.submit(self._gather, pieces, reads))
             if len(pending) > self._prefetch:
                 yield pending.popleft().result()
@@ -106,14 +121,14 @@ class Loader:
         self._pool.close()
         self._collator.shutdown(cancel_futures=True)
 
-    def _read(self, piece: Piece) -> "Future[Example | Reject] | Reject":
+    def _read(self, piece: Piece, augments: bool) -> "Future[Example | Reject] | Reject":
         """A file that stalled is not worth two more timeouts for every crop, but may come back."""
         if stall := self._stalled.get(piece.utterance.path):
             if time.monotonic() < stall.until:
                 return stall.reject
             stall.rest *= 2
             stall.until = time.monotonic() + stall.rest  # so that one read tries it, not all
-        return self._pool.submit(piece, piece.lane)
+        return self._pool.submit((piece, augments), piece.lane)
 
     def _note_stall(self, path: str, result: Example | Reject) -> None:
         if isinstance(result, Example) or kind_of(result.reason) != TIMED_OUT:

@@ -10,39 +10,19 @@ groups. Each is planned as above, and an epoch takes them one after another, in 
 import bisect
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from w2v.data.audio.row_groups import LANES
-from w2v.data.index import NONE, CorpusIndex, in_parts
+from w2v.data.index import NONE, in_parts
+from w2v.data.piece import Piece
 from w2v.data.selection import Selection
 from w2v.data.shuffle import Bucket, ComputedOrder, Run, StoredOrder
-from w2v.data.utterance import Utterance
 
 MOST_SHUFFLED = 1 << 24  # draws of an epoch; the order of more is computed as it is needed
 _BUCKET_RATIO = 1.02
 _LARGEST_AMONG = 1000  # items of the longest buckets
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One read. `seed` decides the crop and all that the task draws."""
-
-    utterance: Utterance
-    samples: int  # the whole utterance's
-    crop: int | None  # the most to read
-    seed: tuple[int, ...]
-    lane: int | None = None  # of its row group; no two in a window share one
-
-    @classmethod
-    def of(
-        cls, index: CorpusIndex, row: int | np.integer, crop: int | None, seed: tuple[int, ...]
-    ) -> "Piece":
-        group = int(index.groups(row)) if index.has_groups else NONE
-        lane = None if group == NONE else group % LANES
-        return cls(index[row], int(index.samples[row]), crop, seed, lane)
 
 
 class Plan:

@@ -64,6 +64,10 @@ class SourceConfig:
                 words.append(f"{key}={text}")
         return words
 
+    def for_other_corpus(self) -> "SourceConfig":
+        """For noise or rooms, which the settings of the speech's lists do not describe."""
+        return SourceConfig(encoding=self.encoding, allow_urls=self.allow_urls)
+
     def for_source(self, source: Place) -> "SourceConfig":
         """Without the settings that describe other lists. A folder stands for the lists in it."""
         described = as_paths(self.list_settings_for) or []

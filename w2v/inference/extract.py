@@ -29,6 +29,7 @@ from w2v.errors import W2VError, import_extra, require
 from w2v.inference.featurizer import Featurizer
 from w2v.models.log_mel import BINS, LogMel
 from w2v.ops.backend import tuned_for
+from w2v.ops.cpu.int8 import use_int8
 from w2v.tasks.asr.finetuning import task_of
 from w2v.training.distributed.process_group import RankInfo
 from w2v.utils.devices import DEVICES, DTYPES, capability_of, pick_device, pick_precision
@@ -48,6 +49,8 @@ from w2v.utils.settings import (
 
 logger = logging.getLogger(__name__)
 
+PRECISIONS = (*DTYPES, "int8")
+
 
 @dataclass
 class ExtractConfig(CommandConfig, SourceConfig):
@@ -60,7 +63,7 @@ class ExtractConfig(CommandConfig, SourceConfig):
     )
     log_mel: bool = setting(False, "append 80 frame-aligned log-mel bins")
     precision: str = setting(
-        "fp32", "fp32, bf16 or fp16; fp16 also stores float16, except for Kaldi"
+        "fp32", "fp32, bf16, fp16, or int8 on a CPU; fp16 also stores float16, except for Kaldi"
     )
     device: str = setting("auto", "auto, cpu or cuda")
     batch_seconds: float = setting(60.0, "audio in one forward pass; it halves if memory runs out")
@@ -76,7 +79,7 @@ class ExtractConfig(CommandConfig, SourceConfig):
             "Say what to do: w2v extract checkpoint=RUN data=AUDIO out=FOLDER.",
         )
         check_choice("", self, "format", WRITERS)
-        check_choice("", self, "precision", DTYPES)
+        check_choice("", self, "precision", PRECISIONS)
         check_choice("", self, "device", DEVICES)
         check_range("", self, "batch_seconds shards", above=0, below=1e6)
         check_range("", self, "workers max_rejected_share", at_least=0)
@@ -101,19 +104,34 @@ class ExtractConfig(CommandConfig, SourceConfig):
 def extract(config: ExtractConfig) -> Path:
     if config.format == "h5":
         import_extra("h5py", "h5")
-    device = pick_device(config.device, RankInfo.current().local_rank)
-    precision = pick_precision(config.precision, capability_of(device))
-    pretrained = load_pretrained(str(config.checkpoint))
-    recogniser = pretrained.recogniser
-    layer = config.layer or (task_of(recogniser).default_layer if recogniser else "c")
-    model = (recogniser or pretrained.model).to(device)
-    featurizer = Featurizer(model, layer, precision, config.batch_seconds)
+    featurizer = load_featurizer(
+        str(config.checkpoint), config.layer, config.device, config.precision, config.batch_seconds
+    )
     index = scan(config.data, config)
-    shard, shards = _shard(config)
+    shard, shards = own_shard(config.shard, config.shards)
     store = FeatureStore(config.output().path, _description(config, featurizer), shard, shards)
-    with tuned_for(device), store.locked():
+    with tuned_for(featurizer.device), store.locked():
         _write_features(config, featurizer, index, store)
     return store.out
+
+
+def load_featurizer(
+    checkpoint: str, layer: str | None, device_name: str, precision: str, batch_seconds: float
+) -> Featurizer:
+    device = pick_device(device_name, RankInfo.current().local_rank)
+    is_int8 = precision == "int8"
+    require(
+        not is_int8 or device.type == "cpu",
+        "precision=int8 is for a CPU. On a GPU, use precision=bf16 or fp16.",
+    )
+    precision = pick_precision("fp32" if is_int8 else precision, capability_of(device))
+    pretrained = load_pretrained(checkpoint)
+    recogniser = pretrained.recogniser
+    layer = layer or (task_of(recogniser).default_layer if recogniser else "c")
+    model = (recogniser or pretrained.model).to(device)
+    if is_int8 and not use_int8(model):
+        logger.info("precision=int8 changes nothing: this model has no wide linear layer.")
+    return Featurizer(model, layer, precision, batch_seconds)
 
 
 def _write_features(
@@ -127,7 +145,8 @@ def _write_features(
     names = Names(index, spaces=config.format != "kaldi")
     if store.description["version"] == 1:
         _check_same_encoder(store, index, featurizer)
-    todo, finished = _remaining(index, names, store, featurizer, *_shard(config))
+    share = own_shard(config.shard, config.shards)
+    todo, finished = _remaining(index, names, store, featurizer, *share)
     # Taken before the audio is read, so that a file that changes meanwhile is looked at again.
     stamps = {path: file_stamp(path) for path in {index[row].path for row in todo}}
     pending: dict[str, Entry] = {}
@@ -227,11 +246,11 @@ def _check_same_encoder(store: FeatureStore, index: CorpusIndex, featurizer: Fea
     )
 
 
-def _shard(config: ExtractConfig) -> tuple[int, int]:
+def own_shard(shard: int | None, shards: int | None) -> tuple[int, int]:
     """Under torchrun, the ranks divide whatever shard they were given."""
     info = RankInfo.current()
-    shards = config.shards or 1
-    return (config.shard or 0) + shards * info.rank, shards * info.size
+    shards = shards or 1
+    return (shard or 0) + shards * info.rank, shards * info.size
 
 
 def _remaining(
@@ -303,15 +322,21 @@ def _stale(
 
 
 def _description(config: ExtractConfig, featurizer: Featurizer) -> dict[str, Any]:
-    geometry = featurizer.geometry
-    checkpoint = os.path.expanduser(str(config.checkpoint))
     return {
         "files": config.format,
+        **describe_layer(str(config.checkpoint), featurizer),
+        "log_mel_bins": BINS if config.log_mel else 0,
+        "precision": config.precision,
+    }
+
+
+def describe_layer(checkpoint: str, featurizer: Featurizer) -> dict[str, Any]:
+    geometry = featurizer.geometry
+    checkpoint = os.path.expanduser(checkpoint)
+    return {
         "checkpoint": os.path.abspath(checkpoint) if os.path.exists(checkpoint) else checkpoint,
         "weights": weights_digest(featurizer.model.weights_for(featurizer.layer)),
         "layer": featurizer.layer,
-        "log_mel_bins": BINS if config.log_mel else 0,
-        "precision": config.precision,
         "frame_shift_seconds": geometry.stride / SAMPLE_RATE,
         "first_frame_centre_seconds": geometry.centre(0) / SAMPLE_RATE,
     }

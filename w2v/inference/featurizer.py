@@ -12,7 +12,7 @@ from w2v.data.batch import Batch, Example, collate
 from w2v.data.batcher import Batcher, LocalBatch, group_by_size
 from w2v.data.index import CorpusIndex
 from w2v.data.loader import Loader, LoaderConfig
-from w2v.data.plan import Piece
+from w2v.data.piece import Piece
 from w2v.data.utterance import Accept, Utterance
 from w2v.inference.windows import WHOLE_SAMPLES, windowed_layer
 from w2v.models.base import Encoder

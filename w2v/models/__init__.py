@@ -9,6 +9,7 @@ import torch
 from w2v.errors import require
 from w2v.models.base import Encoder
 from w2v.models.conformer import Conformer, ConformerConfig
+from w2v.models.convnet import ConvNet, ConvNetConfig
 from w2v.models.data2vec import Data2Vec, Data2VecConfig
 from w2v.models.hubert import Hubert, HubertConfig
 from w2v.models.limits import check_memory
@@ -46,6 +47,7 @@ def build_model(config: Any) -> Encoder:
 register_model("wav2vec", Wav2VecConfig, Wav2Vec)
 register_model("wav2vec2", Wav2Vec2Config, Wav2Vec2)
 register_model("conformer", ConformerConfig, Conformer)
+register_model("convnet", ConvNetConfig, ConvNet)
 register_model("hubert", HubertConfig, Hubert)
 register_model("wavlm", WavLMConfig, WavLM)
 register_model("data2vec", Data2VecConfig, Data2Vec)

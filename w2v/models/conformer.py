@@ -13,7 +13,7 @@ from w2v.errors import require
 from w2v.models.attention import Attention, RelativeAttention, padding_bias, relative_positions
 from w2v.models.base import Mask
 from w2v.models.limits import MOST_CHANNELS, MOST_TAPS, check_parameters
-from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel
+from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel, standardise_bins
 from w2v.models.masked import MaskedConfig, MaskedEncoder, feed_forward
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import check_limit, check_range, setting
@@ -137,12 +137,7 @@ class Conformer(MaskedEncoder):
 
     def front_end(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         x, frames = self.log_mel(waveforms, lengths)
-        count = frames.each[:, None, None]
-        # From the first frame, so that a constant bin is exactly zero and not amplified rounding.
-        x = frames.zero_padding(x - x[:, :1])
-        x = frames.zero_padding(x - x.sum(1, keepdim=True) / count.clamp(min=1))
-        deviation = (x.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
-        x = F.pad(x / (deviation + 1e-5), (0, 0, 0, -x.shape[1] % self.inputs_per_step))
+        x = F.pad(standardise_bins(x, frames), (0, 0, 0, -x.shape[1] % self.inputs_per_step))
         return x.to(waveforms.dtype), frames
 
     def embed(self, inputs: Tensor, lengths: Lengths, mask: Mask | None) -> Tensor:

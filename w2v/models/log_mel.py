@@ -73,6 +73,16 @@ class LogMel(nn.Module):
             return ((spectrum[..., 0] + spectrum[..., 1]) @ self._filters + _FLOOR).log()
 
 
+def standardise_bins(x: Tensor, frames: Lengths) -> Tensor:
+    """[B, T, C] with each channel at mean 0 and variance 1 over its utterance; 0 on padding."""
+    count = frames.each[:, None, None]
+    # From the first frame, so that a constant bin is exactly zero and not amplified rounding.
+    x = frames.zero_padding(x - x[:, :1])
+    x = frames.zero_padding(x - x.sum(1, keepdim=True) / count.clamp(min=1))
+    deviation = (x.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
+    return x / (deviation + 1e-5)
+
+
 @dataclass
 class LogMelConfig:
     name: str = "log_mel"

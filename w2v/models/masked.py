@@ -58,7 +58,7 @@ class MaskedEncoder(Encoder, Recomputable):
     """A front end makes `inputs_per_step` inputs for each frame, and a mask hides some of them.
 
     `Features.extras["inputs"]` is [B, T, inputs_per_step * input_width]: those inputs unmasked,
-    from which a task makes its targets.
+    from which a task makes its targets. "convolved" is a waveform front end's, before its norm.
     """
 
     config: MaskedConfig
@@ -66,11 +66,16 @@ class MaskedEncoder(Encoder, Recomputable):
     inputs_per_step = 1
     default_task = "masked_contrastive"
     v1_heads = ("predictor", "quantizer", "target_projection")
-    imported_only: ClassVar[bool] = False  # w2v has neither its objective nor an export for it
+    convolves_waveform: ClassVar[bool] = False
+    imported_only: ClassVar[bool] = False  # w2v has no export for it
 
     @abstractmethod
     def front_end(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
-        """[B, T * inputs_per_step, input_width], zero on padding, and their lengths."""
+        """[B, T * inputs_per_step, input_width], finite on padding, and their lengths."""
+
+    def normalised(self, inputs: Tensor, lengths: Lengths) -> Tensor:
+        """What `front_end` gave, after any norm with weights, and zero on padding."""
+        return inputs
 
     @abstractmethod
     def embed(self, inputs: Tensor, lengths: Lengths, mask: Mask | None) -> Tensor:
@@ -82,12 +87,22 @@ class MaskedEncoder(Encoder, Recomputable):
     ) -> Iterator[tuple[str, Tensor]]:
         """Each block's output, then c. A skipped block gives its input."""
 
+    def inputs(self, waveforms: Tensor, lengths: Lengths) -> Tensor:
+        """`Features.extras["inputs"]` alone."""
+        return self._by_step(self.normalised(*self.front_end(waveforms, lengths)))
+
+    def _by_step(self, inputs: Tensor) -> Tensor:
+        frames = inputs.shape[1] // self.inputs_per_step
+        return inputs.unflatten(1, (frames, self.inputs_per_step)).flatten(2)
+
     def encode(
         self, waveforms: Tensor, lengths: Lengths, request: Request
     ) -> Iterator[tuple[str, Tensor]]:
         inputs, counts = self.front_end(waveforms, lengths)
-        frames = inputs.shape[1] // self.inputs_per_step
-        yield "inputs", inputs.unflatten(1, (frames, self.inputs_per_step)).flatten(2)
+        if self.convolves_waveform:
+            yield "convolved", inputs
+        inputs = self.normalised(inputs, counts)
+        yield "inputs", self._by_step(inputs)
         mask = request.mask
         z = self.embed(inputs, counts, mask)
         z = mask.zero_z_channels(z) if mask else z
@@ -113,8 +128,12 @@ class MaskVectorEncoder(MaskedEncoder):
     """z is a projection of each input, and a learnt vector takes the place of a hidden one."""
 
     config: Any  # with `dropout_inputs`
+    input_norm: nn.Module
     projection: nn.Linear
     mask_vector: nn.Parameter
+
+    def normalised(self, inputs: Tensor, lengths: Lengths) -> Tensor:
+        return lengths.zero_padding(self.input_norm(inputs))
 
     def embed(self, inputs: Tensor, lengths: Lengths, mask: Mask | None) -> Tensor:
         inputs = mask.zero_channels(inputs) if mask else inputs

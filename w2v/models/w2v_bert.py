@@ -128,8 +128,7 @@ class W2vBert(MaskVectorEncoder):
         count = batch_frames(waveforms, self.geometry)
         # An odd last frame counts in each bin's statistics, and is then dropped.
         x = F.pad(x, (0, 0, 0, 1))[:, : JOINED * count].unflatten(1, (count, JOINED)).flatten(2)
-        frames = self.geometry.lengths(lengths)
-        return frames.zero_padding(self.input_norm(x)), frames
+        return x, self.geometry.lengths(lengths)
 
     def contextualise(
         self, z: Tensor, frames: Lengths, skipped: Collection[int]

@@ -168,6 +168,7 @@ class _Block(nn.Module):
 class Wav2Vec2(MaskVectorEncoder):
     config: Wav2Vec2Config
     default_preset: ClassVar[str | None] = "wav2vec2_base"
+    convolves_waveform = True
     attention_class: ClassVar[type[Attention]] = Attention
 
     def __init__(self, config: Wav2Vec2Config) -> None:
@@ -180,7 +181,7 @@ class Wav2Vec2(MaskVectorEncoder):
             self.convs.append(_ConvLayer(self.input_width, layer, config))
             self.input_width = layer[0]
             self.geometry = self.geometry.then(*layer[1:])
-        self.input_norm: nn.Module = nn.LayerNorm(self.input_width)
+        self.input_norm = nn.LayerNorm(self.input_width)
         self.projection = nn.Linear(self.input_width, config.width)
         self.mask_vector = nn.Parameter(torch.rand(config.width))
         self.positions = self.build_positions()
@@ -221,7 +222,7 @@ class Wav2Vec2(MaskVectorEncoder):
         x = x[:, : batch_frames(waveforms, self.geometry)].to(waveforms.dtype)
         if config.conv_gradient != 1:
             x = x.detach() + config.conv_gradient * (x - x.detach())
-        return lengths.zero_padding(self.input_norm(x)), lengths
+        return x, lengths
 
     def contextualise(
         self, z: Tensor, frames: Lengths, skipped: Collection[int]

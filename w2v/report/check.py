@@ -26,7 +26,7 @@ from w2v.tasks import build_task
 from w2v.tasks.asr.finetuning import FinetuningTask, task_of
 from w2v.tasks.asr.inheritance import KNOWN_SHARE
 from w2v.text.token_report import difference
-from w2v.training.build import Job, init_from
+from w2v.training.build import Job, start_from
 from w2v.training.config import TrainConfig
 from w2v.training.monitoring.trackers import check_installed
 from w2v.training.resume import check_recipe
@@ -79,21 +79,24 @@ def check(job: Job, options: CheckConfig) -> None:
     last_update = config.trainer.last_update(train.updates_per_epoch)
     logger.info("\n" + "\n".join(describe_plans(train, valid, last_update, config.data)))
     logger.info(f"padding: {train.padding():.1%} of each batch, on average")
+    task.check_corpus(corpus.sample())
+    corpus.augmenter(train)
     _advise_on_reading(config, train, options.decode is not False)
     _foresee_failed_reads(findings, config.loader.max_rejected_share)
     resumed = _warn_of_this_machine(config)
     if config.init_from and not resumed:
-        init_from(config.init_from, task)
+        start_from(config, task, train, job)
     if job.make_cache and not resumed:
         plans = [plan for plan in (train, valid) if plan]
-        job.make_cache(task, config.run_path, plans).attach(None, range(1, last_update + 1))
+        cache = job.make_cache(task, config.run_path, plans, config.augment.is_on)
+        cache.attach(None, range(1, last_update + 1))
 
 
 def _decode(config: TrainConfig, corpus: Corpus, wanted: bool | None) -> dict[str, Findings]:
     if wanted is False:
         logger.info("Only headers were read. decode=true finds NaN, silence and damage in files.")
         return {}
-    hours = sum(index.hours() for index in corpus.indexes.values())
+    hours = sum(selection.index.hours() for selection in corpus.selections.values())
     whole = wanted or hours <= _DECODE_UP_TO_HOURS
     if not whole:
         logger.info(f"Decoding a sample of {SAMPLED_READS} reads; decode=true takes every file.")

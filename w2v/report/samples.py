@@ -11,8 +11,8 @@ import numpy as np
 
 from w2v.data.audio.read import read_or_reject
 from w2v.data.audio.silence import constant_crop_share, silent_share
-from w2v.data.loader import CROP_DRAWS
-from w2v.data.plan import Piece, Plan
+from w2v.data.piece import CROP_DRAWS, Piece
+from w2v.data.plan import Plan
 from w2v.data.selection import Selection
 from w2v.data.utterance import Reject, kind_of
 from w2v.data.workers import WorkerPool, available_cores

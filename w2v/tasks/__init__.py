@@ -10,6 +10,8 @@ from w2v.registry import TASKS
 from w2v.tasks.asr.ctc import CtcConfig, CtcTask
 from w2v.tasks.asr.lfmmi import LfmmiConfig, LfmmiTask
 from w2v.tasks.base import Task
+from w2v.tasks.best_rq import BestRqConfig, BestRqTask
+from w2v.tasks.hubert import HubertTask, HubertTaskConfig
 from w2v.tasks.masked_contrastive import MaskedContrastiveConfig, MaskedContrastiveTask
 from w2v.tasks.wav2vec import Wav2VecTask, Wav2VecTaskConfig
 from w2v.utils.settings import from_dict
@@ -37,5 +39,7 @@ def build_task(task: Any, model: Any) -> Task:
 
 register_task("wav2vec", Wav2VecTaskConfig, Wav2VecTask)
 register_task("masked_contrastive", MaskedContrastiveConfig, MaskedContrastiveTask)
+register_task("best_rq", BestRqConfig, BestRqTask)
+register_task("hubert", HubertTaskConfig, HubertTask)
 register_task("ctc", CtcConfig, CtcTask)
 register_task("lfmmi", LfmmiConfig, LfmmiTask)

@@ -66,12 +66,18 @@ class Task(nn.Module, ABC):
         Asked of the header, then of the decoded samples.
         """
 
-    def prepare(self, utterance: Utterance, audio: np.ndarray, rng: np.random.Generator) -> Example:
+    def prepare(
+        self, utterance: Utterance, audio: np.ndarray, rng: np.random.Generator
+    ) -> Example | Reject:
         """Runs in a loader worker: draws negatives, masks or labels, from `rng` alone.
 
-        `audio` begins `utterance.crop_start` samples into the utterance, on a frame boundary.
+        `audio` is clean, and begins `utterance.crop_start` samples into the utterance, on a frame
+        boundary. An utterance without a path is made up, and so must its labels be.
         """
         return Example(utterance, audio)
+
+    def check_corpus(self, sample: list[tuple[Utterance, int]]) -> None:
+        """Before training: raise W2VError if these utterances, with their lengths, lack labels."""
 
     def inherit(self, settings: Mapping[str, Any], vocabulary: Vocabulary) -> None:
         """For `init_from`, before `build_vocabulary`: that run's task settings and vocabulary."""
@@ -99,6 +105,7 @@ class Task(nn.Module, ABC):
         """One example without audio, for a `forward` that cannot take a batch of no rows."""
         silence = np.empty(0, np.float32)
         example = self.prepare(Utterance("", ""), silence, np.random.default_rng(0))
+        assert isinstance(example, Example), "prepare must not reject a made-up utterance"
         return collate([example]).to(empty.waveforms.device)
 
     # Learning

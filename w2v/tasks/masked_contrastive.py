@@ -65,11 +65,6 @@ class MaskedContrastiveTask(ContrastiveTask):
             f"task={config.name} cannot train a {model.config.name} model. Leave task= out, "
             "or choose a preset such as model=conformer_tiny or model=wav2vec2_tiny.",
         )
-        require(
-            not model.imported_only,
-            f"w2v cannot pre-train a {model.config.name} model, as it lacks that model's "
-            "objective. Use it with `w2v finetune`, `extract` or `probe`.",
-        )
         self.config = config
         self.model = model
         key = f"{config.masking}_size"
@@ -126,6 +121,8 @@ class MaskedContrastiveTask(ContrastiveTask):
         mask = Mask(batch.extras["mask"], batch.extras["channel_mask"])
         features = self.model(batch.waveforms, batch.lengths, mask, layers=["c"])
         clean = features.extras["inputs"]
+        if batch.is_corrupted:
+            clean = self.model.inputs(batch.clean, batch.lengths)
         c = features.c
 
         # From here on each row holds its K masked steps, then padding.

@@ -109,6 +109,10 @@ class Wav2VecTask(ContrastiveTask):
 
     def forward(self, batch: Batch, update: int) -> Loss:
         features = self.model(batch.waveforms, batch.lengths, update=update)
+        if batch.is_corrupted:  # the context is of what was heard, and the targets are clean
+            wanted = [name for name in features.layers if name != "c"]
+            clean = self.model(batch.clean, batch.lengths, layers=wanted, update=update)
+            features = Features(features.layers | clean.layers, features.frames, clean.extras)
         return self.loss(features, self.candidates(batch, features))
 
     def candidates(self, batch: Batch, features: Features) -> Tensor:

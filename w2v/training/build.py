@@ -11,6 +11,7 @@ import torch
 
 from w2v.checkpoints.loading import load_pretrained
 from w2v.checkpoints.native import Checkpoint, plugin_modules
+from w2v.checkpoints.pretrained import Pretrained
 from w2v.checkpoints.weights import SkipRandomWeights
 from w2v.data.batcher import Batcher
 from w2v.data.corpus import Corpus, describe_plans, length_limits
@@ -24,6 +25,7 @@ from w2v.ops.backend import tuned_for, use_backend
 from w2v.registry import MODELS, TASKS
 from w2v.tasks.base import Task
 from w2v.training.config import TrainConfig
+from w2v.training.continuing import fit_to_trained_start
 from w2v.training.distributed.process_group import ProcessGroup
 from w2v.training.distributed.signals import on_stop_signals
 from w2v.training.monitoring.monitor import MainMonitor, Monitor
@@ -46,7 +48,7 @@ class Job:
     settings: dict[str, Any]
     defaults: dict[str, Any] = field(default_factory=dict)  # see `Checkpoint.defaults`
     probe: Probe | None = None
-    make_cache: Callable[[Task, Path, list[Plan]], FeatureCache] | None = None
+    make_cache: Callable[[Task, Path, list[Plan], bool], FeatureCache] | None = None
     # Both change a new run's settings: by its amount of labels, and by trying its encoder.
     fit_recipe: Callable[[TrainConfig, Corpus, list[str]], None] | None = None
     survey: Callable[..., None] | None = None  # as `fit_to_start`
@@ -90,15 +92,17 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
         monitor = MainMonitor(config, task, device, done if resumed else -1, corpus.rejections())
         resources.callback(monitor.close)
     plan, valid_plan = corpus.plans(config.trainer.batch_seconds)
-    updates = range(done + 1, config.trainer.last_update(plan.updates_per_epoch) + 1)
-    for line in describe_plans(plan, valid_plan, updates.stop - 1, config.data):
-        logger.info(line)
+    task.check_corpus(corpus.sample())
 
-    # 4. The first weights.
+    # 4. The first weights. Trained ones shorten the recipe.
     if resumed:
         task.load_state_dict(resumed.weights)
     elif config.init_from:
-        init_from(config.init_from, task)
+        start_from(config, task, plan, job)
+    updates = range(done + 1, config.trainer.last_update(plan.updates_per_epoch) + 1)
+    for line in describe_plans(plan, valid_plan, updates.stop - 1, config.data):
+        logger.info(line)
+    augmenter = corpus.augmenter(plan)
     if job.survey and not resumed:
         job.survey(config, task, plan, device, precision, group.on_main, job.defaults["keys"])
     group.on_main(folder.write_settings)
@@ -106,7 +110,8 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
     # 5. The loader. Its workers are forked with the task as it is: on the host, with its cache.
     cache = None
     if job.make_cache:
-        cache = job.make_cache(task, folder.path, [p for p in (plan, valid_plan) if p])
+        plans = [p for p in (plan, valid_plan) if p]
+        cache = job.make_cache(task, folder.path, plans, bool(augmenter))
         cache.attach(group.on_main(lambda: cache.choose_folder(updates)), updates)
     compiles = _compiles(config, device)
     batcher = Batcher(
@@ -117,7 +122,7 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
         advice=f"Lower {task.length_setting}, or set trainer.recompute=true.",
     )
     workers = _workers(config, group, device, plan.selection.index.is_remote())
-    loader = Loader(task, config.loader, workers, batcher, task.model.geometry.stride)
+    loader = Loader(task, config.loader, workers, batcher, task.model.geometry.stride, augmenter)
     resources.callback(loader.close)
 
     # 6. The task on its device, with its optimiser, and the same on every rank.
@@ -186,8 +191,16 @@ def _build_task(config: TrainConfig) -> Task:
     return TASKS.find(config.task.name).module(config.task, model)
 
 
-def init_from(checkpoint: str, task: Task) -> None:
-    """The encoder's weights, and those of the task's heads that fit."""
+def start_from(config: TrainConfig, task: Task, plan: Plan, job: Job) -> None:
+    source, taken = init_from(str(config.init_from), task)
+    if not job.fit_recipe:  # fine-tuning has its own
+        has_new_heads = any(head not in taken for head in task.heads())
+        keys = job.defaults.get("keys", [])
+        fit_to_trained_start(config, keys, plan.updates_per_epoch, source.is_foreign, has_new_heads)
+
+
+def init_from(checkpoint: str, task: Task) -> tuple[Pretrained, list[str]]:
+    """Loads the encoder's weights, and those of the task's heads that fit, which it names."""
     source = load_pretrained(checkpoint)
     theirs, ours = asdict(source.model.config), asdict(task.model.config)
     free = ("dropout", "vq_temp", "vq_gamma", "conv_gradient")  # no say in what the weights mean
@@ -206,7 +219,9 @@ def init_from(checkpoint: str, task: Task) -> None:
     task.model.load_state_dict(source.model.state_dict(), assign=takes_tensors)
     heads = source.give_heads_to(task)
     taken = f"encoder and head{'s' if len(heads) > 1 else ''}" if heads else "encoder"
-    logger.info(f"Starting from the {taken} in {checkpoint}.")
+    named = f": {', '.join(heads)}" if heads else ""
+    logger.info(f"Starting from the {taken} in {checkpoint}{named}.")
+    return source, heads
 
 
 def _compiles(config: TrainConfig, device: torch.device) -> bool:

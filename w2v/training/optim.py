@@ -36,13 +36,15 @@ class OptimConfig:
     momentum: float = setting(0.9, "of SGD")
     weight_decay: float = setting(0.0, "decoupled with Adam; L2 with SGD")
     clip_norm: float = setting(0.0, "the largest gradient norm; 0: no clipping")
+    head_updates: int = setting(0, "first updates, in which only the task's heads learn")
+    encoder_ratio: float = setting(1.0, "the encoder's rate over the heads', in pre-training")
 
     def __post_init__(self) -> None:
         check_choice("optim", self, "schedule", _SCHEDULES)
         check_choice("optim", self, "name", ("adam", "sgd"))
         check_range("optim", self, "momentum", at_least=0, below=1)
-        check_range("optim", self, "lr eps power decay_updates", above=0)
-        optional = "warmup_updates warmup_init_lr min_lr weight_decay clip_norm"
+        check_range("optim", self, "lr eps power decay_updates encoder_ratio", above=0)
+        optional = "warmup_updates warmup_init_lr min_lr weight_decay clip_norm head_updates"
         check_range("optim", self, optional, at_least=0)
         require(
             len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
@@ -68,6 +70,12 @@ def learning_rate(config: OptimConfig, update: int, last_update: int) -> float:
     cosine = config.schedule == "cosine"
     height = (1 + math.cos(math.pi * decayed)) / 2 if cosine else (1 - decayed) ** config.power
     return config.min_lr + (config.lr - config.min_lr) * height
+
+
+def encoder_rate(config: OptimConfig, update: int) -> float:
+    """Over the schedule's. After the heads' own updates, it rises for as many again."""
+    risen = (update - config.head_updates) / config.head_updates if config.head_updates else 1
+    return config.encoder_ratio * min(1, max(0, risen))
 
 
 def _tri_stage(updates_done: int, warmup: int, end: int) -> float:

@@ -29,6 +29,7 @@ _RECIPE = (
     "model.",
     "task.",
     "optim.",
+    "augment.",
     "seed",
     "weights",
     "temperature",
@@ -42,7 +43,8 @@ _RECIPE = (
 )
 # Files that may move, and how they are read. The run's vocabulary is compared instead.
 _PLACES = [f"task.{key}" for key in ("tokens", "lexicon", "den_graph", "features", "encoding")]
-_PLACES += ["task.cache", "task.normalise", "task.keep_head"]
+_PLACES += ["task.cache", "task.normalise", "task.keep_head", "task.units"]
+_PLACES += ["augment.noise", "augment.rooms"]
 ADVICE = (
     "Undo that to resume. To carry the weights into a new run, give a new run_dir= and "
     "init_from= this one."

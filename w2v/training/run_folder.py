@@ -111,11 +111,9 @@ class RunFolder:
                 raise
             logger.warning(f"This run keeps its own index. A new run would be refused: {error}")
             return {name: self._stored_index(name) for name in digests}
-        require(
-            set(indexes) == set(digests),
-            f"The run in {self.path} began {'with' if 'valid' in digests else 'without'} valid=. "
-            + ADVICE,
-        )
+        for name in sorted(set(indexes) ^ set(digests)):
+            began = "with" if name in digests else "without"
+            raise W2VError(f"The run in {self.path} began {began} {name}=. {ADVICE}")
         for name, index in indexes.items():
             if index.digest() != digests[name]:
                 indexes[name] = reconcile(name, self._stored_index(name), index, older)
@@ -140,7 +138,9 @@ def first_vocabulary(config: TrainConfig, task: Task, indexes: Indexes) -> Vocab
 
 
 def _text_of(task: Task, indexes: Indexes) -> Iterable[Utterance]:
-    return itertools.chain(*indexes.values()) if task.reads_validation_text() else indexes["data"]
+    if task.reads_validation_text():
+        return itertools.chain(indexes["data"], indexes.get("valid", ()))
+    return indexes["data"]
 
 
 def without_held_out(

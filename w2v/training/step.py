@@ -11,7 +11,7 @@ from w2v.data.batcher import Batcher, LocalBatch
 from w2v.tasks.base import Metrics, Sums, Task
 from w2v.training.distributed.process_group import ProcessGroup, unpack
 from w2v.training.monitoring.timing import PhaseTimes
-from w2v.training.optim import LossScale, Optimizer
+from w2v.training.optim import LossScale, Optimizer, encoder_rate
 from w2v.utils.devices import autocast
 from w2v.utils.heartbeat import heartbeat
 
@@ -108,6 +108,8 @@ class Step:
             self.group.average_gradients()
         with times.device("optimizer"), torch.no_grad():
             rates = {name: self.task.group_rate(name, update) for name in self.optimizer.groups}
+            if "encoder" in rates:
+                rates["encoder"] *= encoder_rate(self.optimizer.config, update)
             norm = self.optimizer.step(lr, self.group.size / (factor * count), rates)
             self.task.after_update(update)
         outcome.applied = True
@@ -145,7 +147,7 @@ class Step:
         with torch.cuda.stream(self._copies):
             batch = batch.to(self.device)
         computation.wait_stream(self._copies)
-        for tensor in (batch.waveforms, batch.lengths.each, *batch.extras.values()):
+        for tensor in (batch.waveforms, batch.clean, batch.lengths.each, *batch.extras.values()):
             tensor.record_stream(computation)  # or its memory could be reused too early
         return batch
 

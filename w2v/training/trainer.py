@@ -16,7 +16,8 @@ from w2v.checkpoints.native import Checkpoint
 from w2v.data.batch import Batch
 from w2v.data.batcher import LocalBatch
 from w2v.data.loader import Loader
-from w2v.data.plan import Piece, Plan
+from w2v.data.piece import Piece
+from w2v.data.plan import Plan
 from w2v.data.rejects import FailedReads
 from w2v.errors import W2VError
 from w2v.models.base import Encoder
@@ -99,7 +100,7 @@ class Trainer:
             logger.info("Stopped by a signal. Run the same command to resume.")
             return False
         self._announce_cost(self.plan.pieces(self.updates.start, 0, self.group.size))
-        batches = self.loader.local_batches(self._planned())
+        batches = self.loader.local_batches(self._planned(), augments=True)
         self.step.try_memory(next(batches), self.last)  # by then all that ever learns does
         self.monitor.start(self.last)
         if self.is_new and self.step.task.validates_start() and self.valid_plan:

@@ -1,6 +1,7 @@
 # @package _global_
-# data2vec-audio Base, without a recipe for pre-training. checkpoint= brings its own sizes.
+# data2vec-audio Base. checkpoint= or init_from= brings its own sizes.
 defaults:
   - /schema/model_data2vec@model
+  - published/recipe
   - _self_
-  - override /task: masked_contrastive
+  - override /task: best_rq_spans

@@ -1,6 +1,7 @@
 # @package _global_
-# HuBERT Base, without a recipe for pre-training. checkpoint= brings its own sizes.
+# HuBERT Base. checkpoint= or init_from= brings its own sizes.
 defaults:
   - /schema/model_hubert@model
+  - published/recipe
   - _self_
-  - override /task: masked_contrastive
+  - override /task: best_rq_spans

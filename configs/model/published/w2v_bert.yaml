@@ -1,6 +1,7 @@
 # @package _global_
-# w2v-BERT 2.0, without a recipe for pre-training. checkpoint= brings its own sizes.
+# w2v-BERT 2.0. checkpoint= or init_from= brings its own sizes.
 defaults:
   - /schema/model_w2v_bert@model
+  - published/recipe
   - _self_
-  - override /task: masked_contrastive
+  - override /task: best_rq_spans

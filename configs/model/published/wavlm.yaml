@@ -1,6 +1,7 @@
 # @package _global_
-# WavLM Base, without a recipe for pre-training. checkpoint= brings its own sizes.
+# WavLM Base. checkpoint= or init_from= brings its own sizes.
 defaults:
   - /schema/model_wavlm@model
+  - published/recipe
   - _self_
-  - override /task: masked_contrastive
+  - override /task: best_rq_spans

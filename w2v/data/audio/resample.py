@@ -57,7 +57,7 @@ def _margin(up: int, down: int) -> int:
     return down * math.ceil(2 * _FILTER_WIDTH / min(up, down))
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=64)
 def _resampler(down: int, up: int) -> torch.nn.Module:
     transforms = import_torchaudio().transforms
     return transforms.Resample(down, up, lowpass_filter_width=_FILTER_WIDTH, rolloff=0.95)

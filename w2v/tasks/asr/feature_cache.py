@@ -27,8 +27,14 @@ _WORTH_IT_FROM_EPOCHS = 2
 class FrozenFeatures:
     """The feature cache that `w2v finetune` hands the trainer."""
 
-    def __init__(self, task: Task, run: Path, plans: list[Plan]) -> None:
+    def __init__(self, task: Task, run: Path, plans: list[Plan], augments: bool) -> None:
         assert isinstance(task, FinetuningTask)
+        require(
+            not (augments and task.config.features),
+            "features= holds no augmented audio, so it cannot stand in for the encoder. Give "
+            "checkpoint= alone, or leave out the augment settings.",
+        )
+        self.augments = augments
         self.task = task
         self.plans = plans  # training's first
         self.root = run / "frozen-features"
@@ -48,7 +54,12 @@ class FrozenFeatures:
             and any(True for _ in task.model.parameters())
             and frozen_updates >= _WORTH_IT_FROM_EPOCHS * self.plans[0].updates_per_epoch
         )
-        if not pays:
+        if pays and self.augments:
+            logger.info(
+                "The frozen encoder runs in every epoch, which is slower: a cache cannot hold "
+                "audio that augmentation changes each time."
+            )
+        if not pays or self.augments:
             return None
         deepest = max(config.layers, key=task.model.layer_names().index)
         weights = weights_digest(task.model.weights_for(deepest))

@@ -15,7 +15,8 @@ from torch import Tensor
 from w2v.data.batch import Batch
 from w2v.data.batcher import Batcher
 from w2v.data.loader import Loader, LoaderConfig
-from w2v.data.plan import Piece, Plan
+from w2v.data.piece import Piece
+from w2v.data.plan import Plan
 from w2v.errors import require
 from w2v.models.asr.recogniser import AUTO, shape_of
 from w2v.models.base import Encoder, evaluating

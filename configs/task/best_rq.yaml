@@ -1,0 +1,3 @@
+# Random-projection targets, as SpeechBrain sets them.
+defaults:
+  - /schema/task_best_rq@_here_

@@ -1,0 +1,3 @@
+# Units from `w2v units`, with HuBERT Base's mask and head.
+defaults:
+  - /schema/task_hubert@_here_

@@ -1,0 +1,10 @@
+defaults:
+  - schema/settings
+  - command
+  - _self_
+
+hydra:
+  help:
+    header: |
+      w2v units data=PATH out=DIR [checkpoint=RUN layer=NAME clusters=N]
+      Label each frame by k-means, for task=hubert. The same command again resumes.

@@ -1,0 +1,207 @@
+"""A folder of units: a label for every frame of a corpus, and the codebook that gave them.
+
+Labels are found by an utterance's name and length, wherever it lies. Its loudness over time is
+stored beside them, so that any crop shows whether it is of the audio that was labelled.
+"""
+
+import itertools
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from w2v.data.index import stable_hash
+from w2v.data.utterance import Reject, Utterance
+from w2v.errors import W2VError, require
+from w2v.utils.files import atomic_file
+from w2v.utils.settings import SAMPLE_RATE
+from w2v.utils.stored import read_stored, write_stored
+
+FORMAT = "w2v units"
+VERSION = 1
+DESCRIPTION = "units.json"
+CODEBOOK = "codebook.pt"
+MOST_CLUSTERS = 2**15  # labels are int16
+_PART = "w2v units part"
+_BLOCK = SAMPLE_RATE // 4  # samples in one level
+_QUIETEST = 1e-7  # -70 dB
+_SAME_WITHIN_DB = 1.0  # on average; lossy coding moves a level by less
+_PART_SECONDS = 60.0  # of work, which is the most that a kill loses
+
+
+class Labelled(NamedTuple):
+    labels: np.ndarray  # [frames]; empty if the audio could not be labelled
+    levels: np.ndarray  # [samples // _BLOCK], in half decibels
+    version: int  # a number that changes with the utterance's file
+
+
+class Units:
+    """Reads such a folder. Labels are mapped, so ranks and workers share them."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser()
+        self.description = describe_units(self.folder)
+        self.clusters: int = self.description["clusters"]
+        self.identity: int = self.description["identity"]  # equal where labels mean the same
+        self._shift = self.description["frame_shift_seconds"] * SAMPLE_RATE
+        self._centre = self.description["first_frame_centre_seconds"] * SAMPLE_RATE
+        self._parts = [_read_part(path) for path in part_files(self.folder)[::-1]]  # newest first
+        self._starts = np.cumsum([0, *(len(part["keys"]) for part in self._parts)])
+        keys = self._column("keys")
+        self._order = np.argsort(keys, kind="stable")
+        self._keys = keys[self._order]
+
+    def __deepcopy__(self, memo: object) -> "Units":
+        return self  # nothing in it changes
+
+    def versions(self) -> np.ndarray:
+        """Of the utterances that have labels."""
+        has_labels = [np.diff(part["label_ends"], prepend=0) > 0 for part in self._parts]
+        return self._column("versions")[np.concatenate([np.empty(0, bool), *has_labels])]
+
+    def uses(self) -> np.ndarray:
+        """[clusters]: how many frames have each label."""
+        return sum((part["uses"] for part in self._parts), np.zeros(self.clusters, np.int64))
+
+    def candidates(self, utterance: Utterance, samples: int) -> Iterator[Labelled]:
+        """What is stored under this name and length: more than one if folders repeat a name."""
+        key = _key(utterance, samples)
+        for row in self._order[
+            self._keys.searchsorted(key) : self._keys.searchsorted(key, "right")
+        ]:
+            number = int(self._starts.searchsorted(row, "right")) - 1
+            part, own = self._parts[number], row - self._starts[number]
+            yield Labelled(
+                _run(part, "label", own), _run(part, "level", own), part["versions"][own]
+            )
+
+    def check_corpus(self, sample: list[tuple[Utterance, int]]) -> None:
+        unknown = [row for row, samples in sample if not any(self.candidates(row, samples))]
+        if unknown:
+            raise W2VError(
+                f"{self.folder} has no labels for {len(unknown)} of {len(sample)} utterances that "
+                f"were tried, such as {unknown[0].where}: it has none of that name and length. Run "
+                f"`w2v units` to its end on all of data= and valid=, with out={self.folder}."
+            )
+
+    def at(self, utterance: Utterance, audio: np.ndarray, times: np.ndarray) -> np.ndarray | Reject:
+        """The label nearest to each of `times`, in samples of the crop that `prepare` was given."""
+        found = [c for c in self.candidates(utterance, utterance.whole_samples) if len(c.labels)]
+        if not found:
+            return Reject(f"no units: {self.folder} has none for it. Run `w2v units` on it")
+        first, levels = _levels(audio, utterance.crop_start, utterance.speed)
+
+        def distance(candidate: Labelled) -> float:
+            stored = candidate.levels[first : first + len(levels)].astype(int)
+            return np.abs(stored - levels[: len(stored)]).sum() / 2 / max(1, len(stored))
+
+        nearest = min(found, key=distance)
+        if distance(nearest) > _SAME_WITHIN_DB:
+            return Reject(
+                f"units of other audio: {self.folder} labels a recording of this name and length "
+                "that sounds different. Run `w2v units` on it again"
+            )
+        places = (utterance.crop_start + utterance.speed * times - self._centre) / self._shift
+        # Of two equally near, the earlier.
+        return nearest.labels.take(np.ceil(places - 0.5).astype(int), mode="clip").astype(np.int64)
+
+    def _column(self, name: str) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.int64), *(part[name] for part in self._parts)])
+
+
+class UnitsWriter:
+    """Adds parts to such a folder. Each is whole or absent, and no two jobs write the same one."""
+
+    def __init__(self, folder: Path, clusters: int) -> None:
+        self._folder = folder
+        self._clusters = clusters
+        self._rows: list[tuple[int, Labelled]] = []
+        self._written_at = time.monotonic()
+
+    def add(self, utterance: Utterance, samples: int, labelled: Labelled) -> None:
+        self._rows.append((_key(utterance, samples), labelled))
+        if time.monotonic() - self._written_at > _PART_SECONDS:
+            self.close()
+
+    def close(self) -> None:
+        """Ends a part. More may be added afterwards."""
+        if self._rows:
+            keys, labelled = zip(*self._rows, strict=True)
+            labels, levels, versions = zip(*labelled, strict=True)
+            columns: dict[str, np.ndarray] = {
+                "keys": np.array(keys, np.int64),
+                "versions": np.array(versions, np.int64),
+                "labels": np.concatenate(labels).astype(np.int16),
+                "label_ends": np.cumsum([len(own) for own in labels]),
+                "levels": np.concatenate(levels).astype(np.int16),
+                "level_ends": np.cumsum([len(own) for own in levels]),
+            }
+            columns["uses"] = np.bincount(columns["labels"], minlength=self._clusters)
+            name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.part"
+            with atomic_file(self._folder / "labels" / name) as file:
+                tensors = {key: torch.from_numpy(column) for key, column in columns.items()}
+                write_stored(file, _PART, VERSION, tensors)
+        self._rows = []
+        self._written_at = time.monotonic()
+
+
+def levels_of(audio: np.ndarray) -> np.ndarray:
+    return _levels(audio, 0, 1.0)[1]
+
+
+def part_files(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(folder.glob("labels/[0-9]*.part"))
+
+
+def units_files(folder: Path) -> list[Path]:
+    return [folder / DESCRIPTION, folder / CODEBOOK, *part_files(folder)]
+
+
+def is_units_folder(folder: Path) -> bool:
+    return os.path.isfile(folder / DESCRIPTION)
+
+
+def describe_units(folder: Path) -> dict[str, Any]:
+    try:
+        description = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
+        version = int(description["version"]) if description["format"] == FORMAT else None
+    except (OSError, ValueError, KeyError, TypeError):
+        version = None
+    if version is None:
+        raise W2VError(
+            f"{folder} has no {DESCRIPTION} of w2v's. Give the out= of `w2v units`, which also "
+            "converts fairseq's .km files."
+        )
+    require(version <= VERSION, f"{folder} is from a newer w2v. Upgrade w2v.")
+    return description
+
+
+def _key(utterance: Utterance, samples: int) -> int:
+    """Without the id's folders, which depend on how the corpus was listed."""
+    return stable_hash(f"{utterance.id.rpartition('/')[2]} {samples}")
+
+
+def _levels(crop: np.ndarray, start: int, speed: float) -> tuple[int, np.ndarray]:
+    """The number of the first whole block in a crop, and the levels from there on."""
+    first = -(-start // _BLOCK)
+    last = int(start + speed * len(crop)) // _BLOCK
+    edges = np.rint((np.arange(first, last + 1) * _BLOCK - start) / speed).astype(int)
+    powers = [crop[a:b].var(dtype=np.float64) for a, b in itertools.pairwise(edges)]
+    return first, np.rint(20 * np.log10(np.array(powers) + _QUIETEST)).astype(np.int16)
+
+
+def _read_part(path: Path) -> dict[str, np.ndarray]:
+    contents = read_stored(path, _PART, VERSION, verify=False)
+    return {name: value.numpy() for name, value in contents.items() if torch.is_tensor(value)}
+
+
+def _run(part: dict[str, np.ndarray], kind: str, row: int) -> np.ndarray:
+    ends = part[f"{kind}_ends"]
+    return part[f"{kind}s"][ends[row - 1] if row else 0 : ends[row]]
