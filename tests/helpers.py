@@ -51,6 +51,7 @@ SMALLEST = {
         "dropout_inputs": 0.0,
     },
     "w2v_bert": _BLOCKS | {"kernel": 5, "dropout_conv": 0.0},
+    "convnet": {"width": 16, "layers": 2, "kernel": 3},
     "log_mel": {},
 }
 SMALLEST |= dict.fromkeys(["hubert", "wavlm", "data2vec"], SMALLEST["wav2vec2"])
@@ -64,9 +65,10 @@ FINETUNE = [
 
 
 def smallest(model):
-    """The arguments for a Conformer or wav2vec 2.0 that steps in milliseconds."""
+    """The arguments for a ConvNet, Conformer or wav2vec 2.0 that steps in milliseconds."""
+    preset = "best_rq_small" if model == "convnet" else f"{model}_tiny"
     sizes = [f"model.{key}={value}" for key, value in SMALLEST[model].items()]
-    return [f"model={model}_tiny", "model.feed_forward=32", *sizes, *MICRO[3:]]
+    return [f"model={preset}", "model.feed_forward=32", *sizes, *MICRO[3:]]
 
 
 def need(present, reason):

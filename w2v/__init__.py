@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     from w2v.api import extract, finetune, train, transcribe
     from w2v.checkpoints.loading import load, save
     from w2v.data.batch import Batch, Example
-    from w2v.data.utterance import Accept, Reject
+    from w2v.data.stores.units import Units
+    from w2v.data.utterance import Accept, Reject, Utterance
     from w2v.models import register_model
-    from w2v.models.base import Encoder, Mask
+    from w2v.models.base import Encoder, Features, Mask
     from w2v.models.geometry import Geometry
-    from w2v.models.log_mel import LogMel
+    from w2v.models.log_mel import LogMel, standardise_bins
     from w2v.tasks import register_task
     from w2v.tasks.base import Alarm, Display, Loss, Task
-    from w2v.utils.settings import setting
+    from w2v.tasks.prediction import PredictionConfig, PredictionTask
+    from w2v.utils.settings import check_range, setting
 
 __all__ = [
     "Accept",
@@ -26,13 +28,19 @@ __all__ = [
     "Display",
     "Encoder",
     "Example",
+    "Features",
     "Geometry",
     "LogMel",
     "Loss",
     "Mask",
+    "PredictionConfig",
+    "PredictionTask",
     "Reject",
     "Task",
+    "Units",
+    "Utterance",
     "W2VError",
+    "check_range",
     "extract",
     "finetune",
     "load",
@@ -40,6 +48,7 @@ __all__ = [
     "register_task",
     "save",
     "setting",
+    "standardise_bins",
     "testing",
     "train",
     "transcribe",
@@ -48,14 +57,16 @@ _HOMES = {
     "w2v.api": ("extract", "finetune", "train", "transcribe"),
     "w2v.checkpoints.loading": ("load", "save"),
     "w2v.data.batch": ("Batch", "Example"),
-    "w2v.data.utterance": ("Accept", "Reject"),
+    "w2v.data.utterance": ("Accept", "Reject", "Utterance"),
+    "w2v.data.stores.units": ("Units",),
     "w2v.models": ("register_model",),
-    "w2v.models.base": ("Encoder", "Mask"),
+    "w2v.models.base": ("Encoder", "Features", "Mask"),
     "w2v.models.geometry": ("Geometry",),
-    "w2v.models.log_mel": ("LogMel",),
+    "w2v.models.log_mel": ("LogMel", "standardise_bins"),
     "w2v.tasks": ("register_task",),
     "w2v.tasks.base": ("Alarm", "Display", "Loss", "Task"),
-    "w2v.utils.settings": ("setting",),
+    "w2v.tasks.prediction": ("PredictionConfig", "PredictionTask"),
+    "w2v.utils.settings": ("check_range", "setting"),
 }
 
 

@@ -19,6 +19,7 @@ SPANS = {"name": "masked_contrastive", "span_size": 2, "num_negatives": 4, "chan
 SPANS |= {"channel_mask_size": 3}
 PATCHES = SPANS | {"masking": "patch", "patch_size": 8}
 LARGE = {"conv_norm": "layer", "conv_bias": True, "norm_first": True, "normalize": True}
+BEST_RQ = {"name": "best_rq", "codebook_size": 16}
 HEAD = {"layers": [[8, 4], [8, 3]], "dropout": 0.0}
 CTC = {"name": "ctc", "head": HEAD, "unfreeze_after": 0}
 LFMMI = CTC | {"name": "lfmmi", "head": HEAD | {"bottleneck": 4, "frame_ms": 30, "norm": "channel"}}
@@ -30,6 +31,9 @@ CASES = {
     "masked_contrastive conformer": lambda: make_task(PATCHES, "conformer", vq_type="none"),
     "masked_contrastive wav2vec2": lambda: make_task(SPANS, "wav2vec2", vq_type="none"),
     "masked_contrastive large": lambda: make_task(SPANS, "wav2vec2", vq_type="none", **LARGE),
+    "best_rq conformer": lambda: make_task(BEST_RQ, "conformer"),
+    "best_rq cepstra": lambda: make_task(BEST_RQ | {"codebooks": 3, "cepstra": 6}, "convnet"),
+    "hubert": lambda: make_task({"name": "hubert", "unmasked_weight": 0.5}, "hubert"),
     "ctc": lambda: make_task(CTC, "log_mel"),
     "ctc frozen": lambda: make_task(CTC | {"unfreeze_after": None, "log_mel": True}),
     "ctc consistency": lambda: make_task(CTC | {"consistency": 1.0}, "log_mel"),
@@ -180,6 +184,7 @@ def test_a_gpu_agrees_with_the_cpu_without_a_host_wait(build):
     [
         ("masked_contrastive conformer gumbel", 1),
         ("masked_contrastive wav2vec2 gumbel", 1),
+        ("best_rq cepstra", 1),
         ("ctc frozen", 2),
         ("lfmmi", 2),
     ],

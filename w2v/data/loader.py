@@ -1,7 +1,7 @@
 """Reading a plan's audio in worker processes, a few updates ahead of its use."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -19,6 +19,9 @@ from w2v.data.workers import TIMED_OUT, WorkerPool
 from w2v.utils.settings import MOST_WORKERS, check_limit, check_range, setting
 
 _FIRST_REST = 4  # timeouts for which a stalled file is left alone; it doubles at each stall
+
+# Places in an update, with their results to come; or one place, and why it is not read.
+_Reads = list[tuple[list[int], "Future[list[Example | Reject]] | Reject"]]
 
 
 @dataclass
@@ -99,6 +102,7 @@ class Loader:
             return read_piece(task, piece, grid, augmenter if augments else None)
 
         self._batcher = batcher
+        self._workers = max(1, workers)
         self._prefetch = config.prefetch
         self._pool = WorkerPool(read, workers, config.timeout_seconds)
         self._collator = ThreadPoolExecutor(1, "w2v-collate", initializer=self._start_collator)
@@ -110,7 +114,7 @@ class Loader:
     ) -> Iterator[LocalBatch]:
         pending: deque[Future[LocalBatch]] = deque()
         for pieces in planned:
-            reads = [self._read(piece, augments) for piece in pieces]
+            reads = self._submit(pieces, augments)
             pending.append(self._collator.submit(self._gather, pieces, reads))
             if len(pending) > self._prefetch:
                 yield pending.popleft().result()
@@ -121,14 +125,29 @@ class Loader:
         self._pool.close()
         self._collator.shutdown(cancel_futures=True)
 
-    def _read(self, piece: Piece, augments: bool) -> "Future[Example | Reject] | Reject":
+    def _submit(self, pieces: list[Piece], augments: bool) -> _Reads:
+        """In a few runs of pieces, one for each worker or lane."""
+        reads: _Reads = []
+        runs = defaultdict(list)
+        for place, piece in enumerate(pieces):
+            if reject := self._resting(piece.utterance.path):
+                reads.append(([place], reject))
+            else:
+                runs[piece.lane, place % self._workers if piece.lane is None else 0].append(place)
+        for (lane, _), places in runs.items():
+            reads.append(
+                (places, self._pool.submit_all([(pieces[i], augments) for i in places], lane))
+            )
+        return reads
+
+    def _resting(self, path: str) -> Reject | None:
         """A file that stalled is not worth two more timeouts for every crop, but may come back."""
-        if stall := self._stalled.get(piece.utterance.path):
+        if stall := self._stalled.get(path):
             if time.monotonic() < stall.until:
                 return stall.reject
             stall.rest *= 2
             stall.until = time.monotonic() + stall.rest  # so that one read tries it, not all
-        return self._pool.submit((piece, augments), piece.lane)
+        return None
 
     def _note_stall(self, path: str, result: Example | Reject) -> None:
         if isinstance(result, Example) or kind_of(result.reason) != TIMED_OUT:
@@ -142,16 +161,20 @@ class Loader:
         if gpu := self._batcher.pin_memory_for:
             torch.cuda.set_device(gpu)
 
-    def _gather(
-        self, pieces: list[Piece], reads: list["Future[Example | Reject] | Reject"]
-    ) -> LocalBatch:
+    def _gather(self, pieces: list[Piece], reads: _Reads) -> LocalBatch:
+        results: dict[int, Example | Reject] = {}
+        for places, read in reads:
+            if isinstance(read, Reject):
+                results[places[0]] = read
+                continue
+            for place, result in zip(places, read.result(), strict=True):
+                self._note_stall(pieces[place].utterance.path, result)
+                results[place] = result
         examples = []
         rejects = []
         failed_samples = 0
-        for piece, read in zip(pieces, reads, strict=True):
-            result = read if isinstance(read, Reject) else read.result()
-            if not isinstance(read, Reject):
-                self._note_stall(piece.utterance.path, result)
+        for place, piece in enumerate(pieces):
+            result = results[place]
             if isinstance(result, Example):
                 examples.append(result)
                 continue

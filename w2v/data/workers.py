@@ -32,7 +32,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 TIMED_OUT = "timed out"
-_SHARED_BYTES = 8 << 20  # of a reply's arrays; any more go through the socket, which is slower
+_SHARED_BYTES = 8 << 20  # of a call's arrays; any more go through the socket, which is slower
 _forking = threading.Lock()  # a worker forked meanwhile would keep its sibling's socket open
 
 
@@ -59,9 +59,15 @@ class WorkerPool(Generic[Job, Result]):
             worker.start()
         self._threads = ThreadPoolExecutor(max(1, workers), thread_name_prefix="w2v-loader")
 
-    def submit(self, job: Job, lane: int | None = None) -> "Future[Result | Reject]":
-        """Jobs of one `lane` go to one worker, which may hold what they share."""
-        return self._threads.submit(self._run, job, lane)
+    def submit(self, job: Job) -> "Future[Result | Reject]":
+        return self._threads.submit(lambda: self._run([job], None)[0])
+
+    def submit_all(self, jobs: list[Job], lane: int | None) -> "Future[list[Result | Reject]]":
+        """One worker does them all, without a pause between two.
+
+        Jobs of one `lane` go to the same worker, which may hold what they share.
+        """
+        return self._threads.submit(self._run, jobs, lane)
 
     def map(self, jobs: Iterable[Job], ahead: int = 0) -> Iterator[tuple[Job, Result | Reject]]:
         """Each job with its result, in order, with only a few, or `ahead`, in flight."""
@@ -88,24 +94,29 @@ class WorkerPool(Generic[Job, Result]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, job: Job, lane: int | None) -> Result | Reject:
+    def _run(self, jobs: list[Job], lane: int | None) -> list[Result | Reject]:
         if not self._workers:
-            return self._work(job)
+            return list(map(self._work, jobs))
         able = self._workers if lane is None else [self._workers[lane % len(self._workers)]]
         with self._freed:
             worker = self._freed.wait_for(lambda: next((w for w in self._idle if w in able), None))
             assert worker
             self._idle.remove(worker)
+        results: list[Any] = []
         try:
-            result = worker.call(job)
-            result = worker.call(job) if isinstance(result, _Lost) else result
+            while len(results) < len(jobs):
+                results += worker.call(jobs[len(results) :])
+                if isinstance(results[-1], _Lost):
+                    (again,) = worker.call([jobs[len(results) - 1]])
+                    results[-1] = Reject(again.reason) if isinstance(again, _Lost) else again
         finally:
             with self._freed:
                 self._idle.append(worker)
                 self._freed.notify_all()
-        if isinstance(result, Exception):
-            raise result
-        return Reject(result.reason) if isinstance(result, _Lost) else result
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return results
 
 
 @dataclass
@@ -141,23 +152,26 @@ class _Worker:
         self.socket.settimeout(self.timeout)
         self.replies = self.socket.makefile("rb")
 
-    def call(self, job: Any) -> Any:
+    def call(self, jobs: list[Any]) -> list[Any]:
+        """Their results. If the worker fails, these end with a `_Lost` for the job in hand."""
+        results: list[Any] = []
         try:
             if not self.pid:
                 self.start()
-            self.socket.sendall(pickle.dumps(job))
-            while True:
+            self.socket.sendall(pickle.dumps(jobs))
+            while len(results) < len(jobs):
                 reply = pickle.load(self.replies)  # written by our own child
                 heartbeat()
                 if not isinstance(reply, _StillWorking):
-                    return self._unpacked(*reply)
+                    results.append(self._unpacked(*reply))
+            return results
         except TimeoutError:
             reason = f"{TIMED_OUT}: reading made no progress for {self.timeout:g} s, twice"
         except (ConnectionError, EOFError, pickle.UnpicklingError):
             reason = "crashes the reader: a worker died twice on it"
         heartbeat()
         self.stop()
-        return _Lost(reason)
+        return [*results, _Lost(reason)]
 
     def retire(self) -> None:
         """From another thread: end the job in hand, and start no other."""
@@ -203,14 +217,16 @@ class _Worker:
 
             with on_heartbeat(keep_alive):
                 while True:
-                    reply = self._reply_to(pickle.load(jobs))
-                    connection.sendall(pickle.dumps(self._packed(reply)))
+                    ends = [0]
+                    for job in pickle.load(jobs):
+                        pickled, ends = self._packed(self._reply_to(job), ends[-1])
+                        connection.sendall(pickle.dumps((pickled, ends)))
         finally:
             os._exit(0)
 
-    def _packed(self, reply: Any) -> tuple[bytes, list[int]]:
-        """Its pickle, and where its arrays end in the shared memory."""
-        ends = [0]
+    def _packed(self, reply: Any, start: int) -> tuple[bytes, list[int]]:
+        """Its pickle, and where its arrays end in the shared memory, from `start` on."""
+        ends = [start]
 
         def is_left_in(buffer: pickle.PickleBuffer) -> bool:
             data = buffer.raw()
