@@ -12,7 +12,7 @@ import transformers
 
 import w2v as package
 from tests.checkpoints.published import TOKENS, VARIANTS, labels_of, save_variant
-from tests.helpers import FINETUNE, assert_near, rows_of, run, shared, speech
+from tests.helpers import FINETUNE, assert_near, checkpoint_of, rows_of, run, shared, speech
 from w2v.checkpoints.loading import load_pretrained, read_outline
 from w2v.errors import W2VError
 from w2v.tasks import CtcConfig, CtcTask
@@ -102,6 +102,30 @@ def test_the_commands_take_it(variant, w2v, spoken, tmp_path):
         assert package.transcribe(name, audio)[0].problem is None
 
 
+@pytest.mark.parametrize("variant", ["w2v-bert", "hubert"])
+def test_continued_pre_training_warms_new_heads_before_it_moves_the_encoder(
+    w2v, corpus, tmp_path, variant
+):
+    save_variant(variant, tmp_path / "start", "Model")
+    command = ["train", "init_from=start", f"data={corpus}", "run_dir=run", "trainer.save_every=1"]
+    command += ["trainer.max_updates=20", "trainer.batch_seconds=2", "trainer.keep_checkpoints=20"]
+    if variant == "hubert":
+        w2v("units", f"data={corpus}", "out=units", "clusters=5")
+    command.append("units=units" if variant == "hubert" else "task.codebook_size=16")
+    out = w2v(*command)
+    heads = "hubert's embeddings, projection" if variant == "hubert" else "best_rq's quantizer"
+    assert f"no weights for task={heads}, so those are new and random" in out
+    assert "optim.encoder_ratio=0.1 optim.warmup_updates=2 optim.head_updates=2" in out
+    start = package.load(tmp_path / "start").projection.weight
+    first, second, third = (
+        checkpoint_of(tmp_path / "run", f"update_{n:08d}.pt")["weights"] for n in (1, 2, 3)
+    )
+    assert torch.equal(second["model.projection.weight"], start)
+    assert any(not torch.equal(first[name], second[name]) for name in first)
+    assert 0 < (third["model.projection.weight"] - start).abs().max() < 1e-4
+    assert "finished" in w2v(*command)
+
+
 def test_probing_works_and_what_is_lacking_is_refused(w2v, spoken, tmp_path):
     save_variant("w2v-bert", tmp_path / "bert", "Model")
     save_variant("hubert", tmp_path / "hubert", "Model")
@@ -109,7 +133,6 @@ def test_probing_works_and_what_is_lacking_is_refused(w2v, spoken, tmp_path):
     (tmp_path / "labels.tsv").write_text("path\tlabel\n" + "".join(rows))
     probe = "probe", "checkpoint=bert", "train=labels.tsv", "test=labels.tsv", "layer=block.0"
     assert "100" in w2v(*probe)
-    assert "cannot pre-train a w2v_bert" in w2v.refuses("train", "init_from=bert", f"data={spoken}")
     for kind in ("hf", "fairseq", "onnx"):
         export = "export", "checkpoint=hubert", f"format={kind}", "out=new"
         assert f"format={kind} is for" in w2v.refuses(*export)

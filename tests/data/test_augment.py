@@ -1,6 +1,5 @@
 """Noise, rooms, another speaker and speed: what they do to audio, and to a run."""
 
-
 import numpy as np
 import pytest
 

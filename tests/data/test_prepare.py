@@ -108,7 +108,7 @@ def test_a_folder_is_never_mixed_or_overwritten(w2v, tmp_path):
     packing.webdataset(tmp_path / "tars")
     w2v("prepare", "data=tars", "out=out")
     assert "shard_hours was 5.0" in w2v.refuses("prepare", "data=tars", "out=out", SMALL)
-    assert "utterances was 12" in w2v.refuses("prepare", "data=tars/shard-000.tar", "out=out")
+    assert "none can lose any" in w2v.refuses("prepare", "data=tars/shard-000.tar", "out=out")
     assert "also an input" in w2v.refuses("prepare", "data=tars/*.tar", "out=tars")
     assert "lies in tars" in w2v.refuses("prepare", "data=tars", "out=tars/new")
     assert "already holds shard-000.tar" in w2v.refuses("prepare", "data=out", "out=tars")
@@ -169,3 +169,31 @@ def test_vad_keeps_real_words_and_drops_pauses_and_noise(w2v):
     assert max(end - begin for begin, end in pieces) <= 10
     whole, _, dropped = score_pieces(pieces, words, spoken, len(audio))
     assert whole >= 0.99 and dropped >= 0.8
+
+
+def test_a_mended_shard_adds_its_clips_to_a_finished_folder(w2v, corpus, tmp_path):
+    w2v("prepare", f"data={corpus}", "out=source", "shard_hours=0.001", "workers=1")
+    for index in (tmp_path / "source").glob("*.index"):
+        index.unlink()
+    shard = tmp_path / "source" / "shard-000000.tar"
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[: len(whole) // 3])
+    command = ["prepare", "data=source", "out=out", "workers=1"]
+    assert "and more of unknown length" in w2v(*command)
+    first = (tmp_path / "out" / "shard-000000.tar").stat().st_mtime_ns
+    shard.write_bytes(whole)
+    for _ in range(2):
+        out = w2v(*command)
+        assert "12 utterances\nout:" in out and "12 clips, 2 shards" in out and "reject" not in out
+    assert sorted(row.id for row in scan("out")) == sorted(row.id for row in scan(str(corpus)))
+    assert (tmp_path / "out" / "shard-000000.tar").stat().st_mtime_ns == first
+    shard.unlink()
+    assert "none can lose any" in w2v.refuses(*command)
+
+
+def test_a_missing_shard_weighs_as_much_as_the_others(w2v, corpus):
+    w2v("prepare", f"data={corpus}", "out=out", "workers=1")
+    message = w2v.refuses("check", "data=out/shard-{000000..000001}.tar")
+    assert "50% of the audio" in message and "Check the range of shards" in message
+    assert "leading zeros" in w2v.refuses("check", "data=out/shard-{0..1}.tar")
+    assert "If the corpora overlap" in w2v("check", f"data=[out,{corpus}]", "decode=false")

@@ -110,7 +110,7 @@ def _suggest_next(command: str, run: Any) -> None:
         return
     config = run.config
     folder = shlex.quote(config.run_dir)
-    data = shlex.quote(config.data[0])
+    data = shlex.quote(config.data[0] if len(config.data) == 1 else f"[{','.join(config.data)}]")
     lines = [f"report run_dir={folder}"]
     names = {field.name for field in dataclasses.fields(SourceConfig)}
     given = HydraConfig.get().overrides.task

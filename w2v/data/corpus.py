@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from w2v.data.augment import NOISE, ROOMS, AugmentConfig, Augmenter
-from w2v.data.index import CorpusIndex
+from w2v.data.index import CorpusIndex, in_parts
 from w2v.data.loader import LoaderConfig
 from w2v.data.manifests import validation_list
 from w2v.data.plan import Plan
@@ -147,6 +147,8 @@ class Corpus:
             limit = config.loader.max_rejected_share
             check_enough_left(label, selection, self.task, self.limits, limit)
         train, valid = self.split()
+        if len(config.data) > 1 and train.index is valid.index:
+            _warn_of_copies(train, valid)
         batch = round(batch_seconds * SAMPLE_RATE)
         return (
             Plan(train, batch, config.seed, self.weights(train), config.loader.compute_order),
@@ -169,6 +171,18 @@ class Corpus:
         share = self.config.valid_share
         everything = self.selections["data"]
         return everything.hold_out() if share is None else everything.hold_out_speakers(share)
+
+
+def _warn_of_copies(train: Selection, valid: Selection) -> None:
+    """Corpora that overlap bring what was held out of one back into training."""
+    held = valid.index.fingerprints(valid.rows)
+    for rows in in_parts(train.rows):
+        for row in rows[np.isin(train.index.fingerprints(rows), held)][:1]:
+            logger.warning(
+                f"{train.index[row].where} has the id and length of an utterance that is held "
+                "out. If the corpora overlap, validation flatters the model: give valid=."
+            )
+            return
 
 
 def describe_plans(

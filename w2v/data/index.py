@@ -107,6 +107,16 @@ class CorpusIndex:
         """Each row's Parquet row group, or NONE if it can be read alone."""
         return self.block_groups[self.block_starts.searchsorted(rows, "right") - 1]
 
+    def fingerprints(self, rows: np.ndarray) -> np.ndarray:
+        """A hash of each row's id and length."""
+        return self.keys[rows] + 1_000_003 * self.samples[rows]
+
+    def damaged_shards(self) -> list[int]:
+        """The rows that stand for a whole shard, or for its lost part."""
+        shards = set(self.shards)
+        unusable = np.flatnonzero(self.samples == UNUSABLE).tolist() if shards else []
+        return [row for row in unusable if self[row].path in shards and not self[row].member]
+
     def hours(self, rows: np.ndarray | None = None) -> float:
         parts = in_parts(self.samples) if rows is None else map(self.samples.take, in_parts(rows))
         return sum(int(part.clip(min=0).sum()) for part in parts) / SAMPLE_RATE / 3600

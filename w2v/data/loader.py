@@ -63,7 +63,9 @@ def read_piece(
     audio, start = read_crop(piece, rng, stride)
     if isinstance(audio, Reject):
         return audio
-    utterance = piece.utterance._replace(crop_start=start, whole_samples=piece.samples)
+    utterance = piece.utterance
+    if piece.crop or augmenter:
+        utterance = utterance._replace(crop_start=start, whole_samples=piece.samples)
     if isinstance(verdict := task.admit(utterance, len(audio)), Reject):
         return verdict
     if augmenter:

@@ -26,7 +26,7 @@ from w2v.data.source import SourceConfig
 from w2v.data.utterance import Reject, Utterance, kind_of
 from w2v.data.workers import WorkerPool, available_cores
 from w2v.errors import W2VError, require, require_extra
-from w2v.utils.files import write_text
+from w2v.utils.files import atomic_file, write_text
 from w2v.utils.locks import locked_share
 from w2v.utils.log import Bar, bar, counted, duration
 from w2v.utils.outputs import Output
@@ -105,6 +105,7 @@ class _Tally:
     lost_transcripts: int = 0
     dropped: dict[str, int] = field(default_factory=dict)  # by the kind of reason
     rejects: list[tuple[str, str]] = field(default_factory=list)
+    unreadable: list[tuple[str, str]] = field(default_factory=list)  # by their headers
 
     def drop(self, kind: str, samples: int) -> None:
         self.dropped[kind] = self.dropped.get(kind, 0) + samples
@@ -124,32 +125,30 @@ def prepare(config: PrepareConfig) -> Path:
             f"out={out} lies in {source}, which it would become part of. Choose another out=.",
         )
     index = scan(config.data, config, config.timeout_seconds, in_order=True)
-    parts = _parts(index, config)
-    _claim(out, _description(config, index, len(parts)))
+    parts = _plan(out, config, index)
     shard, shards = config.shard or 0, config.shards or 1
     with locked_share(out / _JOURNAL, out, shard, shards) as scratch:
-        own = range(shard, len(parts), shards)
+        own = list(parts)[shard::shards]
         todo = [number for number in own if not _finished(out, number)]
         if len(todo) < len(own):
             logger.info(f"Resuming: {len(own) - len(todo)} of {counted(len(own), 'shard')} done.")
         _convert_parts(config, index, {number: parts[number] for number in todo}, scratch)
-    _report(config, len(parts))
+    _report(config, range(min(parts), max(parts) + 1))
     return out
 
 
-def _parts(index: CorpusIndex, config: PrepareConfig) -> list[range]:
-    """The rows of each shard. They follow from the corpus alone, so all jobs agree on them."""
-    samples = index.samples.clip(min=0)
+def _parts(index: CorpusIndex, rows: np.ndarray, config: PrepareConfig) -> list[np.ndarray]:
+    """They follow from the corpus alone, so all jobs agree on them."""
+    samples = index.samples[rows].clip(min=0)
     numbers = (samples.cumsum() - samples) // max(1, round(config.shard_hours * 3600 * SAMPLE_RATE))
-    edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(index)]
-    return list(itertools.starmap(range, itertools.pairwise(edges)))
+    return np.split(rows, np.flatnonzero(np.diff(numbers)) + 1)
 
 
 def _convert_parts(
-    config: PrepareConfig, index: CorpusIndex, parts: dict[int, range], scratch: Path
+    config: PrepareConfig, index: CorpusIndex, parts: dict[int, np.ndarray], scratch: Path
 ) -> None:
     out = config.output().path
-    minutes = sum(index.hours(np.array(rows)) for rows in parts.values()) * 60
+    minutes = sum(index.hours(rows) for rows in parts.values()) * 60
     work = functools.partial(_convert, config)
     workers = (config.workers or available_cores()) if parts else 0
     with (
@@ -168,13 +167,13 @@ def _convert_parts(
 
 
 def _stretches(
-    index: CorpusIndex, rows: range, config: PrepareConfig, tally: _Tally
+    index: CorpusIndex, rows: np.ndarray, config: PrepareConfig, tally: _Tally
 ) -> Iterator[_Stretch]:
     for row in rows:
         utterance = index[row]
         samples = int(index.samples[row])
         if samples == UNUSABLE:
-            tally.rejects.append((utterance.where, str(utterance.problem)))
+            tally.unreadable.append((utterance.where, str(utterance.problem)))
             continue
         if config.vad and utterance.text and samples > config.piece_seconds * SAMPLE_RATE:
             utterance = utterance._replace(text=None)  # nothing says which piece has which words
@@ -230,33 +229,65 @@ def _counted_clips(
         progress.update(stretch.samples / SAMPLE_RATE / 60)
 
 
-def _description(config: PrepareConfig, index: CorpusIndex, parts: int) -> dict[str, Any]:
+def _plan(out: Path, config: PrepareConfig, index: CorpusIndex) -> dict[int, np.ndarray]:
+    """The rows of each shard, by its number.
+
+    If a finished corpus has only gained utterances, as from a shard that was mended, those go to
+    further shards. Two corpora, or two ways of cutting, must never mix in one folder.
+    """
     cutting = ("piece_seconds", "pause_seconds", "vad_threshold") if config.vad else ()
     settings = {name: getattr(config, name) for name in ("shard_hours", "vad", *cutting)}
-    corpus = {"utterances": len(index), "corpus": index.digest(), "parts": parts}
-    return {"format": FORMAT, "version": VERSION, **settings, **corpus}
-
-
-def _claim(out: Path, description: dict[str, Any]) -> None:
-    """Shards of two corpora, or cut in two ways, must never mix in one folder."""
-    if not is_prepared(out):
-        others = [path.name for path in out.glob("[!.]*") if path.name != DESCRIPTION]
-        require(
-            not others or is_prepared(out),  # another job may have begun meanwhile
-            f"{out} already holds {min(others, default='')}. Choose a new or empty folder as out=.",
-        )
-        write_text(out / DESCRIPTION, json.dumps(description, indent=2) + "\n")
-    try:
-        changed = changes(json.loads((out / DESCRIPTION).read_bytes()), description)
-    except (AttributeError, ValueError) as error:
-        raise W2VError(f"{out / DESCRIPTION} is not w2v's. Choose another out=.") from error
-    if changed and changed[0].startswith("corpus "):
-        changed = ["its utterances had other ids or lengths"]
+    settings = {"format": FORMAT, "version": VERSION, **settings}
+    stored = _stored_description(out) or settings | {"corpus": None, "parts": 0}
+    changed = changes(stored, settings)
     require(
         not changed,
         f"{out} was prepared otherwise: {''.join(changed[:1])}. Undo that to resume, or choose "
         "another out=.",
     )
+    digest = index.digest()
+    is_new = stored["corpus"] != digest
+    before = stored["corpus"] if is_new else stored.get("corpus_before")
+    first = stored["parts"] if is_new else stored.get("first_part", 0)
+    rows = np.arange(len(index))
+    fingerprints = index.fingerprints(rows) + index.corpus
+    if before:
+        known = _known_rows(out, before)
+        has_ended = all(_finished(out, number) for number in range(first))
+        if known is None or not np.isin(known, fingerprints).all() or (is_new and not has_ended):
+            raise W2VError(
+                f"{out} was prepared otherwise: its utterances had other ids or lengths. Only a "
+                "finished folder can gain utterances, and none can lose any. Choose another out=."
+            )
+        rows = rows[~np.isin(fingerprints, known)]
+    parts = dict(enumerate(_parts(index, rows, config), first))
+    if is_new:
+        with atomic_file(out / _JOURNAL / f"{digest}.rows") as file:
+            np.save(file, fingerprints[index.samples != UNUSABLE])
+        corpus = {"corpus": digest, "corpus_before": before, "first_part": first}
+        described = settings | corpus | {"parts": first + len(parts)}
+        write_text(out / DESCRIPTION, json.dumps(described, indent=2) + "\n")
+    return parts
+
+
+def _stored_description(out: Path) -> dict[str, Any] | None:
+    others = [path.name for path in out.glob("[!.]*") if path.name != DESCRIPTION]
+    if not is_prepared(out):  # asked second, as another job may begin meanwhile
+        require(
+            not others,
+            f"{out} already holds {min(others, default='')}. Choose a new or empty folder as out=.",
+        )
+        return None
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        if (stored := json.loads((out / DESCRIPTION).read_bytes()))["format"] == FORMAT:
+            return stored
+    raise W2VError(f"{out / DESCRIPTION} is not w2v's. Choose another out=.")
+
+
+def _known_rows(out: Path, digest: str) -> np.ndarray | None:
+    with contextlib.suppress(OSError, ValueError, EOFError):
+        return np.load(out / _JOURNAL / f"{digest}.rows")
+    return None
 
 
 def _finished(out: Path, number: int) -> _Tally | None:
@@ -268,11 +299,21 @@ def _finished(out: Path, number: int) -> _Tally | None:
     return None
 
 
-def _report(config: PrepareConfig, parts: int) -> None:
+def _report(config: PrepareConfig, own: range) -> None:
     """Of all jobs so far. If another finished meanwhile, the rejects are written again."""
     out = config.output().path
+    parts = own.stop
+
+    def tally_of(number: int) -> _Tally | None:
+        tally = _finished(out, number)
+        if tally and number in own:
+            tally.rejects += tally.unreadable
+        elif tally:  # what was unreadable then has been tried again since
+            tally.rows -= len(tally.unreadable)
+        return tally
+
     tallies: list[_Tally] = []
-    while len(latest := [t for n in range(parts) if (t := _finished(out, n))]) > len(tallies):
+    while len(latest := [t for n in range(parts) if (t := tally_of(n))]) > len(tallies):
         tallies = latest
         write_text(out / REJECTS, rejects_table(r for tally in tallies for r in tally.rejects))
     rejects = list(dict(reject for tally in tallies for reject in tally.rejects).items())
@@ -288,7 +329,8 @@ def _report(config: PrepareConfig, parts: int) -> None:
     shards = counted(sum(tally.clips > 0 for tally in tallies), "shard")
     logger.info(f"in:      {length(total('read'))}, {counted(total('rows'), 'utterance')}")
     logger.info(f"out:     {length(total('written'))}, {counted(total('clips'), 'clip')}, {shards}")
-    logger.info(f"dropped: {length(dropped.total())}")
+    unknown = ", and more of unknown length" if set(kinds) - set(dropped) else ""
+    logger.info(f"dropped: {length(dropped.total())}{unknown}")
     for kind in dict.fromkeys([*dict(dropped.most_common()), *kinds]):
         amount = length(dropped[kind]) if kind in dropped else "of unknown length"
         count = f"{counted(kinds[kind], 'utterance')}, " if kind in kinds else ""

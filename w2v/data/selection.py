@@ -198,6 +198,7 @@ def check_enough_left(
     # An unreadable file counts as one of average length.
     average = max(1, samples.mean(where=known)) if known.any() else 1
     unreadable = average * (len(samples) - np.count_nonzero(known))
+    unreadable += _lost_with_shards(selection.index, average)
     wanted = known & ~np.concatenate([limits.outside(part) for part in in_parts(samples)])
     lost = unreadable + samples.sum(where=wanted & ~_is_selected(selection))
     lost /= max(1, unreadable + samples.sum(where=wanted))
@@ -210,6 +211,18 @@ def check_enough_left(
         raise W2VError(f"{share} in {name} is rejected. {commonest_reason(found)}{limit}")
 
 
+def _lost_with_shards(index: CorpusIndex, counted_already: float) -> float:
+    """Samples. A shard that is missing or cut off was about as long as the whole ones."""
+    if not (rows := index.damaged_shards()):
+        return 0.0
+    in_blocks = np.add.reduceat(index.samples.clip(min=0), index.block_starts)
+    own = index.block_shards != NONE
+    held = np.bincount(index.block_shards[own], in_blocks[own], len(index.shards))
+    is_damaged = np.isin(index.shards, [index[row].path for row in rows])
+    usual = held[~is_damaged].mean() if not is_damaged.all() else held.max()
+    return float((usual - held[is_damaged] - counted_already).clip(min=0).sum())
+
+
 def commonest_reason(rejected: Iterator[tuple[str, str]]) -> str:
     counts: Counter[str] = Counter()
     examples: dict[str, tuple[str, str]] = {}
@@ -218,9 +231,12 @@ def commonest_reason(rejected: Iterator[tuple[str, str]]) -> str:
         examples.setdefault(kind_of(reason), (where, reason))
     kind, count = counts.most_common(1)[0]
     where, reason = examples[kind]
+    advice = _ADVICE.get(kind, "")
+    if kind == "missing" and where.lower().endswith((".tar", ".zip", ".parquet")):
+        advice = " Check the range of shards, and that all of them were downloaded."
     return (
         f'The commonest reason is "{kind}", with {count} of {counts.total()} rejects, '
-        f"such as {where} ({reason}).{_ADVICE.get(kind, '')}"
+        f"such as {where} ({reason}).{advice}"
     )
 
 

@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 # Reasons that may pass without the shard changing. An index with one is not kept.
 _PASSING = ("unreadable", TIMED_OUT, "crashes the reader", "needs PyAV", "not fetched")
+_MISSING = " is left out (missing"  # in the note of such a shard
 _MARKED_BYTES = 4096
 _REQUESTS_AT_ONCE = 32
 
@@ -140,7 +141,13 @@ def write_own_index(shard: Path, rows: list[Row], written: Path) -> None:
 
 
 def _report_notes(index: CorpusIndex) -> None:
-    for note in index.notes[:20]:
+    missing = [note.partition(_MISSING)[0] for note in index.notes if _MISSING in note]
+    if missing:
+        logger.warning(
+            f"{len(missing)} of {counted(len(index.shards), 'shard')} cannot be found, such as "
+            f"{missing[0]}. Check the range, and that all of them were downloaded."
+        )
+    for note in [note for note in index.notes if _MISSING not in note][:20]:
         if note.startswith("/") or is_url(note):  # it names a damaged shard
             logger.warning(note)
         else:
@@ -195,7 +202,7 @@ def _index_shard(job: _Job) -> tuple[CorpusIndex, bool]:
         index = _lost(job.shard, str(unreadable(error)))
         return replace(
             index, stamp=job.stamp if isinstance(error, FileNotFoundError) else None
-        ), True
+        ), False
     problems = (row.utterance.problem for row in rows if row.utterance.problem)
     is_lasting = not any(kind_of(problem) in _PASSING for problem in problems)
     is_lasting &= all(row.utterance.path == path for row in rows)  # other files may change
@@ -273,7 +280,8 @@ def _lost(shard: Shard, reason: str) -> CorpusIndex:
 
 
 def _needs_preparing(job: _Job) -> W2VError:
-    name = job.shard.path.name.partition(".")[0]
+    is_alone = job.source.endswith(job.shard.path.name)
+    name = job.shard.path.name.partition(".")[0] if is_alone else job.shard.path.parent.name
     return W2VError(
         f"{job.shard.path} is a compressed tar, which can only be read from its start. Convert it "
         f"once, and give the new folder: w2v prepare data={shlex.quote(job.source)} "

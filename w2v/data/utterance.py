@@ -34,7 +34,7 @@ class Utterance(NamedTuple):
     problem: str | None = None  # a rejection's reason, when the list or the header gave one
     crop_start: int = 0  # in `Task.prepare`: the 16 kHz samples of it that the crop skips
     member: Member | None = None
-    whole_samples: int = 0  # in `Task.prepare`: its length before any crop
+    whole_samples: int = 0  # in `Task.prepare`: its length, if `audio` may have another
     speed: float = 1.0  # in `Task.prepare`: how much faster the crop is played
 
     @property

@@ -104,8 +104,8 @@ def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, older: bool) -> 
 
     exists = functools.cache(places.exists)  # a shard is asked for by each of its rows
     # A damaged shard lists only some of its rows.
-    was_damaged = {relocate(row) for row in _damaged_shards(before)}
-    is_damaged = {now[row].path for row in _damaged_shards(now)}
+    was_damaged = {relocate(row) for row in before.damaged_shards()}
+    is_damaged = {now[row].path for row in now.damaged_shards()}
 
     added = np.setdiff1d(np.flatnonzero(now.samples != UNUSABLE), rows_now).tolist()
     added = [row for row in added if now[row].path not in was_damaged]
@@ -156,14 +156,13 @@ def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, older: bool) -> 
     else:
         what = "it is read otherwise" if older else "only its order or its unusable files differ"
     logger.info(f"The corpus in {name}= has changed: {what}. The run keeps its plan.")
+    mended = np.count_nonzero(now.samples != UNUSABLE) - np.count_nonzero(was_usable & is_usable)
+    if mended > 0 and not older:
+        logger.info(
+            f"{counted(int(mended), 'utterance')} that can be read now will stay out of it. For "
+            "those, give a new run_dir= and init_from= this one."
+        )
     return index
-
-
-def _damaged_shards(index: CorpusIndex) -> list[int]:
-    """The rows that stand for a whole shard, or for its lost part."""
-    shards = set(index.shards)
-    unusable = np.flatnonzero(index.samples == UNUSABLE).tolist() if shards else []
-    return [row for row in unusable if index[row].path in shards and not index[row].member]
 
 
 def _matching_rows(before: CorpusIndex, now: CorpusIndex) -> np.ndarray:

@@ -121,10 +121,12 @@ def locate(source: str) -> Place:
         raise cannot_read(error) from error
     problem = "matches no file" if is_pattern else "does not exist"
     problem += "" if is_url(source) else f" (from {Path.cwd()})"
-    raise W2VError(
-        f"{source or 'An empty path'} {problem}. "
-        "Give a folder of audio, an audio file, a list, shards, or demo."
-    )
+    advice = "Give a folder of audio, an audio file, a list, shards, or demo."
+    if is_url(source):
+        advice = "Check the bucket or server, the path, and for S3 any AWS_ENDPOINT_URL."
+    if is_pattern and names:
+        advice = f"The first is {names[0]}; a range needs the names' own leading zeros. {advice}"
+    raise W2VError(f"{source or 'An empty path'} {problem}. {advice}")
 
 
 def _exists(place: Place) -> bool:

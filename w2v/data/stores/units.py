@@ -92,7 +92,8 @@ class Units:
 
     def at(self, utterance: Utterance, audio: np.ndarray, times: np.ndarray) -> np.ndarray | Reject:
         """The label nearest to each of `times`, in samples of the crop that `prepare` was given."""
-        found = [c for c in self.candidates(utterance, utterance.whole_samples) if len(c.labels)]
+        samples = utterance.whole_samples or len(audio)
+        found = [c for c in self.candidates(utterance, samples) if len(c.labels)]
         if not found:
             return Reject(f"no units: {self.folder} has none for it. Run `w2v units` on it")
         first, levels = _levels(audio, utterance.crop_start, utterance.speed)

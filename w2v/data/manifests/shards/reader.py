@@ -46,7 +46,7 @@ def read_shard(
     rows = [_measured(row, entry, shard, config) for row, entry in described]
     if damage:
         rows.append(unusable(Utterance(shard.path.name, file.path), damage[0]))
-        notes.append(f"{file.path} cannot be read in full ({damage[0]}).")
+        notes.append(f"{file.path} cannot be read in full: {damage[0]}. Copy it again.")
     return rows, notes
 
 
