@@ -53,7 +53,30 @@ PRECISIONS = (*DTYPES, "int8")
 
 
 @dataclass
-class ExtractConfig(CommandConfig, SourceConfig):
+class CorpusPassConfig(CommandConfig, SourceConfig):
+    """A job that takes each utterance of a corpus, or of its share, through a model."""
+
+    precision: str = setting("fp32", "fp32, bf16, fp16, or int8 on a CPU")
+    device: str = setting("auto", "auto, cpu or cuda")
+    batch_seconds: float = setting(60.0, "audio in one forward pass; it halves if memory runs out")
+    workers: int = setting(2, "processes that read audio")
+    shard: int | None = setting(None, "this job's part of the corpus, from 0")
+    shards: int | None = setting(None, "the number of parts, for array jobs")
+    max_rejected_share: float = setting(0.9, "the command fails if more utterances are rejected")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("", self, "precision", PRECISIONS)
+        check_choice("", self, "device", DEVICES)
+        check_range("", self, "batch_seconds shards", above=0, below=1e6)
+        check_range("", self, "workers max_rejected_share", at_least=0)
+        check_limit("", self, "workers", MOST_WORKERS)
+        require((self.shard is None) == (self.shards is None), "Give shard= and shards= together.")
+        check_range("", self, "shard", at_least=0, below=self.shards or 1)
+
+
+@dataclass
+class ExtractConfig(CorpusPassConfig):
     checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True)
     data: Any = setting(None, "a folder, an audio file, a list, or [several]", common=True)
     out: str | None = setting(None, "the folder for the features", common=True)
@@ -65,12 +88,6 @@ class ExtractConfig(CommandConfig, SourceConfig):
     precision: str = setting(
         "fp32", "fp32, bf16, fp16, or int8 on a CPU; fp16 also stores float16, except for Kaldi"
     )
-    device: str = setting("auto", "auto, cpu or cuda")
-    batch_seconds: float = setting(60.0, "audio in one forward pass; it halves if memory runs out")
-    workers: int = setting(2, "processes that read audio")
-    shard: int | None = setting(None, "this job's part of the corpus, from 0")
-    shards: int | None = setting(None, "the number of parts, for array jobs")
-    max_rejected_share: float = setting(0.9, "the command fails if more utterances are rejected")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,13 +96,6 @@ class ExtractConfig(CommandConfig, SourceConfig):
             "Say what to do: w2v extract checkpoint=RUN data=AUDIO out=FOLDER.",
         )
         check_choice("", self, "format", WRITERS)
-        check_choice("", self, "precision", PRECISIONS)
-        check_choice("", self, "device", DEVICES)
-        check_range("", self, "batch_seconds shards", above=0, below=1e6)
-        check_range("", self, "workers max_rejected_share", at_least=0)
-        check_limit("", self, "workers", MOST_WORKERS)
-        require((self.shard is None) == (self.shards is None), "Give shard= and shards= together.")
-        check_range("", self, "shard", at_least=0, below=self.shards or 1)
         require(
             not (self.log_mel and self.layer == "codes"),
             "log_mel=true cannot be appended to layer=codes, which are integers. Use layer=q.",

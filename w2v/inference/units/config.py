@@ -4,18 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from w2v.data.source import SourceConfig
 from w2v.data.stores.units import MOST_CLUSTERS, units_files
 from w2v.errors import require
-from w2v.inference.extract import PRECISIONS
+from w2v.inference.extract import CorpusPassConfig
 from w2v.inference.units.km_files import DICTIONARY
 from w2v.inference.units.kmeans import STANDARDISATIONS
-from w2v.utils.devices import DEVICES
 from w2v.utils.outputs import Output
 from w2v.utils.settings import (
     CHECKPOINT_HELP,
-    MOST_WORKERS,
-    CommandConfig,
     as_paths,
     check_choice,
     check_limit,
@@ -27,7 +23,7 @@ KM_FILE = "units.km"
 
 
 @dataclass
-class UnitsConfig(CommandConfig, SourceConfig):
+class UnitsConfig(CorpusPassConfig):
     data: Any = setting(None, "a folder, an audio file, a list, shards, or [several]", common=True)
     out: str | None = setting(None, "the folder for the units", common=True)
     checkpoint: str | None = setting(None, f"{CHECKPOINT_HELP}; null: MFCCs", common=True)
@@ -45,31 +41,18 @@ class UnitsConfig(CommandConfig, SourceConfig):
     km: Any = setting(None, "fairseq's .km files for the manifests in data, to convert")
     km_rate: float | None = setting(None, "their labels a second; null: 50 or 100, as fits")
     write_km: bool = setting(False, f"also write {KM_FILE} and {DICTIONARY}, for fairseq")
-    precision: str = setting("fp32", "of the checkpoint: fp32, bf16, fp16, or int8 on a CPU")
-    device: str = setting("auto", "auto, cpu or cuda")
-    batch_seconds: float = setting(60.0, "audio in one forward pass; it halves if memory runs out")
-    workers: int = setting(2, "processes that read audio")
-    shard: int | None = setting(None, "this job's part of the corpus, from 0")
-    shards: int | None = setting(None, "the number of parts, for array jobs")
-    max_rejected_share: float = setting(0.9, "the command fails if more utterances are rejected")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.data and self.out, "Say what to do: w2v units data=AUDIO out=FOLDER.")
         self.km = as_paths(self.km)
         self.alignments = as_paths(self.alignments)
-        check_choice("", self, "precision", PRECISIONS)
-        check_choice("", self, "device", DEVICES)
         if self.standardise:
             check_choice("", self, "standardise", STANDARDISATIONS)
-        check_range("", self, "batch_seconds shards fit_hours km_rate", above=0, below=1e6)
-        check_range("", self, "workers max_rejected_share", at_least=0)
+        check_range("", self, "fit_hours km_rate", above=0, below=1e6)
         check_range("", self, "seed", at_least=0, below=2**63)
         check_range("", self, "clusters fit_frames", at_least=2)
         check_limit("", self, "clusters", MOST_CLUSTERS)
-        check_limit("", self, "workers", MOST_WORKERS)
-        require((self.shard is None) == (self.shards is None), "Give shard= and shards= together.")
-        check_range("", self, "shard", at_least=0, below=self.shards or 1)
         for one, others in {
             "km": ("checkpoint", "layer", "features", "codebook", "standardise"),
             "features": ("checkpoint", "layer"),
