@@ -165,20 +165,9 @@ class Results:
 
     def probes(self) -> Iterator[Row]:
         yield "model", "probe", "pre-trained", "random weights", "log-mel"
-        phones = [
-            self.speech / "alignments" / f"{s.name}.phones.ctm" for s in (self.train, self.test)
-        ]
-        probes = {
-            "digits": [f"train=[{self.fsdd}/train.tsv,{self.fsdd}/test.tsv]"],
-            "phones": [
-                f"train={self.train}",
-                f"test={self.test}",
-                "alignments=[{},{}]".format(*phones),
-            ],
-        }
         for model in self.encoders:
             checkpoint = self.pretrained(model)
-            for name, lists in probes.items():
+            for name, lists in probe_lists(self.data).items():
                 out = self.runs / model / f"{name}.json"
                 w2v("probe", checkpoint, f"out={out}", *lists)
                 scores = json.loads(out.read_text())
@@ -189,7 +178,12 @@ class Results:
         yield "criterion", "front end", "WER", "minutes of updates"
         for task, front, settings in self.front_ends():
             last = self.last(f"digits-{task}-{front}", self.fsdd / "train.tsv", *settings)
-            yield task, front, rates(last, self.fsdd / "test.tsv")["WER"], _minutes(last.parents[1])
+            yield (
+                task,
+                front,
+                rates(last, self.fsdd / "test.tsv")["WER"],
+                minutes_of(last.parents[1]),
+            )
 
     def few_digits(self) -> Iterator[Row]:
         yield "tested on", "pre-trained", "random weights", "log-mel"
@@ -252,7 +246,25 @@ class Results:
         return path
 
 
-def _minutes(run: Path) -> str:
+def probe_lists(data: Path) -> dict[str, list[str]]:
+    speech = data / "librispeech"
+    train, test = "train-clean-5", "test-other"
+    phones = ",".join(f"{speech}/alignments/{name}.phones.ctm" for name in (train, test))
+    return {
+        "digits": [f"train=[{data}/fsdd/train.tsv,{data}/fsdd/test.tsv]"],
+        "phones": [f"train={speech / train}", f"test={speech / test}", f"alignments=[{phones}]"],
+    }
+
+
+def print_table(rows: Iterator[Row]) -> None:
+    for number, row in enumerate(rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+        if not number:
+            print("| --- " * len(row) + "|")
+
+
+def minutes_of(run: Path) -> str:
+    """Of updates, without the launch or validation."""
     seconds, done = 0.0, 0
     for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
         phases = ("data_wait", "forward", "backward", "reduce", "optimizer")
@@ -294,10 +306,7 @@ def main() -> None:
     results = Results(options.data.absolute(), options.runs, options.encoders, options.tasks)
     for table in options.only:
         print(f"\n{table}\n")
-        for number, row in enumerate(getattr(results, table)()):
-            print("|", " | ".join(map(str, row)), "|", flush=True)
-            if not number:
-                print("| --- " * len(row) + "|")
+        print_table(getattr(results, table)())
 
 
 if __name__ == "__main__":
