@@ -11,8 +11,10 @@ if ! cmp -s "$repo/pyproject.toml" "$stamp"; then
     [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
     echo "Installing into $venv. The first time, this downloads torch." >&2
     pins=()
-    # PyPI's current torch has no kernels for a V100 (compute capability 7.0) or older.
-    if nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([56]\.|7\.0)' >/dev/null; then
+    # PyPI's current torch needs driver 580, and has no kernels for a V100 (7.0) or older.
+    if [ -n "${W2V_CUDA_12:-}" ] ||
+        nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader 2>/dev/null |
+        grep -E '^([56]\.|7\.0)|, ([1-4][0-9]{2}|5[0-7][0-9])\.' >/dev/null; then
         pins=(torch==2.9.1 torchaudio==2.9.1)
     fi
     "$venv/bin/pip" install --quiet ${pins[@]+"${pins[@]}"} --editable "$repo${1:+[$1]}"

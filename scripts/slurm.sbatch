@@ -16,9 +16,11 @@ set -uo pipefail
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
-# One task per GPU. Each tells torch its place the way torchrun would.
-srun bash -c 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID \
-    LOCAL_WORLD_SIZE=$SLURM_NTASKS_PER_NODE exec w2v train "$@"' w2v "$@" &
+# One task per GPU. Each tells torch its place the way torchrun would. Some versions of srun do
+# not inherit the cores, and by default it would leave the other tasks waiting for one that died.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
+    bash -c 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID \
+    LOCAL_WORLD_SIZE=$SLURM_NTASKS_PER_NODE exec w2v train trainer.device=cuda "$@"' w2v "$@" &
 step=$!
 
 # srun passes USR1 on to its tasks. A trapped signal ends `wait` early, so wait until srun is gone.

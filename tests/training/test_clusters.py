@@ -25,6 +25,7 @@ from tests.training.test_ranks import ROUNDING
 # Stand-ins for Slurm's commands, not the real ones. As documented for srun, this one starts the
 # tasks, passes USR1 on to them and exits with their highest status.
 SRUN = """#!/usr/bin/env bash
+while [[ $1 == --* ]]; do shift; done
 for rank in 0 1; do SLURM_PROCID=$rank SLURM_LOCALID=$rank "$@" & tasks+=($!); done
 trap 'kill -USR1 "${tasks[@]}"' USR1
 worst=0

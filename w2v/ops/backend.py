@@ -35,11 +35,16 @@ def tuned_for(device: torch.device, training: bool = False) -> Iterator[None]:
     cudnn = torch.backends.cudnn
     before = cudnn.allow_tf32, cudnn.benchmark
     cudnn.allow_tf32 = cudnn.benchmark = training
+    # An H100 would prefer cuDNN's attention, which plans each new length anew, and in some
+    # versions is wrong for lengths that 128 does not divide.
+    had_attention = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         with torch.cuda.device(device):
             yield
     finally:
         cudnn.allow_tf32, cudnn.benchmark = before
+        torch.backends.cuda.enable_cudnn_sdp(had_attention)
 
 
 def is_plain() -> bool:

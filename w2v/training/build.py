@@ -17,7 +17,6 @@ from w2v.data.batcher import Batcher
 from w2v.data.corpus import Corpus, describe_plans, length_limits
 from w2v.data.loader import Loader
 from w2v.data.plan import Plan
-from w2v.data.workers import available_cores
 from w2v.errors import require
 from w2v.models import build_model
 from w2v.models.base import Recomputable
@@ -26,7 +25,7 @@ from w2v.registry import MODELS, TASKS
 from w2v.tasks.base import Task
 from w2v.training.config import TrainConfig
 from w2v.training.continuing import fit_to_trained_start
-from w2v.training.distributed.process_group import ProcessGroup
+from w2v.training.distributed.process_group import ProcessGroup, cores_of_rank
 from w2v.training.distributed.signals import on_stop_signals
 from w2v.training.monitoring.monitor import MainMonitor, Monitor
 from w2v.training.optim import LossScale, Optimizer, learning_rate
@@ -238,7 +237,7 @@ def _workers(
         return config.loader.workers
     if is_remote:  # they mostly wait for the store
         return 16 if device.type == "cuda" else 4
-    spare_cores = available_cores() // group.info.local_size - 1
+    spare_cores = cores_of_rank(group.info) - 1
     return min(6, max(2, spare_cores)) if device.type == "cuda" else 1
 
 

@@ -21,6 +21,7 @@ from w2v.data.plan import Plan
 from w2v.data.rejects import FailedReads
 from w2v.errors import W2VError
 from w2v.models.base import Encoder
+from w2v.ops.backend import tuned_for
 from w2v.training.averaging import averaged
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.process_group import ProcessGroup
@@ -189,7 +190,8 @@ class Trainer:
         task = self.step.task
         self.group.watchdog.begin(f"the validation after update {update}")
         if probe := self.probe:
-            row |= self.group.on_main(lambda: probe(task.model))
+            with tuned_for(self.step.device):  # or cuDNN would search for each of its shapes
+                row |= self.group.on_main(lambda: probe(task.model))
         if not self.valid_plan:
             return False, False
         found = validate(self.step, self.loader, self.valid_plan, update)

@@ -1,21 +1,31 @@
 """Choosing the device and the precision."""
 
+import os
 import resource
+import subprocess
 import sys
 
 import torch
 
-from w2v.errors import require
+from w2v.errors import W2VError, require
 from w2v.utils.torch_private import cpu_has_bf16
 
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_CUDA_12_BUILD = "torch==2.9.1 torchaudio==2.9.1"
+_DRIVER_FOR_CUDA = {"12": 525, "13": 580}  # the oldest that runs each
 
 
 def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+    if wanted == "cpu":
         return torch.device("cpu")
+    if not torch.cuda.is_available():
+        _refuse_unusable_gpu()
+        if wanted == "auto":
+            return torch.device("cpu")
     count = torch.cuda.device_count()
+    if count == 1 and "SLURM_GPUS_PER_TASK" in os.environ:  # each task sees only its own
+        index = 0 if os.environ.get("SLURM_LOCALID") == str(index) else index
     require(
         index < count,
         f"This needs {index + 1} CUDA device(s), and torch {torch.__version__} sees {count}. "
@@ -27,6 +37,31 @@ def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
+def _refuse_unusable_gpu() -> None:
+    """torch only warns of an old driver, and a week's job would then hold its GPUs idle."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
+        name, driver = listed.stdout.splitlines()[0].rsplit(", ", 1)
+        generation = int(driver.partition(".")[0])
+    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
+        return  # no driver, or no card that this job may use
+    build = torch.version.cuda
+    if generation < _DRIVER_FOR_CUDA["12"]:
+        fix = f"Update the driver to {_DRIVER_FOR_CUDA['12']} or later"
+    elif not build or generation < _DRIVER_FOR_CUDA.get(build.partition(".")[0], 0):
+        fix = f"Run: pip install --force-reinstall {_CUDA_12_BUILD}"
+    else:
+        fix = "Check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows the card as healthy"
+    raise W2VError(
+        f"This machine has a GPU ({name}, driver {driver}), but torch {torch.__version__}, built "
+        f"{f'for CUDA {build}' if build else 'without CUDA'}, cannot use it. To work on the CPU, "
+        f"set the device to cpu. {fix}"
+    )
+
+
 def check_architecture(name: str, capability: tuple[int, int], built_for: list[str]) -> None:
     """A kernel runs on later cards of its generation, and PTX (`compute_`) on any later card."""
     card = 10 * capability[0] + capability[1]
@@ -36,7 +71,7 @@ def check_architecture(name: str, capability: tuple[int, int], built_for: list[s
         int(number) <= card and (kind == "compute" or int(number) // 10 == capability[0])
         for kind, number in builds
     )
-    fix = "torch==2.9.1 torchaudio==2.9.1" if card < 75 else "--upgrade torch torchaudio"
+    fix = _CUDA_12_BUILD if card < 75 else "--upgrade torch torchaudio"
     require(
         runs or not builds,
         f"torch {torch.__version__} has no kernels for the {name} (sm_{card}); it was built for "
@@ -73,7 +108,13 @@ def full_precision(x: torch.Tensor) -> torch.autocast:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """cuDNN, cuBLAS and the CPU allocator report it as plain RuntimeErrors."""
-    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
+    signs: tuple[str, ...] = (
+        "out of memory",
+        "can't allocate memory",
+        "ALLOC_FAILED",
+        "ALLOCATION_FAILED",
+    )
+    signs += ("was unable to find an engine",)  # cuDNN's search swallows the lack of memory
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )

@@ -6,6 +6,7 @@ import fcntl
 import logging
 import math
 import os
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -18,6 +19,9 @@ from w2v.utils.files import remove_partial_files, write_error
 logger = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 3.0  # a killed job's processes take a moment to go
+_WAIT_FOR_OTHER_HOST = (
+    180.0  # NFS 4 holds a dead machine's lock until its lease ends, often in 90 s
+)
 
 
 @contextlib.contextmanager
@@ -26,7 +30,8 @@ def locked(lock: Path, output: Path, key: str = "out", noun: str = "job") -> Ite
 
     `lock` is the file that stands for `output`, which the setting `key` names.
     """
-    deadline = time.monotonic() + _WAIT_SECONDS
+    started = time.monotonic()
+    is_announced = False
     while True:
         with _opened(lock, output) as file:
             if _try_lock(file):
@@ -34,7 +39,7 @@ def locked(lock: Path, output: Path, key: str = "out", noun: str = "job") -> Ite
                     continue  # its holder ended, and removed it, after we opened it
                 with contextlib.suppress(OSError):
                     file.truncate(0)
-                    file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+                    file.write(_holder().encode())
                 try:
                     yield
                 finally:
@@ -43,10 +48,19 @@ def locked(lock: Path, output: Path, key: str = "out", noun: str = "job") -> Ite
                 return
             file.seek(0)
             holder = file.read().decode(errors="replace").strip()
+        if _is_earlier_attempt(holder):
+            lock.unlink(missing_ok=True)  # a new file has no lock, whatever the server remembers
+            continue
+        host = re.search(r" on ([^ ,]+)", holder)
+        is_elsewhere = host is not None and host[1] != socket.gethostname()
+        if is_elsewhere and not is_announced:
+            logger.info(f"{output} is locked by {holder}. Waiting, in case that machine is gone.")
+            is_announced = True
+        dead = f" If that machine has failed, delete {lock}." if is_elsewhere else ""
         require(
-            time.monotonic() < deadline,
+            time.monotonic() - started < (_WAIT_FOR_OTHER_HOST if is_elsewhere else _WAIT_SECONDS),
             f"{output} is in use by another {noun} ({holder}). "
-            f"Stop that one, or choose another {key}=.",
+            f"Stop that one, or choose another {key}=.{dead}",
         )
         time.sleep(0.1)
 
@@ -64,6 +78,20 @@ def locked_share(folder: Path, output: Path, shard: int, shards: int) -> Iterato
                     pass
         remove_partial_files(own)
         yield own
+
+
+def _holder() -> str:
+    job = os.environ.get("SLURM_JOB_ID")
+    slurm = f", Slurm job {job} attempt {os.environ.get('SLURM_RESTART_COUNT', 0)}" if job else ""
+    return f"process {os.getpid()} on {socket.gethostname()}{slurm}"
+
+
+def _is_earlier_attempt(holder: str) -> bool:
+    """Slurm requeues a job only once it has ended, or its node is lost."""
+    theirs, ours = (
+        re.search(r"Slurm job (\S+) attempt (\d+)$", text) for text in (holder, _holder())
+    )
+    return bool(theirs and ours and theirs[1] == ours[1] and int(theirs[2]) < int(ours[2]))
 
 
 def _opened(lock: Path, output: Path) -> IO[bytes]:

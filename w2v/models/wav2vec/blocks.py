@@ -15,6 +15,7 @@ from w2v.models.wav2vec.config import Wav2VecConfig
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act
 from w2v.ops.waveform_layer import WaveformLayer
+from w2v.utils.devices import full_precision
 
 Taps = dict[int, Tensor | None]  # a stack fills in the outputs of these blocks
 
@@ -167,7 +168,8 @@ class GruAggregator(nn.Module):
         self, x: Tensor, lengths: Lengths, depth: int | None = None, taps: Taps | None = None
     ) -> Tensor:
         # Padding follows the real frames, so a forward GRU never carries it into them.
-        x = lengths.zero_padding(self.gru(x.float())[0])
+        with full_precision(x):  # cuDNN's autocast is fp16 even under bf16, without a loss scale
+            x = lengths.zero_padding(self.gru(x.float())[0])
         if taps:
             taps[0] = x
         return x

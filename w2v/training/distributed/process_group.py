@@ -6,6 +6,7 @@ cluster. Gradients travel over NCCL where there are GPUs.
 
 import contextlib
 import os
+import re
 import socket
 import threading
 import time
@@ -22,6 +23,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from w2v.data.workers import available_cores
+from w2v.errors import W2VError
 from w2v.training.distributed.watchdog import Watchdog
 
 Result = TypeVar("Result")
@@ -30,6 +33,8 @@ Result = TypeVar("Result")
 EXTRA_PATIENCE = 10.0
 _ROLL_CALL_SECONDS = 2.0
 _START_SECONDS = 300.0  # ranks may differ this much in how long they take to import torch
+# A peer that is gone gives ncclRemoteError or a timeout instead.
+_OWN_NCCL_FAULT = re.compile(r"nccl(System|UnhandledCuda|Internal)Error|ncclInvalid")
 
 
 class PeerLost(Exception):
@@ -58,6 +63,14 @@ class RankInfo:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         return cls(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def cores_of_rank(info: RankInfo) -> int:
+    """Where Slurm started a task for each rank, the cores that this one sees may be all its own."""
+    given = os.environ.get("SLURM_CPUS_PER_TASK")
+    if given and os.environ.get("SLURM_NTASKS") == str(info.size):
+        return min(int(given), available_cores())
+    return available_cores() // info.local_size
 
 
 class ProcessGroup:
@@ -194,10 +207,18 @@ class ProcessGroup:
         with self.watchdog.allowing((seconds or self._timeout.total_seconds()) + EXTRA_PATIENCE):
             try:
                 yield
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, torch.AcceleratorError):
                 raise
             except RuntimeError as error:
-                raise PeerLost(str(error).splitlines()[0]) from error
+                # NCCL gives its cause on the last lines.
+                message = " ".join(str(error).split("Exception raised from")[0].split())
+                if _OWN_NCCL_FAULT.search(message):
+                    raise W2VError(
+                        f"NCCL failed on rank {self.rank}: {message} Check the size of /dev/shm "
+                        "(in Docker, --ipc=host), NCCL_SOCKET_IFNAME, and that each rank has a GPU "
+                        "of its own. NCCL_DEBUG=INFO says more."
+                    ) from error
+                raise PeerLost(message) from error
 
 
 def unpack(flat: Tensor, like: dict[str, Any]) -> dict[str, np.ndarray]:
