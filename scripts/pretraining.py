@@ -171,7 +171,7 @@ def main() -> None:
     options.runs.mkdir(parents=True, exist_ok=True)
     study = Study(options.data.absolute(), options.runs.absolute())
     if options.table == "recognisers":
-        print_table(study.recognisers(options.only or STARTS, options.test))
+        print_table(study.recognisers(options.only or list(STARTS), options.test))
     elif options.table == "probes":
         print_table(study.probes(options.only or ["best_rq_small", "teacher"]))
     elif options.table == "noise":

@@ -1,13 +1,14 @@
 # @package _global_
+# An encoder for minutes of labels, from twenty minutes on one core.
 defaults:
   - /schema/model_convnet@model
   - _self_
-  - override /task: best_rq
+  - override /task: best_rq_cepstra
 
 loader:
   crop_seconds: 8.0
 optim:
-  lr: 0.002
+  lr: 0.003
   warmup_updates: 200
   betas: [0.9, 0.98]
   weight_decay: 0.01

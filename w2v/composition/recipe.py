@@ -32,6 +32,17 @@ _DEEP_FROZEN = {
     "optim.lr": 0.003,
 }
 _DEEP_FROZEN_CTC = {"task.consistency": 1.0}
+# A small encoder needs a far higher rate, and has 40 ms frames. It learns its few labels by heart
+# unless they are played at many speeds.
+_CONVNET_FULL = {
+    "optim.lr": 0.001,
+    "model.dropout": 0.1,
+    "task.layerdrop": 0.0,
+    "task.mask_prob": 0.3,
+    "task.mask_length": 2,
+    "task.mask_channel_prob": 0.1,
+    "augment.speeds": [0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.15],
+}
 
 
 def imply_recipe(
@@ -46,13 +57,15 @@ def imply_recipe(
         require(recipe != "lora", "recipe=lora adapts a trained encoder. Give checkpoint=.")
         if recipe:  # random weights have no best layer, and all of them must learn
             implied.defaults |= {"task.layer": "c", "task.freeze_convolutions": False}
+        if recipe == "full" and "schema/model_convnet" in given.files:
+            implied.defaults |= _CONVNET_FULL
         return
     if kept := _kept_settings(given, source):
         implied.choices["task"] = kept.pop("task.name")
         implied.defaults |= kept
         recipe = recipe or source.task.get("recipe")
     else:
-        recipe = recipe or "frozen"
+        recipe = recipe or ("full" if source.config.name == "convnet" else "frozen")
     if recipe:
         implied.choices["recipe"] = recipe
     blocks = getattr(source.config, "layers", 0)
@@ -60,6 +73,8 @@ def imply_recipe(
         is_ctc = given.choices.get("task", implied.choices.get("task", "ctc")) == "ctc"
         implied.choices["head"] = "short"
         implied.defaults |= _DEEP_FROZEN | (_DEEP_FROZEN_CTC if is_ctc else {})
+    if recipe == "full" and source.config.name == "convnet":
+        implied.defaults |= _CONVNET_FULL
     is_published = recipe in ("full", "lora") or "recipe/full" in given.files
     if is_published and "dropout_activation" in asdict(source.config):
         implied.defaults |= {f"model.{key}": value for key, value in _FULL_DROPOUT.items()}

@@ -24,7 +24,7 @@ class ConvNetConfig:
     subsampling: int = setting(4, "10 ms frames in one step")
     width: int = setting(192, "channels of each block")
     layers: int = setting(6, "number of blocks")
-    kernel: int = setting(9, "of the depthwise convolution; odd")
+    kernel: int = setting(5, "of the depthwise convolution; odd")
     feed_forward: int = setting(512, "width inside a block")
     dropout: float = setting(0.0, "on each block's output")
 
