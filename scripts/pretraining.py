@@ -25,10 +25,10 @@ from w2v.utils.settings import SAMPLE_RATE
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 CONTRASTIVE = ("wav2vec_tiny", "wav2vec2_tiny", "conformer_tiny", "wav2vec_small")
-STARTS = ("log_mel", "random", "best_rq_small", "mfcc", "round2", "teacher", *CONTRASTIVE)
+STARTS = ("log_mel", "random", "best_rq_small", "mfcc", "round2", "teacher", "longer", *CONTRASTIVE)
 SECOND_ROUND_LAYER = "block.4"
 SPEEDS = "augment.speeds=[0.85,0.9,0.95,1,1.05,1.1,1.15]"
-UNTIL_FLAT = ("trainer.max_updates=8000", "trainer.validate_every=500", "trainer.early_stop=null")
+UNTIL_FLAT = ("trainer.max_updates=6000", "trainer.validate_every=500", "trainer.early_stop=null")
 
 
 @dataclass
@@ -40,6 +40,7 @@ class Study:
         self.speech = self.data / "librispeech"
         self.audio = f"data=[{self.speech}/train-clean-5,{self.speech}/more-shards]"
         self.dev = self.speech / "dev.tsv"
+        self._done: set[str] = set()
 
     def units(self, name: str) -> Path:
         if name == "teacher":
@@ -58,9 +59,15 @@ class Study:
         return self.runs / f"units-{name}"
 
     def pretrained(self, name: str) -> Path:
+        if name in self._done:
+            return self.runs / name
+        self._done.add(name)
         settings = [f"model={name}"]
         if name in ("mfcc", "round2", "teacher"):
             settings = ["model=hubert_small", f"units={self.units(name)}"]
+        elif name == "longer":
+            start = f"init_from={self.pretrained('teacher')}"
+            settings = ["model=hubert_small", start, f"units={self.runs}/units-teacher", SPEEDS]
         w2v("train", self.audio, *settings, f"run_dir={self.runs / name}")
         return self.runs / name
 
@@ -68,14 +75,15 @@ class Study:
         if name == "log_mel":
             start = ["head=conv", SPEEDS, *UNTIL_FLAT]
         elif name == "random":
-            start = ["model=best_rq_small", "recipe=full", *UNTIL_FLAT]
+            start = ["model=best_rq_small", "recipe=full", "optim.lr=2e-3", *UNTIL_FLAT]
         else:  # each with the recipe that the manual gives it
             recipe = "frozen" if name in CONTRASTIVE else "full"
             start = [f"checkpoint={self.pretrained(name)}", f"recipe={recipe}"]
         run = self.runs / f"{name}-asr{variant}"
         labels = f"data={self.speech}/ten-minutes.tsv", f"valid={self.dev}"
         w2v("finetune", *labels, *start, *more, f"run_dir={run}")
-        return run
+        # Without a recipe the WER chooses best.pt, and near 100 it says nothing.
+        return run / "checkpoints" / "last.pt" if name == "log_mel" else run
 
     def recognisers(self, names: list[str], with_test: bool) -> Iterator[Row]:
         yield "start", "minutes of pre-training", "dev CER", "test CER"
@@ -175,7 +183,7 @@ def main() -> None:
     elif options.table == "probes":
         print_table(study.probes(options.only or ["best_rq_small", "teacher"]))
     elif options.table == "noise":
-        print_table(study.noise((options.only or ["best_rq_small"])[0]))
+        print_table(study.noise((options.only or ["teacher"])[0]))
     else:
         draw_plot()
 

@@ -39,7 +39,7 @@ def test_help_describes_every_setting_with_the_common_ones_first(line, w2v):
     assert re.search(r"== Common settings ==\n  (data|checkpoint|train|run_dir|lm)=", text)
     assert "schema" not in text
     if line.startswith(("train", "finetune")):
-        tasks = re.search(r"  task: (.*)", text)[1]
+        tasks = re.search(r"  task: (.*(\n      .*)*)", text)[1]
         assert ("lfmmi" in tasks) == line.startswith("finetune") != ("masked" in tasks)
 
 
@@ -120,6 +120,10 @@ def test_groups_override_the_recipe_and_users_add_their_own(w2v, tmp_path):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_takes_an_update(preset, w2v, corpus, tmp_path):
+    more = ["model.layers=1"] if not preset.startswith(("wav2vec_", "vq")) else []
+    if preset.startswith("hubert"):
+        w2v("units", f"data={corpus}/u02.wav", "out=units", "clusters=3")
+        more.append("units=units")
     w2v(
         "train",
         f"data={corpus}/u02.wav",
@@ -127,7 +131,7 @@ def test_every_preset_takes_an_update(preset, w2v, corpus, tmp_path):
         "run_dir=run",
         "trainer.max_updates=1",
         "trainer.batch_seconds=1",
-        *(["model.layers=1"] if preset.startswith(("conformer", "wav2vec2")) else []),
+        *more,
     )
     assert 0 < rows_of(tmp_path / "run")[0]["loss"] < 100
     shutil.rmtree(tmp_path / "run")  # up to 400 MB

@@ -20,6 +20,7 @@ from tests.helpers import (
     checkpoint_of,
     rows_of,
     run,
+    smallest,
     speech,
     write_spoken,
 )
@@ -246,3 +247,11 @@ def test_the_suggested_command_reads_the_list_as_the_run_did(w2v, spoken):
     said = w2v("finetune", *lists, *FINETUNE, *SHORT, "run_dir=run", "trainer.max_updates=1")
     suggested = said.partition("Next:\n  w2v ")[2].splitlines()[0]
     assert "\nWER " in w2v(*shlex.split(suggested))
+
+
+def test_a_small_convnet_is_fine_tuned_whole_at_many_speeds(w2v, spoken, tmp_path):
+    w2v("train", f"data={spoken}", *smallest("convnet"), "trainer.max_updates=1", "run_dir=start")
+    w2v("finetune", f"data={spoken}", "checkpoint=start", "trainer.max_updates=4", "run_dir=run")
+    config = checkpoint_of(tmp_path / "run")["config"]
+    assert (config["task"]["recipe"], config["optim"]["lr"]) == ("full", 0.001)
+    assert len(config["augment"]["speeds"]) > 1

@@ -15,6 +15,7 @@ from tests.helpers import (
     assert_near,
     finish,
     kaldi_matrices,
+    make_task,
     run,
     speech,
     start,
@@ -201,3 +202,15 @@ def test_a_gpu_extracts_the_same_features(w2v, extract, corpus, trained):
     w2v(*extract, f"data={corpus}", "device=cuda", "batch_seconds=1.2")
     for name, features in read_back("npy").items():
         assert_near(features, alone(trained, corpus / f"{name}.wav"), 1e-3)
+
+
+def test_int8_features_are_near_the_exact_ones_in_any_batch(w2v, corpus, tmp_path):
+    model = make_task({"name": "best_rq"}, "convnet", width=256, feed_forward=256).model
+    package.save(model, "wide.pt")
+    command = ["extract", "checkpoint=wide.pt", f"data={corpus}"]
+    w2v(*command, "out=exact")
+    w2v(*command, "out=rounded", "precision=int8")
+    w2v(*command, "out=alone", "precision=int8", "batch_seconds=0.1")
+    exact, rounded, alone = (np.load(f"{out}/u03.npy") for out in ("exact", "rounded", "alone"))
+    assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.02
+    assert np.linalg.norm(rounded - alone) < 0.2 * np.linalg.norm(rounded - exact)

@@ -118,6 +118,13 @@ def test_shards_a_resume_and_a_codebook_give_the_same_labels(w2v, corpus, tmp_pa
     assert (tmp_path / "converted" / "dict.km.txt").read_text().split()[::2] == list("012345")
 
 
+def test_a_sweep_shares_a_folder_only_among_shards(w2v, corpus, tmp_path):
+    w2v("units", "-m", f"data={corpus}", "out=one", "clusters=4", "shard=0,1", "shards=2")
+    assert len(store.Units("one").versions()) == 12
+    w2v("units", "-m", f"data={corpus}", "out=two", "clusters=4,5")
+    assert [store.Units(f"two/{job}").clusters for job in range(2)] == [4, 5]
+
+
 def test_a_second_round_takes_two_more_commands(w2v, corpus, tmp_path):
     data = f"data={corpus}"
     w2v("units", data, "out=mfcc", "clusters=6")

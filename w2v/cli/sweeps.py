@@ -12,6 +12,7 @@ from w2v.composition.composer import Composed
 
 # Jobs of `extract` that agree on these make the same kind of features, and may share a folder.
 _KIND_OF_FEATURES = ("checkpoint", "layer", "format", "log_mel", "precision")
+_IN_PARTS = ("prepare", "units")
 _PER_JOB = re.compile(r"hydra[:.](job\.(num|id|override_dirname)|runtime\.output_dir)\}")
 _PLAIN = re.compile(r"\w[\w.-]{0,59}")
 
@@ -29,7 +30,7 @@ def separate_output(
     unnamed = [key for key in swept if key != "out" and not _names(template, key)]
     if command == "extract":
         unnamed = [key for key in unnamed if _decides_features(key, unresolved)]
-    if command == "prepare":  # the parts of one corpus meet in one folder
+    if command in _IN_PARTS:  # the parts of one corpus meet in one folder
         unnamed = [key for key in unnamed if key != "shard"]
     if not unnamed or _PER_JOB.search(template):
         return
@@ -37,7 +38,7 @@ def separate_output(
     if command == "extract":  # by value and not by number, so that shards meet in one folder
         kinds = [key for key in _KIND_OF_FEATURES if _depends(key, unnamed, unresolved)]
         out = out.joinpath(*(_folder_name(values[key]) for key in kinds))
-    elif command == "prepare" or (command == "export" and values["format"] in ("hf", "fst")):
+    elif command in _IN_PARTS or (command == "export" and values["format"] in ("hf", "fst")):
         out = out / str(composed.sweep_number)
     elif out.name:
         out = out.with_name(f"{out.stem}.{composed.sweep_number}{out.suffix}")
