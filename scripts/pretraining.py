@@ -7,8 +7,10 @@ thread (OMP_NUM_THREADS=1), and start the slowest first: `--only teacher`.
 import argparse
 import json
 import re
+import timeit
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +19,12 @@ import soundfile as sf
 from scripts.results import W2V_BERT, Row, minutes_of, print_table, probe_lists, rates, w2v
 from w2v.data.audio.read import read_audio
 from w2v.data.augment import NOISE, ROOMS, AugmentConfig, Augmenter
+from w2v.data.batch import Example
 from w2v.data.piece import Piece
 from w2v.data.scan import scan
 from w2v.data.selection import Selection
+from w2v.inference.extract import load_featurizer
+from w2v.ops.backend import tuned_for
 from w2v.utils.files import cache_folder
 from w2v.utils.settings import SAMPLE_RATE
 
@@ -89,7 +94,9 @@ class Study:
         yield "start", "minutes of pre-training", "dev CER", "test CER"
         for name in names:
             run = self.finetuned(name)
-            minutes = minutes_of(self.runs / name) if (self.runs / name).exists() else 0
+            earlier = {"longer": ["teacher"], "round2": ["mfcc"]}.get(name, [])
+            runs = [self.runs / own for own in (*earlier, name) if own in self._done]
+            minutes = round(sum(float(minutes_of(run)) for run in runs))
             test = rates(run, self.speech / "test-other")["CER"] if with_test else ""
             yield name, minutes, rates(run, self.dev)["CER"], test
 
@@ -102,6 +109,18 @@ class Study:
                 scores = json.loads((run / f"{probe}.json").read_text())
                 sources = ("trained", "random weights", "log-mel")
                 yield name, probe, *(f"{scores[source]:.1%}" for source in sources)
+
+    def speed(self) -> Iterator[Row]:
+        """On one utterance of the dev set, the best of three passes."""
+        yield "model", "audio s/s"
+        example = Example(utterance := scan(str(self.dev))[0], read_audio(utterance))
+        teacher = f"hf:{W2V_BERT}", "block.13"
+        student = str(self.pretrained("teacher")), "c"
+        for model, precision in (teacher, "fp32"), (teacher, "int8"), (student, "fp32"):
+            featurizer = load_featurizer(*model, "cpu", precision, 60.0)
+            with tuned_for(featurizer.device):
+                seconds = min(timeit.repeat(partial(featurizer.one, example), number=1, repeat=3))
+            yield f"{model[0]} in {precision}", f"{len(example.audio) / SAMPLE_RATE / seconds:.1f}"
 
     def noise(self, name: str) -> Iterator[Row]:
         """Every third kind of noise, and every third room, is kept for the test."""
@@ -171,7 +190,7 @@ def draw_plot() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m scripts.pretraining", description=__doc__)
     parser.add_argument("data", type=Path, help="holds librispeech/, fsdd/, noise/ and rir/")
-    parser.add_argument("table", choices=["recognisers", "probes", "noise", "plot"])
+    parser.add_argument("table", choices=["recognisers", "probes", "noise", "speed", "plot"])
     parser.add_argument("--runs", type=Path, default=cache_folder() / "runs" / "pretraining")
     parser.add_argument("--only", nargs="+", choices=STARTS)
     parser.add_argument("--test", action="store_true", help="score test-other too")
@@ -184,6 +203,8 @@ def main() -> None:
         print_table(study.probes(options.only or ["best_rq_small", "teacher"]))
     elif options.table == "noise":
         print_table(study.noise((options.only or ["teacher"])[0]))
+    elif options.table == "speed":
+        print_table(study.speed())
     else:
         draw_plot()
 

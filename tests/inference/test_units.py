@@ -12,11 +12,13 @@ from tests.helpers import (
     assert_same_run,
     make_task,
     rows_of,
+    shared,
     smallest,
     speech,
     write_audio,
 )
 from w2v.data.augment import AugmentConfig, Augmenter
+from w2v.data.batch import Example
 from w2v.data.loader import read_piece
 from w2v.data.piece import Piece
 from w2v.data.scan import scan
@@ -206,3 +208,14 @@ def test_bad_audio_is_rejected_by_name_and_the_rest_trains(w2v, corpus, tmp_path
     assert sorted(re.findall(r"(\w+)\.wav\t", table)) == ["silent", "text"]
     w2v(*HUBERT, "data=audio", "units=units")
     assert "too few for 500 clusters" in w2v.refuses("units", "data=audio", "out=b", "clusters=500")
+
+
+def test_a_sibilant_speaker_keeps_labels_at_a_higher_speed(w2v):
+    chapter = shared("data/librispeech/train-clean-5/1737/146161")
+    w2v("units", f"data={chapter}/1737-146161-0012.flac", "out=units", "clusters=4")
+    task = make_task({"name": "hubert", "units": "units"}, "convnet")
+    index = scan(f"{chapter}/1737-146161-0012.flac")
+    augmenter = Augmenter(AugmentConfig(speeds=[1.15]), {}, select(index, task, Limits(128_000)))
+    for seed in range(20):
+        found = read_piece(task, Piece.of(index, 0, 128_000, (seed,)), 640, augmenter)
+        assert isinstance(found, Example), found

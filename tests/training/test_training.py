@@ -114,7 +114,7 @@ def test_init_from_takes_weights_and_architecture_but_starts_afresh(w2v, corpus,
     w2v("export", f"checkpoint={trained}", "format=fairseq", "out=theirs.pt")
     for number, source in enumerate([trained, "theirs.pt"]):
         command = "train", f"data={corpus}", f"init_from={source}", "trainer.max_updates=1"
-        w2v(*command, f"run_dir={number}")  # its one update has a rate of 1e-7
+        w2v(*command, f"run_dir={number}", "optim.warmup_updates=100")  # so a rate of 1e-7
         assert checkpoint_of(tmp_path / str(number))["update"] == 1
         weights = (checkpoint_of(run)["weights"] for run in (tmp_path / str(number), trained))
         torch.testing.assert_close(*weights, atol=1e-6, rtol=0)

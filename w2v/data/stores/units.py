@@ -32,6 +32,7 @@ _PART = "w2v units part"
 _BLOCK = SAMPLE_RATE // 4  # samples in one level
 _QUIETEST = 1e-7  # -70 dB
 _SAME_WITHIN_DB = 1.0  # on average; lossy coding moves a level by less
+_SAME_AT_SPEED_DB = 3.0  # a higher speed takes the top off loud sibilants
 _PART_SECONDS = 60.0  # of work, which is the most that a kill loses
 
 
@@ -103,7 +104,7 @@ class Units:
             return np.abs(stored - levels[: len(stored)]).sum() / 2 / max(1, len(stored))
 
         nearest = min(found, key=distance)
-        if distance(nearest) > _SAME_WITHIN_DB:
+        if distance(nearest) > (_SAME_WITHIN_DB if utterance.speed == 1 else _SAME_AT_SPEED_DB):
             return Reject(
                 f"units of other audio: {self.folder} labels a recording of this name and length "
                 "that sounds different. Run `w2v units` on it again"
