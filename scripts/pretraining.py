@@ -5,7 +5,6 @@ thread (OMP_NUM_THREADS=1), and start the slowest first: `--only teacher`.
 """
 
 import argparse
-import json
 import re
 import timeit
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import soundfile as sf
 
-from scripts.results import W2V_BERT, Row, minutes_of, print_table, probe_lists, rates, w2v
+from scripts.results import W2V_BERT, Row, minutes_of, print_table, probe_rows, rates, w2v
 from w2v.data.audio.read import read_audio
 from w2v.data.augment import NOISE, ROOMS, AugmentConfig, Augmenter
 from w2v.data.batch import Example
@@ -103,12 +102,7 @@ class Study:
     def probes(self, names: list[str]) -> Iterator[Row]:
         yield "start", "probe", "pre-trained", "random weights", "log-mel"
         for name in names:
-            run = self.pretrained(name)
-            for probe, lists in probe_lists(self.data).items():
-                w2v("probe", f"checkpoint={run}", f"out={run / probe}.json", *lists)
-                scores = json.loads((run / f"{probe}.json").read_text())
-                sources = ("trained", "random weights", "log-mel")
-                yield name, probe, *(f"{scores[source]:.1%}" for source in sources)
+            yield from probe_rows(self.pretrained(name), self.data)
 
     def speed(self) -> Iterator[Row]:
         """On one utterance of the dev set, the best of three passes."""

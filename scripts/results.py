@@ -166,13 +166,8 @@ class Results:
     def probes(self) -> Iterator[Row]:
         yield "model", "probe", "pre-trained", "random weights", "log-mel"
         for model in self.encoders:
-            checkpoint = self.pretrained(model)
-            for name, lists in probe_lists(self.data).items():
-                out = self.runs / model / f"{name}.json"
-                w2v("probe", checkpoint, f"out={out}", *lists)
-                scores = json.loads(out.read_text())
-                sources = ("trained", "random weights", "log-mel")
-                yield model, name, *(f"{scores[source]:.1%}" for source in sources)
+            self.pretrained(model)
+            yield from probe_rows(self.runs / model, self.data)
 
     def digits(self) -> Iterator[Row]:
         yield "criterion", "front end", "WER", "minutes of updates"
@@ -246,14 +241,20 @@ class Results:
         return path
 
 
-def probe_lists(data: Path) -> dict[str, list[str]]:
+def probe_rows(run: Path, data: Path) -> Iterator[Row]:
     speech = data / "librispeech"
     train, test = "train-clean-5", "test-other"
     phones = ",".join(f"{speech}/alignments/{name}.phones.ctm" for name in (train, test))
-    return {
+    probes = {
         "digits": [f"train=[{data}/fsdd/train.tsv,{data}/fsdd/test.tsv]"],
         "phones": [f"train={speech / train}", f"test={speech / test}", f"alignments=[{phones}]"],
     }
+    for name, lists in probes.items():
+        out = run / f"{name}.json"
+        w2v("probe", f"checkpoint={run}", f"out={out}", *lists)
+        scores = json.loads(out.read_text())
+        sources = ("trained", "random weights", "log-mel")
+        yield run.name, name, *(f"{scores[source]:.1%}" for source in sources)
 
 
 def print_table(rows: Iterator[Row]) -> None:

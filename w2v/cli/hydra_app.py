@@ -28,6 +28,7 @@ from w2v.errors import W2VError
 from w2v.training.distributed.process_group import RankInfo
 from w2v.training.distributed.signals import INTERRUPTED, Interrupted
 from w2v.utils.process import own_process
+from w2v.utils.settings import as_typed
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ def _suggest_next(command: str, run: Any) -> None:
         return
     config = run.config
     folder = shlex.quote(config.run_dir)
-    data = shlex.quote(config.data[0] if len(config.data) == 1 else f"[{','.join(config.data)}]")
+    data = shlex.quote(as_typed(config.data))
     lines = [f"report run_dir={folder}"]
     names = {field.name for field in dataclasses.fields(SourceConfig)}
     given = HydraConfig.get().overrides.task

@@ -118,13 +118,11 @@ class Corpus:
             if name in SPEECH
         }
 
-    def sample(self) -> list[tuple[Utterance, int]]:
-        """Utterances from all over the corpus, with their lengths."""
-        return [
-            (selection.index[row], int(selection.index.samples[row]))
-            for selection in self.selections.values()
-            for row in selection.rows[:: max(1, len(selection) // _ROWS_TRIED)]
-        ]
+    def sample(self) -> Iterator[tuple[Utterance, int]]:
+        """Utterances from all over the corpus, with their lengths. Most tasks never read them."""
+        for selection in self.selections.values():
+            for row in selection.rows[:: max(1, len(selection) // _ROWS_TRIED)]:
+                yield selection.index[row], int(selection.index.samples[row])
 
     def augmenter(self, plan: Plan) -> Augmenter | None:
         """It says what it will do."""

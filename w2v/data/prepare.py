@@ -253,8 +253,8 @@ def _plan(out: Path, config: PrepareConfig, index: CorpusIndex) -> dict[int, np.
     fingerprints = index.fingerprints(rows) + index.corpus
     if before:
         known = _known_rows(out, before)
-        has_ended = all(_finished(out, number) for number in range(first))
-        if known is None or not np.isin(known, fingerprints).all() or (is_new and not has_ended):
+        is_unfinished = is_new and not all(_finished(out, number) for number in range(first))
+        if known is None or not np.isin(known, fingerprints).all() or is_unfinished:
             raise W2VError(
                 f"{out} was prepared otherwise: its utterances had other ids or lengths. Only a "
                 "finished folder can gain utterances, and none can lose any. Choose another out=."

@@ -134,7 +134,6 @@ class _Worker:
         self.timeout = timeout
         self.pid = 0
         self.retired = False
-        self.shared = mmap.mmap(-1, 1)
 
     def start(self) -> None:
         with _forking, warnings.catch_warnings():

@@ -34,7 +34,7 @@ from w2v.training.run_folder import first_vocabulary
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.files import write_text
 from w2v.utils.log import counted, duration
-from w2v.utils.settings import SAMPLE_RATE, setting
+from w2v.utils.settings import SAMPLE_RATE, as_typed, setting
 
 logger = logging.getLogger(__name__)
 
@@ -115,8 +115,7 @@ def _advise_on_reading(config: TrainConfig, plan: Plan, may_decode: bool) -> Non
         if speed < _FED_FROM and not plan.selection.index.is_remote():
             causes.append(f"A GPU needs about {_FED_FROM} from each of six workers.")
     if causes:
-        data = config.data[0] if len(config.data) == 1 else f"[{','.join(config.data)}]"
-        words = [f"data={data}", *config.as_overrides(), "out=prepared"]
+        words = [f"data={as_typed(config.data)}", *config.as_overrides(), "out=prepared"]
         if plan.selection.index.samples.max() > _LONG_SECONDS * SAMPLE_RATE:
             words.append("vad=true")
         logger.info(

@@ -76,7 +76,7 @@ class Task(nn.Module, ABC):
         """
         return Example(utterance, audio)
 
-    def check_corpus(self, sample: list[tuple[Utterance, int]]) -> None:
+    def check_corpus(self, sample: Iterable[tuple[Utterance, int]]) -> None:
         """Before training: raise W2VError if these utterances, with their lengths, lack labels."""
 
     def inherit(self, settings: Mapping[str, Any], vocabulary: Vocabulary) -> None:

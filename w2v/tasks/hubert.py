@@ -1,6 +1,6 @@
 """HuBERT (Hsu et al., 2021): predict the k-means unit of each hidden frame."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,7 @@ class HubertTask(PredictionTask):
         self.register_buffer("units_identity", torch.tensor(units.identity if units else 0))
         self.register_load_state_dict_pre_hook(HubertTask._refuse_other_units)
 
-    def check_corpus(self, sample: list[tuple[Utterance, int]]) -> None:
+    def check_corpus(self, sample: Iterable[tuple[Utterance, int]]) -> None:
         if not self.units:
             raise W2VError(
                 "task=hubert learns from labels. Make them with `w2v units data=AUDIO out=FOLDER`, "

@@ -109,6 +109,27 @@ class TrainConfig(CommandConfig, CorpusConfig):
         return asdict(self)
 
 
+@dataclass
+class Defaults:
+    """Fits the settings that the user left out, and remembers them for the log."""
+
+    config: TrainConfig
+    keys: list[str]
+    chosen: list[str] = field(default_factory=list)
+
+    def value(self, key: str) -> Any:
+        group, _, name = key.partition(".")
+        return getattr(getattr(self.config, group), name)
+
+    def choose(self, key: str, value: float) -> Any:
+        """Returns the value that holds."""
+        if key in self.keys:
+            group, _, name = key.partition(".")
+            setattr(getattr(self.config, group), name, value)
+            self.chosen.append(f"{key}={value:g}")
+        return self.value(key)
+
+
 def default_run_dir(name: str, data: list[str]) -> str:
     source = fixed_folder(data[0]) if is_pattern(data[0]) else data[0]
     return f"runs/{name}-{Path(source).expanduser().absolute().stem}"

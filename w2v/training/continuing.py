@@ -2,7 +2,7 @@
 
 import logging
 
-from w2v.training.config import TrainConfig
+from w2v.training.config import Defaults, TrainConfig
 
 logger = logging.getLogger(__name__)
 
@@ -20,13 +20,11 @@ def fit_to_trained_start(
     has_new_heads: bool,
 ) -> None:
     """Changes only settings that were left to their defaults, which are for random weights."""
-    chosen = []
+    defaults = Defaults(config, default_keys)
 
     def choose(key: str, value: float) -> None:
-        group, _, name = key.partition(".")
-        if key in default_keys and getattr(getattr(config, group), name) != value:
-            setattr(getattr(config, group), name, value)
-            chosen.append(f"{key}={value:g}")
+        if defaults.value(key) != value:
+            defaults.choose(key, value)
 
     if is_published:
         enough = max(_FEWEST_UPDATES, _PUBLISHED_EPOCHS * updates_per_epoch)
@@ -40,7 +38,7 @@ def fit_to_trained_start(
     if is_published:
         choose("trainer.validate_every", min(config.trainer.validate_every, max(10, tenth)))
         choose("trainer.log_every", min(config.trainer.log_every, max(1, tenth // 5)))
-    if chosen:
-        logger.info(f"To go on from trained weights: {' '.join(chosen)}")
+    if defaults.chosen:
+        logger.info(f"To go on from trained weights: {' '.join(defaults.chosen)}")
     if config.optim.head_updates:
         logger.info(f"The encoder stays as it is for {config.optim.head_updates} updates.")

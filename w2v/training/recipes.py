@@ -13,7 +13,7 @@ from w2v.tasks.asr.finetuning import FinetuningTask
 from w2v.tasks.asr.inheritance import KNOWN_SHARE
 from w2v.tasks.asr.survey import starting_cer, survey_encoder
 from w2v.tasks.base import Task
-from w2v.training.config import TrainConfig
+from w2v.training.config import Defaults, TrainConfig
 from w2v.utils.log import duration
 from w2v.utils.settings import SAMPLE_RATE
 
@@ -47,16 +47,8 @@ def fit_to_labels(config: TrainConfig, corpus: Corpus, default_keys: list[str]) 
     train, valid = corpus.split()
     if not len(train):  # the plan will say why
         return
-    chosen = []
-
-    def choose(key: str, value: float) -> Any:
-        """Returns the value that holds."""
-        group, _, name = key.partition(".")
-        if key in default_keys:
-            setattr(getattr(config, group), name, value)
-            chosen.append(f"{key}={value:g}")
-        return getattr(getattr(config, group), name)
-
+    defaults = Defaults(config, default_keys)
+    choose = defaults.choose
     seconds = int(train.lengths.sum()) / SAMPLE_RATE
     root = math.sqrt(seconds)
     is_trained = _is_trained(task)
@@ -89,8 +81,8 @@ def fit_to_labels(config: TrainConfig, corpus: Corpus, default_keys: list[str]) 
         if is_trained:  # so short a run cannot get used to heavy masks
             choose("task.mask_prob", _KEPT_HEAD_MASK_PROB)
         choose("task.mask_channel_length", max(1, min(64, task.model.layer_widths()["z"] // 12)))
-    if chosen:
-        logger.info(f"recipe={task.config.recipe}, for {duration(seconds)}: {' '.join(chosen)}")
+    if chosen := " ".join(defaults.chosen):
+        logger.info(f"recipe={task.config.recipe}, for {duration(seconds)}: {chosen}")
 
 
 def fit_to_start(

@@ -108,13 +108,13 @@ def full_precision(x: torch.Tensor) -> torch.autocast:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """cuDNN, cuBLAS and the CPU allocator report it as plain RuntimeErrors."""
-    signs: tuple[str, ...] = (
+    signs = (
         "out of memory",
         "can't allocate memory",
         "ALLOC_FAILED",
         "ALLOCATION_FAILED",
+        "was unable to find an engine",  # cuDNN's search swallows the lack of memory
     )
-    signs += ("was unable to find an engine",)  # cuDNN's search swallows the lack of memory
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )

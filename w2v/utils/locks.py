@@ -19,9 +19,8 @@ from w2v.utils.files import remove_partial_files, write_error
 logger = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 3.0  # a killed job's processes take a moment to go
-_WAIT_FOR_OTHER_HOST = (
-    180.0  # NFS 4 holds a dead machine's lock until its lease ends, often in 90 s
-)
+# NFS 4 holds a dead machine's lock until its lease ends, often in 90 s.
+_WAIT_FOR_OTHER_HOST = 180.0
 
 
 @contextlib.contextmanager

@@ -136,6 +136,11 @@ def as_paths(value: Any) -> list[str] | None:
     return [str(path) for path in (value if isinstance(value, list | tuple) else [value])]
 
 
+def as_typed(paths: list[str]) -> str:
+    """The reverse, for a command that a message suggests."""
+    return paths[0] if len(paths) == 1 else f"[{','.join(paths)}]"
+
+
 def flatten(values: Mapping[str, Any], group: str = "") -> dict[str, Any]:
     """{"a": {"b": 1}} becomes {"a.b": 1}."""
     flat: dict[str, Any] = {}

@@ -1,5 +1,6 @@
 """The container of checkpoints and corpus indexes: tensors and plain values, with a version."""
 
+import json
 import warnings
 import zipfile
 from pathlib import Path
@@ -74,6 +75,19 @@ def read_stored(path: Path, kind: str, version: int, verify: bool = True) -> dic
         "Upgrade w2v.",
     )
     return contents
+
+
+def read_description(path: Path, kind: str, version: int) -> dict[str, Any] | None:
+    """The JSON file that says what its folder holds. None unless it is w2v's, and of this kind."""
+    try:
+        description = json.loads(path.read_text(encoding="utf-8"))
+        if description["format"] != kind:
+            return None
+        is_readable = description["version"] <= version
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    require(is_readable, f"{path.parent} is from a newer w2v. Upgrade w2v.")
+    return description
 
 
 class _Writer:

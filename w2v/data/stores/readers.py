@@ -1,7 +1,6 @@
 """Features on disk that spare a frozen encoder its work. A miss is None, never an error."""
 
 import contextlib
-import json
 import logging
 import mmap
 import os
@@ -18,6 +17,7 @@ from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, import_extra, require
 from w2v.utils.files import atomic_file, read_tsv
 from w2v.utils.log import EVERY_RANK
+from w2v.utils.stored import read_description
 
 logger = logging.getLogger(__name__)
 
@@ -142,13 +142,7 @@ def read_features(folder: Path, files: str, place: str) -> np.ndarray | None:
 
 
 def describe_features(folder: str) -> dict[str, Any]:
-    path = Path(folder).expanduser() / DESCRIPTION
-    try:
-        description = json.loads(path.read_text(encoding="utf-8"))
-        known = description["format"] == FORMAT
-    except (OSError, ValueError, KeyError, TypeError):
-        known = False
-    if not known:
+    description = read_description(Path(folder).expanduser() / DESCRIPTION, FORMAT, VERSION)
+    if not description:
         raise W2VError(f"{folder} has no {DESCRIPTION} of w2v's. Give the out= of `w2v extract`.")
-    require(description["version"] <= VERSION, f"{folder} is from a newer w2v. Upgrade w2v.")
     return description

@@ -5,11 +5,10 @@ stored beside them, so that any crop shows whether it is of the audio that was l
 """
 
 import itertools
-import json
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +17,10 @@ import torch
 
 from w2v.data.index import stable_hash
 from w2v.data.utterance import Reject, Utterance
-from w2v.errors import W2VError, require
+from w2v.errors import W2VError
 from w2v.utils.files import atomic_file
 from w2v.utils.settings import SAMPLE_RATE
-from w2v.utils.stored import read_stored, write_stored
+from w2v.utils.stored import read_description, read_stored, write_stored
 
 FORMAT = "w2v units"
 VERSION = 1
@@ -82,11 +81,12 @@ class Units:
                 _run(part, "label", own), _run(part, "level", own), part["versions"][own]
             )
 
-    def check_corpus(self, sample: list[tuple[Utterance, int]]) -> None:
-        unknown = [row for row, samples in sample if not any(self.candidates(row, samples))]
+    def check_corpus(self, sample: Iterable[tuple[Utterance, int]]) -> None:
+        tried = list(sample)
+        unknown = [row for row, samples in tried if not any(self.candidates(row, samples))]
         if unknown:
             raise W2VError(
-                f"{self.folder} has no labels for {len(unknown)} of {len(sample)} utterances that "
+                f"{self.folder} has no labels for {len(unknown)} of {len(tried)} utterances that "
                 f"were tried, such as {unknown[0].where}: it has none of that name and length. Run "
                 f"`w2v units` to its end on all of data= and valid=, with out={self.folder}."
             )
@@ -171,17 +171,12 @@ def is_units_folder(folder: Path) -> bool:
 
 
 def describe_units(folder: Path) -> dict[str, Any]:
-    try:
-        description = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
-        version = int(description["version"]) if description["format"] == FORMAT else None
-    except (OSError, ValueError, KeyError, TypeError):
-        version = None
-    if version is None:
+    description = read_description(folder / DESCRIPTION, FORMAT, VERSION)
+    if not description:
         raise W2VError(
             f"{folder} has no {DESCRIPTION} of w2v's. Give the out= of `w2v units`, which also "
             "converts fairseq's .km files."
         )
-    require(version <= VERSION, f"{folder} is from a newer w2v. Upgrade w2v.")
     return description
 
 

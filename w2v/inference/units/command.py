@@ -186,7 +186,7 @@ def _fit(
     seconds = 3600 * index.hours(rows)
     share = min(1, config.fit_frames * source.description["frame_shift_seconds"] / max(1, seconds))
     kept = []
-    failures = [(row.where, str(row.problem)) for row in index if not len(rows)]
+    failures = [] if len(rows) else [(row.where, str(row.problem)) for row in index]
     with bar("sampling", "file", len(rows)) as progress:
         for utterance, found in source.read(index, rows):
             progress.update()
@@ -228,9 +228,9 @@ def _label(
     writer = UnitsWriter(out, describe_units(out)["clusters"])
     with bar("labelling", "file", len(rows)) as progress, contextlib.closing(writer):
         for block in np.array_split(rows, max(1, len(rows) // _ROWS_AT_ONCE)):
-            row_of = {index[row].source + index[row].id: row for row in block}
+            row_of = {index[row]: row for row in block}
             for utterance, found in source.read(index, block, audio_only):
-                row = row_of[utterance.source + utterance.id]
+                row = row_of[utterance]
                 labelled = Labelled(_NO_LABELS, _NO_LABELS, versions[row])
                 if isinstance(found, Reject):
                     rejected.append((utterance.where, found.reason))
