@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import soundfile as sf
 
-from scripts.results import W2V_BERT, Row, minutes_of, print_table, probe_rows, rates, w2v
+from scripts.results import W2V_BERT, Row, print_table, probe_rows, rates, w2v
 from w2v.data.audio.read import read_audio
 from w2v.data.augment import NOISE, ROOMS, AugmentConfig, Augmenter
 from w2v.data.batch import Example
@@ -72,7 +72,10 @@ class Study:
         elif name == "longer":
             start = f"init_from={self.pretrained('teacher')}"
             settings = ["model=hubert_small", start, f"units={self.runs}/units-teacher", SPEEDS]
-        w2v("train", self.audio, *settings, f"run_dir={self.runs / name}")
+        done = w2v("train", self.audio, *settings, f"run_dir={self.runs / name}")
+        # A line for each launch. CPU time does not depend on what else the machine runs.
+        with open(self.runs / f"{name}.cpu", "a") as spent:
+            print(done.cpu_seconds, file=spent)
         return self.runs / name
 
     def finetuned(self, name: str, variant: str = "", *more: str) -> Path:
@@ -94,8 +97,8 @@ class Study:
         for name in names:
             run = self.finetuned(name)
             earlier = {"longer": ["teacher"], "round2": ["mfcc"]}.get(name, [])
-            runs = [self.runs / own for own in (*earlier, name) if own in self._done]
-            minutes = round(sum(float(minutes_of(run)) for run in runs))
+            spent = [self.runs / f"{own}.cpu" for own in (*earlier, name) if own in self._done]
+            minutes = round(sum(np.loadtxt(file).sum() for file in spent) / 60)
             test = rates(run, self.speech / "test-other")["CER"] if with_test else ""
             yield name, minutes, rates(run, self.dev)["CER"], test
 

@@ -56,6 +56,7 @@ class Done(NamedTuple):
     printed: str
     seconds: float
     peak_bytes: int  # of the largest process
+    cpu_seconds: float
 
     @property
     def rates(self) -> dict[str, str]:
@@ -73,7 +74,8 @@ def python(*arguments: object) -> Done:
         process = subprocess.Popen(command, stdout=out)
         _, status, usage = os.wait4(process.pid, 0)  # Popen.wait would drop the usage
         out.seek(0)
-        done = Done(out.read(), time.monotonic() - started, 1024 * usage.ru_maxrss)
+        seconds, cpu_seconds = time.monotonic() - started, usage.ru_utime + usage.ru_stime
+        done = Done(out.read(), seconds, 1024 * usage.ru_maxrss, cpu_seconds)
     if status:
         sys.exit(f"{' '.join(command)} failed:\n{done.printed[-2000:]}")
     return done

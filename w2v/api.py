@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from w2v.checkpoints.export import ExportConfig, export
 from w2v.checkpoints.files import is_run, run_files
@@ -29,6 +29,7 @@ from w2v.inference.units.command import make_units
 from w2v.inference.units.config import UnitsConfig
 from w2v.models.base import Encoder
 from w2v.report.check import CheckConfig, check
+from w2v.report.doctor.command import Doctor, DoctorConfig
 from w2v.report.page import ReportConfig, write_report
 from w2v.tasks.asr.feature_cache import FrozenFeatures
 from w2v.training.build import Job
@@ -43,6 +44,8 @@ from w2v.training.resume import keep_stored_defaults
 from w2v.utils.log import console_log, results_on_stdout
 from w2v.utils.outputs import Output, guard
 from w2v.utils.settings import from_dict
+
+Options = TypeVar("Options", CheckConfig, DoctorConfig)
 
 
 @dataclass
@@ -113,13 +116,20 @@ def run_finetune(composed: Composed) -> Run:
 
 
 def run_check(composed: Composed) -> None:
-    own = {field.name: composed.values[field.name] for field in fields(CheckConfig)}
-    options = from_dict(CheckConfig, own)
+    options = _options(CheckConfig, composed)
     job = _finetuning_job(composed) if "checkpoint" in composed.values else _training_job(composed)
     out = Path(options.out).expanduser() if options.out else None
     output = Output(out, "a table with tabs", [".tsv"]) if out else None
     with _guarded(output, composed), results_on_stdout():
         check(job, options)
+
+
+def run_doctor(composed: Composed) -> None:
+    options = _options(DoctorConfig, composed)
+    job = _training_job(composed)
+    out = Path(options.out).expanduser() if options.out and not RankInfo.current().rank else None
+    with _guarded(Output(out, "JSON", [".json"]) if out else None, composed):
+        launch(Doctor(job, options, composed.presets["model"]), TrainConfig.from_dict(job.settings))
 
 
 def run_extract(composed: Composed) -> Path:
@@ -173,6 +183,7 @@ COMMANDS: dict[str, Callable[[Composed], Any]] = {
     "train": run_train,
     "finetune": run_finetune,
     "check": run_check,
+    "doctor": run_doctor,
     "prepare": run_prepare,
     "units": run_units,
     "extract": run_extract,
@@ -181,6 +192,11 @@ COMMANDS: dict[str, Callable[[Composed], Any]] = {
     "export": run_export,
     "report": run_report,
 }
+
+
+def _options(kind: type[Options], composed: Composed) -> Options:
+    """A command's own settings, beside those of a run."""
+    return from_dict(kind, {field.name: composed.values[field.name] for field in fields(kind)})
 
 
 def _guarded(output: Output | None, composed: Composed) -> AbstractContextManager[None]:
@@ -224,7 +240,7 @@ def _job(composed: Composed) -> Job:
             task["encoding"] = task["encoding"] or values["encoding"]
             default_keys.discard("task.encoding")
         values["init_from"] = values.pop("checkpoint") or values["init_from"]
-    for key in ("probe", *(field.name for field in fields(CheckConfig))):
+    for key in ("probe", *(field.name for field in (*fields(CheckConfig), *fields(DoctorConfig)))):
         values.pop(key, None)
 
     config = TrainConfig.from_dict(values)

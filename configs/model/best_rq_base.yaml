@@ -23,6 +23,6 @@ optim:
   clip_norm: 10.0
 trainer:
   batch_seconds: 800.0
-  micro_batch_seconds: 200.0
+  cpu_micro_batch_seconds: 200.0
   max_updates: 300000
   patience: 10000

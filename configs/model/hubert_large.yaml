@@ -22,4 +22,4 @@ optim:
   clip_norm: 1.0
 trainer:
   batch_seconds: 56.25
-  micro_batch_seconds: 40.0
+  cpu_micro_batch_seconds: 40.0

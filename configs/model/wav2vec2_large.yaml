@@ -22,5 +22,5 @@ optim:
   lr: 0.0003
 trainer:
   batch_seconds: 75.0
-  micro_batch_seconds: 40.0
+  cpu_micro_batch_seconds: 40.0
   max_updates: 600000

@@ -10,7 +10,6 @@ optim:
   clip_norm: 5.0
 trainer:
   batch_seconds: 16.0
-  micro_batch_seconds: 100.0
   max_updates: 1500
   log_every: 50
   validate_every: 250

@@ -11,7 +11,7 @@ from w2v.utils.settings import set_nested
 # The settings that a version 1 run lacks, at the values that behave as it did.
 V1_BEHAVIOUR: dict[str, Any] = {"loader.align_crops": False, "loader.compute_order": False}
 # The settings whose defaults have changed since. Unless they are given, such a run keeps its own.
-CHANGED_SINCE_V1: list[str] = []
+CHANGED_SINCE_V1 = ["trainer.micro_batch_seconds", "loader.prefetch"]
 
 
 def migrate(contents: dict[str, Any]) -> dict[str, Any]:

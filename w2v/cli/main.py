@@ -11,6 +11,7 @@ from w2v.utils.process import own_process
 
 COMMANDS = {
     "check": "audit a corpus and print the plan",
+    "doctor": "check this machine, and time a few updates of a run",
     "prepare": "convert a corpus to FLAC shards, and cut long recordings at pauses",
     "units": "label each frame by k-means, for HuBERT",
     "train": "pre-train, or resume a run",

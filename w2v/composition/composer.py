@@ -34,7 +34,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed from a wheel, and beside it in a checkout.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _HYDRAS_RESOLVERS = ("now", "hydra", "python_version")
-RUN_COMMANDS = ("train", "finetune", "check")
+RUN_COMMANDS = ("train", "finetune", "check", "doctor")
 
 
 @dataclass

@@ -10,6 +10,7 @@ from w2v.inference.probe import ProbeCommand, ProbeConfig
 from w2v.inference.transcript_files import TranscribeConfig
 from w2v.inference.units.config import UnitsConfig
 from w2v.report.check import CheckConfig
+from w2v.report.doctor.command import DoctorConfig
 from w2v.report.page import ReportConfig
 from w2v.text.normalise import NORMALISE_HELP
 from w2v.training.config import TrainConfig
@@ -54,12 +55,18 @@ class CheckFinetuneSchema(CheckConfig, FinetuneSchema):
     pass
 
 
+@dataclass
+class DoctorSchema(DoctorConfig, TrainSchema):
+    pass
+
+
 # By command and primary YAML file. `check` takes the settings of `train` or of `finetune`.
 SCHEMAS: dict[tuple[str, str], type] = {
     ("train", "train"): TrainSchema,
     ("finetune", "finetune"): FinetuneSchema,
     ("check", "check"): CheckSchema,
     ("check", "finetune"): CheckFinetuneSchema,
+    ("doctor", "doctor"): DoctorSchema,
     ("transcribe", "transcribe"): TranscribeConfig,
     ("extract", "extract"): ExtractConfig,
     ("prepare", "prepare"): PrepareConfig,

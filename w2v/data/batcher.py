@@ -16,6 +16,8 @@ from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)
 
+_BETWEEN_RETRIES = 1_000
+
 
 @dataclass
 class LocalBatch:
@@ -47,14 +49,15 @@ def group_by_size(lengths: Sequence[int], max_samples: int) -> list[list[int]]:
 class Attempt:
     """A `with` block that swallows a lack of memory, so that its activations can be freed."""
 
-    out_of_memory = False
+    out_of_memory = ""  # the error's first line
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self.out_of_memory = error is not None and is_out_of_memory(error)
-        return self.out_of_memory
+        if error is not None and is_out_of_memory(error):
+            self.out_of_memory = f"{type(error).__name__}: {error}".splitlines()[0]
+        return bool(self.out_of_memory)
 
 
 @dataclass
@@ -65,6 +68,7 @@ class Batcher:
     chunks_long_audio: bool = False  # the work cuts up an example that is over `max_samples`
     who: str = "w2v"  # for the messages
     advice: str = "Use a device with more memory."
+    _successes: int = field(default=_BETWEEN_RETRIES, init=False)  # since the last retry
 
     def __call__(self, examples: Sequence[Example]) -> list[Batch]:
         groups = group_by_size([len(example.audio) for example in examples], self.max_samples)
@@ -84,13 +88,19 @@ class Batcher:
             attempt = Attempt()
             yield attempt
             if not attempt.out_of_memory:
+                self._successes += 1
                 return
-            self._shrink(local)
+            # It may only be fragmented, and a smaller size would slow every rank for good.
+            if self._successes >= _BETWEEN_RETRIES:
+                self._successes = 0
+                logger.info(f"Out of memory: {self.who} retries once as it is.", extra=EVERY_RANK)
+            else:
+                self._shrink(local, attempt.out_of_memory)
             gc.collect()
             torch.cuda.empty_cache()
             local.batches = self(local.examples)
 
-    def _shrink(self, local: LocalBatch) -> None:
+    def _shrink(self, local: LocalBatch, cause: str) -> None:
         sizes = [batch.waveforms.numel() for batch in local.batches if len(batch.examples) > 1]
         longest = max(local.examples, key=lambda example: len(example.audio))
         if self.chunks_long_audio and len(longest.audio) <= self.max_samples:
@@ -99,7 +109,7 @@ class Batcher:
             raise W2VError(
                 f"Out of memory: {self.who} cannot take even one utterance at a time, such as "
                 f"{len(longest.audio) / SAMPLE_RATE:.1f} s of {longest.utterance.where}. "
-                + self.advice
+                f"{self.advice} ({cause})"
             )
         self.max_samples = min(self.max_samples, max(sizes) // 2)
         seconds = self.max_samples / SAMPLE_RATE

@@ -34,7 +34,7 @@ class LoaderConfig:
     workers: int | None = setting(
         None, "readers a rank; null: 1 beside a CPU, up to 6 beside a GPU; 4 and 16 for URLs"
     )
-    prefetch: int = setting(2, "updates read ahead")
+    prefetch: int | None = setting(None, "updates read ahead; null: 2, or 12 beside a GPU")
     timeout_seconds: float = setting(60.0, "a read that makes no progress this long is retried")
     max_rejected_share: float = setting(0.25, "the run stops if more of the audio is rejected")
 
@@ -105,7 +105,9 @@ class Loader:
 
         self._batcher = batcher
         self._workers = max(1, workers)
-        self._prefetch = config.prefetch
+        # A GPU's update takes tens of milliseconds, and one rank's slow read stalls them all.
+        usual = 12 if batcher.pin_memory_for else 2
+        self._prefetch = usual if config.prefetch is None else config.prefetch
         self._pool = WorkerPool(read, workers, config.timeout_seconds)
         self._collator = ThreadPoolExecutor(1, "w2v-collate", initializer=self._start_collator)
         self._timeout = config.timeout_seconds

@@ -3,25 +3,20 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from w2v.ops.lengths import Lengths
-
-
-def padding_bias(frames: Lengths, width: int) -> Tensor:
-    """[B, 1, 1, T], to add to the scores. An empty row keeps one key, or it would be NaN."""
-    allowed = Lengths(frames.each.clamp(min=1)).mask(width)[:, None, None, :, 0]
-    return torch.where(allowed, 0.0, -math.inf)
+from w2v.ops.attention import Padding, attention
+from w2v.utils.devices import as_product_input
 
 
 def relative_positions(frames: int, like: Tensor) -> Tensor:
-    """[2T - 1, C]: sinusoids of the distances from T - 1 down to 1 - T."""
+    """[2T, C]: sinusoids of the distances from T - 1 down to -T. The last is only a spacer."""
     width = like.shape[2]
     device = like.device
     rates = (torch.arange(0, width, 2, device=device) * (-math.log(10_000) / width)).exp()
-    angles = torch.arange(frames - 1, -frames, -1, device=device)[:, None] * rates
-    return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1).to(like.dtype)
+    angles = torch.arange(frames - 1, -frames - 1, -1, device=device)[:, None] * rates
+    waves = torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)
+    return as_product_input(waves.to(like.dtype))
 
 
 def distances(like: Tensor) -> Tensor:
@@ -39,14 +34,13 @@ class Attention(nn.Module):
         self.dropout = dropout
         self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
 
-    def forward(self, x: Tensor, bias: Tensor, positions: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, padding: Padding, positions: Tensor | None = None) -> Tensor:
+        x = as_product_input(x)
         parts = (self.query, self.key, self.value)
         query, key, value = (self.split_heads(part(x)) for part in parts)
-        bias = bias.to(query.dtype)
-        if positions is not None:
-            bias = bias + self.position_scores(x, query, positions)
+        scores = None if positions is None else self.position_scores(x, query, positions)
         dropout = self.dropout if self.training else 0.0
-        y = F.scaled_dot_product_attention(self.content_query(query), key, value, bias, dropout)
+        y = attention(self.content_query(query), key, value, padding, scores, dropout)
         return self.out(y.transpose(1, 2).flatten(2))
 
     def split_heads(self, x: Tensor) -> Tensor:
@@ -79,7 +73,7 @@ class RelativeAttention(Attention):
         # Scaled before the product, which keeps it within fp16's range.
         query = (query + self.position_bias[:, None].to(query.dtype)) / math.sqrt(width)
         keys = self.split_heads(self.position(positions[None]))
-        scores = query @ keys.mT  # [B, heads, T, 2T - 1]
+        scores = query @ keys.mT  # [B, heads, T, 2T]
         # Query i finds key j in column T - 1 - i + j. Rows that are one shorter line those up.
-        shifted = F.pad(scores, (0, 1)).flatten(2)[..., frames - 1 : -1]
+        shifted = scores.flatten(2)[..., frames - 1 : -1]
         return shifted.unflatten(2, (frames, 2 * frames - 1))[..., :frames]

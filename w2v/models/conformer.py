@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.models.attention import Attention, RelativeAttention, padding_bias, relative_positions
+from w2v.models.attention import Attention, RelativeAttention, relative_positions
 from w2v.models.base import Mask
 from w2v.models.limits import MOST_CHANNELS, MOST_TAPS, check_parameters
 from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel, standardise_bins
 from w2v.models.masked import MaskedConfig, MaskedEncoder, feed_forward
+from w2v.ops.attention import Padding
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import check_limit, check_range, setting
 
@@ -77,12 +78,12 @@ class ConvModule(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.drop = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, frames: Lengths) -> Tensor:
+    def forward(self, x: Tensor, padding: Padding) -> Tensor:
         x = F.glu(self.gate(x))
         # Padding comes last, so it never reaches a real frame of a causal convolution.
-        x = F.pad(x, (0, 0, self.past, 0)) if self.past else frames.zero_padding(x)
+        x = F.pad(x, (0, 0, self.past, 0)) if self.past else x * padding.real
         x = self.depthwise(x[:, None].permute(0, 3, 1, 2))  # a channels-last image of height 1
-        x = self.norm(x.permute(0, 2, 3, 1)[:, 0].to(self.norm.weight.dtype))
+        x = self.norm(x.permute(0, 2, 3, 1).squeeze(1).to(self.norm.weight.dtype))
         return self.drop(self.out(F.silu(x)))
 
 
@@ -100,10 +101,10 @@ class ConformerBlock(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(config.width) for _ in range(5))
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, frames: Lengths, bias: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, x: Tensor, padding: Padding, positions: Tensor) -> Tensor:
         x = x.add(self.drop(self.first(self.norms[0](x))), alpha=0.5)
-        x = x + self.drop(self.attention(self.norms[1](x), bias, positions))
-        x = x + self.drop(self.conv(self.norms[2](x), frames))
+        x = x + self.drop(self.attention(self.norms[1](x), padding, positions))
+        x = x + self.drop(self.conv(self.norms[2](x), padding))
         x = x.add(self.drop(self.last(self.norms[3](x))), alpha=0.5)
         return self.norms[4](x)
 
@@ -157,9 +158,9 @@ class Conformer(MaskedEncoder):
     ) -> Iterator[tuple[str, Tensor]]:
         # Under autocast the residual sum stays in fp32, where this scale cannot overflow.
         x = self.drop(z.to(self.projection.weight.dtype) * math.sqrt(self.config.width))
-        bias = padding_bias(frames, x.shape[1])
+        padding = Padding.of(frames, x.shape[1])
         positions = relative_positions(x.shape[1], x)
         for number, block in enumerate(self.blocks):
-            x = x if number in skipped else self.run(block, x, frames, bias, positions)
+            x = x if number in skipped else self.run(block, x, padding, positions)
             yield f"block.{number}", x
         yield "c", x

@@ -60,7 +60,7 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, frames: Lengths) -> Tensor:
         image = frames.zero_padding(x)[:, None].permute(0, 3, 1, 2)  # channels-last, of height 1
-        y = self.norm(self.depthwise(image).permute(0, 2, 3, 1)[:, 0].to(x.dtype))
+        y = self.norm(self.depthwise(image).permute(0, 2, 3, 1).squeeze(1).to(x.dtype))
         return x + self.drop(self.narrow(F.relu(self.widen(y))))
 
 

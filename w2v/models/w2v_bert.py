@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from w2v.models.attention import Attention, distances, padding_bias
+from w2v.models.attention import Attention, distances
 from w2v.models.conformer import ConformerBlock, ConvModule
 from w2v.models.convolution import Conv, batch_frames
 from w2v.models.fbank import FBANK, Fbank
 from w2v.models.geometry import Geometry
 from w2v.models.limits import MOST_TAPS, check_parameters
 from w2v.models.masked import MaskedConfig, MaskVectorEncoder, feed_forward
+from w2v.ops.attention import Padding
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import check_limit, check_range, setting
 
@@ -97,7 +98,7 @@ class _AdapterLayer(nn.Module):
 
     def forward(self, x: Tensor, frames: Lengths) -> Tensor:
         y = self.attended(x, frames)
-        y = self.attention(y, padding_bias(frames.after(1, 2), y.shape[1]))
+        y = self.attention(y, Padding.of(frames.after(1, 2), y.shape[1]))
         x = self.residual(x, frames).to(x.dtype) + self.drop(y)
         return x + self.feed_forward(self.norm(x))
 
@@ -135,10 +136,10 @@ class W2vBert(MaskVectorEncoder):
     ) -> Iterator[tuple[str, Tensor]]:
         back = self.config.farthest_back
         x = self.drop(z.to(self.mask_vector.dtype))  # fp32 under autocast
-        bias = padding_bias(frames, x.shape[1])
+        padding = Padding.of(frames, x.shape[1])
         positions = distances(x).clamp(-back, self.config.farthest_ahead) + back
         for number, block in enumerate(self.blocks):
-            x = x if number in skipped else self.run(block, x, frames, bias, positions)
+            x = x if number in skipped else self.run(block, x, padding, positions)
             yield f"block.{number}", x
         yield "c", x
         for layer in self.adapter:

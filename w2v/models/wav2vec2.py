@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.models.attention import Attention, padding_bias
+from w2v.models.attention import Attention
 from w2v.models.convolution import Conv, batch_frames, is_observed, pad_audio
 from w2v.models.geometry import Geometry
 from w2v.models.limits import (
@@ -21,6 +21,7 @@ from w2v.models.limits import (
     convolution_weights,
 )
 from w2v.models.masked import MaskedConfig, MaskVectorEncoder, feed_forward
+from w2v.ops.attention import Padding
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act_plain, standardise
 from w2v.ops.waveform_layer import WaveformLayer
@@ -155,12 +156,12 @@ class _Block(nn.Module):
                 nn.init.normal_(module.weight, std=0.02)
                 nn.init.zeros_(module.bias)
 
-    def forward(self, x: Tensor, bias: Tensor, positions: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, padding: Padding, positions: Tensor | None) -> Tensor:
         if self.norm_first:
-            x = x + self.drop(self.attention(self.norms[0](x), bias, positions))
+            x = x + self.drop(self.attention(self.norms[0](x), padding, positions))
             x = x + self.drop(self.feed_forward(self.norms[1](x)))
         else:
-            x = self.norms[0](x + self.drop(self.attention(x, bias, positions)))
+            x = self.norms[0](x + self.drop(self.attention(x, padding, positions)))
             x = self.norms[1](x + self.drop(self.feed_forward(x)))
         return x + self.adapter(x) if self.adapter else x
 
@@ -229,10 +230,10 @@ class Wav2Vec2(MaskVectorEncoder):
     ) -> Iterator[tuple[str, Tensor]]:
         x = z.to(self.mask_vector.dtype) + self.positions(z, frames)  # fp32 under autocast
         x = self.drop(x if self.config.norm_first else self.norm(x))
-        bias = padding_bias(frames, x.shape[1])
+        padding = Padding.of(frames, x.shape[1])
         positions = self.attention_positions(x)
         for number, block in enumerate(self.blocks):
-            x = x if number in skipped else self.run(block, x, bias, positions)
+            x = x if number in skipped else self.run(block, x, padding, positions)
             yield f"block.{number}", x
         yield "c", self.norm(x) if self.config.norm_first else x
 

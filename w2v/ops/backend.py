@@ -1,6 +1,6 @@
 """Which implementation of each op runs. Nothing is timed, so every launch chooses alike."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -8,18 +8,22 @@ from torch import Tensor
 
 from w2v.ops.cpu.tuning import keep_freed_memory, onednn_products
 
+OPS = ("attention", "conv", "norm", "scores", "waveform_layer")
 _selected = "auto"
+_plain_ops: tuple[str, ...] = ()
 
 
 @contextmanager
-def use_backend(backend: str) -> Iterator[None]:
+def use_backend(backend: str, plain_ops: Collection[str] = ()) -> Iterator[None]:
     """Run the `plain` references, or on any device the kernels that `cuda` would pick."""
-    global _selected
-    previous, _selected = _selected, backend
+    global _selected, _plain_ops
+    previous = _selected, _plain_ops
+    _selected = backend
+    _plain_ops = OPS if backend == "plain" else tuple(plain_ops)
     try:
         yield
     finally:
-        _selected = previous
+        _selected, _plain_ops = previous
 
 
 @contextmanager
@@ -47,8 +51,8 @@ def tuned_for(device: torch.device, training: bool = False) -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(had_attention)
 
 
-def is_plain() -> bool:
-    return _selected == "plain"
+def is_plain(op: str) -> bool:
+    return op in _plain_ops
 
 
 def uses_cpu_kernels(x: Tensor) -> bool:

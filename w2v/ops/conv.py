@@ -14,7 +14,7 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     The result may have extra frames after the last whole window. They hold finite junk, which
     lengths mark as padding. When T is a multiple of `stride`, no kernel copies x.
     """
-    if is_plain():
+    if is_plain("conv"):
         return conv_plain(x, weight, bias, stride)
     if uses_cpu_kernels(x):
         return conv_as_products(x, weight, bias, stride)

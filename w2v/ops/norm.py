@@ -22,7 +22,7 @@ def norm_act(
 
     `kept` says that the next layer stores the result, so backward can read it at no cost.
     """
-    if is_plain() or torch.compiler.is_compiling():  # the compiler does its own fusing
+    if is_plain("norm") or torch.compiler.is_compiling():  # the compiler does its own fusing
         return norm_act_plain(x, lengths, gain, bias, activation)
     return _NormAct.apply(x, gain, bias, lengths, activation, kept)
 
@@ -118,12 +118,12 @@ class _NormAct(torch.autograd.Function):
         )
         if ctx.activation != "relu":  # y is 0 on padding, where ReLU passes nothing
             ctx.lengths.zero_padding_(grad)
-        grad = grad.to(gain.dtype)
-        grad_bias = grad.sum(1, keepdim=True)  # [B, 1, C]
+        # Only sums are widened: an fp32 copy of a half gradient would double the traffic.
+        grad_bias = grad.sum(1, keepdim=True, dtype=gain.dtype)  # [B, 1, C]
         # On a CPU, fresh memory for the whole product would cost more than computing it.
         rows = max(1, _BLOCK_VALUES // (x.shape[1] * x.shape[2]) if uses_cpu_kernels(x) else len(x))
         pairs = zip(grad.split(rows), x.split(rows), strict=True)
-        overlap = torch.cat([(a * b).sum(1, keepdim=True) for a, b in pairs])
+        overlap = torch.cat([(a * b).sum(1, keepdim=True, dtype=gain.dtype) for a, b in pairs])
         grad_gain = (overlap - mean * grad_bias) * inverse_std
         # The gradient through the statistics is linear in x: slope * x + intercept.
         per_value = -inverse_std / count
@@ -131,6 +131,10 @@ class _NormAct(torch.autograd.Function):
         intercept = (grad_bias * gain).sum(2, keepdim=True) * per_value - slope * mean
         # Spread over channels, because two scalar operands take a CPU kernel off its vector path.
         intercept = intercept.expand_as(grad_bias).contiguous()
-        grad_x = torch.addcmul(intercept, grad, scale, out=grad).addcmul_(x, slope)
-        grad_x = ctx.lengths.zero_padding_(grad_x).to(x.dtype)
+        if grad.dtype == gain.dtype:
+            grad_x = torch.addcmul(intercept, grad, scale, out=grad).addcmul_(x, slope)
+        else:  # the small terms come first, or rounding to half precision would swallow them
+            grad_x = torch.addcmul(intercept, x, slope, out=x.new_empty(x.shape))
+            grad_x.addcmul_(grad, scale)
+        ctx.lengths.zero_padding_(grad_x)
         return grad_x, grad_gain.sum((0, 1)), grad_bias.sum((0, 1)), None, None, None

@@ -26,7 +26,7 @@ def step_scores(
 
     Where that frame does not exist the scores are finite junk.
     """
-    kernel = step_scores_plain if is_plain() else _step_scores_batched
+    kernel = step_scores_plain if is_plain("scores") else _step_scores_batched
     return kernel(context, targets, candidates, weight, bias, offset, dropout)
 
 
@@ -116,7 +116,9 @@ class _Score(torch.autograd.Function):
         predicted, targets, candidates = ctx.saved_tensors
         rows = len(candidates)
         grad = grad.contiguous()
-        grad_predicted = torch.zeros_like(predicted)
+        grad_predicted = torch.empty_like(predicted)
+        grad_predicted[: predicted.shape[1] - 1] = 0  # the aligned view covers all other rows
+        grad_predicted[rows:] = 0
         with strided_products(), full_precision(grad):
             _aligned(grad_predicted, rows).copy_(torch.bmm(grad, _gathered(targets, candidates)))
             grad_chosen = torch.bmm(grad.mT, _aligned(predicted, rows)).flatten(0, 1)

@@ -19,6 +19,8 @@ from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, mean_and_inverse_std, norm_act_plain
 from w2v.utils.devices import full_precision
 
+_CHUNKS = 64
+
 
 @dataclass
 class WaveformLayer:
@@ -34,18 +36,24 @@ class WaveformLayer:
     per_channel: bool = False  # each channel has its own statistics, as in wav2vec 2.0
 
     def output(self) -> Tensor:
-        if is_plain():
+        if is_plain("waveform_layer"):
             with full_precision(self.samples):  # loud input overflows fp16
                 x = conv_plain(self.samples, self.weight, None, self.stride)
             norm = (self.gain, self.bias, self.activation, self.per_channel)
             return norm_act_plain(x, self.frames, *norm)
-        y = torch.bmm(*self._folded())
+        windows, folded = self._folded()
+        if not uses_cpu_kernels(windows):  # tensor cores want a multiple of 8
+            spare = -windows.shape[2] % 8
+            windows = F.pad(windows, (0, spare))
+            folded = F.pad(folded, (0, 0, 0, spare))
+        y = torch.bmm(windows, folded)
         return y.relu_() if self.activation == "relu" else ACTIVATIONS[self.activation](y)
 
     def convolved(self, weight: Tensor, stride: int) -> Tensor:
         """conv(output, weight, None, stride)."""
         x = self.samples
-        if not uses_cpu_kernels(x) or x.requires_grad or torch.is_autocast_enabled("cpu"):
+        fuses = uses_cpu_kernels(x) and not (is_plain("waveform_layer") or is_plain("conv"))
+        if not fuses or x.requires_grad or torch.is_autocast_enabled("cpu"):
             return conv(self.output(), weight, None, stride)
         windows, folded = self._folded()
         windows = F.pad(windows, (0, 0, 0, -windows.shape[1] % stride))
@@ -56,8 +64,7 @@ class WaveformLayer:
         windows = self.samples[..., 0].unfold(1, self.weight.shape[2], self.stride)
         # A column of ones carries the shift. Padded rows are all zero, and so is their output.
         windows = self.frames.zero_padding(F.pad(windows, (0, 1), value=1.0))
-        wide = windows.double()
-        covariance = wide.mT @ wide / self.frames.each.clamp(min=1)[:, None, None]
+        covariance = _gram(windows) / self.frames.each.clamp(min=1)[:, None, None]
 
         filters = self.weight[:, 0].T.double()  # [kernel, C]
         projected = covariance[:, :, :-1] @ filters
@@ -72,3 +79,14 @@ class WaveformLayer:
         folded = torch.cat([filters * scale * level, self.bias - mean * scale], dim=1)
         divisor = torch.cat([level.expand(-1, 1, len(filters)), torch.ones_like(level)], dim=2)
         return windows / divisor.to(windows.dtype), folded.to(windows.dtype)
+
+
+def _gram(windows: Tensor) -> Tensor:
+    """[B, T, n] to [B, n, n] in float64."""
+    if uses_cpu_kernels(windows) or torch.compiler.is_compiling():
+        wide = windows.double()
+        return wide.mT @ wide
+    # So small a result would keep one thread block a row busy, so time is cut into chunks.
+    wide = F.pad(windows, (0, 0, 0, -windows.shape[1] % _CHUNKS)).double()
+    wide = wide.unflatten(1, (_CHUNKS, wide.shape[1] // _CHUNKS))
+    return (wide.mT @ wide).sum(1)

@@ -64,7 +64,8 @@ def check(job: Job, options: CheckConfig) -> None:
     if isinstance(task, FinetuningTask) and config.init_from and KNOWN_SHARE not in task.vocabulary:
         _compare_vocabularies(config.init_from, task)
     corpus = Corpus(config, task, indexes)
-    if job.fit_recipe and not newest_whole(config.run_path / "checkpoints", verify=False):
+    is_new = not newest_whole(config.run_path / "checkpoints", verify=False)
+    if job.fit_recipe and is_new:
         job.fit_recipe(config, corpus, job.defaults["keys"])
     for name, selection in corpus.selections.items():
         _describe(name, selection.index)
@@ -76,6 +77,8 @@ def check(job: Job, options: CheckConfig) -> None:
         write_text(Path(options.out).expanduser(), rejects_table(rejected))
 
     train, valid = corpus.plans(config.trainer.batch_seconds)
+    if config.init_from and is_new:  # which may shorten the run
+        start_from(config, task, train, job)
     last_update = config.trainer.last_update(train.updates_per_epoch)
     logger.info("\n" + "\n".join(describe_plans(train, valid, last_update, config.data)))
     logger.info(f"padding: {train.padding():.1%} of each batch, on average")
@@ -83,10 +86,8 @@ def check(job: Job, options: CheckConfig) -> None:
     corpus.augmenter(train)
     _advise_on_reading(config, train, options.decode is not False)
     _foresee_failed_reads(findings, config.loader.max_rejected_share)
-    resumed = _warn_of_this_machine(config)
-    if config.init_from and not resumed:
-        start_from(config, task, train, job)
-    if job.make_cache and not resumed:
+    _warn_of_this_machine(config)
+    if job.make_cache and is_new:
         plans = [plan for plan in (train, valid) if plan]
         cache = job.make_cache(task, config.run_path, plans, config.augment.is_on)
         cache.attach(None, range(1, last_update + 1))
@@ -158,9 +159,7 @@ def _foresee_failed_reads(findings: dict[str, Findings], limit: float) -> None:
     logger.warning(problem)
 
 
-def _warn_of_this_machine(config: TrainConfig) -> bool:
-    """True if the run would resume."""
-
+def _warn_of_this_machine(config: TrainConfig) -> None:
     @contextlib.contextmanager
     def as_warning() -> Iterator[None]:
         try:
@@ -174,11 +173,9 @@ def _warn_of_this_machine(config: TrainConfig) -> bool:
     with as_warning():
         if config.tracker:
             check_installed(config.tracker)
-    stored = None
     with as_warning():
         if stored := newest_whole(config.run_path / "checkpoints", verify=False):
             check_recipe(stored[1], config)
-    return bool(stored)
 
 
 def length_histogram(index: CorpusIndex) -> list[tuple[str, int]]:

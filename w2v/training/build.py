@@ -26,6 +26,7 @@ from w2v.tasks.base import Task
 from w2v.training.config import TrainConfig
 from w2v.training.continuing import fit_to_trained_start
 from w2v.training.distributed.process_group import ProcessGroup, cores_of_rank
+from w2v.training.distributed.reduction import Reducer
 from w2v.training.distributed.signals import on_stop_signals
 from w2v.training.monitoring.monitor import MainMonitor, Monitor
 from w2v.training.optim import LossScale, Optimizer, learning_rate
@@ -35,7 +36,6 @@ from w2v.training.step import Step
 from w2v.training.trainer import FeatureCache, Probe, Trainer
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.log import counted, start_file_log
-from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
     device = pick_device(config.trainer.device, group.info.local_rank)
     precision = pick_precision(config.trainer.precision, capability_of(device))
     resources.enter_context(tuned_for(device, training=True))
-    resources.enter_context(use_backend(config.trainer.ops))
+    resources.enter_context(use_backend(config.trainer.ops, config.trainer.plain_ops))
     resources.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
     resources.enter_context(torch.enable_grad())
     torch.default_generator.manual_seed(config.seed)
@@ -114,7 +114,7 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
         cache.attach(group.on_main(lambda: cache.choose_folder(updates)), updates)
     compiles = _compiles(config, device)
     batcher = Batcher(
-        round(config.trainer.micro_batch_seconds * SAMPLE_RATE),
+        config.trainer.micro_batch_samples(device),
         standard_up_to=plan.longest if device.type == "cuda" or compiles else None,
         pin_memory_for=device if device.type == "cuda" else None,
         who=f"rank {group.rank}",
@@ -142,8 +142,11 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
         scale = LossScale(**resumed.loss_scale)
         monitor.load_state_dict(resumed.monitor)
         _describe_resume(resumed, config, plan, updates)
-    group.share_parameters(task, device, config.trainer.half_precision_reduction)
     step = Step(task, optimizer, scale, group, batcher, device, precision, config.seed)
+    if group.size > 1:
+        step.reducer = Reducer(optimizer.weights, group, config.trainer.half_precision_reduction)
+        resources.callback(step.reducer.close)
+        step.overlaps = config.trainer.overlap_reduction
 
     # 7. What all of its checkpoints will share.
     template = Checkpoint(

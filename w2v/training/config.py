@@ -6,15 +6,19 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from w2v.data.corpus import CorpusConfig
 from w2v.data.manifests.patterns import fixed_folder, is_pattern
-from w2v.errors import require
+from w2v.errors import require, suggest
 from w2v.models import Wav2VecConfig, model_config
+from w2v.ops.backend import OPS
 from w2v.tasks import Wav2VecTaskConfig, task_config
 from w2v.training.monitoring.trackers import TRACKERS
 from w2v.training.optim import OptimConfig
 from w2v.utils.devices import DEVICES
 from w2v.utils.settings import (
+    SAMPLE_RATE,
     CommandConfig,
     as_paths,
     check_choice,
@@ -24,6 +28,8 @@ from w2v.utils.settings import (
     setting,
 )
 
+_GPU_SECONDS = 1_000.0  # the first layers' outputs then stay within cuDNN's 32-bit sizes
+
 
 @dataclass
 class TrainerConfig:
@@ -32,9 +38,10 @@ class TrainerConfig:
         None, "the last epoch; given alone, it replaces the preset's max_updates"
     )
     batch_seconds: float = setting(93.75, "audio in one update, over all ranks", common=True)
-    micro_batch_seconds: float = setting(
-        100.0, "the most audio in one forward pass, padding included"
+    micro_batch_seconds: float | None = setting(
+        None, "the most audio in one forward pass, padding included; null: what fits a GPU"
     )
+    cpu_micro_batch_seconds: float = setting(100.0, "what null means there on a CPU")
     device: str = setting("auto", "auto, cpu or cuda")
     devices: int = setting(1, "ranks to start on this machine, one a GPU", common=True)
     precision: str = setting("auto", "auto, fp32, fp16, bf16, or fast: also bf16 on a CPU with it")
@@ -55,18 +62,22 @@ class TrainerConfig:
     compile: bool = setting(False, "use torch.compile")
     recompute: bool = setting(False, "rerun each block in backward, to save memory")
     half_precision_reduction: bool = setting(False, "send gradients between ranks as bf16")
+    overlap_reduction: bool = setting(True, "send gradients during the last backward pass")
     profile: bool = setting(False, "write a trace of a few updates to the run folder")
     ops: str = setting("auto", "auto, or plain for the reference of every op")
+    plain_ops: list[str] = setting([], f"only these run their reference: {', '.join(OPS)}")
 
     def __post_init__(self) -> None:
         check_choice("trainer", self, "device", DEVICES)
         check_choice("trainer", self, "precision", ("auto", "fast", "fp32", "fp16", "bf16"))
         check_choice("trainer", self, "ops", ("auto", "plain"))
+        for op in self.plain_ops:
+            require(op in OPS, f"trainer.plain_ops has {op}, which is no op. {suggest(op, OPS)}")
         counts = "max_updates max_epochs devices log_every validate_every save_every"
         check_range("trainer", self, f"{counts} keep_checkpoints max_failed_updates", at_least=1)
         check_range("trainer", self, "loss_scale patience early_stop average_best", at_least=1)
         times = "batch_seconds micro_batch_seconds save_every_minutes stall_seconds"
-        check_range("trainer", self, times, above=0, below=1e8)
+        check_range("trainer", self, f"{times} cpu_micro_batch_seconds", above=0, below=1e8)
         check_limit("trainer", self, "batch_seconds", 100_000)
         check_limit("trainer", self, "max_updates max_epochs", 10**12)
         check_limit("trainer", self, "devices", 128)
@@ -74,6 +85,11 @@ class TrainerConfig:
             self.max_updates or self.max_epochs,
             "The run needs an end: set trainer.max_updates or trainer.max_epochs.",
         )
+
+    def micro_batch_samples(self, device: torch.device) -> int:
+        """A GPU is fastest on few large passes, and it survives trying one that is too large."""
+        default = _GPU_SECONDS if device.type == "cuda" else self.cpu_micro_batch_seconds
+        return round((self.micro_batch_seconds or default) * SAMPLE_RATE)
 
     def last_update(self, updates_per_epoch: int) -> int:
         by_epochs = (self.max_epochs or math.inf) * updates_per_epoch

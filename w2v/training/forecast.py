@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 from w2v.data.batcher import LocalBatch
 from w2v.data.plan import Plan
+from w2v.tasks.base import Task
 from w2v.training.config import TrainConfig
 from w2v.training.monitoring.timing import PhaseTimes
 from w2v.training.step import Step, to_host
-from w2v.utils.log import duration
+from w2v.utils.log import duration, size
 
 logger = logging.getLogger(__name__)
 
-_FORWARD_SHARE = 1 / 3  # of a forward and a backward pass
+FORWARD_SHARE = 1 / 3  # of a forward and a backward pass
 _WORTH_REPEATING_SECONDS = 2.0  # in so short a pass, warming up is much of the time
 
 
@@ -33,15 +34,15 @@ class Forecast:
             return
         seconds = encoding_seconds + self._training_seconds(local)
         parts = f", {duration(encoding_seconds)} of it for the encoder" if encoding_seconds else ""
-        needed = cache_bytes + self._checkpoint_bytes()
+        needed = cache_bytes + checkpoint_bytes(self.config, self.step.task)
         logger.info(
-            f"This will take about {duration(seconds)}{parts}, and up to {_size(needed)} of disk."
+            f"This will take about {duration(seconds)}{parts}, and up to {size(needed)} of disk."
         )
         folder = self.config.run_path
         used = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
         if needed - used > (free := shutil.disk_usage(folder).free):
             logger.warning(
-                f"{folder} has only {_size(free)} free. Make room, or lower "
+                f"{folder} has only {size(free)} free. Make room, or lower "
                 "trainer.keep_checkpoints and trainer.average_best."
             )
 
@@ -49,11 +50,7 @@ class Forecast:
         updates = self.updates
         task = self.step.task
         thaw = bisect.bisect(updates, False, key=lambda update: not task.is_waiting(update))
-        an_update = samples_in(self.plan) / self.plan.updates_per_epoch
-        if self.valid_plan:
-            an_update += (
-                _FORWARD_SHARE * samples_in(self.valid_plan) / self.config.trainer.validate_every
-            )
+        an_update = samples_an_update(self.config, self.plan, self.valid_plan)
         stages = [stage for stage in (updates[:thaw], updates[thaw:]) if stage]
         seconds = sum(len(stage) * self._seconds_a_sample(local, stage[0]) for stage in stages)
         return seconds * an_update / self.step.group.size
@@ -70,21 +67,22 @@ class Forecast:
                 break
         return seconds / sum(len(example.audio) for example in local.examples)
 
-    def _checkpoint_bytes(self) -> int:
-        trainer = self.config.trainer
-        weights = list(self.step.task.parameters())
-        frozen = sum(weight.nbytes for weight in weights if not weight.requires_grad)
-        learning = sum(weight.nbytes for weight in weights if weight.requires_grad)
-        learning *= 3 if self.config.optim.name == "adam" else 2  # with their moments
-        files = (
-            trainer.keep_checkpoints + trainer.average_best + 2
-        )  # best.pt, and one being written
-        return files * learning + (3 if trainer.share_frozen else files) * frozen
+
+def checkpoint_bytes(config: TrainConfig, task: Task) -> int:
+    trainer = config.trainer
+    weights = list(task.parameters())
+    frozen = sum(weight.nbytes for weight in weights if not weight.requires_grad)
+    learning = sum(weight.nbytes for weight in weights if weight.requires_grad)
+    learning *= 3 if config.optim.name == "adam" else 2  # with their moments
+    files = trainer.keep_checkpoints + trainer.average_best + 2  # best.pt, and one being written
+    return files * learning + (3 if trainer.share_frozen else files) * frozen
+
+
+def samples_an_update(config: TrainConfig, plan: Plan, valid_plan: Plan | None) -> float:
+    """With its share of validation's, which cost only a forward pass."""
+    validated = samples_in(valid_plan) / config.trainer.validate_every if valid_plan else 0
+    return samples_in(plan) / plan.updates_per_epoch + FORWARD_SHARE * validated
 
 
 def samples_in(plan: Plan) -> int:
     return int(plan.selection.lengths.sum())
-
-
-def _size(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{max(1, round(size / 1e6))} MB"

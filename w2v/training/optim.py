@@ -13,7 +13,6 @@ from torch.optim.sgd import sgd
 from w2v.errors import require
 from w2v.tasks.base import Task
 from w2v.utils.settings import check_choice, check_range, setting
-from w2v.utils.torch_private import zero_all
 
 GROWTH_INTERVAL = 2000  # clean updates before the loss scale doubles
 _LOWEST_SCALE = 1.0
@@ -99,7 +98,7 @@ class Optimizer:
     """torch.optim's fused AdamW or SGD, on each of the task's groups in turn.
 
     It calls the functional forms, because the classes import the compiler, which would double
-    the time of a launch. Gradients always exist, so every rank steps the same parameters.
+    the time of a launch. A weight that backward did not reach steps with a gradient of zero.
     """
 
     def __init__(self, config: OptimConfig, task: Task) -> None:
@@ -117,21 +116,27 @@ class Optimizer:
             for name, weights in task.parameter_groups().items()
             if weights
         }
-        self._weights = [weight for group in self.groups.values() for weight in group.weights]
-        require(self._weights, "The task has no weights that learn. Check its parameter_groups.")
-        for weight in self._weights:
-            weight.grad = torch.zeros_like(weight)
+        self.weights = [weight for group in self.groups.values() for weight in group.weights]
+        require(self.weights, "The task has no weights that learn. Check its parameter_groups.")
 
     def zero_grad(self) -> None:
-        zero_all(_gradients(self._weights))
+        """Backward then keeps each gradient as it comes, which saves a kernel for each weight."""
+        for weight in self.weights:
+            weight.grad = None
 
     def grad_norm(self) -> Tensor:
-        return nn.utils.get_total_norm(_gradients(self._weights))
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        return nn.utils.get_total_norm(gradients).to(self.weights[0].device)
 
     @torch.no_grad()
-    def step(self, lr: float, factor: float, group_rates: Mapping[str, float]) -> Tensor:
-        """Multiply the gradients by `factor`, clip and step. Returns the norm before clipping."""
-        norm = self.grad_norm() * factor
+    def step(
+        self, lr: float, factor: float, group_rates: Mapping[str, float], norm: Tensor | None = None
+    ) -> Tensor:
+        """Multiply the gradients by `factor`, clip and step. Returns the norm before clipping.
+
+        `norm` is `grad_norm()`, if the caller has it already.
+        """
+        norm = (self.grad_norm() if norm is None else norm) * factor
         clip = self.config.clip_norm
         clipping = ((norm + 1e-6) / clip).clamp(min=1) if clip else torch.ones_like(norm)
         self.steps += 1
@@ -163,7 +168,8 @@ class Optimizer:
 
     def _step(self, group: _Group, lr: float, divisor: Tensor) -> None:
         config = self.config
-        tensors: list[Any] = [group.weights, _gradients(group.weights), *group.moments]
+        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in group.weights]
+        tensors: list[Any] = [group.weights, gradients, *group.moments]
         options: dict[str, Any] = {"lr": lr, "weight_decay": config.weight_decay, "maximize": False}
         options |= {"fused": True, "grad_scale": divisor}  # the kernel divides as it steps
         if config.name == "sgd":
@@ -176,10 +182,6 @@ class Optimizer:
         options["eps"] = config.eps / math.sqrt(1 - config.betas[1] ** group.steps)
         tensors += [[], group.counts]
         adamw(*tensors, amsgrad=False, **options)
-
-
-def _gradients(weights: list[Tensor]) -> list[Tensor]:
-    return [weight.grad for weight in weights if weight.grad is not None]
 
 
 @dataclass

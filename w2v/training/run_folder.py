@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,11 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with locked(self.path / ".lock", self.path, "run_dir", "run"):
+        def give_way() -> None:
+            logger.error(f"error: another machine has taken over {self.path}, so this run ends.")
+            os._exit(1)  # without a save, which would land among the other's checkpoints
+
+        with locked(self.path / ".lock", self.path, "run_dir", "run", give_way):
             if not is_run(self.path) and not newest_whole(self.writer.folder, verify=False):
                 self._check_is_unused()  # before anything is written, the log included
             try:

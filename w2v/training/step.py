@@ -1,4 +1,4 @@
-"""One update. Each rank works alone, then all agree, and only then are gradients reduced."""
+"""One update. Each rank works without waiting, then all agree, and only then does any step."""
 
 from dataclasses import dataclass, field
 
@@ -10,6 +10,7 @@ from w2v.data.batch import Batch, collate
 from w2v.data.batcher import Batcher, LocalBatch
 from w2v.tasks.base import Metrics, Sums, Task
 from w2v.training.distributed.process_group import ProcessGroup, unpack
+from w2v.training.distributed.reduction import Reducer
 from w2v.training.monitoring.timing import PhaseTimes
 from w2v.training.optim import LossScale, Optimizer, encoder_rate
 from w2v.utils.devices import autocast
@@ -35,6 +36,7 @@ class Outcome:
     rejects: float
     data_wait: float  # seconds; the mean over ranks
     non_finite: bool
+    abandoned: bool = False  # by a rank that ran out of memory after it had sent gradients
     overflowed: bool = False  # non-finite in fp16, which a smaller loss scale should cure
     redone_in_fp32: bool = False
     applied: bool = False
@@ -56,6 +58,8 @@ class Step:
     device: torch.device
     precision: str
     seed: int
+    reducer: Reducer | None = None  # None for a lone rank
+    overlaps: bool = True  # gradients are sent during the last backward, and not after it
 
     def __post_init__(self) -> None:
         self._copies = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
@@ -73,18 +77,32 @@ class Step:
         times: PhaseTimes,
     ) -> Outcome:
         precision = self.precision
-        while True:  # a second time only if fp16 overflows at its lowest scale
+        while True:  # again only if a rank abandons it, or fp16 overflows at its lowest scale
             # Dividing by the planned count before backward keeps fp16 gradients in range.
             factor = (self.scale.value if precision == "fp16" else 1) / max(1, planned_terms)
 
-            # 1. Alone: this rank's gradients, in micro-batches that fit its memory.
+            # 1. This rank's gradients, in micro-batches that fit its memory. It sends every bucket
+            # of them whatever happens, so that nobody is left waiting.
             for attempt in self.batcher.attempts(local):
+                if abandoned := bool(self.reducer and self.reducer.has_started):
+                    metrics = self._zeros
+                    break
                 with attempt:
-                    metrics = self.forward_backward(local.batches, update, precision, factor, times)
-            own = to_host(metrics)  # the update's only wait for the device
+                    metrics = self.forward_backward(
+                        local.batches, update, precision, factor, times, sends=self.overlaps
+                    )
+            with times.device("reduce"):
+                norm = self.reducer.send_rest() if self.reducer else self.optimizer.grad_norm()
+            # The update's only wait for the device.
+            own = to_host(metrics | {"_non_finite": ~(metrics["sum"] + norm).isfinite()})
 
             # 2. Together: one small all-reduce, after which every rank decides the same.
-            outcome = self._agree(own, local, votes, times)
+            outcome = self._agree(own | {"_abandoned": np.array(abandoned)}, local, votes, times)
+            if self.reducer:
+                with times.device("reduce"):
+                    self.reducer.wait()
+            if outcome.abandoned:
+                continue
             outcome.redone_in_fp32 = precision != self.precision
             if precision != "fp16":
                 break
@@ -103,21 +121,27 @@ class Step:
         if not count:
             return outcome
 
-        # 3. Reduce the gradients, divide them by the count of all ranks, and step.
-        with times.device("reduce"):
-            self.group.average_gradients()
+        # 3. Divide the gradients by the count of all ranks, and step.
         with times.device("optimizer"), torch.no_grad():
             rates = {name: self.task.group_rate(name, update) for name in self.optimizer.groups}
             if "encoder" in rates:
                 rates["encoder"] *= encoder_rate(self.optimizer.config, update)
-            norm = self.optimizer.step(lr, self.group.size / (factor * count), rates)
+            norm = self.optimizer.step(
+                lr, 1 / (factor * count), rates, None if self.reducer else norm
+            )
             self.task.after_update(update)
         outcome.applied = True
         outcome.grad_norm = norm.to("cpu", non_blocking=True)
         return outcome
 
     def forward_backward(
-        self, batches: list[Batch], update: int, precision: str, factor: float, times: PhaseTimes
+        self,
+        batches: list[Batch],
+        update: int,
+        precision: str,
+        factor: float,
+        times: PhaseTimes,
+        sends: bool = False,
     ) -> Metrics:
         """Leave the gradients of `factor` times the summed loss, and return the summed metrics."""
         self._seed_dropout(update)
@@ -126,17 +150,19 @@ class Step:
         for batch in batches:
             with times.device("forward"), autocast(self.device, precision):
                 loss = self.task(self.to_device(batch), update)
+            sums = {name: sums[name] + value.detach() for name, value in loss.totals().items()}
+            if sends and self.reducer and batch is batches[-1]:
+                self.reducer.start()
             with times.device("backward"):
                 (loss.sum * factor).backward()
-            sums = {name: sums[name] + value.detach() for name, value in loss.totals().items()}
             heartbeat()
-        return sums | {"_non_finite": ~(sums["sum"] + self.optimizer.grad_norm()).isfinite()}
+        return sums
 
     def try_memory(self, largest: LocalBatch, update: int) -> None:
         """Meet the limit of memory at start-up, and not hours later."""
         for attempt in self.batcher.attempts(largest):
             with attempt:
-                first = largest.batches[:1]
+                first = largest.batches[:2]  # the second runs beside the first's gradients
                 self.forward_backward(first, update, self.precision, 0.0, PhaseTimes(self.device))
 
     def to_device(self, batch: Batch) -> Batch:
@@ -170,6 +196,7 @@ class Step:
             rejects=float(total["_rejects"]),
             data_wait=float(total["_data_wait"]),
             non_finite=bool(total["_non_finite"]),
+            abandoned=bool(total["_abandoned"]),
         )
 
     def _culprits(self, local: LocalBatch, update: int, precision: str, factor: float) -> list[str]:
@@ -179,7 +206,8 @@ class Step:
             times = PhaseTimes(self.device)
             for example in local.examples:
                 alone = [collate([example])]
-                if self.forward_backward(alone, update, precision, factor, times)["_non_finite"]:
+                sums = self.forward_backward(alone, update, precision, factor, times)
+                if not (sums["sum"] + self.optimizer.grad_norm()).isfinite():
                     guilty.append(example)
         return [example.utterance.where for example in guilty or local.examples]
 

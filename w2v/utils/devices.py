@@ -1,6 +1,7 @@
 """Choosing the device and the precision."""
 
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -37,17 +38,23 @@ def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _refuse_unusable_gpu() -> None:
-    """torch only warns of an old driver, and a week's job would then hold its GPUs idle."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return
+def first_card() -> tuple[str, str] | None:
+    """Its name and its driver's version. None without a driver, or a card that this job may use."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
-        name, driver = listed.stdout.splitlines()[0].rsplit(", ", 1)
-        generation = int(driver.partition(".")[0])
-    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
-        return  # no driver, or no card that this job may use
+    except (OSError, subprocess.SubprocessError):
+        return None
+    found = re.match(r"(.*), (\d+[\d.]*)$", listed.stdout, re.M)
+    return (found[1], found[2]) if found else None
+
+
+def _refuse_unusable_gpu() -> None:
+    """torch only warns of an old driver, and a week's job would then hold its GPUs idle."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (card := first_card()):
+        return
+    name, driver = card
+    generation = int(driver.partition(".")[0])
     build = torch.version.cuda
     if generation < _DRIVER_FOR_CUDA["12"]:
         fix = f"Update the driver to {_DRIVER_FOR_CUDA['12']} or later"
@@ -106,6 +113,13 @@ def full_precision(x: torch.Tensor) -> torch.autocast:
     return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
 
 
+def as_product_input(x: torch.Tensor) -> torch.Tensor:
+    """x in the dtype that autocast gives a product, so that several products share one cast."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    is_cast = torch.is_autocast_enabled(kind) and x.dtype == torch.float32
+    return x.to(torch.get_autocast_dtype(kind)) if is_cast else x
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """cuDNN, cuBLAS and the CPU allocator report it as plain RuntimeErrors."""
     signs = (
@@ -121,7 +135,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def peak_memory_gib(device: torch.device) -> float:
+    """A GPU's is since the last call, so that cuDNN's trials at start-up do not stand for ever."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
+        peak = torch.cuda.max_memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return peak / 2**30
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30

@@ -8,8 +8,9 @@ import math
 import os
 import re
 import socket
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -21,16 +22,29 @@ logger = logging.getLogger(__name__)
 _WAIT_SECONDS = 3.0  # a killed job's processes take a moment to go
 # NFS 4 holds a dead machine's lock until its lease ends, often in 90 s.
 _WAIT_FOR_OTHER_HOST = 180.0
+# NFS 3 holds it for ever. So a run touches its lock, and one that has stopped doing so is dead.
+_BEAT_SECONDS = 5.0
+_DEAD_AFTER_SECONDS = 120.0
+_BEATS = "\nwith a heartbeat"
 
 
 @contextlib.contextmanager
-def locked(lock: Path, output: Path, key: str = "out", noun: str = "job") -> Iterator[None]:
+def locked(
+    lock: Path,
+    output: Path,
+    key: str = "out",
+    noun: str = "job",
+    on_loss: Callable[[], None] | None = None,
+) -> Iterator[None]:
     """A POSIX lock: NFS honours it, forked workers do not inherit it, and death releases it.
 
-    `lock` is the file that stands for `output`, which the setting `key` names.
+    `lock` is the file that stands for `output`, which the setting `key` names. With `on_loss`,
+    another machine may take it over once this process falls silent. Should it wake again, that is
+    called from a thread.
     """
     started = time.monotonic()
     is_announced = False
+    beats: dict[int, float] = {}  # when each time stamp was first seen: clocks may differ
     while True:
         with _opened(lock, output) as file:
             if _try_lock(file):
@@ -38,20 +52,25 @@ def locked(lock: Path, output: Path, key: str = "out", noun: str = "job") -> Ite
                     continue  # its holder ended, and removed it, after we opened it
                 with contextlib.suppress(OSError):
                     file.truncate(0)
-                    file.write(_holder().encode())
+                    file.write((_holder() + (_BEATS if on_loss else "")).encode())
                 try:
-                    yield
+                    with _beating(file, lock, on_loss) if on_loss else contextlib.nullcontext():
+                        yield
                 finally:
                     with contextlib.suppress(OSError):
-                        lock.unlink()
+                        if _is_at(file, lock):
+                            lock.unlink()
                 return
             file.seek(0)
-            holder = file.read().decode(errors="replace").strip()
-        if _is_earlier_attempt(holder):
-            lock.unlink(missing_ok=True)  # a new file has no lock, whatever the server remembers
-            continue
+            holder, has_beat, _ = file.read().decode(errors="replace").strip().partition(_BEATS)
+            last_beat = beats.setdefault(os.fstat(file.fileno()).st_mtime_ns, time.monotonic())
         host = re.search(r" on ([^ ,]+)", holder)
         is_elsewhere = host is not None and host[1] != socket.gethostname()
+        is_silent = has_beat and time.monotonic() - last_beat > _DEAD_AFTER_SECONDS
+        if _is_earlier_attempt(holder) or (is_elsewhere and is_silent):
+            logger.info(f"Taking {output} over from {holder}, which is gone.")
+            lock.unlink(missing_ok=True)  # a new file has no lock, whatever the server remembers
+            continue
         if is_elsewhere and not is_announced:
             logger.info(f"{output} is locked by {holder}. Waiting, in case that machine is gone.")
             is_announced = True
@@ -77,6 +96,27 @@ def locked_share(folder: Path, output: Path, shard: int, shards: int) -> Iterato
                     pass
         remove_partial_files(own)
         yield own
+
+
+@contextlib.contextmanager
+def _beating(file: IO[bytes], lock: Path, on_loss: Callable[[], None]) -> Iterator[None]:
+    ended = threading.Event()
+
+    def beat() -> None:
+        own = os.fstat(file.fileno())
+        while not ended.wait(_BEAT_SECONDS):
+            with contextlib.suppress(OSError):  # a file system that stutters has taken nothing
+                if not os.path.samestat(own, lock.stat()):
+                    on_loss()
+                os.utime(file.fileno())
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join(1.0)
 
 
 def _holder() -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -67,6 +68,11 @@ def duration(seconds: float) -> str:
     if seconds >= 3600:
         return f"{seconds / 3600:.2f} hours"
     return f"{seconds / 60:.1f} minutes" if seconds >= 60 else f"{seconds:.1f} seconds"
+
+
+def size(count: float) -> str:
+    """Of bytes."""
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{math.ceil(count / 1e6)} MB"
 
 
 class _Lines(logging.Handler):

@@ -20,11 +20,13 @@ def owns_process() -> bool:
 
 
 def tuned_environment() -> dict[str, str]:
-    """Variables that torch reads once, on import. The user's own choices stand."""
+    """Variables that torch reads once, as it starts. The user's own choices stand."""
     wanted = {"THP_MEM_ALLOC_ENABLE": "1"}  # large CPU tensors as huge pages fault in far faster
     if "OMP_WAIT_POLICY" not in os.environ:
         # Idle threads spin 100 times as long by default. With a core busy, that is 9 times slower.
         wanted["GOMP_SPINCOUNT"] = "3000"
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # batches of many shapes fragment a GPU's memory
+        wanted["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     return {name: value for name, value in wanted.items() if name not in os.environ}
 
 

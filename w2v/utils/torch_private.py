@@ -5,6 +5,11 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_IS_BUILT_WITH_FLASH = (
+    bool(torch.version.cuda)
+    and torch.backends.cuda.is_flash_attention_available()
+    and hasattr(torch.ops.aten, "_flash_attention_forward")
+)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -19,10 +24,26 @@ def cpu_has_bf16() -> bool:
     return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
-def zero_all(tensors: list[Tensor]) -> None:
-    """On a GPU, in a few kernels instead of one a tensor."""
-    if at_once := getattr(torch, "_foreach_zero_", None):
-        at_once(tensors)
-        return
-    for tensor in tensors:
-        tensor.zero_()
+def has_flash_attention(x: Tensor) -> bool:
+    return (
+        x.is_cuda
+        and _IS_BUILT_WITH_FLASH
+        and torch.cuda.get_device_capability(x.device) >= (8, 0)
+        and torch.backends.cuda.flash_sdp_enabled()
+    )
+
+
+def flash_attention(
+    query: Tensor,  # [frames, heads, D], as are key, value and the result
+    key: Tensor,
+    value: Tensor,
+    bounds: Tensor,
+    longest: int,
+    dropout: float,
+    scale: float,
+) -> Tensor:
+    """Within sequences laid end to end. The public `varlen_attn` calls this op without dropout."""
+    sequences = bounds, bounds, longest, longest
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, *sequences, dropout, False, False, scale=scale
+    )[0]

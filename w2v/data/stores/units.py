@@ -65,10 +65,6 @@ class Units:
         has_labels = [np.diff(part["label_ends"], prepend=0) > 0 for part in self._parts]
         return self._column("versions")[np.concatenate([np.empty(0, bool), *has_labels])]
 
-    def uses(self) -> np.ndarray:
-        """[clusters]: how many frames have each label."""
-        return sum((part["uses"] for part in self._parts), np.zeros(self.clusters, np.int64))
-
     def candidates(self, utterance: Utterance, samples: int) -> Iterator[Labelled]:
         """What is stored under this name and length: more than one if folders repeat a name."""
         key = _key(utterance, samples)
@@ -120,9 +116,8 @@ class Units:
 class UnitsWriter:
     """Adds parts to such a folder. Each is whole or absent, and no two jobs write the same one."""
 
-    def __init__(self, folder: Path, clusters: int) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._clusters = clusters
         self._rows: list[tuple[int, Labelled]] = []
         self._written_at = time.monotonic()
 
@@ -144,7 +139,6 @@ class UnitsWriter:
                 "levels": np.concatenate(levels).astype(np.int16),
                 "level_ends": np.cumsum([len(own) for own in levels]),
             }
-            columns["uses"] = np.bincount(columns["labels"], minlength=self._clusters)
             name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.part"
             with atomic_file(self._folder / "labels" / name) as file:
                 tensors = {key: torch.from_numpy(column) for key, column in columns.items()}

@@ -225,7 +225,7 @@ def _label(
     unusable = rows[index.samples[rows] == UNUSABLE]
     rejected = [(index[row].where, str(index[row].problem)) for row in unusable]
     rows = np.setdiff1d(rows, unusable)
-    writer = UnitsWriter(out, describe_units(out)["clusters"])
+    writer = UnitsWriter(out)
     with bar("labelling", "file", len(rows)) as progress, contextlib.closing(writer):
         for block in np.array_split(rows, max(1, len(rows) // _ROWS_AT_ONCE)):
             row_of = {index[row]: row for row in block}
@@ -251,14 +251,16 @@ def _report(
     versions: np.ndarray,
     alignments: Alignments | None,
 ) -> None:
-    """On all that the folder holds so far."""
+    """On all of this corpus that the folder holds so far."""
 
     def labelled() -> Iterator[tuple[Utterance, np.ndarray]]:
         for utterance, samples, version in zip(index, index.samples, versions, strict=True):
             own = (c.labels for c in units.candidates(utterance, samples) if c.version == version)
             yield utterance, next(filter(len, own), _NO_LABELS)
 
-    uses = units.uses()
+    uses = np.zeros(units.clusters, np.int64)
+    for _, labels in labelled():
+        np.add.at(uses, labels, 1)
     logger.info(
         f"perplexity {math.exp(entropy(uses)):.1f}, with {(uses > 0).sum()} of {units.clusters} "
         "units in use"

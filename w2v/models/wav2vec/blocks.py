@@ -15,7 +15,7 @@ from w2v.models.wav2vec.config import Wav2VecConfig
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act
 from w2v.ops.waveform_layer import WaveformLayer
-from w2v.utils.devices import full_precision
+from w2v.utils.devices import as_product_input, full_precision
 
 Taps = dict[int, Tensor | None]  # a stack fills in the outputs of these blocks
 
@@ -150,6 +150,8 @@ class ConvAggregator(Stack):
     def forward(
         self, x: Tensor, lengths: Lengths, depth: int | None = None, taps: Taps | None = None
     ) -> Tensor:
+        # CUDA's autocast makes z fp32. Each block scales the residual sum down, so half will do.
+        x = as_product_input(x)
         for number, block in enumerate(self.first(depth)):
             x = self.run(block, x, lengths)
             if taps and number in taps:

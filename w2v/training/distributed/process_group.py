@@ -20,8 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 from w2v.data.workers import available_cores
 from w2v.errors import W2VError
@@ -82,13 +81,13 @@ class ProcessGroup:
         self.is_main = info.rank == 0
         self._timeout = timedelta(seconds=watchdog.seconds + EXTRA_PATIENCE)
         self._store: dist.Store | None = None
-        self._wrapper: DistributedDataParallel | None = None
+        self._nccl: Any = None
 
     def connect(self) -> None:
         if self.size == 1:
             return
         patience = max(self._timeout, timedelta(seconds=_START_SECONDS))
-        with self._waiting(patience.total_seconds()):
+        with self.waiting(patience.total_seconds()):
             store: dist.Store
             if self.info.meeting_file:
                 store = dist.FileStore(self.info.meeting_file, self.size)
@@ -102,9 +101,8 @@ class ProcessGroup:
 
     def close(self) -> None:
         if self.size > 1:
-            with self._waiting():
+            with self.waiting():
                 dist.barrier()
-                self._wrapper = None
                 dist.destroy_process_group()
 
     def sum(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -112,7 +110,7 @@ class ProcessGroup:
         if self.size == 1:
             return values
         flat = torch.from_numpy(np.concatenate([np.ravel(v) for v in values.values()], dtype=float))
-        with self._waiting():
+        with self.waiting():
             dist.all_reduce(flat)
         return unpack(flat, values)
 
@@ -121,7 +119,7 @@ class ProcessGroup:
         if self.size == 1:
             return items
         parts: list[Any] = [None] * self.size
-        with self._waiting():
+        with self.waiting():
             dist.all_gather_object(parts, items)
         return [item for part in parts for item in part]
 
@@ -152,30 +150,14 @@ class ProcessGroup:
         self._broadcast(True)
         return self._broadcast(result)
 
-    def share_parameters(self, module: nn.Module, device: torch.device, half: bool) -> None:
-        if self.size == 1:
-            return
-        with self._waiting():
-            group = (
-                dist.new_group(backend="nccl", timeout=self._timeout)
-                if device.type == "cuda"
-                else None
-            )
-            self._wrapper = DistributedDataParallel(
-                _EveryParameter(module), process_group=group, gradient_as_bucket_view=True
-            )
-            if half:
-                self._wrapper.register_comm_hook(group, _average_in_bf16)
-        # DDP regroups its buckets after the first reduction, which changes the order of additions.
-        # Get that over with, or a resumed run would round differently.
-        for _ in range(2):
-            self.average_gradients()
-
-    def average_gradients(self) -> None:
-        """Backward through a zero that touches every parameter makes DDP reduce what is there."""
-        if self._wrapper:
-            with self._waiting():
-                self._wrapper().backward()
+    def gradient_channel(self, device: torch.device) -> Any:
+        """torch's group for tensors on this device."""
+        if device.type != "cuda":
+            return dist.group.WORLD
+        if not self._nccl:
+            with self.waiting():
+                self._nccl = dist.new_group(backend="nccl", timeout=self._timeout)
+        return self._nccl
 
     def report_failure(self, report: str) -> bool:
         """Leave this rank's report for the others. True if it is the first on its machine."""
@@ -198,12 +180,13 @@ class ProcessGroup:
 
     def _broadcast(self, value: Any) -> Any:
         box = [value]
-        with self._waiting():
+        with self.waiting():
             dist.broadcast_object_list(box)
         return box[0]
 
     @contextlib.contextmanager
-    def _waiting(self, seconds: float | None = None) -> Iterator[None]:
+    def waiting(self, seconds: float | None = None) -> Iterator[None]:
+        """For a collective call: gives it a deadline, and says whose fault its failure is."""
         with self.watchdog.allowing((seconds or self._timeout.total_seconds()) + EXTRA_PATIENCE):
             try:
                 yield
@@ -259,20 +242,3 @@ def _fresh_namespace(store: dist.Store, rank: int, size: int, patience: timedelt
                 store.set(f"w2v/answer/{store.get(key).decode()}", token)
         time.sleep(0.05)
     return dist.PrefixStore(f"w2v/{token}", store)
-
-
-class _EveryParameter(nn.Module):
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.weights = nn.ParameterList(p for p in module.parameters() if p.requires_grad)
-
-    def forward(self) -> Tensor:
-        return torch.stack([weight.sum() for weight in self.weights]).sum() * 0
-
-
-def _average_in_bf16(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """bf16 has fp32's range, so a gradient that passed the finite check stays finite."""
-    gradients = bucket.buffer()
-    half = (gradients / dist.get_world_size(group)).bfloat16()
-    reduction = dist.all_reduce(half, group=group, async_op=True)
-    return reduction.get_future().then(lambda done: gradients.copy_(done.value()[0]))

@@ -1,0 +1,69 @@
+"""Attention among the real frames of each row, in the form that gets the fastest kernel."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from w2v.ops.backend import is_plain, uses_cpu_kernels
+from w2v.ops.lengths import Lengths
+from w2v.utils.torch_private import flash_attention, has_flash_attention
+
+_ALIGNMENT = 8  # of a head's channels, for any fused kernel in half precision
+_WIDEST_FLASH_HEAD = 128  # beyond it, backward depends on the card
+
+
+class Padding(NamedTuple):
+    """A batch's padding in the forms that its blocks need, so that each is computed once."""
+
+    real: Tensor  # [B, T, 1]
+    bias: Tensor | None  # [B, 1, 1, T], to add to the scores; None if nothing is padded
+    bounds: Tensor  # [2B + 1], int32: where real and padded runs begin among the B * T frames
+
+    @classmethod
+    def of(cls, frames: Lengths, width: int) -> "Padding":
+        # An empty row keeps one key, or it would be NaN.
+        keys = frames.each.clamp(min=1)
+        bias = None
+        # A graph that read `shortest` would be tied to it.
+        if is_plain("attention") or torch.compiler.is_compiling() or frames.shortest < width:
+            bias = torch.where(Lengths(keys).mask(width)[:, None, None, :, 0], 0.0, -math.inf)
+        runs = torch.stack([keys, width - keys], dim=1).flatten()
+        return cls(frames.mask(width), bias, F.pad(runs.cumsum(0, dtype=torch.int32), (1, 0)))
+
+
+def attention(
+    query: Tensor,  # [B, heads, T, D], as are key, value and the result
+    key: Tensor,
+    value: Tensor,
+    padding: Padding,
+    scores: Tensor | None,  # [B, heads, T, T], to add to the scaled scores
+    dropout: float,
+) -> Tensor:
+    """Padded queries give finite junk. Flash attention takes no mask, and no `scores`."""
+    rows, _, frames, channels = query.shape
+    scale = channels**-0.5
+    is_tuned = not (is_plain("attention") or uses_cpu_kernels(query))
+    if is_tuned and (spare := -channels % _ALIGNMENT):  # or the whole matrix would be stored
+        query, key, value = (F.pad(x, (0, spare)) for x in (query, key, value))
+
+    bias = padding.bias
+    if is_tuned and scores is None and bias is not None and _fits_flash(query):
+        # Each row is two sequences, its real frames and its padding, so nothing is copied.
+        query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+        y = flash_attention(query, key, value, padding.bounds, frames, dropout, scale)
+        y = y.unflatten(0, (rows, frames)).transpose(1, 2)
+    else:
+        if bias is not None:
+            bias = bias.to(query.dtype)
+            scores = bias if scores is None else bias + scores
+        y = F.scaled_dot_product_attention(query, key, value, scores, dropout, scale=scale)
+    return y if y.shape[3] == channels else y[..., :channels]
+
+
+def _fits_flash(query: Tensor) -> bool:
+    rows, _, _, channels = query.shape
+    is_half = query.element_size() == 2
+    return is_half and rows > 0 and channels <= _WIDEST_FLASH_HEAD and has_flash_attention(query)
