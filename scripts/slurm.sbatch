@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: sbatch [--nodes=N] scripts/slurm.sbatch data=... run_dir=... [key=value ...]
+# Usage: sbatch [--nodes=N] scripts/slurm.sbatch [doctor|finetune] data=... run_dir=... [key=value ...]
 # Submit from a shell where `w2v` is on PATH. Before the time limit, the run saves and the job is
 # requeued; Slurm requeues it by itself after a preemption or a node failure.
 #SBATCH --job-name=w2v
@@ -13,6 +13,9 @@
 #SBATCH --open-mode=append
 set -uo pipefail
 
+command=train
+case ${1:-} in train | finetune | doctor) command=$1 && shift ;; esac
+
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
@@ -20,7 +23,8 @@ export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 # not inherit the cores, and by default it would leave the other tasks waiting for one that died.
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
     bash -c 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID \
-    LOCAL_WORLD_SIZE=$SLURM_NTASKS_PER_NODE exec w2v train trainer.device=cuda "$@"' w2v "$@" &
+    LOCAL_WORLD_SIZE=$SLURM_NTASKS_PER_NODE exec w2v "$@"' \
+    w2v "$command" trainer.device=cuda "$@" &
 step=$!
 
 # srun passes USR1 on to its tasks. A trapped signal ends `wait` early, so wait until srun is gone.

@@ -19,8 +19,9 @@ torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(config, items):
+    has_device = torch.cuda.is_available() or os.environ.get("W2V_CPU_FOR_CUDA")
     for item in items:
-        if "cuda" in item.keywords and not torch.cuda.is_available():
+        if "cuda" in item.keywords and not has_device:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if "optin" in item.keywords and "optin" not in config.getoption("markexpr"):
             item.add_marker(pytest.mark.skip(reason="opt-in: run with -m optin"))

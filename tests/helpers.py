@@ -7,7 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-import kaldi_native_io
 import numpy as np
 import psutil
 import pytest
@@ -222,5 +221,7 @@ def assert_same_run(actual, expected, relative=0.0):
 
 def kaldi_matrices(path):
     """(key, matrix) from a .scp or an .ark, as Kaldi's own code reads them."""
+    import kaldi_native_io  # only here, so that the `cuda` tests run without it
+
     with kaldi_native_io.SequentialFloatMatrixReader(f"{Path(path).suffix[1:]}:{path}") as reader:
         return [(key, matrix.copy()) for key, matrix in reader]

@@ -1,14 +1,16 @@
 import argparse
 import contextlib
 import importlib.util
+import json
 import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from scripts.benchmark import against_peer, counts, scaling, shards
+from scripts.benchmark import against_peer, attention_models, counts, kernels, scaling, shards
 from scripts.benchmark.bench import Bench
 from w2v.data.manifests import locate
 from w2v.utils.devices import DTYPES
@@ -22,8 +24,13 @@ WITH_PEER = {
     "counts": counts.counts,
 }
 ALONE = {
+    "forms": attention_models.forms,
+    "transformers": attention_models.transformers,
+    "kernels": kernels.kernels,
+    "compiled": attention_models.compiled,
     "loader": scaling.loader,
     "ranks": scaling.ranks,
+    "link": scaling.link,
     "growth": scaling.growth,
     "corpus": scaling.corpus,
     "workers": scaling.workers,
@@ -56,6 +63,8 @@ def main() -> None:
     )
     parser.add_argument("--precision", choices=DTYPES, default="fp32")
     parser.add_argument("--rounds", type=int, default=2, help="alternating runs of each tool")
+    parser.add_argument("--release", type=Path, help="a checkout of one, for `transformers`")
+    parser.add_argument("--json", type=Path, help="also write the rows here")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory(prefix="w2v-benchmark-") as scratch:
@@ -70,8 +79,10 @@ def main() -> None:
                 options.device,
                 options.precision,
                 options.rounds,
+                options.release,
             )
         print(bench.hardware())
+        report: dict[str, Any] = {"hardware": bench.hardware(), "peer": options.peer, "rows": []}
         tables = {
             f"{options.peer} | w2v | w2v / {options.peer}": WITH_PEER,
             "first | second | ratio": ALONE,
@@ -82,6 +93,9 @@ def main() -> None:
             for name in chosen:
                 for row in measurements[name](bench):
                     print(f"| {' | '.join(row)} |", flush=True)
+                    report["rows"].append(row)
+                    if options.json:
+                        options.json.write_text(json.dumps(report, indent=2) + "\n")
 
 
 if __name__ == "__main__":

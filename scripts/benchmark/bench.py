@@ -1,26 +1,29 @@
 """What all measurements share: the audio, the device and its matrix-multiply rate."""
 
+import contextlib
+import itertools
 import platform
 import re
-import statistics
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import soundfile as sf
 import torch
 
 from scripts.benchmark.commands import Job
 from w2v.checkpoints.convert.fairseq import export_fairseq
 from w2v.checkpoints.pretrained import Pretrained
+from w2v.data.audio.containers import BadAudio
 from w2v.data.audio.read import read_audio
 from w2v.data.index import CorpusIndex, stable_hash
 from w2v.data.scan import scan
 from w2v.data.utterance import Utterance
 from w2v.models import Wav2VecConfig
 from w2v.ops.backend import tuned_for
+from w2v.report.doctor.machine import product_rate
 from w2v.tasks import Wav2VecTaskConfig, build_task
-from w2v.utils.devices import DTYPES, pick_device
+from w2v.utils.devices import pick_device
 from w2v.utils.settings import SAMPLE_RATE
 
 
@@ -33,6 +36,7 @@ class Bench:
     device: str
     precision: str
     rounds: int
+    release: Path | None = None  # a checkout of an earlier one
 
     def __post_init__(self) -> None:
         self.indexes = {"train": scan(str(self.train)), "valid": scan(str(self.valid))}
@@ -53,6 +57,20 @@ class Bench:
             write_manifest(job.manifest / f"{name}.tsv", rows)
         return job
 
+    def long_job(self, preset: str, updates: int) -> Job:
+        """On one recording of minutes, which fills any crop."""
+        job = Job(preset, self.scratch / "long", self.device, self.precision, updates)
+        job.manifest.mkdir(exist_ok=True)
+        path = self.long_recording()
+        for name in self.indexes:
+            write_manifest(job.manifest / f"{name}.tsv", [(str(path), sf.info(path).frames)])
+        return job
+
+    def long_recording(self) -> Path:
+        if not (path := self.scratch / "long.flac").exists():
+            join_recordings(self.indexes["train"], path)
+        return path
+
     def large_checkpoint(self) -> Path:
         """Random weights, in a format that both tools load."""
         task = build_task(Wav2VecTaskConfig(), Wav2VecConfig())
@@ -60,17 +78,10 @@ class Bench:
         return self.scratch / "large.pt"
 
     def matmul_rate(self) -> float:
-        """GFLOP/s of a large square product: the median of several."""
-        size = 2048 if self.device == "cpu" else 8192
+        """GFLOP/s of a large square product, from the faster library."""
         torch.backends.cuda.matmul.allow_tf32 = True
-        a = torch.randn(size, size, device=self.device, dtype=DTYPES[self.precision])
-        out, seconds = torch.empty_like(a), []
-        for _ in range(11):
-            started = time.perf_counter()
-            with tuned_for(pick_device(self.device)):  # the rate is that of the faster library
-                float(torch.mm(a, a, out=out)[0, 0])  # reading a value waits for a GPU
-            seconds.append(time.perf_counter() - started)
-        return 2 * size**3 / statistics.median(seconds) / 1e9
+        with tuned_for(device := pick_device(self.device)):
+            return product_rate(device, self.precision) / 1e9
 
     def hardware(self) -> str:
         name = platform.processor()
@@ -95,6 +106,15 @@ class Bench:
         target = self.scratch / f"cut-{stable_hash(path)}.flac"
         sf.write(target, read_audio(Utterance("", path), crop), SAMPLE_RATE)
         return str(target)
+
+
+def join_recordings(index: CorpusIndex, path: Path, seconds: int = 600) -> None:
+    with sf.SoundFile(path, "w", SAMPLE_RATE, 1) as file:
+        for row in itertools.cycle(np.flatnonzero(index.samples > SAMPLE_RATE)):
+            with contextlib.suppress(BadAudio):
+                file.write(read_audio(index[row])[: seconds * SAMPLE_RATE - file.frames])
+            if file.frames == seconds * SAMPLE_RATE:
+                return
 
 
 def full_batches(index: CorpusIndex, job: Job) -> list[tuple[str, int]]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,14 @@ class Job:
         self.crop = round(self.recipe["loader"]["crop_seconds"] * SAMPLE_RATE)
         self.batch_seconds: float = self.recipe["trainer"]["batch_seconds"]
 
-    def run(self, tool: str, *overrides: str, to_end: bool = False, threads: int = 0) -> Timing:
+    def run(
+        self,
+        tool: str,
+        *overrides: str,
+        to_end: bool = False,
+        threads: int = 0,
+        prefix: Sequence[str] = (),
+    ) -> Timing:
         """`tool` is fairseq, w2v, or plain: w2v on its reference ops.
 
         Unless `to_end`, the run is cut at `updates`, before it validates or saves.
@@ -59,10 +67,10 @@ class Job:
                 command = self._fairseq(out, last)
             else:
                 ops = "plain" if tool == "plain" else "auto"
-                command = [*self._w2v(out, last), f"trainer.ops={ops}", *overrides]
+                command = [*prefix, *self.w2v(out, last), f"trainer.ops={ops}", *overrides]
             return timed(command, None if to_end else self.updates, threads, Path(out))
 
-    def _w2v(self, out: str, last: int) -> list[str]:
+    def w2v(self, out: str, last: int) -> list[str]:
         return [
             *(*W2V, "train", f"data={self.manifest}", f"model={self.preset}", f"run_dir={out}"),
             *(f"trainer.max_updates={last}", f"trainer.log_every={self.log_every}"),

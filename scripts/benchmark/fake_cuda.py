@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 V100, A100 = (7, 0), (8, 0)
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
-_FREE = ("empty", "unsafe_view", "prim::", "profiler::", "c10d::", "lift_fresh")
+_FREE = ("empty", "unsafe_view", "prim::", "profiler::", "lift_fresh")
 # What one launch of torch's multi-tensor kernels holds, for an op on four lists.
 _TENSORS_A_LAUNCH = 36
 _VALUES_A_LAUNCH = 320 * 65_536

@@ -1,8 +1,10 @@
 """Measurements that have no peer. Each row is (work, baseline, measured, ratio)."""
 
-import itertools
+import os
+import shutil
 import statistics
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -14,8 +16,9 @@ import psutil
 import soundfile as sf
 import yaml
 
-from scripts.benchmark.bench import Bench, write_manifest
+from scripts.benchmark.bench import Bench, join_recordings
 from scripts.benchmark.commands import W2V, timed
+from scripts.namespaces import ADDRESSES, LINK, two_nodes
 from w2v.data.batch import Example, collate
 from w2v.data.batcher import Batcher
 from w2v.data.corpus import Corpus
@@ -31,6 +34,7 @@ from w2v.training.config import TrainConfig
 from w2v.utils.settings import SAMPLE_RATE
 
 Row = tuple[str, ...]
+_LINK_MBIT = 600
 
 
 def loader(bench: Bench) -> Iterator[Row]:
@@ -54,7 +58,8 @@ def loader(bench: Bench) -> Iterator[Row]:
 
 def ranks(bench: Bench) -> Iterator[Row]:
     """Two unrelated runs at once show what the cores lose to each other without any reduction."""
-    job = bench.job("wav2vec_tiny", updates=200, log_every=10)
+    job = bench.long_job("wav2vec_small", updates=120)
+    job.log_every = 10
 
     def speed(count: int) -> float:
         seconds = count * job.batch_seconds
@@ -62,23 +67,55 @@ def ranks(bench: Bench) -> Iterator[Row]:
         return seconds / job.run("w2v", *settings, threads=1).seconds_per_update(20)
 
     with ThreadPoolExecutor(2) as pool:
-        rounds = [
-            (2 * speed(1), sum(pool.map(speed, (1, 1))), speed(2)) for _ in range(bench.rounds)
-        ]
-    twice, unrelated, joined = map(statistics.median, zip(*rounds, strict=True))
-    yield row_of("audio s/s: twice one single-thread rank, then two ranks", twice, joined)
-    yield row_of("audio s/s: two unrelated single-thread runs, then two ranks", unrelated, joined)
+        rounds = [(sum(pool.map(speed, (1, 1))), speed(2)) for _ in range(bench.rounds)]
+    unrelated, joined = map(statistics.median, zip(*rounds, strict=True))
+    work = "`wav2vec_small`, audio s/s: two unrelated single-thread runs, then two ranks"
+    yield row_of(work, unrelated, joined, style="{:.1f}")
+
+
+def link(bench: Bench) -> Iterator[Row]:
+    """One crop a node, whose backward takes a CPU about as long as its gradients' journey."""
+    if os.geteuid() or not shutil.which("tc"):
+        yield "two nodes on a slow link", "", "needs root and iproute2", ""
+        return
+    job = bench.long_job("wav2vec_large", updates=6)
+    job.device = "cpu"
+    job.precision = "fp32"
+    meeting = [f"GLOO_SOCKET_IFNAME={LINK}", f"MASTER_ADDR={ADDRESSES[0]}", "MASTER_PORT=29400"]
+
+    def seconds(overlaps: bool) -> float:
+        with two_nodes(_LINK_MBIT) as nodes, tempfile.TemporaryDirectory() as out:
+            command = [*job.w2v(out, 10**6), f"trainer.overlap_reduction={overlaps}"]
+            command.append(f"trainer.batch_seconds={2 * job.crop / SAMPLE_RATE}")
+            first, second = (
+                [
+                    *node,
+                    "env",
+                    *meeting,
+                    "OMP_NUM_THREADS=1",
+                    "WORLD_SIZE=2",
+                    f"RANK={rank}",
+                    *command,
+                ]
+                for rank, node in enumerate(nodes)
+            )
+            with subprocess.Popen(second, stderr=subprocess.DEVNULL) as other:
+                try:
+                    return timed(first, job.updates).seconds_per_update(2)
+                finally:
+                    other.kill()
+
+    rounds = [(seconds(False), seconds(True)) for _ in range(bench.rounds)]
+    after, during = map(statistics.median, zip(*rounds, strict=True))
+    work = (
+        f"`wav2vec_large` at {_LINK_MBIT} Mbit/s, s an update: sent after backward, then during it"
+    )
+    yield row_of(work, after, during, style="{:.2f}")
 
 
 def growth(bench: Bench) -> Iterator[Row]:
     """Ten times the crop or the batch. Linear growth is a ratio of 10 or less."""
-    job = bench.job("wav2vec_tiny", updates=12)
-    audio = np.concatenate([sf.read(bench.indexes["train"][row].path)[0] for row in range(60)])
-    sf.write(bench.scratch / "long.flac", audio, SAMPLE_RATE)
-    for name in ("train", "valid"):
-        write_manifest(
-            job.manifest / f"{name}.tsv", [(str(bench.scratch / "long.flac"), len(audio))]
-        )
+    job = bench.long_job("wav2vec_tiny", updates=12)
     crop, batch = job.crop / SAMPLE_RATE, job.batch_seconds
     tenfold = f"trainer.batch_seconds={10 * batch}", f"trainer.micro_batch_seconds={10 * batch}"
     usual = job.run("w2v")
@@ -126,11 +163,7 @@ def workers(bench: Bench) -> Iterator[Row]:
 
 def hour(bench: Bench) -> Iterator[Row]:
     checkpoint, audio = bench.large_checkpoint(), bench.scratch / "hour.flac"
-    with sf.SoundFile(audio, "w", SAMPLE_RATE, 1) as file:
-        for row in itertools.cycle(bench.indexes["train"]):
-            file.write(sf.read(row.path)[0][: 3600 * SAMPLE_RATE - file.frames])
-            if file.frames == 3600 * SAMPLE_RATE:
-                break
+    join_recordings(bench.indexes["train"], audio, 3600)
     command = [
         *W2V,
         "extract",
@@ -198,5 +231,5 @@ def _plan_an_epoch(path: Path, rows: int) -> tuple[float, float]:
     return 1000 * (time.perf_counter() - started), int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
-def row_of(work: str, baseline: float, measured: float) -> Row:
-    return work, f"{baseline:.0f}", f"{measured:.0f}", f"{measured / baseline:.2f}"
+def row_of(work: str, baseline: float, measured: float, *, style: str = "{:.0f}") -> Row:
+    return work, style.format(baseline), style.format(measured), f"{measured / baseline:.2f}"

@@ -112,6 +112,8 @@ def test_continued_pre_training_warms_new_heads_before_it_moves_the_encoder(
     if variant == "hubert":
         w2v("units", f"data={corpus}", "out=units", "clusters=5")
     command.append("units=units" if variant == "hubert" else "task.codebook_size=16")
+    unlimited = [word for word in command[1:] if "max_updates" not in word]
+    assert "; 1000 updates are" in w2v("check", *unlimited)
     out = w2v(*command)
     heads = "hubert's embeddings, projection" if variant == "hubert" else "best_rq's quantizer"
     assert f"no weights for task={heads}, so those are new and random" in out

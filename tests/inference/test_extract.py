@@ -197,13 +197,6 @@ def test_an_interrupted_job_resumes(kind, stop, w2v, extract, corpus, trained, t
     assert not list(Path("out").rglob("*.partial"))
 
 
-@pytest.mark.cuda
-def test_a_gpu_extracts_the_same_features(w2v, extract, corpus, trained):
-    w2v(*extract, f"data={corpus}", "device=cuda", "batch_seconds=1.2")
-    for name, features in read_back("npy").items():
-        assert_near(features, alone(trained, corpus / f"{name}.wav"), 1e-3)
-
-
 def test_int8_features_are_near_the_exact_ones_in_any_batch(w2v, corpus, tmp_path):
     model = make_task({"name": "best_rq"}, "convnet", width=256, feed_forward=256).model
     package.save(model, "wide.pt")

@@ -8,8 +8,10 @@ import pytest
 import soundfile as sf
 import torch
 
+import w2v as package
 from tests.helpers import (
     assert_same_run,
+    checkpoint_of,
     make_task,
     rows_of,
     shared,
@@ -27,13 +29,25 @@ from w2v.data.stores import units as store
 from w2v.inference.units.kmeans import kmeans, nearest
 from w2v.inference.units.quality import phone_measures
 
-HUBERT = ["train", *smallest("convnet"), "task=hubert", "loader.crop_seconds=1"]
+HUBERT = ["train", *smallest("convnet"), "task=hubert_short_spans", "loader.crop_seconds=1"]
 HUBERT += ["trainer.max_updates=4", "optim.decay_updates=4"]
 
 
 def labels_in(folder):
-    lines = (folder / "units.km").read_text().splitlines()
-    return dict(zip((folder / "units.km.ids").read_text().splitlines(), lines, strict=True))
+    (km,) = folder.glob("*.km")
+    ids = km.with_suffix(".km.ids").read_text().splitlines()
+    return dict(zip(ids, km.read_text().splitlines(), strict=True))
+
+
+def test_each_corpus_gets_its_own_km_file_which_reads_back(w2v, corpus, spoken, tmp_path):
+    data = f"data=[{corpus},{spoken}]"
+    package.save(make_task({"name": "best_rq"}, "convnet").model, "model.pt")
+    layer = "checkpoint=model.pt", "layer=z", "clusters=4"
+    out = w2v("units", data, *layer, "out=units", "write_km=true")
+    assert f"12 lines to units/{corpus.name}.km, at 25 labels a second" in out
+    assert len((tmp_path / "units" / "list.km").read_text().splitlines()) == 27
+    km = f"km=[units/{corpus.name}.km,units/list.km]"
+    assert "fit 25 labels a second" in w2v("units", data, km, "out=back")
 
 
 def test_kmeans_finds_separate_clusters():
@@ -65,6 +79,13 @@ def test_units_tell_tones_apart_and_say_so(w2v, tmp_path):
     out = w2v("units", "data=tones", "out=units", "clusters=8", "alignments=tones.ctm")
     assert float(re.search(r"PNMI ([\d.]+)", out)[1]) > 0.85
     assert 2.5 < float(re.search(r"perplexity ([\d.]+)", out)[1]) <= 8
+
+    for number in range(4):  # labels that were replaced count no more
+        hum = 0.3 * np.sin(2 * np.pi * 300 * np.arange(48_000) / 16_000)
+        write_audio(tmp_path / "tones" / f"t{number}.wav", hum)
+    again = w2v("units", "data=tones", "out=units", "clusters=8")
+    fresh = w2v("units", "data=tones", "out=fresh", "codebook=units")
+    assert re.search("perplexity.*", again)[0] in fresh
 
 
 @pytest.mark.parametrize("rate", [100, 50, 25])
@@ -103,7 +124,7 @@ def test_shards_a_resume_and_a_codebook_give_the_same_labels(w2v, corpus, tmp_pa
     assert "once all shards have ended" in w2v(
         *command, "clusters=6", "out=parts", "shard=1", "shards=2"
     )
-    assert "Run `w2v units` to its end" in w2v.refuses(*HUBERT, f"data={corpus}", "units=parts")
+    assert "run `w2v units` to its end" in w2v.refuses(*HUBERT, f"data={corpus}", "units=parts")
     w2v(*command, "clusters=6", "out=parts", "shard=0", "shards=2")
     assert labels_in(tmp_path / "parts") == expected
 
@@ -115,7 +136,7 @@ def test_shards_a_resume_and_a_codebook_give_the_same_labels(w2v, corpus, tmp_pa
     assert labels_in(tmp_path / "applied") == expected
     assert "clusters was 6 and is now 7" in w2v.refuses(*command, "clusters=7", "out=whole")
 
-    w2v(*command, "km=whole/units.km", "out=converted")
+    w2v(*command, f"km=whole/{corpus.name}.km", "out=converted")
     assert labels_in(tmp_path / "converted") == expected
     assert (tmp_path / "converted" / "dict.km.txt").read_text().split()[::2] == list("012345")
 
@@ -134,9 +155,12 @@ def test_a_second_round_takes_two_more_commands(w2v, corpus, tmp_path):
     layer = ["checkpoint=first", "layer=block.1"]
     w2v("units", data, *layer, "out=second", "clusters=5", "write_km=true")
     out = w2v(*HUBERT, data, "units=second", "run_dir=run", "init_from=first")
-    assert "task=hubert's embeddings, projection, so those are new" in out
+    assert "other sizes or labels for task=hubert's embeddings, projection" in out
     assert 0 < rows_of(tmp_path / "run")[-1]["chance"] <= np.log2(5)
-    assert "encoder and heads" in w2v(*HUBERT, data, "units=mfcc", "run_dir=on", "init_from=first")
+    again = "train", data, "init_from=first", "run_dir=on", "trainer.max_updates=2"
+    assert "give units=FOLDER" in w2v.refuses(*again)
+    assert "encoder and heads" in w2v(*again, "units=mfcc")
+    assert checkpoint_of(tmp_path / "on")["config"]["task"]["mask_ms"] == 80
 
     w2v("extract", data, *layer, "out=features", "log_mel=true")
     w2v("units", data, "features=features", "codebook=second", "out=stored", "write_km=true")
@@ -155,6 +179,7 @@ def test_a_run_resumes_on_its_own_units_wherever_they_lie(w2v, corpus, tmp_path)
     w2v(*command, "units=units", "run_dir=whole")
     w2v(*command, "units=units", "run_dir=halves", "trainer.max_updates=2")
     assert "began with other units" in w2v.refuses(*command, "units=others", "run_dir=halves")
+    assert "units: others" not in (tmp_path / "halves" / "config.yaml").read_text()
     shutil.move("units", "moved")
     w2v(*command, "units=moved", "run_dir=halves")
     assert_same_run(tmp_path / "halves", tmp_path / "whole")

@@ -125,6 +125,16 @@ def test_norm_statistics_and_scores_are_fp32_under_autocast(dtype):
     assert_near(scores[0, 1:, 0, 0], (x[0, 1:].float() * x[0, :-1].float()).sum(1), 1e-6)
 
 
+def test_the_norms_half_precision_gradient_keeps_its_small_terms():
+    """It is orthogonal to x, by terms that are far below one rounding step of bf16."""
+    x, upstream = (own.detach().bfloat16() for own in random((1, 4000, 256), (1, 4000, 256)))
+    x.requires_grad_()
+    y = norm_act(x, Lengths.of(None, x), *(torch.full((256,), n) for n in (1.37, 9.0)), "relu")
+    y.backward(upstream)
+    before, after = ((g.double() * x.double()).sum().abs() for g in (upstream, x.grad))
+    assert after < before / 10
+
+
 def test_effective_rank_counts_directions():
     time = torch.arange(64) * 2 * torch.pi / 64
     waves = torch.stack([(k * time).sin() for k in range(1, 6)], dim=1)

@@ -106,9 +106,3 @@ def test_a_row_without_a_path_has_no_total_and_no_gradient(total):
     assert totals.isneginf().tolist() == [False, True, True]
     totals.backward(torch.ones(3))
     assert scores.grad.sum((1, 2)).tolist() == pytest.approx([20, 0, 0])
-
-
-@pytest.mark.cuda
-def test_a_gpu_gives_the_same_sums(total):
-    graph, scores, lengths = random_graph(0), scores_of(3, 9, 3), torch.tensor([9, 1, 3])
-    assert_near(total(scores.float().cuda(), lengths.cuda(), graph), total(scores, lengths, graph))

@@ -9,7 +9,6 @@ import torch
 from tests.helpers import TEXT, assert_near, batch_for, examples_for, gradients, make_task
 from w2v.data.batch import collate
 from w2v.data.utterance import Accept, Utterance
-from w2v.models.quantizers import GumbelQuantizer
 from w2v.ops.backend import use_backend
 from w2v.registry import TASKS
 from w2v.testing import check_task
@@ -159,37 +158,7 @@ def test_half_precision_stays_close_at_any_loudness(build):
         assert all(g.isfinite().all() for g in gradients(task, loss.sum / loss.count))
 
 
-@pytest.mark.cuda
-@every_task
-def test_a_gpu_agrees_with_the_cpu_without_a_host_wait(build):
-    task = build()
-    if any(isinstance(module, GumbelQuantizer) for module in task.modules()):
-        task.eval()  # the two devices draw different Gumbel noise
-    batch = batch_for(task, [9000, 945, 0])
-    expected, batch = task(batch, 1).sum, batch.to("cuda")
-    task.cuda()
-    task(batch, 1)  # constants move to the device once
-    # torch's own CTC kernel copies its lengths there, and waits for that.
-    torch.cuda.set_sync_debug_mode("default" if task.config.name == "ctc" else "error")
-    try:
-        loss = task(batch, 1)
-        loss.sum.backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert_near(loss.sum, expected, 5e-3)
-
-
-@pytest.mark.parametrize(
-    ("name", "networks"),
-    [
-        ("masked_contrastive conformer gumbel", 1),
-        ("masked_contrastive wav2vec2 gumbel", 1),
-        ("best_rq cepstra", 1),
-        ("ctc frozen", 2),
-        ("lfmmi", 2),
-    ],
-)
-def test_compiling_keeps_the_loss_and_makes_one_graph_a_network(name, networks):
+def compiled_graphs(task):
     graphs = []
 
     def count(graph, inputs):
@@ -197,12 +166,42 @@ def test_compiling_keeps_the_loss_and_makes_one_graph_a_network(name, networks):
         return graph.forward
 
     torch.compiler.reset()
+    task.compile(backend=count, dynamic=True)
+    return graphs
+
+
+def random_batches(task, count):
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        examples = examples_for(task, rng.integers(3000, 9000, size=rng.integers(2, 6)).tolist())
+        yield collate(examples, standard_up_to=9000)
+
+
+@pytest.mark.parametrize(
+    ("name", "networks"),
+    [
+        ("wav2vec", 1),
+        ("masked_contrastive conformer gumbel", 1),
+        ("masked_contrastive wav2vec2 gumbel", 1),
+        ("best_rq cepstra", 1),
+        ("hubert", 1),
+        ("ctc frozen", 2),
+        ("lfmmi", 2),
+    ],
+)
+def test_compiling_keeps_the_loss_and_makes_one_graph_a_network(name, networks):
     task, eager = ((CASES | COUPLED)[name]().eval() for _ in range(2))
     eager.load_state_dict(task.state_dict())
-    task.compile(backend=count, dynamic=True)
-    rng = np.random.default_rng(0)
-    for update in range(1, 13):
-        examples = examples_for(task, rng.integers(3000, 9000, size=rng.integers(2, 6)).tolist())
-        batch = collate(examples, standard_up_to=9000)
+    graphs = compiled_graphs(task)
+    for update, batch in enumerate(random_batches(task, 12), 1):
         assert_near(task(batch, update).sum, eager(batch, update).sum, 1e-3)
     assert len(graphs) == networks
+
+
+@pytest.mark.parametrize("encoder", ["wavlm", "data2vec", "w2v_bert", "log_mel"])
+def test_each_other_encoder_is_one_graph_for_all_shapes(encoder):
+    task = make_task(CTC, encoder)
+    graphs = compiled_graphs(task.model)
+    for batch in random_batches(task, 12):
+        assert task.model(batch.waveforms, batch.lengths).c.isfinite().all()
+    assert len(graphs) == 1

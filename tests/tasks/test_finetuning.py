@@ -13,6 +13,7 @@ from w2v.models.lora import merge_adapters
 from w2v.tasks.asr.finetuning import FinetuningTask
 from w2v.tasks.asr.inheritance import KNOWN_SHARE
 from w2v.tasks.asr.layer_search import best_layers, probe_losses
+from w2v.training.ranking import Ranking
 
 
 @pytest.mark.parametrize(
@@ -153,3 +154,15 @@ def test_a_kept_head_may_end_on_a_separator(samples, texts):
     each = [F.ctc_loss(scores, r, [len(scores)], [len(r)], task.tokens.blank, "sum") for r in rows]
     assert_near(loss.sum, -(-torch.stack(each)).logsumexp(0))
     assert all(gradient.isfinite().all() for gradient in gradients(task, loss.sum))
+
+
+def test_a_run_that_still_gives_blanks_goes_on_while_its_loss_falls():
+    task = make_task({"name": "ctc"}, "log_mel")
+    ranking = Ranking()
+    ranking.add(task, 1, {"loss": 8.0, "wer": 96.0, "cer": 85.0}, 1)  # letters at random
+    for update, loss in enumerate([6.0, 5.0, 4.9, 4.95], 2):
+        ranking.add(task, update, {"loss": loss, "wer": 100.0, "cer": 100.0}, 1)
+    assert ranking.stale == 1
+    ranking.add(task, 6, {"loss": 3.0, "wer": 70.0, "cer": 30.0}, 1)
+    ranking.add(task, 7, {"loss": 2.0, "wer": 80.0, "cer": 40.0}, 1)
+    assert ranking.stale == 1

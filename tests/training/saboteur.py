@@ -46,6 +46,10 @@ def faulty_forward(self, batch, update):
         time.sleep(600)
     elif kind == "nan":
         loss.sum = loss.sum * torch.nan
+    elif kind == "unused":  # as LayerDrop leaves a block out
+        loss.sum = 0 * self.step_bias.sum() + loss.sum.detach()
+    elif kind == "memory in forward" and len(batch.examples) > 1:
+        out_of_memory()
     elif kind == "memory" and len(batch.examples) > 1:
         # The last gradient to be computed, so that backward fails with most of its work done.
         first = self.model.encoder.blocks[0].conv.weight

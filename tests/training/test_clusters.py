@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from scripts.namespaces import two_nodes
 from tests.helpers import (
     MICRO,
     REPO,
@@ -80,25 +81,10 @@ def test_the_slurm_script_saves_requeues_and_resumes_with_stand_ins(micro, tmp_p
 
 @pytest.fixture
 def nodes():
-    """Two network namespaces joined by one cable, at 10.77.0.1 and 10.77.0.2."""
     if os.geteuid():
         pytest.skip("network namespaces need root")
-    names = [f"w2v-{os.getpid()}-{number}" for number in (1, 2)]
-    commands = [f"netns add {name}" for name in names]
-    commands.append(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
-    for number, name in enumerate(names, 1):
-        commands.append(f"-n {name} addr add 10.77.0.{number}/24 dev wire")
-        commands += [f"-n {name} link set {link} up" for link in ("lo", "wire")]
-    try:
-        for command in commands:
-            subprocess.run(["ip", *command.split()], check=True)
-        yield names
-    finally:
-        for name in names:
-            pids = subprocess.run(["ip", "netns", "pids", name], capture_output=True, text=True)
-            for pid in pids.stdout.split():
-                os.kill(int(pid), signal.SIGKILL)
-            subprocess.run(["ip", "netns", "delete", name], check=False)
+    with two_nodes() as prefixes:
+        yield prefixes
 
 
 @pytest.mark.optin
@@ -106,7 +92,7 @@ def test_two_nodes_train_one_is_killed_and_the_run_resumes(nodes, w2v, micro, tm
     arguments = [*micro, "trainer.max_updates=150", "trainer.save_every=10", "optim.lr=1e-4"]
 
     def node(number):
-        command = ["ip", "netns", "exec", nodes[number], sys.executable, "-m"]
+        command = [*nodes[number], sys.executable, "-m"]
         command += ["torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"]
         command += ["--rdzv-backend=c10d", "--rdzv-endpoint=10.77.0.1:29400", "--rdzv-id=test"]
         command += [f"--rdzv-conf=is_host={int(number == 0)}"]

@@ -213,7 +213,23 @@ def test_the_largest_micro_batch_is_tried_at_start_up(
     assert out.rindex("Out of memory") < out.index("update 1/12")
     assert_same_run(tmp_path / "run", trained, ROUNDING)
     limit = 100
-    assert "Lower loader.crop_seconds" in w2v.refuses(*micro, "run_dir=other")
+    message = w2v.refuses(*micro, "run_dir=other")
+    assert "Lower loader.crop_seconds" in message
+    assert "OutOfMemoryError" in message
+
+
+def test_one_lack_of_memory_does_not_shrink_the_micro_batches(
+    w2v, micro, trained, before_forward, tmp_path
+):
+    errors = [torch.OutOfMemoryError("fragmented")]
+
+    def run_out_once(task, batch, update):
+        if update == 3 and errors:
+            raise errors.pop()
+
+    before_forward(run_out_once)
+    assert w2v(*micro).count("Out of memory") == 1
+    assert_same_run(tmp_path / "run", trained)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

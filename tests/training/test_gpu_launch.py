@@ -1,13 +1,19 @@
 """What goes wrong on the first day on a GPU cluster, with stand-ins for its tools."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 import torch
 
+from tests.helpers import finish, rows_of, start, wait_until
+from w2v.composition.python import compose
 from w2v.errors import W2VError
+from w2v.ops.backend import tuned_for
+from w2v.training.config import TrainerConfig
 from w2v.training.distributed import process_group
 from w2v.training.distributed.process_group import PeerLost, ProcessGroup, RankInfo
 from w2v.training.distributed.watchdog import Watchdog
@@ -62,6 +68,42 @@ def test_nccls_own_error_keeps_its_cause(monkeypatch):
         fail("NCCL error\nncclRemoteError: failed.\nLast error:\nremote process exited")
 
 
+def test_cudnn_neither_attends_nor_searches_for_a_probe(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    gpu = torch.device("cuda")
+    with tuned_for(gpu, training=True):
+        assert torch.backends.cudnn.benchmark and not torch.backends.cuda.cudnn_sdp_enabled()
+        with tuned_for(gpu):
+            assert not torch.backends.cudnn.benchmark
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_slurm_task_that_sees_one_gpu_takes_it(monkeypatch):
+    card = {"is_available": True, "device_count": 1, "get_device_name": "A100"}
+    card |= {"get_device_capability": (8, 0), "get_arch_list": ["sm_80"]}
+    for name, answer in card.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    with pytest.raises(W2VError, match="needs 4 CUDA"):
+        pick_device("cuda", 3)
+    monkeypatch.setenv("SLURM_GPUS_PER_TASK", "1")
+    monkeypatch.setenv("SLURM_LOCALID", "3")
+    assert pick_device("cuda", 3) == torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "seconds"),
+    [
+        ({"model": "conformer_large"}, [100, 1000]),
+        ({"model": "wav2vec2_large"}, [40, 1000]),
+        ({"trainer": "low_memory"}, [20, 20]),
+    ],
+)
+def test_a_gpu_tries_its_whole_share_in_one_pass(settings, seconds):
+    config = TrainerConfig(**compose("train", {"data": "demo"} | settings).values["trainer"])
+    sizes = [config.micro_batch_samples(torch.device(kind)) for kind in ("cpu", "cuda")]
+    assert sizes == [16_000 * own for own in seconds]
+
+
 def test_cudnns_failed_search_counts_as_a_lack_of_memory():
     assert is_out_of_memory(RuntimeError("FIND was unable to find an engine to execute this"))
 
@@ -88,3 +130,25 @@ def test_a_failed_nodes_lock_is_waited_for_or_taken_over(tmp_path, monkeypatch):
         monkeypatch.setenv("SLURM_JOB_ID", "42")
         with locks.locked(lock, tmp_path):
             assert lock.read_text().endswith("job 42 attempt 1")
+
+
+def test_a_run_keeps_its_folder_while_it_beats_and_gives_way_after_a_silence(
+    micro, tmp_path, monkeypatch
+):
+    folder = tmp_path / "run"
+    quick = "import w2v.utils.locks as l, w2v.cli.main as m; l._BEAT_SECONDS = 0.05; m.main()"
+    holder = start(*micro, "trainer.max_updates=100000", program=["-c", quick])
+    monkeypatch.setattr(locks.socket, "gethostname", lambda: "another-node")
+    monkeypatch.setattr(locks, "_DEAD_AFTER_SECONDS", 2)
+    monkeypatch.setattr(locks, "_WAIT_FOR_OTHER_HOST", 3)
+    try:
+        wait_until(lambda: rows_of(folder), holder)
+        with pytest.raises(W2VError, match="in use by another"):
+            locks.locked(folder / ".lock", folder).__enter__()
+        holder.send_signal(signal.SIGSTOP)
+        with locks.locked(folder / ".lock", folder):
+            holder.send_signal(signal.SIGCONT)
+            assert "another machine has taken over" in finish(holder).stderr
+            assert (folder / ".lock").exists()
+    finally:
+        holder.kill()

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from tests.helpers import (
     MICRO,
@@ -58,10 +57,32 @@ def test_a_signal_to_one_rank_saves_and_another_number_of_ranks_carries_on(
     assert_same_run(tmp_path / "run", trained, ROUNDING)
 
 
-def test_out_of_memory_in_one_ranks_backward_retries_the_update(micro, trained, tmp_path):
-    done = run(*micro, "trainer.devices=2", **sabotage(kind="memory", rank=1, update=3))
+def test_out_of_memory_in_one_ranks_forward_retries_its_share(micro, trained, tmp_path):
+    done = run(*micro, "trainer.devices=2", **sabotage(kind="memory in forward", rank=1, update=3))
     assert "Out of memory: rank 1 retries" in done.stdout
     assert_same_run(tmp_path / "run", trained, ROUNDING)
+
+
+def test_a_rank_that_fails_after_sending_some_buckets_leaves_nobody_waiting(w2v, micro, tmp_path):
+    wide = "model.conv_aggregator_layers=[[384,2,1],[384,3,1],[384,3,1]]", "optim.lr=1e-5"
+    command = *micro, *wide, "trainer.max_updates=4", "optim.name=sgd"
+    done = run(*command, "trainer.devices=2", **sabotage(kind="memory", rank=1, update=3))
+    assert "rank 1 retries once as it is" in done.stdout
+    assert "rank 1 retries, 0.5 s at a time" in done.stdout
+    w2v(*command, "run_dir=alone")
+    assert_same_run(tmp_path / "run", tmp_path / "alone", ROUNDING)
+    norms = [[row["grad_norm"] for row in rows_of(tmp_path / name)] for name in ("run", "alone")]
+    assert norms[0] == pytest.approx(norms[1], rel=10 * ROUNDING)
+
+
+def test_weights_that_one_rank_did_not_use_still_get_the_others_gradients(micro, tmp_path):
+    for overlaps in (True, False):
+        settings = "trainer.devices=2", "trainer.max_updates=3", f"run_dir={tmp_path}/{overlaps}"
+        overlap = f"trainer.overlap_reduction={overlaps}"
+        run(*micro, *settings, overlap, **sabotage(kind="unused", rank=0, update=2))
+    assert_same_run(tmp_path / "True", tmp_path / "False")
+    first, second, _ = (row["grad_norm"] for row in rows_of(tmp_path / "True"))
+    assert second > first / 10
 
 
 def test_a_non_finite_loss_on_one_rank_skips_the_update_on_all(micro, tmp_path):
@@ -114,13 +135,3 @@ def test_torchrun_restarts_a_run_whose_rank_was_killed(micro, trained, tmp_path)
     done = run(*micro, "trainer.save_every=3", program=[*torchrun, "-m", "w2v"], **fault)
     assert "Resuming after update" in done.stdout
     assert_same_run(tmp_path / "run", trained, ROUNDING)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
-def test_every_gpu_trains_and_resumes_on_the_cpu(precision, w2v, micro, trained, tmp_path):
-    gpus = "trainer.device=cuda", f"trainer.devices={torch.cuda.device_count()}"
-    run(*micro, *gpus, f"trainer.precision={precision}", "trainer.loss_scale=128")
-    losses = [[row["loss"] for row in rows_of(folder)] for folder in (tmp_path / "run", trained)]
-    assert losses[0] == pytest.approx(losses[1], rel=0.05)
-    assert "Resuming after update 12" in w2v(*micro, "trainer.max_updates=14")

@@ -15,6 +15,7 @@ from w2v.models import model_config
 from w2v.models.asr.recogniser import Recogniser
 from w2v.models.base import Encoder
 from w2v.registry import MODELS
+from w2v.tasks.asr.finetuning import FinetuningTask
 from w2v.tasks.base import Task
 from w2v.utils.settings import check_types
 
@@ -48,15 +49,19 @@ class Pretrained:
         if self.random_weights:
             lacking = ", ".join(self.random_weights)
             logger.info(f"The checkpoint has no {lacking}, so that is new and random.")
-        if self.recogniser and not taken:
+        if self.recogniser and not isinstance(task, FinetuningTask):
+            logger.info("The checkpoint's recognition head is dropped. Fine-tune again afterwards.")
+        elif self.recogniser and not taken:
             logger.warning(
                 "The checkpoint is a recogniser, but its head and tokens are dropped, so this run "
                 "starts without knowing any words. To keep them, use w2v finetune, and leave out "
                 "task=, head=, features=, tokens=, task.unfreeze_after and the head's settings."
             )
         if fresh := [head for head in task.heads() if head not in taken]:
+            has_others = {name.partition(".")[0] for name in self.heads} >= set(fresh)
+            cause = "weights of other sizes or labels" if has_others else "no weights"
             logger.info(
-                f"The checkpoint has no weights for task={task.config.name}'s {', '.join(fresh)}, "
+                f"The checkpoint has {cause} for task={task.config.name}'s {', '.join(fresh)}, "
                 "so those are new and random."
             )
         return taken

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from w2v.data.stores.readers import describe_features
 from w2v.errors import require, suggest
 from w2v.registry import MODELS, TASKS
 from w2v.tasks.asr.finetuning import FinetuningTask
+from w2v.tasks.prediction import PredictionTask
 from w2v.text.normalise import Normaliser
 from w2v.training.config import TrainConfig
 
@@ -65,9 +66,9 @@ class Implier:
             if finetunes and remembered != Normaliser():
                 implied.values["task.normalise"] = list(remembered.steps)
 
-        has_units = get("units") or given.values.get("task.units")
-        if has_units and not finetunes and "model" not in given.choices:
-            implied.choices["task"] = "hubert"
+        if not finetunes and not {"model", "task"} & set(given.choices):
+            has_units = get("units") or given.values.get("task.units")
+            _imply_objective(bool(has_units), outline.task if outline else {}, implied)
 
         implied.choices = {k: v for k, v in implied.choices.items() if k not in given.choices}
         implied.values = {k: v for k, v in implied.values.items() if k not in given.values}
@@ -81,6 +82,17 @@ class Implier:
         if checkpoint not in self._outlines:
             self._outlines[checkpoint] = read_outline(checkpoint)
         return self._outlines[checkpoint]
+
+
+def _imply_objective(has_units: bool, source: dict[str, Any], implied: Implied) -> None:
+    """A run that predicted labels goes on as it was, so that its head and masks still fit."""
+    theirs = source.get("name", "")
+    predicts = theirs in TASKS and issubclass(TASKS[theirs].module, PredictionTask)
+    if has_units or predicts:
+        implied.choices["task"] = name = "hubert" if has_units else theirs
+    if predicts:
+        kept = {field.name for field in fields(TASKS[name].config)} - {"name", "units"}
+        implied.defaults |= {f"task.{key}": source[key] for key in kept if key in source}
 
 
 def _imply_finetuning(

@@ -79,8 +79,9 @@ class RunRecord:
         last = self.rows[-1]
         formats = {
             "loss": "loss {:.3f}",
-            "valid_loss": "validation loss {:.3f}",
             "chance": "chance {:.3f}",
+            "valid_loss": "validation loss {:.3f}",
+            "valid_chance": "its chance {:.3f}",
             **{name: shown.line for name, shown in self.task.displays.items() if shown.headline},
         }
         latest = {name: self.series(name)[1][-1:] for name in formats}

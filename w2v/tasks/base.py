@@ -195,6 +195,10 @@ class Task(nn.Module, ABC):
         """Than the validation before the first update. If so it is no best.pt, at any score."""
         return False
 
+    def is_useless(self, values: Row) -> bool:
+        """So far. Its score is then noise, and the run goes on for as long as its loss falls."""
+        return False
+
     def is_waiting(self, update: int) -> bool:
         """Whether more will learn later, so that a lack of progress is no reason to stop."""
         return False

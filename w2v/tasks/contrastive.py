@@ -29,7 +29,7 @@ class ContrastiveTask(Task):
         "accuracy": Display("Accuracy", "accuracy {:.1%}"),
         "effective_rank": Display("Effective rank of c"),
         "effective_rank_z": Display("Effective rank of z"),
-        "code_perplexity": Display("Code perplexity"),
+        "code_perplexity": Display("Code perplexity", "perplexity {:.1f}"),
         "codes_used": Display("Share of codes used"),
         "loss_fairseq": Display("Loss in fairseq's unit"),
     }

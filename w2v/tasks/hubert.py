@@ -107,6 +107,7 @@ class HubertTask(PredictionTask):
             != self.units_identity.cpu()
         ):
             raise W2VError(
-                f"This run began with other units than those in {self.config.units}. Give those to "
-                "resume it, or give a new run_dir= and init_from= this one."
+                f"This run began with other units than those in {self.config.units}. To resume it, "
+                "give the units= in its config.yaml. For these, give a new run_dir= and init_from= "
+                "this one."
             )

@@ -1,6 +1,8 @@
 """wav2vec 2.0's objective, and NeMo's: tell each masked step's target from other masked steps'."""
 
+import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +20,13 @@ from w2v.models.limits import MOST_CHANNELS, MOST_FRAMES, MOST_NEGATIVES
 from w2v.models.masked import MaskedEncoder
 from w2v.models.quantizers import GumbelQuantizer
 from w2v.ops.lengths import Lengths
-from w2v.tasks.base import Loss, Sums, too_short
+from w2v.tasks.base import Loss, Sums, Vocabulary, too_short
 from w2v.tasks.contrastive import ContrastiveTask, collapse_summary, rank_sums
 from w2v.tasks.masks import band_mask, block_mask
 from w2v.utils.devices import full_precision
 from w2v.utils.settings import check_choice, check_limit, check_range, setting
+
+logger = logging.getLogger(__name__)
 
 _FEWEST_STEPS = 3  # a positive, a negative and some context
 
@@ -91,6 +95,17 @@ class MaskedContrastiveTask(ContrastiveTask):
         width = model.input_width * per_step
         self.quantizer = GumbelQuantizer(width, sizes) if sizes.vq_type == "gumbel" else None
         self.target_projection = nn.Linear(self.quantizer.width if self.quantizer else width, final)
+
+    def load_heads(
+        self, heads: Mapping[str, Tensor], settings: Mapping[str, Any], vocabulary: Vocabulary
+    ) -> list[str]:
+        taken = super().load_heads(heads, settings, vocabulary)
+        if self.quantizer and "quantizer" not in taken:
+            logger.warning(
+                "A new quantiser can lower the loss by using few codes, so watch their perplexity. "
+                "task=best_rq_spans has fixed targets, which cannot collapse."
+            )
+        return taken
 
     def admit(self, utterance: Utterance, samples: int) -> Accept | Reject:
         masked = self._masked_steps(self.model.geometry.frames(samples))

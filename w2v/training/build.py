@@ -28,6 +28,7 @@ from w2v.training.continuing import fit_to_trained_start
 from w2v.training.distributed.process_group import ProcessGroup, cores_of_rank
 from w2v.training.distributed.reduction import Reducer
 from w2v.training.distributed.signals import on_stop_signals
+from w2v.training.forecast import checkpoint_bytes
 from w2v.training.monitoring.monitor import MainMonitor, Monitor
 from w2v.training.optim import LossScale, Optimizer, learning_rate
 from w2v.training.ranking import Ranking
@@ -35,7 +36,7 @@ from w2v.training.run_folder import RunFolder
 from w2v.training.step import Step
 from w2v.training.trainer import FeatureCache, Probe, Trainer
 from w2v.utils.devices import capability_of, pick_device, pick_precision
-from w2v.utils.log import counted, start_file_log
+from w2v.utils.log import counted, size, start_file_log
 
 logger = logging.getLogger(__name__)
 
@@ -101,6 +102,8 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
     updates = range(done + 1, config.trainer.last_update(plan.updates_per_epoch) + 1)
     for line in describe_plans(plan, valid_plan, updates.stop - 1, config.data):
         logger.info(line)
+    if (config.optim.warmup_updates or 0) >= updates.stop - 1:
+        logger.info("The run ends within its warm-up. optim.warmup_updates=null takes a tenth.")
     augmenter = corpus.augmenter(plan)
     if job.survey and not resumed:
         job.survey(config, task, plan, device, precision, group.on_main, job.defaults["keys"])
@@ -134,6 +137,8 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
     if compiles:
         task.compile(fullgraph=False, dynamic=True)
     _describe(task, group, device, precision, plan)
+    if not task.keeps_best:  # or the trainer forecasts its time too
+        logger.info(f"Its checkpoints take up to {size(checkpoint_bytes(config, task))} of disk.")
     optimizer = Optimizer(config.optim, task)
     scale = LossScale(config.trainer.loss_scale)
     if resumed:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from w2v.data.corpus import CorpusConfig
-from w2v.data.manifests.patterns import fixed_folder, is_pattern
+from w2v.data.manifests.patterns import corpus_name
 from w2v.errors import require, suggest
 from w2v.models import Wav2VecConfig, model_config
 from w2v.ops.backend import OPS
@@ -147,5 +147,4 @@ class Defaults:
 
 
 def default_run_dir(name: str, data: list[str]) -> str:
-    source = fixed_folder(data[0]) if is_pattern(data[0]) else data[0]
-    return f"runs/{name}-{Path(source).expanduser().absolute().stem}"
+    return f"runs/{name}-{corpus_name(data[0])}"

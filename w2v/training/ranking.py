@@ -16,13 +16,16 @@ class Ranking:
     start: Values = field(default_factory=dict)  # the validation before the first update
     top: list[list[Any]] = field(default_factory=list)  # [score, update] to average, best first
     stale: int = 0  # validations since the best
+    lowest_loss: float = math.inf
 
     def add(self, task: Task, update: int, values: Values, most: int) -> tuple[bool, bool]:
         """Whether these weights are the best so far, and whether they are among the `most` best."""
         if not update:
             self.start = values
         is_best = self.offer(task, [update], values)
-        self.stale = 0 if is_best or task.is_waiting(update) else self.stale + 1
+        is_getting_there = task.is_useless(values) and values["loss"] < self.lowest_loss
+        self.lowest_loss = min(self.lowest_loss, values["loss"])
+        self.stale = 0 if is_best or is_getting_there or task.is_waiting(update) else self.stale + 1
         score = task.selection_score(values)
         if update and most > 1 and math.isfinite(score):
             self.top = sorted([*self.top, [score, update]])[:most]

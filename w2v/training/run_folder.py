@@ -77,7 +77,8 @@ class RunFolder:
             vocabulary = without_held_out(self.config, task, indexes, vocabulary)
         for name, index in indexes.items():
             index.save(self._index_path(name))
-        self.write_settings()
+        if not checkpoint:  # a resume may yet be refused for its weights
+            self.write_settings()
         return path, list(indexes), vocabulary
 
     def write_settings(self) -> None:

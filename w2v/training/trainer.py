@@ -258,6 +258,8 @@ class Trainer:
             logger.info(f"Stopped early, after {since} without a better one (trainer.early_stop).")
         if self.ranking.best and self.template.stands_for_best:
             logger.info(describe_best(self.ranking.best, self.step.task.displays))
+            if self.step.task.is_useless(self.ranking.best):
+                logger.warning("Nothing usable has been learnt yet. Raise trainer.max_updates.")
         logger.info(f"Finished. The checkpoints are in {self.writer.folder}")
 
     def _checkpoint(self, update: int, validation: dict[str, Any]) -> Checkpoint:

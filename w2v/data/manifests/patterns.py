@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from w2v.errors import W2VError, import_extra, require
 from w2v.utils import remote
@@ -89,3 +90,8 @@ def _under(prefix: str) -> list[str]:
     folder, _, start = prefix.rpartition("/")
     require(not folder.endswith("/"), f"{prefix}... does not name one bucket. Spell it out.")
     return remote.files_under(folder, start)
+
+
+def corpus_name(source: str) -> str:
+    """For naming what is made from it."""
+    return Path(fixed_folder(source) if is_pattern(source) else source).expanduser().absolute().stem

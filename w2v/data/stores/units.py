@@ -83,8 +83,9 @@ class Units:
         if unknown:
             raise W2VError(
                 f"{self.folder} has no labels for {len(unknown)} of {len(tried)} utterances that "
-                f"were tried, such as {unknown[0].where}: it has none of that name and length. Run "
-                f"`w2v units` to its end on all of data= and valid=, with out={self.folder}."
+                f"were tried, such as {unknown[0].where}: it has none of that name and length. If "
+                "it is of another corpus, give this one's units=. Otherwise, run `w2v units` to "
+                f"its end on all of data= and valid=, with out={self.folder}."
             )
 
     def at(self, utterance: Utterance, audio: np.ndarray, times: np.ndarray) -> np.ndarray | Reject:

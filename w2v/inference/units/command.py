@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import logging
 import math
@@ -23,7 +24,7 @@ from w2v.data.utterance import Reject, Utterance
 from w2v.errors import W2VError, require
 from w2v.inference.alignments import Alignments
 from w2v.inference.extract import own_shard
-from w2v.inference.units.config import KM_FILE, UnitsConfig
+from w2v.inference.units.config import UnitsConfig
 from w2v.inference.units.km_files import KmLabels, write_km
 from w2v.inference.units.kmeans import Codebook, standardised
 from w2v.inference.units.quality import entropy, phone_counts, phone_measures
@@ -258,6 +259,7 @@ def _report(
             own = (c.labels for c in units.candidates(utterance, samples) if c.version == version)
             yield utterance, next(filter(len, own), _NO_LABELS)
 
+    shift = units.description["frame_shift_seconds"]
     uses = np.zeros(units.clusters, np.int64)
     for _, labels in labelled():
         np.add.at(uses, labels, 1)
@@ -267,7 +269,6 @@ def _report(
     )
     if alignments:
         centre = units.description["first_frame_centre_seconds"]
-        shift = units.description["frame_shift_seconds"]
         counts = phone_counts(labelled(), alignments, centre, shift, units.clusters)
         if counts.any():
             measures = ", ".join(f"{k} {v:.3f}" for k, v in phone_measures(counts).items())
@@ -279,9 +280,15 @@ def _report(
     if config.write_km:
         lacking = sum(not len(labels) for _, labels in labelled())
         if lacking and config.shards:
-            logger.info(f"For {KM_FILE}, run this without shard= once all shards have ended.")
+            logger.info("For the .km files, run this without shard= once all shards have ended.")
         else:
-            write_km(units.folder / KM_FILE, labelled(), units.clusters)
-            empty = f" {lacking} are empty: take those rows out for fairseq." if lacking else ""
-            logger.info(f"Wrote {counted(len(index), 'line')} to {units.folder / KM_FILE}.{empty}")
+            rows = labelled()
+            for name, lines in zip(config.km_names(), np.bincount(index.corpus), strict=True):
+                write_km(units.folder / name, itertools.islice(rows, lines), units.clusters)
+                logger.info(
+                    f"Wrote {counted(lines, 'line')} to {units.folder / name}, at {1 / shift:g} "
+                    "labels a second."
+                )
+            if lacking:
+                logger.info(f"{lacking} of them are empty: take those rows out for fairseq.")
     logger.info(f"Next: w2v train model=hubert_small units={units.folder} data=THE_SAME")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from w2v.data.manifests.patterns import corpus_name
 from w2v.data.stores.units import MOST_CLUSTERS, units_files
 from w2v.errors import require
 from w2v.inference.extract import CorpusPassConfig
@@ -18,8 +19,6 @@ from w2v.utils.settings import (
     check_range,
     setting,
 )
-
-KM_FILE = "units.km"
 
 
 @dataclass
@@ -39,8 +38,8 @@ class UnitsConfig(CorpusPassConfig):
     fit_frames: int = setting(150_000, "the most frames of it that are kept in memory")
     seed: int = setting(1, "decides that sample, and the first centres")
     km: Any = setting(None, "fairseq's .km files for the manifests in data, to convert")
-    km_rate: float | None = setting(None, "their labels a second; null: 50 or 100, as fits")
-    write_km: bool = setting(False, f"also write {KM_FILE} and {DICTIONARY}, for fairseq")
+    km_rate: float | None = setting(None, "their labels a second; null: 25, 50 or 100, as fits")
+    write_km: bool = setting(False, "also write NAME.km for each corpus in data, for fairseq")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,6 +52,10 @@ class UnitsConfig(CorpusPassConfig):
         check_range("", self, "seed", at_least=0, below=2**63)
         check_range("", self, "clusters fit_frames", at_least=2)
         check_limit("", self, "clusters", MOST_CLUSTERS)
+        require(
+            not self.write_km or len(set(self.km_names())) == len(self.km_names()),
+            "Two corpora in data= have one name, and so would their .km files. Rename one.",
+        )
         for one, others in {
             "km": ("checkpoint", "layer", "features", "codebook", "standardise"),
             "features": ("checkpoint", "layer"),
@@ -67,8 +70,13 @@ class UnitsConfig(CorpusPassConfig):
             "most about phones.",
         )
 
+    def km_names(self) -> list[str]:
+        """As fairseq wants them: train.km for train.tsv."""
+        return [f"{corpus_name(source)}.km" for source in as_paths(self.data) or []]
+
     def output(self) -> Output:
         out = Path(str(self.out)).expanduser()
-        written = [KM_FILE, f"{KM_FILE}.ids", DICTIONARY] if self.write_km else []
+        names = [f"{name}{ending}" for name in self.km_names() for ending in ("", ".ids")]
+        written = [*names, DICTIONARY] if self.write_km else []
         files = [*units_files(out), *out.glob("rejected*.tsv"), *(out / name for name in written)]
         return Output(out, "a folder of units", files=files)

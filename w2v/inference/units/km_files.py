@@ -20,7 +20,7 @@ from w2v.utils.settings import SAMPLE_RATE
 logger = logging.getLogger(__name__)
 
 DICTIONARY = "dict.km.txt"
-_USUAL_RATES = (100.0, 50.0)  # of MFCCs, and of a Transformer's layer
+_USUAL_RATES = (100.0, 50.0, 25.0)  # of MFCCs, a Transformer's layer, and a Conformer's
 _SLACK_SECONDS = 0.1  # fairseq's
 
 

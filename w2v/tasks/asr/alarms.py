@@ -3,6 +3,7 @@
 from w2v.tasks.base import Alarm, Row
 
 USELESS_WER = 95
+USELESS_CER = 80  # letters at random reach about this
 FEW_CHARACTERS = 500  # about 100 words, where a WER of 20 is uncertain by 8 either way
 
 ALARMS = {

@@ -239,6 +239,9 @@ class FinetuningTask(Task):
     def is_worse(self, values: Row, start: Row) -> bool:
         return "wer" in start and start["wer"] < min(values["wer"], alarms.USELESS_WER)
 
+    def is_useless(self, values: Row) -> bool:
+        return values.get("cer", 0) >= alarms.USELESS_CER and values["wer"] >= alarms.USELESS_WER
+
     @classmethod
     def symptoms(cls, row: Row, patience: int) -> dict[str, bool]:
         return alarms.symptoms(row, patience)

@@ -20,7 +20,7 @@ ALARMS = {
     ),
     "slow_data": Alarm(
         "Over 10% of the time goes on waiting for audio. Raise loader.workers, or convert the "
-        "corpus with `w2v prepare`, to a local disk.",
+        "corpus with `w2v prepare`, to a local disk. Augmentation takes the workers' time too.",
         lasts=20,
     ),
 }

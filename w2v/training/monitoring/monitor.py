@@ -226,6 +226,7 @@ def _line(row: Row, last_update: int, task: Task) -> str:
         "loss": "loss {:.4f}",
         "chance": "(chance {:.3f})",
         "valid_loss": "valid {:.4f}",
+        "valid_chance": "(chance {:.3f})",
         **{name: display.line for name, display in task.displays.items() if display.line},
         "probe_accuracy": "probe {:.1%}",
         "lr": "lr {:.2e}",

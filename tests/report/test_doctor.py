@@ -1,0 +1,93 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.helpers import MICRO, REPO, run, smallest
+from w2v.ops import norm
+from w2v.ops.backend import OPS
+from w2v.report.doctor import machine
+from w2v.report.doctor.ops import compare_ops
+from w2v.training.distributed.process_group import ProcessGroup, RankInfo
+from w2v.training.distributed.watchdog import Watchdog
+
+
+@pytest.fixture
+def doctor(corpus):
+    return ["doctor", f"data={corpus}", *MICRO, "trial_seconds=0.2", "out=found.json"]
+
+
+def figures(path):
+    return {own["topic"]: own["figures"] for own in json.loads(path.read_text())["findings"]}
+
+
+def test_the_forecast_follows_from_the_measurements_and_nothing_is_left(w2v, doctor, tmp_path):
+    out = w2v(*doctor, "trainer.max_updates=36000", "run_dir=runs/long")
+    assert out.endswith("Nothing is wrong.\n")
+    assert os.listdir(tmp_path) == ["found.json"]
+    found = figures(tmp_path / "found.json")
+    speed = min(found[part]["audio_s_per_s"] for part in ("model", "loader"))
+    an_update = 10.3 / 6  # seconds of audio
+    assert found["whole run"]["hours"] == pytest.approx(10 * an_update / speed, rel=0.01)
+    assert found["memory"]["gib"] > 0.1
+    assert 0 < found["share"]["share"] < 1
+
+
+def test_it_runs_under_torchrun(corpus, tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    settings = [f"data={corpus}", *smallest("conformer"), "trial_seconds=0.2", "out=found.json"]
+    program = [*torchrun, "--nproc-per-node=2", "-m", "w2v"]
+    out = run("doctor", *settings, program=program, cwd=tmp_path).stdout
+    assert [out.count(text) for text in ("rank 0:", "rank 1:", "Nothing is wrong")] == [1, 1, 1]
+    assert figures(tmp_path / "found.json")["backend"]["ranks"] == 2
+
+
+def test_an_op_that_differs_is_named_with_a_setting_that_avoids_it(w2v, doctor, monkeypatch):
+    exact = norm.activation_backward
+    monkeypatch.setattr(norm, "activation_backward", lambda *given: 1.05 * exact(*given))
+    message = w2v.refuses(*doctor)
+    assert "The op norm differs from its plain form in fp32" in message
+    assert message.endswith("set trainer.plain_ops=[norm].")
+    assert "norm is set to its plain form" in w2v(*doctor, "trainer.plain_ops=[norm]")
+    assert "Did you mean norm" in w2v.refuses(*doctor, "trainer.plain_ops=[nrom]")
+
+
+def test_the_forms_that_cuda_would_pick_pass_its_checks():
+    findings = compare_ops(torch.device("cpu"), ["fp32", "bf16"], [], backend="cuda")
+    assert [(own.figures["op"], own.problem) for own in findings] == [(op, None) for op in OPS]
+
+
+def test_a_lack_of_room_is_a_problem(w2v, doctor, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=100_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert "choose another run_dir=" in w2v.refuses(*doctor)
+    group = ProcessGroup(RankInfo(0, 8, 0, 8), Watchdog(60))
+    assert "--ipc=host" in machine.shared_memory(torch.device("cuda"), group).problem
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine's GPU works")
+def test_an_unusable_gpu_is_reported_with_its_driver(doctor, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Tesla V100-SXM2-32GB, 470.82.01'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0"}
+    done = run(*doctor, "trainer.device=auto", env=env, cwd=tmp_path, status=1)
+    assert "NVIDIA 470.82.01" in done.stdout
+    assert "Update the driver" in done.stderr
+
+
+def test_the_gpu_check_runs_every_step_on_a_cpu(tmp_path):
+    env = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([REPO / "scripts" / "gpu_check.sh"], cwd=tmp_path, env=env)
+    assert os.listdir(tmp_path) == ["gpu_check.json"]
+    tests, doctor, benchmark = steps = json.loads((tmp_path / "gpu_check.json").read_text())[
+        "steps"
+    ]
+    assert ["\n".join(step["output"]) for step in steps if step["status"] != "passed"] == []
+    assert not done.returncode
+    assert "passed, 1 skipped" in tests["output"][-1]
+    assert "whole run" in [finding["topic"] for finding in doctor["figures"]["findings"]]
+    assert len(benchmark["figures"]["rows"]) == 5
