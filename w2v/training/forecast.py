@@ -17,6 +17,7 @@ from w2v.utils.log import duration, size
 logger = logging.getLogger(__name__)
 
 FORWARD_SHARE = 1 / 3  # of a forward and a backward pass
+_UPDATES_SAMPLED = 50
 _WORTH_REPEATING_SECONDS = 2.0  # in so short a pass, warming up is much of the time
 
 
@@ -80,8 +81,14 @@ def checkpoint_bytes(config: TrainConfig, task: Task) -> int:
 
 def samples_an_update(config: TrainConfig, plan: Plan, valid_plan: Plan | None) -> float:
     """With its share of validation's, which cost only a forward pass."""
-    validated = samples_in(valid_plan) / config.trainer.validate_every if valid_plan else 0
-    return samples_in(plan) / plan.updates_per_epoch + FORWARD_SHARE * validated
+    validated = _mean_update(valid_plan) * valid_plan.updates_per_epoch if valid_plan else 0
+    return _mean_update(plan) + FORWARD_SHARE * validated / config.trainer.validate_every
+
+
+def _mean_update(plan: Plan) -> float:
+    """From the plan itself, because a long recording gives several crops an epoch."""
+    updates = range(1, plan.updates_per_epoch + 1, 1 + plan.updates_per_epoch // _UPDATES_SAMPLED)
+    return sum(p.crop or p.samples for u in updates for p in plan.pieces(u)) / len(updates)
 
 
 def samples_in(plan: Plan) -> int:
