@@ -18,11 +18,12 @@ from w2v.composition.python import compose
 from w2v.composition.schemas import TASK_KEYS
 from w2v.data.manifests import locate
 from w2v.data.prepare import PrepareConfig, is_prepared, prepare
-from w2v.data.stores.readers import is_feature_folder
 from w2v.data.stores.units import is_units_folder
 from w2v.errors import require
 from w2v.inference import extract as extraction
-from w2v.inference.probe import Probe, ProbeCommand, ProbeConfig, probe_checkpoint
+from w2v.inference.align import AlignConfig, align_corpus
+from w2v.inference.probe import Probe, ProbeConfig
+from w2v.inference.probe_command import ProbeCommand, probe_checkpoint
 from w2v.inference.transcript_files import TranscribeConfig, transcribe_corpus
 from w2v.inference.transcription import DecodingConfig, Transcript, transcribe_audio
 from w2v.inference.units.command import make_units
@@ -135,7 +136,7 @@ def run_doctor(composed: Composed) -> None:
 def run_extract(composed: Composed) -> Path:
     config = from_dict(extraction.ExtractConfig, composed.values)
     output = config.output()
-    with guard(output, files_read(composed, resumes=is_feature_folder(output.path))):
+    with guard(output, files_read(composed, resumes=config.resumes())):
         return extraction.extract(config)
 
 
@@ -160,9 +161,19 @@ def run_transcribe(composed: Composed) -> None:
         transcribe_corpus(config)
 
 
+def run_align(composed: Composed) -> None:
+    config = from_dict(AlignConfig, composed.values)
+    with _guarded(config.output(), composed), results_on_stdout(alone=not config.out):
+        align_corpus(config)
+
+
 def run_probe(composed: Composed) -> None:
     config = from_dict(ProbeCommand, composed.values)
-    with _guarded(config.output(), composed), results_on_stdout():
+    with (
+        _guarded(config.output(), composed),
+        _guarded(config.plot_output(), composed),
+        results_on_stdout(),
+    ):
         probe_checkpoint(config, in_sweep=composed.sweep_number is not None)
 
 
@@ -188,6 +199,7 @@ COMMANDS: dict[str, Callable[[Composed], Any]] = {
     "units": run_units,
     "extract": run_extract,
     "transcribe": run_transcribe,
+    "align": run_align,
     "probe": run_probe,
     "export": run_export,
     "report": run_report,

@@ -10,7 +10,15 @@ from typing import Any
 
 import torch
 
-from scripts.benchmark import against_peer, attention_models, counts, kernels, scaling, shards
+from scripts.benchmark import (
+    against_peer,
+    attention_models,
+    counts,
+    deployment,
+    kernels,
+    scaling,
+    shards,
+)
 from scripts.benchmark.bench import Bench
 from w2v.data.manifests import locate
 from w2v.utils.devices import DTYPES
@@ -28,6 +36,7 @@ ALONE = {
     "transformers": attention_models.transformers,
     "kernels": kernels.kernels,
     "compiled": attention_models.compiled,
+    "int8": deployment.int8,
     "loader": scaling.loader,
     "ranks": scaling.ranks,
     "link": scaling.link,

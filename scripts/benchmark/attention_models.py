@@ -14,7 +14,7 @@ from scripts.benchmark.bench import Bench
 from scripts.benchmark.commands import timed
 from scripts.benchmark.scaling import Row, row_of
 from w2v.ops.attention import Padding, attention
-from w2v.ops.backend import tuned_for, use_backend
+from w2v.ops.backend import tuned_for
 from w2v.ops.lengths import Lengths
 from w2v.utils.devices import DTYPES, pick_device
 from w2v.utils.settings import SAMPLE_RATE
@@ -92,10 +92,8 @@ def forms(bench: Bench) -> Iterator[Row]:
     heads = leaf(rows, 781, 12, 64).transpose(1, 2)
     padding = Padding.of(Lengths.of([781, 600] * (rows // 2), heads[:, 0]), 781)
 
-    def attend(backend: str) -> Tensor:
-        with use_backend(backend):
-            return attention(heads, heads, heads, padding, None, 0.1)
-
+    assert padding.bias is not None
+    bias = padding.bias.to(heads.dtype)
     image = x[:, None].permute(0, 3, 1, 2)
     pairs: dict[str, list[Callable[[], Tensor]]] = {
         "a depthwise convolution: channels first, then last as in w2v": [
@@ -103,8 +101,8 @@ def forms(bench: Bench) -> Iterator[Row]:
             lambda: F.conv2d(image, taps[:, :, None], padding="same", groups=512),
         ],
         "padded attention: with a mask, then as in w2v": [
-            lambda: attend("plain"),
-            lambda: attend("auto"),
+            lambda: F.scaled_dot_product_attention(heads, heads, heads, bias, 0.1),
+            lambda: attention(heads, heads, heads, padding, None, 0.1),
         ],
     }
     with tuned_for(device, training=True):

@@ -135,9 +135,8 @@ def test_probing_works_and_what_is_lacking_is_refused(w2v, spoken, tmp_path):
     (tmp_path / "labels.tsv").write_text("path\tlabel\n" + "".join(rows))
     probe = "probe", "checkpoint=bert", "train=labels.tsv", "test=labels.tsv", "layer=block.0"
     assert "100" in w2v(*probe)
-    for kind in ("hf", "fairseq", "onnx"):
-        export = "export", "checkpoint=hubert", f"format={kind}", "out=new"
-        assert f"format={kind} is for" in w2v.refuses(*export)
+    export = "export", "checkpoint=hubert", "format=fairseq", "out=new"
+    assert "format=fairseq is for" in w2v.refuses(*export)
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_the_largest_published_models_pass_and_are_counted_rightly(settings):
     with shapes_only():
         model = build_model(config)
         task = model
-        if not getattr(model, "imported_only", False):
+        if not str(model.default_preset).startswith("published/"):
             task = TASKS[model.default_task].module(
                 task_config({"name": model.default_task}), model
             )

@@ -253,11 +253,11 @@ def test_transcribe_goes_on_from_its_own_finished_work_only(out, w2v, work, monk
     decoded = []
 
     def run(*settings, stop_after=None):
-        def counting(self, example, logits):
+        def counting(self, name, scored):
             if len(decoded) == stop_after:
                 raise KeyboardInterrupt
-            decoded.append(example.utterance.id)
-            return decode(self, example, logits)
+            decoded.append(name)
+            return decode(self, name, scored)
 
         decoded.clear()
         monkeypatch.setattr(Transcriber, "_decode", counting)

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import h5py
+import kaldi_native_io
 import numpy as np
 import pytest
 import soundfile as sf
@@ -23,6 +24,7 @@ from tests.helpers import (
     write_audio,
 )
 from w2v.data.stores import writers
+from w2v.models import Wav2Vec
 from w2v.models.geometry import Geometry
 from w2v.models.log_mel import LogMel
 
@@ -207,3 +209,40 @@ def test_int8_features_are_near_the_exact_ones_in_any_batch(w2v, corpus, tmp_pat
     exact, rounded, alone = (np.load(f"{out}/u03.npy") for out in ("exact", "rounded", "alone"))
     assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.02
     assert np.linalg.norm(rounded - alone) < 0.2 * np.linalg.norm(rounded - exact)
+
+
+def test_several_layers_take_one_pass_and_each_folder_resumes(
+    w2v, extract, corpus, trained, monkeypatch
+):
+    passes = []
+    encode = Wav2Vec.encode
+    monkeypatch.setattr(Wav2Vec, "encode", lambda *given: passes.append(1) or encode(*given))
+    w2v(*extract, f"data={corpus}", "layer=[c,encoder.1]")
+    assert len(passes) == 1
+    Path("out/c/u05.npy").unlink()
+    kept = Path("out/encoder.1/u05.npy").stat().st_mtime_ns
+    w2v(*extract, f"data={corpus}", "layer=all")
+    assert Path("out/encoder.1/u05.npy").stat().st_mtime_ns == kept
+    for layer in package.load(trained).layer_names():
+        assert_near(np.load(f"out/{layer}/u05.npy"), alone(trained, corpus / "u05.wav", layer))
+
+
+def test_a_long_recordings_layers_equal_those_taken_singly(w2v, tmp_path):
+    package.save(make_task({"name": "best_rq"}, "convnet").model, "model.pt")
+    write_audio(tmp_path / "long.wav", np.tile(speech(80_000), 9))
+    command = "extract", "checkpoint=model.pt", "data=long.wav"
+    w2v(*command, "out=all", "layer=all")
+    w2v(*command, "out=one", "layer=block.0")
+    assert np.array_equal(np.load("all/block.0/long.npy"), np.load("one/long.npy"))
+    assert "one layer's features" in w2v.refuses(*command, "out=one", "layer=all")
+
+
+def test_pooling_gives_a_vector_an_utterance(w2v, extract, corpus, trained):
+    expected = alone(trained, corpus / "u05.wav").mean(0)
+    w2v(*extract, f"data={corpus}", "pool=mean")
+    assert_near(np.load("out/u05.npy"), expected)
+    assert "pool was mean" in w2v.refuses(*extract, f"data={corpus}")
+    assert "needs frames" in w2v.refuses("units", f"data={corpus}", "features=out", "out=units")
+    w2v(*extract, f"data={corpus}", "pool=mean", "format=kaldi", "out=kaldi")
+    with kaldi_native_io.RandomAccessFloatVectorReader("scp:kaldi/feats.scp") as reader:
+        assert_near(reader["u05"].copy(), expected)

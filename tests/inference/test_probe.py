@@ -87,7 +87,37 @@ def test_the_classifier_reaches_the_best_possible_accuracy():
     torch.manual_seed(0)
     labels = torch.randint(2, (8000,))
     x = torch.randn(8000, 10) + torch.eye(10)[0] * (2 * labels[:, None] - 1)
-    found = linear.accuracy(
-        (x[:4000] * 1e3, labels[:4000]), torch.arange(4000), (x[4000:] * 1e3, labels[4000:])
+    found = linear.fit_and_score(
+        (x[None, :4000] * 1e3, labels[:4000]),
+        torch.arange(4000),
+        (x[None, 4000:] * 1e3, labels[4000:]),
     )
-    assert found == pytest.approx(0.841, abs=0.015)  # unit Gaussians two apart
+    assert found.accuracy == pytest.approx(0.841, abs=0.015)  # unit Gaussians two apart
+
+
+def test_the_weighted_sum_finds_the_layer_that_tells():
+    torch.manual_seed(0)
+    labels = torch.randint(2, (4000,))
+    x = torch.randn(3, 4000, 10)
+    x[1, :, 0] += 2 * labels - 1
+    halves = [(x[:, part], labels[part]) for part in (slice(2000), slice(2000, None))]
+    found = linear.fit_and_score(halves[0], torch.arange(2000), halves[1])
+    assert found.accuracy > 0.82 and found.shares[1] > 0.8
+
+
+@pytest.mark.parametrize("frames", [False, True])
+def test_all_layers_give_what_each_gives_alone_and_a_plot(frames, w2v, trained, spoken, tmp_path):
+    rows = [f"s{n}\t{spoken.parent}/s{n:02d}.wav\t{n % 9}\n" for n in (0, 1, 9, 10, 18, 19)]
+    (tmp_path / "labels.tsv").write_text("id\tpath\tlabel\n" + "".join(rows))
+    spans = (f"s{n} 1 0 0.12 sil\ns{n} 1 0.12 0.3 w{n % 9}\n" for n in (0, 1, 9, 10, 18, 19))
+    (tmp_path / "a.ctm").write_text("".join(spans))
+    command = ["probe", f"checkpoint={trained}", "train=labels.tsv", "test=labels.tsv"]
+    command += ["alignments=a.ctm"] * frames
+    w2v(*command, "out=one.json")
+    assert w2v(*command, "layer=all", "out=all.json").count("log-mel") == 1
+    one, every = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("one", "all"))
+    found = [every[name] for name in ("c", "random weights", "log-mel")]
+    assert found == pytest.approx(list(one.values()), abs=0.02)
+    assert {"encoder.0", "z", "aggregator.0", "weighted sum"} < set(every)
+    assert sum(every["weights"].values()) == pytest.approx(1)
+    assert (tmp_path / "all.png").read_bytes().startswith(b"\x89PNG")

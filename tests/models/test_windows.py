@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.helpers import make_task
-from w2v.inference.windows import windowed_layer
 from w2v.models.asr.recogniser import Recogniser
+from w2v.models.windows import windowed_layers
 
 
 @pytest.mark.parametrize("name", ["wav2vec2", "conformer", "wav2vec", "log_mel"])
@@ -14,6 +14,6 @@ def test_windows_join_into_the_frames_of_one_pass(name):
     audio = torch.randn(43 * 16000 + 123)
     with torch.no_grad():
         whole = model.layer("logits", audio[None])[0][0]
-    errors = (windowed_layer(model, "logits", audio) - whole).abs()
+    errors = (windowed_layers(model, ["logits"], audio)["logits"] - whole).abs()
     shifted = (whole[1:] - whole[:-1]).abs()
     assert all(part.mean() < 0.1 * shifted.mean() for part in errors.split(50))

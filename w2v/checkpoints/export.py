@@ -7,7 +7,7 @@ from pathlib import Path
 
 from w2v.checkpoints.convert.fairseq import export_fairseq
 from w2v.checkpoints.convert.hugging_face import export_hf
-from w2v.checkpoints.convert.onnx import export_onnx
+from w2v.checkpoints.convert.onnx import export_onnx, weights_file
 from w2v.checkpoints.loading import load_pretrained
 from w2v.errors import require
 from w2v.tasks.asr.finetuning import FinetuningTask, task_of
@@ -24,6 +24,7 @@ class ExportConfig(CommandConfig):
     checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True)
     format: str | None = setting(None, "fairseq, hf, onnx, or fst for LF-MMI's graph", common=True)
     out: str | None = setting(None, "a file; for hf and fst, a folder", common=True)
+    precision: str = setting("fp32", "fp32, or for onnx int8", common=True)
 
     def __post_init__(self) -> None:
         require(
@@ -31,6 +32,11 @@ class ExportConfig(CommandConfig):
             "Say what to do: w2v export checkpoint=RUN format=fairseq|hf|onnx|fst out=PATH.",
         )
         check_choice("", self, "format", ("fairseq", "hf", "onnx", "fst"))
+        check_choice("", self, "precision", ("fp32", "int8"))
+        require(
+            self.precision == "fp32" or self.format == "onnx",
+            f"format={self.format} stores only fp32 weights. For precision=int8, use format=onnx.",
+        )
 
     def output(self) -> Output:
         out = Path(str(self.out)).expanduser()
@@ -61,5 +67,8 @@ def export(config: ExportConfig) -> None:
         export_fairseq(pretrained, out)
         logger.info(f"Wrote {out}.")
     else:
-        error = export_onnx(recogniser or pretrained.model, out)
-        logger.info(f"Wrote {out}. onnxruntime agrees with the model to {error:.0e}.")
+        require(not pretrained.head_problem, str(pretrained.head_problem))
+        error = export_onnx(recogniser or pretrained.model, out, config.precision == "int8")
+        logger.info(f"Wrote {out}. onnxruntime agrees with the model to {error:.0e}, on noise.")
+        if out.stat().st_size < 2**27 and weights_file(out).exists():
+            logger.info(f"Its weights are in {weights_file(out)}. Keep the two together.")

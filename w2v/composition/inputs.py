@@ -20,8 +20,8 @@ from w2v.utils.settings import as_paths, flatten, from_dict
 
 _CORPORA = ("data", "valid", "train", "test")
 _CHECKPOINTS = ("checkpoint", "init_from")
-_FILES = ("lexicon", "lm", "tokens", "den_graph", "alignments", "km")
-_NOT_READ = ("out", "run_dir", "layer")
+_FILES = ("lexicon", "lm", "tokens", "den_graph", "alignments", "km", "text")
+_NOT_READ = ("out", "run_dir", "layer", "plot")
 
 
 def files_read(composed: Composed, resumes: bool = False) -> Iterator[str | Path]:

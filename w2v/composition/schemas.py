@@ -5,8 +5,10 @@ from typing import Any
 
 from w2v.checkpoints.export import ExportConfig
 from w2v.data.prepare import PrepareConfig
+from w2v.inference.align import AlignConfig
 from w2v.inference.extract import ExtractConfig
-from w2v.inference.probe import ProbeCommand, ProbeConfig
+from w2v.inference.probe import ProbeConfig
+from w2v.inference.probe_command import ProbeCommand
 from w2v.inference.transcript_files import TranscribeConfig
 from w2v.inference.units.config import UnitsConfig
 from w2v.report.check import CheckConfig
@@ -68,6 +70,7 @@ SCHEMAS: dict[tuple[str, str], type] = {
     ("check", "finetune"): CheckFinetuneSchema,
     ("doctor", "doctor"): DoctorSchema,
     ("transcribe", "transcribe"): TranscribeConfig,
+    ("align", "align"): AlignConfig,
     ("extract", "extract"): ExtractConfig,
     ("prepare", "prepare"): PrepareConfig,
     ("units", "units"): UnitsConfig,

@@ -22,7 +22,10 @@ _ANSWER = np.dtype([("terms", "i4"), ("croppable", "?")])
 _ADVICE = {
     "missing": " If the corpus has moved, give its new place as audio_root=.",
     "outside the length range": " Widen min_seconds and max_seconds.",
-    "too long": " Cut the recordings into utterances, or raise task.longest_seconds.",
+    "too long": (
+        " Cut the recordings into utterances with `w2v align checkpoint=RECOGNISER data=THESE "
+        "out=segments.tsv`, or raise task.longest_seconds."
+    ),
     "unknown token": " Add it to tokens=, or leave that out to take the transcripts' own.",
     "word not in the lexicon": " Add the missing words; `w2v check` lists the commonest.",
 }

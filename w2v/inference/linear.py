@@ -1,5 +1,7 @@
 """The probes' classifier: multinomial logistic regression."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,49 +12,63 @@ _PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
 _TUNING_ROWS = 20_000
 
 
-def accuracy(train: tuple[Tensor, Tensor], groups: Tensor, test: tuple[Tensor, Tensor]) -> float:
-    """Fit on train's (features, labels), and score on test's.
+class Fit(NamedTuple):
+    accuracy: float
+    shares: list[float]  # of each layer in their sum
 
-    Each kind of features gets the L2 penalty that suits it, chosen on a quarter of the training
-    `groups` (speakers, or else utterances), so that no baseline loses by a bad setting.
+
+def fit_and_score(train: tuple[Tensor, Tensor], groups: Tensor, test: tuple[Tensor, Tensor]) -> Fit:
+    """Of (features [layers, rows, width], labels). It changes the features in place.
+
+    Several layers are standardised and added up, with weights that are learnt too. Each kind of
+    features gets the L2 penalty that suits it, chosen on a quarter of the training `groups`
+    (speakers, or else utterances), so that no baseline loses by a bad setting.
     """
     x, labels = train
-    mean, std = x.mean(0), x.std(0, correction=0) + 1e-5
-    x = (x - mean) / std
-    classes = int(labels.max()) + 1
+    mean = x.mean(1, keepdim=True)
+    std = x.std(1, correction=0, keepdim=True) + 1e-5
+    x = x.sub_(mean).div_(std)
     held = groups.unique(return_inverse=True)[1] % 4 == 1
     penalty = _PENALTIES[1]
-    weights = torch.zeros(x.shape[1] + 1, classes)
+    model = blank = _Model(torch.zeros(x.shape[2] + 1, int(labels.max()) + 1), torch.zeros(len(x)))
     if held.any():
-        thinned = slice(None, None, 1 + len(x) // _TUNING_ROWS)
-        fitting, checking = ((x[part][thinned], labels[part][thinned]) for part in (~held, held))
+        thinned = slice(None, None, 1 + len(labels) // _TUNING_ROWS)
+        parts = (part.nonzero()[thinned, 0] for part in (~held, held))
+        fitting, checking = ((x[:, rows], labels[rows]) for rows in parts)
         scores = {}
         for candidate in _PENALTIES:
-            weights = _fit(*fitting, candidate, weights)
-            scores[candidate] = _score(*checking, weights)
+            model = _fit(*fitting, candidate, model)
+            scores[candidate] = model.accuracy(*checking)
         penalty = max(scores, key=lambda candidate: scores[candidate])
-    weights = _fit(x, labels, penalty, torch.zeros_like(weights))
-    return _score((test[0] - mean) / std, test[1], weights)
+    model = _fit(x, labels, penalty, blank)
+    accuracy = model.accuracy(test[0].sub_(mean).div_(std), test[1])
+    return Fit(accuracy, model.mixing.softmax(0).tolist())
+
+
+class _Model(NamedTuple):
+    weights: Tensor  # [width + 1, classes]; the last row is the bias
+    mixing: Tensor  # [layers], before a softmax
+
+    def logits(self, x: Tensor) -> Tensor:
+        mixed = torch.tensordot(self.mixing.softmax(0), x, dims=1) if len(x) > 1 else x[0]
+        return mixed @ self.weights[:-1] + self.weights[-1]
+
+    def accuracy(self, x: Tensor, labels: Tensor) -> float:
+        return float((self.logits(x).argmax(1) == labels).float().mean())
 
 
 @torch.enable_grad()
-def _fit(x: Tensor, labels: Tensor, penalty: float, start: Tensor) -> Tensor:
-    weights = start.clone().requires_grad_()  # [features + 1, classes]; the last row is the bias
-    search = torch.optim.LBFGS(
-        [weights], max_iter=100, history_size=10, line_search_fn="strong_wolfe"
-    )
+def _fit(x: Tensor, labels: Tensor, penalty: float, start: _Model) -> _Model:
+    model = _Model(*(own.clone().requires_grad_() for own in start))
+    search = torch.optim.LBFGS(model, max_iter=100, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
         search.zero_grad()
-        loss = F.cross_entropy(x @ weights[:-1] + weights[-1], labels)
-        loss = loss + penalty * weights[:-1].square().sum()
+        loss = F.cross_entropy(model.logits(x), labels)
+        loss = loss + penalty * model.weights[:-1].square().sum()
         loss.backward()
         heartbeat()
         return loss
 
     search.step(objective)
-    return weights.detach()
-
-
-def _score(x: Tensor, labels: Tensor, weights: Tensor) -> float:
-    return float(((x @ weights[:-1] + weights[-1]).argmax(1) == labels).float().mean())
+    return _Model(*(own.detach() for own in model))

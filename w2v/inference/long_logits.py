@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.inference.windows import WHOLE_SAMPLES, in_windows
 from w2v.models.asr.recogniser import LOGITS, Recogniser
+from w2v.models.windows import WHOLE_SAMPLES, in_windows
 from w2v.ops.lengths import Lengths
 
 _MOST_LOGITS = 1 << 25  # that are held at once: 128 MiB

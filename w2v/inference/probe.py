@@ -1,11 +1,10 @@
 """Is the representation any good? A linear classifier on frozen features, beside two baselines."""
 
 import functools
-import json
 import logging
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.checkpoints.loading import load_pretrained
 from w2v.data.batch import Example
 from w2v.data.batcher import LocalBatch
 from w2v.data.index import UNUSABLE, CorpusIndex
@@ -23,21 +21,16 @@ from w2v.data.source import SourceConfig
 from w2v.errors import W2VError, require
 from w2v.inference import linear
 from w2v.inference.alignments import Alignments
-from w2v.inference.featurizer import Featurizer
+from w2v.inference.extract import ALL
+from w2v.inference.featurizer import Featurizer, Found
+from w2v.models.asr.recogniser import shape_of
 from w2v.models.base import Encoder, evaluating
 from w2v.models.geometry import Geometry
 from w2v.models.log_mel import LogMel
-from w2v.ops.backend import tuned_for
-from w2v.utils.devices import DEVICES, pick_device
-from w2v.utils.files import write_text
-from w2v.utils.log import counted
-from w2v.utils.outputs import Output
+from w2v.utils.log import bar, counted
 from w2v.utils.settings import (
-    CHECKPOINT_HELP,
     SAMPLE_RATE,
-    CommandConfig,
     as_paths,
-    check_choice,
     check_limit,
     check_range,
     setting,
@@ -45,7 +38,9 @@ from w2v.utils.settings import (
 
 logger = logging.getLogger(__name__)
 
-FeatureSource = Callable[[LocalBatch], Iterable[tuple[Example, np.ndarray]]]
+WEIGHTED = "weighted sum"
+BASELINES = ("random weights", "log-mel")
+_MOST_VALUES = 1 << 28  # of all layers' frames in one set: 1 GiB
 _BASELINE_BINS = 40  # a stronger baseline on spoken digits than 80
 
 
@@ -73,37 +68,6 @@ class ProbeConfig(SourceConfig):
 
 
 @dataclass
-class ProbeCommand(CommandConfig, ProbeConfig):
-    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True)
-    device: str = setting("auto", "auto, cpu or cuda")
-    out: str | None = setting(None, "a JSON file for the accuracies")
-
-    def output(self) -> Output | None:
-        if not self.out:
-            return None
-        return Output(Path(self.out).expanduser(), "JSON", [".json", ".jsonl"])
-
-
-def probe_checkpoint(config: ProbeCommand, in_sweep: bool = False) -> None:
-    require(config.checkpoint, "Say what to probe: w2v probe checkpoint=RUN train=LIST test=LIST.")
-    check_choice("", config, "device", DEVICES)
-    probe = Probe(config)
-    device = pick_device(config.device)
-    with tuned_for(device):
-        scores = probe.scores(load_pretrained(str(config.checkpoint)).model.to(device))
-    unit = "frames" if config.alignments else "utterances"
-    split = "" if config.test else ", leaving out one speaker at a time"
-    logger.info(f"\nAccuracy of a linear classifier on {unit}, layer {config.layer}{split}:")
-    for source, accuracy in scores.items():
-        logger.info(f"  {source:15} {accuracy:6.1%}")
-    if config.out:
-        # A sweep's files are numbered, so they say what they are of.
-        job = {"layer": config.layer, "checkpoint": config.checkpoint} if in_sweep else {}
-        write_text(Path(config.out).expanduser(), json.dumps(scores | job) + "\n")
-        logger.info(f"Wrote {config.out}.")
-
-
-@dataclass
 class _Set:
     features: dict[str, Tensor]  # by source: [rows, width]
     labels: np.ndarray
@@ -115,10 +79,12 @@ class Probe:
     def __init__(self, config: ProbeConfig) -> None:
         require(config.train, "Give the labelled audio as train=LIST, and test=LIST.")
         self.config = config
+        self.layer_weights: dict[str, float] = {}  # in the latest weighted sum
         self._latest: dict[str, float] = {}
 
     def check(self) -> None:
         """Refuse lists that cannot work now, and not hours into a run."""
+        require(self.config.layer != ALL, "probe.layer names one layer. For all, run `w2v probe`.")
         for data in filter(None, (self.config.train, self.config.test)):
             self._labelled(data)
 
@@ -134,36 +100,62 @@ class Probe:
         return {f"probe_accuracy{names[source]}": score for source, score in self._latest.items()}
 
     def scores(self, model: Encoder, baselines: bool = True) -> dict[str, float]:
-        """Accuracy from 0 to 1: `trained`, and as baselines `random weights` and `log-mel`."""
-        trained = Featurizer(model, self.config.layer)
-        sources: dict[str, FeatureSource] = {"trained": trained}
+        """Accuracy from 0 to 1: `trained`, or each layer and their sum; then the baselines."""
+        every_layer = [name for name in model.layer_names() if name != "codes"]
+        is_all = self.config.layer == ALL
+        layer = "c" if is_all else self.config.layer  # whose frames are labelled
+        trained = Featurizer(model, every_layer if is_all else layer)
+        geometry = model.layer_geometry(layer)
         if baselines:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
-                untrained = type(model)(model.config).to(trained.device).eval()
-            sources["random weights"] = Featurizer(untrained, self.config.layer)
-            sources["log-mel"] = functools.partial(
-                _log_mel, LogMel(trained.geometry, _BASELINE_BINS)
-            )
-        train = self._collect(self.config.train, sources, trained)
+                untrained = Featurizer(type(model)(model.config).to(trained.device).eval(), layer)
+            log_mel = LogMel(geometry, _BASELINE_BINS)
+
+        def features(local: LocalBatch) -> Iterator[Found]:
+            for example, name, x in trained.of_layers(local, trained.layers):
+                if self._alignments:  # a faster layer gives its frame nearest to each labelled one
+                    x = x[_nearest(model.layer_geometry(name), len(x), geometry, example)]
+                yield example, name if is_all else "trained", x
+            if baselines:
+                yield from ((example, BASELINES[0], x) for example, x in untrained(local))
+                yield from ((e, BASELINES[1], _log_mel(log_mel, e)) for e in local.examples)
+
+        most = self.config.max_frames
+        if is_all and self._alignments:
+            most = min(most, _MOST_VALUES // sum(model.layer_widths().values()))
+            if most < self.config.max_frames:
+                logger.info(f"To hold every layer, frames are thinned to about {most:,} a set.")
+        train = self._collect(self.config.train, features, trained, geometry, most)
         require(
             len(set(train.labels)) > 1, "A probe needs at least two different labels in train=."
         )
+        test = train
+        folds: list[tuple[Any, Any]] = [(slice(None), slice(None))]
         if self.config.test:
-            test = self._collect(self.config.test, sources, trained)
-            return {
-                name: _accuracy(name, train, slice(None), test, slice(None)) for name in sources
-            }
-        speakers = sorted(set(train.speakers))
-        require(
-            len(speakers) > 1 and all(speakers),
-            "Give test=LIST, or a speaker column with two or more speakers to leave out in turn.",
-        )
-        folds = [train.speakers == speaker for speaker in speakers]
-        return {
-            name: float(np.mean([_accuracy(name, train, ~fold, train, fold) for fold in folds]))
-            for name in sources
-        }
+            test = self._collect(self.config.test, features, trained, geometry, most)
+        else:
+            speakers = sorted(set(train.speakers))
+            require(
+                len(speakers) > 1 and all(speakers),
+                "Give test=LIST, or a speaker column with two or more to leave out in turn.",
+            )
+            folds = [(train.speakers != name, train.speakers == name) for name in speakers]
+
+        rows = {name: [name] for name in (trained.layers if is_all else ["trained"])}
+        if is_all:
+            rows[WEIGHTED] = [n for n in every_layer if shape_of(model, n) == shape_of(model, "c")]
+        rows |= {name: [name] for name in BASELINES if baselines}
+        scores = {}
+        with bar("fitting", "probe", len(rows)) as progress:
+            for row, sources in rows.items():
+                fits = [_fit(sources, train, fitted, test, tested) for fitted, tested in folds]
+                scores[row] = float(np.mean([fit.accuracy for fit in fits]))
+                if row == WEIGHTED:
+                    shares = np.mean([fit.shares for fit in fits], axis=0).tolist()
+                    self.layer_weights = dict(zip(sources, shares, strict=True))
+                progress.update()
+        return scores
 
     @functools.cached_property
     def _alignments(self) -> Alignments | None:
@@ -182,33 +174,40 @@ class Probe:
         return index, labelled
 
     def _collect(
-        self, data: list[str], sources: dict[str, FeatureSource], reader: Featurizer
+        self,
+        data: list[str],
+        features_of: Callable[[LocalBatch], Iterable[Found]],
+        reader: Featurizer,
+        geometry: Geometry,
+        most_frames: int,
     ) -> _Set:
-        geometry = reader.geometry
         index, labelled = self._labelled(data)
         rows = np.flatnonzero(labelled & (index.samples != UNUSABLE))
         rejected = [
             (index[row].where, index[row].problem or "no label: the list gives none")
             for row in np.setdiff1d(np.arange(len(index)), rows)
         ]
-        every = 1 + int(index.samples[rows].sum()) // geometry.stride // self.config.max_frames
-        features: dict[str, list[Tensor]] = {name: [] for name in sources}
+        every = 1 + int(index.samples[rows].sum()) // geometry.stride // most_frames
+        features: dict[str, list[Tensor]] = defaultdict(list)
         described: list[tuple[str, str, str]] = []  # label, speaker, utterance
         for local in reader.read(index, rows, workers=2):
             rejected += local.named_rejects()
-            found = {name: {id(e): x for e, x in run(local)} for name, run in sources.items()}
+            labelled_as = {id(e): self._labels(e, geometry, every) for e in local.examples}
+            found: dict[str, dict[int, Tensor]] = defaultdict(dict)
+            for example, name, x in features_of(local):
+                found[name][id(example)] = labelled_as[id(example)][1](torch.from_numpy(x))
             for example in local.examples:
-                labels, reduce = self._labels(example, geometry, every)
                 utterance = example.utterance
+                labels = labelled_as[id(example)][0]
                 described += [(label, utterance.speaker or "", utterance.id) for label in labels]
-                for name in sources:
-                    features[name].append(reduce(torch.from_numpy(found[name][id(example)])))
+                for name, own in found.items():
+                    features[name].append(own[id(example)])
         if rejected:
             why = commonest_reason(iter(rejected))
             logger.info(f"The probe leaves out {counted(len(rejected), 'utterance')}. {why}")
         require(described, f"Nothing in {', '.join(data)} has both usable audio and a label.")
         columns = (np.array(column) for column in zip(*described, strict=True))
-        return _Set({name: torch.cat(parts) for name, parts in features.items()}, *columns)
+        return _Set({name: torch.cat(features.pop(name)) for name in list(features)}, *columns)
 
     def _labels(
         self, example: Example, geometry: Geometry, every: int
@@ -226,14 +225,18 @@ class Probe:
         return [label for label in labels if label is not None], lambda x: x[covered]
 
 
-def _log_mel(log_mel: LogMel, local: LocalBatch) -> Iterable[tuple[Example, np.ndarray]]:
+def _nearest(own: Geometry, count: int, labelled: Geometry, example: Example) -> np.ndarray:
+    centres = labelled.centre(0) + labelled.stride * np.arange(labelled.frames(len(example.audio)))
+    return np.rint((centres - own.centre(0)) / own.stride).astype(int).clip(0, count - 1)
+
+
+def _log_mel(log_mel: LogMel, example: Example) -> np.ndarray:
     """Standardised per utterance, as the model's own first norm does."""
-    for example in local.examples:
-        x = log_mel.of(torch.from_numpy(example.audio))
-        yield example, ((x - x.mean()) / (x.std() + 1e-5)).numpy()
+    x = log_mel.of(torch.from_numpy(example.audio))
+    return ((x - x.mean()) / (x.std() + 1e-5)).numpy()
 
 
-def _accuracy(source: str, train: _Set, fitted: Any, test: _Set, tested: Any) -> float:
+def _fit(sources: list[str], train: _Set, fitted: Any, test: _Set, tested: Any) -> linear.Fit:
     classes, labels = np.unique(train.labels[fitted], return_inverse=True)
     number = {label: i for i, label in enumerate(classes)}
     answers = torch.tensor([number.get(label, -1) for label in test.labels[tested]])
@@ -241,8 +244,8 @@ def _accuracy(source: str, train: _Set, fitted: Any, test: _Set, tested: Any) ->
     groups = np.unique(
         (train.speakers if by_speaker else train.utterances)[fitted], return_inverse=True
     )[1]
-    return linear.accuracy(
-        (train.features[source][fitted], torch.from_numpy(labels)),
+    return linear.fit_and_score(
+        (torch.stack([train.features[name][fitted] for name in sources]), torch.from_numpy(labels)),
         torch.from_numpy(groups),
-        (test.features[source][tested], answers),
+        (torch.stack([test.features[name][tested] for name in sources]), answers),
     )

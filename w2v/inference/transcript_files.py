@@ -17,17 +17,18 @@ from w2v.data.selection import commonest_reason
 from w2v.data.stores.identity import weights_digest
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
-from w2v.inference.alignments import ctm_id
+from w2v.inference.alignments import check_ctm_ids, ctm_id
+from w2v.inference.timed_text import RecordingFiles, Timed
 from w2v.inference.transcription import DecodingConfig, Transcriber, Transcript, open_transcriber
 from w2v.inference.unfinished import Unfinished
 from w2v.text.error_rates import Errors
 from w2v.text.normalise import NORMALISE_HELP, Normaliser, is_removable, words_of
 from w2v.text.transcripts import TranscriptStats
-from w2v.utils.files import tsv_cell, write_text
+from w2v.utils.files import json_line, tsv_cell, write_text
 from w2v.utils.log import bar, counted, print_result
 from w2v.utils.outputs import Output
 from w2v.utils.places import file_stamp
-from w2v.utils.settings import CHECKPOINT_HELP, as_paths, check_range, setting
+from w2v.utils.settings import CHECKPOINT_HELP, SAMPLE_RATE, as_paths, check_range, setting
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +47,7 @@ def _json(transcript: Transcript) -> str:
     ]
     row = {"id": transcript.id, "text": transcript.text, "words": words}
     problem = {"problem": transcript.problem} if transcript.problem else {}
-    line = json.dumps(row | problem, ensure_ascii=False) + "\n"
-    return line.encode("utf-8", "backslashreplace").decode()  # JSON's own form for a stray byte
+    return json_line(row | problem)
 
 
 def _ctm(transcript: Transcript) -> str:
@@ -59,6 +59,7 @@ def _ctm(transcript: Transcript) -> str:
 
 _FORMATS: dict[str, Callable[[Transcript], str]] = {"text": _text, "jsonl": _json, "ctm": _ctm}
 _EXTENSIONS = {"text": (".txt", ".tsv"), "jsonl": (".jsonl", ".ndjson"), "ctm": (".ctm",)}
+_EXTENSIONS |= {"srt": (".srt",), "vtt": (".vtt",)}
 # These decide how the work is done and where it goes, but no word.
 _NO_SAY = "checkpoint data out format normalise max_rejected_share workers batch_seconds"
 
@@ -69,7 +70,7 @@ class TranscribeConfig(DecodingConfig):
     data: Any = setting(None, "a folder, an audio file, a list, or [several]", common=True)
     out: str | None = setting(None, "a file for the transcripts; null: the terminal", common=True)
     format: str | None = setting(
-        None, "text, jsonl or ctm; null: by the extension of out", common=True
+        None, "text, jsonl, ctm, srt or vtt; null: by the extension of out", common=True
     )
     normalise: Any = setting(None, f"for scoring, {NORMALISE_HELP}; null: as in training")
     max_rejected_share: float = setting(0.9, "the command fails if more utterances are rejected")
@@ -86,14 +87,20 @@ class TranscribeConfig(DecodingConfig):
         named = [name for name, extensions in _EXTENSIONS.items() if extension in extensions]
         self.format = self.format or (named[0] if named else "text")
         require(
-            self.format in _FORMATS,
-            f"format={self.format} is unknown. Choose from: {', '.join(_FORMATS)}.",
+            self.format in _EXTENSIONS,
+            f"format={self.format} is unknown. Choose from: {', '.join(_EXTENSIONS)}.",
         )
+
+    def subtitles(self) -> RecordingFiles | None:
+        out = Path(self.out).expanduser() if self.out else None
+        return None if self.format in _FORMATS else RecordingFiles(out, str(self.format))
 
     def output(self) -> Output | None:
         if not self.out:
             return None
-        advice = "The formats are text (.txt, .tsv), and with times jsonl (.jsonl) and ctm (.ctm)."
+        if subtitles := self.subtitles():
+            return subtitles.output()
+        advice = "The formats are text (.txt, .tsv), and with times .jsonl, .ctm, .srt and .vtt."
         out = Path(self.out).expanduser()
         extensions = [*_EXTENSIONS[str(self.format)]]
         if self.format == "jsonl":
@@ -114,7 +121,10 @@ def transcribe_corpus(config: TranscribeConfig) -> None:
         normalise = _scoring(config.normalise, transcriber.normalise, index)
         _warn_of_shared_ids(index)
         if config.format == "ctm":
-            _check_ctm_ids(index)
+            check_ctm_ids(index)
+        subtitles = config.subtitles()
+        if subtitles:
+            subtitles.check(index)
         unfinished = Unfinished(out, data, _recipe(transcriber))
         found = _transcribe(transcriber, index, unfinished)
     sweep = [[(u, found[u][n]) for u in index] for n in range(len(transcriber.settings))]
@@ -123,13 +133,21 @@ def transcribe_corpus(config: TranscribeConfig) -> None:
     failed = [(utterance.where, t.problem) for utterance, t in results if t.problem]
     if len(failed) == len(results):
         raise W2VError(f"Every utterance was rejected. {commonest_reason(iter(failed))}")
-    text = "".join(_FORMATS[str(config.format)](transcript) for _, transcript in results)
-    if out:
-        write_text(out, text)
-        without = f", {len(failed)} of them rejected and without words" if failed else ""
-        logger.info(f"Wrote {counted(len(results), 'utterance')} to {out}{without}.")
+    if subtitles:
+        timed = (
+            (utterance, [Timed(*word) for word in transcript.words], int(samples) / SAMPLE_RATE)
+            for (utterance, transcript), samples in zip(results, index.samples, strict=True)
+            if not transcript.problem
+        )
+        logger.info(subtitles.write(timed))
     else:
-        print_result(text)
+        text = "".join(_FORMATS[str(config.format)](transcript) for _, transcript in results)
+        if out:
+            write_text(out, text)
+            without = f", {len(failed)} of them rejected and without words" if failed else ""
+            logger.info(f"Wrote {counted(len(results), 'utterance')} to {out}{without}.")
+        else:
+            print_result(text)
     unfinished.discard()
     for where, reason in failed:
         logger.info(f"no words for {where} ({reason})")
@@ -188,25 +206,6 @@ def _warn_of_shared_ids(index: CorpusIndex) -> None:
             f"the output cannot tell {counted(len(clashes), 'utterance')} from an earlier one: "
             f"{other.where} and {clashes[0].where} both have the id {other.id!r}. Rename one, or "
             "give a table with an id column."
-        )
-
-
-def _check_ctm_ids(index: CorpusIndex) -> None:
-    written: dict[str, str] = {}
-    for utterance in index:
-        name = ctm_id(utterance.id)
-        other = written.setdefault(name, utterance.id)
-        require(
-            other == utterance.id,
-            f"A CTM file's ids cannot hold spaces, so {other!r} and {utterance.id!r} would both "
-            f"be {name}. Rename one, or use format=jsonl.",
-        )
-    if changed := [(name, own) for name, own in written.items() if name != own]:
-        name, own = changed[0]
-        ids = counted(len(changed), "id")
-        logger.warning(
-            f"a CTM file's ids cannot hold spaces, so they become _ in {ids}: "
-            f"{own!r} is {name}. format=jsonl keeps ids exact."
         )
 
 

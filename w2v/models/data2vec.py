@@ -46,7 +46,6 @@ class _StackedPositions(nn.Module):
 class Data2Vec(Wav2Vec2):
     config: Data2VecConfig
     default_preset = "published/data2vec"
-    imported_only = True
 
     def build_positions(self) -> nn.Module:
         return _StackedPositions(self.config)

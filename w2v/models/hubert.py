@@ -54,7 +54,6 @@ class _BatchNormPositions(nn.Module):
 class Hubert(Wav2Vec2):
     config: HubertConfig
     default_preset = "published/hubert"
-    imported_only = True
 
     def __init__(self, config: HubertConfig) -> None:
         super().__init__(config)

@@ -67,7 +67,6 @@ class MaskedEncoder(Encoder, Recomputable):
     default_task = "masked_contrastive"
     v1_heads = ("predictor", "quantizer", "target_projection")
     convolves_waveform: ClassVar[bool] = False
-    imported_only: ClassVar[bool] = False  # w2v has no export for it
 
     @abstractmethod
     def front_end(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:

@@ -106,7 +106,6 @@ class _AdapterLayer(nn.Module):
 class W2vBert(MaskVectorEncoder):
     config: W2vBertConfig
     default_preset = "published/w2v_bert"
-    imported_only = True
 
     def __init__(self, config: W2vBertConfig) -> None:
         super().__init__()

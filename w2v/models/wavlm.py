@@ -47,7 +47,6 @@ class _GatedAttention(Attention):
 class WavLM(Wav2Vec2):
     config: WavLMConfig
     default_preset = "published/wavlm"
-    imported_only = True
     attention_class = _GatedAttention
 
     def __init__(self, config: WavLMConfig) -> None:

@@ -45,7 +45,13 @@ def attention(
     """Padded queries give finite junk. Flash attention takes no mask, and no `scores`."""
     rows, _, frames, channels = query.shape
     scale = channels**-0.5
-    is_tuned = not (is_plain("attention") or uses_cpu_kernels(query))
+    if is_plain("attention"):
+        total = query * scale @ key.mT
+        for term in (scores, padding.bias):
+            total = total if term is None else total + term
+        return F.dropout(total.softmax(3).to(value.dtype), dropout) @ value
+
+    is_tuned = not uses_cpu_kernels(query)
     if is_tuned and (spare := -channels % _ALIGNMENT):  # or the whole matrix would be stored
         query, key, value = (F.pad(x, (0, spare)) for x in (query, key, value))
 

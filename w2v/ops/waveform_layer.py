@@ -13,8 +13,9 @@ from torch import Tensor
 
 from w2v.ops.backend import is_plain, uses_cpu_kernels
 from w2v.ops.conv import conv, conv_plain
+from w2v.ops.cpu.int8 import int8_kernels
 from w2v.ops.cpu.products import as_taps
-from w2v.ops.cpu.two_layers import TwoLayers
+from w2v.ops.cpu.two_layers import TwoLayers, two_layers
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, mean_and_inverse_std, norm_act_plain
 from w2v.utils.devices import full_precision
@@ -57,6 +58,9 @@ class WaveformLayer:
             return conv(self.output(), weight, None, stride)
         windows, folded = self._folded()
         windows = F.pad(windows, (0, 0, 0, -windows.shape[1] % stride))
+        if weight in int8_kernels:
+            taps = -(-weight.shape[2] // stride), stride * weight.shape[1], len(weight)
+            return two_layers(windows, folded, int8_kernels[weight], taps, self.activation)
         return TwoLayers.apply(windows, folded, as_taps(weight, stride), self.activation)
 
     def _folded(self) -> tuple[Tensor, Tensor]:

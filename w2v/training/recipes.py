@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from w2v.checkpoints.convert.hugging_face import hf_problem
 from w2v.data.corpus import Corpus
 from w2v.data.plan import Plan
 from w2v.tasks.asr.finetuning import FinetuningTask
@@ -99,6 +100,8 @@ def fit_to_start(
     Adam's steps are as long for small errors as for large ones, and there they mostly erase.
     """
     assert isinstance(task, FinetuningTask)
+    if problem := hf_problem(config.model, task.config, task.vocabulary):
+        logger.info(f"The result will not export with format=hf: {problem}")
     survey_encoder(task, plan, config.loader, device, precision, on_main)
     adapts = _is_trained(task) and task.config.scale_to_labels and task.config.recipe != "frozen"
     if not adapts or "optim.lr" not in default_keys:

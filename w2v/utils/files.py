@@ -3,9 +3,11 @@
 import contextlib
 import csv
 import io
+import json
 import os
 import re
 import shutil
+import tempfile
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator
@@ -48,6 +50,17 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
         yield file
 
 
+@contextlib.contextmanager
+def scratch_folder(out: Path) -> Iterator[Path]:
+    """Beside `out`, for what is moved there once it is whole."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".w2v-", dir=out.parent) as scratch:
+            yield Path(scratch)
+    except OSError as error:
+        raise write_error(out, error) from error
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as file:
         file.write(exact_bytes(text))
@@ -70,6 +83,11 @@ def beside(path: Path, purpose: str) -> Path:
 def as_tsv(rows: Iterable[Iterable[object]]) -> str:
     """Cells are exact: one with a tab, a line break or a quote is quoted as in CSV."""
     return "".join("\t".join(tsv_cell(str(cell)) for cell in row) + "\n" for row in rows)
+
+
+def json_line(row: object) -> str:
+    line = json.dumps(row, ensure_ascii=False) + "\n"
+    return line.encode("utf-8", "backslashreplace").decode()  # JSON's own form for a stray byte
 
 
 def tsv_cell(text: str, quoted_for: str = '\t\r\n"') -> str:

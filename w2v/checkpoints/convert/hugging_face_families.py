@@ -9,6 +9,7 @@ from w2v.models.w2v_bert import BINS, JOINED
 @dataclass(frozen=True)
 class Family:
     name: str  # of w2v's encoder
+    classes: str  # how the names of transformers' own begin
     body: str  # what a model with a head puts before its encoder's weights
     settings: dict[str, tuple[str, Any]]  # ours: theirs, and their default
     fixed: dict[str, tuple[Any, ...]]  # the values that w2v has; their default is first
@@ -75,6 +76,7 @@ _NAMES = _PROJECTION | {
 
 WAV2VEC2 = Family(
     name="wav2vec2",
+    classes="Wav2Vec2",
     body="wav2vec2.",
     settings=_LAYOUT
     | _ADAPTERS
@@ -90,6 +92,7 @@ WAV2VEC2 = Family(
 
 _HUBERT = Family(
     name="hubert",
+    classes="Hubert",
     body="hubert.",
     settings=_LAYOUT
     | _ADAPTERS
@@ -104,6 +107,7 @@ _HUBERT = Family(
 
 _WAVLM = Family(
     name="wavlm",
+    classes="WavLM",
     body="wavlm.",
     settings=_LAYOUT | {"buckets": ("num_buckets", 320), "farthest": ("max_bucket_distance", 800)},
     fixed=_FIXED,
@@ -117,6 +121,7 @@ _WAVLM = Family(
 
 _DATA2VEC = Family(
     name="data2vec",
+    classes="Data2VecAudio",
     body="data2vec_audio.",
     settings=_SIZES
     | {
@@ -130,6 +135,7 @@ _DATA2VEC = Family(
 _ADAPTER = r"adapter.layers.\1."
 _W2V_BERT = Family(
     name="w2v_bert",
+    classes="Wav2Vec2Bert",
     body="wav2vec2_bert.",
     settings={
         "width": ("hidden_size", 1024),

@@ -15,7 +15,7 @@ _LONGEST_PART = 200  # bytes; file systems allow 255
 class Names:
     """An utterance's id as a relative path. Ids that would clash get a hash of their source."""
 
-    def __init__(self, index: CorpusIndex, spaces: bool) -> None:
+    def __init__(self, index: CorpusIndex | list[Utterance], spaces: bool) -> None:
         self._unsafe = re.compile(r"[\0-\x1f\x7f\\\ud800-\udfff]" + ("" if spaces else r"|\s"))
         self._root: str | None = None  # the folder that all absolute ids share
         for utterance in index:

@@ -129,14 +129,15 @@ def is_feature_folder(folder: Path) -> bool:
 def read_features(folder: Path, files: str, place: str) -> np.ndarray | None:
     with contextlib.suppress(OSError, ValueError, EOFError, KeyError, struct.error):
         if files == "npy":
-            return np.load(folder / place)
+            return np.atleast_2d(np.load(folder / place))
         if files == "h5":
             with import_extra("h5py", "h5").File(folder / place, locking=False) as file:
                 return file["features"][:].reshape(int(file["info"][1]), -1)
         archive, _, start = place.rpartition(":")
         with (folder / archive).open("rb") as file:
             file.seek(int(start))
-            _, _, frames, _, width = struct.unpack("<5sbibi", file.read(15))
+            frames = struct.unpack("<bi", file.read(5))[1] if file.read(5) == b"\0BFM " else 1
+            width = struct.unpack("<bi", file.read(5))[1]
             return np.fromfile(file, "<f4", frames * width).reshape(frames, width)
     return None
 
@@ -145,4 +146,8 @@ def describe_features(folder: str) -> dict[str, Any]:
     description = read_description(Path(folder).expanduser() / DESCRIPTION, FORMAT, VERSION)
     if not description:
         raise W2VError(f"{folder} has no {DESCRIPTION} of w2v's. Give the out= of `w2v extract`.")
+    require(
+        not description.get("pool"),
+        f"{folder} has one vector an utterance, and this needs frames. Extract without pool=.",
+    )
     return description

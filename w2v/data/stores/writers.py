@@ -36,7 +36,8 @@ class Writer(ABC):
     on_written: Callable[[str, str], None]  # a name, and its place relative to `out`
 
     @abstractmethod
-    def write(self, name: str, features: np.ndarray) -> None: ...
+    def write(self, name: str, features: np.ndarray) -> None:
+        """[frames, channels], or one vector [channels]."""
 
     def close(self) -> None:  # noqa: B027
         """Finish what is still open."""
@@ -59,14 +60,14 @@ class H5Writer(Writer):
         image = io.BytesIO()  # HDF5 crashes the process when a disk fills under it
         with h5py.File(image, "w") as file:
             file["features"] = features.ravel()
-            file["info"] = np.array([self.frame_rate, *features.shape], np.float64)
+            file["info"] = np.array([self.frame_rate, *np.atleast_2d(features).shape], np.float64)
         with atomic_path(self.out / place, False, self.scratch) as path:
             path.write_bytes(image.getbuffer())
         self.on_written(name, place)
 
 
 class KaldiWriter(Writer):
-    """Binary float matrices in archives of bounded size."""
+    """Binary float matrices or vectors in archives of bounded size."""
 
     _file: IO[bytes] | None = None
 
@@ -83,9 +84,8 @@ class KaldiWriter(Writer):
         try:
             self._file.write(name.encode() + b" ")
             start = self._file.tell()
-            self._file.write(
-                b"\0BFM " + struct.pack("<bibi", 4, len(features), 4, features.shape[1])
-            )
+            sizes = b"".join(struct.pack("<bi", 4, size) for size in features.shape)
+            self._file.write((b"\0BFM " if features.ndim == 2 else b"\0BFV ") + sizes)
             self._file.write(np.ascontiguousarray(features, "<f4").data)
         except BaseException as error:  # the archive now ends in half a matrix, so drop it
             self._file = None

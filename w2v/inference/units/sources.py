@@ -11,7 +11,7 @@ from w2v.data.index import CorpusIndex
 from w2v.data.stores.readers import ExtractedFeatures
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import require
-from w2v.inference.extract import describe_layer, load_featurizer
+from w2v.inference.extract import ALL, describe_layer, load_featurizer
 from w2v.inference.featurizer import Featurizer
 from w2v.inference.units.config import UnitsConfig
 from w2v.models.mfcc import Mfcc
@@ -25,12 +25,13 @@ class FrameSource:
         self._workers = config.workers
         self._stored = ExtractedFeatures(config.features) if config.features else None
         if checkpoint and not self._stored:
+            require(layer != ALL, "Units are of one layer. `w2v probe layer=all` compares them.")
             options = (config.device, config.precision, config.batch_seconds)
             self._featurizer = load_featurizer(checkpoint, layer, *options)
-            about = describe_layer(checkpoint, self._featurizer)
+            about = describe_layer(checkpoint, self._featurizer, self._featurizer.layer)
         else:
             self._featurizer = Featurizer(Mfcc(), "c", batch_seconds=config.batch_seconds)
-            about = describe_layer("", self._featurizer) | {"weights": None, "layer": MFCC}
+            about = describe_layer("", self._featurizer, "c") | {"weights": None, "layer": MFCC}
         about = self._stored.description if self._stored else about
         require(about["layer"] != "codes", "layer=codes is discrete already. Use layer=q.")
         self.description: dict[str, Any] = {key: about[key] for key in _DESCRIBED}

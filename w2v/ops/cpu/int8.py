@@ -1,48 +1,91 @@
-"""Linear layers with int8 products, on oneDNN's kernels. For inference only."""
+"""Linear layers and convolutions with int8 products, on oneDNN's kernels. For inference only."""
 
 import functools
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-_NARROWEST = 256  # below this, rounding the input costs what the product saves
+NARROWEST = 256  # below this, rounding the input costs what the product saves
 _LEVELS = 127  # 7 bits of input: without VNNI, sums of 8-bit products saturate
+_BLOCK_VALUES = 1 << 19  # of input, which then stays in cache while it is rounded
+
+
+class Int8Product:
+    """Each row and each output has its own scale, so batch mates still change nothing."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        """`weight` is [outputs, inputs]."""
+        weight = weight.detach()
+        self._scales = weight.abs().amax(1).clamp(min=1e-30) / 127
+        rounded = (weight / self._scales[:, None]).round_()
+        self._packed = torch.ops.onednn.qlinear_prepack(rounded.to(torch.int8).contiguous(), None)
+        self._zeros = torch.zeros(len(weight), dtype=torch.long)
+        self._sums = rounded.sum(1) * self._scales
+        self._bias = weight.new_zeros(len(weight)) if bias is None else bias.detach()
+
+    def __call__(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        """Of rows [R, inputs], which may overlap in memory."""
+        out = rows.new_empty(len(rows), len(self._bias)) if out is None else out
+        count = max(1, rows.numel() // max(_BLOCK_VALUES, 512 * rows.shape[1]))
+        for own, y in zip(rows.tensor_split(count), out.tensor_split(count), strict=True):
+            low = own.amin(1, keepdim=True)
+            step = (own.amax(1, keepdim=True) - low).clamp_(min=1e-30) / _LEVELS
+            # own = low + step * levels. The half makes the cast round, and a signed one is faster.
+            levels = (own - (low - step / 2)).mul_(1 / step).to(torch.int8).view(torch.uint8)
+            weights = self._packed, self._scales, self._zeros, None
+            product = torch.ops.onednn.qlinear_pointwise(
+                levels, 1.0, 0, *weights, 1.0, 0, torch.float32, "none", [], ""
+            )
+            torch.addcmul(self._bias, product, step, out=y).addcmul_(low, self._sums)
+        return out
 
 
 class Int8Linear(nn.Linear):
-    """Each frame and each output has its own scale, so batch mates still change nothing."""
-
     @functools.cached_property
-    def _packed(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _product(self) -> Int8Product:
         """At first use, so that the weights of blocks that never run stay unread."""
-        weight = self.weight.detach()
-        scales = weight.abs().amax(1).clamp(min=1e-30) / 127
-        rounded = (weight / scales[:, None]).round_()
-        packed = torch.ops.onednn.qlinear_prepack(rounded.to(torch.int8), None)
-        return packed, scales, torch.zeros(len(scales), dtype=torch.long), rounded.sum(1) * scales
+        return Int8Product(self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.numel():
             return super().forward(x)
-        packed, scales, zeros, sums = self._packed
-        rows = x.flatten(0, -2)
-        low = rows.amin(1, keepdim=True)
-        step = (rows.amax(1, keepdim=True) - low).clamp(min=1e-30) / _LEVELS
-        levels = (rows - low).div_(step).round_().to(torch.uint8)  # rows = low + step * levels
-        y = torch.ops.onednn.qlinear_pointwise(
-            levels, 1.0, 0, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
-        )
-        y = y.mul_(step).addcmul_(low, sums)
-        return (y if self.bias is None else y.add_(self.bias)).unflatten(0, x.shape[:-1])
+        return self._product(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+
+class Int8Windows:
+    """A kernel for `conv_as_products`: each window of frames is one row of a product."""
+
+    def __init__(self, weight: Tensor) -> None:
+        """`weight` is [C', C, kernel]."""
+        self._width = weight[0].numel()
+        self._product = Int8Product(weight.mT.flatten(1), None)
+
+    def forward(self, rows: Tensor, out: Tensor) -> Tensor:
+        """The last rows of `out`, which have no whole window, are zero."""
+        whole = max(0, min(len(out), (rows.numel() - self._width) // rows.shape[1] + 1))
+        if whole:
+            self._product(rows.as_strided((whole, self._width), (rows.shape[1], 1)), out[:whole])
+        out[whole:] = 0
+        return out
+
+
+int8_kernels = WeakIdKeyDictionary()  # of the convolutions that `use_int8` chose, by weight
 
 
 def use_int8(model: nn.Module) -> int:
-    """Turns the wide linear layers into int8 ones, in place. Returns how many there are."""
-    wide = [
-        module
-        for module in model.modules()
-        if type(module) is nn.Linear and min(module.weight.shape) >= _NARROWEST
-    ]
-    for module in wide:
-        module.__class__ = Int8Linear  # its weights keep their names, and so their digest
-    return len(wide)
+    """Gives the wide layers int8 products, in place. Returns how many there are."""
+    count = 0
+    for module in model.modules():
+        if type(module) is nn.Linear and min(module.weight.shape) >= NARROWEST:
+            module.__class__ = Int8Linear  # its weights keep their names, and so their digest
+            count += 1
+        # Windows that overlap further are cheaper as tiles in fp32.
+        elif (
+            isinstance(module, nn.Conv1d)
+            and module.kernel_size[0] <= 2 * module.stride[0]
+            and min(module.weight.shape[:2]) >= NARROWEST
+        ):
+            int8_kernels[module.weight] = Int8Windows(module.weight)
+            count += 1
+    return count

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from w2v.ops.cpu.int8 import int8_kernels
 from w2v.ops.cpu.tiled_conv import MIN_ROWS, TiledProducts, pays_off
 
 Kernels = dict[Tensor, "ShiftedProducts | TiledProducts"]  # by weight
@@ -40,7 +41,9 @@ def conv_as_products(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int
     width = stride * x.shape[2]
     rows = x.reshape(batch * frames, width)
     kernels = _kernels.get()
-    if kernels is None or len(rows) < MIN_ROWS:  # fewer rows may get another kernel
+    if weight in int8_kernels:
+        y = int8_kernels[weight].forward(rows.contiguous(), rows.new_empty(len(rows), len(weight)))
+    elif kernels is None or len(rows) < MIN_ROWS:  # fewer rows may get another kernel
         y = _RowConv.apply(rows, as_taps(weight.to(x.dtype), stride))
     else:
         if weight not in kernels:

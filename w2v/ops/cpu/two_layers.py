@@ -1,6 +1,6 @@
 """The first two layers in blocks, so that the first one's output is never stored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,20 @@ def _blocks(utterances: int, rows: int) -> Iterator[tuple[int, slice]]:
             yield utterance, slice(start, min(rows, start + _BLOCK_ROWS))
 
 
+def two_layers(
+    windows: Tensor, folded: Tensor, kernel: Any, taps: Sequence[int], activation: str
+) -> Tensor:
+    """`taps` is the shape that `as_taps` gives the second layer's weight."""
+    count, width, outputs = taps
+    stride = width // folded.shape[2]
+    y = windows.new_empty(len(windows), windows.shape[1] // stride, outputs)
+    for row, block in _blocks(*y.shape[:2]):
+        x = windows[row, block.start * stride : (block.stop + count - 1) * stride] @ folded[row]
+        x = x.relu_() if activation == "relu" else ACTIVATIONS[activation](x)
+        kernel.forward(x.view(-1, width), out=y[row, block])
+    return y
+
+
 class TwoLayers(torch.autograd.Function):
     """The convolution of activation(windows @ folded) with taps."""
 
@@ -25,15 +39,8 @@ class TwoLayers(torch.autograd.Function):
     def forward(ctx: Any, windows: Tensor, folded: Tensor, taps: Tensor, activation: str) -> Tensor:
         ctx.save_for_backward(windows, folded, taps)
         ctx.activation = activation
-        stride = taps.shape[1] // folded.shape[2]
-        y = windows.new_empty(len(windows), windows.shape[1] // stride, taps.shape[2])
-        kernel = row_kernel(taps, y.shape[1])
-        for row, block in _blocks(*y.shape[:2]):
-            inputs = windows[row, block.start * stride : (block.stop + len(taps) - 1) * stride]
-            x = inputs @ folded[row]
-            x = x.relu_() if activation == "relu" else ACTIVATIONS[activation](x)
-            kernel.forward(x.view(-1, taps.shape[1]), out=y[row, block])
-        return y
+        kernel = row_kernel(taps, windows.shape[1] * folded.shape[2] // taps.shape[1])
+        return two_layers(windows, folded, kernel, taps.shape, activation)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

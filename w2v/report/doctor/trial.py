@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from w2v.data.batch import collate
@@ -135,7 +134,7 @@ def _share_of_peak(trainer: Trainer, batches: list[LocalBatch], speed: float) ->
         return []
     example = sorted(examples, key=lambda own: len(own.audio))[len(examples) // 2]
     counter = FlopCounterMode(display=False)
-    with counter, use_backend("plain"), sdpa_kernel(SDPBackend.MATH):
+    with counter, use_backend("plain"):
         step.task.forward(collate([example]).to(step.device), trainer.last)
     flops = counter.get_total_flops() / FORWARD_SHARE * speed * SAMPLE_RATE / len(example.audio)
 

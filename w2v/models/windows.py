@@ -17,22 +17,30 @@ from w2v.utils.heartbeat import heartbeat
 from w2v.utils.settings import SAMPLE_RATE
 
 WHOLE_SAMPLES = 40 * SAMPLE_RATE  # up to here a recording is one window
-_KEPT_SAMPLES = 20 * SAMPLE_RATE
-_CONTEXT_SAMPLES = 4 * SAMPLE_RATE
+KEPT_SAMPLES = 20 * SAMPLE_RATE
+CONTEXT_SAMPLES = 4 * SAMPLE_RATE
 
 
-def windowed_layer(model: Encoder, name: str, audio: Tensor) -> Tensor:
-    """[frames, C] for audio [samples]."""
-    geometry = model.layer_geometry(name)
-    return in_windows(lambda window: model.layer(name, window[None])[0][0], geometry, audio)
+def windowed_layers(model: Encoder, names: list[str], audio: Tensor) -> dict[str, Tensor]:
+    """Each [frames, C] for audio [samples]. The layers have one geometry."""
+    dtypes = {}
+
+    def side_by_side(window: Tensor) -> Tensor:
+        layers = model.layers(names, window[None])
+        dtypes.update({name: x.dtype for name, x in layers.items()})
+        return torch.cat(list(layers.values()), dim=2)[0]
+
+    joined = in_windows(side_by_side, model.layer_geometry(names[0]), audio)
+    parts = joined.split([model.layer_widths()[name] for name in names], dim=1)
+    return {name: x.to(dtypes[name]) for name, x in zip(names, parts, strict=True)}
 
 
 @torch.no_grad()
 def in_windows(compute: Callable[[Tensor], Tensor], geometry: Geometry, audio: Tensor) -> Tensor:
     """`compute` turns a window [samples] into its [frames, C]."""
     frames = geometry.frames(len(audio))
-    count = math.ceil(len(audio) / _KEPT_SAMPLES)
-    context = _CONTEXT_SAMPLES // geometry.stride
+    count = math.ceil(len(audio) / KEPT_SAMPLES)
+    context = CONTEXT_SAMPLES // geometry.stride
     whole = torch.empty(0)
     for start, end in itertools.pairwise(frames * i // count for i in range(count + 1)):
         first = max(0, start - context)

@@ -1,0 +1,64 @@
+"""Transcribes 16 kHz mono WAV files with an exported CTC recogniser, without torch or w2v.
+
+w2v export checkpoint=RUN format=onnx out=model.onnx
+python transcribe_onnx.py model.onnx a.wav b.wav
+"""
+
+import itertools
+import json
+import sys
+import unicodedata
+import wave
+
+import numpy as np
+import onnxruntime
+
+RATE = 16_000
+
+
+def read(path: str) -> np.ndarray:
+    with wave.open(path) as file:
+        if (file.getframerate(), file.getnchannels(), file.getsampwidth()) != (RATE, 1, 2):
+            sys.exit(f"{path} is not 16-bit mono at 16 kHz. Convert it: ffmpeg -ar 16000 -ac 1")
+        return np.frombuffer(file.readframes(file.getnframes()), "<i2").astype(np.float32) / 32768
+
+
+def best_labels(session: onnxruntime.InferenceSession, about: dict, audio: np.ndarray) -> list[int]:
+    """One for each frame. A long recording goes in overlapping windows, as in w2v."""
+
+    def run(samples: np.ndarray) -> list[int]:
+        inputs = {"waveforms": samples[None], "lengths": np.array([len(samples)])}
+        return session.run(["logits"], inputs)[0][0].argmax(1).tolist()
+
+    stride, field = about["stride"], about["receptive_field"]
+    audio = np.pad(audio, (0, max(0, field - len(audio))))
+    frames = (len(audio) - field) // stride + 1
+    if len(audio) <= about["whole_samples"]:
+        return run(audio)[:frames]
+    count = -(-len(audio) // about["window_samples"])
+    context = about["context_samples"] // stride
+    labels = []
+    for start, end in itertools.pairwise(frames * n // count for n in range(count + 1)):
+        first = max(0, start - context)
+        window = run(audio[first * stride : field + (end + context) * stride])
+        labels += window[start - first : end - first]
+    return labels
+
+
+def text_of(labels: list[int], vocabulary: dict) -> str:
+    """Each label's text has spaces where words end. A number repeats the token before it."""
+    pieces: list[str] = []
+    for label, _ in itertools.groupby(labels):
+        text = vocabulary["texts"][label]
+        pieces += pieces[-1:] * text if isinstance(text, int) else [text] if text else []
+    joiner = vocabulary["joiner"]
+    spellings = (word.strip(joiner) for word in joiner.join(pieces).split())
+    words = (unicodedata.normalize("NFC", spelling) for spelling in spellings if spelling)
+    return " ".join(vocabulary["words"].get(word, word) for word in words)
+
+
+if __name__ == "__main__":
+    session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
+    about = json.loads(session.get_modelmeta().custom_metadata_map["w2v"])
+    for path in sys.argv[2:]:
+        print(path, text_of(best_labels(session, about, read(path)), about["vocabulary"]), sep="\t")

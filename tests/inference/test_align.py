@@ -1,0 +1,219 @@
+import csv
+import json
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import srt
+import webvtt
+from praatio import textgrid
+
+from tests.helpers import FINETUNE, shared, write_audio
+from w2v.checkpoints.convert.ctc_head import ctc_vocabulary
+from w2v.data.audio.read import read_audio
+from w2v.data.scan import scan
+from w2v.data.utterance import Utterance
+from w2v.decoding.alignment import align
+from w2v.decoding.spelling import CtcSpeller
+from w2v.inference.alignments import Alignments
+from w2v.inference.timed_text import RecordingFiles, Timed, text_of
+from w2v.inference.word_times import time_words, written_words
+
+NAMES = ["<pad>", "|", "'", *"abcdefghijklmnopqrstuvwxyz"]
+SPELLER = CtcSpeller(ctc_vocabulary(NAMES, 0, "|", "test"), {})
+
+
+def logits_of(words, rng, wrong=0.0):
+    """Two frames a letter. Also each word's first frame."""
+    path, starts = [0] * 5, []
+    for word in words:
+        starts.append(len(path))
+        for letter in word:
+            path += [rng.integers(3, 29) if rng.random() < wrong else NAMES.index(letter), 0]
+        path += [1, 0, 0]
+    return (8 * np.eye(29)[path] + rng.normal(size=(len(path), 29))).astype("f"), starts
+
+
+def random_words(rng, count):
+    return ["".join(rng.choice(NAMES[3:], rng.integers(2, 8))) for _ in range(count)]
+
+
+def aligned(logits, words):
+    return align(logits, list(map(SPELLER, words)), [False] * len(words), SPELLER)
+
+
+@pytest.mark.parametrize("wrong", [0, 0.3])
+@pytest.mark.parametrize("seed", range(2))
+def test_what_only_one_side_has_is_flagged_and_shifts_nothing(seed, wrong):
+    """At both ends too, and in stretches far wider than the search's band."""
+    rng = np.random.default_rng(seed)
+    said = random_words(rng, 1500)
+    logits, starts = logits_of(said, rng, wrong)
+    kept = [*range(30, 200), *range(210, 400), *range(1000, 1480)]
+    rows = [None] * 20 + kept[:100] + [None] * 900 + kept[100:] + [None] * 8
+    found = aligned(logits, [random_words(rng, 1)[0] if r is None else said[r] for r in rows])
+    pairs = list(zip(rows, found.words, strict=True))
+    right = [word is not None and abs(word.start - starts[r]) <= 2 for r, word in pairs if r]
+    assert np.mean(right) > 0.97
+    assert np.mean([word is None for row, word in pairs if row is None]) > 0.98
+    unwritten = sum(end - start for start, end in filter(None, found.extra))
+    expected = starts[30] + starts[210] - starts[200] + starts[1000] - starts[400]
+    assert unwritten == pytest.approx(expected + len(logits) - starts[1480], rel=0.03)
+
+
+@pytest.mark.parametrize("belongs", [True, False])
+def test_memory_grows_with_the_length_alone(belongs):
+    peaks = []
+    for count in (300, 900):
+        rng = np.random.default_rng(0)
+        words = random_words(rng, count)
+        logits, _ = logits_of(words if belongs else random_words(rng, count), rng)
+        tracemalloc.start()
+        found = aligned(logits, words)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert np.mean([word is not None for word in found.words]) == pytest.approx(
+            float(belongs), abs=0.1
+        )
+    assert peaks[1] < 3.5 * peaks[0]
+
+
+@pytest.mark.parametrize("frames", [1, 2, 5, 101])
+def test_audio_too_short_for_its_text_is_no_error(frames):
+    rng = np.random.default_rng(0)
+    words = random_words(rng, 700)
+    assert not any(aligned(logits_of(words, rng)[0][:frames], words).words[10:])
+
+
+def test_words_come_back_as_written():
+    text = '— "Café," she said — in 1984, 85… Straße\'s well-known\nB2B ☺ 北京。'
+    said = "cafe she said in nineteen eighty four eighty five "
+    said += "strasse's well known btwob smile bei jing"
+    logits, starts = logits_of(said.split(), np.random.default_rng(0))
+    words = time_words(logits, written_words(text, SPELLER), SPELLER, lambda frame: frame / 50)
+    assert text_of(words) == " ".join(text.split())
+    by_text = {word.text: word for word in words}
+    assert [w.text for w in words if w.flag] == ["1984,", "85…", "☺", "北", "京。"]
+    for written, number in {'— "Café,"': 0, "1984,": 4, "Straße's": 9, "well-known": 10}.items():
+        assert by_text[written].start == pytest.approx(starts[number] / 50, abs=0.07)
+    assert by_text["she"].confidence > 0.9
+
+
+@pytest.fixture
+def talk(spoken, tmp_path):
+    """Nine utterances with pauses, and their text. Returns each word's utterance's span."""
+    utterances = list(scan(str(spoken)))[:9]
+    clips = [np.pad(read_audio(utterance), (0, 8000)) for utterance in utterances]
+    write_audio(tmp_path / "talk.wav", np.concatenate(clips))
+    edges = np.cumsum([0, *map(len, clips)]) / 16_000
+    lines = [f"{utterance.text.capitalize()}." for utterance in utterances]
+    lines[0] = '"One!"'
+    spans = [(edges[n], edges[n + 1]) for n, line in enumerate(lines) for _ in line.split()]
+    (tmp_path / "talk.txt").write_text("\r\n".join(lines), "utf-16")
+    return spans
+
+
+@pytest.mark.parametrize("task", ["ctc", "lfmmi"])
+def test_every_format_is_read_back_and_the_segments_train(task, w2v, recognisers, talk):
+    command = "align", f"checkpoint={recognisers(task)}", "data=talk.wav", "text=talk.txt"
+    for extension in ("jsonl", "ctm", "srt", "vtt", "TextGrid"):
+        assert "15 of 15 words have times" in w2v(*command, f"out=a.{extension}")
+    found = json.loads(Path("a.jsonl").read_text())
+    written = Path("talk.txt").read_text("utf-16").split()
+    assert [word["text"] for word in found["words"]] == written
+    for word, (start, end) in zip(found["words"], talk, strict=True):
+        assert start - 0.1 <= word["start"] < word["end"] <= end
+
+    times = [(word["start"], word["end"]) for word in found["words"]]
+    ctm = Alignments(["a.ctm"]).of(Utterance("talk", ""))
+    grid = textgrid.openTextgrid("a.TextGrid", False).getTier("words").entries
+    for spans in (ctm, grid):
+        assert [span[2] for span in spans] == written
+        np.testing.assert_allclose([span[:2] for span in spans], times, atol=2e-3)
+    assert " ".join(cue.content for cue in srt.parse(Path("a.srt").read_text())).split() == written
+    assert " ".join(cue.text for cue in webvtt.read("a.vtt")).split() == written
+
+    w2v(*command, "out=cut/segments.tsv", "segment_seconds=3")
+    with open("cut/segments.tsv", newline="") as file:
+        rows = list(csv.DictReader(file, delimiter="\t"))
+    assert " ".join(row["text"] for row in rows).split() == written
+    assert all(float(row["end"]) - float(row["start"]) <= 3 for row in rows)
+    assert [u.text for u in scan("cut/segments.tsv")] == [row["text"] for row in rows]
+    out = w2v("finetune", "data=cut/segments.tsv", *FINETUNE, "trainer.max_updates=2")
+    assert f"{len(rows)} utterances" in out and "Finished" in out
+
+
+def test_mistakes_are_refused_with_their_fix(w2v, recognisers, spoken, talk, trained):
+    command = "align", f"checkpoint={recognisers('ctc')}"
+    one = *command, "data=talk.wav"
+    assert "text=FILE" in w2v.refuses(*one)
+    assert "also an input" in w2v.refuses(*one, "text=talk.txt", "out=talk.txt")
+    assert "out=FOLDER format=srt" in w2v.refuses(*command, f"data={spoken}", "out=all.srt")
+    assert "data= has 27" in w2v.refuses(*command, f"data={spoken}", "text=talk.txt")
+    assert "pre-trained only" in w2v.refuses(*one, "text=talk.txt", f"checkpoint={trained}")
+    Path("other.txt").write_text("Привет, мир")
+    assert "another script" in w2v.refuses(*one, "text=other.txt")
+    Path("long.tsv").write_text("path\ttext\ntalk.wav\tone six\n")
+    too_long = "finetune", "data=long.tsv", *FINETUNE, "task.longest_seconds=3"
+    assert "w2v align" in w2v.refuses(*too_long)
+
+
+def test_transcribe_writes_subtitles_for_each_recording(w2v, recognisers, spoken, talk):
+    command = "transcribe", f"checkpoint={recognisers('ctc')}"
+    w2v(*command, f"data={spoken}", "out=subtitles", "format=vtt")
+    assert len(list(Path("subtitles").glob("*.vtt"))) == 27
+    assert [cue.text for cue in webvtt.read("subtitles/s03.vtt")] == ["ONE SIX"]
+    rows = "".join(f"talk.wav\t{start}\t{end}\n" for start, end in dict.fromkeys(talk))
+    Path("parts.tsv").write_text("path\tstart\tend\n" + rows)
+    w2v(*command, "data=parts.tsv", "out=talk.srt")
+    cues = list(srt.parse(Path("talk.srt").read_text()))
+    assert talk[-1][0] < cues[-1].end.total_seconds() <= talk[-1][1]
+
+
+def subtitles(words, kind, path):
+    RecordingFiles(path, kind).write([(Utterance("a", "a.wav"), words, words[-1].end)])
+    return path
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_cues_are_short_and_break_at_pauses(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    texts = random_words(rng, 400)
+    texts[50] = "字" * 200
+    pauses = np.where(np.arange(400) % 7 == 0, 0.5, 0.02)
+    starts = np.cumsum(pauses + 0.25)
+    words = [Timed(text, at, at + 0.25) for text, at in zip(texts, starts, strict=True)]
+    cues = list(srt.parse(subtitles(words, "srt", tmp_path / "a.srt").read_text()))
+    assert "".join("".join(cue.content for cue in cues).split()) == "".join(texts)
+    for cue, following in zip(cues, cues[1:], strict=False):  # noqa: RUF007
+        lines = cue.content.splitlines()
+        assert len(lines) <= 2 and max(map(len, lines)) <= 42
+        assert cue.start < cue.end <= following.start
+        if "字" not in cue.content + following.content:
+            assert np.abs(starts[::7] - following.start.total_seconds()).min() < 1e-3
+
+
+def test_users_text_stays_text(tmp_path):
+    texts = ["<i>a</i>", "-->", "{\\an8}", "R&amp;D", '"q"']
+    words = [Timed(text, n / 4, n / 4 + 0.2) for n, text in enumerate(texts)]
+    (cue,) = srt.parse(subtitles(words, "srt", tmp_path / "a.srt").read_text())
+    assert cue.content.replace("\u2060", "").split() == texts
+    assert not any(markup in cue.content for markup in ("<i>", "-->", "{\\", "&amp;"))
+    (cue,) = webvtt.read(subtitles(words, "vtt", tmp_path / "a.vtt"))
+    assert cue.raw_text.split()[:4] == ["&lt;i&gt;a&lt;/i&gt;", "--&gt;", "{\\an8}", "R&amp;amp;D"]
+    grid = textgrid.openTextgrid(subtitles(words, "textgrid", tmp_path / "a.TextGrid"), False)
+    assert [entry.label for entry in grid.getTier("words").entries] == texts
+
+
+def test_real_speech_in_int8_starts_where_the_reference_does(w2v):
+    speech = shared("data/librispeech")
+    utterance = scan(str(speech / "train-clean-5"))[0]
+    Path("text.txt").write_text(f"{utterance.text.capitalize()}. This was never said by anyone.")
+    model = "checkpoint=hf:facebook/wav2vec2-base-960h", "precision=int8"
+    w2v("align", *model, f"data={utterance.path}", "text=text.txt", "out=a.jsonl")
+    words = json.loads(Path("a.jsonl").read_text())["words"]
+    assert [word.get("flag") for word in words[-7:]] == [None, *["not heard"] * 6]
+    reference = Alignments([str(speech / "alignments" / "train-clean-5.words.ctm")]).of(utterance)
+    errors = [word["start"] - span[0] for word, span in zip(words[:-6], reference, strict=True)]
+    assert np.mean(np.abs(errors) <= 0.05) >= 0.75

@@ -1,0 +1,144 @@
+"""From a word as people write it to the outputs that a recogniser gives for it."""
+
+import itertools
+import unicodedata
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from w2v.decoding.chain import SILENCE, ChainUnits
+from w2v.text.lexicon import Lexicon
+from w2v.text.normalise import TAG, Normaliser, is_removable
+from w2v.text.tokens import Tokens
+
+Outputs = tuple[int, ...]  # any one of them will do
+
+
+class Unit(NamedTuple):
+    """A token or a phone."""
+
+    first: Outputs  # for its first frames
+    rest: Outputs  # for those after them, if there are any
+
+
+Spelt = list[Unit | None]  # None is speech of which nothing is known, such as a number
+
+
+class Speller(ABC):
+    pause: Outputs  # what the recogniser gives where nothing is said
+    is_peaky: bool  # it marks a moment within each sound, as CTC does, and not the whole sound
+
+    def __init__(self, vocabulary: Mapping[str, Any]) -> None:
+        self._normalise = Normaliser.of(vocabulary)
+        self._plain = Normaliser.from_setting([*self._normalise.steps, "punctuation"])
+        self._known: dict[str, Spelt] = {}
+
+    def __call__(self, written: str) -> Spelt:
+        """Empty for what is not spoken, such as a dash."""
+        if written not in self._known:
+            units = self._whole(self._normalise(written))
+            if units is None:  # without its punctuation, which may split it
+                units = [unit for part in self._plain.words(written) for unit in self._part(part)]
+            runs = itertools.groupby(units, lambda unit: unit is None)
+            self._known[written] = [
+                u for unknown, run in runs for u in ([None] if unknown else run)
+            ]
+        return self._known[written]
+
+    @property
+    @abstractmethod
+    def _by_letters(self) -> bool:
+        """False where letters are no guide to a word's units."""
+
+    @abstractmethod
+    def _whole(self, word: str) -> Spelt | None:
+        """None unless the recogniser has a spelling for all of it."""
+
+    def _part(self, word: str) -> Spelt:
+        if not any(unicodedata.category(c)[0] in "LNS" or c in "%&@#" for c in word):
+            return []
+        for form in (word, word.strip("'"), _simplified(word)):
+            if form and (units := self._whole(form)):
+                return units
+        if TAG.fullmatch(word) or not self._by_letters:
+            return [None]
+        return [unit for letter in word for unit in self._letter(letter)]
+
+    def _letter(self, letter: str) -> Spelt:
+        for form in (letter, _simplified(letter)):
+            if form and (units := self._whole(form)) is not None:
+                return units
+        return [] if unicodedata.category(letter)[0] in "MC" or letter == "'" else [None]
+
+
+class CtcSpeller(Speller):
+    is_peaky = True
+
+    def __init__(self, vocabulary: Mapping[str, Any], lexicon: Lexicon) -> None:
+        super().__init__(vocabulary)
+        own = Tokens.of(vocabulary)
+        self._tokens = tokens = replace(own, lexicon=own.lexicon | lexicon)
+        marks = (tokens.separator, tokens.surround)
+        unspoken = (n for n, name in enumerate(tokens.names) if name in marks or is_removable(name))
+        self.pause = tuple(sorted({*tokens.silent, *unspoken}))
+        self._is_by_letters = own.by_letters
+        # A transcript's capitals need not be the recogniser's.
+        self._alike: dict[str, Outputs] = defaultdict(tuple)
+        for label, name in enumerate(tokens.names):
+            self._alike[self._without_case(name)] += (label,)
+
+    @property
+    def _by_letters(self) -> bool:
+        return self._is_by_letters
+
+    def _whole(self, word: str) -> Spelt | None:
+        tokens = self._tokens
+        if not word or " " in word:
+            return None
+        for form in dict.fromkeys([word, word.lower(), word.upper()]):
+            if not tokens.unknown(form):
+                spelt = [token for token in tokens.spellings(form)[0] if token != tokens.separator]
+                labels = [label for label in tokens.packed(spelt) if label not in self.pause]
+                names = (self._without_case(tokens.names[label]) for label in labels)
+                return [Unit(self._alike[name], self.pause) for name in names]
+        return None
+
+    def _without_case(self, name: str) -> str:
+        return name.lower() if self._is_by_letters and not self._tokens.spaced else name
+
+
+class ChainSpeller(Speller):
+    """By a word's first pronunciation, with each phone in any context."""
+
+    is_peaky = False
+
+    def __init__(self, vocabulary: Mapping[str, Any], lexicon: Lexicon) -> None:
+        super().__init__(vocabulary)
+        self._units = ChainUnits(**vocabulary["units"])
+        self._lexicon = lexicon
+        firsts: dict[int, Outputs] = defaultdict(tuple)
+        for number, (_, phone) in enumerate(self._units.units()):
+            firsts[phone] += (2 * number,)
+        self._phones = {
+            phone: Unit(pdfs, tuple(pdf + 1 for pdf in pdfs)) for phone, pdfs in firsts.items()
+        }
+        self.pause = self._phones[SILENCE].first + self._phones[SILENCE].rest
+
+    @property
+    def _by_letters(self) -> bool:
+        return not self._units.lexicon
+
+    def _whole(self, word: str) -> Spelt | None:
+        lexicon = self._lexicon if word in self._lexicon else None
+        if self._by_letters and any(map(is_removable, word)):
+            return None
+        ways = self._units.pronunciations(word, lexicon) if word else []
+        return [self._phones[phone] for phone in ways[0]] if ways else None
+
+
+def _simplified(text: str) -> str:
+    """Without accents and ligatures: é is e, and ß is ss."""
+    parts = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(part for part in parts if not unicodedata.combining(part))

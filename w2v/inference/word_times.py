@@ -1,0 +1,120 @@
+"""The times of a transcript's words, as they are written, from a recogniser's logits."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from w2v.decoding.alignment import Placed, align
+from w2v.decoding.spelling import Speller, Spelt
+from w2v.inference.timed_text import GUESSED, NOT_HEARD, NOT_WRITTEN, Timed, ends_sentence
+
+_LONGEST_WORD = 100  # characters; the search's band is at least a word wide
+# CTC marks a moment within a sound. So a word takes this share of the gap before its first mark
+# and the word before takes the rest, each up to a limit, beyond which the gap is a pause.
+_START_SHARE = 0.8
+_MOST_BEFORE = 0.06  # seconds
+_MOST_AFTER = 0.08
+
+
+class Written(NamedTuple):
+    text: str
+    units: Spelt
+    is_joined: bool  # no space stands before it
+    begins_sentence: bool  # or a line
+
+
+def written_words(text: str, speller: Speller) -> list[Written]:
+    """A sign that is not spoken, such as a dash, goes with the word before it, or else after."""
+    words: list[Written] = []
+    leading = ""
+    for line in text.splitlines():
+        is_first = True
+        for token in line.split():
+            for number, part in enumerate(_parts(token)):
+                space = "" if number else " "
+                if units := speller(part):
+                    begins = is_first or ends_sentence(words[-1].text)
+                    whole = f"{leading}{space}{part}".lstrip()
+                    words.append(Written(whole, units, number > 0 and not leading, begins))
+                    leading = ""
+                    is_first = False
+                elif is_first:
+                    leading += space + part
+                else:
+                    words[-1] = words[-1]._replace(text=words[-1].text + space + part)
+    if words and leading:
+        words[-1] = words[-1]._replace(text=words[-1].text + leading)
+    return words
+
+
+def _parts(token: str) -> Iterator[str]:
+    """Chinese and Japanese have no spaces, so each of their characters is timed. A dash parts two
+    words too."""
+    for piece in re.split(r"(?<=[\u2014\u2026])(?=\w)|(?<=--)(?=\w)", token):
+        for is_wide, letters in itertools.groupby(piece, _stands_alone):
+            run = "".join(letters)
+            size = 1 if is_wide else _LONGEST_WORD
+            yield from (run[at : at + size] for at in range(0, len(run), size))
+
+
+def _stands_alone(character: str) -> bool:
+    name = "" if character.isascii() else unicodedata.name(character, "")
+    return name.startswith(("CJK UNIFIED", "HIRAGANA LETTER", "KATAKANA LETTER"))
+
+
+def time_words(
+    logits: Any, words: list[Written], speller: Speller, seconds_at: Callable[[int], float]
+) -> list[Timed]:
+    """In order, with one more for each stretch of speech that they lack."""
+    # Nothing tells where one unknown word ends and the next begins, so they are sought as one.
+    groups: list[list[Written]] = []
+    for word in words:
+        if groups and not any(word.units) and not any(groups[-1][0].units):
+            groups[-1].append(word)
+        else:
+            groups.append([word])
+    firsts = [group[0] for group in groups]
+    found = align(logits, [w.units for w in firsts], [w.begins_sentence for w in firsts], speller)
+
+    timed = []
+    for number, extra in enumerate(found.extra):
+        if extra:
+            timed.append(Timed("", seconds_at(extra[0]), seconds_at(extra[1]), flag=NOT_WRITTEN))
+        if number < len(groups):
+            timed += _timed(groups[number], found.words[number], seconds_at)
+    if speller.is_peaky:
+        timed = _widened(timed, seconds_at(len(logits)))
+    reached = 0.0
+    for number, own in enumerate(timed):  # text that is not heard stands where it would have been
+        if own.flag == NOT_HEARD:
+            timed[number] = replace(own, start=reached, end=reached)
+        reached = timed[number].end
+    return timed
+
+
+def _timed(
+    group: list[Written], placed: Placed | None, seconds_at: Callable[[int], float]
+) -> Iterator[Timed]:
+    start = seconds_at(placed.start) if placed else 0.0
+    pace = (seconds_at(placed.end) - start) / sum(len(w.text) for w in group) if placed else 0.0
+    for word in group:
+        flag = NOT_HEARD if not placed else None if any(word.units) else GUESSED
+        end = start + pace * len(word.text)
+        yield Timed(word.text, start, end, placed.confidence if placed else 0, flag, word.is_joined)
+        start = end
+
+
+def _widened(timed: list[Timed], seconds: float) -> list[Timed]:
+    heard = [number for number, word in enumerate(timed) if word.flag != NOT_HEARD]
+    widened = list(timed)
+    for before, number, after in zip([None, *heard], heard, [*heard[1:], None], strict=False):
+        word = timed[number]
+        lead = word.start if before is None else _START_SHARE * (word.start - timed[before].end)
+        gap = (seconds if after is None else timed[after].start) - word.end
+        tail = gap if after is None else gap - min(_MOST_BEFORE, _START_SHARE * gap)
+        start = word.start - min(_MOST_BEFORE, lead)
+        widened[number] = replace(word, start=start, end=word.end + min(_MOST_AFTER, tail))
+    return widened
