@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from w2v.checkpoints import native
 from w2v.checkpoints.convert import hub
 from w2v.checkpoints.convert.fairseq import fairseq_architecture, import_fairseq
 from w2v.checkpoints.convert.fairseq_transformer import (
@@ -22,7 +21,7 @@ from w2v.checkpoints.convert.hugging_face_import import hf_outline, import_hf
 from w2v.checkpoints.convert.inert_pickle import load_inert
 from w2v.checkpoints.files import files_of_run_around, split_language
 from w2v.checkpoints.folder import chosen_checkpoint
-from w2v.checkpoints.native import Checkpoint
+from w2v.checkpoints.native import FORMAT, Checkpoint, plugin_modules
 from w2v.checkpoints.pretrained import Outline, Pretrained, settings_in, stored_config
 from w2v.checkpoints.weights import SkipRandomWeights, assign, check_tensors, shapes_only
 from w2v.errors import W2VError, require
@@ -67,7 +66,7 @@ def save(model: Encoder, path: str | os.PathLike[str]) -> None:
     weights = {}
     for name, weight in torch.nn.ModuleDict(parts).state_dict().items():
         weights[name] = (weight.float() if weight.is_floating_point() else weight).cpu()
-    checkpoint = Checkpoint(config, weights, vocabulary, native.plugin_modules(config))
+    checkpoint = Checkpoint(config, weights, vocabulary, plugin_modules(config))
     checkpoint.validation = validation
     out = Path(path).expanduser()
     with torch.random.fork_rng(devices=[]):
@@ -148,7 +147,7 @@ def _is_hugging_face(path: Path) -> bool:
 def _native(path: Path, verify: bool) -> tuple[Path, Checkpoint] | None:
     """None for another toolkit's file."""
     if not path.is_dir():
-        return (path, Checkpoint.read(path, verify)) if format_of(path) == native.FORMAT else None
+        return (path, Checkpoint.read(path, verify)) if format_of(path) == FORMAT else None
     found = chosen_checkpoint(path / "checkpoints", verify) or chosen_checkpoint(path, verify)
     require(found, f"{path} has no w2v checkpoint yet. Give a run folder or a .pt file.")
     return found

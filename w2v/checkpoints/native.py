@@ -80,6 +80,5 @@ class Checkpoint:
 
 def plugin_modules(config: dict[str, Any]) -> dict[str, str]:
     """Where an outside task or encoder is defined, so that an error can name it."""
-    names = {registry.kind: config[registry.kind].get("name") for registry in (TASKS, MODELS)}
-    found = {registry.kind: registry.get(names[registry.kind]) for registry in (TASKS, MODELS)}
+    found = {r.kind: r.get(config[r.kind].get("name")) for r in (TASKS, MODELS)}
     return {kind: r.module.__module__ for kind, r in found.items() if r and not r.is_built_in}

@@ -70,7 +70,7 @@ class ChainUnits:
         if known:
             units.words = known.words | units.words
             biphones = known.biphones
-        return cls(units.phones, lexicon, units.words, order, ngrams, biphones)
+        return replace(units, ngrams=ngrams, biphones=biphones)
 
     def counted_in(self, stats: TranscriptStats) -> "ChainUnits":
         """The same phones and pdfs, with the word and n-gram counts of other transcripts."""

@@ -121,7 +121,7 @@ class GraphSearch:
             if words[-1] == "</s>":
                 finals[states[words[:-1]]] = lm_weight * cost
             elif words[-1] != "<s>":
-                (target, extra) = reach(words)
+                target, extra = reach(words)
                 label = labels[words[-1]]
                 cost = lm_weight * (cost + extra) - word_score
                 arcs.append((states[words[:-1]], target, label, label, cost))
@@ -159,7 +159,7 @@ class GraphSearch:
         and one for all others. State 0 is the junction before the first phone.
         """
         units = self.units
-        lefts = [EDGE, *(left for left, _ in self.units.biphones), _ANY]
+        lefts = [EDGE, *(left for left, _ in units.biphones), _ANY]
         junctions = {left: state for state, left in enumerate(dict.fromkeys(lefts))}
         arcs: list[Arc] = []
         for left, junction in junctions.items():

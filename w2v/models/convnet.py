@@ -1,6 +1,6 @@
 """Convolutions on log-mel features, without attention: the encoder for little audio and a CPU."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -95,7 +95,7 @@ class ConvNet(Encoder, Recomputable):
         z = self.projection(mask.zero(x) if mask else x)
         z = mask.zero_z_channels(z) if mask else z
         yield "z", z
-        skipped: Collection[int] = mask.blocks if mask else ()
+        skipped = mask.blocks if mask else ()
         x = z.to(self.norm.weight.dtype)  # under autocast the residual sum stays in fp32
         for number, block in enumerate(self.blocks):
             x = x if number in skipped else self.run(block, x, frames)

@@ -62,10 +62,8 @@ class LogMel(nn.Module):
 
     def _energies(self, windows: Tensor) -> Tensor:
         if self._window.device != windows.device:
-            self._window, self._filters = (
-                constant.to(windows.device, non_blocking=True)
-                for constant in (self._window, self._filters)
-            )
+            self._window = self._window.to(windows.device, non_blocking=True)
+            self._filters = self._filters.to(windows.device, non_blocking=True)
         if not len(windows):  # the FFT refuses an empty batch
             return windows[..., : self.bins]
         with full_precision(windows):

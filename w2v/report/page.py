@@ -12,7 +12,7 @@ from w2v.data.utterance import kind_of
 from w2v.errors import require
 from w2v.report import charts
 from w2v.report.check import length_histogram
-from w2v.report.run import Picture, RunRecord, check_is_run, read_run
+from w2v.report.run import Picture, RunRecord, read_run
 from w2v.utils.files import write_text
 from w2v.utils.log import counted, duration
 from w2v.utils.outputs import Output
@@ -43,7 +43,11 @@ class ReportConfig(CommandConfig):
         folders = [Path(path).expanduser() for path in as_paths(self.run_dir) or []]
         require(folders, "Say which run: w2v report run_dir=DIR, or run_dir=[A,B] to compare.")
         for folder in folders:
-            check_is_run(folder)
+            require(
+                (folder / "config.yaml").is_file(),
+                f"{folder} is not a run folder: it has no config.yaml. Give the run_dir of a "
+                "`w2v train`.",
+            )
         return folders
 
     def output(self) -> Output:

@@ -15,7 +15,7 @@ from w2v.data.index import CorpusIndex
 from w2v.data.rejects import read_rejects
 from w2v.data.utterance import Reject
 from w2v.data.workers import WorkerPool
-from w2v.errors import W2VError, require
+from w2v.errors import W2VError
 from w2v.models.log_mel import LogMel
 from w2v.registry import TASKS
 from w2v.tasks.base import Task
@@ -96,15 +96,7 @@ class RunRecord:
         return text + advice
 
 
-def check_is_run(path: Path) -> None:
-    require(
-        (path / "config.yaml").is_file(),
-        f"{path} is not a run folder: it has no config.yaml. Give the run_dir of a `w2v train`.",
-    )
-
-
 def read_run(path: Path) -> RunRecord:
-    check_is_run(path)
     settings = flatten(yaml.safe_load((path / "config.yaml").read_text(encoding="utf-8")))
     index = None
     try:

@@ -88,7 +88,7 @@ class MaskedContrastiveTask(ContrastiveTask):
 
         # The heads' sizes are among the model's settings, as in the toolkits that they come from.
         sizes = model.config
-        final = model.config.final_dim
+        final = sizes.final_dim
         self.predictor: nn.Module = nn.Linear(sizes.width, final)
         if isinstance(model, Conformer):  # NeMo's has a hidden layer
             self.predictor = nn.Sequential(self.predictor, nn.ReLU(), nn.Linear(final, final))

@@ -19,9 +19,8 @@ def add_ctc_head(
     pretrained: Pretrained, weight: Tensor, bias: Tensor, vocabulary: dict[str, Any]
 ) -> None:
     model = pretrained.model
-    config = _readout_config(model.config)
     with shapes_only():
-        readout = Readout(config, model, len(weight))
+        readout = Readout(_readout_config(model.config), model, len(weight))
     assign(readout.head.output, {"weight": weight, "bias": bias})
     pretrained.task = imported_task(model.config, vocabulary)
     pretrained.heads |= readout.state_dict(prefix="readout.")

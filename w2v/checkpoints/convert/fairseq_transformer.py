@@ -9,7 +9,7 @@ import torch
 from w2v.checkpoints.convert.ctc_head import add_ctc_head, ctc_vocabulary, imported_task
 from w2v.checkpoints.convert.fairseq import parse_layers
 from w2v.checkpoints.convert.inert_pickle import plain
-from w2v.checkpoints.convert.renaming import announce_unused, take_encoder, take_heads
+from w2v.checkpoints.convert.renaming import announce_unused, check_fixed, take_encoder, take_heads
 from w2v.checkpoints.pretrained import Outline, Pretrained, settings_in, stored_config
 from w2v.checkpoints.weights import check_tensors
 from w2v.errors import require
@@ -41,11 +41,11 @@ _SETTINGS: dict[str, tuple[str, Any]] = {
     "vq_vars": ("latent_vars", 320),
     "vq_groups": ("latent_groups", 2),
 }
-_FIXED = {
-    "activation_fn": "gelu",
-    "layer_type": "transformer",
-    "pos_conv_depth": 1,
-    "quantize_input": False,
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "activation_fn": ("gelu",),
+    "layer_type": ("transformer",),
+    "pos_conv_depth": (1,),
+    "quantize_input": (False,),
 }
 _BLOCK = r"encoder.layers.\1."
 _NAMES = {
@@ -140,11 +140,7 @@ def _architecture(contents: dict[str, Any], path: Path) -> Wav2Vec2Config:
             "w2v loads those whose w2v_args are of wav2vec 2.0 or HuBERT.",
         )
     theirs = {key: value for key, value in model.items() if value is not None}
-    for key, wanted in _FIXED.items():
-        require(
-            theirs.get(key, wanted) == wanted,
-            f"{path} has {key}={theirs.get(key)}, and w2v loads only models with {wanted}.",
-        )
+    check_fixed(path, theirs, _FIXED)
     rate = task.get("sample_rate") or 16_000
     require(rate == 16_000, f"{path} is for audio at {rate} Hz, and w2v works at 16 kHz.")
 

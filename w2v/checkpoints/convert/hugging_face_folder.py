@@ -48,13 +48,6 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def check_has_weights(folder: Path) -> None:
-    files = weight_files(folder)
-    require(files, f"{folder} has no model.safetensors or pytorch_model.bin. Download one too.")
-    for file in files:
-        require(file.is_file(), f"{folder} lacks {file.name}, a part of its weights. Download it.")
-
-
 def map_weights(file: Path) -> dict[str, Tensor]:
     """The file is mapped, so a tensor is read only if it is used."""
     is_safetensors = file.suffix == ".safetensors"

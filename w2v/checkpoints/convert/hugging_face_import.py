@@ -16,7 +16,6 @@ from w2v.checkpoints.convert.hugging_face_families import (
     Family,
 )
 from w2v.checkpoints.convert.hugging_face_folder import (
-    check_has_weights,
     is_recogniser,
     map_weights,
     read_config,
@@ -24,7 +23,7 @@ from w2v.checkpoints.convert.hugging_face_folder import (
     weight_files,
 )
 from w2v.checkpoints.convert.hugging_face_tokenizer import missing_vocabulary, read_vocabulary
-from w2v.checkpoints.convert.renaming import announce_unused, take_encoder, take_heads
+from w2v.checkpoints.convert.renaming import announce_unused, check_fixed, take_encoder, take_heads
 from w2v.checkpoints.pretrained import Outline, Pretrained, settings_in, stored_config
 from w2v.errors import require
 from w2v.models import Wav2Vec2Config
@@ -87,13 +86,13 @@ def _architecture(folder: Path) -> Any:
     family = _family(folder)
     theirs = read_config(folder)
     preprocessor = read_preprocessor(folder)
-    _check_fixed(folder, theirs, family.fixed)
-    _check_fixed(folder, preprocessor, family.preprocessor)
+    check_fixed(folder, theirs, family.fixed)
+    check_fixed(folder, preprocessor, family.preprocessor)
     settings = {ours: theirs.get(key, default) for ours, (key, default) in family.settings.items()}
 
     if family.name == "w2v_bert":
         if theirs.get("add_adapter"):
-            _check_fixed(folder, theirs, {"output_hidden_size": (settings["width"], None)})
+            check_fixed(folder, theirs, {"output_hidden_size": (settings["width"], None)})
         else:
             settings["adapter_layers"] = 0
     else:
@@ -109,17 +108,11 @@ def _architecture(folder: Path) -> Any:
         return stored_config(settings | {"name": family.name})
 
 
-def _check_fixed(folder: Path, theirs: dict[str, Any], fixed: dict[str, tuple[Any, ...]]) -> None:
-    for key, possible in fixed.items():
-        require(
-            theirs.get(key, possible[0]) in possible,
-            f"{folder} has {key}={theirs.get(key)}, and w2v loads only models with {possible[0]}.",
-        )
-
-
 def _weight_files(folder: Path, language: str | None) -> list[Path]:
-    check_has_weights(folder)
     files = weight_files(folder)
+    require(files, f"{folder} has no model.safetensors or pytorch_model.bin. Download one too.")
+    for file in files:
+        require(file.is_file(), f"{folder} lacks {file.name}, a part of its weights. Download it.")
     if language:
         names = [file.name for file in folder.iterdir()]
         files.append(folder / mms.choose_adapter(names, language, folder))

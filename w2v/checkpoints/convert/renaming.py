@@ -26,6 +26,15 @@ def renamed(name: str, names: Names) -> str:
     return re.sub(f"^{pattern}", names[pattern], name)
 
 
+def check_fixed(source: object, theirs: dict[str, Any], fixed: dict[str, tuple[Any, ...]]) -> None:
+    """`fixed` has the values that w2v can load. The first is the toolkit's default."""
+    for key, possible in fixed.items():
+        require(
+            theirs.get(key, possible[0]) in possible,
+            f"{source} has {key}={theirs.get(key)}, and w2v loads only models with {possible[0]}.",
+        )
+
+
 def take_encoder(config: Any, stored: dict[str, Tensor], names: Names, mismatch: str) -> Pretrained:
     """The tensors that it uses leave `stored`. `mismatch` begins an error about them."""
     with shapes_only():

@@ -42,7 +42,7 @@ class FrozenFeatures:
     def choose_folder(self, updates: range) -> Path | None:
         """On rank 0: where to cache the features, if that pays and there is room."""
         task = self.task
-        config = self.task.config
+        config = task.config
         # Counted from the run's start, so that a resume decides as the first launch did.
         frozen_updates = min(updates.stop - 1, config.unfreeze_after or updates.stop)
         pays = (
