@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile as sf
@@ -34,7 +35,8 @@ def word_starts(speech: Path, scratch: Path) -> Iterator[Row]:
     ours = {line["id"]: [(w["start"], w["end"]) for w in line["words"]] for line in lines}
     theirs = dict(_torchaudio(index, scratch / "logits"))
     reference = Alignments([f"{speech}/alignments/test-other.words.ctm"])
-    for name, found in {"w2v align": ours, "torchaudio's forced_align": theirs}.items():
+    aligners: dict[str, Any] = {"w2v align": ours, "torchaudio's forced_align": theirs}
+    for name, found in aligners.items():
         spans = {u.id: [s[:2] for s in reference.of(u) if s[2][0] not in "<["] for u in index}
         pairs = [(found[key], own) for key, own in spans.items() if len(own) == len(found[key])]
         errors = np.concatenate([np.subtract(*pair) for pair in pairs])

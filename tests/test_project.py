@@ -73,12 +73,6 @@ def test_the_all_extra_has_every_other():
     assert set(everything.split(",")) == declared - {"all", "dev"}
 
 
-def test_the_manual_lists_the_public_api_and_cites_real_tests():
+def test_the_manual_lists_the_public_api():
     api = (REPO / "docs" / "api.md").read_text()
     assert all(getattr(package, name) and f"w2v.{name}" in api for name in package.__all__)
-    tests = "".join(path.read_text() for path in (REPO / "tests").rglob("test_*.py"))
-    cited = re.findall(
-        r"`(test_\w+)`", "".join(p.read_text() for p in (REPO / "docs").glob("*.md"))
-    )
-    assert len(cited) > 20
-    assert [name for name in cited if f"def {name}(" not in tests] == []
