@@ -115,7 +115,7 @@ class CorpusIndex:
         """The rows that stand for a whole shard, or for its lost part."""
         shards = set(self.shards)
         unusable = np.flatnonzero(self.samples == UNUSABLE).tolist() if shards else []
-        return [row for row in unusable if self[row].path in shards and not self[row].member]
+        return [row for row in unusable if (one := self[row]).path in shards and not one.member]
 
     def hours(self, rows: np.ndarray | None = None) -> float:
         parts = in_parts(self.samples) if rows is None else map(self.samples.take, in_parts(rows))

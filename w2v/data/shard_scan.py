@@ -38,7 +38,6 @@ logger = logging.getLogger(__name__)
 
 # Reasons that may pass without the shard changing. An index with one is not kept.
 _PASSING = ("unreadable", TIMED_OUT, "crashes the reader", "needs PyAV", "not fetched")
-_MISSING = " is left out (missing"  # in the note of such a shard
 _MARKED_BYTES = 4096
 _REQUESTS_AT_ONCE = 32
 
@@ -141,13 +140,15 @@ def write_own_index(shard: Path, rows: list[Row], written: Path) -> None:
 
 
 def _report_notes(index: CorpusIndex) -> None:
-    missing = [note.partition(_MISSING)[0] for note in index.notes if _MISSING in note]
+    lost = (index[row] for row in index.damaged_shards())
+    missing = {_left_out(row): row.path for row in lost if kind_of(str(row.problem)) == "missing"}
     if missing:
         logger.warning(
             f"{len(missing)} of {counted(len(index.shards), 'shard')} cannot be found, such as "
-            f"{missing[0]}. Check the range, and that all of them were downloaded."
+            f"{next(iter(missing.values()))}. Check the range, and that all of them were "
+            "downloaded."
         )
-    for note in [note for note in index.notes if _MISSING not in note][:20]:
+    for note in [note for note in index.notes if note not in missing][:20]:
         if note.startswith("/") or is_url(note):  # it names a damaged shard
             logger.warning(note)
         else:
@@ -275,8 +276,12 @@ def _header_reader(timeout: float | None) -> Iterator[ReadHeader]:
 
 def _lost(shard: Shard, reason: str) -> CorpusIndex:
     path = str(shard.path)
-    index = index_of([unusable(Utterance(shard.path.name, path), reason)], path)
-    return replace(index, notes=[f"{path} is left out ({reason})."])
+    row = unusable(Utterance(shard.path.name, path), reason)
+    return replace(index_of([row], path), notes=[_left_out(row.utterance)])
+
+
+def _left_out(shard: Utterance) -> str:
+    return f"{shard.path} is left out ({shard.problem})."
 
 
 def _needs_preparing(job: _Job) -> W2VError:
