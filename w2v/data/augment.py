@@ -158,7 +158,7 @@ class _Clips:
             failures.append((piece.utterance.where, audio.reason))
         raise W2VError(
             f"{_CLIP_DRAWS} clips in a row from {self._key} could not be used. "
-            f"{commonest_reason(iter(failures))} Mend them, and run the same command to resume."
+            f"{commonest_reason(failures)} Mend them, and run the same command to resume."
         )
 
 

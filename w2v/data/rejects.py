@@ -56,7 +56,7 @@ def check_enough_done(rejected: list[tuple[str, str]], total: int, limit: float)
         if len(rejected) == total:
             how_many = "Every utterance was"
             advice = ""
-        raise W2VError(f"{how_many} rejected. {commonest_reason(iter(rejected))}{advice}")
+        raise W2VError(f"{how_many} rejected. {commonest_reason(rejected)}{advice}")
 
 
 class FailedReads:
@@ -75,6 +75,6 @@ class FailedReads:
 
     def error(self, how_much: str) -> W2VError:
         return W2VError(
-            f"{how_much} is rejected. {commonest_reason(iter(self._recent))} Mend the files and "
+            f"{how_much} is rejected. {commonest_reason(self._recent)} Mend the files and "
             "run the same command to resume, or raise loader.max_rejected_share."
         )

@@ -2,14 +2,13 @@
 
 import itertools
 import logging
-import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from w2v.data.audio import opener
-from w2v.data.audio.containers import BadAudio, unreadable
+from w2v.data.audio.containers import BadAudio, check_regular, unreadable
 from w2v.data.audio.read import read_header
 from w2v.data.audio.recording import Header
 from w2v.data.index import CorpusIndex, IndexBuilder, stable_hash
@@ -175,8 +174,7 @@ class _Scanner:
         try:
             path, status = self.roots.locate(utterance.path)
             utterance = utterance._replace(path=path)
-            if not stat.S_ISREG(status.st_mode):
-                raise BadAudio("not audio: a folder, pipe or device")
+            check_regular(status.st_mode)
             member = utterance.member
             inside = f"\0{member.start}\0{member.size}" if member else ""
             stamp = stable_hash(f"{path}\0{status.st_size}\0{status.st_mtime_ns}{inside}")

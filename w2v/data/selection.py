@@ -84,10 +84,11 @@ class Selection:
         if len(self) >= HELD_OUT_MIN_ROWS:
             keys = self._holding_keys()
             count = max(1, round(HELD_OUT_SHARE * len(self)))
-            lowest = np.argpartition(keys, count)[:count]
             if self.index.has_groups:
                 lowest = np.argsort(keys, kind="stable")[:count]
-            lowest = lowest[np.argsort(keys[lowest], kind="stable")]
+            else:
+                lowest = np.argpartition(keys, count)[:count]
+                lowest = lowest[np.argsort(keys[lowest], kind="stable")]
             seconds = self.index.samples[self.rows[lowest]].cumsum() / SAMPLE_RATE
             held[lowest[: max(1, (seconds <= HELD_OUT_MAX_SECONDS).sum())]] = True
         return self.subset(~held), self.subset(held)
@@ -226,7 +227,7 @@ def _lost_with_shards(index: CorpusIndex, counted_already: float) -> float:
     return float((usual - held[is_damaged] - counted_already).clip(min=0).sum())
 
 
-def commonest_reason(rejected: Iterator[tuple[str, str]]) -> str:
+def commonest_reason(rejected: Iterable[tuple[str, str]]) -> str:
     counts: Counter[str] = Counter()
     examples: dict[str, tuple[str, str]] = {}
     for where, reason in rejected:

@@ -69,12 +69,12 @@ class WorkerPool(Generic[Job, Result]):
         """
         return self._threads.submit(self._run, jobs, lane)
 
-    def map(self, jobs: Iterable[Job], ahead: int = 0) -> Iterator[tuple[Job, Result | Reject]]:
-        """Each job with its result, in order, with only a few, or `ahead`, in flight."""
+    def map(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Result | Reject]]:
+        """Each job with its result, in order, with only a few in flight."""
         pending: deque[tuple[Job, Future[Result | Reject]]] = deque()
         for job in jobs:
             pending.append((job, self.submit(job)))
-            if len(pending) > max(ahead, 2 * len(self._workers)):
+            if len(pending) > 2 * len(self._workers):
                 done, result = pending.popleft()
                 yield done, result.result()
         for done, result in pending:

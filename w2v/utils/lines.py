@@ -111,9 +111,9 @@ def read_lines(
         raise W2VError(f"Cannot read {file}: {cause}. Check that it is whole.") from error
 
 
-def content_lines(file: Place, encoding: str | None = None) -> Iterator[Line]:
+def content_lines(file: Place) -> Iterator[Line]:
     """Without blank lines and # comments."""
-    return (line for line in read_lines(file, encoding=encoding) if not is_comment(line))
+    return (line for line in read_lines(file) if not is_comment(line))
 
 
 def check_encoding(encoding: str | None) -> None:

@@ -1,6 +1,7 @@
 """What is known of a file without decoding it: its container, and whether all of it is there."""
 
 import re
+import stat
 from typing import BinaryIO, Literal, NamedTuple
 
 from w2v.utils.places import Refused
@@ -38,6 +39,11 @@ def unreadable(error: OSError) -> BadAudio:
         return BadAudio(f"{kind}: {error.strerror}")
     missing = isinstance(error, FileNotFoundError | NotADirectoryError)
     return BadAudio("missing: no such file" if missing else f"unreadable: {error.strerror}")
+
+
+def check_regular(mode: int) -> None:
+    if not stat.S_ISREG(mode):
+        raise BadAudio("not audio: a folder, pipe or device")
 
 
 def corrupt(details: str) -> BadAudio:

@@ -116,7 +116,7 @@ def _read_sox_effects(words: list[str], found: dict[str, Any]) -> None:
         if effect not in ("rate", "channels", "remix"):
             raise _Refused(f"sox effect {effect} is not supported")
         value = next(remaining, "")
-        if (effect, value) != ("remix", "1,2") and (effect, value) != ("remix", "1-2"):
+        if effect != "remix" or value not in ("1,2", "1-2"):
             _apply("channel" if effect == "remix" else effect, value, found)
 
 

@@ -4,11 +4,10 @@ import contextlib
 import functools
 import logging
 import re
-import stat
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from w2v.data.audio.containers import BadAudio, unreadable
+from w2v.data.audio.containers import BadAudio, check_regular, unreadable
 from w2v.data.audio.read import Header, read_header
 from w2v.data.manifests import columns
 from w2v.data.manifests.layout import CHANNEL, SIDES, UNIT_NAMES, Layout, Record, apparent_unit
@@ -177,11 +176,10 @@ class RecordReader:
         try:
             row = with_byte_range(Utterance("", listed))
             path, status = self.file.roots.locate(row.path)
-            if not stat.S_ISREG(status.st_mode):
-                raise BadAudio("not audio: a folder, pipe or device")
+            check_regular(status.st_mode)
             return read_header(path, row.member)
         except OSError as error:
-            raise BadAudio(str(unreadable(error))) from error
+            raise unreadable(error) from error
 
 
 def _channel_numbers(value: str) -> set[int]:

@@ -1,1 +1,1 @@
-"""Features on disk."""
+"""Features and units on disk."""

@@ -9,14 +9,9 @@ from typing import Any
 
 from w2v.data.rejects import FILE_NAME as REJECTS
 from w2v.data.rejects import rejects_table
-from w2v.data.stores.readers import DESCRIPTION, FORMAT, TABLE, VERSION, Entry, holds
+from w2v.data.stores.readers import DESCRIPTION, FORMAT, JOURNALS, TABLE, VERSION, Entry, holds
 from w2v.errors import W2VError, require
-from w2v.utils.files import (
-    append_text,
-    as_tsv,
-    whole_lines,
-    write_text,
-)
+from w2v.utils.files import append_text, as_tsv, whole_lines, write_text
 from w2v.utils.locks import locked_share
 from w2v.utils.settings import changes
 
@@ -30,7 +25,7 @@ class FeatureStore:
         self.files = description["files"]
         self._shard = shard
         self._shards = shards
-        self._journals = out / ".journal"
+        self._journals = out / JOURNALS
         self.scratch = self._journals / f"shard-{shard}-of-{shards}"
         self._journal = self._journals / f"{uuid.uuid4().hex}.jsonl"  # one writer for each file
         self._revisions: dict[str, int] = {}

@@ -25,6 +25,7 @@ FORMAT = "w2v features"
 VERSION = 2
 DESCRIPTION = "features.json"
 TABLE = "utterances.tsv"
+JOURNALS = ".journal"
 
 # name, id and source. Then place, frames and note, and from version 2 on the `audio` digest and
 # the file's `stamp`; or a reason for its rejection.
@@ -123,7 +124,7 @@ def predates(folder: Path, files: str, entry: Entry, utterance: Utterance) -> bo
 
 
 def is_feature_folder(folder: Path) -> bool:
-    return os.path.isfile(folder / DESCRIPTION) and os.path.isdir(folder / ".journal")
+    return os.path.isfile(folder / DESCRIPTION) and os.path.isdir(folder / JOURNALS)
 
 
 def read_features(folder: Path, files: str, place: str) -> np.ndarray | None:

@@ -91,8 +91,9 @@ class _Beside:
 
 
 def _shar(tar: Place, beside: _Beside) -> Shard | None:
-    for ending in (".jsonl.gz", ".jsonl") if (found := _SHAR_TAR.fullmatch(tar.name)) else ():
-        assert found
+    if not (found := _SHAR_TAR.fullmatch(tar.name)):
+        return None
+    for ending in (".jsonl.gz", ".jsonl"):
         if beside.first_of(ending, cuts := tar.with_name(f"cuts{found[1]}{ending}")):
             return Shard(tar, SHAR, cuts)
     return None

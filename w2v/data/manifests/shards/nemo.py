@@ -29,14 +29,13 @@ def shards_of(manifest: ListFile) -> list[Shard]:
     if not isinstance(path := entry.get("audio_filepath"), str) or manifest.roots.has(path):
         return []
     root = manifest.roots.audio_root
-    folders = [
-        *([as_place(root)] if root else []),
-        manifest.path.parent,
-        manifest.path.parent.parent,
-    ]
+    own = manifest.path.parent
+    folders = [*([as_place(root)] if root else []), own, own.parent]
     folder = next((f for f in folders if is_file(f / f"audio_{_number(first)}.tar")), None)
-    numbers = sorted(set(map(_required_number, manifest.content()))) if folder else []
-    return [Shard(folder / f"audio_{n}.tar", NEMO, manifest.path, n) for n in numbers if folder]
+    if not folder:
+        return []
+    numbers = sorted(set(map(_required_number, manifest.content())))
+    return [Shard(folder / f"audio_{n}.tar", NEMO, manifest.path, n) for n in numbers]
 
 
 @functools.lru_cache(maxsize=1)

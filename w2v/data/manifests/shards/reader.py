@@ -1,8 +1,6 @@
 """All the rows of one shard, whichever kind it is."""
 
-import stat
-
-from w2v.data.audio.containers import BadAudio, unreadable
+from w2v.data.audio.containers import BadAudio, check_regular, unreadable
 from w2v.data.audio.opener import OpenFile
 from w2v.data.audio.read import read_header as read_files_header
 from w2v.data.manifests import json_lines
@@ -82,8 +80,7 @@ def _measured(row: Utterance, entry: Entry | None, shard: Shard, config: SourceC
         return measure(row, entry.header._replace(seekable=seekable))
     try:
         path, status = roots_of(shard.path, config).locate(row.path)
-        if not stat.S_ISREG(status.st_mode):
-            raise BadAudio("not audio: a folder, pipe or device")
+        check_regular(status.st_mode)
         return measure(row._replace(path=path), read_files_header(path))
     except OSError as error:
         return unusable(row, unreadable(error))

@@ -37,7 +37,8 @@ def read_samples(archive: Archive, config: SourceConfig) -> tuple[list[Described
     for entry in archive.entries:
         folder, name = os.path.split(entry.member.name)
         if folders.is_read_table(name):
-            tables.read(folders.Table(_as_file(path, entry), folder and f"{folder}/"))
+            file = InMemory(f"{path}/{entry.member.name}", entry.data)
+            tables.read(folders.Table(file, folder and f"{folder}/"))
         else:
             entries.append(entry)
 
@@ -128,7 +129,3 @@ def _labelled(
         except (ValueError, RecursionError):
             return row._replace(problem=f"{DAMAGED}: {name} is not valid JSON")
     return labels.added_to(row, values)
-
-
-def _as_file(shard: str, entry: Entry) -> InMemory:
-    return InMemory(f"{shard}/{entry.member.name}", entry.data)
