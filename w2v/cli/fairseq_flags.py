@@ -67,7 +67,7 @@ COMBINED: dict[str, Any] = {
     **dict.fromkeys(("max_update", "max_epoch", "warmup_updates", "sample_rate"), int),
     **dict.fromkeys(("lr_period_updates", "total_num_update"), float),
     **dict.fromkeys(("max_tokens", "max_sample_size", "min_sample_size"), int),
-    **dict.fromkeys(("distributed_world_size",), int),
+    "distributed_world_size": int,
     **dict.fromkeys(("skip_connections_agg", "log_compression", "infonce"), bool),
     **dict.fromkeys(("fp16", "memory_efficient_fp16", "amp", "bf16", "cpu"), bool),
 }
@@ -114,10 +114,8 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: "):
             flag = message.split()[2].partition("=")[0]
-            message = (
-                f"{flag} is not a flag w2v knows. {suggest(flag, self._option_string_actions)}"
-            )
-            raise W2VError(message)
+            hint = suggest(flag, self._option_string_actions)
+            raise W2VError(f"{flag} is not a flag w2v knows. {hint}")
         raise W2VError(f"{message}. See w2v fairseq-train --help.")
 
 

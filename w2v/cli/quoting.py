@@ -11,16 +11,7 @@ from w2v.errors import require
 _PATH_KEYS = "data valid audio_root run_dir init_from checkpoint out train test alignments"
 _PATH_KEYS += " tokens lexicon lm features den_graph plugins experiment list_settings_for"
 _OVERRIDE = re.compile(rf"(\+*(?:probe\.|task\.)?(?:{'|'.join(_PATH_KEYS.split())}))=(.*)", re.S)
-_LIST_KEYS = (
-    "data",
-    "valid",
-    "run_dir",
-    "train",
-    "test",
-    "alignments",
-    "plugins",
-    "list_settings_for",
-)
+_LIST_KEYS = "data valid run_dir train test alignments plugins list_settings_for"
 
 
 _TOKEN = re.compile(r"""(task\.(?:word_separator|surround))=([^"'].*)""", re.S)
@@ -59,8 +50,8 @@ def _value(key: str, text: str, sweeps: bool) -> str:
     if not _exists(text):
         if text == "null" or re.fullmatch(r"""(["']).*\1""", text, re.S):
             return text
-        inner = text[1:-1] if key in _LIST_KEYS and re.fullmatch(r"\[.*\]", text, re.S) else None
-        if inner is not None:
+        if key in _LIST_KEYS.split() and re.fullmatch(r"\[.*\]", text, re.S):
+            inner = text[1:-1]
             quoted_already = inner.lstrip()[:1] in ("'", '"')
             return text if quoted_already else f"[{','.join(map(quote, _split(inner)))}]"
         if sweeps and "," in text and key not in ("run_dir", "out"):

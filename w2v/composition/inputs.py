@@ -12,6 +12,8 @@ from w2v.composition.composer import Composed
 from w2v.data.index import NONE, CorpusIndex
 from w2v.data.manifests import list_files, open_listing, validation_list
 from w2v.data.source import SourceConfig
+from w2v.data.stores.folder import TABLES
+from w2v.data.stores.readers import DESCRIPTION, JOURNALS
 from w2v.data.stores.units import units_files
 from w2v.errors import W2VError
 from w2v.utils.log import muted
@@ -80,9 +82,8 @@ def _named_by(name: str, value: str) -> Iterator[str | Path]:
 
 
 def _feature_files(folder: Path) -> Iterator[Path]:
-    names = ("features.json", "utterances.tsv", "rejected.tsv", "feats.scp", "utt2num_frames")
-    yield from (folder / name for name in names)
-    yield from folder.glob(".journal/*.jsonl")
+    yield from (folder / name for name in (DESCRIPTION, *TABLES))
+    yield from folder.glob(f"{JOURNALS}/*.jsonl")
     yield from (path for path in folder.rglob("*") if path.suffix in (".npy", ".h5context", ".ark"))
 
 

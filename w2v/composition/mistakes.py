@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
@@ -24,14 +24,14 @@ def explained(composer: Composer) -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        raise W2VError(_explain(error, lambda key: _unknown(key, composer))) from error
+        raise W2VError(_explain(error, composer)) from error
 
 
-def _explain(error: Exception, unknown: Callable[[str], str]) -> str:
+def _explain(error: Exception, composer: Composer) -> str:
     text = str(error)
     # Hydra gives the key of a mistyped override only in its message.
     if mistyped := re.search(r"Could not override '([^']+)'", text):
-        return unknown(mistyped[1])
+        return _unknown(mistyped[1], composer)
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         plugin = " A plug-in's needs plugins=[MODULE]." if group in ("task", "model") else ""
@@ -45,7 +45,7 @@ def _explain(error: Exception, unknown: Callable[[str], str]) -> str:
     cause = error if isinstance(error, OmegaConfBaseException) else cause
     if isinstance(cause, OmegaConfBaseException) and (key := str(cause.full_key or "")):
         if isinstance(cause, ConfigKeyError | ConfigAttributeError):
-            return unknown(key)
+            return _unknown(key, composer)
         if isinstance(cause.value, list) or OmegaConf.is_list(cause.value):
             return f"{key} takes one value, not a list. For each in turn: --multirun {key}=a,b."
         return f"The value of {key} is impossible: {str(cause).splitlines()[0]}."

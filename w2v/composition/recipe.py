@@ -32,9 +32,10 @@ _DEEP_FROZEN = {
     "optim.lr": 0.003,
 }
 _DEEP_FROZEN_CTC = {"task.consistency": 1.0}
+_SMALL = "convnet"
 # A small encoder needs a far higher rate, and has 40 ms frames. It learns its few labels by heart
 # unless they are played at many speeds.
-_CONVNET_FULL = {
+_SMALL_FULL = {
     "optim.lr": 0.001,
     "model.dropout": 0.1,
     "task.layerdrop": 0.0,
@@ -51,21 +52,22 @@ def imply_recipe(
     recipe = given.choices.get("recipe")
     if not recipe and (_is_spelt_out(given, get) or _resumes_older_run(given, get)):
         return
+    is_small = source.config.name == _SMALL if source else f"schema/model_{_SMALL}" in given.files
     if source or recipe:
         implied.defaults["valid_share"] = _VALID_SHARE
     if not source:
         require(recipe != "lora", "recipe=lora adapts a trained encoder. Give checkpoint=.")
         if recipe:  # random weights have no best layer, and all of them must learn
             implied.defaults |= {"task.layer": "c", "task.freeze_convolutions": False}
-        if recipe == "full" and "schema/model_convnet" in given.files:
-            implied.defaults |= _CONVNET_FULL
+        if recipe == "full" and is_small:
+            implied.defaults |= _SMALL_FULL
         return
     if kept := _kept_settings(given, source):
         implied.choices["task"] = kept.pop("task.name")
         implied.defaults |= kept
         recipe = recipe or source.task.get("recipe")
     else:
-        recipe = recipe or ("full" if source.config.name == "convnet" else "frozen")
+        recipe = recipe or ("full" if is_small else "frozen")
     if recipe:
         implied.choices["recipe"] = recipe
     blocks = getattr(source.config, "layers", 0)
@@ -73,8 +75,8 @@ def imply_recipe(
         is_ctc = given.choices.get("task", implied.choices.get("task", "ctc")) == "ctc"
         implied.choices["head"] = "short"
         implied.defaults |= _DEEP_FROZEN | (_DEEP_FROZEN_CTC if is_ctc else {})
-    if recipe == "full" and source.config.name == "convnet":
-        implied.defaults |= _CONVNET_FULL
+    if recipe == "full" and is_small:
+        implied.defaults |= _SMALL_FULL
     is_published = recipe in ("full", "lora") or "recipe/full" in given.files
     if is_published and "dropout_activation" in asdict(source.config):
         implied.defaults |= {f"model.{key}": value for key, value in _FULL_DROPOUT.items()}
