@@ -20,8 +20,9 @@ Rows = dict[str, str]  # a table's lines, by key
 _INTRODUCTION = """\
 # Settings
 
-Give any of these as `key=value`. A preset changes many defaults, so `w2v COMMAND --help` and `--cfg job` show those of your own command.
-This page is generated, by `python -m scripts.settings_page`.
+Give any of these as `key=value`. A preset changes many defaults, so `w2v COMMAND --help` and
+`--cfg job` show those of your own command. This page is generated, by
+`python -m scripts.settings_page`.
 """
 
 

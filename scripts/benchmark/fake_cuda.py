@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -25,10 +26,12 @@ _VALUES_A_LAUNCH = 320 * 65_536
 @contextlib.contextmanager
 def fake_cuda(capability: tuple[int, int] = A100) -> Iterator[None]:
     """Inside it, `device="cuda"` works, but for reading a value and for `Tensor.backward`."""
+    properties = SimpleNamespace(major=capability[0], minor=capability[1])
     card: dict[str, Any] = {
         "is_available": lambda: True,
         "is_bf16_supported": lambda *_: capability >= A100,
         "get_device_capability": lambda *_: capability,
+        "get_device_properties": lambda *_: properties,
     }
     with (
         FakeTensorMode(allow_non_fake_inputs=True),

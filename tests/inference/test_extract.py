@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import signal
+from dataclasses import asdict
 from pathlib import Path
 
 import h5py
@@ -25,6 +26,7 @@ from tests.helpers import (
 )
 from w2v.data.stores import writers
 from w2v.models import Wav2Vec
+from w2v.models.asr.recogniser import Recogniser
 from w2v.models.geometry import Geometry
 from w2v.models.log_mel import LogMel
 
@@ -227,13 +229,17 @@ def test_several_layers_take_one_pass_and_each_folder_resumes(
         assert_near(np.load(f"out/{layer}/u05.npy"), alone(trained, corpus / "u05.wav", layer))
 
 
-def test_a_long_recordings_layers_equal_those_taken_singly(w2v, tmp_path):
-    package.save(make_task({"name": "best_rq"}, "convnet").model, "model.pt")
-    write_audio(tmp_path / "long.wav", np.tile(speech(80_000), 9))
+@pytest.mark.parametrize(("encoder", "layer"), [("convnet", "block.0"), ("wav2vec", "c")])
+def test_a_long_recordings_layers_equal_those_taken_singly(encoder, layer, w2v, tmp_path):
+    task = make_task({"name": "ctc"}, encoder)
+    recogniser = Recogniser(task.model, task.readout, asdict(task.config), task.vocabulary)
+    package.save(recogniser, "model.pt")
+    rising = np.tile(speech(80_000), 9) * np.linspace(0.1, 1, 720_000)
+    write_audio(tmp_path / "long.wav", rising)
     command = "extract", "checkpoint=model.pt", "data=long.wav"
-    w2v(*command, "out=all", "layer=all")
-    w2v(*command, "out=one", "layer=block.0")
-    assert np.array_equal(np.load("all/block.0/long.npy"), np.load("one/long.npy"))
+    w2v(*command, "out=all", f"layer=[z,{layer},logits]")
+    w2v(*command, "out=one", f"layer={layer}")
+    assert np.array_equal(np.load(f"all/{layer}/long.npy"), np.load("one/long.npy"))
     assert "one layer's features" in w2v.refuses(*command, "out=one", "layer=all")
 
 

@@ -1,5 +1,7 @@
 """CUDA's own autocast rules and choice of kernels, on tensors that have shapes but no values."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from tests.helpers import SMALLEST, assert_near, batch_for, make_task
 from tests.tasks.test_conformance import BEST_RQ, CASES, COUPLED, CTC
 from w2v.ops import attention
 from w2v.ops.backend import use_backend
+from w2v.ops.lengths import Lengths
 from w2v.registry import MODELS
 from w2v.training.optim import OptimConfig
 from w2v.utils.devices import autocast
@@ -81,6 +84,23 @@ def test_attention_gets_the_fastest_kernel_that_fits(encoder, head, lengths, pre
         pytest.skip("this build of torch has no flash attention")
     task = make_task(BEST_RQ, encoder, width=2 * head, dropout_attention=0.1)
     assert trace(task, lengths, precision)[1][f"{kernel}_backward"] == 2
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this build of torch has no flash attention")
+def test_the_choice_of_flash_attention_does_not_break_a_compiled_graph():
+    def attend(x, lengths):
+        return attention.attention(x, x, x, attention.Padding.of(Lengths(lengths), 9), None, 0.1)
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph.forward
+
+    graphs = []
+    # The compiler would save a real card's random state.
+    with fake_cuda.fake_cuda(A100), mock.patch("torch.cuda.is_available", lambda: False):
+        x = torch.empty(2, 2, 9, 64, dtype=torch.bfloat16, device="cuda")
+        torch.compile(attend, backend=backend, fullgraph=True)(x, torch.ones(2).long().to("cuda"))
+    assert "_flash_attention_forward" in graphs[0]
 
 
 def test_flash_attention_is_given_each_rows_real_frames_as_a_sequence(monkeypatch):

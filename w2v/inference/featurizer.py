@@ -63,8 +63,9 @@ class Featurizer:
         self.precision = precision
         self.geometry = self.model.layer_geometry(self.layer)
         self.device = model.device
-        self._exact = all(map(self.model.is_exact_in_chunks, self.layers))
-        self.batcher = Batcher(round(batch_seconds * SAMPLE_RATE), chunks_long_audio=self._exact)
+        self._exact = {name: model.part_with(name).is_exact_in_chunks(name) for name in self.layers}
+        samples = round(batch_seconds * SAMPLE_RATE)
+        self.batcher = Batcher(samples, chunks_long_audio=all(self._exact.values()))
         self._kernels: Kernels = {}
 
     def read(
@@ -109,8 +110,12 @@ class Featurizer:
         widths = self.model.layer_widths()
         sizes = [widths[name] * self.model.layer_geometry(name).frames(samples) for name in names]
         at_once = max(1, _VALUES_A_PASS // max(1, *sizes))
-        for start in range(0, len(names), at_once):
-            part = names[start : start + at_once]
+        # Long audio gives some layers exactly and others in windows, whatever else is wanted.
+        is_long = samples > min(WHOLE_SAMPLES, self.batcher.max_samples)
+        kinds = (
+            list(own) for _, own in itertools.groupby(names, lambda n: is_long and self._exact[n])
+        )
+        for part in (own[at : at + at_once] for own in kinds for at in range(0, len(own), at_once)):
             for attempt in self.batcher.attempts(local):
                 with attempt, torch.no_grad(), autocast(self.device, self.precision):
                     found = [own for batch in local.batches for own in self._compute(batch, part)]
@@ -123,7 +128,7 @@ class Featurizer:
 
     def _compute(self, batch: Batch, names: Sequence[str]) -> list[Found]:
         # Windows change the result, so where they begin cannot depend on the batch size.
-        longest_whole = self.batcher.max_samples if self._exact else WHOLE_SAMPLES
+        longest_whole = self.batcher.max_samples if self._exact[names[-1]] else WHOLE_SAMPLES
         long = [example for example in batch.examples if len(example.audio) > longest_whole]
         whole = [example for example in batch.examples if len(example.audio) <= longest_whole]
         found = [(e, name, _to_numpy(x)) for e in long for name, x in self._in_parts(e, names)]
@@ -141,8 +146,8 @@ class Featurizer:
     def _in_parts(self, example: Example, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         self._kernels.clear()  # a long recording needs the memory
         audio = torch.from_numpy(example.audio).to(self.device)
-        if self._exact:
-            yield from ((name, self.model.layer_in_chunks(name, audio)) for name in names)
+        if self._exact[names[-1]]:
+            yield from ((n, self.model.part_with(n).layer_in_chunks(n, audio)) for n in names)
             return
         for _, alike in itertools.groupby(names, self.model.layer_geometry):
             yield from windowed_layers(self.model, list(alike), audio).items()

@@ -23,7 +23,7 @@ from w2v.inference import linear
 from w2v.inference.alignments import Alignments
 from w2v.inference.extract import ALL
 from w2v.inference.featurizer import Featurizer, Found
-from w2v.models.asr.recogniser import shape_of
+from w2v.models.asr.recogniser import layers_like_c
 from w2v.models.base import Encoder, evaluating
 from w2v.models.geometry import Geometry
 from w2v.models.log_mel import LogMel
@@ -144,7 +144,7 @@ class Probe:
 
         rows = {name: [name] for name in (trained.layers if is_all else ["trained"])}
         if is_all:
-            rows[WEIGHTED] = [n for n in every_layer if shape_of(model, n) == shape_of(model, "c")]
+            rows[WEIGHTED] = layers_like_c(model)
         rows |= {name: [name] for name in BASELINES if baselines}
         scores = {}
         with bar("fitting", "probe", len(rows)) as progress:

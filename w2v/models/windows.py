@@ -23,16 +23,13 @@ CONTEXT_SAMPLES = 4 * SAMPLE_RATE
 
 def windowed_layers(model: Encoder, names: list[str], audio: Tensor) -> dict[str, Tensor]:
     """Each [frames, C] for audio [samples]. The layers have one geometry."""
-    dtypes = {}
 
     def side_by_side(window: Tensor) -> Tensor:
-        layers = model.layers(names, window[None])
-        dtypes.update({name: x.dtype for name, x in layers.items()})
-        return torch.cat(list(layers.values()), dim=2)[0]
+        return torch.cat(list(model.layers(names, window[None]).values()), dim=2)[0]
 
     joined = in_windows(side_by_side, model.layer_geometry(names[0]), audio)
     parts = joined.split([model.layer_widths()[name] for name in names], dim=1)
-    return {name: x.to(dtypes[name]) for name, x in zip(names, parts, strict=True)}
+    return dict(zip(names, parts, strict=True))
 
 
 @torch.no_grad()

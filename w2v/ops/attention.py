@@ -25,7 +25,7 @@ class Padding(NamedTuple):
     @classmethod
     def of(cls, frames: Lengths, width: int) -> "Padding":
         # An empty row keeps one key, or it would be NaN.
-        keys = frames.each.clamp(min=1)
+        keys = frames.each.clamp(1, width)
         bias = None
         # A graph that read `shortest` would be tied to it.
         if is_plain("attention") or torch.compiler.is_compiling() or frames.shortest < width:

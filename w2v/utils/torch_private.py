@@ -28,8 +28,9 @@ def has_flash_attention(x: Tensor) -> bool:
     return (
         x.is_cuda
         and _IS_BUILT_WITH_FLASH
-        and torch.cuda.get_device_capability(x.device) >= (8, 0)
-        and torch.backends.cuda.flash_sdp_enabled()
+        and torch.cuda.get_device_properties(x.device).major >= 8  # a constant to the compiler
+        # The compiler cannot trace that question.
+        and (torch.compiler.is_compiling() or torch.backends.cuda.flash_sdp_enabled())
     )
 
 

@@ -53,6 +53,11 @@ def shape_of(encoder: Encoder, layer: str) -> tuple[int, int, int]:
     return encoder.layer_widths()[layer], geometry.stride, geometry.receptive_field
 
 
+def layers_like_c(model: Encoder) -> list[str]:
+    names = [name for name in model.layer_names() if name != "codes"]
+    return [name for name in names if shape_of(model, name) == shape_of(model, "c")]
+
+
 @dataclass
 class ValidationScores:
     """A recogniser's logits on some of its validation set, for tuning a decoder without audio."""

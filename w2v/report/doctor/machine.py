@@ -28,12 +28,16 @@ def software() -> list[Finding]:
     driver = f"NVIDIA {card[1]}" if card else "no NVIDIA driver answers"
     build = {"torch": str(torch.__version__), "cuda": torch.version.cuda}
     kernels = f"for CUDA {build['cuda']}" if build["cuda"] else "without CUDA"
+    problem = None
     if torch.cuda.is_available():
         kernels += f" ({' '.join(torch.cuda.get_arch_list())})"
-        kernels += f", cuDNN {torch.backends.cudnn.version()}"
+        try:
+            kernels += f", cuDNN {torch.backends.cudnn.version()}"
+        except RuntimeError as error:  # too new for the card, or another one is on the library path
+            problem = " ".join(str(error).split())
     return [
         Finding("driver", f"{host}: {driver}", {"host": host, "driver": card and card[1]}),
-        Finding("build", f"torch {build['torch']}, {kernels}", build),
+        Finding("build", f"torch {build['torch']}, {kernels}", build, problem),
     ]
 
 

@@ -1,6 +1,5 @@
 """Each fast op against its plain form, with gradients, on the device that will run it."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,10 +14,11 @@ from w2v.ops.norm import norm_act
 from w2v.ops.scores import step_scores
 from w2v.ops.waveform_layer import WaveformLayer
 from w2v.report.doctor.findings import Finding
-from w2v.utils.devices import DTYPES, autocast, is_out_of_memory
+from w2v.utils.devices import DTYPES, autocast
 
 # Of a result's norm. A GPU's fp32 convolutions are TF32, which has fp16's precision.
 _ROUNDING = {"fp32": 3e-3, "fp16": 5e-3, "bf16": 3e-2}
+_NOT_FINITE = 1e30  # as an error; JSON has no infinity
 _FRAMES = 389  # no kernel's block divides it
 
 
@@ -103,9 +103,9 @@ def compare_ops(
         cases = [case for case in _CASES if case.op == op]
         try:
             errors = {p: max(_error(c, device, p, backend) for c in cases) for p in precisions}
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, TypeError) as error:
-            if is_out_of_memory(error):
-                raise
             fault = f"fails ({str(error).splitlines()[0]})"
             findings.append(Finding("op", f"{op} {fault}", {"op": op}, fault))
             continue
@@ -145,4 +145,4 @@ def _error(case: _Case, device: torch.device, precision: str, backend: str) -> f
     fast = results([*activations, *weights], backend, precision)
     plain = results([*(x.float() for x in activations), *weights], "plain", "fp32")
     errors = [(a - b).norm() / (b.norm() + 1e-12) for a, b in zip(fast, plain, strict=True)]
-    return float(torch.stack(errors).max().nan_to_num(math.inf))
+    return float(torch.stack(errors).max().nan_to_num(_NOT_FINITE, _NOT_FINITE))

@@ -18,8 +18,8 @@ from w2v.data.loader import Loader, LoaderConfig
 from w2v.data.piece import Piece
 from w2v.data.plan import Plan
 from w2v.errors import require
-from w2v.models.asr.recogniser import AUTO, shape_of
-from w2v.models.base import Encoder, evaluating
+from w2v.models.asr.recogniser import AUTO, layers_like_c
+from w2v.models.base import evaluating
 from w2v.tasks.asr.finetuning import FinetuningTask
 from w2v.tasks.asr.inheritance import KNOWN_SHARE
 from w2v.tasks.asr.layer_search import Spoken, best_layers, probe_losses
@@ -80,7 +80,7 @@ def _survey(
 ) -> tuple[list[str], np.ndarray, np.ndarray]:
     """The layers, and the mean and deviation of their channels, side by side."""
     is_auto = task.config.layer == AUTO
-    names = _like_c(task.model) if is_auto else task.config.layers
+    names = layers_like_c(task.model) if is_auto else task.config.layers
     searches = is_auto and len(names) > 2
     pieces = _some_pieces(plan, _SECONDS)
     started = time.monotonic()
@@ -106,11 +106,6 @@ def _survey(
         logger.info(f"The head reads task.layer={layers}.{took if searches else ''}")
     mean, deviation = (values[chosen].flatten().cpu() for values in (mean, deviation))
     return [names[i] for i in chosen], mean.numpy(), deviation.numpy()
-
-
-def _like_c(model: Encoder) -> list[str]:
-    names = [name for name in model.layer_names() if name != "codes"]
-    return [name for name in names if shape_of(model, name) == shape_of(model, "c")]
 
 
 def _some_pieces(plan: Plan, seconds: float) -> list[Piece]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from w2v.errors import W2VError
 from w2v.training.distributed.process_group import ProcessGroup
 
 _BUCKET_MIB = 25
@@ -95,14 +96,20 @@ class Reducer:
             self.wait()
 
     def _send(self, _: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        """Allocates only at start-up, because DDP cannot recover from a failure here."""
+        """Its buffers are made at start-up, because DDP cannot recover from a failure here."""
         gradients = bucket.buffer()
         if bucket.index() not in self._buckets:
             # bf16 has fp32's range, so a finite gradient stays finite.
             sent = gradients.bfloat16() if self._half else gradients
             self._buckets[bucket.index()] = _Bucket(gradients, sent, gradients.new_zeros(()))
         own = self._buckets[bucket.index()]
-        torch.linalg.vector_norm(gradients, out=own.norm)
+        try:
+            torch.linalg.vector_norm(gradients, out=own.norm)
+        except torch.OutOfMemoryError:  # for a few bytes of scratch. No retry may swallow that
+            raise W2VError(
+                "The GPU was full while it sent gradients. Lower trainer.micro_batch_seconds, and "
+                "run the same command to resume."
+            ) from None
         if own.sent is not own.gradients:
             own.sent.copy_(gradients)
         own.work = dist.all_reduce(own.sent, group=self._channel, async_op=True)
