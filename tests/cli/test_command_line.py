@@ -1,3 +1,4 @@
+import logging
 import re
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ import yaml
 
 from tests.helpers import MICRO, REPO, checkpoint_of, rows_of, run, speech, write_audio
 from w2v.cli.main import COMMANDS
+from w2v.utils.log import muted
 from w2v.utils.settings import flatten
 
 PRESETS = sorted(path.stem for path in (REPO / "configs" / "model").glob("*.yaml"))
@@ -185,3 +187,19 @@ def test_idle_threads_spin_briefly_unless_the_user_chose(chosen, spins, monkeypa
     if "GOMP_SPINCOUNT" not in done.stdout + done.stderr:
         pytest.skip("this torch does not use GNU OpenMP")
     assert f"GOMP_SPINCOUNT = '{spins}'" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "words", ["train augment.noise", "train units", "units km", "align text", "probe plot"]
+)
+def test_every_kind_of_path_is_quoted_for_hydra(words, w2v):
+    command, key = words.split()
+    assert "bruit (é) {0..9}" in w2v(command, f"{key}=bruit (é) {{0..9}}", "--cfg", "job")
+
+
+def test_a_muted_rank_stays_so_after_muting_itself_again(capfd):
+    with muted():
+        with muted():
+            pass
+        logging.getLogger("w2v").info("again")
+    assert "again" not in capfd.readouterr().out

@@ -10,10 +10,10 @@ from w2v.errors import require
 
 _PATH_KEYS = "data valid audio_root run_dir init_from checkpoint out train test alignments"
 _PATH_KEYS += " tokens lexicon lm features den_graph plugins experiment list_settings_for"
+_PATH_KEYS += " units km codebook text plot augment.noise augment.rooms"
 _OVERRIDE = re.compile(rf"(\+*(?:probe\.|task\.)?(?:{'|'.join(_PATH_KEYS.split())}))=(.*)", re.S)
 _LIST_KEYS = "data valid run_dir train test alignments plugins list_settings_for"
-
-
+_LIST_KEYS += " km augment.noise augment.rooms"
 _TOKEN = re.compile(r"""(task\.(?:word_separator|surround))=([^"'].*)""", re.S)
 
 

@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from w2v.composition.composer import Composed
 
 # Jobs of `extract` that agree on these make the same kind of features, and may share a folder.
-_KIND_OF_FEATURES = ("checkpoint", "layer", "format", "log_mel", "precision")
+_KIND_OF_FEATURES = ("checkpoint", "layer", "format", "log_mel", "precision", "pool")
 _IN_PARTS = ("prepare", "units")
 _PER_JOB = re.compile(r"hydra[:.](job\.(num|id|override_dirname)|runtime\.output_dir)\}")
 _PLAIN = re.compile(r"\w[\w.-]{0,59}")

@@ -118,7 +118,7 @@ def align_corpus(config: AlignConfig) -> None:
     failed = [(u.where, own.reason) for u, own in outcomes if isinstance(own, Reject)]
     aligned = [own for _, own in outcomes if isinstance(own, Aligned)]
     if not aligned:
-        raise W2VError(f"Every utterance was rejected. {commonest_reason(iter(failed))}")
+        raise W2VError(f"Every utterance was rejected. {commonest_reason(failed)}")
 
     if config.format in PER_RECORDING:
         logger.info(files.write(aligned))

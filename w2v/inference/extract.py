@@ -238,7 +238,7 @@ class _LayerJob:
         rejected = self.rejected
         total = len(self.todo) + self.finished
         if rejected and len(rejected) == total:
-            raise W2VError(f"Every utterance was rejected. {commonest_reason(iter(rejected))}")
+            raise W2VError(f"Every utterance was rejected. {commonest_reason(rejected)}")
         logger.info(
             f"Wrote {counted(len(self.todo) - len(rejected), 'utterance')} to {out}; "
             f"{self.finished} {'was' if self.finished == 1 else 'were'} there already."
@@ -256,7 +256,7 @@ class _LayerJob:
             check_enough_done(rejected, total, self.config.max_rejected_share)
             logger.warning(
                 f"rejected {len(rejected)} of {counted(total, 'utterance')}; see "
-                f"{out / REJECTS}. {commonest_reason(iter(rejected))}"
+                f"{out / REJECTS}. {commonest_reason(rejected)}"
             )
 
     def _pooled(self, features: np.ndarray) -> np.ndarray:

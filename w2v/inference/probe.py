@@ -203,7 +203,7 @@ class Probe:
                 for name, own in found.items():
                     features[name].append(own[id(example)])
         if rejected:
-            why = commonest_reason(iter(rejected))
+            why = commonest_reason(rejected)
             logger.info(f"The probe leaves out {counted(len(rejected), 'utterance')}. {why}")
         require(described, f"Nothing in {', '.join(data)} has both usable audio and a label.")
         columns = (np.array(column) for column in zip(*described, strict=True))

@@ -132,7 +132,7 @@ def transcribe_corpus(config: TranscribeConfig) -> None:
 
     failed = [(utterance.where, t.problem) for utterance, t in results if t.problem]
     if len(failed) == len(results):
-        raise W2VError(f"Every utterance was rejected. {commonest_reason(iter(failed))}")
+        raise W2VError(f"Every utterance was rejected. {commonest_reason(failed)}")
     if subtitles:
         timed = (
             (utterance, [Timed(*word) for word in transcript.words], int(samples) / SAMPLE_RATE)

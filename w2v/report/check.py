@@ -152,7 +152,7 @@ def _foresee_failed_reads(findings: dict[str, Findings], limit: float) -> None:
     problem = (
         f"Training {'would' if stops else 'may'} stop: {found.failing_share:.0%} of the audio that "
         f"it reads will be rejected, and the limit is {limit:.0%}. "
-        f"{commonest_reason(iter(found.failures))} Mend the files or leave them out, or raise "
+        f"{commonest_reason(found.failures)} Mend the files or leave them out, or raise "
         "loader.max_rejected_share."
     )
     require(not stops, problem)

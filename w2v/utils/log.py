@@ -187,7 +187,7 @@ def start_file_log(path: Path) -> None:
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """For the ranks after the first, which would repeat its lines. Errors still pass."""
-    handlers = list(_logger.handlers)
+    handlers = [own for own in _logger.handlers if _is_heard not in own.filters]  # calls may nest
     token = _muted.set(True)
     for handler in handlers:
         handler.addFilter(_is_heard)

@@ -71,7 +71,7 @@ def make_units(config: UnitsConfig) -> Path:
     )
     if rejected:
         check_enough_done(rejected, len(rows), config.max_rejected_share)
-        reason = commonest_reason(iter(rejected))
+        reason = commonest_reason(rejected)
         logger.warning(f"rejected {len(rejected)} of {len(rows)}; see {table}. {reason}")
     _report(config, Units(out), index, versions, alignments)
     return out
@@ -198,7 +198,7 @@ def _fit(
             x = standardised(x) if standardise == "utterance" else x
             kept.append(x[torch.from_numpy(rng.random(len(x)) < share)])
     if not kept:
-        raise W2VError(f"No audio could be sampled. {commonest_reason(iter(failures))}")
+        raise W2VError(f"No audio could be sampled. {commonest_reason(failures)}")
     frames = torch.cat(kept).to(source.device)
     kept.clear()
     require(
