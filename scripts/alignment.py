@@ -56,7 +56,7 @@ def _torchaudio(index: CorpusIndex, logits: Path) -> Iterator[tuple[str, list[tu
         yield utterance.id, [(shift * w.start, shift * w.end) for w in tokens.words(path.tolist())]
 
 
-def long_recording(speech: Path, scratch: Path, repeats: int) -> Iterator[Row]:
+def long_recording(speech: Path, scratch: Path, model: str, repeats: int) -> Iterator[Row]:
     """Each utterance is a sentence, with a capital, a comma and a full stop."""
     yield "transcript", "minutes", "words in their own utterance, %", "minutes taken", "GiB"
     index = scan(f"{speech}/test-other")
@@ -73,7 +73,7 @@ def long_recording(speech: Path, scratch: Path, repeats: int) -> Iterator[Row]:
         ]
         (scratch / "joined.txt").write_text(". ".join(sentences) + ".")
         files = f"data={scratch}/joined.flac", f"text={scratch}/joined.txt"
-        done = w2v("align", MODEL, *files, f"out={scratch}/joined.jsonl")
+        done = w2v("align", f"checkpoint={model}", *files, f"out={scratch}/joined.jsonl")
         words = json.loads((scratch / "joined.jsonl").read_text())["words"]
         rows = kept.repeat([len(sentence.split()) for sentence in sentences])
         inside = [
@@ -89,13 +89,14 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="holds librispeech/")
     parser.add_argument("table", choices=["starts", "long"])
     parser.add_argument("--repeats", type=int, default=1, help="of test-other, in the long one")
+    parser.add_argument("--model", default=f"hf:{PUBLISHED}", help="for the long one")
     options = parser.parse_args()
     speech = options.data.absolute() / "librispeech"
     with tempfile.TemporaryDirectory() as scratch:
         if options.table == "starts":
             print_table(word_starts(speech, Path(scratch)))
         else:
-            print_table(long_recording(speech, Path(scratch), options.repeats))
+            print_table(long_recording(speech, Path(scratch), options.model, options.repeats))
 
 
 if __name__ == "__main__":

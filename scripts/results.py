@@ -1,4 +1,4 @@
-"""Reproduces the tables of docs/features.md and docs/results.md.
+"""Reproduces the tables of recognition and probes in docs/results.md.
 
 A run that is missing from the runs folder is trained, and one that was interrupted is resumed.
 """

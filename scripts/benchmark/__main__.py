@@ -56,7 +56,7 @@ ALONE = {
 def main() -> None:
     has_fairseq = importlib.util.find_spec("fairseq")
     parser = argparse.ArgumentParser(
-        "python -m scripts.benchmark", description="See docs/benchmarks.md."
+        "python -m scripts.benchmark", description="See docs/results.md."
     )
     parser.add_argument("train", help="a folder of 16 kHz mono FLAC speech, or demo")
     parser.add_argument("valid", help="a smaller one, for validation and extraction")

@@ -57,7 +57,9 @@ class AlignConfig(ScoringConfig):
     checkpoint: str | None = setting(None, f"a recogniser: {CHECKPOINT_HELP}", common=True)
     data: Any = setting(None, "a list with transcripts, or one recording and text=", common=True)
     text: str | None = setting(None, "a plain text file: the one recording's words", common=True)
-    out: str | None = setting(None, "a file for the times; null: the terminal", common=True)
+    out: str | None = setting(
+        None, "a file, or a folder for a file a recording; null: the terminal", common=True
+    )
     format: str | None = setting(
         None, f"{', '.join(_EXTENSIONS)}; null: by the extension of out, or ctm", common=True
     )

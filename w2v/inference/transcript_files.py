@@ -68,7 +68,9 @@ _NO_SAY = "checkpoint data out format normalise max_rejected_share workers batch
 class TranscribeConfig(DecodingConfig):
     checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True)
     data: Any = setting(None, "a folder, an audio file, a list, or [several]", common=True)
-    out: str | None = setting(None, "a file for the transcripts; null: the terminal", common=True)
+    out: str | None = setting(
+        None, "a file, or a folder for several subtitles; null: the terminal", common=True
+    )
     format: str | None = setting(
         None, "text, jsonl, ctm, srt or vtt; null: by the extension of out", common=True
     )
