@@ -1,11 +1,13 @@
-"""Transcribes 16 kHz mono WAV files with an exported CTC recogniser, without torch or w2v.
+"""Transcribes 16-bit, 16 kHz mono WAV files with an exported CTC recogniser, without torch or w2v.
 
 w2v export checkpoint=RUN format=onnx out=model.onnx
 python transcribe_onnx.py model.onnx a.wav b.wav
 """
 
+import contextlib
 import itertools
 import json
+import shlex
 import sys
 import unicodedata
 import wave
@@ -17,10 +19,12 @@ RATE = 16_000
 
 
 def read(path: str) -> np.ndarray:
-    with wave.open(path) as file:
-        if (file.getframerate(), file.getnchannels(), file.getsampwidth()) != (RATE, 1, 2):
-            sys.exit(f"{path} is not 16-bit mono at 16 kHz. Convert it: ffmpeg -ar 16000 -ac 1")
-        return np.frombuffer(file.readframes(file.getnframes()), "<i2").astype(np.float32) / 32768
+    with contextlib.suppress(wave.Error, EOFError), wave.open(path) as file:
+        if (file.getframerate(), file.getnchannels(), file.getsampwidth()) == (RATE, 1, 2):
+            samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")
+            return samples.astype(np.float32) / 32768
+    convert = f"ffmpeg -i {shlex.quote(path)} -ar 16000 -ac 1 -c:a pcm_s16le converted.wav"
+    sys.exit(f"{path} is not a 16-bit mono WAV file at 16 kHz. Make one: {convert}")
 
 
 def best_labels(session: onnxruntime.InferenceSession, about: dict, audio: np.ndarray) -> list[int]:
@@ -58,6 +62,8 @@ def text_of(labels: list[int], vocabulary: dict) -> str:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
     session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
     about = json.loads(session.get_modelmeta().custom_metadata_map["w2v"])
     for path in sys.argv[2:]:

@@ -128,9 +128,11 @@ def run_check(composed: Composed) -> None:
 def run_doctor(composed: Composed) -> None:
     options = _options(DoctorConfig, composed)
     job = _training_job(composed)
+    config = TrainConfig.from_dict(job.settings)
+    _check_paths(config)
     out = Path(options.out).expanduser() if options.out and not RankInfo.current().rank else None
     with _guarded(Output(out, "JSON", [".json"]) if out else None, composed):
-        launch(Doctor(job, options, composed.presets["model"]), TrainConfig.from_dict(job.settings))
+        launch(Doctor(job, options, composed.presets["model"]), config)
 
 
 def run_extract(composed: Composed) -> Path:
@@ -272,10 +274,15 @@ def _job(composed: Composed) -> Job:
     return Job(settings, defaults)
 
 
+def _check_paths(config: TrainConfig) -> None:
+    """First, so that a mistyped one costs no time and leaves no folder behind."""
+    for source in [*config.data, *(config.valid or [])]:
+        locate(source)
+
+
 def _run(job: Job, composed: Composed) -> Run:
     config = TrainConfig.from_dict(job.settings)
-    for source in [*config.data, *(config.valid or [])]:
-        locate(source)  # a mistyped path should not leave a run folder behind
+    _check_paths(config)
     if config.tracker:
         trackers.check_installed(config.tracker)
     run = config.run_path

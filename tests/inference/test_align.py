@@ -54,7 +54,7 @@ def test_what_only_one_side_has_is_flagged_and_shifts_nothing(seed, wrong):
     rows = [None] * 20 + kept[:100] + [None] * 900 + kept[100:] + [None] * 8
     found = aligned(logits, [random_words(rng, 1)[0] if r is None else said[r] for r in rows])
     pairs = list(zip(rows, found.words, strict=True))
-    right = [word is not None and abs(word.start - starts[r]) <= 2 for r, word in pairs if r]
+    right = [word is not None and abs(word.frames[0] - starts[r]) <= 2 for r, word in pairs if r]
     assert np.mean(right) > 0.97
     assert np.mean([word is None for row, word in pairs if row is None]) > 0.98
     unwritten = sum(end - start for start, end in filter(None, found.extra))
@@ -94,10 +94,31 @@ def test_words_come_back_as_written():
     words = time_words(logits, written_words(text, SPELLER), SPELLER, lambda frame: frame / 50)
     assert text_of(words) == " ".join(text.split())
     by_text = {word.text: word for word in words}
-    assert [w.text for w in words if w.flag] == ["1984,", "85…", "☺", "北", "京。"]
+    assert [w.text for w in words if w.flag] == ["1984,", "85…", "B2B", "☺", "北", "京。"]
     for written, number in {'— "Café,"': 0, "1984,": 4, "Straße's": 9, "well-known": 10}.items():
         assert by_text[written].start == pytest.approx(starts[number] / 50, abs=0.07)
     assert by_text["she"].confidence > 0.9
+
+
+@pytest.mark.parametrize(
+    ("text", "before", "after"),
+    [
+        ("It was over. A purse of $25 was made", "it was over", "a purse of two five was made"),
+        ("It was over. $25 was made", "it was over", "two five was made"),
+        ("It was the 27th. Then we left", "it was the two seventh", "then we left"),
+    ],
+)
+def test_a_number_does_not_swallow_a_sentence_that_the_text_lacks(text, before, after):
+    rng = np.random.default_rng(0)
+    parts = [
+        logits_of(said, rng)[0] for said in (before.split(), random_words(rng, 30), after.split())
+    ]
+    logits = np.concatenate(parts)
+    words = time_words(logits, written_words(text, SPELLER), SPELLER, lambda frame: frame / 50)
+    (unwritten,) = (word for word in words if word.flag == "not written")
+    edges = np.cumsum(list(map(len, parts)))[:2] / 50
+    assert [unwritten.start, unwritten.end] == pytest.approx(edges, abs=0.2)
+    assert "not heard" not in [word.flag for word in words]
 
 
 @pytest.fixture

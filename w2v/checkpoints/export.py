@@ -27,6 +27,8 @@ class ExportConfig(CommandConfig):
     precision: str = setting("fp32", "fp32, or for onnx int8", common=True)
 
     def __post_init__(self) -> None:
+        if not self.format and str(self.out).lower().endswith(".onnx"):
+            self.format = "onnx"
         require(
             self.checkpoint and self.format and self.out,
             "Say what to do: w2v export checkpoint=RUN format=fairseq|hf|onnx|fst out=PATH.",
@@ -69,6 +71,8 @@ def export(config: ExportConfig) -> None:
     else:
         require(not pretrained.head_problem, str(pretrained.head_problem))
         error = export_onnx(recogniser or pretrained.model, out, config.precision == "int8")
-        logger.info(f"Wrote {out}. onnxruntime agrees with the model to {error:.0e}, on noise.")
+        logger.info(f"Wrote {out}. In fp32, onnxruntime agrees with the model to {error:.0e}.")
+        if config.precision == "int8":
+            logger.info("int8 changes some outputs, so check its error rate on your dev set.")
         if out.stat().st_size < 2**27 and weights_file(out).exists():
             logger.info(f"Its weights are in {weights_file(out)}. Keep the two together.")

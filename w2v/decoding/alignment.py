@@ -32,17 +32,17 @@ _MARGIN_FRAMES = 200
 _WIDEST = 4_000  # states a frame, where nothing matches for long
 
 # Costs are in units of what a wrong unit costs this recogniser, so they suit good and poor ones.
-_EXTRA_UNIT = 0.4  # of speech without text
-_SKIPPED_UNIT = 0.3  # of text without speech
+_EXTRA_UNIT = 0.3  # of speech without text
+_SKIPPED_UNIT = 0.25  # of text without speech
 _OPENING = 2.2  # for each stretch of either
 _OPENING_AT_BREAK = 1.2  # where it begins between sentences
+_SILENCE_IN_WORD = 0.03  # a frame, or a word could stretch over any pause
 _WORST_FRAME = 1.5
 _LEAST_AGREEMENT = 0.55
 
 
 class Placed(NamedTuple):
-    start: int  # frames
-    end: int
+    frames: np.ndarray  # at which it is heard
     confidence: float  # the mean probability of its units; 0 if it has no known ones
 
 
@@ -228,8 +228,10 @@ def _viterbi(scores: Any, line: _Line, heard: _Heard) -> np.ndarray:
     for (low, high), (_, relative) in zip(bands, _blocks(scores), strict=True):
         emitted = np.maximum(line.of_classes(relative) / heard.scale, -_WORST_FRAME)
         emitted = emitted[:, line.classes[low:high]]
-        for kind, least in ((EXTRA, extra_frame), (UNKNOWN, extra_frame / 2)):
-            emitted = np.where(line.kinds[low:high] == kind, np.maximum(emitted, least), emitted)
+        kinds = line.kinds[low:high]
+        takes_any = (kinds == EXTRA) | (kinds == UNKNOWN)
+        emitted = np.where(takes_any, np.maximum(emitted, extra_frame), emitted)
+        emitted -= _SILENCE_IN_WORD * ((kinds == REST) & (line.classes[low:high] == 0))
         own = totals[_LONGEST_STEP + low : _LONGEST_STEP + high]
         sources = sliding_window_view(totals[low : _LONGEST_STEP + high], _LONGEST_STEP + 1)
         gaps = slice(*line.pauses.searchsorted([low, high]))
@@ -290,4 +292,4 @@ def _place(
     if len(known):
         begins = np.flatnonzero(np.diff(states[known], prepend=-1))
         confidence = float(np.maximum.reduceat(probabilities[known], begins).mean())
-    return Placed(int(spoken[0]), int(spoken[-1]) + 1, confidence)
+    return Placed(spoken, confidence)

@@ -13,6 +13,7 @@ from w2v.text.lexicon import Lexicon
 from w2v.text.normalise import TAG, Normaliser, is_removable
 from w2v.text.tokens import Tokens
 
+_LONGEST_NUMBER = 15  # characters
 Outputs = tuple[int, ...]  # any one of them will do
 
 
@@ -62,7 +63,9 @@ class Speller(ABC):
         for form in (word, word.strip("'"), _simplified(word)):
             if form and (units := self._whole(form)):
                 return units
-        if TAG.fullmatch(word) or not self._by_letters:
+        # The letters of 27th or £5m say little of how it sounds.
+        is_number = len(word) <= _LONGEST_NUMBER and any(map(str.isdigit, word))
+        if is_number or TAG.fullmatch(word) or not self._by_letters:
             return [None]
         return [unit for letter in word for unit in self._letter(letter)]
 

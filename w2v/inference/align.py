@@ -228,12 +228,12 @@ def _json(aligned: Aligned) -> str:
 def _segments(aligned: list[Aligned], config: AlignConfig) -> str:
     """None crosses a place where the text and the audio disagree."""
     rows: list[dict[str, object]] = []
-    left_out = 0
+    confidences = []
     for utterance, words, seconds in aligned:
         for number, (start, end, run) in enumerate(_cut(words, seconds, config.segment_seconds), 1):
             confidence = float(np.mean([word.confidence or 0 for word in run]))
+            confidences.append(confidence)
             if confidence < config.min_confidence or end - start > config.segment_seconds:
-                left_out += 1
                 continue
             rows.append(
                 {
@@ -249,11 +249,14 @@ def _segments(aligned: list[Aligned], config: AlignConfig) -> str:
                     "text": text_of(run),
                 }
             )
-    require(rows, "No segment is left. Check the transcripts, or lower min_confidence.")
+    require(confidences, "None of the text was heard. Check that it belongs to this audio.")
+    spread = f"Their confidences run from {min(confidences):.2f} to {max(confidences):.2f}."
+    require(rows, f"No segment is left. {spread} Lower min_confidence, or raise segment_seconds.")
     kept = sum(float(str(row["end"])) - float(str(row["start"])) for row in rows)
     logger.info(
-        f"{counted(len(rows), 'segment')} hold {duration(kept)}. {left_out} more are left out, by "
-        "min_confidence or segment_seconds."
+        f"{counted(len(rows), 'segment')} hold {duration(kept)}. "
+        f"{len(confidences) - len(rows)} more are left out, by min_confidence or segment_seconds. "
+        + spread
     )
     columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
     cells = (["" if row[name] is None else row[name] for name in columns] for row in rows)
@@ -301,8 +304,10 @@ def _summarise(aligned: list[Aligned]) -> None:
         if places:
             logger.info(f"{flag} ({meaning}): {counted(len(places), 'place')}")
         for name, run in places[:_SHOWN]:
-            what = text_of(run)[:60] or f"to {run[-1].end:.1f} s"
-            logger.info(f"  {name} at {run[0].start:.1f} s: {what}")
+            text = text_of(run)
+            text = text if len(text) <= 60 else f"{text[:60]}... ({len(run)} words)"
+            what = f": {text}" if text else f", for {run[-1].end - run[0].start:.1f} s"
+            logger.info(f"  {name} at {run[0].start:.1f} s{what}")
         if len(places) > _SHOWN:
             logger.info("  ... (format=jsonl has them all)")
     if len(said) < (1 - _DOUBTFUL_SHARE) * len(words):

@@ -235,12 +235,13 @@ class _LayerJob:
 
     def report(self) -> None:
         out = self.store.out
+        where = f"each layer's folder in {out.parent}" if self.config.has_several else out
         rejected = self.rejected
         total = len(self.todo) + self.finished
         if rejected and len(rejected) == total:
             raise W2VError(f"Every utterance was rejected. {commonest_reason(rejected)}")
         logger.info(
-            f"Wrote {counted(len(self.todo) - len(rejected), 'utterance')} to {out}; "
+            f"Wrote {counted(len(self.todo) - len(rejected), 'utterance')} to {where}; "
             f"{self.finished} {'was' if self.finished == 1 else 'were'} there already."
         )
         centre = self.geometry.centre(0) / SAMPLE_RATE

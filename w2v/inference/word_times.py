@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from w2v.decoding.alignment import Placed, align
 from w2v.decoding.spelling import Speller, Spelt
 from w2v.inference.timed_text import GUESSED, NOT_HEARD, NOT_WRITTEN, Timed, ends_sentence
@@ -17,6 +19,8 @@ _LONGEST_WORD = 100  # characters; the search's band is at least a word wide
 _START_SHARE = 0.8
 _MOST_BEFORE = 0.06  # seconds
 _MOST_AFTER = 0.08
+# The longest that a number may take to say: seconds, and seconds for each of its characters.
+_UNKNOWN_SECONDS = (0.6, 0.5)
 
 
 class Written(NamedTuple):
@@ -98,13 +102,44 @@ def time_words(
 def _timed(
     group: list[Written], placed: Placed | None, seconds_at: Callable[[int], float]
 ) -> Iterator[Timed]:
-    start = seconds_at(placed.start) if placed else 0.0
-    pace = (seconds_at(placed.end) - start) / sum(len(w.text) for w in group) if placed else 0.0
+    if placed is None:
+        yield from (Timed(word.text, 0, 0, 0, NOT_HEARD, word.is_joined) for word in group)
+        return
+
+    def span(frames: np.ndarray) -> tuple[float, float]:
+        return seconds_at(int(frames[0])), seconds_at(int(frames[-1]) + 1)
+
+    before, own, after = _without_excess(group, placed.frames, seconds_at)
+    if len(before):
+        yield Timed("", *span(before), flag=NOT_WRITTEN)
+    start, end = span(own)
+    pace = (end - start) / sum(len(word.text) for word in group)
     for word in group:
-        flag = NOT_HEARD if not placed else None if any(word.units) else GUESSED
         end = start + pace * len(word.text)
-        yield Timed(word.text, start, end, placed.confidence if placed else 0, flag, word.is_joined)
+        flag = None if any(word.units) else GUESSED
+        yield Timed(word.text, start, end, placed.confidence, flag, word.is_joined)
         start = end
+    if len(after):
+        yield Timed("", *span(after), flag=NOT_WRITTEN)
+
+
+def _without_excess(
+    group: list[Written], frames: np.ndarray, seconds_at: Callable[[int], float]
+) -> list[np.ndarray]:
+    """The frames before these words' own, those, and the frames after them.
+
+    What cannot be spelt takes any speech, also a sentence beside it that the text lacks. It keeps
+    what is next to the rest of its own sentence, up to the longest pause within its reach.
+    """
+    units = group[0].units
+    reach = _UNKNOWN_SECONDS[0] + _UNKNOWN_SECONDS[1] * sum(len(word.text) for word in group)
+    times = np.array([] if all(units) else [seconds_at(int(frame)) for frame in frames])
+    if not len(times) or times[-1] - times[0] <= reach:
+        return np.split(frames, [0, len(frames)])
+    keeps_end = bool(units[-1]) if any(units) else group[0].begins_sentence
+    is_near = times[-1] - times[1:] <= reach if keeps_end else times[:-1] - times[0] <= reach
+    cut = 1 + int((np.diff(times) * is_near).argmax())
+    return np.split(frames, [cut, len(frames)] if keeps_end else [0, cut])
 
 
 def _widened(timed: list[Timed], seconds: float) -> list[Timed]:

@@ -222,7 +222,8 @@ class Task(nn.Module, ABC):
         last = rows[-1]
         if last.get("chance") is None:
             return losses[-1] < losses[0] - 0.01 * abs(losses[0])
-        return (last.get("valid_loss") or losses[-1]) < 0.99 * last["chance"]
+        chance = last.get("valid_chance") or last["chance"]
+        return (last.get("valid_loss") or losses[-1]) < 0.99 * chance
 
 
 def too_short(samples: int, needed: int, needer: str = "the model") -> Reject:

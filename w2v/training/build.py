@@ -103,7 +103,9 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
     for line in describe_plans(plan, valid_plan, updates.stop - 1, config.data):
         logger.info(line)
     if (config.optim.warmup_updates or 0) >= updates.stop - 1:
-        logger.info("The run ends within its warm-up. optim.warmup_updates=null takes a tenth.")
+        logger.info(
+            "The run ends within its warm-up. To shorten that, set optim.warmup_updates=null."
+        )
     augmenter = corpus.augmenter(plan)
     if job.survey and not resumed:
         job.survey(config, task, plan, device, precision, group.on_main, job.defaults["keys"])

@@ -113,7 +113,7 @@ def export_onnx(model: Encoder, out: Path, int8: bool = False) -> float:
         )
         if int8:
             path = _quantised(path, scratch / out.name, size / 4 > _MOST_BYTES)
-            error = error_of(path)
+            error_of(path)  # that it loads and runs
         if weights_file(path).exists():
             weights_file(path).replace(weights_file(out))
         path.replace(out)
@@ -164,6 +164,7 @@ def _quantised(exact: Path, out: Path, is_large: bool) -> Path:
     if not wide:
         logger.info("precision=int8 changes nothing: this model has no wide linear layer.")
         return exact
+    logging.getLogger().setLevel(logging.ERROR)  # it advises a step that is for other graphs
     quantization.quantize_dynamic(
         graph,
         out,
