@@ -48,6 +48,7 @@ _EXTENSIONS = {"ctm": [".ctm"], "jsonl": [".jsonl", ".ndjson"], "tsv": [".tsv"]}
 _EXTENSIONS |= {name: [extension.lower()] for name, (_, extension) in PER_RECORDING.items()}
 _SEGMENT_PAUSE_SECONDS = 2.0  # one this long always ends a segment
 _SEGMENT_MARGIN_SECONDS = 0.2
+_FEWEST_WORDS = 3  # between two disagreements; fewer may have matched by chance
 _DOUBTFUL_SHARE = 0.3  # of the words
 _SHOWN = 5
 
@@ -254,7 +255,7 @@ def _segments(aligned: list[Aligned], config: AlignConfig) -> str:
     require(rows, f"No segment is left. {spread} Lower min_confidence, or raise segment_seconds.")
     kept = sum(float(str(row["end"])) - float(str(row["start"])) for row in rows)
     logger.info(
-        f"{counted(len(rows), 'segment')} hold {duration(kept)}. "
+        f"Cut {duration(kept)} into {counted(len(rows), 'segment')}. "
         f"{len(confidences) - len(rows)} more are left out, by min_confidence or segment_seconds. "
         + spread
     )
@@ -274,8 +275,10 @@ def _cut(
     def fits(run: Sequence[Timed]) -> bool:
         return run[-1].end - run[0].start <= longest - 2 * _SEGMENT_MARGIN_SECONDS
 
-    for is_said, stretch in itertools.groupby(words, lambda word: word.is_said):
-        for run in cut_at_pauses(list(stretch), fits, _SEGMENT_PAUSE_SECONDS) if is_said else ():
+    for is_said, own in itertools.groupby(words, lambda word: word.is_said):
+        if not is_said or len(stretch := list(own)) < min(_FEWEST_WORDS, len(words)):
+            continue
+        for run in cut_at_pauses(stretch, fits, _SEGMENT_PAUSE_SECONDS):
             start = max(run[0].start - _SEGMENT_MARGIN_SECONDS, earliest.get(id(run[0]), 0))
             end = min(run[-1].end + _SEGMENT_MARGIN_SECONDS, latest.get(id(run[-1]), seconds))
             yield start, end, run
