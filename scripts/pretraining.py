@@ -166,7 +166,7 @@ def draw_plot() -> None:
 
     section = (DOCS / "results.md").read_text().split("## What pre-training buys")[1]
     table = section.split("| --- |\n", 1)[1].split("\n\n")[0]
-    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
     for line in table.splitlines():
         name, minutes, cer = (cell.strip(" *").replace("`", "") for cell in line.split("|")[1:4])

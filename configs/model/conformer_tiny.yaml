@@ -1,5 +1,5 @@
 # @package _global_
-# Useful features from twenty minutes on one core. It loses to log-mel on the digit probe.
+# Twenty minutes on one core. It loses to log-mel on the digit probe, and ties for a recogniser.
 defaults:
   - /schema/model_conformer@model
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# A first look at wav2vec 2.0, in twenty minutes on one core. It loses to log-mel on both probes.
+# A first look at wav2vec 2.0, in twenty minutes on one core. It loses to log-mel in every test.
 defaults:
   - /schema/model_wav2vec2@model
   - _self_

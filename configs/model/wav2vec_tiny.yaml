@@ -1,5 +1,5 @@
 # @package _global_
-# Learns in a few minutes on two cores.
+# A first look, in a few minutes on two cores. For a recogniser, it loses to log-mel.
 defaults:
   - /schema/model_wav2vec@model
   - _self_
