@@ -1,6 +1,7 @@
 """The guides' commands and programs run as written, but for tiny models and few updates."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -80,7 +81,11 @@ def test_the_guides_run(
             if "register_task" in block:
                 Path("my_task.py").write_text(block)
             elif language == "python":
-                run(program=["-c", block])
+                Path("program.py").write_text(block)
+                if "my_task" in block:  # which registers for good
+                    run(program=["program.py"])
+                else:
+                    runpy.run_path("program.py")
             else:
                 for program, command, *arguments in map(shlex.split, block.splitlines()):
                     if program == "w2v":

@@ -44,10 +44,8 @@ def onnx_outputs(path, lengths):
 @pytest.mark.parametrize(
     "encoder",
     [
-        # Each takes ten seconds or more, and these share all but a layer with another.
-        pytest.param(name, marks=pytest.mark.optin)
-        if name in ("hubert", "data2vec", "wav2vec2")
-        else name
+        # Each takes ten seconds or more. The rest are much like these two and the guides' w2v-BERT.
+        pytest.param(name, marks=pytest.mark.optin) if name not in ("conformer", "wavlm") else name
         for name in SMALLEST
         if name not in ("wav2vec", "log_mel")  # which other tests export
     ],

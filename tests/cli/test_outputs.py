@@ -149,8 +149,8 @@ def test_a_command_replaces_its_own_output_inside_an_input_folder(w2v, work):
 def test_a_name_that_promises_another_format_is_refused(w2v, work):
     before = contents()
     for command, possible in {
-        (*TRANSCRIBE, "out=a.srt"): "jsonl (.jsonl) and ctm (.ctm)",
-        (*TRANSCRIBE, "out=a.JSON"): "jsonl (.jsonl)",
+        (*TRANSCRIBE, "out=a.ass"): "with times .jsonl, .ctm, .srt and .vtt",
+        (*TRANSCRIBE, "out=a.JSON"): ".jsonl, .ctm",
         (*TRANSCRIBE, "out=a.jsonl.gz"): "promises a .gz file",
         (*TRANSCRIBE, "format=ctm", "out=a.jsonl"): "End the name in .ctm",
         (*CHECK, "out=a.csv"): "End the name in .tsv",

@@ -104,7 +104,7 @@ def test_mistakes_are_refused_before_the_work(w2v, recognisers, trained, spoken,
         ("lexicon=phones.txt",): "No word of the lexicon can be spelt",
         ("lm_weight=[1,2]",): "nothing to sweep",
         ("lm_weight=high",): "give a number",
-        ("format=srt",): "format=srt is unknown",
+        ("format=ass",): "format=ass is unknown",
     }.items():
         assert message in w2v.refuses(*transcribe, *arguments)
     assert "WER" not in w2v(*transcribe, f"data={corpus}")

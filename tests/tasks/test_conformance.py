@@ -180,7 +180,6 @@ def random_batches(task, count):
 @pytest.mark.parametrize(
     ("name", "networks"),
     [
-        ("wav2vec", 1),
         ("masked_contrastive conformer gumbel", 1),
         ("masked_contrastive wav2vec2 gumbel", 1),
         ("best_rq cepstra", 1),

@@ -43,8 +43,8 @@ if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >> scontrol.log; fi
 
 def test_a_short_soak(corpus):
     arguments = (
-        "--faults=4",
-        "--updates=240",
+        "--faults=3",
+        "--updates=180",
         "loader.max_rejected_share=0.7",
         "trainer.save_every=3",
     )

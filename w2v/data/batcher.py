@@ -46,6 +46,10 @@ def group_by_size(lengths: Sequence[int], max_samples: int) -> list[list[int]]:
     return groups
 
 
+def _size(batch: Batch) -> int:
+    return len(batch.examples) * max(len(example.audio) for example in batch.examples)
+
+
 class Attempt:
     """A `with` block that swallows a lack of memory, so that its activations can be freed."""
 
@@ -84,6 +88,8 @@ class Batcher:
             with attempt:
                 result = work(local.batches)
         """
+        if any(len(own.examples) > 1 and _size(own) > self.max_samples for own in local.batches):
+            local.batches = self(local.examples)  # they were read ahead, before the limit fell
         while True:
             attempt = Attempt()
             yield attempt

@@ -95,8 +95,6 @@ def _time_model(
     trainer.group.watchdog.begin("the trial of the model")
     largest = trainer.plan.largest_pieces(trainer.group.size)
     step.try_memory(next(trainer.loader.local_batches([largest])), trainer.last)
-    for local in batches:  # they were cut before the limit of memory was known
-        local.batches = step.batcher(local.examples)
     applied = False
 
     def run(numbers: Iterable[int]) -> list[float]:
