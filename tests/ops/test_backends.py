@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.helpers import assert_near
-from w2v.ops import conv, scores
+from w2v.ops import attention, conv, scores
 from w2v.ops.backend import tuned_for, use_backend
 from w2v.ops.cpu import products, tiled_conv, two_layers
 from w2v.ops.lengths import Lengths
@@ -37,6 +37,29 @@ def test_convolution(backend, kernel, stride, frames):
     whole = (frames - kernel) // stride + 1
     inputs = random((3, frames, 6), (5, 6, kernel), (5,))
     assert_equals_plain(lambda *args: conv.conv(*args, stride)[:, :whole], inputs, backend)
+
+
+@pytest.mark.parametrize("kernel", [4, 5, 16])
+def test_grouped_convolution(kernel):
+    inputs = random((3, 11, 6), (6, 2, kernel), (6,))
+    assert conv.grouped_conv(*inputs).shape == inputs[0].shape
+    assert_equals_plain(conv.grouped_conv, inputs)
+
+
+@pytest.mark.parametrize("lengths", [[40, 40], [40, 7], [0, 33]])
+@pytest.mark.parametrize("has_positions", [False, True])
+def test_attention_as_products(lengths, has_positions, monkeypatch):
+    monkeypatch.setattr(attention, "has_onednn_products", lambda: True)
+    monkeypatch.setattr(attention, "_CACHED_SCORES", 2 * 40**2)
+    monkeypatch.delattr(attention.F, "scaled_dot_product_attention")
+    *inputs, positions = random(*[(2, 3, 40, 6)] * 3, (2, 3, 40, 40))
+    found = []
+    for backend in ("auto", "plain"):
+        with use_backend(backend), torch.no_grad():
+            padding = attention.Padding.of(Lengths.of(lengths, positions[:, 0]), 40)
+            own = positions if has_positions else None
+            found.append(attention.attention(*inputs, padding, own, 0.0))
+    assert_near(*found)
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(8, 4), *((k, 1) for k in (2, 3, 4, 5, 8, 13, 16))])

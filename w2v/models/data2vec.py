@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from w2v.models.limits import MOST_LAYERS
 from w2v.models.wav2vec2 import Wav2Vec2, Wav2Vec2Config, position_conv
+from w2v.ops.conv import grouped_conv
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import check_limit, check_range, setting
 
@@ -38,7 +39,7 @@ class _StackedPositions(nn.Module):
 
     def forward(self, x: Tensor, frames: Lengths) -> Tensor:
         for conv in self.convs:
-            y = conv(x.mT).mT[:, : x.shape[1]]
+            y = grouped_conv(x, conv.weight, conv.bias)
             x = frames.zero_padding(F.gelu(F.layer_norm(y, y.shape[2:])))
         return x
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.models.wav2vec2 import Positions, Wav2Vec2, Wav2Vec2Config, position_conv
+from w2v.ops.conv import grouped_conv
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import setting
 
@@ -47,8 +48,8 @@ class _BatchNormPositions(nn.Module):
         self.conv = position_conv(config)
 
     def forward(self, x: Tensor, frames: Lengths) -> Tensor:
-        y = self.conv(frames.zero_padding(self.norm(x)).mT).mT
-        return F.gelu(y[:, : x.shape[1]])
+        x = frames.zero_padding(self.norm(x))
+        return F.gelu(grouped_conv(x, self.conv.weight, self.conv.bias))
 
 
 class Hubert(Wav2Vec2):

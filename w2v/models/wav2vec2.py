@@ -22,6 +22,7 @@ from w2v.models.limits import (
 )
 from w2v.models.masked import MaskedConfig, MaskVectorEncoder, feed_forward
 from w2v.ops.attention import Padding
+from w2v.ops.conv import grouped_conv
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act_plain, standardise
 from w2v.ops.waveform_layer import WaveformLayer
@@ -107,7 +108,7 @@ class _ConvLayer(nn.Module):
 
 
 def position_conv(config: Wav2Vec2Config) -> nn.Conv1d:
-    """Without a weight norm. An even kernel gives one frame too many, at the end."""
+    """The weights for `grouped_conv`, without a weight norm."""
     width = config.width
     kernel = config.position_kernel
     return nn.Conv1d(width, width, kernel, padding=kernel // 2, groups=config.position_groups)
@@ -119,14 +120,13 @@ class Positions(nn.Module):
     def __init__(self, config: Wav2Vec2Config) -> None:
         super().__init__()
         width = config.width
-        self.kernel = config.position_kernel
-        self.groups = config.position_groups
-        self.direction = nn.Parameter(torch.empty(width, width // self.groups, self.kernel))
-        self.gain = nn.Parameter(torch.empty(1, 1, self.kernel))
+        kernel = config.position_kernel
+        self.direction = nn.Parameter(torch.empty(width, width // config.position_groups, kernel))
+        self.gain = nn.Parameter(torch.empty(1, 1, kernel))
         self.bias = nn.Parameter(torch.zeros(width))
         if not self.direction.is_meta:  # where the first arithmetic costs seconds of imports
             with torch.no_grad():
-                self.direction.normal_().mul_(math.sqrt(4 / (self.kernel * width)))
+                self.direction.normal_().mul_(math.sqrt(4 / (kernel * width)))
                 self.gain.copy_(self._lengths())
 
     def _lengths(self) -> Tensor:
@@ -134,8 +134,7 @@ class Positions(nn.Module):
 
     def forward(self, x: Tensor, frames: Lengths) -> Tensor:
         weight = self.direction * (self.gain / self._lengths())
-        y = F.conv1d(x.mT, weight, self.bias, padding=self.kernel // 2, groups=self.groups)
-        return F.gelu(y.mT[:, : x.shape[1]])
+        return F.gelu(grouped_conv(x, weight, self.bias))
 
 
 class _Block(nn.Module):

@@ -1,5 +1,6 @@
 """Attention among the real frames of each row, in the form that gets the fastest kernel."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -8,11 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from w2v.ops.backend import is_plain, uses_cpu_kernels
+from w2v.ops.cpu.tuning import has_onednn_products
 from w2v.ops.lengths import Lengths
 from w2v.utils.torch_private import flash_attention, has_flash_attention
 
 _ALIGNMENT = 8  # of a head's channels, for any fused kernel in half precision
 _WIDEST_FLASH_HEAD = 128  # beyond it, backward depends on the card
+
+_PRODUCT_FRAMES = range(32, 900)  # outside them, the fused kernel is as fast
+_CACHED_SCORES = 1 << 20
 
 
 class Padding(NamedTuple):
@@ -65,8 +70,30 @@ def attention(
         if bias is not None:
             bias = bias.to(query.dtype)
             scores = bias if scores is None else bias + scores
+        if not is_tuned and not dropout and _pays_as_products(query):
+            return _as_products(query * scale, key, value, scores)
         y = F.scaled_dot_product_attention(query, key, value, scores, dropout, scale=scale)
     return y if y.shape[3] == channels else y[..., :channels]
+
+
+def _pays_as_products(query: Tensor) -> bool:
+    """The CPU's fused kernel calls MKL, even where oneDNN is twice as fast."""
+    is_inference = query.dtype == torch.float32 and not torch.is_grad_enabled()
+    return is_inference and query.shape[2] in _PRODUCT_FRAMES and has_onednn_products()
+
+
+def _as_products(query: Tensor, key: Tensor, value: Tensor, scores: Tensor | None) -> Tensor:
+    """A few heads of one row at a time, whose scores then stay in cache."""
+    rows, heads, frames, _ = query.shape
+    count = max(1, _CACHED_SCORES // frames**2)
+    y = query.new_empty(query.shape)
+    for row, first in itertools.product(range(rows), range(0, heads, count)):
+        own = row, slice(first, first + count)
+        total = query[own].contiguous() @ key[own].contiguous().mT
+        if scores is not None:
+            total += scores.expand(rows, heads, -1, -1)[own]
+        torch.bmm(total.softmax(2), value[own].contiguous(), out=y[own])
+    return y
 
 
 def _fits_flash(query: Tensor) -> bool:

@@ -25,8 +25,21 @@ def conv_plain(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> T
     return F.conv1d(x.mT, weight, bias, stride).mT
 
 
-def conv_channels_last(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+def grouped_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """[B, T, C] to the same shape, with a centred weight [C, C / groups, kernel]."""
+    padding, groups = weight.shape[2] // 2, x.shape[2] // weight.shape[1]
+    if uses_cpu_kernels(x) and not is_plain("conv"):  # oneDNN is up to twice as fast this way
+        y = conv_channels_last(x, weight, bias, 1, padding, groups)
+    else:
+        y = F.conv1d(x.mT, weight, bias, padding=padding, groups=groups).mT
+    return y[:, : x.shape[1]]  # an even kernel gives one frame too many
+
+
+def conv_channels_last(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int = 0, groups: int = 1
+) -> Tensor:
     """[B, T, C] is an NHWC image of height 1, the layout that cuDNN's tensor-core kernels want."""
     image = x.unsqueeze(1).permute(0, 3, 1, 2)
     kernel = weight.unsqueeze(2).contiguous(memory_format=torch.channels_last)
-    return F.conv2d(image, kernel, bias, (1, stride)).permute(0, 2, 3, 1).squeeze(1)
+    y = F.conv2d(image, kernel, bias, (1, stride), (0, padding), groups=groups)
+    return y.permute(0, 2, 3, 1).squeeze(1)

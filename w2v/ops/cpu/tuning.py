@@ -27,6 +27,10 @@ def onednn_products() -> AbstractContextManager[None]:
     return _matmul_precision("bf16") if _onednn_keeps_fp32() else nullcontext()
 
 
+def has_onednn_products() -> bool:
+    return torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
+
+
 def strided_products() -> AbstractContextManager[None]:
     """For batches of small products on views, which oneDNN would copy first."""
     return _matmul_precision("ieee")
