@@ -39,6 +39,7 @@ class _StackedPositions(nn.Module):
 
     def forward(self, x: Tensor, frames: Lengths) -> Tensor:
         for conv in self.convs:
+            assert isinstance(conv, nn.Conv1d)
             y = grouped_conv(x, conv.weight, conv.bias)
             x = frames.zero_padding(F.gelu(F.layer_norm(y, y.shape[2:])))
         return x
