@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 NARROWEST = 256  # below this, rounding the input costs what the product saves
-_LEVELS = 127  # 7 bits of input: without VNNI, sums of 8-bit products saturate
+# 7 bits of input, less one step for the grid to move by. Without VNNI, 8 bits would saturate.
+_STEPS = 126
 _BLOCK_VALUES = 1 << 19  # of input, which then stays in cache while it is rounded
 
 
@@ -29,8 +30,10 @@ class Int8Product:
         out = rows.new_empty(len(rows), len(self._bias)) if out is None else out
         count = max(1, rows.numel() // max(_BLOCK_VALUES, 512 * rows.shape[1]))
         for own, y in zip(rows.tensor_split(count), out.tensor_split(count), strict=True):
-            low = own.amin(1, keepdim=True)
-            step = (own.amax(1, keepdim=True) - low).clamp_(min=1e-30) / _LEVELS
+            low = own.amin(1, keepdim=True).clamp_(max=0)
+            step = (own.amax(1, keepdim=True).clamp_(min=0) - low).clamp_(min=1e-30) / _STEPS
+            # Zero must be a level: a GELU gives mostly zeros, whose equal errors would add up.
+            low = (low / step).round_().mul_(step)
             # own = low + step * levels. The half makes the cast round, and a signed one is faster.
             levels = (own - (low - step / 2)).mul_(1 / step).to(torch.int8).view(torch.uint8)
             weights = self._packed, self._scales, self._zeros, None
