@@ -1,8 +1,10 @@
 import ctypes
 import faulthandler
+import fcntl
 import functools
 import gc
 import os
+import shutil
 import signal
 import sys
 from unittest import mock
@@ -55,45 +57,61 @@ def _printed_log():
 
 
 @pytest.fixture(scope="session")
-def corpus(tmp_path_factory):
+def made_once(tmp_path_factory):
+    """`made_once(name, fill)` is a folder that `fill(folder)` fills once, for all test workers."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def folder_named(name, fill):
+        folder = shared / name
+        with open(shared / f"{name}.lock", "a+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock.seek(0)
+            if lock.read() != "filled":
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                fill(folder)
+                lock.write("filled")
+        return folder
+
+    return folder_named
+
+
+@pytest.fixture(scope="session")
+def corpus(made_once):
     """Twelve generated utterances, some shorter than a crop and some longer. Do not change it."""
-    return write_corpus(tmp_path_factory.mktemp("corpus"), range(3000, 27000, 2000))
+    return made_once("corpus", lambda folder: write_corpus(folder, range(3000, 27000, 2000)))
 
 
 @pytest.fixture(scope="session")
-def trained(corpus, tmp_path_factory):
+def trained(corpus, made_once):
     """A finished run of 12 updates on one rank. Do not change it."""
-    folder = tmp_path_factory.mktemp("trained")
-    run("train", f"data={corpus}", f"run_dir={folder}", *MICRO, "trainer.max_updates=12")
-    return folder
+
+    def train(folder):
+        run("train", f"data={corpus}", f"run_dir={folder}", *MICRO, "trainer.max_updates=12")
+
+    return made_once("trained", train)
 
 
 @pytest.fixture(scope="session")
-def spoken(tmp_path_factory):
+def spoken(made_once):
     """A table of 27 short utterances with their text. Do not change it."""
     words = ["ONE", "SIX", "THREE"]
     sentences = [*words, *(f"{a} {b}" for a in words for b in words if a != b)]
-    return write_spoken(tmp_path_factory.mktemp("spoken"), sentences * 3)
+    return made_once("spoken", lambda folder: write_spoken(folder, sentences * 3)) / "list.tsv"
 
 
 @pytest.fixture(scope="session")
-def recognisers(spoken, tmp_path_factory):
+def recognisers(spoken, made_once):
     """By task, a run on log-mel that has learnt `spoken` by heart. Do not change them."""
+    recipe = ["trainer.max_updates=400", "optim.lr=0.01", "task.head.layers=[[64,9],[64,9],[64,9]]"]
+    clean = ["task.time_mask_share=0", "task.channel_mask_share=0", "task.head.bottleneck=0"]
 
-    @functools.cache
-    def recogniser(task):
-        folder = tmp_path_factory.mktemp(task)
-        recipe = [
-            "trainer.max_updates=400",
-            "optim.lr=0.01",
-            "task.head.layers=[[64,9],[64,9],[64,9]]",
-        ]
-        clean = ["task.time_mask_share=0", "task.channel_mask_share=0", "task.head.bottleneck=0"]
+    def finetune(task, folder):
         data = [f"data={spoken}", f"valid={spoken}", f"run_dir={folder}"]
         run("finetune", f"task={task}", *data, *FINETUNE, *recipe, *clean)
-        return folder
 
-    return recogniser
+    return lambda task: made_once(f"{task}", functools.partial(finetune, task))
 
 
 class Command:

@@ -13,6 +13,7 @@ import pytest
 import soundfile as sf
 import torch
 
+from tests import fork_server
 from w2v.checkpoints.pretrained import Pretrained
 from w2v.data.batch import collate
 from w2v.data.demo import speak
@@ -22,6 +23,7 @@ from w2v.tasks import build_task, task_config
 
 REPO = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("W2V_SHARED", REPO.parent / "shared"))
+READ_AT_START_UP = ("PYTHON", "LANG", "LC_", "OMP_", "GOMP_", "TORCH", "PYTORCH", "CUDA_")
 WORDS = ["ZERO", "ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX", "SEVEN", "EIGHT", "NINE"]
 TEXT = "TOO ON"
 # The published geometry, narrow enough for a step in a few milliseconds.
@@ -155,15 +157,30 @@ def assert_near(actual, expected, relative=1e-4):
         assert (actual - expected).abs().max() <= relative * expected.abs().max() + 1e-9
 
 
-def start(*arguments, program=("-m", "w2v"), last=(), env=None, **options):
-    return subprocess.Popen(
-        [sys.executable, *program, *map(str, arguments), *last],
+def start(*arguments, program=None, last=(), env=None, forked=None, **options):
+    """Start `python -m w2v`, or `python PROGRAM`, in a real process.
+
+    A forked process starts at once, but has already imported torch and w2v, and so have the Python
+    processes that it starts. By default the command is forked, unless `env` sets a variable that
+    is read at start-up, and a `program` gets a new interpreter.
+    """
+    env = env or {}
+    if forked is None:
+        forked = not program and not any(name.startswith(READ_AT_START_UP) for name in env)
+    popen = fork_server.Popen if forked and fork_server.IS_SUPPORTED else subprocess.Popen
+    return popen(
+        [sys.executable, *(program or ["-m", "w2v"]), *map(str, arguments), *last],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        env=os.environ | (env or {}),
+        env=os.environ | env,
         **options,
     )
+
+
+def descendants(process):
+    family = psutil.Process(process.pid).children(recursive=True)
+    return [member for member in family if member.name() != fork_server.PROCESS_NAME]
 
 
 def finish(process, timeout=300):

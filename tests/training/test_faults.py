@@ -15,6 +15,7 @@ from tests.helpers import (
     assert_all_gone,
     assert_same_run,
     checkpoint_of,
+    descendants,
     finish,
     rows_of,
     run,
@@ -71,7 +72,7 @@ def test_kill_nine_then_the_same_command_is_bit_identical(kind, w2v, micro, tmp_
 def test_a_signal_to_the_whole_job_saves_and_leaves_no_process(name, micro, tmp_path):
     process = start(*micro, "trainer.max_updates=100000")
     wait_until(lambda: rows_of(tmp_path / "run"), process)
-    family = psutil.Process(process.pid).children(recursive=True)
+    family = descendants(process)
     for member in [*family, process]:
         member.send_signal(signal.Signals[name])
     done = finish(process)
@@ -85,7 +86,7 @@ def test_two_runs_cannot_share_a_folder_and_workers_do_not_outlive_a_kill(w2v, m
     process = start(*micro, "trainer.max_updates=100000")
     wait_until(lambda: rows_of(tmp_path / "run"), process)
     assert f"in use by another run (process {process.pid}" in w2v.refuses(*micro)
-    workers = psutil.Process(process.pid).children()
+    workers = descendants(process)
     process.kill()
     finish(process)
     assert_all_gone(workers)

@@ -4,13 +4,13 @@ import json
 import socket
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.helpers import (
     MICRO,
     assert_all_gone,
     assert_same_run,
+    descendants,
     finish,
     rows_of,
     run,
@@ -107,7 +107,7 @@ def test_one_ranks_failure_ends_all_and_is_read_first(kind, rank, what, evidence
     arguments = "trainer.devices=2", "trainer.stall_seconds=15", "loader.timeout_seconds=5"
     process = start(*micro, *arguments, **sabotage(kind=kind, rank=rank, update=3))
     wait_until(lambda: rows_of(tmp_path / "run"), process)
-    family = psutil.Process(process.pid).children(recursive=True)
+    family = descendants(process)
     done = finish(process, timeout=15 + 30)  # the documented bound
     assert done.returncode == 1
     first = done.stderr.splitlines()[0]
@@ -130,6 +130,8 @@ def test_torchrun_restarts_a_run_whose_rank_was_killed(micro, trained, tmp_path)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         torchrun += ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-    done = run(*micro, "trainer.save_every=3", program=[*torchrun, "-m", "w2v"], **fault)
+    done = run(
+        *micro, "trainer.save_every=3", program=[*torchrun, "-m", "w2v"], forked=True, **fault
+    )
     assert "Resuming after update" in done.stdout
     assert_same_run(tmp_path / "run", trained, ROUNDING)
