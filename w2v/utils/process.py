@@ -1,4 +1,7 @@
-"""What only w2v's own processes may do: the command, and the ranks that it starts."""
+"""This process: its rank in a run, and what it may change when it belongs to w2v.
+
+The command and the ranks that it starts belong to w2v. A program that calls the library does not.
+"""
 
 import contextlib
 import faulthandler
@@ -8,10 +11,35 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 from w2v.utils.log import console_log, printable
 
 _owned = ContextVar("owned", default=False)
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """A process's place in the run."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    meeting_file: str | None = None  # how local ranks find each other; None: torchrun's way
+
+    @classmethod
+    def current(cls) -> "RankInfo":
+        """The rank that a launcher gave this process, or else the only one."""
+        return cls.from_environment() or cls()
+
+    @classmethod
+    def from_environment(cls) -> "RankInfo | None":
+        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+            return None
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        return cls(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def owns_process() -> bool:

@@ -13,7 +13,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -25,6 +24,7 @@ from torch import Tensor
 from w2v.data.workers import available_cores
 from w2v.errors import W2VError
 from w2v.training.distributed.watchdog import Watchdog
+from w2v.utils.process import RankInfo
 
 Result = TypeVar("Result")
 
@@ -38,30 +38,6 @@ _OWN_NCCL_FAULT = re.compile(r"nccl(System|UnhandledCuda|Internal)Error|ncclInva
 
 class PeerLost(Exception):
     """Another rank is gone or silent."""
-
-
-@dataclass(frozen=True)
-class RankInfo:
-    """A process's place in the run."""
-
-    rank: int = 0
-    size: int = 1
-    local_rank: int = 0
-    local_size: int = 1
-    meeting_file: str | None = None  # how local ranks find each other; None: torchrun's way
-
-    @classmethod
-    def current(cls) -> "RankInfo":
-        """The rank that a launcher gave this process, or else the only one."""
-        return cls.from_environment() or cls()
-
-    @classmethod
-    def from_environment(cls) -> "RankInfo | None":
-        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-            return None
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        return cls(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def cores_of_rank(info: RankInfo) -> int:
