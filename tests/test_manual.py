@@ -91,7 +91,7 @@ def test_the_guides_run(guides, keeps_lm, w2v, files, recognisers):
             elif language == "python":
                 Path("program.py").write_text(block)
                 if "my_task" in block:  # which registers for good
-                    run(program=["program.py"])
+                    run(program=["program.py"], forked=True)
                 else:
                     runpy.run_path("program.py")
             else:
@@ -99,7 +99,7 @@ def test_the_guides_run(guides, keeps_lm, w2v, files, recognisers):
                     if program == "w2v":
                         w2v(command, *arguments, *SHORT.get(command, []))
                     else:
-                        run(*arguments, program=[command])
+                        run(*arguments, program=[command], forked=True)
 
 
 def test_every_guide_is_run():

@@ -38,7 +38,7 @@ client = mlflow.MlflowClient(pathlib.Path("mlruns").absolute().as_uri())
 losses = [[m.step, m.value] for m in client.get_metric_history(run.info.run_id, "train/loss")]
 print(json.dumps([losses, run.data.params["optim.lr"], run.info.status, run.data.tags]))
 """
-    losses, rate, status, tags = json.loads(run(program=["-c", read_back]).stdout)
+    losses, rate, status, tags = json.loads(run(program=["-c", read_back], forked=True).stdout)
     assert losses == [[row["update"], row["loss"]] for row in rows_of(Path("run"))]
     assert (rate, status) == ("0.003", "FINISHED")
     assert {k: v for k, v in tags.items() if "resumed" in k} == {"resumed.trainer.max_updates": "7"}

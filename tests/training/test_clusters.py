@@ -48,7 +48,7 @@ def test_a_short_soak(corpus):
         "loader.max_rejected_share=0.7",
         "trainer.save_every=3",
     )
-    done = run(corpus, *MICRO, *arguments, program=[str(REPO / "scripts" / "soak.py")])
+    done = run(corpus, *MICRO, *arguments, program=[REPO / "scripts" / "soak.py"], forked=True)
     assert "PASSED" in done.stdout
     assert "13 files rejected, of 13 bad ones" in done.stdout
 

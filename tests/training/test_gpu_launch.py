@@ -139,7 +139,7 @@ def test_a_run_keeps_its_folder_while_it_beats_and_gives_way_after_a_silence(
 ):
     folder = tmp_path / "run"
     quick = "import w2v.utils.locks as l, w2v.cli.main as m; l._BEAT_SECONDS = 0.05; m.main()"
-    holder = start(*micro, "trainer.max_updates=100000", program=["-c", quick])
+    holder = start(*micro, "trainer.max_updates=100000", program=["-c", quick], forked=True)
     monkeypatch.setattr(locks.socket, "gethostname", lambda: "another-node")
     monkeypatch.setattr(locks, "_DEAD_AFTER_SECONDS", 2)
     monkeypatch.setattr(locks, "_WAIT_FOR_OTHER_HOST", 3)

@@ -98,17 +98,17 @@ def test_a_non_finite_loss_on_one_rank_skips_the_update_on_all(micro, tmp_path):
     ("kind", "rank", "what", "evidence"),
     [
         ("raise", 1, "failed", "ValueError: injected mistake"),
-        ("stall", 0, "stalled for 15 s", "time.sleep(600)"),
+        ("stall", 0, "stalled for 5 s", "time.sleep(600)"),
         ("SIGKILL", 0, "died or froze", "Rank 0 was ended by SIGKILL"),
         ("SIGSTOP", 1, "died or froze", "Run the same command"),
     ],
 )
 def test_one_ranks_failure_ends_all_and_is_read_first(kind, rank, what, evidence, micro, tmp_path):
-    arguments = "trainer.devices=2", "trainer.stall_seconds=15", "loader.timeout_seconds=5"
+    arguments = "trainer.devices=2", "trainer.stall_seconds=5", "loader.timeout_seconds=2"
     process = start(*micro, *arguments, **sabotage(kind=kind, rank=rank, update=3))
     wait_until(lambda: rows_of(tmp_path / "run"), process)
     family = descendants(process)
-    done = finish(process, timeout=15 + 30)  # the documented bound
+    done = finish(process, timeout=5 + 30)  # the documented bound
     assert done.returncode == 1
     first = done.stderr.splitlines()[0]
     assert first.startswith(f"Rank {rank} {what}"), done.stderr
