@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from w2v.errors import require
 from w2v.models.attention import Attention, RelativeAttention, relative_positions
 from w2v.models.base import Mask
+from w2v.models.convolution import batch_frames
 from w2v.models.limits import MOST_CHANNELS, MOST_TAPS, check_parameters
 from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel, standardise_bins
 from w2v.models.masked import MaskedConfig, MaskedEncoder, feed_forward
@@ -138,7 +139,8 @@ class Conformer(MaskedEncoder):
 
     def front_end(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         x, frames = self.log_mel(waveforms, lengths)
-        x = F.pad(standardise_bins(x, frames), (0, 0, 0, -x.shape[1] % self.inputs_per_step))
+        whole_steps = batch_frames(waveforms, self.geometry) * self.inputs_per_step
+        x = F.pad(standardise_bins(x, frames), (0, 0, 0, whole_steps - x.shape[1]))
         return x.to(waveforms.dtype), frames
 
     def embed(self, inputs: Tensor, lengths: Lengths, mask: Mask | None) -> Tensor:

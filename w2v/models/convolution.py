@@ -39,6 +39,18 @@ def batch_frames(waveforms: Tensor, geometry: Geometry) -> int:
     return spare // geometry.stride + 1
 
 
+def centred_windows(audio: Tensor, geometry: Geometry, size: int) -> Tensor:
+    """[B, samples] to [B, T, size]: a window on the centre of each frame, zero beyond the audio."""
+    frames = batch_frames(audio, geometry)
+    # The padded length is written in frames, because an export with a simple formula for each
+    # size traces several times as fast. The spare frames keep the padding from being negative.
+    spare_frames = geometry.receptive_field // geometry.stride + 2
+    padded_samples = (frames + spare_frames - 1) * geometry.stride + size
+    before = size // 2 - geometry.receptive_field // 2  # a negative number trims
+    audio = F.pad(audio, (0, padded_samples - before - audio.shape[1]))
+    return F.pad(audio, (before, 0)).unfold(1, size, geometry.stride)[:, :frames]
+
+
 def pad_audio(
     waveforms: Tensor, lengths: Lengths, first: Geometry, last: Geometry, whole_strides: bool
 ) -> Tensor:

@@ -1,10 +1,9 @@
 """Log-mel filterbanks with Kaldi's conventions, standardised as w2v-BERT 2.0 takes them."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from w2v.models.convolution import batch_frames
+from w2v.models.convolution import centred_windows
 from w2v.models.geometry import Geometry
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import SAMPLE_RATE
@@ -31,9 +30,8 @@ class Fbank(nn.Module):
 
     def forward(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         """[B, samples] to [B, T, bins], zero on padding, and the lengths in frames."""
-        size = FBANK.receptive_field
-        audio = F.pad(lengths.zero_padding(waveforms[..., None])[..., 0].double(), (0, size))
-        windows = audio.unfold(1, size, FBANK.stride)[:, : batch_frames(waveforms, FBANK)]
+        audio = lengths.zero_padding(waveforms[..., None])[..., 0].double()
+        windows = centred_windows(audio, FBANK, FBANK.receptive_field)
         frames = FBANK.lengths(lengths)
         count = frames.each[:, None, None]
         x = frames.zero_padding(self._log_energies(windows))
@@ -45,7 +43,8 @@ class Fbank(nn.Module):
         if self._window.device != windows.device:
             self._window = self._window.to(windows.device, non_blocking=True)
             self._filters = self._filters.to(windows.device, non_blocking=True)
-        if not len(windows):  # the FFT refuses an empty batch
+        # The FFT refuses an empty batch. `len` would fix the batch's size in an exported graph.
+        if windows.shape[0] == 0:
             return windows[..., : self.bins]
         windows = windows - windows.mean(2, keepdim=True)
         earlier = torch.cat([windows[..., :1], windows[..., :-1]], dim=2)

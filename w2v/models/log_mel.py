@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from w2v.errors import import_torchaudio
 from w2v.models.base import Encoder, Request
-from w2v.models.convolution import batch_frames
+from w2v.models.convolution import centred_windows
 from w2v.models.geometry import Geometry
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import standardise
@@ -45,16 +45,13 @@ class LogMel(nn.Module):
 
     def forward(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         """[B, samples] to [B, T, bins], finite on padding, and the lengths in frames."""
-        needed = self.geometry.receptive_field
-        stride = self.geometry.stride
-        frames = batch_frames(waveforms, self.geometry)
         x = lengths.zero_padding(waveforms.float()[..., None])
-        x = lengths.zero_padding(x - _PRE_EMPHASIS * F.pad(x, (0, 0, 1, 0))[:, :-1])[..., 0]
-        x = F.pad(x, (0, WINDOW + needed))
-        x = F.pad(x, (WINDOW // 2 - needed // 2, 0))  # negative trims
-        windows = x.unfold(1, WINDOW, stride)[:, :frames]
+        previous = F.pad(x, (0, 0, 1, 0))[:, :-1]
+        audio = lengths.zero_padding(x - _PRE_EMPHASIS * previous)[..., 0]
+        windows = centred_windows(audio, self.geometry, WINDOW)
         parts = [windows] if torch.compiler.is_compiling() else windows.split(_FRAMES_AT_ONCE, 1)
-        return torch.cat([self._energies(part) for part in parts], 1), lengths.after(needed, stride)
+        energies = torch.cat([self._energies(part) for part in parts], dim=1)
+        return energies, self.geometry.lengths(lengths)
 
     def of(self, audio: Tensor) -> Tensor:
         """One utterance: [samples] to [frames, bins]."""
@@ -64,7 +61,8 @@ class LogMel(nn.Module):
         if self._window.device != windows.device:
             self._window = self._window.to(windows.device, non_blocking=True)
             self._filters = self._filters.to(windows.device, non_blocking=True)
-        if not len(windows):  # the FFT refuses an empty batch
+        # The FFT refuses an empty batch. `len` would fix the batch's size in an exported graph.
+        if windows.shape[0] == 0:
             return windows[..., : self.bins]
         with full_precision(windows):
             spectrum = torch.view_as_real(torch.fft.rfft(windows * self._window, _FFT)).square()
