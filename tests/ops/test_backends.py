@@ -6,7 +6,7 @@ import torch
 from tests.helpers import assert_near
 from w2v.ops import attention, conv, scores
 from w2v.ops.backend import tuned_for, use_backend
-from w2v.ops.cpu import products, tiled_conv, two_layers
+from w2v.ops.cpu import products, tiled_conv
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act
 from w2v.ops.rank import effective_rank
@@ -130,7 +130,7 @@ def test_bf16_keeps_a_faint_band_of_the_waveform_beside_a_loud_one(backend, scal
     ("width", "kernel", "stride"), [(6, 8, 4), (6, 3, 2), (6, 1, 1), (256, 4, 2)]
 )
 def test_two_layers_in_blocks(activation, width, kernel, stride, monkeypatch):
-    monkeypatch.setattr(two_layers, "_BLOCK_ROWS", 300)
+    monkeypatch.setattr(products, "_BLOCK_ROWS", 300)
     samples, *weights = random((2, 10_500, 1), (width, 1, 10), width, width, (width, width, kernel))
     frames = Lengths.of([10_500, 4000], samples).after(10, 5)
 

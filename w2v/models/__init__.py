@@ -10,15 +10,20 @@ from w2v.errors import require
 from w2v.models.base import Encoder
 from w2v.models.conformer import Conformer, ConformerConfig
 from w2v.models.convnet import ConvNet, ConvNetConfig
-from w2v.models.data2vec import Data2Vec, Data2VecConfig
-from w2v.models.hubert import Hubert, HubertConfig
 from w2v.models.limits import check_memory
 from w2v.models.log_mel import LogMelConfig, LogMelModel
 from w2v.models.w2v_bert import W2vBert, W2vBertConfig
 from w2v.models.wav2vec.config import Wav2VecConfig
 from w2v.models.wav2vec.model import Wav2Vec
 from w2v.models.wav2vec2 import Wav2Vec2, Wav2Vec2Config
-from w2v.models.wavlm import WavLM, WavLMConfig
+from w2v.models.wav2vec2_variants import (
+    Data2Vec,
+    Data2VecConfig,
+    Hubert,
+    HubertConfig,
+    WavLM,
+    WavLMConfig,
+)
 from w2v.registry import MODELS
 from w2v.utils.settings import from_dict
 

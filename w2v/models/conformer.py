@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.models.attention import Attention, RelativeAttention, relative_positions
 from w2v.models.base import Mask
-from w2v.models.convolution import batch_frames
+from w2v.models.geometry import batch_frames
+from w2v.models.layers import Attention, RelativeAttention, relative_positions
 from w2v.models.limits import MOST_CHANNELS, MOST_TAPS, check_parameters
 from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel, standardise_bins
 from w2v.models.masked import MaskedConfig, MaskedEncoder, feed_forward

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from w2v.errors import require
 from w2v.models.base import Encoder, Recomputable, Request
-from w2v.models.convolution import batch_frames
+from w2v.models.geometry import batch_frames
 from w2v.models.limits import MOST_CHANNELS, MOST_INNER, MOST_LAYERS, MOST_TAPS, check_parameters
 from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel, standardise_bins
 from w2v.ops.lengths import Lengths

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from w2v.models.convolution import centred_windows
-from w2v.models.geometry import Geometry
+from w2v.models.geometry import Geometry, centred_windows
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import SAMPLE_RATE
 

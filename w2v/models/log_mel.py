@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from w2v.errors import import_torchaudio
 from w2v.models.base import Encoder, Request
-from w2v.models.convolution import centred_windows
-from w2v.models.geometry import Geometry
+from w2v.models.geometry import Geometry, centred_windows
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import standardise
 from w2v.utils.devices import full_precision

@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from w2v.models.attention import Attention, distances
 from w2v.models.conformer import ConformerBlock, ConvModule
-from w2v.models.convolution import Conv, batch_frames
 from w2v.models.fbank import FBANK, Fbank
-from w2v.models.geometry import Geometry
+from w2v.models.geometry import Geometry, batch_frames
+from w2v.models.layers import Attention, Conv, distances
 from w2v.models.limits import MOST_TAPS, check_parameters
 from w2v.models.masked import MaskedConfig, MaskVectorEncoder, feed_forward
 from w2v.ops.attention import Padding

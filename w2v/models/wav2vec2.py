@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.models.attention import Attention
-from w2v.models.convolution import Conv, batch_frames, is_observed, pad_audio
-from w2v.models.geometry import Geometry
+from w2v.models.geometry import Geometry, batch_frames, pad_audio
+from w2v.models.layers import Attention, Conv, is_observed
 from w2v.models.limits import (
     MOST_CHANNELS,
     MOST_TAPS,

@@ -14,8 +14,7 @@ from torch import Tensor
 from w2v.ops.backend import is_plain, uses_cpu_kernels
 from w2v.ops.conv import conv, conv_plain
 from w2v.ops.cpu.int8 import int8_kernels
-from w2v.ops.cpu.products import as_taps
-from w2v.ops.cpu.two_layers import TwoLayers, two_layers
+from w2v.ops.cpu.products import TwoLayers, as_taps, two_layers
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, mean_and_inverse_std, norm_act_plain
 from w2v.utils.devices import full_precision

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from w2v.errors import require
 from w2v.models.base import Recomputable
-from w2v.models.convolution import Conv
+from w2v.models.layers import Conv
 from w2v.models.limits import (
     MOST_CHANNELS,
     check_convolutions,

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.models.base import Recomputable
-from w2v.models.convolution import Conv, batch_frames, is_observed, pad_audio
-from w2v.models.geometry import Geometry
+from w2v.models.geometry import Geometry, batch_frames, pad_audio
+from w2v.models.layers import Conv, is_observed
 from w2v.models.wav2vec.config import Wav2VecConfig
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act

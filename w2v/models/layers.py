@@ -1,12 +1,33 @@
-"""Self-attention over real frames, with or without scores for relative positions."""
+"""The layers that several encoders share: convolution over time, and self-attention."""
 
+import contextlib
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from w2v.ops.attention import Padding, attention
-from w2v.utils.devices import as_product_input
+from w2v.ops.conv import conv
+from w2v.utils.devices import as_product_input, full_precision
+from w2v.utils.torch_private import has_hooks
+
+
+class Conv(nn.Conv1d):
+    """A convolution of [B, T, C], without padding."""
+
+    def forward(self, x: Tensor, trim: bool = True) -> Tensor:
+        """Untrimmed, the result may end in frames of finite junk, which saves a copy."""
+        kernel, stride = self.kernel_size[0], self.stride[0]
+        is_audio = self.in_channels == 1  # which can be too loud for half precision
+        with full_precision(x) if is_audio else contextlib.nullcontext():
+            y = conv(x, self.weight, self.bias, stride)
+        return y[:, : (x.shape[1] - kernel) // stride + 1] if trim else y
+
+
+def is_observed(blocks: Iterable[nn.Module]) -> bool:
+    """Whether a hook or an adapter must see each block called, on tensors of the exact size."""
+    return any(has_hooks(block) or type(block.conv) is not Conv for block in blocks)
 
 
 def relative_positions(frames: int, like: Tensor) -> Tensor:
