@@ -20,12 +20,12 @@ AnyLengths = Lengths | Tensor | Sequence[int] | None  # in samples; None means n
 
 @dataclass
 class Mask:
-    """What the layers after z must not see. True hides."""
+    """What the layers after z must not see. True marks what is hidden."""
 
     frames: Tensor  # [B, T or fewer]
     channels: Tensor | None = None  # [B, C] of the front end's output
     z_channels: Tensor | None = None  # [B, C] of z, hidden in the masked frames too
-    blocks: Collection[int] = ()  # skipped for the whole batch: LayerDrop
+    blocks: Collection[int] = ()  # the blocks that LayerDrop skips for the whole batch
 
     def over(self, frames: int) -> Tensor:
         """[B, frames, 1]."""
@@ -121,18 +121,18 @@ class Encoder(nn.Module, ABC):
         layers = self.check_layers(layers)
         request = Request(layers, Mask(mask) if isinstance(mask, Tensor) else mask, update)
 
-        found = {}
+        outputs = {}
         extras = {}
         for name, value in self.encode(waveforms, lengths, request):
             if name in layers:
                 real = self.layer_geometry(name).lengths(lengths).mask(value.shape[1])
-                found[name] = value.masked_fill(~real, 0)
+                outputs[name] = value.masked_fill(~real, 0)
             elif name not in known:
                 extras[name] = value
-            if len(found) == len(layers):
-                ordered = {layer: found[layer] for layer in layers}
+            if len(outputs) == len(layers):
+                ordered = {layer: outputs[layer] for layer in layers}
                 return Features(ordered, self.geometry.lengths(lengths), extras)
-        missing = [name for name in layers if name not in found]
+        missing = [name for name in layers if name not in outputs]
         raise W2VError(f"{type(self).__name__}.encode never yields the layers {missing}.")
 
     def layers(
@@ -158,7 +158,7 @@ class Encoder(nn.Module, ABC):
         return self.geometry
 
     def check_layers(self, names: Sequence[str]) -> list[str]:
-        """The names without repeats, once all are known to exist."""
+        """Refuse a name that is no layer's, and return the names without repeats."""
         known = self.layer_names()
         if isinstance(names, str) or not names:
             raise W2VError(f"Give a list of one or more layers, such as {known[-1:]}.")
@@ -168,21 +168,21 @@ class Encoder(nn.Module, ABC):
         return list(dict.fromkeys(names))
 
     def convolutions(self) -> list[nn.Module]:
-        """Those of the front end, which fine-tuning may leave frozen."""
+        """The front end's convolutions, which fine-tuning may leave frozen."""
         return []
 
     def compile_blocks(self, **options: Any) -> None:
-        """Blocks of one kind share a graph, and the choice of those to skip stays outside it."""
+        """Compile each block alone. Equal blocks then share a graph, whatever LayerDrop skips."""
         blocks = getattr(self, "blocks", None)
         for part in blocks if isinstance(blocks, nn.ModuleList) else [self]:
             part.compile(**options)
 
     def part_with(self, name: str) -> "Encoder":
-        """The least of this model that gives the layer, whose weights identify its features."""
+        """The smallest encoder in this one that gives the layer. Its weights identify the layer."""
         return self
 
     def weights_for(self, name: str) -> dict[str, Tensor]:
-        """Its weights, less any that the layer is known not to need, which may be unread."""
+        """The weights that the layer may need. The others need not be read from their file."""
         return self.state_dict()
 
     def is_exact_in_chunks(self, name: str) -> bool:
@@ -205,19 +205,19 @@ class Encoder(nn.Module, ABC):
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def _checked(self, waveforms: Tensor, lengths: AnyLengths) -> tuple[Tensor, Lengths]:
-        """A caller's input, in the model's own types."""
+        """Check a caller's input, and convert it to the model's types."""
         if not isinstance(waveforms, Tensor):
             raise ValueError(f"waveforms must be a torch tensor, not {type(waveforms).__name__}")
         if waveforms.ndim != 2 or not waveforms.is_floating_point():
-            found = f"{waveforms.dtype} {tuple(waveforms.shape)}"
-            raise ValueError(f"waveforms must be floats of shape [batch, samples], not {found}")
+            given = f"{waveforms.dtype} {tuple(waveforms.shape)}"
+            raise ValueError(f"waveforms must be floats of shape [batch, samples], not {given}")
         weight = next(self.parameters(), None)
         dtype = torch.float32 if weight is None else weight.dtype
         return waveforms.to(dtype), Lengths.of(lengths, waveforms)
 
 
 class Recomputable(nn.Module):
-    """With `recompute`, backward reruns each block instead of storing its insides."""
+    """With `recompute`, backward reruns each block instead of storing its activations."""
 
     recompute = False
 
@@ -229,7 +229,7 @@ class Recomputable(nn.Module):
 
 @contextlib.contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Eval mode, and then each part's own mode again: a teacher stays in eval."""
+    """Use eval mode, then restore each part's mode, so that a teacher stays in eval mode."""
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:

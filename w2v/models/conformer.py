@@ -65,7 +65,7 @@ class ConformerConfig(MaskedConfig):
 
 
 class ConvModule(nn.Module):
-    """The causal one is w2v-BERT's, which also has no biases."""
+    """The Conformer's convolution module. w2v-BERT's is causal, and has no biases."""
 
     def __init__(self, width: int, kernel: int, causal: bool = False, dropout: float = 0.0) -> None:
         super().__init__()

@@ -47,7 +47,7 @@ class ConvNetConfig:
 
 
 class _Block(nn.Module):
-    """ConvNeXt's, in one dimension: mix each channel over time, then each frame's channels."""
+    """A ConvNeXt block in one dimension: it mixes each channel over time, then the channels."""
 
     def __init__(self, config: ConvNetConfig) -> None:
         super().__init__()
@@ -89,9 +89,9 @@ class ConvNet(Encoder, Recomputable):
         steps = batch_frames(waveforms, self.geometry)
         frames = self.geometry.lengths(lengths)
         x = standardise_bins(*self.log_mel(waveforms, lengths)).to(waveforms.dtype)
-        x = F.pad(x, (0, 0, 0, joined))[:, : joined * steps].unflatten(1, (steps, joined))
+        x = F.pad(x, (0, 0, 0, joined))[:, : joined * steps]
+        x = x.unflatten(1, (steps, joined)).flatten(2)  # [B, T, joined * bins]
         mask = request.mask
-        x = x.flatten(2)  # [B, T, joined * bins]
         z = self.projection(mask.zero(x) if mask else x)
         z = mask.zero_z_channels(z) if mask else z
         yield "z", z

@@ -16,15 +16,15 @@ _FLOOR = 2.0**-23
 
 
 class Fbank(nn.Module):
-    """In float64, since standardising magnifies the rounding in a bin that is nearly empty."""
+    """It works in float64, because standardising magnifies the rounding in a nearly empty bin."""
 
     def __init__(self, bins: int) -> None:
         super().__init__()
         self.bins = bins
-        # Not buffers, which `half()` would round.
+        # These are not buffers, because `half()` would round them.
         with torch.device("cpu"):
             hann = torch.hann_window(FBANK.receptive_field, periodic=False, dtype=torch.float64)
-            self._window = _FULL_SCALE * hann**0.85  # Povey's
+            self._window = _FULL_SCALE * hann**0.85  # Kaldi's "povey" window
             self._filters = _mel_filters(bins)
 
     def forward(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:

@@ -17,9 +17,9 @@ class Conv(nn.Conv1d):
     """A convolution of [B, T, C], without padding."""
 
     def forward(self, x: Tensor, trim: bool = True) -> Tensor:
-        """Untrimmed, the result may end in frames of finite junk, which saves a copy."""
+        """Without `trim`, the result may end in meaningless finite frames, which saves a copy."""
         kernel, stride = self.kernel_size[0], self.stride[0]
-        is_audio = self.in_channels == 1  # which can be too loud for half precision
+        is_audio = self.in_channels == 1  # loud audio overflows half precision
         with full_precision(x) if is_audio else contextlib.nullcontext():
             y = conv(x, self.weight, self.bias, stride)
         return y[:, : (x.shape[1] - kernel) // stride + 1] if trim else y
@@ -31,7 +31,7 @@ def is_observed(blocks: Iterable[nn.Module]) -> bool:
 
 
 def relative_positions(frames: int, like: Tensor) -> Tensor:
-    """[2T, C]: sinusoids of the distances from T - 1 down to -T. The last is only a spacer."""
+    """[2T, C]: sinusoids of the distances from T - 1 down to -T. The last row is never used."""
     width = like.shape[2]
     device = like.device
     rates = (torch.arange(0, width, 2, device=device) * (-math.log(10_000) / width)).exp()
@@ -47,7 +47,7 @@ def distances(like: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    """A subclass that knows of positions writes `position_scores`."""
+    """Self-attention over real frames. For relative positions, override `position_scores`."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -69,7 +69,7 @@ class Attention(nn.Module):
         return x.unflatten(2, (self.heads, -1)).transpose(1, 2)
 
     def content_query(self, query: Tensor) -> Tensor:
-        """What meets the keys."""
+        """The query that is multiplied by the keys."""
         return query
 
     def position_scores(self, x: Tensor, query: Tensor, positions: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class Attention(nn.Module):
 
 
 class RelativeAttention(Attention):
-    """Transformer-XL's, for `relative_positions`."""
+    """Transformer-XL's attention. Its `positions` come from `relative_positions`."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__(width, heads, dropout)
@@ -91,7 +91,7 @@ class RelativeAttention(Attention):
 
     def position_scores(self, x: Tensor, query: Tensor, positions: Tensor) -> Tensor:
         frames, width = query.shape[2:]
-        # Scaled before the product, which keeps it within fp16's range.
+        # The query is scaled before the product, which then stays within fp16's range.
         query = (query + self.position_bias[:, None].to(query.dtype)) / math.sqrt(width)
         keys = self.split_heads(self.position(positions[None]))
         scores = query @ keys.mT  # [B, heads, T, 2T]

@@ -1,4 +1,4 @@
-"""Log-mel filterbanks, with NeMo's conventions, and the model that is nothing more."""
+"""Log-mel filterbanks with NeMo's conventions, and the baseline encoder that only computes them."""
 
 import warnings
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class LogMel(nn.Module):
         super().__init__()
         self.geometry = geometry
         self.bins = bins
-        # Not buffers, which `half()` would round.
+        # These are not buffers, because `half()` would round them.
         with torch.device("cpu"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about narrow filters that hold no frequency
             self._window = torch.hann_window(WINDOW, periodic=False)
@@ -71,7 +71,7 @@ class LogMel(nn.Module):
 def standardise_bins(x: Tensor, frames: Lengths) -> Tensor:
     """[B, T, C] with each channel at mean 0 and variance 1 over its utterance; 0 on padding."""
     count = frames.each[:, None, None]
-    # From the first frame, so that a constant bin is exactly zero and not amplified rounding.
+    # Subtracting the first frame makes a constant bin exactly zero, with no rounding to magnify.
     x = frames.zero_padding(x - x[:, :1])
     x = frames.zero_padding(x - x.sum(1, keepdim=True) / count.clamp(min=1))
     deviation = (x.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
@@ -95,7 +95,7 @@ class LogMelModel(Encoder):
         self.config = config
         self.geometry = geometry
         self.log_mel = LogMel(geometry, config.bins)
-        # This gives it a device. No file holds it, so it is real even in a model of shapes only.
+        # This buffer gives the model a device. No checkpoint fills it, so it is never on `meta`.
         self.register_buffer("_place", torch.empty(0, device="cpu"), persistent=False)
 
     def encode(

@@ -8,21 +8,21 @@ from torch import Tensor, nn
 
 from w2v.errors import require
 
-PREFIX = "adapters."  # of their weights in a checkpoint
+PREFIX = "adapters."  # starts the names of the adapters' weights in a checkpoint
 
 
 class _Adapter(nn.Module):
     def __init__(self, linear: nn.Linear, rank: int) -> None:
         super().__init__()
         self.down = nn.Parameter(torch.randn(rank, linear.in_features) * linear.in_features**-0.5)
-        self.up = nn.Parameter(torch.zeros(linear.out_features, rank))  # so it starts as it was
+        self.up = nn.Parameter(torch.zeros(linear.out_features, rank))  # adds nothing at first
 
     def add_to(self, _linear: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         return output + F.linear(F.linear(inputs[0], self.down), self.up)
 
 
 def attach_adapters(encoder: nn.Module, rank: int) -> nn.ModuleDict:
-    """As hooks, so the encoder's own weights and names stay as they are. The caller owns them."""
+    """The adapters are hooks, so the encoder keeps its weights and names. The caller holds them."""
     adapters = nn.ModuleDict()
     for name, module in encoder.named_modules():
         if isinstance(module, nn.Linear):

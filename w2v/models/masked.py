@@ -117,7 +117,8 @@ class MaskedEncoder(Encoder, Recomputable):
         layers = self.layer_names()
         later = layers[layers.index(name) + 1 :]
         unneeded = tuple(f"{layer.replace('block', 'blocks')}." for layer in later)
-        return {k: weight for k, weight in self.state_dict().items() if not k.startswith(unneeded)}
+        weights = self.state_dict()
+        return {key: weights[key] for key in weights if not key.startswith(unneeded)}
 
     def drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.config.dropout, self.training)

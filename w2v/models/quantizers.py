@@ -150,6 +150,5 @@ class KMeansQuantizer(Quantizer):
         errors = (nearest - encoded.detach()).square()
         errors = errors + self.gamma * (encoded - nearest.detach()).square()
         penalty = self.frame_mean(errors.flatten(2), lengths).mean()
-        return self.result(
-            nearest.detach() + (encoded - encoded.detach()), codes, penalty, codes, lengths
-        )
+        straight_through = nearest.detach() + (encoded - encoded.detach())
+        return self.result(straight_through, codes, penalty, codes, lengths)

@@ -126,7 +126,8 @@ class W2vBert(MaskVectorEncoder):
         x, _ = self.fbank(waveforms, lengths)
         count = batch_frames(waveforms, self.geometry)
         # An odd last frame counts in each bin's statistics, and is then dropped.
-        x = F.pad(x, (0, 0, 0, 1))[:, : JOINED * count].unflatten(1, (count, JOINED)).flatten(2)
+        x = F.pad(x, (0, 0, 0, 1))[:, : JOINED * count]
+        x = x.unflatten(1, (count, JOINED)).flatten(2)  # [B, T, JOINED * BINS]
         return x, self.geometry.lengths(lengths)
 
     def contextualise(

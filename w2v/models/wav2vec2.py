@@ -114,7 +114,7 @@ def position_conv(config: Wav2Vec2Config) -> nn.Conv1d:
 
 
 class Positions(nn.Module):
-    """A wide grouped convolution, whose weights have one learnt length for each tap."""
+    """A wide grouped convolution with weight normalisation: each tap has a learnt norm."""
 
     def __init__(self, config: Wav2Vec2Config) -> None:
         super().__init__()
@@ -123,16 +123,16 @@ class Positions(nn.Module):
         self.direction = nn.Parameter(torch.empty(width, width // config.position_groups, kernel))
         self.gain = nn.Parameter(torch.empty(1, 1, kernel))
         self.bias = nn.Parameter(torch.zeros(width))
-        if not self.direction.is_meta:  # where the first arithmetic costs seconds of imports
+        if not self.direction.is_meta:  # arithmetic on `meta` makes torch import for seconds
             with torch.no_grad():
                 self.direction.normal_().mul_(math.sqrt(4 / (kernel * width)))
-                self.gain.copy_(self._lengths())
+                self.gain.copy_(self._norms())
 
-    def _lengths(self) -> Tensor:
+    def _norms(self) -> Tensor:
         return self.direction.square().sum((0, 1), keepdim=True).sqrt()
 
     def forward(self, x: Tensor, frames: Lengths) -> Tensor:
-        weight = self.direction * (self.gain / self._lengths())
+        weight = self.direction * (self.gain / self._norms())
         return F.gelu(grouped_conv(x, weight, self.bias))
 
 
@@ -150,7 +150,7 @@ class _Block(nn.Module):
             widen = nn.Linear(config.adapter_width, config.width)
             self.adapter = nn.Sequential(nn.LayerNorm(config.width), narrow, nn.ReLU(), widen)
         for module in self.modules():
-            if isinstance(module, nn.Linear):  # as BERT starts
+            if isinstance(module, nn.Linear):  # BERT's initialisation
                 nn.init.normal_(module.weight, std=0.02)
                 nn.init.zeros_(module.bias)
 
@@ -190,7 +190,7 @@ class Wav2Vec2(MaskVectorEncoder):
         )
 
     def build_positions(self) -> nn.Module:
-        """From z, which is zero on padding, and its lengths to what is added to z."""
+        """A module that takes z (zero on padding) and its lengths, and gives what is added to z."""
         return Positions(self.config)
 
     def convolutions(self) -> list[nn.Module]:
@@ -236,10 +236,10 @@ class Wav2Vec2(MaskVectorEncoder):
         yield "c", self.norm(x) if self.config.norm_first else x
 
     def _first_two(self, audio: Tensor, frames: Lengths) -> Tensor:
-        """Fused, because the first layer's output is the largest tensor in the model."""
+        """The first two layers are fused, because the first one's output is the largest tensor."""
         first: Any = self.convs[0]
         second: Any = self.convs[1]
-        norm = (first.norm.weight, first.norm.bias, "gelu")  # which takes any bias out again
+        norm = (first.norm.weight, first.norm.bias, "gelu")  # it cancels the convolution's bias
         layer = WaveformLayer(audio, frames, first.conv.weight, first.stride, *norm, True)
         y = layer.convolved(second.conv.weight, second.stride)
         return F.gelu(y if second.conv.bias is None else y + second.conv.bias.to(y.dtype))

@@ -42,7 +42,7 @@ def in_windows(compute: Callable[[Tensor], Tensor], geometry: Geometry, audio: T
     for start, end in itertools.pairwise(frames * i // count for i in range(count + 1)):
         first = max(0, start - context)
         part = compute(audio[first * geometry.stride : geometry.samples(end + context + 1)])
-        if not start:  # filled in place, as joining parts would take twice the memory
+        if not start:  # the result is filled in place, because joining would double the memory
             whole = part.new_empty(frames, *part.shape[1:])
         whole[start:end] = part[start - first : end - first]
         heartbeat()

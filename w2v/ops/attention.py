@@ -14,12 +14,12 @@ from w2v.ops.cpu.tuning import has_onednn_products
 from w2v.ops.lengths import Lengths
 from w2v.utils.torch_private import flash_attention, has_flash_attention
 
-_ALIGNMENT = 8  # of a head's channels, for any fused kernel in half precision
-_WIDEST_FLASH_HEAD = 128  # beyond it, backward depends on the card
+_ALIGNMENT = 8  # fused kernels in half precision need a head's channels to be a multiple of this
+_WIDEST_FLASH_HEAD = 128  # for wider heads, only some cards have flash attention's backward
 
-_PRODUCT_FRAMES = range(32, 900)  # outside them, the fused kernel is as fast
-_CACHED_SCORES = 1 << 20
-_FEWEST_DROPOUT_FRAMES = 256  # with fewer, a loop over the heads costs more than it saves
+_PRODUCT_FRAMES = range(32, 900)  # for other lengths, the CPU's fused kernel is as fast
+_CACHED_SCORES = 1 << 20  # this many scores stay in a CPU's cache
+_FEWEST_DROPOUT_FRAMES = 256  # with fewer frames, a loop over the heads costs more than it saves
 
 
 class Padding(NamedTuple):
@@ -31,10 +31,10 @@ class Padding(NamedTuple):
 
     @classmethod
     def of(cls, frames: Lengths, width: int) -> "Padding":
-        # An empty row keeps one key, or it would be NaN.
+        # An empty row keeps one key, because a softmax over no keys is NaN.
         keys = frames.each.clamp(1, width)
         bias = None
-        # A graph that read `shortest` would be tied to it.
+        # A compiled graph that read `shortest` would be compiled again for each of its values.
         if is_plain("attention") or torch.compiler.is_compiling() or frames.shortest < width:
             bias = torch.where(Lengths(keys).mask(width)[:, None, None, :, 0], 0.0, -math.inf)
         runs = torch.stack([keys, width - keys], dim=1).flatten()
@@ -49,7 +49,7 @@ def attention(
     scores: Tensor | None,  # [B, heads, T, T], to add to the scaled scores
     dropout: float,
 ) -> Tensor:
-    """Padded queries give finite junk. Flash attention takes no mask, and no `scores`."""
+    """The outputs for padded queries are finite, and mean nothing."""
     rows, heads, frames, channels = query.shape
     scale = channels**-0.5
     if is_plain("attention"):
@@ -58,13 +58,15 @@ def attention(
             total = total if term is None else total + term
         return F.dropout(total.softmax(3).to(value.dtype), dropout) @ value
 
-    is_tuned = not uses_cpu_kernels(query)
-    if is_tuned and (spare := -channels % _ALIGNMENT):  # or the whole matrix would be stored
+    on_cpu = uses_cpu_kernels(query)
+    spare = -channels % _ALIGNMENT
+    if spare and not on_cpu:  # without a fused kernel, the whole matrix of weights is stored
         query, key, value = (F.pad(x, (0, spare)) for x in (query, key, value))
 
     bias = padding.bias
-    if is_tuned and scores is None and bias is not None and _fits_flash(query):
-        # Each row is two sequences, its real frames and its padding, so nothing is copied.
+    if not on_cpu and scores is None and bias is not None and _fits_flash(query):
+        # Flash attention takes no mask. Each row is given as two sequences, its real frames and
+        # its padding, so that nothing is copied.
         query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
         y = flash_attention(query, key, value, padding.bounds, frames, dropout, scale)
         y = y.unflatten(0, (rows, frames)).transpose(1, 2)
@@ -72,9 +74,9 @@ def attention(
         if bias is not None:
             bias = bias.to(query.dtype)
             scores = bias if scores is None else bias + scores
-        if not is_tuned and not dropout and _pays_as_products(query):
+        if on_cpu and not dropout and _pays_as_products(query):
             return _as_products(query * scale, key, value, scores)
-        if not is_tuned and dropout and _pays_by_head(query):
+        if on_cpu and dropout and _pays_by_head(query):
             scores = None if scores is None else scores.expand(rows, heads, frames, frames)
             return DropoutAttention.apply(query * scale, key, value, scores, dropout)
         y = F.scaled_dot_product_attention(query, key, value, scores, dropout, scale=scale)
@@ -93,16 +95,16 @@ def _pays_by_head(query: Tensor) -> bool:
 
 
 def _as_products(query: Tensor, key: Tensor, value: Tensor, scores: Tensor | None) -> Tensor:
-    """A few heads of one row at a time, whose scores then stay in cache."""
+    """Takes a few heads of one row at a time, so that their scores stay in cache."""
     rows, heads, frames, _ = query.shape
     count = max(1, _CACHED_SCORES // frames**2)
     y = query.new_empty(query.shape)
     for row, first in itertools.product(range(rows), range(0, heads, count)):
-        own = row, slice(first, first + count)
-        total = query[own].contiguous() @ key[own].contiguous().mT
+        part = row, slice(first, first + count)
+        total = query[part].contiguous() @ key[part].contiguous().mT
         if scores is not None:
-            total += scores.expand(rows, heads, -1, -1)[own]
-        torch.bmm(total.softmax(2), value[own].contiguous(), out=y[own])
+            total += scores.expand(rows, heads, -1, -1)[part]
+        torch.bmm(total.softmax(2), value[part].contiguous(), out=y[part])
     return y
 
 

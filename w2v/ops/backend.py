@@ -38,8 +38,8 @@ def tuned_for(device: torch.device, training: bool = False) -> Iterator[None]:
     # Training's shapes come from a small set, so cuDNN's search for each is paid once.
     had_search = torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = training
-    # An H100 would prefer cuDNN's attention, which plans each new length anew, and in some
-    # versions is wrong for lengths that 128 does not divide.
+    # On an H100, torch would choose cuDNN's attention. That plans each new length again, and some
+    # of its versions are wrong for lengths that 128 does not divide.
     had_attention = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -54,10 +54,11 @@ def tuned_for(device: torch.device, training: bool = False) -> Iterator[None]:
 
 @contextmanager
 def _cudnn_without_tf32() -> Iterator[None]:
-    """Through `fp32_precision`. Reading the older `allow_tf32` raises once a caller has used that.
+    """Sets `fp32_precision`, because reading `allow_tf32` raises once a caller has set the former.
 
-    A level that was never set reads as the level above it, and writing that value back would stop
-    it following. So this goes from the top down, and writes only the levels that did not follow.
+    The flags form levels. A level that was never set inherits from the level above, and writing
+    its value back would end that. So this goes from the top down, and writes only the levels that
+    did not inherit the change.
     """
     backends: Any = torch.backends
     levels = [backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn]

@@ -14,8 +14,8 @@ _TILED_KERNELS = range(64, 257)  # the tiles' transforms grow with the square of
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """Convolve x [B, T, C] with weight [C', C, kernel], without padding.
 
-    The result may have extra frames after the last whole window. They hold finite junk, which
-    lengths mark as padding. When T is a multiple of `stride`, no kernel copies x.
+    The result may have extra frames after the last whole window. Their values are finite, and
+    the lengths mark them as padding. When T is a multiple of `stride`, no kernel copies x.
     """
     if is_plain("conv"):
         return conv_plain(x, weight, bias, stride)

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from w2v.utils.devices import full_precision
 
-_NEVER = -1e30  # a log probability; finite, so that differences are too
-_DENSE_UP_TO = 64  # states
+_NEVER = -1e30  # stands for log(0), because a difference of two infinities is NaN
+_DENSE_UP_TO = 64  # for graphs with this many states, a dense matrix beats a sparse one
 _RESCALE_EVERY = 8  # frames
 
 
@@ -28,7 +28,7 @@ class Graph:
 
     pdfs: np.ndarray  # [S]
     first: np.ndarray  # [S]: the weight of starting there, or -inf
-    last: np.ndarray  # [S]: and of ending there
+    last: np.ndarray  # [S]: the weight of ending there, or -inf
     sources: np.ndarray  # [arcs]
     targets: np.ndarray
     weights: np.ndarray
@@ -37,9 +37,9 @@ class Graph:
 def each_log_total(
     scores: Tensor, lengths: Tensor, graphs: Sequence[Graph]
 ) -> tuple[Tensor, Tensor]:
-    """[B] and the occupancies [B, T, pdfs], with a small graph for each row.
+    """The log totals [B] and the occupancies [B, T, pdfs], with a small graph for each row.
 
-    In log space, because a transcript's graph can force a path far below the likeliest states.
+    It works in logs, because a transcript's graph can force a path far below the likeliest states.
     A row with no path of its length has a total of -inf and no gradient.
     """
     states = max(len(graph.pdfs) for graph in graphs)
@@ -61,19 +61,21 @@ class SharedGraph:
         self._constants: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
 
     def log_total(self, scores: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """As `each_log_total`. The scores of a frame should span less than about 60."""
+        """Like `each_log_total`. The scores of a frame should span less than about 60."""
         return _PathSum.apply(scores, lambda x: self._in_probabilities(x, lengths))
 
     def usual_states(self) -> np.ndarray:
         """[S]: where a path is, on average over its first 100 frames."""
         graph = self.graph
-        states = len(self.graph.pdfs)
-        now = np.exp(graph.first)
+        states = len(graph.pdfs)
+        mass = np.exp(graph.first)
         total = np.zeros(states)
         weights = np.exp(graph.weights)
         for _ in range(100):
-            total += (now := now / max(now.sum(), 1e-300))
-            now = np.bincount(graph.targets, now[graph.sources] * weights, states)
+            mass = mass / max(mass.sum(), 1e-300)
+            total += mass
+            along_arcs = mass[graph.sources] * weights
+            mass = np.bincount(graph.targets, along_arcs, states)
         return total / total.sum()
 
     def _constants_for(self, x: Tensor) -> list[Tensor]:
@@ -92,7 +94,7 @@ class SharedGraph:
 
     def _in_probabilities(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         matrix, leaks_to, starts, pdfs = self._constants_for(x)
-        (rows, frames, _) = x.shape
+        rows, frames, _ = x.shape
         states = len(pdfs)
         tiny = torch.finfo(x.dtype).tiny
         peak = x.amax(2, keepdim=True)
@@ -140,7 +142,8 @@ def _both_ways(graph: Graph, leaks_from: tuple[np.ndarray, ...], dtype: torch.dt
         matrix = torch.sparse_coo_tensor(places, values, shape).to(dtype)
         if states <= _DENSE_UP_TO:
             return matrix.to_dense()
-        matrix = matrix.to_sparse_csr()  # with 64-bit indices, which each product would narrow
+        # Its indices have 64 bits, which each product would convert to 32 again.
+        matrix = matrix.to_sparse_csr()
         indices = matrix.crow_indices().int(), matrix.col_indices().int()
         return torch.sparse_csr_tensor(*indices, matrix.values(), shape)
 
@@ -155,9 +158,10 @@ def _tables(graphs: Sequence[Graph], states: int) -> tuple[np.ndarray, ...]:
     starts = np.full((len(sides), states), _NEVER)
     for row, (into, out_of, arc_weights, start) in enumerate(sides):
         order = np.argsort(into, kind="stable")
-        slots = np.arange(len(into)) - np.searchsorted(into[order], into[order])
-        neighbours[row, slots, into[order]] = out_of[order]
-        weights[row, slots, into[order]] = arc_weights[order].clip(min=_NEVER)
+        targets = into[order]
+        slots = np.arange(len(targets)) - np.searchsorted(targets, targets)
+        neighbours[row, slots, targets] = out_of[order]
+        weights[row, slots, targets] = arc_weights[order].clip(min=_NEVER)
         starts[row, : len(start)] = start.clip(min=_NEVER)
     return neighbours, weights, starts
 
@@ -225,7 +229,7 @@ class _PathSum(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         with full_precision(scores), torch.inference_mode():  # which makes each call cheaper
             results = recursions(scores.to(torch.promote_types(scores.dtype, torch.float32)))
-        totals, visits = (result.clone() for result in results)  # autograd takes only copies
+        totals, visits = (result.clone() for result in results)  # to leave inference mode
         ctx.save_for_backward(visits)
         ctx.mark_non_differentiable(visits)
         return totals, visits

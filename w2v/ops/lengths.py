@@ -36,7 +36,7 @@ class Lengths:
         if kernel == stride == 1:
             return self
         each = (self.each + (stride - kernel)).clamp(min=0) // stride
-        if torch.compiler.is_compiling():  # a graph that read `shortest` would be tied to it
+        if torch.compiler.is_compiling():  # each value of `shortest` would need its own graph
             return Lengths(each)
         return Lengths(each, max(0, (self.shortest - kernel) // stride + 1))
 

@@ -69,7 +69,7 @@ def frame_moments(x: Tensor) -> Tensor:
 
 
 def mean_and_inverse_std(moments: Tensor) -> tuple[Tensor, Tensor]:
-    """From [..., 2], the mean and the mean square."""
+    """`moments` is [..., 2]: the mean and the mean square."""
     mean, mean_square = moments.unbind(-1)
     return mean, ((mean_square - mean.square()).clamp(min=0) + EPSILON).rsqrt()
 
@@ -113,10 +113,9 @@ class _NormAct(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, out, gain, mean, inverse_std, count, scale, shift = ctx.saved_tensors
         y = _scaled(x, scale, shift, ctx.lengths) if out is None else out
-        grad = activation_backward(
-            ctx.activation, grad, y, y if out is None else y.new_empty(y.shape)
-        )
-        if ctx.activation != "relu":  # y is 0 on padding, where ReLU passes nothing
+        scratch = y if out is None else y.new_empty(y.shape)  # the next layer still needs `out`
+        grad = activation_backward(ctx.activation, grad, y, scratch)
+        if ctx.activation != "relu":  # ReLU's gradient is already zero on padding, where y is 0
             ctx.lengths.zero_padding_(grad)
         # Only sums are widened: an fp32 copy of a half gradient would double the traffic.
         grad_bias = grad.sum(1, keepdim=True, dtype=gain.dtype)  # [B, 1, C]

@@ -16,9 +16,8 @@ def effective_rank(features: Tensor, lengths: Lengths) -> Tensor:
     """
     spacing = torch.arange(SAMPLED_FRAMES, device=features.device)
     frames = spacing * lengths.each[:, None] // SAMPLED_FRAMES
-    sample = (
-        features.detach().gather(1, frames[..., None].expand(-1, -1, features.shape[2])).double()
-    )
+    index = frames[..., None].expand(-1, -1, features.shape[2])
+    sample = features.detach().gather(1, index).double()  # [B, SAMPLED_FRAMES, C]
     floor = 1e-4 * sample.square().sum((1, 2)) + 1e-12
     centred = sample - sample.mean(1, keepdim=True)
     gram = centred @ centred.mT

@@ -24,7 +24,7 @@ def step_scores(
 ) -> Tensor:
     """[B, T, S, 1 + N] in fp32: at [b, u, i], the scores of context frame u - offset - i.
 
-    Where that frame does not exist the scores are finite junk.
+    Where that frame does not exist the scores are finite, and mean nothing.
     """
     kernel = step_scores_plain if is_plain("scores") else _step_scores_batched
     return kernel(context, targets, candidates, weight, bias, offset, dropout)
@@ -101,7 +101,7 @@ def _score(predicted: Tensor, targets: Tensor, candidates: Tensor) -> Tensor:
 
 
 class _Score(torch.autograd.Function):
-    """`_score` without its copy. Backward gathers again, which is cheaper than the memory."""
+    """`_score` without its copy. To save memory, backward gathers the targets again."""
 
     @staticmethod
     def forward(ctx: Any, predicted: Tensor, targets: Tensor, candidates: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ class WaveformLayer:
         return y.relu_() if self.activation == "relu" else ACTIVATIONS[self.activation](y)
 
     def convolved(self, weight: Tensor, stride: int) -> Tensor:
-        """conv(output, weight, None, stride)."""
+        """conv(self.output(), weight, None, stride), which a CPU computes in blocks."""
         x = self.samples
         fuses = uses_cpu_kernels(x) and not (is_plain("waveform_layer") or is_plain("conv"))
         if not fuses or x.requires_grad or torch.is_autocast_enabled("cpu"):
@@ -111,7 +111,7 @@ def _in_bf16_parts(windows: Tensor, folded: Tensor) -> tuple[Tensor, Tensor]:
 
 def _high_and_low(x: Tensor) -> tuple[Tensor, Tensor]:
     """Two bf16 tensors whose sum is nearly x. The first carries the gradient."""
-    # A mask, because the compiler would drop a cast to bf16 and back.
+    # The bits are masked, because the compiler would remove a cast to bf16 and back.
     high = (x.detach().view(torch.int32) & _BF16_BITS).view(torch.float32)
     low = x.detach() - high
     return (x - low).bfloat16(), low.bfloat16()
@@ -122,7 +122,7 @@ def _gram(windows: Tensor) -> Tensor:
     if uses_cpu_kernels(windows) or torch.compiler.is_compiling():
         wide = windows.double()
         return wide.mT @ wide
-    # So small a result would keep one thread block a row busy, so time is cut into chunks.
+    # A GPU would give each row's small result to one thread block, so time is cut into chunks.
     wide = F.pad(windows, (0, 0, 0, -windows.shape[1] % _CHUNKS)).double()
     wide = wide.unflatten(1, (_CHUNKS, wide.shape[1] // _CHUNKS))
     return (wide.mT @ wide).sum(1)

@@ -93,7 +93,7 @@ class Head(Recomputable):
         self.output = nn.Linear(widths[-1], outputs)
 
     def forward(self, x: Tensor, frames: Lengths) -> tuple[Tensor, Lengths]:
-        """What `output` takes. x [B, T, C] must be zero on padding."""
+        """The input of `self.output`, and its lengths. x [B, T, C] must be zero on padding."""
         frames = frames.after(1, self.stride)
         for layer in self.layers:
             x = self.run(layer, x, frames)
@@ -114,7 +114,7 @@ class Head(Recomputable):
 
 
 def _dropout(x: Tensor, share: float) -> Tensor:
-    """torch's own draws each value in double precision, which takes a fifth of a CPU's step."""
+    """On a CPU, torch's dropout draws in double precision, which takes a fifth of a step."""
     if not share or x.is_cuda:
         return F.dropout(x, share)
     return x * (torch.rand_like(x, dtype=torch.float32) >= share).to(x.dtype).div_(1 - share)

@@ -18,7 +18,7 @@ from w2v.utils.settings import SAMPLE_RATE, setting
 
 LOGITS = "logits"
 AUTO = "auto"  # as `task.layer`, until the run has searched
-_LEAST_PRIOR = 1e-4  # or dividing by it would make an unused token win
+_LEAST_PRIOR = 1e-4  # dividing by a smaller prior would make an unused token win
 
 
 @dataclass
@@ -71,12 +71,13 @@ class ValidationScores:
         if not stored:
             return None
         scores = cls(**stored)
-        if len(scores.pairs()[0][0][0]) != outputs:
+        first_logits, _ = scores.pairs()[0]
+        if len(first_logits[0]) != outputs:
             raise ValueError("the validation scores are not this head's")
         return scores
 
     def log_prior(self) -> Tensor:
-        """[outputs]: how often the model chooses each."""
+        """[outputs]: the log of each output's mean probability."""
         return self.logits.float().softmax(1).mean(0).clamp(min=_LEAST_PRIOR).log()
 
     def pairs(self) -> list[tuple[Tensor, str]]:
@@ -97,7 +98,9 @@ class Readout(nn.Module):
         is_learnt = any(True for _ in encoder.parameters())  # otherwise it is log-mel already
         self.standardise = config.standardise and is_learnt
         self.log_mel = None
-        self.width = self.layer_width = sum(map(encoder.layer_widths().__getitem__, config.layers))
+        widths = encoder.layer_widths()
+        self.layer_width = sum(widths[name] for name in config.layers)
+        self.width = self.layer_width
         if config.standardise_channels:  # a run measures them before its first update
             self.register_buffer("channel_mean", torch.zeros(self.width))
             self.register_buffer("channel_deviation", torch.ones(self.width))
@@ -109,7 +112,7 @@ class Readout(nn.Module):
         self.geometry = self.input_geometry.subsampled(self.head.stride)
 
     def mix(self, layers: Mapping[str, Tensor]) -> Tensor:
-        """x [B, T, C], from the encoder's layers: side by side, since a mean blurs them."""
+        """[B, T, C]: the chosen layers side by side, because a mean would blur them."""
         chosen = [layers[name] for name in self.config.layers]
         return torch.cat(chosen, dim=2) if len(chosen) > 1 else chosen[0]
 

@@ -35,7 +35,7 @@ class Block(nn.Module):
         self.skip_scale = math.sqrt(config.residual_scale)
         for name, start in (("norm_gain", torch.ones), ("norm_bias", torch.zeros)):
             if config.non_affine_group_norm:
-                # No file holds it, so it is real even in a model of shapes only.
+                # No checkpoint fills this buffer, so it must never be on `meta`.
                 self.register_buffer(name, start(self.width, device="cpu"), persistent=False)
             else:
                 self.register_parameter(name, nn.Parameter(start(self.width)))
@@ -56,7 +56,7 @@ class EncoderBlock(Block):
         y = self.normalise(y, after, kept=not self.skips)
         if not self.skips:
             return y
-        step = before.each // after.each.clamp(min=1)  # each row's own, so padding has no say
+        step = before.each // after.each.clamp(min=1)  # for each row, so padding cannot move it
         frames = torch.arange(y.shape[1], device=y.device) * step[:, None]
         frames = frames.clamp(max=x.shape[1] - 1)[..., None].expand(-1, -1, self.width)
         return (y + after.zero_padding(x.gather(1, frames))) * self.skip_scale
@@ -121,9 +121,8 @@ class FeatureEncoder(Stack):
         taps = {} if taps is None else taps
         observed = is_observed(blocks)
         x = pad_audio(waveforms, lengths, self.geometry(1), self.geometry(depth), not observed)
-        fused = len(blocks) > 1 and not (
-            observed or 0 in taps or blocks[0].skips or blocks[1].skips
-        )
+        needs_first_output = observed or 0 in taps or any(block.skips for block in blocks[:2])
+        fused = len(blocks) > 1 and not needs_first_output
         for number in range(1 if fused else 0, len(blocks)):
             if fused and number == 1:
                 x = self.run(self._first_two, x, lengths)
@@ -134,7 +133,7 @@ class FeatureEncoder(Stack):
         return x[:, : batch_frames(waveforms, self.geometry(depth))]
 
     def _first_two(self, audio: Tensor, lengths: Lengths) -> Tensor:
-        """Fused, because the first block's output is the largest tensor in the model."""
+        """The first two blocks are fused, because the first one's output is the largest tensor."""
         first, second = self.first(2)
         frames = self.geometry(1).lengths(lengths)
         norm = (first.norm_gain, first.norm_bias, first.activation)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from w2v.models.wav2vec.blocks import AggregatorBlock, Block, ConvAggregator, EncoderBlock
+from w2v.models.wav2vec.blocks import AggregatorBlock, Block, ConvAggregator
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, frame_moments, mean_and_inverse_std
 from w2v.utils.heartbeat import heartbeat
@@ -120,7 +120,6 @@ def _convolved(block: Block, source: _Signal) -> _Signal:
             x = source.read(start * stride, (stop - 1) * stride + kernel)
         return block.conv(x)
 
-    frames = (
-        (source.frames - kernel) // stride + 1 if isinstance(block, EncoderBlock) else source.frames
-    )
+    is_padded = isinstance(block, AggregatorBlock)
+    frames = source.frames if is_padded else (source.frames - kernel) // stride + 1
     return _Signal(frames, max(1, source.chunk // stride), read)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_LEVELS = 1 << 16  # of one draw, so dropout's rate is met to 1e-5
+_LEVELS = 1 << 16  # a draw has this many values, so dropout's rate is met to 1e-5
 _KEY_ALIGNMENT = 16  # a product is a quarter faster when each row of scores starts a cache line
 
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-NARROWEST = 256  # below this, rounding the input costs what the product saves
-# 7 bits of input, less one step for the grid to move by. Without VNNI, 8 bits would saturate.
+NARROWEST = 256  # in a narrower layer, rounding the input costs as much as the product saves
+# Inputs get 7 bits, because 8 would saturate on a CPU without VNNI. One step is left over, so that
+# the grid can move to put a level on zero.
 _STEPS = 126
-_BLOCK_VALUES = 1 << 19  # of input, which then stays in cache while it is rounded
+_BLOCK_VALUES = 1 << 19  # this many inputs stay in cache while they are rounded
 
 
 class Int8Product:
@@ -26,16 +27,18 @@ class Int8Product:
         self._bias = weight.new_zeros(len(weight)) if bias is None else bias.detach()
 
     def __call__(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
-        """Of rows [R, inputs], which may overlap in memory."""
+        """[R, inputs] to [R, outputs]. The rows may overlap in memory."""
         out = rows.new_empty(len(rows), len(self._bias)) if out is None else out
         count = max(1, rows.numel() // max(_BLOCK_VALUES, 512 * rows.shape[1]))
-        for own, y in zip(rows.tensor_split(count), out.tensor_split(count), strict=True):
-            low = own.amin(1, keepdim=True).clamp_(max=0)
-            step = (own.amax(1, keepdim=True).clamp_(min=0) - low).clamp_(min=1e-30) / _STEPS
+        for x, y in zip(rows.tensor_split(count), out.tensor_split(count), strict=True):
+            low = x.amin(1, keepdim=True).clamp_(max=0)
+            high = x.amax(1, keepdim=True).clamp_(min=0)
+            step = (high - low).clamp_(min=1e-30) / _STEPS
             # Zero must be a level: a GELU gives mostly zeros, whose equal errors would add up.
             low = (low / step).round_().mul_(step)
-            # own = low + step * levels. The half makes the cast round, and a signed one is faster.
-            levels = (own - (low - step / 2)).mul_(1 / step).to(torch.int8).view(torch.uint8)
+            # x = low + step * levels. Adding half a step makes the cast round to the nearest level.
+            # The cast is to int8, which is faster than one to uint8.
+            levels = (x - (low - step / 2)).mul_(1 / step).to(torch.int8).view(torch.uint8)
             weights = self._packed, self._scales, self._zeros, None
             product = torch.ops.onednn.qlinear_pointwise(
                 levels, 1.0, 0, *weights, 1.0, 0, torch.float32, "none", [], ""
@@ -47,7 +50,7 @@ class Int8Product:
 class Int8Linear(nn.Linear):
     @functools.cached_property
     def _product(self) -> Int8Product:
-        """At first use, so that the weights of blocks that never run stay unread."""
+        """It is made at first use, so that the weights of blocks that never run stay unread."""
         return Int8Product(self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -73,7 +76,7 @@ class Int8Windows:
         return out
 
 
-int8_kernels = WeakIdKeyDictionary()  # of the convolutions that `use_int8` chose, by weight
+int8_kernels = WeakIdKeyDictionary()  # maps the weight of each int8 convolution to its kernel
 
 
 def use_int8(model: nn.Module) -> int:

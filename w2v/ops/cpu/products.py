@@ -1,4 +1,8 @@
-"""Convolution as a few shifted matrix products, without im2col."""
+"""Convolution as a few shifted matrix products, without im2col.
+
+An encoder's first two layers also run here together, in blocks, so that the first layer's large
+output is never stored.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -16,7 +20,7 @@ from w2v.ops.norm import ACTIVATIONS, activation_backward
 
 Kernels = dict[Tensor, "ShiftedProducts | TiledProducts"]  # by weight
 _kernels: ContextVar[Kernels | None] = ContextVar("kernels", default=None)
-_BLOCK_ROWS = 2688  # of the second layer's output: whole tiles, and few enough to stay in cache
+_BLOCK_ROWS = 2688  # this many outputs of the second layer are whole tiles, and stay in cache
 
 
 @contextmanager
@@ -45,7 +49,7 @@ def conv_as_products(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int
     kernels = _kernels.get()
     if weight in int8_kernels:
         y = int8_kernels[weight].forward(rows.contiguous(), rows.new_empty(len(rows), len(weight)))
-    elif kernels is None or len(rows) < MIN_ROWS:  # fewer rows may get another kernel
+    elif kernels is None or len(rows) < MIN_ROWS:  # short input does not suit a kept kernel
         y = _RowConv.apply(rows, as_taps(weight.to(x.dtype), stride))
     else:
         if weight not in kernels:
@@ -79,7 +83,7 @@ class ShiftedProducts:
         return out
 
     def backward(self, rows: Tensor, grad: Tensor) -> Tensor:
-        """The gradient of `rows`. That of the taps adds up over calls."""
+        """Returns the gradient of `rows`, and adds to the gradient that `grad_taps` returns."""
         grad_rows = rows.new_empty(rows.shape)
         torch.mm(grad, self.taps[0].T, out=grad_rows[: len(grad)])
         grad_rows[len(grad) :] = 0

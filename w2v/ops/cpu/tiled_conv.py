@@ -140,7 +140,7 @@ def tiled_grouped_conv(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class TiledProducts:
-    """The same as `conv.ShiftedProducts`.
+    """Computes what `products.ShiftedProducts` does, in tiles.
 
     Backward transforms its inputs again, which costs less than the memory to keep them.
     """
@@ -157,15 +157,14 @@ class TiledProducts:
             points = _per_point(_to_points(inputs, rows, start, tiles, self.hop), self.weights)
             block = out[start : start + tiles * self.hop]
             whole, rest = divmod(len(block), self.hop)
-            _transform(
-                outputs, points[:whole], block[: whole * self.hop].unflatten(0, (whole, self.hop))
-            )
+            whole_tiles = block[: whole * self.hop].unflatten(0, (whole, self.hop))
+            _transform(outputs, points[:whole], whole_tiles)
             if rest:
                 torch.mm(outputs[:rest], points[whole], out=block[-rest:])
         return out
 
     def backward(self, rows: Tensor, grad: Tensor) -> Tensor:
-        (inputs, _, outputs) = self.transforms
+        inputs, _, outputs = self.transforms
         hop = self.hop
         overlap = self.overlap
         grad_rows = rows.new_empty(len(grad) + hop + overlap, rows.shape[1])

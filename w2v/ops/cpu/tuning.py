@@ -19,10 +19,10 @@ _DEFAULT_MMAP_MAX = 65536
 
 
 def onednn_products() -> AbstractContextManager[None]:
-    """MKL leaves AVX-512 unused on AMD's CPUs, where oneDNN is over twice as fast.
+    """Use oneDNN for fp32 products. On AMD's CPUs it is twice as fast as MKL, which skips AVX-512.
 
-    torch sends fp32 products to oneDNN only if that is allowed to round them to bf16. It does so
-    on CPUs with AMX alone, so the others get true fp32.
+    torch uses oneDNN only if products may be rounded to bf16. oneDNN rounds them only on CPUs with
+    AMX, so this is allowed on all other CPUs, which still get true fp32.
     """
     return _matmul_precision("bf16") if _onednn_keeps_fp32() else nullcontext()
 
@@ -32,12 +32,12 @@ def has_onednn_products() -> bool:
 
 
 def strided_products() -> AbstractContextManager[None]:
-    """For batches of small products on views, which oneDNN would copy first."""
+    """Use MKL for batches of small products on views, which oneDNN would copy first."""
     return _matmul_precision("ieee")
 
 
 def keep_freed_memory() -> None:
-    """Or glibc hands freed tensors back to the kernel, and each step faults them in again."""
+    """Stop glibc from returning freed tensors to the kernel, as each step would fault them in."""
     _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
@@ -77,6 +77,6 @@ def _onednn_keeps_fp32() -> bool:
 
 
 def _mallopt(option: int, value: int) -> None:
-    """It cannot be read back and undone, so a library call does without."""
+    """A library call leaves glibc's options alone, because they cannot be read and put back."""
     if owns_process() and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(option, value)
