@@ -58,7 +58,7 @@ def demo_corpus() -> Path:
             write_demo(scratch)
         except OSError as error:
             raise write_error(folder, error) from error
-        except sf.LibsndfileError as error:  # which is all that it says of a full disk
+        except sf.LibsndfileError as error:  # libsndfile reports a full disk this way
             raise write_error(folder, OSError(error.error_string.rstrip("."))) from error
         try:
             scratch.rename(folder)

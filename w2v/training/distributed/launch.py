@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 Job = Callable[[ProcessGroup], bool]  # True when finished, and False when a signal stopped it
 _COMPILE_SECONDS = 3000.0  # a compilation shows no progress, and may come at any update
 _GRACE_SECONDS = 5.0  # for the other ranks to report, once one has failed
-# A new interpreter, and not multiprocessing's, which would run the caller's script again.
+# Each rank is a new interpreter, because multiprocessing would run the caller's script again.
 # Until training starts, the parent answers Ctrl-C.
 _RANK_PROGRAM = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
@@ -85,7 +85,7 @@ def _run_rank(job: Job, info: RankInfo, stall_seconds: float) -> bool:
             group.close()
             return finished
         except PeerLost as error:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun's would cut the report off
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or torchrun would cut the report off
             fail(_blame(group, error))
         except W2VError as error:
             if info.size > 1:
@@ -153,7 +153,7 @@ def _write_job(path: Path, job: Job, config: TrainConfig) -> None:
     with path.open("wb") as file:
         pickle.dump((config.plugins, _stall_seconds(config)), file)
         if registered := outside_registrations():
-            import cloudpickle  # which also takes the classes of a notebook or a script
+            import cloudpickle  # it can also send the classes of a notebook or a script
 
             cloudpickle.dump((registered, job), file)
         else:
@@ -173,7 +173,7 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:
 def local_rank() -> NoReturn:
     """The program of a rank that `_supervise` started."""
     folder = Path(sys.argv[1])
-    (rank, size, parent) = map(int, sys.argv[2:])
+    rank, size, parent = map(int, sys.argv[2:])
     watch_parent(parent, lambda: os._exit(1))
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, available_cores() // size))

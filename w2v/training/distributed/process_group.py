@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 EXTRA_PATIENCE = 10.0
 _ROLL_CALL_SECONDS = 2.0
 _START_SECONDS = 300.0  # ranks may differ this much in how long they take to import torch
-# A peer that is gone gives ncclRemoteError or a timeout instead.
+# These errors are this rank's own. A peer that is gone gives ncclRemoteError or a timeout.
 _OWN_NCCL_FAULT = re.compile(r"nccl(System|UnhandledCuda|Internal)Error|ncclInvalid")
 
 
@@ -41,7 +41,7 @@ class PeerLost(Exception):
 
 
 def cores_of_rank(info: RankInfo) -> int:
-    """Where Slurm started a task for each rank, the cores that this one sees may be all its own."""
+    """The ranks of a machine share its cores, unless Slurm has given each rank its own."""
     given = os.environ.get("SLURM_CPUS_PER_TASK")
     if given and os.environ.get("SLURM_NTASKS") == str(info.size):
         return min(int(given), available_cores())
@@ -213,8 +213,9 @@ def _fresh_namespace(store: dist.Store, rank: int, size: int, patience: timedelt
             raise RuntimeError(
                 f"not all {size} ranks started within {patience.total_seconds():g} s"
             )
-        for key in (f"w2v/token/{other}" for other in range(1, size) if rank == 0):
-            if store.check([key]):
-                store.set(f"w2v/answer/{store.get(key).decode()}", token)
+        if rank == 0:
+            for key in (f"w2v/token/{other}" for other in range(1, size)):
+                if store.check([key]):
+                    store.set(f"w2v/answer/{store.get(key).decode()}", token)
         time.sleep(0.05)
     return dist.PrefixStore(f"w2v/{token}", store)

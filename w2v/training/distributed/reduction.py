@@ -17,15 +17,15 @@ from w2v.errors import W2VError
 from w2v.training.distributed.process_group import ProcessGroup
 
 _BUCKET_MIB = 25
-_FEWEST_BUCKETS = 4  # the last is sent after backward, so it should be a small part
+_FEWEST_BUCKETS = 4  # the last bucket is sent after backward has ended, so it should be small
 _DDP_SETTINGS = inspect.signature(DistributedDataParallel.__init__).parameters
 
 
 @dataclass
 class _Bucket:
     gradients: Tensor  # flat; each weight's `grad` becomes a view of it
-    sent: Tensor  # the same, or a copy in bf16
-    norm: Tensor  # of this rank's own part
+    sent: Tensor  # `gradients` itself, or a copy in bf16
+    norm: Tensor  # the norm of this rank's gradients, before they are summed
     work: Any = None
 
 
@@ -69,8 +69,9 @@ class Reducer:
     def send_rest(self) -> Tensor:
         """Sends what backward left out, or failed to reach. Returns this rank's gradient norm."""
         self.start()
-        if rest := [w for number, w in enumerate(self._weights) if number not in self._arrived]:
-            _Touch.apply(*rest).backward()
+        unreached = [w for number, w in enumerate(self._weights) if number not in self._arrived]
+        if unreached:
+            _Touch.apply(*unreached).backward()
         return torch.stack([bucket.norm for bucket in self._buckets.values()]).norm()
 
     def wait(self) -> None:
@@ -87,7 +88,10 @@ class Reducer:
         self._buckets.clear()
 
     def _fix_buckets(self) -> None:
-        """DDP sorts the weights by its first backward. A real one would differ on a resume."""
+        """DDP lays out its buckets by the order of its first backward, so give it a fixed one.
+
+        The order of a real backward could differ after a resume, and so would the rounding.
+        """
         for _ in range(2):
             self._buckets.clear()
             self.start()
@@ -96,23 +100,23 @@ class Reducer:
             self.wait()
 
     def _send(self, _: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        """Its buffers are made at start-up, because DDP cannot recover from a failure here."""
+        """The buffers are made at start-up, because DDP cannot recover from a failure here."""
         gradients = bucket.buffer()
         if bucket.index() not in self._buckets:
             # bf16 has fp32's range, so a finite gradient stays finite.
             sent = gradients.bfloat16() if self._half else gradients
             self._buckets[bucket.index()] = _Bucket(gradients, sent, gradients.new_zeros(()))
-        own = self._buckets[bucket.index()]
+        buffers = self._buckets[bucket.index()]
         try:
-            torch.linalg.vector_norm(gradients, out=own.norm)
-        except torch.OutOfMemoryError:  # for a few bytes of scratch. No retry may swallow that
+            torch.linalg.vector_norm(gradients, out=buffers.norm)
+        except torch.OutOfMemoryError:  # DDP is now broken, so the step must not retry
             raise W2VError(
                 "The GPU was full while it sent gradients. Lower trainer.micro_batch_seconds, and "
                 "run the same command to resume."
             ) from None
-        if own.sent is not own.gradients:
-            own.sent.copy_(gradients)
-        own.work = dist.all_reduce(own.sent, group=self._channel, async_op=True)
+        if buffers.sent is not buffers.gradients:
+            buffers.sent.copy_(gradients)
+        buffers.work = dist.all_reduce(buffers.sent, group=self._channel, async_op=True)
         unawaited: torch.futures.Future[Tensor] = torch.futures.Future()
         unawaited.set_result(gradients)
         return unawaited

@@ -15,10 +15,15 @@ class Interrupted(KeyboardInterrupt):
     """A signal stopped a run, which saved first. A program ends on it as it would on Ctrl-C."""
 
 
+def _may_handle_signals() -> bool:
+    """Python lets only the main thread set a signal's handler."""
+    return threading.current_thread() is threading.main_thread()
+
+
 @contextlib.contextmanager
 def raising_elsewhere() -> Iterator[Callable[[str], None]]:
     """Yields a function with which another thread raises a W2VError in this one, even in a wait."""
-    if threading.current_thread() is not threading.main_thread():  # where Python allows no handler
+    if not _may_handle_signals():
         yield logging.getLogger(__name__).error
         return
     messages = []
@@ -44,7 +49,7 @@ def on_stop_signals(callback: Callable[[int], None]) -> Iterator[None]:
     numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means carry on
         numbers.append(signal.SIGHUP)
-    if threading.current_thread() is not threading.main_thread():  # where Python allows no handler
+    if not _may_handle_signals():
         numbers = []
     previous = [signal.signal(number, lambda got, _: callback(got)) for number in numbers]
     try:

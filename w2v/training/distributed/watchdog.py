@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from w2v.utils.heartbeat import on_heartbeat
 from w2v.utils.log import list_files
 
-_START_UP_SECONDS = 120.0  # at least: importing from a cold disk shows no progress
+_START_UP_SECONDS = 120.0  # start-up gets at least this, as slow imports show no progress
 
 
 class Watchdog:
@@ -22,7 +22,7 @@ class Watchdog:
         self._last_progress = time.monotonic()
 
     def begin(self, doing: str, files_of: Callable[[int], list[str]] = lambda rank: []) -> None:
-        """`files_of` names any rank's files: the plan tells them even of a rank that is dead."""
+        """`files_of` lists a rank's files from the plan, so it works for a dead rank too."""
         self._doing = doing
         self._files_of = files_of
         self._allowed = self.seconds
@@ -32,15 +32,15 @@ class Watchdog:
         self._last_progress = time.monotonic()
 
     def describe(self, rank: int, what: str) -> str:
+        sentence = f"Rank {rank} {what} in {self._doing}."
         files = self._files_of(rank)
-        return f"Rank {rank} {what} in {self._doing}." + (
-            f" Its files: {list_files(files)}" if files else ""
-        )
+        return f"{sentence} Its files: {list_files(files)}" if files else sentence
 
     @contextlib.contextmanager
     def allowing(self, seconds: float) -> Iterator[None]:
         self.feed()
-        before, self._allowed = self._allowed, seconds
+        before = self._allowed
+        self._allowed = seconds
         try:
             yield
         finally:
