@@ -23,7 +23,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "starts_first: so long that it should not start last")
+
+
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: not item.get_closest_marker("starts_first"))
     has_device = torch.cuda.is_available() or os.environ.get("W2V_CPU_FOR_CUDA")
     for item in items:
         if "cuda" in item.keywords and not has_device:
@@ -39,15 +44,34 @@ def _private_cache(tmp_path_factory):
     os.environ["W2V_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(autouse=True)
-def _small_process():
-    """The command keeps freed memory, and a large process makes every later fork slow."""
-    before = psutil.Process().memory_info().rss
-    yield
-    if psutil.Process().memory_info().rss > before + 2**27:
-        gc.unfreeze()
+class MemoryTrimmer:
+    """Keeps the test process small, because each reader that it forks costs 0.1 ms a megabyte."""
+
+    SLACK_BYTES = 96 << 20
+
+    def __init__(self):
+        self.process = psutil.Process()
+        self.trim()
+
+    def trim(self):
         gc.collect()
+        gc.freeze()  # what is left is mostly modules, which later collections can skip
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # only glibc has it
+        self.trimmed_bytes = self.process.memory_info().rss
+
+    def trim_if_grown(self):
+        if self.process.memory_info().rss > self.trimmed_bytes + self.SLACK_BYTES:
+            self.trim()
+
+
+@pytest.fixture(scope="session")
+def _trimmer():
+    return MemoryTrimmer()
+
+
+@pytest.fixture(autouse=True)
+def _small_process(_trimmer):
+    _trimmer.trim_if_grown()  # before a test, as pytest has let go of the last one's fixtures
 
 
 @pytest.fixture(autouse=True)
@@ -125,12 +149,17 @@ class Command:
         self.capfd.readouterr()
         handler = signal.getsignal(signal.SIGTERM)
         try:
-            with self._reporting_hard_exits():
+            with self._reporting_hard_exits(), self._without_freezing():
                 main()
         except SystemExit as stop:
             return stop.code
         finally:
             signal.signal(signal.SIGTERM, handler)
+
+    def _without_freezing(self):
+        """The command freezes all objects, which would keep earlier tests' garbage for good."""
+        freeze, test_process = gc.freeze, os.getpid()
+        return mock.patch.object(gc, "freeze", lambda: os.getpid() == test_process or freeze())
 
     def _reporting_hard_exits(self):
         """A run that stalls or loses its lock ends this process, and its captured reason too."""

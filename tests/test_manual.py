@@ -72,6 +72,7 @@ def sequence_cases():
             yield pytest.param(guides, False, id=f"{name} without lm")
 
 
+@pytest.mark.starts_first
 @pytest.mark.parametrize(("guides", "keeps_lm"), list(sequence_cases()))
 def test_the_guides_run(guides, keeps_lm, w2v, files, recognisers):
     for guide in guides:

@@ -108,8 +108,8 @@ def test_int8_is_smaller_and_close_in_w2v_and_in_onnx(w2v, tmp_path):
     expected = model.layer("logits", waveforms)[0].detach().numpy()
     write_audio(tmp_path / "a.wav", waveforms[0].numpy(), subtype="FLOAT")
     w2v("extract", "checkpoint=model.pt", "data=a.wav", "out=out", "layer=logits", "precision=int8")
-    for found in (logits, np.load("out/a.npy")):
-        assert 1e-4 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.3
+    for actual in (logits, np.load("out/a.npy")):
+        assert 1e-4 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.3
     package.transcribe(model, waveforms[0], precision="int8")
     assert_near(model.layer("logits", waveforms)[0], expected, 0)  # the caller's is as it was
     refused = "export", "checkpoint=model", "format=hf", "out=hf", "precision=int8"

@@ -48,8 +48,8 @@ def flat(tensors):
     return torch.cat([x.flatten().float().cpu() for x in tensors])
 
 
-def distance(found, expected):
-    return (found - expected).norm() / expected.norm()
+def distance(actual, expected):
+    return (actual - expected).norm() / expected.norm()
 
 
 @every_task
@@ -68,11 +68,11 @@ def test_a_gpu_agrees_with_the_cpu_without_a_host_wait(build, as_cuda):
     watch("default" if task.config.name == "ctc" else "error")
     try:
         loss = task(batch, 1)
-        found = gradients(task, loss.sum)
+        actual = gradients(task, loss.sum)
     finally:
         watch("default")
     assert_near(loss.sum, expected, 5e-3)
-    assert distance(flat(found), expected_gradients) < 1e-2
+    assert distance(flat(actual), expected_gradients) < 1e-2
 
 
 @pytest.mark.parametrize("precision", HALVES)
@@ -87,15 +87,15 @@ def test_attention_has_the_right_gradients_in_half_precision(
     task = make_task(BEST_RQ, encoder, width=2 * head, feed_forward=32, layers=1)
     batch = batch_for(task, lengths)
 
-    def own_gradients(loss):
+    def attention_gradients(loss):
         weights = task.model.blocks[0].attention
         return flat(gradients(weights, loss.sum))
 
     with use_backend("plain"):
-        expected = own_gradients(task(batch, 1))
+        expected = attention_gradients(task(batch, 1))
     with autocast(DEVICE, precision):
         loss = task.to(DEVICE)(batch.to(DEVICE), 1)
-    assert distance(own_gradients(loss), expected) < {"fp16": 0.05, "bf16": 0.2}[precision]
+    assert distance(attention_gradients(loss), expected) < {"fp16": 0.05, "bf16": 0.2}[precision]
 
 
 def test_attention_drops_the_same_weights_in_forward_and_backward(as_cuda):
@@ -113,8 +113,8 @@ def test_attention_drops_the_same_weights_in_forward_and_backward(as_cuda):
 
 def test_a_gpu_gives_the_same_sums(total):  # noqa: F811
     graph, scores, lengths = random_graph(0), scores_of(3, 9, 3), torch.tensor([9, 1, 3])
-    found = total(scores.float().to(DEVICE), lengths.to(DEVICE), graph)
-    assert_near(found, total(scores, lengths, graph))
+    actual = total(scores.float().to(DEVICE), lengths.to(DEVICE), graph)
+    assert_near(actual, total(scores, lengths, graph))
 
 
 def test_a_gpu_extracts_the_same_features(w2v, corpus, tmp_path):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.helpers import MICRO, REPO, run, smallest, write_corpus
+from tests.helpers import MICRO, REPO, finish, run, smallest, start, write_corpus
 from w2v.ops import norm
 from w2v.ops.backend import OPS
 from w2v.report.doctor import machine, trial
@@ -23,23 +23,23 @@ from w2v.training.step import Step
 
 @pytest.fixture
 def doctor(corpus):
-    return ["doctor", f"data={corpus}", *MICRO, "trial_seconds=0.2", "out=found.json"]
+    return ["doctor", f"data={corpus}", *MICRO, "trial_seconds=0.2", "out=figures.json"]
 
 
 def figures(path):
-    return {own["topic"]: own["figures"] for own in json.loads(path.read_text())["findings"]}
+    return {line["topic"]: line["figures"] for line in json.loads(path.read_text())["findings"]}
 
 
 def test_the_forecast_follows_from_the_measurements_and_nothing_is_left(w2v, doctor, tmp_path):
     out = w2v(*doctor, "trainer.max_updates=36000", "run_dir=runs/long")
     assert out.endswith("Nothing is wrong.\n")
-    assert os.listdir(tmp_path) == ["found.json"]
-    found = figures(tmp_path / "found.json")
-    speed = min(found[part]["audio_s_per_s"] for part in ("model", "loader"))
+    assert os.listdir(tmp_path) == ["figures.json"]
+    measured = figures(tmp_path / "figures.json")
+    speed = min(measured[part]["audio_s_per_s"] for part in ("model", "loader"))
     an_update = 10.3 / 6  # seconds of audio
-    assert found["whole run"]["hours"] == pytest.approx(10 * an_update / speed, rel=0.01)
-    assert found["memory"]["gib"] > 0.1
-    assert 0 < found["share"]["share"] < 1
+    assert measured["whole run"]["hours"] == pytest.approx(10 * an_update / speed, rel=0.01)
+    assert measured["memory"]["gib"] > 0.1
+    assert 0 < measured["share"]["share"] < 1
 
 
 def test_a_part_of_a_large_batch_is_timed_and_scaled(w2v, doctor, tmp_path, monkeypatch):
@@ -71,18 +71,18 @@ def test_a_part_of_a_large_batch_is_timed_and_scaled(w2v, doctor, tmp_path, monk
     write_corpus(tmp_path / "even", [8000] * 41)  # one is held out
     batch = ["trainer.batch_seconds=20", "trainer.micro_batch_seconds=1"]
     w2v(*doctor, "data=even", *batch, "trial_seconds=40")
-    model = figures(tmp_path / "found.json")["model"]
+    model = figures(tmp_path / "figures.json")["model"]
     assert max(passes) == 3 and model["timed_share"] == pytest.approx(6 / 40)
     assert model["audio_s_per_s"] == pytest.approx(20 / (20 + 10), rel=0.01)
 
 
 def test_it_runs_under_torchrun(corpus, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    settings = [f"data={corpus}", *smallest("conformer"), "trial_seconds=0.2", "out=found.json"]
+    settings = [f"data={corpus}", *smallest("conformer"), "trial_seconds=0.2", "out=figures.json"]
     program = [*torchrun, "--nproc-per-node=2", "-m", "w2v"]
-    out = run("doctor", *settings, program=program, cwd=tmp_path).stdout
+    out = run("doctor", *settings, program=program, cwd=tmp_path, forked=True).stdout
     assert [out.count(text) for text in ("rank 0:", "rank 1:", "Nothing is wrong")] == [1, 1, 1]
-    assert figures(tmp_path / "found.json")["backend"]["ranks"] == 2
+    assert figures(tmp_path / "figures.json")["backend"]["ranks"] == 2
 
 
 def test_an_op_that_differs_is_named_with_a_setting_that_avoids_it(w2v, doctor, monkeypatch):
@@ -97,7 +97,7 @@ def test_an_op_that_differs_is_named_with_a_setting_that_avoids_it(w2v, doctor, 
 
 def test_the_forms_that_cuda_would_pick_pass_its_checks():
     findings = compare_ops(torch.device("cpu"), ["fp32", "bf16"], [], backend="cuda")
-    assert [(own.figures["op"], own.problem) for own in findings] == [(op, None) for op in OPS]
+    assert [(op.figures["op"], op.problem) for op in findings] == [(op, None) for op in OPS]
 
 
 def test_a_lack_of_room_is_a_problem(w2v, doctor, monkeypatch):
@@ -118,9 +118,20 @@ def test_an_unusable_gpu_is_reported_with_its_driver(doctor, tmp_path):
     assert "Update the driver" in done.stderr
 
 
+def test_the_gpu_checks_script_runs_from_any_folder_and_passes_on_its_arguments(tmp_path):
+    command = [REPO / "scripts" / "gpu_check.sh", "--speech", "nowhere"]
+    env = os.environ | {"PYTHON": sys.executable}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.startswith(f"error: {tmp_path}/nowhere does not exist")
+
+
+@pytest.mark.starts_first
 def test_the_gpu_check_runs_every_step_on_a_cpu(tmp_path):
-    env = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([REPO / "scripts" / "gpu_check.sh"], cwd=tmp_path, env=env)
+    env = {"PYTHONPATH": str(REPO), "CUDA_VISIBLE_DEVICES": ""}
+    check = start(program=["-m", "scripts.gpu_check"], cwd=tmp_path, env=env, forked=True)
+    done = finish(check, timeout=1800)
+    print(done.stdout)
     assert os.listdir(tmp_path) == ["gpu_check.json"]
     steps = json.loads((tmp_path / "gpu_check.json").read_text())["steps"]
     tests, doctor, learning, benchmark = steps

@@ -41,6 +41,7 @@ if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >> scontrol.log; fi
 """
 
 
+@pytest.mark.starts_first
 def test_a_short_soak(corpus):
     arguments = (
         "--faults=3",

@@ -34,7 +34,7 @@ def copy(trained, tmp_path):
 
 
 @pytest.fixture
-def own_corpus(corpus, tmp_path):
+def corpus_copy(corpus, tmp_path):
     return shutil.copytree(corpus, tmp_path / "audio")
 
 
@@ -146,42 +146,44 @@ def test_a_changed_model_or_recipe_is_named_and_more_updates_are_allowed(w2v, mi
     assert [row["update"] for row in rows_of(copy)] == list(range(1, 16))
 
 
-def test_a_changed_corpus_is_named_but_a_moved_or_decayed_one_resumes(w2v, micro, copy, own_corpus):
-    assert "Resuming" in w2v(*micro, f"data={own_corpus}", "trainer.max_updates=13")
-    command = *micro, f"data={own_corpus}", "trainer.max_updates=30"
-    write_audio(own_corpus / "new.wav", speech(5000))
-    write_audio(own_corpus / "u03.wav", speech(5000))
+def test_a_changed_corpus_is_named_but_a_moved_or_decayed_one_resumes(
+    w2v, micro, copy, corpus_copy
+):
+    assert "Resuming" in w2v(*micro, f"data={corpus_copy}", "trainer.max_updates=13")
+    command = *micro, f"data={corpus_copy}", "trainer.max_updates=30"
+    write_audio(corpus_copy / "new.wav", speech(5000))
+    write_audio(corpus_copy / "u03.wav", speech(5000))
     message = w2v.refuses(*command)
-    assert f"1 added, such as {own_corpus}/new.wav; 1 of another length" in message
-    (own_corpus / "new.wav").unlink()
-    (own_corpus / "u03.wav").unlink()
+    assert f"1 added, such as {corpus_copy}/new.wav; 1 of another length" in message
+    (corpus_copy / "new.wav").unlink()
+    (corpus_copy / "u03.wav").unlink()
     assert "1 utterance went missing or bad" in w2v(*command)
     assert "u03.wav\tmissing" in (copy / "rejected.tsv").read_text()
 
 
 def test_files_that_go_bad_in_mid_run_are_rejected(
-    w2v, micro, own_corpus, before_forward, tmp_path
+    w2v, micro, corpus_copy, before_forward, tmp_path
 ):
     def spoil(task, batch, update):
         if update == 2:
-            (own_corpus / "u01.wav").unlink()
-            os.truncate(own_corpus / "u02.wav", 4000)
-            write_audio(own_corpus / "u03.wav", np.full(9000, np.nan), subtype="FLOAT")
-            write_audio(own_corpus / "u04.wav", speech(500))
-            (own_corpus / "u05.wav").unlink()
-            os.mkfifo(own_corpus / "u05.wav")  # opening it never returns
+            (corpus_copy / "u01.wav").unlink()
+            os.truncate(corpus_copy / "u02.wav", 4000)
+            write_audio(corpus_copy / "u03.wav", np.full(9000, np.nan), subtype="FLOAT")
+            write_audio(corpus_copy / "u04.wav", speech(500))
+            (corpus_copy / "u05.wav").unlink()
+            os.mkfifo(corpus_copy / "u05.wav")  # opening it never returns
 
     before_forward(spoil)
-    w2v(*micro, f"data={own_corpus}", "trainer.max_updates=30", "loader.timeout_seconds=1")
+    w2v(*micro, f"data={corpus_copy}", "trainer.max_updates=30", "loader.timeout_seconds=1")
     lines = (tmp_path / "run" / "rejected.tsv").read_text().splitlines()
     kinds = [line.split("\t")[1].split(":")[0] for line in sorted(lines[1:])]
     assert kinds == ["missing", "truncated or corrupt", "not finite", "too short", "timed out"]
     assert rows_of(tmp_path / "run")[-1]["rejected_files"] == 5
 
 
-def test_a_corpus_that_vanishes_stops_the_run(w2v, micro, own_corpus, before_forward):
-    before_forward(lambda _, __, update: shutil.rmtree(own_corpus) if update == 2 else None)
-    message = w2v.refuses(*micro, f"data={own_corpus}", "trainer.max_updates=500")
+def test_a_corpus_that_vanishes_stops_the_run(w2v, micro, corpus_copy, before_forward):
+    before_forward(lambda _, __, update: shutil.rmtree(corpus_copy) if update == 2 else None)
+    message = w2v.refuses(*micro, f"data={corpus_copy}", "trainer.max_updates=500")
     assert (
         'Over 25% of the audio read lately is rejected. The commonest reason is "missing"'
         in message

@@ -94,6 +94,7 @@ def test_a_non_finite_loss_on_one_rank_skips_the_update_on_all(micro, tmp_path):
     assert rows[-1]["skipped_updates"] == 1
 
 
+@pytest.mark.starts_first
 @pytest.mark.parametrize(
     ("kind", "rank", "what", "evidence"),
     [
