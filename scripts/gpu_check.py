@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from scripts.benchmark.bench import join_recordings
 from scripts.benchmark.commands import W2V
 from scripts.benchmark.kernels import PRESETS
-from w2v.data.manifests import locate
 from w2v.data.scan import scan
+from w2v.data.sources import locate
 from w2v.errors import W2VError
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.files import write_text

@@ -10,7 +10,7 @@ import w2v.models
 import w2v.tasks  # noqa: F401 - they register themselves
 from w2v.cli.help import descriptions
 from w2v.cli.main import COMMANDS
-from w2v.composition.schemas import SCHEMAS, TrainSchema
+from w2v.config.schemas import SCHEMAS, TrainSchema
 from w2v.data.source import SourceConfig
 from w2v.registry import MODELS, TASKS
 from w2v.training.config import TrainConfig

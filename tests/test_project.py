@@ -15,8 +15,8 @@ import w2v as package
 from tests.helpers import MICRO, REPO, rows_of, run
 
 # Each imports only from those before it.
-ORDER = "errors registry utils ops models data text decoding tasks checkpoints training inference"
-ORDER += " report composition api testing cli __init__ __main__"
+ORDER = "errors registry migrations utils ops models data text decoding tasks checkpoints inference"
+ORDER += " evaluation training recipes config commands api testing cli __init__ __main__"
 
 
 def test_the_wheel_works_from_any_folder(corpus, tmp_path):
@@ -81,7 +81,7 @@ def test_imports_point_one_way_and_hydra_stays_at_the_top():
         own = path.relative_to(REPO / "w2v").parts[0].removesuffix(".py")
         for top, second, *_ in (f"{name}.".split(".") for name in imports_of(path)):
             assert top != "w2v" or order.index(second) <= order.index(own), path
-            assert top != "hydra" or own in ("composition", "cli"), path
+            assert top != "hydra" or own in ("config", "cli"), path
 
 
 def test_the_all_extra_has_every_other():

@@ -8,31 +8,32 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from w2v.checkpoints.export import ExportConfig, export
 from w2v.checkpoints.files import is_run, run_files
 from w2v.checkpoints.folder import newest_whole
-from w2v.composition.composer import Composed
-from w2v.composition.implied import finetuning_tasks
-from w2v.composition.inputs import files_read, files_reported
-from w2v.composition.python import compose
-from w2v.composition.schemas import TASK_KEYS
-from w2v.data.manifests import locate
-from w2v.data.prepare import PrepareConfig, is_prepared, prepare
+from w2v.commands.check.command import CheckConfig, check
+from w2v.commands.doctor.command import Doctor, DoctorConfig
+from w2v.commands.export import ExportConfig, export
+from w2v.commands.probe import ProbeCommand, probe_checkpoint
+from w2v.commands.report.page import ReportConfig, write_report
+from w2v.config.composer import Composed
+from w2v.config.implied import finetuning_tasks
+from w2v.config.inputs import files_read, files_reported
+from w2v.config.python import compose
+from w2v.config.schemas import TASK_KEYS
+from w2v.data.sources import locate
 from w2v.data.stores.units import is_units_folder
 from w2v.errors import require
+from w2v.evaluation.probe import Probe, ProbeConfig
 from w2v.inference import extract as extraction
 from w2v.inference.align import AlignConfig, align_corpus
-from w2v.inference.probe import Probe, ProbeConfig
-from w2v.inference.probe_command import ProbeCommand, probe_checkpoint
+from w2v.inference.prepare import PrepareConfig, is_prepared, prepare
 from w2v.inference.transcript_files import TranscribeConfig, transcribe_corpus
 from w2v.inference.transcription import DecodingConfig, Transcript, transcribe_audio
 from w2v.inference.units.command import make_units
 from w2v.inference.units.config import UnitsConfig
 from w2v.models.base import Encoder
-from w2v.report.check import CheckConfig, check
-from w2v.report.doctor.command import Doctor, DoctorConfig
-from w2v.report.page import ReportConfig, write_report
-from w2v.tasks.asr.feature_cache import FrozenFeatures
+from w2v.recipes.feature_cache import FrozenFeatures
+from w2v.recipes.finetuning import fit_to_labels, fit_to_start
 from w2v.training.build import Job
 from w2v.training.config import SHORTHANDS, TrainConfig, default_run_dir
 from w2v.training.distributed.launch import launch
@@ -40,7 +41,6 @@ from w2v.training.distributed.process_group import RankInfo
 from w2v.training.distributed.signals import Interrupted
 from w2v.training.monitoring import trackers
 from w2v.training.monitoring.metrics import read_rows
-from w2v.training.recipes import fit_to_labels, fit_to_start
 from w2v.training.resume import keep_stored_defaults
 from w2v.utils.log import console_log, results_on_stdout
 from w2v.utils.outputs import Output, guard

@@ -21,7 +21,7 @@ from scripts.benchmark import (
     updates,
 )
 from scripts.benchmark.bench import Bench
-from w2v.data.manifests import locate
+from w2v.data.sources import locate
 from w2v.utils.devices import DTYPES
 
 WITH_PEER = {

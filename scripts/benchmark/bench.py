@@ -15,6 +15,7 @@ import torch
 from scripts.benchmark.commands import Job
 from w2v.checkpoints.convert.fairseq import export_fairseq
 from w2v.checkpoints.pretrained import Pretrained
+from w2v.commands.doctor.machine import product_rate
 from w2v.data.audio.containers import BadAudio
 from w2v.data.audio.read import read_audio
 from w2v.data.index import CorpusIndex, stable_hash
@@ -22,7 +23,6 @@ from w2v.data.scan import scan
 from w2v.data.utterance import Utterance
 from w2v.models import Wav2VecConfig
 from w2v.ops.backend import tuned_for
-from w2v.report.doctor.machine import product_rate
 from w2v.tasks import Wav2VecTaskConfig, build_task
 from w2v.utils.devices import pick_device
 from w2v.utils.settings import SAMPLE_RATE

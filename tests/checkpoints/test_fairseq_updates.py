@@ -12,7 +12,7 @@ import torch
 
 from tests.helpers import assert_near, speech
 from w2v.checkpoints.loading import load_pretrained
-from w2v.composition.python import compose
+from w2v.config.python import compose
 from w2v.data.batch import collate
 from w2v.data.batcher import Batcher, LocalBatch
 from w2v.data.utterance import Utterance

@@ -21,6 +21,7 @@ from tests.helpers import (
 )
 from tests.ops.test_forward_backward import random_graph, scores_of, total  # noqa: F401
 from tests.tasks.test_conformance import BEST_RQ, every_task
+from w2v.commands.doctor.machine import precisions_of
 from w2v.data.batch import Example
 from w2v.data.batcher import Batcher, LocalBatch
 from w2v.data.utterance import Utterance
@@ -28,7 +29,6 @@ from w2v.models.quantizers import GumbelQuantizer
 from w2v.ops.attention import Padding, attention
 from w2v.ops.backend import tuned_for, use_backend
 from w2v.ops.lengths import Lengths
-from w2v.report.doctor.machine import precisions_of
 from w2v.utils.devices import autocast
 
 pytestmark = pytest.mark.cuda

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import speech, write_audio
-from w2v.data.manifests import list_files, open_listing, validation_list
 from w2v.data.source import SourceConfig
+from w2v.data.sources import list_files, open_listing, validation_list
 from w2v.errors import W2VError
 
 

@@ -7,10 +7,10 @@ import unicodedata
 import pytest
 
 from tests.helpers import shared, speech, write_audio
-from w2v.data.manifests import open_listing, validation_list
-from w2v.data.manifests.pipes import from_command
 from w2v.data.scan import scan
 from w2v.data.source import SourceConfig
+from w2v.data.sources import open_listing, validation_list
+from w2v.data.sources.pipes import from_command
 from w2v.data.utterance import kind_of
 from w2v.errors import W2VError
 

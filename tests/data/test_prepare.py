@@ -18,12 +18,12 @@ from scripts.benchmark.pauses import joined_recording, score_pieces
 from tests.data import packing
 from tests.data.packing import CLIPS, TEXTS, assert_holds, contents, decoded, samples, write_tar
 from tests.helpers import finish, shared, speech, start, wait_until, write_audio
-from w2v.data import prepare
 from w2v.data.audio import vad
 from w2v.data.audio.read import read_audio
 from w2v.data.rejects import read_rejects
 from w2v.data.scan import scan
 from w2v.data.utterance import Utterance
+from w2v.inference import prepare
 
 SMALL = "shard_hours=0.0005"  # 1.8 s
 

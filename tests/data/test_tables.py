@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from tests.helpers import speech, write_audio
-from w2v.data.manifests import json_lines, open_listing
 from w2v.data.source import SourceConfig
+from w2v.data.sources import json_lines, open_listing
 from w2v.errors import W2VError
 
 

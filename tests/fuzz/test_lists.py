@@ -14,8 +14,8 @@ import pytest
 
 from tests.helpers import speech, write_audio
 from w2v.data.index import encode_record, stable_hash
-from w2v.data.manifests import list_files, open_listing, validation_list
 from w2v.data.source import LIST_FORMATS, TIME_UNITS, SourceConfig
+from w2v.data.sources import list_files, open_listing, validation_list
 from w2v.errors import W2VError
 
 SOURCE = {"type": "file", "channels": [0, 1], "source": "call.wav"}

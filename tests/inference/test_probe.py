@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.helpers import assert_same_run, rows_of, write_audio
 from w2v.data.demo import speak
-from w2v.inference import linear
+from w2v.evaluation import linear
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ import yaml
 
 import w2v as package
 from tests.helpers import REPO, assert_near, kaldi_matrices, rows_of, run
-from w2v.checkpoints.migrations import CHANGED_SINCE_V1
 from w2v.cli.fairseq_flags import parser
+from w2v.migrations import CHANGED_SINCE_V1
 from w2v.utils.settings import flatten
 
 HERE = Path(__file__).parent

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from tests.helpers import MICRO, REPO, finish, run, smallest, start, write_corpus
+from w2v.commands.doctor import machine, trial
+from w2v.commands.doctor.ops import compare_ops
 from w2v.ops import norm
 from w2v.ops.backend import OPS
-from w2v.report.doctor import machine, trial
-from w2v.report.doctor.ops import compare_ops
 from w2v.tasks.wav2vec import Wav2VecTask
 from w2v.training.distributed.process_group import ProcessGroup, RankInfo
 from w2v.training.distributed.watchdog import Watchdog

@@ -10,12 +10,12 @@ import torch
 
 from tests.helpers import MICRO, SMALLEST, batch_for, make_task, run, smallest, write_spoken
 from w2v.checkpoints.loading import save
+from w2v.commands.check.sizes import estimate_memory
 from w2v.data.batcher import Batcher
 from w2v.errors import W2VError
 from w2v.models import model_config
 from w2v.models.base import Recomputable
 from w2v.ops.backend import use_backend
-from w2v.report.sizes import estimate_memory
 from w2v.tasks import task_config
 from w2v.training import memory
 from w2v.training.config import TrainConfig, TrainerConfig

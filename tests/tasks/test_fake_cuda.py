@@ -10,11 +10,11 @@ from scripts.benchmark import kernels
 from scripts.benchmark.fake_cuda import Kernels, backward, move
 from tests.helpers import SMALLEST, assert_near, batch_for, make_task
 from tests.tasks.test_conformance import BEST_RQ, CASES, COUPLED, CTC
+from w2v.commands.check.fake_cuda import A100, V100, fake, fake_cuda
 from w2v.ops import attention
 from w2v.ops.backend import use_backend
 from w2v.ops.lengths import Lengths
 from w2v.registry import MODELS
-from w2v.report.fake_cuda import A100, V100, fake, fake_cuda
 from w2v.training.optim import OptimConfig
 from w2v.utils.devices import autocast
 

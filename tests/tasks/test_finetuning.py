@@ -10,9 +10,9 @@ from w2v.data.utterance import Accept, Utterance
 from w2v.models.asr.heads import Head, HeadConfig
 from w2v.models.asr.recogniser import Recogniser
 from w2v.models.lora import merge_adapters
+from w2v.recipes.layer_search import best_layers, probe_losses
 from w2v.tasks.asr.finetuning import FinetuningTask
 from w2v.tasks.asr.inheritance import KNOWN_SHARE
-from w2v.tasks.asr.layer_search import best_layers, probe_losses
 from w2v.training.ranking import Ranking
 
 

@@ -5,8 +5,8 @@ import functools
 import pytest
 
 from tests.helpers import REPO
-from w2v.composition.composer import CONFIGS
-from w2v.composition.python import compose
+from w2v.config.composer import CONFIGS
+from w2v.config.python import compose
 
 # The seconds on each GPU, the GPUs, and the updates.
 SOURCES = {

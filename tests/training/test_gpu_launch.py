@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.helpers import finish, rows_of, start, wait_until
-from w2v.composition.python import compose
+from w2v.config.python import compose
 from w2v.errors import W2VError
 from w2v.ops.backend import tuned_for
 from w2v.training.config import TrainerConfig

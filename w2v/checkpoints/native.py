@@ -7,8 +7,8 @@ from typing import IO, Any
 
 from torch import Tensor
 
-from w2v.checkpoints.migrations import migrate
 from w2v.errors import require
+from w2v.migrations import migrate
 from w2v.registry import MODELS, TASKS
 from w2v.utils.stored import DamagedFile, read_stored, write_stored
 

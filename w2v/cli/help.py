@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from w2v.composition.composer import Composer
+from w2v.config.composer import Composer
 from w2v.registry import MODELS, TASKS
 from w2v.utils.settings import flatten
 

@@ -22,8 +22,8 @@ from w2v import api
 from w2v.cli.help import help_text
 from w2v.cli.quoting import is_multirun, quote_paths
 from w2v.cli.sweeps import separate_output
-from w2v.composition.composer import CONFIGS, Composer, private_hydra
-from w2v.composition.mistakes import explained, known_keys
+from w2v.config.composer import CONFIGS, Composer, private_hydra
+from w2v.config.mistakes import explained, known_keys
 from w2v.data.source import SourceConfig
 from w2v.errors import W2VError
 from w2v.training.distributed.process_group import RankInfo

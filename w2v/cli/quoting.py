@@ -4,8 +4,8 @@ import itertools
 import os
 import re
 
-from w2v.composition.python import quote
-from w2v.data.manifests.shards import is_cuts_name, is_shard_name
+from w2v.config.python import quote
+from w2v.data.sources.shards import is_cuts_name, is_shard_name
 from w2v.errors import require
 
 _PATH_KEYS = "data valid audio_root run_dir init_from checkpoint out train test alignments"

@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
-from w2v.composition.composer import Composed
+from w2v.config.composer import Composed
 
 # Jobs of `extract` that agree on these make the same kind of features, and may share a folder.
 _KIND_OF_FEATURES = ("checkpoint", "layer", "format", "log_mel", "precision", "pool")

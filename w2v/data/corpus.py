@@ -11,7 +11,6 @@ import numpy as np
 from w2v.data.augment import NOISE, ROOMS, AugmentConfig, Augmenter
 from w2v.data.index import CorpusIndex, in_parts
 from w2v.data.loader import LoaderConfig
-from w2v.data.manifests import validation_list
 from w2v.data.plan import Plan
 from w2v.data.scan import scan
 from w2v.data.selection import (
@@ -24,6 +23,7 @@ from w2v.data.selection import (
     select,
 )
 from w2v.data.source import SourceConfig
+from w2v.data.sources import validation_list
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import W2VError, require
 from w2v.utils.log import counted, duration

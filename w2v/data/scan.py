@@ -12,11 +12,11 @@ from w2v.data.audio.containers import BadAudio, check_regular, unreadable
 from w2v.data.audio.read import read_header
 from w2v.data.audio.recording import Header
 from w2v.data.index import CorpusIndex, IndexBuilder, stable_hash
-from w2v.data.manifests import Listing, open_listing
-from w2v.data.manifests.paths import Roots
 from w2v.data.measure import LONGEST_OVERSHOOT, Fit, Row, index_of, measure, unusable
 from w2v.data.shard_scan import ShardScan
 from w2v.data.source import SourceConfig
+from w2v.data.sources import Listing, open_listing
+from w2v.data.sources.paths import Roots
 from w2v.data.utterance import Reject, Utterance
 from w2v.data.workers import WorkerPool, scanning_workers
 from w2v.errors import W2VError, require

@@ -19,12 +19,12 @@ from w2v.data.audio.opener import OpenFile, open_file
 from w2v.data.audio.read import header_of, read_header
 from w2v.data.audio.recording import Header
 from w2v.data.index import UNUSABLE, CorpusIndex, IndexBuilder
-from w2v.data.manifests import Listing
-from w2v.data.manifests.shards import INDEX_SUFFIX, NEMO, PARQUET, Shard, nemo
-from w2v.data.manifests.shards.archives import ReadHeader, is_compressed_tar
-from w2v.data.manifests.shards.reader import read_shard
 from w2v.data.measure import Row, index_of, measure, unusable
 from w2v.data.source import ColumnsConfig, SourceConfig
+from w2v.data.sources import Listing
+from w2v.data.sources.shards import INDEX_SUFFIX, NEMO, PARQUET, Shard, nemo
+from w2v.data.sources.shards.archives import ReadHeader, is_compressed_tar
+from w2v.data.sources.shards.reader import read_shard
 from w2v.data.utterance import IN_STREAM, Member, Reject, Utterance, kind_of
 from w2v.data.workers import TIMED_OUT, WorkerPool, scanning_workers
 from w2v.errors import W2VError, require, require_extra

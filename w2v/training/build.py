@@ -21,6 +21,7 @@ from w2v.errors import require
 from w2v.models import build_model
 from w2v.models.base import Recomputable
 from w2v.ops.backend import tuned_for, use_backend
+from w2v.recipes.pretraining import compare_with_paper, fit_to_corpus, fit_to_trained_start
 from w2v.registry import MODELS, TASKS
 from w2v.tasks.base import Task
 from w2v.training.config import TrainConfig
@@ -31,7 +32,6 @@ from w2v.training.forecast import checkpoint_bytes
 from w2v.training.memory import check_fits
 from w2v.training.monitoring.monitor import MainMonitor, Monitor
 from w2v.training.optim import LossScale, Optimizer, learning_rate
-from w2v.training.pretraining import compare_with_paper, fit_to_corpus, fit_to_trained_start
 from w2v.training.ranking import Ranking
 from w2v.training.run_folder import RunFolder
 from w2v.training.step import Step

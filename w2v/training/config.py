@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from w2v.data.corpus import CorpusConfig
-from w2v.data.manifests.patterns import corpus_name
+from w2v.data.sources.patterns import corpus_name
 from w2v.errors import require, suggest
 from w2v.models import Wav2VecConfig, model_config
 from w2v.ops.backend import OPS

@@ -10,14 +10,14 @@ import numpy as np
 
 from w2v.checkpoints.native import Checkpoint
 from w2v.data.index import UNUSABLE, CorpusIndex
-from w2v.data.manifests.folders import is_fallback_name
+from w2v.data.sources.folders import is_fallback_name
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.models.asr.recogniser import AUTO
+from w2v.recipes.finetuning import FITTED
 from w2v.registry import MODELS, TASKS
 from w2v.tasks.base import Vocabulary
 from w2v.training.config import TrainConfig
-from w2v.training.recipes import FITTED
 from w2v.utils import places
 from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import counted

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from w2v.data.manifests.patterns import corpus_name
+from w2v.data.sources.patterns import corpus_name
 from w2v.data.stores.units import MOST_CLUSTERS, units_files
 from w2v.errors import require
 from w2v.inference.extract import CorpusPassConfig

@@ -1,0 +1,1 @@
+"""One file a command: its settings, its inputs and its output."""

@@ -1,0 +1,252 @@
+"""A few real updates, for the speed of the model and of the loader, and what the run will cost.
+
+Of a large batch only a part is timed, and the time of a whole update follows from it.
+"""
+
+import itertools
+import math
+import time
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from w2v.commands.doctor.findings import Finding
+from w2v.commands.doctor.machine import product_rate
+from w2v.data.batch import collate
+from w2v.data.batcher import LocalBatch
+from w2v.data.piece import Piece
+from w2v.ops.backend import use_backend
+from w2v.training.forecast import FORWARD_SHARE, checkpoint_bytes, samples_an_update
+from w2v.training.monitoring.timing import PhaseTimes
+from w2v.training.optim import learning_rate
+from w2v.training.step import Votes
+from w2v.training.trainer import Trainer
+from w2v.utils.devices import peak_memory_gib
+from w2v.utils.log import counted, duration, size
+from w2v.utils.settings import SAMPLE_RATE
+
+_BATCHES = 4  # kept in memory, so that the model is timed without the loader
+_MOST_PASSES = 3  # micro-batches of one rank in a timed update
+_GROWTH = 4  # from one size of a timed update to the next that is tried
+# Dense half-precision FLOP/s, from NVIDIA's data sheets. The first name that matches holds.
+_PEAKS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "A100": 312e12,
+    "V100-PCIE": 112e12,
+    "V100-SXM": 125e12,
+}
+
+
+def try_training(trainer: Trainer, seconds: float, free_disk: int) -> Iterator[list[Finding]]:
+    """Every rank runs it. Each measurement takes about `seconds`, or one example's time if more."""
+    group = trainer.group
+    parts = _parts_of_an_update(trainer, seconds / _BATCHES)
+    batches, loader_speed = _time_loader(trainer, parts, seconds / 2)
+    if not any(group.gather([bool(local.examples) for local in batches])):
+        problem = "None of the audio that was tried can be read. `w2v check` names the causes."
+        yield [Finding("loader", "no audio", problem=problem)]
+        return
+    yield [Finding("loader", f"{loader_speed:,.0f} audio s/s", {"audio_s_per_s": loader_speed})]
+
+    planned = [_planned_samples(trainer, len(batches), count) for count in (parts, 1)]
+    timed_share = planned[0] / planned[1]
+    speed, updates, applied = _time_model(trainer, batches, timed_share, seconds)
+    timed = counted(updates, "update")
+    if timed_share < 1:
+        timed += f" with {100 * timed_share:.2g}% of the batch, and scaled to all of it"
+    model = Finding(
+        "model",
+        f"{speed:,.1f} audio s/s without the loader, over {timed}",
+        {"audio_s_per_s": speed, "updates": updates, "timed_share": timed_share},
+    )
+    if not applied:
+        model.problem = (
+            f"No update had a finite loss and gradient in {trainer.step.precision}. Try "
+            "trainer.precision=fp32, and look for damaged audio with `w2v check decode=true`."
+        )
+    memory = max(group.gather([peak_memory_gib(trainer.step.device)]))
+    passes = max(group.gather([len(local.batches) for local in batches]))
+    each = "a timed update" if timed_share < 1 else "an update"
+    room = f"{memory:.2f} GiB at the peak, in {passes} forward pass{'es' * (passes > 1)} {each}"
+    share = group.on_main(lambda: _share_of_peak(trainer, batches, speed / group.size))
+    yield [model, Finding("memory", room, {"gib": memory, "micro_batches": passes}), *share]
+    yield _whole_run(trainer, speed, loader_speed, free_disk)
+
+
+def _parts_of_an_update(trainer: Trainer, seconds: float) -> int:
+    """Into how many to cut it, so that one is a few micro-batches and takes about `seconds`.
+
+    Ever more of the longest examples are tried, which also finds the limit of memory.
+    """
+    step = trainer.step
+    group = trainer.group
+    plan = trainer.plan
+    group.watchdog.begin("the trial of the model's memory")
+    largest = plan.largest_pieces(group.size)
+    rows = 1
+    while True:
+        local = next(trainer.loader.local_batches([largest[:rows]]))
+        # The first pass of each shape also pays for warming up.
+        took = _seconds_a_sample(trainer, local, repeats_within=seconds) * rows * plan.longest
+        group.watchdog.feed()
+        by_memory = _MOST_PASSES * step.batcher.max_samples // plan.longest
+        by_time = rows * seconds / took if took else math.inf
+        most = min(group.gather([max(1, int(min(len(largest), by_memory, by_time)))]))
+        if most < 2 * rows:
+            break
+        rows = min(most, _GROWTH * rows)
+    # A small corpus may not fill the batch.
+    an_update = _planned_samples(trainer, 1, 1) / group.size
+    return 1 if most == len(largest) else math.ceil(an_update / (most * plan.longest))
+
+
+def _seconds_a_sample(trainer: Trainer, local: LocalBatch, repeats_within: float) -> float:
+    """In as many passes as `try_memory` makes. 0 if none of the audio could be read."""
+    if not local.examples:
+        return 0.0
+    for _ in range(2):
+        started = time.monotonic()
+        trainer.step.try_memory(local, trainer.last)
+        float(trainer.step.optimizer.grad_norm())  # reading a value waits for a GPU
+        if (seconds := time.monotonic() - started) > repeats_within:
+            break
+    return seconds / sum(len(e.audio) for batch in local.batches[:2] for e in batch.examples)
+
+
+def _timed_pieces(trainer: Trainer, update: int, rank: int, parts: int) -> list[Piece]:
+    """A rank's pieces are sorted by length, so even steps through them give a fair sample."""
+    pieces = trainer.plan.pieces(update, rank, trainer.group.size)
+    return pieces[min(parts - 1, len(pieces)) // 2 :: parts]
+
+
+def _planned_samples(trainer: Trainer, updates: int, parts: int) -> int:
+    """Of all ranks, in one part of each of the first updates."""
+    rank = trainer.group.rank
+    numbers = range(1, updates + 1)
+    pieces = [piece for u in numbers for piece in _timed_pieces(trainer, u, rank, parts)]
+    return sum(trainer.group.gather([sum(piece.crop or piece.samples for piece in pieces)]))
+
+
+def _time_loader(trainer: Trainer, parts: int, seconds: float) -> tuple[list[LocalBatch], float]:
+    """The first batches, and the audio seconds a second of all ranks, reading at once."""
+    group = trainer.group
+    group.watchdog.begin("the trial of the loader")
+    started = time.monotonic()
+    # Reads ahead are counted too, so the plan ends and they are waited for.
+    updates = itertools.takewhile(
+        lambda update: update == 1 or time.monotonic() - started < seconds, itertools.count(1)
+    )
+    planned = (_timed_pieces(trainer, update, group.rank, parts) for update in updates)
+    batches: list[LocalBatch] = []
+    samples = 0
+    for local in trainer.loader.local_batches(planned, augments=True):
+        samples += sum(len(example.audio) for example in local.examples)
+        batches = [*batches, local][:_BATCHES]
+        group.watchdog.feed()
+    speed = samples / SAMPLE_RATE / (time.monotonic() - started)
+    kept = min(group.gather([len(batches)]))
+    return batches[:kept], float(group.sum({"speed": np.array(speed)})["speed"])
+
+
+def _time_model(
+    trainer: Trainer, batches: list[LocalBatch], timed_share: float, seconds: float
+) -> tuple[float, int, bool]:
+    """Audio seconds a second in whole updates, the updates timed, and whether any was applied."""
+    step = trainer.step
+    trainer.group.watchdog.begin("the trial of the model")
+    applied = False
+    latest = 0.0  # the seconds that the latest update took
+
+    def run(numbers: Iterable[int], times: PhaseTimes) -> list[float]:
+        """Until the time is up on any rank. Returns each update's samples."""
+        nonlocal applied, latest
+        started = time.monotonic()
+        samples = []
+        for number in numbers:
+            local = batches[number]
+            before = time.monotonic()
+            votes = Votes(stop=before + latest - started > seconds)
+            terms = round(timed_share * trainer.plan.terms(number + 1))
+            lr = learning_rate(trainer.config.optim, 1, trainer.last)
+            outcome = step(trainer.last, local, terms, lr, votes, times)
+            latest = time.monotonic() - before
+            samples.append(outcome.samples)
+            applied |= outcome.applied
+            if outcome.votes.stop:
+                break
+        return samples
+
+    # cuDNN and the compiler learn these shapes.
+    warm = len(run([0], PhaseTimes(step.device)))
+    if max(trainer.group.gather([latest])) < seconds or step.device.type == "cuda":
+        warm += len(run(range(1, len(batches)), PhaseTimes(step.device)))
+    peak_memory_gib(step.device)
+    times = PhaseTimes(step.device)
+    started = time.monotonic()
+    samples = run(itertools.cycle(range(warm)), times)
+    float(step.optimizer.grad_norm())  # reading a value waits for a GPU
+    took = time.monotonic() - started
+    # A whole update has more passes, but it too sums its gradients and steps only once.
+    phases = times.seconds()
+    in_passes = max(trainer.group.gather([phases["forward"] + phases["backward"]]))
+    took = in_passes + timed_share * (took - in_passes)
+    return sum(samples) / SAMPLE_RATE / took, len(samples), applied
+
+
+def _share_of_peak(trainer: Trainer, batches: list[LocalBatch], speed: float) -> list[Finding]:
+    """For one rank's `speed`. The work is that of the plain model's products, without padding."""
+    step = trainer.step
+    examples = [example for local in batches for example in local.examples]
+    if not examples:
+        return []
+    example = sorted(examples, key=lambda own: len(own.audio))[len(examples) // 2]
+    counter = FlopCounterMode(display=False)
+    with counter, use_backend("plain"):
+        step.task.forward(collate([example]).to(step.device), trainer.last)
+    flops = counter.get_total_flops() / FORWARD_SHARE * speed * SAMPLE_RATE / len(example.audio)
+
+    has_sheet = step.device.type == "cuda" and step.precision != "fp32"
+    name = torch.cuda.get_device_name(step.device) if has_sheet else ""
+    sheet = next((peak for card, peak in _PEAKS.items() if card in name), None)
+    peak = sheet or product_rate(step.device, step.precision)
+    of = "the data sheet's peak" if sheet else "its measured peak"
+    text = f"{flops / 1e12:.3g} TFLOP/s a device, which is {flops / peak:.0%} of {of}"
+    return [Finding("share", text, {"flops": flops, "peak": peak, "share": flops / peak})]
+
+
+def _whole_run(trainer: Trainer, model: float, loader: float, free_disk: int) -> list[Finding]:
+    config = trainer.config
+    audio = trainer.last * samples_an_update(config, trainer.plan, trainer.valid_plan) / SAMPLE_RATE
+    seconds = audio / min(model, loader) if min(model, loader) else math.inf
+    disk = checkpoint_bytes(config, trainer.step.task)
+    whole = Finding(
+        "whole run",
+        f"{trainer.last:,} updates take about {duration(seconds)}, and up to {size(disk)} of disk",
+        {"updates": trainer.last, "hours": seconds / 3600, "disk": disk},
+    )
+    if disk > free_disk:
+        whole.problem = (
+            f"The checkpoints need {size(disk)}, and {config.run_dir} has {size(free_disk)} free. "
+            "Make room, choose another run_dir=, or lower trainer.keep_checkpoints."
+        )
+    findings = [whole]
+    an_epoch = trainer.plan.drawn_samples.sum() / SAMPLE_RATE
+    if an_epoch < config.trainer.batch_seconds:
+        advice = (
+            f"these updates hold only the {an_epoch:,.0f} s of data=, and not "
+            f"{config.trainer.batch_seconds:g} s. For a true forecast, give the run's own data="
+        )
+        findings.append(Finding("advice", advice))
+    if loader < model:
+        advice = (
+            f"the loader is the limit, at {loader / model:.0%} of the model's speed. Raise "
+            "loader.workers and the job's cores, or convert the corpus with `w2v prepare`"
+        )
+        findings.append(Finding("advice", advice))
+    return findings

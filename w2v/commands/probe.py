@@ -1,0 +1,94 @@
+"""`w2v probe`: its table, its JSON, and a plot of accuracy by layer."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from w2v.checkpoints.loading import load_pretrained
+from w2v.errors import require
+from w2v.evaluation.probe import BASELINES, WEIGHTED, Probe, ProbeConfig
+from w2v.inference.extract import ALL
+from w2v.ops.backend import tuned_for
+from w2v.utils.devices import DEVICES, pick_device
+from w2v.utils.files import atomic_file, write_text
+from w2v.utils.outputs import Output
+from w2v.utils.settings import CHECKPOINT_HELP, CommandConfig, check_choice, setting
+
+logger = logging.getLogger(__name__)
+
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+@dataclass
+class ProbeCommand(CommandConfig, ProbeConfig):
+    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True)
+    layer: str = setting("c", "the layer to probe, or all", common=True)
+    device: str = setting("auto", "auto, cpu or cuda")
+    out: str | None = setting(None, "a JSON file for the accuracies")
+    plot: str | None = setting(None, "with layer=all; null: out's name with .png, or probe.png")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.checkpoint, "Say what to probe: w2v probe checkpoint=RUN train=LIST test=LIST."
+        )
+        check_choice("", self, "device", DEVICES)
+        require(self.layer == ALL or not self.plot, "plot= compares layers. Add layer=all.")
+        require(
+            not self.plot or Path(self.plot).suffix.lower() in _PICTURES,
+            f"plot={self.plot} must end in one of {', '.join(_PICTURES)}.",
+        )
+
+    def output(self) -> Output | None:
+        if not self.out:
+            return None
+        return Output(Path(self.out).expanduser(), "JSON", [".json", ".jsonl"])
+
+    def plot_output(self) -> Output | None:
+        if self.layer != ALL:
+            return None
+        path = Path(self.plot) if self.plot else Path(self.out or "probe").with_suffix(".png")
+        return Output(path.expanduser(), "a picture", _PICTURES, key="plot")
+
+
+def probe_checkpoint(config: ProbeCommand, in_sweep: bool = False) -> None:
+    probe = Probe(config)
+    device = pick_device(config.device)
+    with tuned_for(device):
+        scores = probe.scores(load_pretrained(str(config.checkpoint)).model.to(device))
+    unit = "frames" if config.alignments else "utterances"
+    split = "" if config.test else ", leaving out one speaker at a time"
+    which = "by layer" if config.layer == ALL else f"layer {config.layer}"
+    logger.info(f"\nAccuracy of a linear classifier on {unit}, {which}{split}:")
+    for source, accuracy in scores.items():
+        share = probe.layer_weights.get(source)
+        weight = "" if share is None else f"   weight in the sum {share:.2f}"
+        logger.info(f"  {source:15} {accuracy:6.1%}{weight}")
+    if config.out:
+        # A sweep's files are numbered, so they say what they are of.
+        job = {"layer": config.layer, "checkpoint": config.checkpoint} if in_sweep else {}
+        weights = {"weights": probe.layer_weights} if probe.layer_weights else {}
+        write_text(Path(config.out).expanduser(), json.dumps(scores | weights | job) + "\n")
+        logger.info(f"Wrote {config.out}.")
+    if plot := config.plot_output():
+        _draw(scores, unit, plot.path)
+        logger.info(f"Wrote {plot.path}.")
+
+
+def _draw(scores: dict[str, float], unit: str, path: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import
+
+    levels = [name for name in (WEIGHTED, *BASELINES) if name in scores]
+    layers = [name for name in scores if name not in levels]
+    figure = Figure(figsize=(max(6, 2 + 0.3 * len(layers)), 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(layers, [100 * scores[name] for name in layers], "o-", label="each layer")
+    for name, style in zip(reversed(levels), (":", "--", "-"), strict=False):
+        colour = "#d55e00" if name == WEIGHTED else "grey"
+        axes.axhline(100 * scores[name], color=colour, linestyle=style, label=name)
+    axes.set(ylabel=f"accuracy on {unit}, %")
+    axes.tick_params("x", labelrotation=90)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    with atomic_file(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)

@@ -1,0 +1,74 @@
+"""Hydra's and OmegaConf's errors, as one paragraph with the likeliest fix."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+from yaml import YAMLError
+
+from w2v.config.composer import RUN_COMMANDS, Composer
+from w2v.errors import W2VError, suggest
+from w2v.registry import MODELS, TASKS
+from w2v.utils.settings import flatten
+
+# What users of other toolkits try first.
+_TRACKER_HINT = "Set tracker={0}, and the rest through {0}'s own environment variables."
+_HINTS = {name: _TRACKER_HINT.format(name) for name in ("wandb", "mlflow")}
+
+
+@contextlib.contextmanager
+def explained(composer: Composer) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise W2VError(_explain(error, composer)) from error
+
+
+def _explain(error: Exception, composer: Composer) -> str:
+    text = str(error)
+    # Hydra gives the key of a mistyped override only in its message.
+    if mistyped := re.search(r"Could not override '([^']+)'", text):
+        return _unknown(mistyped[1], composer)
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        plugin = " A plug-in's needs plugins=[MODULE]." if group in ("task", "model") else ""
+        return f"{group}={option} is unknown. {suggest(option, error.options)}{plugin}"
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Cannot parse {error.override!r}. Settings are written key=value, and a list as "
+            "key=[a,b]."
+        )
+    cause = error.__cause__ or error.__context__ or error
+    cause = error if isinstance(error, OmegaConfBaseException) else cause
+    if isinstance(cause, OmegaConfBaseException) and (key := str(cause.full_key or "")):
+        if isinstance(cause, ConfigKeyError | ConfigAttributeError):
+            return _unknown(key, composer)
+        if isinstance(cause.value, list) or OmegaConf.is_list(cause.value):
+            return f"{key} takes one value, not a list. For each in turn: --multirun {key}=a,b."
+        return f"The value of {key} is impossible: {str(cause).splitlines()[0]}."
+    return " ".join(text.split("Config search path")[0].split())
+
+
+def known_keys(composer: Composer) -> set[str]:
+    """Of this command, with any task or encoder."""
+    schemas = [("", composer.schema)]
+    if composer.command in RUN_COMMANDS:
+        schemas += [(of.kind, r.schema()) for of in (TASKS, MODELS) for r in of.values()]
+    known: set[str] = set()
+    for group, schema in schemas:
+        values = OmegaConf.to_container(OmegaConf.structured(schema))
+        known |= set(flatten(values, group))  # type: ignore[arg-type]
+    return known
+
+
+def _unknown(key: str, composer: Composer) -> str:
+    known = known_keys(composer)
+    if key in known:
+        return f"{key} is not a setting of this {key.partition('.')[0]}, but of another."
+    known |= {name.partition(".")[0] for name in known}
+    otherwise = f"`w2v {composer.command} --help` lists them."
+    hint = _HINTS.get(key.partition(".")[0]) or suggest(key, known, otherwise)
+    return f"{key} is not a setting. {hint}"

@@ -1,0 +1,133 @@
+"""Parquet with a column of audio files, as Hugging Face's datasets and Omnilingual ASR write it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from w2v.data.audio.containers import BadAudio
+from w2v.data.audio.opener import OpenFile
+from w2v.data.audio.row_groups import open_parquet, parquet_errors, read_group
+from w2v.data.source import SourceConfig
+from w2v.data.sources.columns import typeable
+from w2v.data.sources.shards.archives import Entry, ReadHeader
+from w2v.data.sources.shards.labels import Labels
+from w2v.data.sources.shards.webdataset import Described
+from w2v.data.utterance import IN_ROW_GROUP, Member, Utterance
+from w2v.errors import W2VError, import_extra
+from w2v.utils.heartbeat import heartbeat
+from w2v.utils.lines import id_from_path
+from w2v.utils.places import as_place
+
+_PROBE_BYTES = 256  # of a value, by which it is looked for
+
+
+def read_parquet(
+    shard: OpenFile, config: SourceConfig, read_header: ReadHeader
+) -> tuple[list[Described], list[str]]:
+    """The rows, and notes for the log. A row without an entry names a file of its own."""
+    with parquet_errors():
+        parquet = open_parquet(shard.as_file())
+    schema = parquet.schema_arrow
+    column = _audio_column(shard.path, schema, config)
+    labels = Labels(config.columns)
+    wanted = list(labels.keys_for(tuple(name for name in schema.names if name != column)).values())
+    kind = schema.field(column).type
+    has_path = str(kind).startswith("struct") and kind.get_field_index("path") >= 0
+    stem = as_place(shard.path).stem
+    rows: list[Described] = []
+    for group in range(parquet.num_row_groups):
+        count = parquet.metadata.row_group(group).num_rows
+        described: list[dict[str, Any]] = [{}] * count
+        values: list[bytes | None] = [b""] * count
+        members = [Member("", row, 0) for row in range(count)]
+        problem = None
+        try:
+            with parquet_errors():
+                if names := [*wanted, *([f"{column}.path"] if has_path else [])]:
+                    described = parquet.read_row_group(group, names, use_threads=False).to_pylist()
+                values = read_group(parquet, group, column)
+                members = _members(shard, parquet, group, column, values)
+        except BadAudio as error:
+            problem = str(error)
+        for about, data, member in zip(described, values, members, strict=False):
+            heartbeat()
+            path = (about.get(column) or {}).get("path") or ""
+            name = id_from_path(path) or f"{stem}/{len(rows)}"
+            member = member._replace(name=f"row {len(rows)}{path and f', {path}'}")
+            row = Utterance(name, shard.path, problem=problem, member=member)
+            row = labels.added_to(row, {key: about[key] for key in wanted if key in about})
+            if data is None and path and not problem:
+                rows.append((row._replace(path=path, member=None), None))
+            else:
+                rows.append((row, _entry(shard, member, data, problem, read_header)))
+    return rows, labels.notes()
+
+
+def _entry(
+    shard: OpenFile, member: Member, data: bytes | None, problem: str | None, read: ReadHeader
+) -> Entry:
+    try:
+        header = None if problem else read(shard, member, data or b"")
+    except BadAudio as error:
+        return Entry(member, True, problem=str(error))
+    return Entry(member, True, header, problem=problem)
+
+
+def _audio_column(path: str, schema: Any, config: SourceConfig) -> str:
+    able = [field.name for field in schema if _holds_files(field.type)]
+    if config.columns.path is not None:
+        found = [name for name in able if typeable(name) == typeable(config.columns.path)]
+    else:
+        found = [name for name in able if name in _marked_as_audio(schema)] or able
+    if len(found) == 1:
+        return found[0]
+    problem = "has no column of audio files' bytes. Save a table of paths as CSV, and give that"
+    if able:
+        problem = f"has files in {', '.join(able)}. Name the audio's column with columns.path="
+    raise W2VError(f"{path} {problem}.")
+
+
+def _holds_files(kind: Any) -> bool:
+    types = import_extra("pyarrow.types", "parquet")
+    if types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    if types.is_list(kind) or types.is_large_list(kind):
+        return types.is_int8(kind.value_type) or types.is_uint8(kind.value_type)
+    return types.is_binary(kind) or types.is_large_binary(kind)
+
+
+def _marked_as_audio(schema: Any) -> list[str]:
+    with suppress(AttributeError, KeyError, TypeError, ValueError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return [name for name, about in features.items() if "'_type': 'Audio'" in str(about)]
+    return []
+
+
+def _members(
+    shard: OpenFile, parquet: Any, group: int, column: str, values: list[bytes | None]
+) -> list[Member]:
+    """Byte ranges, if the group's files all lie in one piece each, and else rows of the group."""
+    about = parquet.metadata.row_group(group)
+    for chunk in map(about.column, range(about.num_columns)):
+        is_audio = chunk.path_in_schema in (column, f"{column}.bytes")
+        if is_audio and chunk.compression == "UNCOMPRESSED":
+            first = min(chunk.dictionary_page_offset or shard.size, chunk.data_page_offset)
+            pages = shard.read_at(first, min(chunk.total_compressed_size, shard.size))
+            starts = list(_starts(pages, values))
+            if min(starts, default=0) >= 0:
+                pairs = zip(starts, values, strict=True)
+                return [Member("", first + start, len(data or b"")) for start, data in pairs]
+    sizes = (len(data or b"") for data in values)
+    return [Member("", row, size, IN_ROW_GROUP, group, column) for row, size in enumerate(sizes)]
+
+
+def _starts(pages: bytes, values: list[bytes | None]) -> Iterator[int]:
+    """Page headers lie between some values, so each is looked for. -1 if it is not there."""
+    position = 0
+    for data in (value or b"" for value in values):
+        start = pages.find(data[:_PROBE_BYTES], position)
+        if not pages.startswith(data, max(0, start)):
+            start = pages.find(data)  # a dictionary holds equal files once
+        yield start
+        position = max(position, start + len(data))
