@@ -126,7 +126,6 @@ def test_a_computed_order_draws_what_a_stored_one_does(weights, monkeypatch):
     stored = Plan(selection, 30000, 1, weights)
     monkeypatch.setattr("w2v.data.plan.MOST_SHUFFLED", 10)
     computed = Plan(selection, 30000, 1, weights)
-    assert epoch(Plan(selection, 30000, 1, weights, may_compute=False)) == epoch(stored)
     assert epoch(computed) == epoch(Plan(selection, 30000, 1, weights)) != epoch(stored)
     assert sorted(map(len, epoch(computed))) == sorted(map(len, epoch(stored)))
     assert draws(computed) == draws(stored) or weights

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.helpers import REPO
+from w2v.checkpoints.native import Checkpoint
 from w2v.data.utterance import Utterance
 from w2v.decoding.beam_search import BeamSearch
 from w2v.errors import W2VError
@@ -127,8 +129,8 @@ def test_each_normalisation(setting, text, expected):
 
 
 def test_a_vocabulary_that_names_no_normalisation_keeps_the_first_releases():
-    first = Normaliser.of({})
-    assert first.keeping("Hh")("İH") == "i\u0307h" and first.stored() == {}
+    stored = Checkpoint.read(REPO / "tests/released/v1/runs/ctc/checkpoints/last.pt")
+    assert Normaliser.of(stored.vocabulary)("İH") == "i\u0307h"
     with pytest.raises(W2VError, match="normalise=lower is unknown"):
         Normaliser.from_setting("lower")
 

@@ -79,12 +79,12 @@ def test_an_older_run_keeps_the_lengths_that_it_stored(w2v, micro):
     resume = *micro, "data=audio", "trainer.max_updates=4"
     torch.save(stored, "run/checkpoints/update_00000002.pt")
     assert "1 of another length" in w2v.refuses(*resume)
-    torch.save(stored | {"first_version": 1}, "run/checkpoints/update_00000002.pt")
+    torch.save(stored | {"trusts_index": True}, "run/checkpoints/update_00000002.pt")
     shutil.copy("audio/u02.wav", "audio/video.mov")  # which the first release did not look for
-    assert "The run keeps its plan" in w2v(*resume)
+    assert "keeps its own index" in w2v(*resume)
     assert CorpusIndex.load(Path("run/data.index")).samples[0] == 20000
-    write_audio(Path("audio/u01.wav"), speech(5000))
-    assert "1 of another length, such as" in w2v.refuses(*resume, "trainer.max_updates=5")
+    write_corpus(Path("other"), [7000] * 8)
+    assert "has changed" in w2v.refuses(*resume, "data=other", "trainer.max_updates=5")
 
 
 def test_held_out_transcripts_stay_out_of_lfmmis_counts(w2v, tmp_path):

@@ -8,12 +8,12 @@ from typing import IO, Any
 from torch import Tensor
 
 from w2v.errors import require
-from w2v.migrations import migrate
+from w2v.migrations import migrate_checkpoint
 from w2v.registry import MODELS, TASKS
 from w2v.utils.stored import DamagedFile, read_stored, write_stored
 
 FORMAT = "w2v checkpoint"
-VERSION = 3
+VERSION = 4
 FROZEN_FORMAT = "w2v frozen weights"
 FROZEN_FILE = "encoder.pt"  # beside the checkpoints that refer to it
 
@@ -34,8 +34,10 @@ class Checkpoint:
     corpus: dict[str, str] = field(default_factory=dict)  # each index's digest
     # The `keys` that were left to their `presets`, and the `model` preset if w2v chose it.
     defaults: dict[str, Any] = field(default_factory=dict)
-    first_version: int = VERSION  # of the run's first checkpoint
-    unused_weights: dict[str, Tensor] = field(default_factory=dict)  # see `migrate`
+    trusts_index: bool = False  # a resume keeps the stored index and vocabulary, unchecked
+    unused_weights: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # heads that only `init_from` takes
     ranking: dict[str, Any] = field(default_factory=dict)  # of the validations so far
     validation: dict[str, Any] = field(default_factory=dict)  # `Task.take_outputs` of `weights`
     frozen_id: str | None = None  # of the FROZEN_FILE that holds the weights which this one lacks
@@ -64,7 +66,7 @@ class Checkpoint:
     def read_alone(cls, path: Path, verify: bool = True) -> "Checkpoint":
         contents = read_stored(path, FORMAT, VERSION, verify)
         try:
-            contents = migrate(contents)
+            contents = migrate_checkpoint(contents)
             return cls(**{k: v for k, v in contents.items() if k not in ("format", "version")})
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise DamagedFile(

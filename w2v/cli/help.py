@@ -1,6 +1,5 @@
 """`w2v COMMAND --help`: each setting with its value and its one line."""
 
-import dataclasses
 import json
 import textwrap
 from typing import Any
@@ -9,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from w2v.config.composer import Composer
 from w2v.registry import MODELS, TASKS
-from w2v.utils.settings import flatten
+from w2v.utils.settings import declarations, flatten
 
 _WIDTH = 100
 _KEY_WIDTH = 36
@@ -44,18 +43,12 @@ def help_text(composer: Composer, config: DictConfig) -> str:
 
 def descriptions(schema: type, prefix: str = "") -> dict[str, Any]:
     """`setting`'s metadata by key. A field that only changes a default inherits it."""
-    found: dict[str, Any] = {}
-    for owner in reversed(schema.__mro__):
-        for field in dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ():
-            if isinstance(nested := field.default_factory, type) and dataclasses.is_dataclass(
-                nested
-            ):
-                inner = descriptions(nested, f"{prefix}{field.name}.")
-                is_aside = field.name == "probe"  # common in its own command only
-                found |= {k: {"help": v["help"]} if is_aside else v for k, v in inner.items()}
-            elif "help" in field.metadata:
-                found[prefix + field.name] = field.metadata
-    return found
+    declared = declarations(schema, prefix.rstrip("."))
+    return {
+        key: {"help": about.help, "common": about.common and not key.startswith("probe.")}
+        for key, about in declared.items()
+        if about.help
+    }
 
 
 def _line(key: str, value: Any, about: str) -> str:

@@ -21,9 +21,9 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class ExportConfig(CommandConfig):
-    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True)
+    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True, role="checkpoint")
     format: str | None = setting(None, "fairseq, hf, onnx, or fst for LF-MMI's graph", common=True)
-    out: str | None = setting(None, "a file; for hf and fst, a folder", common=True)
+    out: str | None = setting(None, "a file; for hf and fst, a folder", common=True, role="output")
     precision: str = setting("fp32", "fp32, or for onnx int8", common=True)
 
     def __post_init__(self) -> None:

@@ -22,11 +22,13 @@ _PICTURES = (".png", ".svg", ".pdf")
 
 @dataclass
 class ProbeCommand(CommandConfig, ProbeConfig):
-    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True)
+    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True, role="checkpoint")
     layer: str = setting("c", "the layer to probe, or all", common=True)
     device: str = setting("auto", "auto, cpu or cuda")
-    out: str | None = setting(None, "a JSON file for the accuracies")
-    plot: str | None = setting(None, "with layer=all; null: out's name with .png, or probe.png")
+    out: str | None = setting(None, "a JSON file for the accuracies", role="output")
+    plot: str | None = setting(
+        None, "with layer=all; null: out's name with .png, or probe.png", role="output"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,7 +12,6 @@ from w2v.registry import TASKS
 from w2v.tasks.asr.inheritance import readout_settings
 from w2v.utils.settings import flatten
 
-_FIRST_VERSION_WITH_RECIPES = 3
 _VALID_SHARE = 0.1
 # The published recipe has dropout inside the feed-forward layers alone.
 _FULL_DROPOUT = {
@@ -91,7 +90,7 @@ def _is_spelt_out(given: Given, get: Callable[[str], Any]) -> bool:
 
 def _resumes_older_run(given: Given, get: Callable[[str], Any]) -> bool:
     stored = stored_run(get, given.choices.get("task", "ctc"))
-    return bool(stored and stored.first_version < _FIRST_VERSION_WITH_RECIPES)
+    return bool(stored and not stored.config["task"].get("recipe"))
 
 
 def _kept_settings(given: Given, source: Outline) -> dict[str, Any]:

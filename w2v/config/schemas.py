@@ -25,7 +25,10 @@ TASK_KEYS = (*FILE_KEYS, "normalise")  # and so is this
 @dataclass
 class _RunSchema(TrainConfig):
     run_dir: str | None = setting(  # type: ignore[assignment]
-        None, "the run's folder; null: runs/NAME-DATA, by its model or task", common=True
+        None,
+        "the run's folder; null: runs/NAME-DATA, by its model or task",
+        common=True,
+        role="output",
     )
     model: Any = None  # the groups fill these two
     task: Any = None
@@ -33,18 +36,28 @@ class _RunSchema(TrainConfig):
 
 @dataclass
 class TrainSchema(_RunSchema):
-    units: str | None = setting(None, "labels from w2v units, for task=hubert", common=True)
+    units: str | None = setting(
+        None, "labels from w2v units, for task=hubert", common=True, role="input"
+    )
     probe: ProbeConfig = field(default_factory=ProbeConfig)  # run at each validation
 
 
 @dataclass
 class FinetuneSchema(_RunSchema):
-    checkpoint: str | None = setting(None, f"the encoder: {CHECKPOINT_HELP}", common=True)
-    tokens: str | None = setting(None, "CTC's tokens, one a line; null: the transcripts' letters")
-    lexicon: str | None = setting(None, "a file of words and their spellings", common=True)
+    checkpoint: str | None = setting(
+        None, f"the encoder: {CHECKPOINT_HELP}", common=True, role="checkpoint"
+    )
+    tokens: str | None = setting(
+        None, "CTC's tokens, one a line; null: the transcripts' letters", role="input"
+    )
+    lexicon: str | None = setting(
+        None, "a file of words and their spellings", common=True, role="input"
+    )
     normalise: Any = setting(None, NORMALISE_HELP, common=True)
-    features: str | None = setting(None, "a folder from w2v extract, in the frozen encoder's place")
-    den_graph: str | None = setting(None, "LF-MMI's denominator, as an OpenFst file")
+    features: str | None = setting(
+        None, "a folder from w2v extract, in the frozen encoder's place", role="input"
+    )
+    den_graph: str | None = setting(None, "LF-MMI's denominator, as an OpenFst file", role="input")
 
 
 @dataclass

@@ -15,7 +15,7 @@ from w2v.data.selection import Selection, commonest_reason
 from w2v.data.utterance import Reject
 from w2v.errors import W2VError, require
 from w2v.utils.log import counted, duration
-from w2v.utils.settings import SAMPLE_RATE, as_paths, check_range, setting
+from w2v.utils.settings import SAMPLE_RATE, Settings, as_paths, check_range, setting
 
 logger = logging.getLogger(__name__)
 
@@ -27,11 +27,11 @@ _NEIGHBOURS = 256  # rows on either side, among which those of a Parquet row gro
 
 
 @dataclass
-class AugmentConfig:
-    noise: Any = setting(None, "a corpus of noise to add in training", common=True)
+class AugmentConfig(Settings):
+    noise: Any = setting(None, "a corpus of noise to add in training", common=True, role="corpus")
     noise_prob: float = setting(0.5, "share of the examples that get noise")
     noise_snr: list[float] = setting([0.0, 20.0], "the lowest and highest dB of speech over noise")
-    rooms: Any = setting(None, "a corpus of room impulse responses", common=True)
+    rooms: Any = setting(None, "a corpus of room impulse responses", common=True, role="corpus")
     room_prob: float = setting(0.3, "share of the examples that get a room")
     speaker_prob: float = setting(0.0, "share in which another speaks over up to half of the time")
     speaker_snr: list[float] = setting([-5.0, 5.0], "the lowest and highest dB over that speaker")

@@ -41,9 +41,14 @@ _FEW_HELD_OUT = 10
 @dataclass
 class CorpusConfig(SourceConfig):
     data: Any = setting(
-        None, "a folder, an audio file, a list, shards, demo, or [several]", common=True
+        None,
+        "a folder, an audio file, a list, shards, demo, or [several]",
+        common=True,
+        role="corpus",
     )
-    valid: Any = setting(None, "the same for validation; null holds out some of data", common=True)
+    valid: Any = setting(
+        None, "the same for validation; null holds out some of data", common=True, role="corpus"
+    )
     valid_share: float | None = setting(
         None, "of the audio to hold out without valid, by speaker; null: 1% of the utterances"
     )
@@ -149,7 +154,7 @@ class Corpus:
             _warn_of_copies(train, valid)
         batch = round(batch_seconds * SAMPLE_RATE)
         return (
-            Plan(train, batch, config.seed, self.weights(train), config.loader.compute_order),
+            Plan(train, batch, config.seed, self.weights(train)),
             Plan(valid, batch, _VALIDATION_SEED) if len(valid) else None,
         )
 

@@ -17,6 +17,7 @@ import torch
 
 from w2v.data.utterance import IN_ROW_GROUP, Member, Utterance
 from w2v.errors import W2VError
+from w2v.migrations import migrate_index
 from w2v.utils.files import atomic_file, cache_folder, link_or_copy, write_error
 from w2v.utils.places import is_url
 from w2v.utils.settings import SAMPLE_RATE
@@ -174,9 +175,8 @@ class CorpusIndex:
         stored = read_stored(path, FORMAT, VERSION, verify)
         try:
             columns = {name: column.numpy() for name, column in stored["columns"].items()}
-            if stored["version"] == 1:
-                return _from_v1(columns)
-            return cls(**columns, **json.loads(stored["about"]), file=path)
+            stored = migrate_index(stored | {"columns": columns})
+            return cls(**stored["columns"], **json.loads(stored["about"]), file=path)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DamagedFile(f"{path} is damaged ({error!r}). Use another copy of it.") from error
 
@@ -314,20 +314,3 @@ def _blocks(utterances: Sequence[Utterance], shard: str | None) -> dict[str, Any
 
 def _shifted(numbers: np.ndarray, by: int) -> np.ndarray:
     return np.where(numbers == NONE, NONE, numbers + by)
-
-
-def _from_v1(columns: dict[str, Any]) -> CorpusIndex:
-    """Version 1 has each row's JSON as it is, and where it ends."""
-    plain = columns.pop("records")
-    edges = np.concatenate([[0], columns.pop("ends")]).tolist()
-    starts = np.arange(0, len(edges) - 1, _BLOCK_ROWS)
-    lines = (plain[start:end].tobytes() for start, end in itertools.pairwise(edges))
-    blocks = [zlib.compress(b"\n".join(itertools.islice(lines, _BLOCK_ROWS)), 3) for _ in starts]
-    return CorpusIndex(
-        **columns,
-        records=np.frombuffer(bytearray().join(blocks), np.uint8),
-        ends=np.cumsum([len(block) for block in blocks], dtype=np.int64),
-        block_starts=starts,
-        block_shards=np.full(len(starts), NONE, np.int32),
-        block_groups=np.full(len(starts), NONE, np.int32),
-    )

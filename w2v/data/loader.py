@@ -16,7 +16,15 @@ from w2v.data.batcher import Batcher, LocalBatch
 from w2v.data.piece import Piece, read_crop
 from w2v.data.utterance import Accept, Reject, Utterance, kind_of
 from w2v.data.workers import TIMED_OUT, WorkerPool
-from w2v.utils.settings import MOST_WORKERS, SAMPLE_RATE, check_limit, check_range, setting
+from w2v.utils.settings import (
+    MOST_WORKERS,
+    SAMPLE_RATE,
+    Settings,
+    check_limit,
+    check_range,
+    free_setting,
+    setting,
+)
 
 _MOST_SAMPLES_AHEAD = 3600 * SAMPLE_RATE  # 230 MB, as one rank may have a paper's whole batch
 _FIRST_REST = 4  # timeouts for which a stalled file is left alone; it doubles at each stall
@@ -26,20 +34,18 @@ _Reads = list[tuple[list[int], "Future[list[Example | Reject]] | Reject"]]
 
 
 @dataclass
-class LoaderConfig:
+class LoaderConfig(Settings):
     crop_seconds: float = setting(9.375, "longer audio is cropped at random")
-    align_crops: bool = setting(True, "crops start on the encoder's frame boundaries")
-    compute_order: bool = setting(
-        True, "an epoch of over 16 million crops is not shuffled in memory, but in another order"
-    )
-    workers: int | None = setting(
+    workers: int | None = free_setting(
         None, "readers a rank; null: 1 beside a CPU, up to 6 beside a GPU; 4 and 16 for URLs"
     )
-    prefetch: int | None = setting(
+    prefetch: int | None = free_setting(
         None, "updates read ahead; null: 2, or 12 beside a GPU, or as many as hold an hour of audio"
     )
-    timeout_seconds: float = setting(60.0, "a read that makes no progress this long is retried")
-    max_rejected_share: float = setting(0.25, "the run stops if more of the audio is rejected")
+    timeout_seconds: float = free_setting(
+        60.0, "a read that makes no progress this long is retried"
+    )
+    max_rejected_share: float = free_setting(0.25, "the run stops if more of the audio is rejected")
 
     def __post_init__(self) -> None:
         check_range("loader", self, "crop_seconds timeout_seconds", above=0, below=1e6)
@@ -103,8 +109,7 @@ class Loader:
     ) -> None:
         def read(job: tuple[Piece, bool]) -> Example | Reject:
             piece, augments = job
-            grid = stride if config.align_crops else 1
-            return read_piece(task, piece, grid, augmenter if augments else None)
+            return read_piece(task, piece, stride, augmenter if augments else None)
 
         self._batcher = batcher
         self._workers = max(1, workers)

@@ -32,9 +32,7 @@ class Plan:
         batch_samples: int,
         seed: int,
         weights: Sequence[float] | None = None,
-        may_compute: bool = True,
     ) -> None:
-        """Unless it `may_compute` their order, even the largest epochs are shuffled in memory."""
         self.selection = selection
         self.seed = seed
         self.batch_samples = batch_samples
@@ -61,7 +59,7 @@ class Plan:
         self.updates_per_epoch = self._cuts.batches
 
         items = sum(max(run.items, run.draws) for bucket in self._buckets for run in bucket)
-        kind: Any = ComputedOrder if may_compute and items > MOST_SHUFFLED else StoredOrder
+        kind: Any = ComputedOrder if items > MOST_SHUFFLED else StoredOrder
         order_of = functools.partial(kind, self._buckets, np.array(self._cuts.windows), seed)
         self._epoch: Callable[[int], ComputedOrder | StoredOrder]
         self._epoch = functools.lru_cache(maxsize=2)(order_of)  # the loader runs ahead

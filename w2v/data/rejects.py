@@ -6,7 +6,7 @@ from pathlib import Path
 
 from w2v.data.selection import commonest_reason
 from w2v.errors import W2VError
-from w2v.utils.files import append_text, as_tsv, escaped_as_in_v1, read_tsv, write_text
+from w2v.utils.files import append_text, as_tsv, read_tsv, write_text
 
 FILE_NAME = "rejected.tsv"
 _MEMORY_READS = 200  # the share of failed audio is averaged over about this many reads
@@ -33,8 +33,8 @@ class RejectLog:
     def _unseen(self, rejected: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
         new = []
         for where, reason in rejected:
-            if (key := escaped_as_in_v1(where)) not in self._seen:
-                self._seen.add(key)
+            if where not in self._seen:
+                self._seen.add(where)
                 new.append((where, reason))
         return new
 

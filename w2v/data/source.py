@@ -7,7 +7,16 @@ from typing import Any
 from w2v.errors import require
 from w2v.utils.lines import check_encoding
 from w2v.utils.places import Place, absolute, as_place, exists, is_url, require_fetchable
-from w2v.utils.settings import as_paths, check_choice, check_range, flatten, from_dict, setting
+from w2v.utils.settings import (
+    Settings,
+    as_paths,
+    check_choice,
+    check_range,
+    flatten,
+    free_setting,
+    from_dict,
+    setting,
+)
 
 _LISTS = ("table", "json", "kaldi", "fairseq", "wav2letter", "paths")
 LIST_FORMATS = ("auto", "folder", "shards", *_LISTS)
@@ -15,33 +24,45 @@ TIME_UNITS = ("auto", "s", "ms", "samples", "none")
 
 
 @dataclass
-class ColumnsConfig:
+class ColumnsConfig(Settings):
     """A table's columns or a JSON manifest's keys, where they lack the usual names."""
 
-    path: str | None = setting(None, "the audio's column; a number from 1 if there is no header")
-    id: str | None = setting(None, "the column of utterance ids")
-    text: str | None = setting(None, "the column of transcripts")
-    label: str | None = setting(None, "the column of labels")
-    speaker: str | None = setting(None, "the column of speakers")
-    start: str | None = setting(None, "the column that says where a segment starts")
-    end: str | None = setting(None, "the column that says where a segment ends")
-    duration: str | None = setting(None, "the column that says how long a segment is")
-    channel: str | None = setting(None, "the column that picks a channel of the recording")
-    ignore: Any = setting(None, "columns to leave unread, as [a,b]")
+    path: str | None = free_setting(
+        None, "the audio's column; a number from 1 if there is no header"
+    )
+    id: str | None = free_setting(None, "the column of utterance ids")
+    text: str | None = free_setting(None, "the column of transcripts")
+    label: str | None = free_setting(None, "the column of labels")
+    speaker: str | None = free_setting(None, "the column of speakers")
+    start: str | None = free_setting(None, "the column that says where a segment starts")
+    end: str | None = free_setting(None, "the column that says where a segment ends")
+    duration: str | None = free_setting(None, "the column that says how long a segment is")
+    channel: str | None = free_setting(None, "the column that picks a channel of the recording")
+    ignore: Any = free_setting(None, "columns to leave unread, as [a,b]")
 
 
 @dataclass
-class SourceConfig:
-    audio_root: str | None = setting(None, "where a list's audio is now, if the corpus has moved")
-    encoding: str | None = setting(None, "of text files that are not in Unicode, such as cp1252")
-    list_format: str = setting("auto", ", ".join(LIST_FORMATS))
-    columns: ColumnsConfig = field(default_factory=ColumnsConfig)
-    time_unit: str = setting("auto", "of a table's times: s, ms, samples, or none for whole files")
-    first_channel: int | None = setting(None, "whether a table numbers channels from 0 or from 1")
-    list_settings_for: Any = setting(
-        None, "the lists that list_format, columns, time_unit and first_channel describe; null: all"
+class SourceConfig(Settings):
+    audio_root: str | None = setting(
+        None, "where a list's audio is now, if the corpus has moved", role="input"
     )
-    allow_urls: bool = setting(False, "fetch the URLs that a list on this machine names")
+    encoding: str | None = free_setting(
+        None, "of text files that are not in Unicode, such as cp1252"
+    )
+    list_format: str = free_setting("auto", ", ".join(LIST_FORMATS))
+    columns: ColumnsConfig = field(default_factory=ColumnsConfig)
+    time_unit: str = free_setting(
+        "auto", "of a table's times: s, ms, samples, or none for whole files"
+    )
+    first_channel: int | None = free_setting(
+        None, "whether a table numbers channels from 0 or from 1"
+    )
+    list_settings_for: Any = setting(
+        None,
+        "the lists that list_format, columns, time_unit and first_channel describe; null: all",
+        role="input",
+    )
+    allow_urls: bool = free_setting(False, "fetch the URLs that a list on this machine names")
 
     def __post_init__(self) -> None:
         """Subclasses call this, so that a check added here reaches every command."""

@@ -47,12 +47,17 @@ _BASELINE_BINS = 40  # a stronger baseline on spoken digits than 80
 @dataclass
 class ProbeConfig(SourceConfig):
     train: Any = setting(
-        None, "tables with path and label columns; with alignments, any corpus", common=True
+        None,
+        "tables with path and label columns; with alignments, any corpus",
+        common=True,
+        role="corpus",
     )
     test: Any = setting(
-        None, "the same; null: leave out one speaker of train at a time", common=True
+        None, "the same; null: leave out one speaker of train at a time", common=True, role="corpus"
     )
-    alignments: Any = setting(None, "CTM files, to probe frames instead of utterances")
+    alignments: Any = setting(
+        None, "CTM files, to probe frames instead of utterances", role="input"
+    )
     layer: str = setting("c", "the layer to probe", common=True)
     spans: int = setting(4, "an utterance's features are averaged over this many equal parts")
     max_frames: int = setting(100_000, "frames are thinned evenly to about this many in each set")

@@ -40,7 +40,14 @@ from w2v.utils.lines import read_lines
 from w2v.utils.log import bar, counted, duration, print_result
 from w2v.utils.outputs import Output
 from w2v.utils.places import is_url
-from w2v.utils.settings import CHECKPOINT_HELP, SAMPLE_RATE, check_choice, check_range, setting
+from w2v.utils.settings import (
+    CHECKPOINT_HELP,
+    SAMPLE_RATE,
+    check_choice,
+    check_range,
+    free_setting,
+    setting,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -55,19 +62,32 @@ _SHOWN = 5
 
 @dataclass
 class AlignConfig(ScoringConfig):
-    checkpoint: str | None = setting(None, f"a recogniser: {CHECKPOINT_HELP}", common=True)
-    data: Any = setting(None, "a list with transcripts, or one recording and text=", common=True)
-    text: str | None = setting(None, "a plain text file: the one recording's words", common=True)
+    checkpoint: str | None = setting(
+        None, f"a recogniser: {CHECKPOINT_HELP}", common=True, role="checkpoint"
+    )
+    data: Any = setting(
+        None, "a list with transcripts, or one recording and text=", common=True, role="corpus"
+    )
+    text: str | None = setting(
+        None, "a plain text file: the one recording's words", common=True, role="input"
+    )
     out: str | None = setting(
-        None, "a file, or a folder for a file a recording; null: the terminal", common=True
+        None,
+        "a file, or a folder for a file a recording; null: the terminal",
+        common=True,
+        role="output",
     )
     format: str | None = setting(
         None, f"{', '.join(_EXTENSIONS)}; null: by the extension of out, or ctm", common=True
     )
-    lexicon: str | None = setting(None, "spellings of more words, in the recogniser's units")
+    lexicon: str | None = setting(
+        None, "spellings of more words, in the recogniser's units", role="input"
+    )
     segment_seconds: float = setting(15.0, "tsv: the longest segment")
     min_confidence: float = setting(0.0, "tsv: leave out segments whose words' mean is lower")
-    max_rejected_share: float = setting(0.9, "the command fails if more utterances are rejected")
+    max_rejected_share: float = free_setting(
+        0.9, "the command fails if more utterances are rejected"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

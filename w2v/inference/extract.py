@@ -45,6 +45,7 @@ from w2v.utils.settings import (
     check_choice,
     check_limit,
     check_range,
+    free_setting,
     setting,
 )
 
@@ -59,12 +60,16 @@ class CorpusPassConfig(CommandConfig, SourceConfig):
     """A job that takes each utterance of a corpus, or of its share, through a model."""
 
     precision: str = setting("fp32", "fp32, bf16, fp16, or int8 on a CPU")
-    device: str = setting("auto", "auto, cpu or cuda")
-    batch_seconds: float = setting(60.0, "audio in one forward pass; it halves if memory runs out")
-    workers: int = setting(2, "processes that read audio")
-    shard: int | None = setting(None, "this job's part of the corpus, from 0")
-    shards: int | None = setting(None, "the number of parts, for array jobs")
-    max_rejected_share: float = setting(0.9, "the command fails if more utterances are rejected")
+    device: str = free_setting("auto", "auto, cpu or cuda")
+    batch_seconds: float = free_setting(
+        60.0, "audio in one forward pass; it halves if memory runs out"
+    )
+    workers: int = free_setting(2, "processes that read audio")
+    shard: int | None = free_setting(None, "this job's part of the corpus, from 0")
+    shards: int | None = free_setting(None, "the number of parts, for array jobs")
+    max_rejected_share: float = free_setting(
+        0.9, "the command fails if more utterances are rejected"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,9 +84,11 @@ class CorpusPassConfig(CommandConfig, SourceConfig):
 
 @dataclass
 class ExtractConfig(CorpusPassConfig):
-    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True)
-    data: Any = setting(None, "a folder, an audio file, a list, or [several]", common=True)
-    out: str | None = setting(None, "the folder for the features", common=True)
+    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True, role="checkpoint")
+    data: Any = setting(
+        None, "a folder, an audio file, a list, or [several]", common=True, role="corpus"
+    )
+    out: str | None = setting(None, "the folder for the features", common=True, role="output")
     format: str = setting("npy", "npy, h5 or kaldi", common=True)
     layer: Any = setting(
         None, "c, z, block.N, [several] or all; null: c, or an LF-MMI model's logits", common=True

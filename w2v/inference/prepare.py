@@ -39,6 +39,7 @@ from w2v.utils.settings import (
     changes,
     check_limit,
     check_range,
+    free_setting,
     setting,
 )
 
@@ -54,18 +55,24 @@ _NO_SPEECH = "no speech"
 
 @dataclass
 class PrepareConfig(CommandConfig, SourceConfig):
-    data: Any = setting(None, "a folder, an audio file, a list, shards, or [several]", common=True)
-    out: str | None = setting(None, "the folder for the shards", common=True)
+    data: Any = setting(
+        None, "a folder, an audio file, a list, shards, or [several]", common=True, role="corpus"
+    )
+    out: str | None = setting(None, "the folder for the shards", common=True, role="output")
     vad: bool = setting(False, "cut recordings at pauses, and drop what is not speech", common=True)
     piece_seconds: float = setting(30.0, "with vad: the longest piece", common=True)
     pause_seconds: float = setting(1.0, "with vad: a pause this long ends a piece, and is dropped")
     vad_threshold: float = setting(0.5, "with vad: lower keeps more doubtful speech")
     shard_hours: float = setting(5.0, "of the input in each shard; an hour is about 60 MB")
-    workers: int | None = setting(None, "processes that convert audio; null: one a core")
-    shard: int | None = setting(None, "this job's part of the corpus, from 0")
-    shards: int | None = setting(None, "the number of parts, for array jobs")
-    timeout_seconds: float = setting(60.0, "a read that makes no progress this long is retried")
-    max_rejected_share: float = setting(0.9, "the command fails if more utterances are rejected")
+    workers: int | None = free_setting(None, "processes that convert audio; null: one a core")
+    shard: int | None = free_setting(None, "this job's part of the corpus, from 0")
+    shards: int | None = free_setting(None, "the number of parts, for array jobs")
+    timeout_seconds: float = free_setting(
+        60.0, "a read that makes no progress this long is retried"
+    )
+    max_rejected_share: float = free_setting(
+        0.9, "the command fails if more utterances are rejected"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

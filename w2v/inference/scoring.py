@@ -30,6 +30,7 @@ from w2v.utils.settings import (
     check_choice,
     check_limit,
     check_range,
+    free_setting,
     setting,
 )
 
@@ -39,12 +40,12 @@ _GPU_BATCH_SECONDS = 200.0
 
 @dataclass
 class ScoringConfig(CommandConfig, SourceConfig):
-    device: str = setting("auto", "auto, cpu or cuda")
+    device: str = free_setting("auto", "auto, cpu or cuda")
     precision: str = setting("fp32", "fp32, bf16, fp16, or int8 on a CPU")
-    batch_seconds: float | None = setting(
+    batch_seconds: float | None = free_setting(
         None, "audio in one forward pass; null: 20 on a CPU, 200 on a GPU"
     )
-    workers: int = setting(2, "processes that read audio")
+    workers: int = free_setting(2, "processes that read audio")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -28,7 +28,14 @@ from w2v.utils.files import json_line, tsv_cell, write_text
 from w2v.utils.log import bar, counted, print_result
 from w2v.utils.outputs import Output
 from w2v.utils.places import file_stamp
-from w2v.utils.settings import CHECKPOINT_HELP, SAMPLE_RATE, as_paths, check_range, setting
+from w2v.utils.settings import (
+    CHECKPOINT_HELP,
+    SAMPLE_RATE,
+    as_paths,
+    check_range,
+    free_setting,
+    setting,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -66,16 +73,23 @@ _NO_SAY = "checkpoint data out format normalise max_rejected_share workers batch
 
 @dataclass
 class TranscribeConfig(DecodingConfig):
-    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True)
-    data: Any = setting(None, "a folder, an audio file, a list, or [several]", common=True)
+    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True, role="checkpoint")
+    data: Any = setting(
+        None, "a folder, an audio file, a list, or [several]", common=True, role="corpus"
+    )
     out: str | None = setting(
-        None, "a file, or a folder for several subtitles; null: the terminal", common=True
+        None,
+        "a file, or a folder for several subtitles; null: the terminal",
+        common=True,
+        role="output",
     )
     format: str | None = setting(
         None, "text, jsonl, ctm, srt or vtt; null: by the extension of out", common=True
     )
     normalise: Any = setting(None, f"for scoring, {NORMALISE_HELP}; null: as in training")
-    max_rejected_share: float = setting(0.9, "the command fails if more utterances are rejected")
+    max_rejected_share: float = free_setting(
+        0.9, "the command fails if more utterances are rejected"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

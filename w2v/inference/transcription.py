@@ -55,9 +55,11 @@ class Transcript:
 
 @dataclass
 class DecodingConfig(ScoringConfig):
-    lexicon: str | None = setting(None, "the words to search for; null: the language model's")
+    lexicon: str | None = setting(
+        None, "the words to search for; null: the language model's", role="input"
+    )
     lm: str | None = setting(
-        None, "plain text or an ARPA file; for CTC also a KenLM binary", common=True
+        None, "plain text or an ARPA file; for CTC also a KenLM binary", common=True, role="input"
     )
     lm_weight: Any = setting(None, "null: tuned on the run's validation set; [a,b] sweeps")
     word_score: Any = setting(

@@ -89,7 +89,6 @@ class Encoder(nn.Module, ABC):
     causal: ClassVar[bool] = False  # no frame of c is computed from later frames of z
     default_task: ClassVar[str] = "wav2vec"  # for `model=NAME` without a preset of that name
     default_preset: ClassVar[str | None] = None  # whose recipe `init_from=` trains with
-    v1_heads: ClassVar[tuple[str, ...]] = ()  # the pre-training heads that it held in version 1
 
     @abstractmethod
     def layer_widths(self) -> dict[str, int]:
@@ -196,13 +195,6 @@ class Encoder(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return next(iter([*self.parameters(), *self.buffers()]), torch.empty(0)).device
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **named: Any) -> None:
-        """A state_dict that a user saved under version 1 still loads, without those heads."""
-        gone = tuple(prefix + head for head in self.v1_heads if not hasattr(self, head))
-        for name in [name for name in state_dict if name.startswith(gone)]:
-            del state_dict[name]
-        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def _checked(self, waveforms: Tensor, lengths: AnyLengths) -> tuple[Tensor, Lengths]:
         """Check a caller's input, and convert it to the model's types."""

@@ -12,13 +12,13 @@ from w2v.models.geometry import batch_frames
 from w2v.models.limits import MOST_CHANNELS, MOST_INNER, MOST_LAYERS, MOST_TAPS, check_parameters
 from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel, standardise_bins
 from w2v.ops.lengths import Lengths
-from w2v.utils.settings import check_limit, check_range, setting
+from w2v.utils.settings import Settings, check_limit, check_range, setting
 
 _MOST_SUBSAMPLING = 16
 
 
 @dataclass
-class ConvNetConfig:
+class ConvNetConfig(Settings):
     name: str = "convnet"
     bins: int = setting(40, "log-mel bins")
     subsampling: int = setting(4, "10 ms frames in one step")

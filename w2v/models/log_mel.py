@@ -14,7 +14,7 @@ from w2v.models.geometry import Geometry, centred_windows
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import standardise
 from w2v.utils.devices import full_precision
-from w2v.utils.settings import SAMPLE_RATE, check_range, setting
+from w2v.utils.settings import SAMPLE_RATE, Settings, check_range, setting
 
 WINDOW = 400  # samples
 BINS = 80
@@ -79,7 +79,7 @@ def standardise_bins(x: Tensor, frames: Lengths) -> Tensor:
 
 
 @dataclass
-class LogMelConfig:
+class LogMelConfig(Settings):
     name: str = "log_mel"
     bins: int = setting(40, "log-mel bins")
 

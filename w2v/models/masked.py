@@ -65,7 +65,6 @@ class MaskedEncoder(Encoder, Recomputable):
     input_width: int
     inputs_per_step = 1
     default_task = "masked_contrastive"
-    v1_heads = ("predictor", "quantizer", "target_projection")
     convolves_waveform: ClassVar[bool] = False
 
     @abstractmethod

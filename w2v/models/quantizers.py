@@ -10,11 +10,11 @@ from w2v.models.limits import MOST_CHANNELS, MOST_INNER
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import ACTIVATIONS, standardise
 from w2v.utils.devices import full_precision
-from w2v.utils.settings import check_limit, check_range, setting
+from w2v.utils.settings import Settings, check_limit, check_range, setting
 
 
 @dataclass
-class CodebookConfig:
+class CodebookConfig(Settings):
     vq_type: str = setting("none", "the quantiser: none, gumbel or kmeans")
     vq_vars: int = setting(320, "codes in each group")
     vq_groups: int = setting(2, "groups, each of which picks one code")

@@ -26,7 +26,9 @@ class HubertTaskConfig(PredictionConfig):
 
     name: str = "hubert"
     mask_share: float = 0.57
-    units: str | None = setting(None, "a folder from w2v units; units= is short for it")
+    units: str | None = setting(
+        None, "a folder from w2v units; units= is short for it", role="input", alias="units"
+    )
     final_dim: int = setting(256, "width at which predictions meet the units' embeddings")
     temperature: float = setting(0.1, "divides the cosine scores")
     feature_penalty: float = setting(10.0, "weight of the mean square of a waveform front end")

@@ -24,7 +24,7 @@ from w2v.tasks.contrastive import ContrastiveTask, collapse_summary, rank_sums
 from w2v.tasks.masked import MaskedTask
 from w2v.tasks.masks import LAYERDROP_HELP, band_mask, block_mask
 from w2v.utils.devices import full_precision
-from w2v.utils.settings import check_choice, check_limit, check_range, setting
+from w2v.utils.settings import Settings, check_choice, check_limit, check_range, setting
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _FEWEST_STEPS = 3  # a positive, a negative and some context
 
 
 @dataclass
-class MaskedContrastiveConfig:
+class MaskedContrastiveConfig(Settings):
     name: str = "masked_contrastive"
     masking: str = setting("span", "span: blocks that start anywhere; patch: blocks on a grid")
     mask_share: float = setting(0.5, "share of each utterance's steps that is hidden")

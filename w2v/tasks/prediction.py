@@ -16,7 +16,7 @@ from w2v.models.base import Encoder, Features
 from w2v.tasks.base import Alarm, Display, Loss, Row, Sums, too_short
 from w2v.tasks.masked import MaskedTask
 from w2v.tasks.masks import LAYERDROP_HELP, block_mask
-from w2v.utils.settings import SAMPLE_RATE, check_choice, check_range, setting
+from w2v.utils.settings import SAMPLE_RATE, Settings, check_choice, check_range, setting
 
 _FEWEST_FRAMES = 2  # one to hide, and one to tell it from
 _FEW_TARGETS = 3.0  # their perplexity
@@ -24,7 +24,7 @@ _TOO_ACCURATE = 0.97
 
 
 @dataclass
-class PredictionConfig:
+class PredictionConfig(Settings):
     name: str = ""
     mask_share: float = setting(0.5, "share of each utterance's frames that is hidden")
     mask_ms: float = setting(200.0, "length of a hidden span, rounded to whole frames")

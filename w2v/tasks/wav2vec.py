@@ -20,11 +20,11 @@ from w2v.ops.lengths import Lengths
 from w2v.ops.scores import step_scores
 from w2v.tasks.base import Loss, Sums, too_short
 from w2v.tasks.contrastive import ContrastiveTask, collapse_summary, rank_sums
-from w2v.utils.settings import check_choice, check_limit, check_range, setting
+from w2v.utils.settings import Settings, check_choice, check_limit, check_range, setting
 
 
 @dataclass
-class Wav2VecTaskConfig:
+class Wav2VecTaskConfig(Settings):
     name: str = "wav2vec"
     loss: str = setting("bce", "bce or infonce")
     num_negatives: int = setting(10, "negatives from the same utterance")

@@ -33,7 +33,6 @@ class Normaliser:
 
     steps: tuple[str, ...] = ("case",)
     kept: str = ""  # characters that a vocabulary tells apart, and that are left as they are
-    version: int = 2  # 1 for a stored vocabulary that names no normalisation
 
     @classmethod
     def from_setting(cls, value: Any) -> "Normaliser":
@@ -55,17 +54,14 @@ class Normaliser:
     def of(cls, vocabulary: Mapping[str, Any]) -> "Normaliser":
         """The one that a recogniser or a run remembers."""
         if not (stored := vocabulary.get("normalisation")):
-            return cls(version=1)
+            return cls()
         return cls(tuple(stored["steps"]), stored["kept"])
 
     def stored(self) -> dict[str, Any]:
         """Its part of a vocabulary."""
-        values = {"steps": list(self.steps), "kept": self.kept}
-        return {"normalisation": values} if self.version > 1 else {}
+        return {"normalisation": {"steps": list(self.steps), "kept": self.kept}}
 
     def __call__(self, text: str) -> str:
-        if self.version == 1:
-            return " ".join(_composed(text.translate(_REPLACED).lower()).split())
         parts = self._kept.split(_composed(text)) if self.kept else [_composed(text)]
         parts[::2] = map(self._folded, parts[::2])
         text = _composed("".join(parts))

@@ -241,8 +241,6 @@ class Tokens:
 
     def _letters(self, word: str) -> list[str]:
         """In the form that the tokens have them: composed, in parts, or only as capitals."""
-        if self.normalise.version == 1:
-            return list(word)
         if self.spaced or (TAG.fullmatch(word) and word in self.labels):
             return [word]
         spelling: list[str] = []

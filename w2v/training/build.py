@@ -184,7 +184,7 @@ def build_trainer(job: Job, group: ProcessGroup, resources: contextlib.ExitStack
     )
     ranking = Ranking()
     if resumed:
-        kept = ("first_version", "unused_weights", "stands_for_best", "frozen_id")
+        kept = ("trusts_index", "unused_weights", "stands_for_best", "frozen_id")
         template = replace(template, **{key: getattr(resumed, key) for key in kept})
         ranking = Ranking(resumed.best_loss, **resumed.ranking)
     if config.trainer.share_frozen:

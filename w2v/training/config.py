@@ -20,10 +20,12 @@ from w2v.utils.devices import DEVICES
 from w2v.utils.settings import (
     SAMPLE_RATE,
     CommandConfig,
+    Settings,
     as_paths,
     check_choice,
     check_limit,
     check_range,
+    free_setting,
     from_dict,
     setting,
 )
@@ -34,43 +36,49 @@ _GPU_SECONDS = 1_000.0  # the first layers' outputs then stay within cuDNN's 32-
 
 
 @dataclass
-class TrainerConfig:
-    max_updates: int | None = setting(400_000, "the last update", common=True)
-    max_epochs: int | None = setting(
+class TrainerConfig(Settings):
+    max_updates: int | None = free_setting(400_000, "the last update", common=True)
+    max_epochs: int | None = free_setting(
         None, "the last epoch; given alone, it replaces the preset's max_updates"
     )
     batch_seconds: float = setting(93.75, "audio in one update, over all ranks", common=True)
-    paper_hours: float | None = setting(
+    paper_hours: float | None = free_setting(
         None, "the audio that the preset's paper trained on, repeats included; only for the log"
     )
-    micro_batch_seconds: float | None = setting(
+    micro_batch_seconds: float | None = free_setting(
         None, "the most audio in one forward pass, padding included; null: what fits a GPU"
     )
-    cpu_micro_batch_seconds: float = setting(100.0, "what null means there on a CPU")
-    device: str = setting("auto", "auto, cpu or cuda")
-    devices: int = setting(1, "ranks to start on this machine, one a GPU", common=True)
-    precision: str = setting("auto", "auto, fp32, fp16, bf16, or fast: also bf16 on a CPU with it")
-    log_every: int = setting(100, "updates between rows of metrics")
-    validate_every: int = setting(5_000, "updates between validations")
-    early_stop: int | None = setting(
+    cpu_micro_batch_seconds: float = free_setting(100.0, "what null means there on a CPU")
+    device: str = free_setting("auto", "auto, cpu or cuda")
+    devices: int = free_setting(1, "ranks to start on this machine, one a GPU", common=True)
+    precision: str = free_setting(
+        "auto", "auto, fp32, fp16, bf16, or fast: also bf16 on a CPU with it"
+    )
+    log_every: int = free_setting(100, "updates between rows of metrics")
+    validate_every: int = free_setting(5_000, "updates between validations")
+    early_stop: int | None = free_setting(
         None, "end after this many validations without a better one; null: never"
     )
-    average_best: int = setting(1, "at the end, try the mean of this many best checkpoints")
-    save_every: int = setting(5_000, "updates between checkpoints")
-    save_every_minutes: float = setting(30.0, "the most time between checkpoints")
-    keep_checkpoints: int = setting(3, "numbered checkpoints to keep")
-    share_frozen: bool = setting(False, "until the run ends, store its frozen weights only once")
-    stall_seconds: float = setting(600.0, "a rank that makes no progress this long ends the run")
-    max_failed_updates: int = setting(20, "non-finite updates in a row that end the run")
-    loss_scale: float = setting(4096.0, "fp16's first loss scale; it then finds its own level")
-    patience: int = setting(2_000, "updates without learning before that is an alarm")
-    compile: bool = setting(False, "use torch.compile")
-    recompute: bool = setting(False, "rerun each block in backward, to save memory")
-    half_precision_reduction: bool = setting(False, "send gradients between ranks as bf16")
-    overlap_reduction: bool = setting(True, "send gradients during the last backward pass")
-    profile: bool = setting(False, "write a trace of a few updates to the run folder")
-    ops: str = setting("auto", "auto, or plain for the reference of every op")
-    plain_ops: list[str] = setting([], f"only these run their reference: {', '.join(OPS)}")
+    average_best: int = free_setting(1, "at the end, try the mean of this many best checkpoints")
+    save_every: int = free_setting(5_000, "updates between checkpoints")
+    save_every_minutes: float = free_setting(30.0, "the most time between checkpoints")
+    keep_checkpoints: int = free_setting(3, "numbered checkpoints to keep")
+    share_frozen: bool = free_setting(
+        False, "until the run ends, store its frozen weights only once"
+    )
+    stall_seconds: float = free_setting(
+        600.0, "a rank that makes no progress this long ends the run"
+    )
+    max_failed_updates: int = free_setting(20, "non-finite updates in a row that end the run")
+    loss_scale: float = free_setting(4096.0, "fp16's first loss scale; it then finds its own level")
+    patience: int = free_setting(2_000, "updates without learning before that is an alarm")
+    compile: bool = free_setting(False, "use torch.compile")
+    recompute: bool = free_setting(False, "rerun each block in backward, to save memory")
+    half_precision_reduction: bool = free_setting(False, "send gradients between ranks as bf16")
+    overlap_reduction: bool = free_setting(True, "send gradients during the last backward pass")
+    profile: bool = free_setting(False, "write a trace of a few updates to the run folder")
+    ops: str = free_setting("auto", "auto, or plain for the reference of every op")
+    plain_ops: list[str] = free_setting([], f"only these run their reference: {', '.join(OPS)}")
 
     def __post_init__(self) -> None:
         check_choice("trainer", self, "device", DEVICES)
@@ -103,9 +111,11 @@ class TrainerConfig:
 
 @dataclass
 class TrainConfig(CommandConfig, CorpusConfig):
-    run_dir: str = setting("runs/default", "the run's folder", common=True)
-    init_from: str | None = setting(None, "a checkpoint whose weights start a new run")
-    tracker: str | None = setting(None, "also log to wandb or mlflow")
+    run_dir: str = setting("runs/default", "the run's folder", common=True, role="output")
+    init_from: str | None = setting(
+        None, "a checkpoint whose weights start a new run", role="checkpoint"
+    )
+    tracker: str | None = free_setting(None, "also log to wandb or mlflow")
     model: Any = field(default_factory=Wav2VecConfig)
     task: Any = field(default_factory=Wav2VecTaskConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)

@@ -12,7 +12,7 @@ from torch.optim.sgd import sgd
 
 from w2v.errors import require
 from w2v.tasks.base import Task
-from w2v.utils.settings import check_choice, check_range, setting
+from w2v.utils.settings import Settings, check_choice, check_range, setting
 
 GROWTH_INTERVAL = 2000  # clean updates before the loss scale doubles
 _LOWEST_SCALE = 1.0
@@ -21,7 +21,7 @@ _SCHEDULES = ("cosine", "polynomial", "inverse_sqrt", "tri_stage")
 
 
 @dataclass
-class OptimConfig:
+class OptimConfig(Settings):
     name: str = setting("adam", "adam or sgd")
     lr: float = setting(0.005, "the peak learning rate", common=True)
     schedule: str = setting("cosine", "cosine, polynomial, inverse_sqrt or tri_stage")

@@ -10,7 +10,6 @@ import numpy as np
 
 from w2v.checkpoints.native import Checkpoint
 from w2v.data.index import UNUSABLE, CorpusIndex
-from w2v.data.sources.folders import is_fallback_name
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.models.asr.recogniser import AUTO
@@ -21,31 +20,10 @@ from w2v.training.config import TrainConfig
 from w2v.utils import places
 from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import counted
-from w2v.utils.settings import changes, flatten, set_nested
+from w2v.utils.settings import changes, deciding_values, flatten, set_nested
 
 logger = logging.getLogger(__name__)
 
-# These decide what is learnt. The rest only decide how the work is done, and may change.
-_RECIPE = (
-    "model.",
-    "task.",
-    "optim.",
-    "augment.",
-    "seed",
-    "weights",
-    "temperature",
-    "valid_share",
-    "min_seconds",
-    "max_seconds",
-    "loader.crop_seconds",
-    "loader.align_crops",
-    "loader.compute_order",
-    "trainer.batch_seconds",
-)
-# Files that may move, and how they are read. The run's vocabulary is compared instead.
-_PLACES = [f"task.{key}" for key in ("tokens", "lexicon", "den_graph", "features", "encoding")]
-_PLACES += ["task.cache", "task.normalise", "task.keep_head", "task.units"]
-_PLACES += ["augment.noise", "augment.rooms"]
 ADVICE = (
     "Undo that to resume. To carry the weights into a new run, give a new run_dir= and "
     "init_from= this one."
@@ -88,9 +66,7 @@ def _stored_settings(stored: Checkpoint) -> dict[str, Any]:
 
 def check_recipe(stored: Checkpoint, config: TrainConfig) -> None:
     before = _stored_settings(stored)
-    now = flatten(config.to_dict())
-    recipe = {key: now[key] for key in now if key.startswith(_RECIPE) and key not in _PLACES}
-    if changed := changes(before, recipe):
+    if changed := changes(before, deciding_values(config)):
         raise W2VError(f"{config.run_dir} holds a different run: {'; '.join(changed)}. {ADVICE}")
     if config.init_from not in (None, before["init_from"]):
         logger.warning(f"this run has begun, so it does not start from {config.init_from}.")
@@ -114,12 +90,12 @@ def is_same(before: Any, now: Any) -> bool:
     return are_floats and math.isclose(before, now, abs_tol=1e-12)
 
 
-def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, older: bool) -> CorpusIndex:
+def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, trusted: bool) -> CorpusIndex:
     """The index to resume with: the run's own rows and lengths, with today's paths and text.
 
     Files that broke, vanished or were mended must not stop a requeued job, so the run keeps its
-    plan, and rejects what it can no longer read. An `older` run began under a w2v that read some
-    lists and lossy files otherwise, and keeps that too. Any other change is refused.
+    plan, and rejects what it can no longer read. Any other change is refused, unless the stored
+    index is `trusted`. Such an index also keeps its transcripts.
     """
     rows_now = _matching_rows(before, now)  # for each of `before`; -1 if it is not listed
     listed = rows_now >= 0
@@ -137,17 +113,6 @@ def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, older: bool) -> 
     resized = np.flatnonzero(was_usable & is_usable & (before.samples != now.samples[rows_now]))
     unlisted = np.flatnonzero(was_usable & ~listed)
     removed = [row for row in unlisted if exists(path := relocate(row)) and path not in is_damaged]
-    if older:
-        resized = np.array(
-            [r for r in resized if before.seekable[r] and _same_cut(before[r], now[rows_now[r]])]
-        )
-        if added or removed:  # other segments of the same files are the same list, read anew
-            files_before = {relocate(row) for row in range(len(before))}
-            files_now = {utterance.path for utterance in now}
-            added = [row for row in added if now[row].path not in files_before]
-            added = [row for row in added if not is_fallback_name(now[row].path)]  # unseen then
-            added = [row for row in added if not now[row].member]  # and so were byte ranges
-            removed = [row for row in removed if relocate(row) not in files_now]
     refusals = [
         f"{len(rows)} {what}, such as {index[rows[0]].where}"
         for what, index, rows in (
@@ -157,7 +122,7 @@ def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, older: bool) -> 
         )
         if rows
     ]
-    if refusals:
+    if refusals and not trusted:
         raise W2VError(f"The corpus in {name}= has changed: {'; '.join(refusals)}. {ADVICE}")
 
     def refreshed(row: int) -> Utterance:
@@ -169,20 +134,22 @@ def reconcile(name: str, before: CorpusIndex, now: CorpusIndex, older: bool) -> 
         path = today.path if is_usable[row] or exists(today.path) else relocate(row)
         if today.member and not is_usable[row]:  # neither its text nor its place can be trusted
             return before[row]._replace(path=path)
-        return before[row]._replace(path=path, text=today.text, member=today.member)
+        text = before[row].text if trusted else today.text
+        return before[row]._replace(path=path, text=text, member=today.member)
 
     index = before.with_utterances(map(refreshed, range(len(before))))
+    if trusted:
+        logger.info(f"This run keeps its own index of {name}=, as it was when the run began.")
+        return index
     lost = np.flatnonzero(was_usable & ~is_usable)
-    if older:
-        lost = np.array([row for row in lost if not exists(index[row].path)], int)
     if len(lost):
         what = f"{counted(len(lost), 'utterance')} went missing or bad, such as "
         what += index[lost[0]].where
     else:
-        what = "it is read otherwise" if older else "only its order or its unusable files differ"
+        what = "only its order or its unusable files differ"
     logger.info(f"The corpus in {name}= has changed: {what}. The run keeps its plan.")
     mended = np.count_nonzero(now.samples != UNUSABLE) - np.count_nonzero(was_usable & is_usable)
-    if mended > 0 and not older:
+    if mended > 0:
         logger.info(
             f"{counted(int(mended), 'utterance')} that can be read now will stay out of it. For "
             "those, give a new run_dir= and init_from= this one."
@@ -233,7 +200,3 @@ def _relocation(
         return new + path.removeprefix(old) if f"{path}/".startswith(f"{old}/") else path
 
     return relocate
-
-
-def _same_cut(before: Utterance, now: Utterance) -> bool:
-    return (before.offset, before.duration) == (now.offset, now.duration)

@@ -21,7 +21,7 @@ from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.tasks.base import Task, Vocabulary
 from w2v.training.config import TrainConfig
-from w2v.training.resume import ADVICE, check_recipe, check_vocabulary, is_same, reconcile
+from w2v.training.resume import ADVICE, check_recipe, check_vocabulary, reconcile
 from w2v.utils.files import remove_partial_files, write_text
 from w2v.utils.locks import locked
 from w2v.utils.log import muted
@@ -65,11 +65,10 @@ class RunFolder:
             checkpoint.check_resumable(path)
             check_recipe(checkpoint, self.config)
             indexes = self._resumable(checkpoint)
-            vocabulary = task.rebuild_vocabulary(checkpoint.vocabulary, _text_of(task, indexes))
-            # A run from version 1 counted its held-out transcripts too, and keeps those counts.
-            if not is_same(checkpoint.vocabulary, vocabulary):
-                vocabulary = without_held_out(self.config, task, indexes, vocabulary)
-            check_vocabulary(checkpoint.vocabulary, vocabulary)
+            if not checkpoint.trusts_index:
+                rebuilt = task.rebuild_vocabulary(checkpoint.vocabulary, _text_of(task, indexes))
+                rebuilt = without_held_out(self.config, task, indexes, rebuilt)
+                check_vocabulary(checkpoint.vocabulary, rebuilt)
             vocabulary = checkpoint.vocabulary
             self.writer.continue_from(path, checkpoint)
         else:
@@ -109,12 +108,12 @@ class RunFolder:
 
     def _resumable(self, checkpoint: Checkpoint) -> Indexes:
         digests = checkpoint.corpus
-        older = checkpoint.first_version == 1
+        sources = [checkpoint.config[name] for name in ("data", "valid")]
+        trusted = checkpoint.trusts_index and sources == [self.config.data, self.config.valid]
         try:
             indexes = scan_corpora(self.config)
         except W2VError as error:
-            sources = [checkpoint.config[name] for name in ("data", "valid")]
-            if not older or sources != [self.config.data, self.config.valid]:
+            if not trusted:
                 raise
             logger.warning(f"This run keeps its own index. A new run would be refused: {error}")
             return {name: self._stored_index(name) for name in digests}
@@ -122,8 +121,8 @@ class RunFolder:
             began = "with" if name in digests else "without"
             raise W2VError(f"The run in {self.path} began {began} {name}=. {ADVICE}")
         for name, index in indexes.items():
-            if index.digest() != digests[name]:
-                indexes[name] = reconcile(name, self._stored_index(name), index, older)
+            if trusted or index.digest() != digests[name]:
+                indexes[name] = reconcile(name, self._stored_index(name), index, trusted)
         return indexes
 
     def _stored_index(self, name: str) -> CorpusIndex:

@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import reprlib
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from w2v.errors import W2VError, require, suggest
 
@@ -17,22 +18,112 @@ CHECKPOINT_HELP = "a run folder, a w2v or fairseq .pt file, a Hugging Face folde
 
 MOST_WORKERS = 512  # processes that read audio for one rank or command
 
-Settings = TypeVar("Settings")
+Config = TypeVar("Config")
+
+# "input" is a file or folder that is read, and "corpus" and "checkpoint" are such inputs with
+# readers of their own. "token" is text that may be punctuation, and so is never parsed.
+Role = Literal["input", "corpus", "checkpoint", "output", "token"]
 
 
-def setting(default: Any, help: str, common: bool = False) -> Any:
-    """A dataclass field with its line in `--help`, where the `common` ones come first."""
-    metadata = {"help": help, "common": common}
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    """What a setting says of itself where it is defined."""
+
+    help: str = ""
+    common: bool = False
+    role: Role | None = None
+    alias: str | None = None
+    may_change: bool = False
+
+
+def setting(
+    default: Any,
+    help: str,
+    common: bool = False,
+    *,
+    role: Role | None = None,
+    alias: str | None = None,
+    may_change: bool = False,
+) -> Any:
+    """A dataclass field with its line in `--help`, where the `common` ones come first.
+
+    A task's setting with an `alias` may also be given under that name, without `task.`. A resume or
+    a rerun is refused if a setting has changed, unless it `may_change`. A path always may, because
+    files move; what was read from it is compared instead.
+    """
+    is_path = role not in (None, "token")
+    metadata = {"w2v": Declaration(help, common, role, alias, may_change or is_path)}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
+# For a setting that decides how or for how long the work is done, and not what comes of it.
+free_setting = functools.partial(setting, may_change=True)
+
+
+class Settings:
+    """The base of w2v's own dataclasses of settings, which `freeze` makes read-only.
+
+    They are not frozen dataclasses, because a plug-in's plain dataclass could not extend one.
+    """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_is_frozen" in vars(self):
+            raise dataclasses.FrozenInstanceError(f"{name} is settled, and cannot change")
+        super().__setattr__(name, value)
+
+
 @dataclasses.dataclass
-class CommandConfig:
+class CommandConfig(Settings):
     """What every command takes."""
 
-    plugins: Any = setting([], "modules or .py files to import, which register tasks and models")
+    plugins: Any = setting(
+        [], "modules or .py files to import, which register tasks and models", role="input"
+    )
+
+
+def freeze(config: Config) -> Config:
+    """Make these settings read-only, with their groups. `dataclasses.replace` still copies them."""
+    if isinstance(config, Settings):
+        for value in vars(config).values():
+            freeze(value)
+        vars(config)["_is_frozen"] = True
+    return config
+
+
+def declarations(config: Any, group: str = "") -> dict[str, Declaration]:
+    """By dotted key, for a dataclass or an instance. A new default keeps the declaration."""
+    kind = config if isinstance(config, type) else type(config)
+    declared = {}
+    for field in dataclasses.fields(config):
+        key = _key(group, field.name)
+        inner = field.default_factory if config is kind else getattr(config, field.name)
+        if dataclasses.is_dataclass(inner):
+            declared |= declarations(inner, key)
+            continue
+        versions = [
+            vars(base).get("__dataclass_fields__", {}).get(field.name) for base in kind.mro()
+        ]
+        with_metadata = (version for version in versions if version and "w2v" in version.metadata)
+        declared[key] = next(with_metadata, field).metadata.get("w2v", Declaration())
+    return declared
+
+
+def value_of(config: Any, key: str) -> Any:
+    return functools.reduce(getattr, key.split("."), config)
+
+
+def deciding_values(config: Any) -> dict[str, Any]:
+    """By dotted key, the settings that decide a result: those that a resume must not change."""
+    keys = [key for key, declared in declarations(config).items() if not declared.may_change]
+    return {key: value_of(config, key) for key in keys}
+
+
+def paths_of(config: Any, role: Role) -> list[str]:
+    """All that the settings with this role name."""
+    keys = [key for key, declared in declarations(config).items() if declared.role == role]
+    return [path for key in keys for path in as_paths(value_of(config, key)) or []]
 
 
 def check_range(
@@ -114,7 +205,7 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def from_dict(kind: type[Settings], values: Mapping[str, Any], group: str = "") -> Settings:
+def from_dict(kind: type[Config], values: Mapping[str, Any], group: str = "") -> Config:
     """Build a dataclass, nested ones included, refusing keys that it does not have."""
     fields = typing.get_type_hints(kind)
     arguments = {}

@@ -40,7 +40,7 @@ from w2v.training.run_folder import first_vocabulary
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.files import write_text
 from w2v.utils.log import counted, duration
-from w2v.utils.settings import SAMPLE_RATE, as_typed, setting
+from w2v.utils.settings import SAMPLE_RATE, Settings, as_typed, setting
 
 logger = logging.getLogger(__name__)
 
@@ -54,11 +54,13 @@ _EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600)
 
 
 @dataclass
-class CheckConfig:
+class CheckConfig(Settings):
     decode: bool | None = setting(
         None, "read every sample too; null: all of up to 20 hours, or else a sample", common=True
     )
-    out: str | None = setting(None, "a file for the whole list of rejects", common=True)
+    out: str | None = setting(
+        None, "a file for the whole list of rejects", common=True, role="output"
+    )
 
 
 def check(job: Job, options: CheckConfig) -> None:

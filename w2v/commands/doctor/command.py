@@ -22,7 +22,7 @@ from w2v.training.distributed.process_group import ProcessGroup
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.files import write_error, write_text
 from w2v.utils.log import console_log, muted, results_on_stdout, size
-from w2v.utils.settings import as_typed, check_range, setting
+from w2v.utils.settings import Settings, as_typed, check_range, setting
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ _FORMAT = {"format": "w2v doctor", "version": 1}
 
 
 @dataclass
-class DoctorConfig:
-    out: str | None = setting(None, "a .json file for the figures", common=True)
+class DoctorConfig(Settings):
+    out: str | None = setting(None, "a .json file for the figures", common=True, role="output")
     trial_seconds: float = setting(15.0, "how long the model is timed; the loader gets half")
 
     def __post_init__(self) -> None:

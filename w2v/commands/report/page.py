@@ -36,8 +36,12 @@ td, th { text-align: left; padding: .15rem 1.2rem .15rem 0; border-bottom: 1px s
 
 @dataclass
 class ReportConfig(CommandConfig):
-    run_dir: Any = setting(None, "a run's folder, or [several,to,compare]", common=True)
-    out: str | None = setting(None, "the page; null: report.html in the first run", common=True)
+    run_dir: Any = setting(
+        None, "a run's folder, or [several,to,compare]", common=True, role="input"
+    )
+    out: str | None = setting(
+        None, "the page; null: report.html in the first run", common=True, role="output"
+    )
 
     def folders(self) -> list[Path]:
         folders = [Path(path).expanduser() for path in as_paths(self.run_dir) or []]

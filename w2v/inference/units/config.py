@@ -23,14 +23,24 @@ from w2v.utils.settings import (
 
 @dataclass
 class UnitsConfig(CorpusPassConfig):
-    data: Any = setting(None, "a folder, an audio file, a list, shards, or [several]", common=True)
-    out: str | None = setting(None, "the folder for the units", common=True)
-    checkpoint: str | None = setting(None, f"{CHECKPOINT_HELP}; null: MFCCs", common=True)
+    data: Any = setting(
+        None, "a folder, an audio file, a list, shards, or [several]", common=True, role="corpus"
+    )
+    out: str | None = setting(None, "the folder for the units", common=True, role="output")
+    checkpoint: str | None = setting(
+        None, f"{CHECKPOINT_HELP}; null: MFCCs", common=True, role="checkpoint"
+    )
     layer: str | None = setting(None, "the checkpoint's layer, such as block.5", common=True)
     clusters: int | None = setting(None, "null: 100 of MFCCs, or 500 of a layer", common=True)
-    alignments: Any = setting(None, "CTM files of phones, for purity and PNMI", common=True)
-    features: str | None = setting(None, "a folder from w2v extract, in the checkpoint's place")
-    codebook: str | None = setting(None, "apply this folder's codebook, or centres in a .npy file")
+    alignments: Any = setting(
+        None, "CTM files of phones, for purity and PNMI", common=True, role="input"
+    )
+    features: str | None = setting(
+        None, "a folder from w2v extract, in the checkpoint's place", role="input"
+    )
+    codebook: str | None = setting(
+        None, "apply this folder's codebook, or centres in a .npy file", role="input"
+    )
     standardise: str | None = setting(
         None, "each channel over the utterance or corpus, or none as in fairseq; null: utterance"
     )
@@ -40,7 +50,9 @@ class UnitsConfig(CorpusPassConfig):
     fit_starts: int = setting(1, "k-means++ starts, of which the best is fitted")
     fit_passes: int = setting(0, "further passes of k-means, over every frame of that audio")
     seed: int = setting(1, "decides that sample, and the first centres")
-    km: Any = setting(None, "fairseq's .km files for the manifests in data, to convert")
+    km: Any = setting(
+        None, "fairseq's .km files for the manifests in data, to convert", role="input"
+    )
     km_rate: float | None = setting(None, "their labels a second; null: 25, 50 or 100, as fits")
     write_km: bool = setting(False, "also write NAME.km for each corpus in data, for fairseq")
 

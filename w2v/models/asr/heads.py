@@ -18,11 +18,11 @@ from w2v.models.limits import (
 )
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import standardise
-from w2v.utils.settings import check_choice, check_limit, check_range, setting
+from w2v.utils.settings import Settings, check_choice, check_limit, check_range, setting
 
 
 @dataclass
-class HeadConfig:
+class HeadConfig(Settings):
     layers: list[list[int]] = setting(
         [], "[channels, kernel] of each convolution; []: a linear head"
     )

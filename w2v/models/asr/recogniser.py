@@ -14,7 +14,7 @@ from w2v.models.base import Encoder, Request
 from w2v.models.geometry import Geometry
 from w2v.models.log_mel import LogMelConfig, LogMelModel
 from w2v.ops.lengths import Lengths
-from w2v.utils.settings import SAMPLE_RATE, setting
+from w2v.utils.settings import SAMPLE_RATE, Settings, setting
 
 LOGITS = "logits"
 AUTO = "auto"  # as `task.layer`, until the run has searched
@@ -22,7 +22,7 @@ _LEAST_PRIOR = 1e-4  # dividing by a smaller prior would make an unused token wi
 
 
 @dataclass
-class ReadoutConfig:
+class ReadoutConfig(Settings):
     layer: str = setting(
         "c", "the encoder's layer that the head reads, A+B for both, or auto", common=True
     )

@@ -19,7 +19,6 @@ class Wav2Vec(Encoder):
     config: Wav2VecConfig
     causal = True
     default_preset = "wav2vec_tiny"
-    v1_heads = ("step_weight", "step_bias", "target_aggregator")
 
     def __init__(self, config: Wav2VecConfig) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ from w2v.models.asr.recogniser import ReadoutConfig
 from w2v.tasks.masks import LAYERDROP_HELP
 from w2v.text.normalise import NORMALISE_HELP, Normaliser
 from w2v.utils.lines import check_encoding
-from w2v.utils.settings import check_choice, check_limit, check_range, setting
+from w2v.utils.settings import check_choice, check_limit, check_range, free_setting, setting
 
 RECIPES = ("frozen", "full", "lora")
 _MOST_RANK = 1024
@@ -20,12 +20,19 @@ class FinetuningConfig(ReadoutConfig):
     scale_to_labels: bool = setting(
         False, "fit the length, batch, freeze and head's rate to the labels, unless they are given"
     )
-    keep_head: bool = setting(True, "a recogniser in checkpoint= keeps its head and tokens")
-    lexicon: str | None = setting(None, "a file of words and their spellings")
-    normalise: Any = setting(None, NORMALISE_HELP)
-    encoding: str | None = setting(None, "the code page of tokens and lexicon; null: encoding=")
+    keep_head: bool = free_setting(True, "a recogniser in checkpoint= keeps its head and tokens")
+    lexicon: str | None = setting(
+        None, "a file of words and their spellings", role="input", alias="lexicon"
+    )
+    normalise: Any = free_setting(None, NORMALISE_HELP, alias="normalise")
+    encoding: str | None = free_setting(
+        None, "the code page of tokens and lexicon; null: encoding="
+    )
     features: str | None = setting(
-        None, "a folder from w2v extract, used while the encoder is frozen"
+        None,
+        "a folder from w2v extract, used while the encoder is frozen",
+        role="input",
+        alias="features",
     )
     unfreeze_after: int | None = setting(
         None, "updates before the encoder learns too; null: never", common=True
@@ -34,7 +41,7 @@ class FinetuningConfig(ReadoutConfig):
     lora_rank: int = setting(0, "adapters of this rank learn in the encoder's place; 0: none")
     encoder_lr_ratio: float = setting(0.1, "the encoder's learning rate over optim.lr")
     head_lr_ratio: float = setting(1.0, "the head's learning rate over optim.lr")
-    cache: bool = setting(True, "keep a frozen encoder's features in the run folder")
+    cache: bool = free_setting(True, "keep a frozen encoder's features in the run folder")
     longest_seconds: float = setting(
         40.0, "longer utterances are rejected, as labelled audio is never cropped"
     )

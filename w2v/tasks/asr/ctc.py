@@ -37,10 +37,13 @@ logger = logging.getLogger(__name__)
 class CtcConfig(FinetuningConfig):
     name: str = "ctc"
     tokens: str | None = setting(
-        None, "a file of tokens; null: the transcripts' letters, or the lexicon's tokens"
+        None,
+        "a file of tokens; null: the transcripts' letters, or the lexicon's tokens",
+        role="input",
+        alias="tokens",
     )
-    word_separator: str = setting("|", "the token between words")
-    surround: str = setting("", "a token for both ends of each transcript")
+    word_separator: str = setting("|", "the token between words", role="token")
+    surround: str = setting("", "a token for both ends of each transcript", role="token")
     replabel: int = setting(0, "adds this many tokens that repeat the one before")
     onorm: str = setting(
         "target", "divide an utterance's loss by its target or input length, or none"

@@ -326,10 +326,6 @@ class FinetuningTask(Task):
         before = Normaliser.of(stored)
         if self.config.normalise is None:
             self.normalise = Normaliser(before.steps)
-        if before.version == 1:
-            # Some files are read otherwise today, so they cannot show whether they have changed.
-            logger.info("This run keeps the normalisation, tokens and lexicon that it stored.")
-            return stored | {"digest": TranscriptStats.of(utterances, before).digest}
         require(  # the tokens may have brought in Turkish case
             set(self.normalise.steps) in ({*before.steps}, {*before.steps} - {"turkish"}),
             f"This run began with normalise={before.name}. Give that to resume it, or give a new "
