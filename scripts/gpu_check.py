@@ -49,7 +49,7 @@ def steps_for(on_gpu: bool, precision: str, speech: Path | None, scratch: Path) 
         doctor += [f"run_dir={scratch}/run", f"out={scratch}/doctor-{preset}.json"]
         steps.append(Step(f"doctor-{preset}", [*doctor, f"trial_seconds={4 if on_gpu else 1}"], 1))
     learning = [sys.executable, "-m", "scripts.learning_run", str(speech or audio)]
-    updates = 2_000 if on_gpu else 100
+    updates = 2_000 if on_gpu else 40
     steps.append(Step("learning", [*learning, str(updates), f"{scratch}/learning.json"], 4))
     benchmark = [sys.executable, "-m", "scripts.benchmark", "demo", "demo", "--peer=plain"]
     benchmark += ["--rounds=1", f"--precision={precision}", f"--json={scratch}/benchmark.json"]

@@ -1,5 +1,6 @@
 """Audio, tiny models and ways to run commands, shared by all tests."""
 
+import functools
 import json
 import os
 import subprocess
@@ -85,9 +86,13 @@ def shared(relative):
 
 
 def speech(samples, seed=0):
+    return _spoken_numbers(2 + samples // 4000, seed)[2000 : 2000 + samples].copy()
+
+
+@functools.lru_cache(maxsize=64)
+def _spoken_numbers(count, seed):
     rng = np.random.default_rng(seed)
-    words = list(rng.choice(WORDS, size=2 + samples // 4000))
-    return speak(words, seed % 8, rng)[2000 : 2000 + samples]
+    return speak(list(rng.choice(WORDS, size=count)), seed % 8, rng)
 
 
 def write_audio(path, audio, rate=16000, subtype=None):

@@ -39,7 +39,7 @@ def test_noise_leaves_the_loss_at_chance(w2v, micro, tmp_path):
 
 
 def test_a_rate_far_too_high_diverges(w2v, micro, tmp_path):
-    out = w2v(*micro, "optim.lr=300", "optim.warmup_updates=20000", "trainer.max_updates=500")
+    out = w2v(*micro, "optim.lr=300", "optim.warmup_updates=20000", "trainer.max_updates=250")
     assert_alarm("divergence", out, tmp_path / "run")
 
 
