@@ -4,13 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from w2v.errors import require
 from w2v.models.base import Encoder
 from w2v.models.conformer import Conformer, ConformerConfig
 from w2v.models.convnet import ConvNet, ConvNetConfig
-from w2v.models.limits import check_memory
+from w2v.models.limits import build_within_limits
 from w2v.models.log_mel import LogMelConfig, LogMelModel
 from w2v.models.w2v_bert import W2vBert, W2vBertConfig
 from w2v.models.wav2vec.config import Wav2VecConfig
@@ -44,9 +42,10 @@ def model_config(values: Mapping[str, Any]) -> Any:
 
 
 def build_model(config: Any) -> Encoder:
-    if hasattr(config, "parameter_count") and torch.get_default_device().type != "meta":
-        check_memory("The model", config.parameter_count())
-    return MODELS.find(config.name).module(config)
+    registration = MODELS.find(config.name)
+    if not registration.is_built_in:  # a plug-in sets its own limits, and may need real weights
+        return registration.module(config)
+    return build_within_limits("The model", lambda: registration.module(config))
 
 
 register_model("wav2vec", Wav2VecConfig, Wav2Vec)

@@ -1,12 +1,23 @@
-"""The largest models that w2v builds, far above any published one. docs/limits.md lists them."""
+"""The largest models that w2v builds, far above any published one. docs/limits.md lists them.
 
+A model is first built without memory, on the `meta` device, so that its size can be checked.
+"""
+
+import contextlib
 import os
 import resource
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from w2v.errors import require
 from w2v.models.geometry import Geometry
 from w2v.utils.settings import SAMPLE_RATE
+
+Module = TypeVar("Module", bound=nn.Module)
 
 MOST_PARAMETERS = 10**10
 MOST_LAYERS = 1_000
@@ -51,6 +62,42 @@ def convolution_weights(inputs: int, layers: Sequence[Sequence[int]]) -> int:
         total += inputs * channels * kernel
         inputs = channels
     return total
+
+
+class SkipRandomWeights(TorchFunctionMode):
+    """For building a model whose weights will all be loaded. Drawing them takes seconds."""
+
+    _DRAWS = (
+        Tensor.normal_,
+        Tensor.uniform_,
+        nn.init.kaiming_uniform_,
+        nn.init.normal_,
+        nn.init.uniform_,
+    )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._DRAWS:
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def shapes_only() -> Iterator[None]:
+    """Modules that are built here take no memory, until they are assigned their weights."""
+    with torch.device("meta"), SkipRandomWeights():
+        yield
+
+
+def build_within_limits(what: str, build: Callable[[], Module]) -> Module:
+    """`build()`, unless the result would be too large. `what` starts the message."""
+    with shapes_only():
+        outline = build()
+    count = sum(parameter.numel() for parameter in outline.parameters())
+    check_parameters(what, count)
+    if torch.get_default_device().type == "meta":  # the caller wants only the shapes
+        return outline
+    check_memory(what, count)
+    return build()
 
 
 def check_parameters(what: str, count: int) -> None:

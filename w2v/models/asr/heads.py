@@ -12,9 +12,6 @@ from w2v.models.layers import Conv
 from w2v.models.limits import (
     MOST_CHANNELS,
     check_convolutions,
-    check_memory,
-    check_parameters,
-    convolution_weights,
 )
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import standardise
@@ -82,10 +79,6 @@ class Head(Recomputable):
         self.outputs = outputs
         self.stride = max(1, int(config.frame_ms // input_ms)) if config.layers else 1
         widths = [inputs] + [width for width, _ in config.layers]
-        gates = 2 if config.activation == "glu" else 1
-        weights = gates * convolution_weights(inputs, config.layers) + widths[-1] * outputs
-        check_parameters("The head", weights)
-        check_memory("The head", weights)
         self.layers = nn.ModuleList(
             _Layer(widths[i], layer, 1 if i else self.stride, config)
             for i, layer in enumerate(config.layers)

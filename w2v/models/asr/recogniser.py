@@ -1,5 +1,6 @@
 """An encoder with an acoustic head on it, and the vocabulary that its outputs stand for."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from w2v.errors import require
 from w2v.models.asr.heads import Head, HeadConfig
 from w2v.models.base import Encoder, Request
 from w2v.models.geometry import Geometry
+from w2v.models.limits import build_within_limits
 from w2v.models.log_mel import LogMelConfig, LogMelModel
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import SAMPLE_RATE, Settings, setting
@@ -108,7 +110,8 @@ class Readout(nn.Module):
             self.log_mel = LogMelModel(LogMelConfig(), self.input_geometry)
             self.width += self.log_mel.config.bins
         frame_ms = 1000 * self.input_geometry.stride / SAMPLE_RATE
-        self.head = Head(config.head, self.width, frame_ms, outputs)
+        build_head = functools.partial(Head, config.head, self.width, frame_ms, outputs)
+        self.head = build_within_limits("The head", build_head)
         self.geometry = self.input_geometry.subsampled(self.head.stride)
 
     def mix(self, layers: Mapping[str, Tensor]) -> Tensor:
