@@ -15,7 +15,7 @@ from w2v.utils.torch_private import cpu_has_bf16
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _CUDA_12_BUILD = "torch==2.9.1 torchaudio==2.9.1"
-_DRIVER_FOR_CUDA = {"12": 525, "13": 580}  # the oldest that runs each
+_DRIVER_FOR_CUDA = {"12": 525, "13": 580}  # the oldest driver for each major version of CUDA
 
 
 def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
@@ -40,14 +40,14 @@ def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
 
 
 def first_card() -> tuple[str, str] | None:
-    """Its name and its driver's version. None without a driver, or a card that this job may use."""
+    """The GPU's name and its driver's version, or None if nvidia-smi lists no GPU for this job."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
-    found = re.match(r"(.*), (\d+[\d.]*)$", listed.stdout, re.M)
-    return (found[1], found[2]) if found else None
+    line = re.match(r"(.*), (\d+[\d.]*)$", listed.stdout, re.M)
+    return (line[1], line[2]) if line else None
 
 
 def _refuse_unusable_gpu() -> None:
@@ -108,7 +108,9 @@ def pick_precision(wanted: str, capability: tuple[int, int] | None) -> str:
         wanted != "bf16" or capability >= (8, 0),
         "This GPU has no bf16, which needs an A100 or newer. Use the precision fp16 or auto.",
     )
-    return wanted if wanted != "auto" else "bf16" if capability >= (8, 0) else "fp16"
+    if wanted == "auto":
+        return "bf16" if capability >= (8, 0) else "fp16"
+    return wanted
 
 
 def capability_of(device: torch.device) -> tuple[int, int] | None:
@@ -147,7 +149,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def peak_memory_gib(device: torch.device) -> float:
-    """A GPU's is since the last call, so that cuDNN's trials at start-up do not stand for ever."""
+    """Each call resets a GPU's peak, which would otherwise always be cuDNN's trials at start-up."""
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)

@@ -58,7 +58,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def cpu_has_bf16() -> bool:
-    """In hardware. oneDNN's own check also passes a CPU that emulates it, slower than fp32."""
+    """oneDNN's check would also pass a CPU that only emulates bf16, which is slower than fp32."""
     return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
@@ -67,7 +67,7 @@ def has_flash_attention(x: Tensor) -> bool:
         x.is_cuda
         and _IS_BUILT_WITH_FLASH
         and torch.cuda.get_device_properties(x.device).major >= 8  # a constant to the compiler
-        # The compiler cannot trace that question.
+        # The compiler cannot trace `flash_sdp_enabled`.
         and (torch.compiler.is_compiling() or torch.backends.cuda.flash_sdp_enabled())
     )
 
@@ -81,7 +81,7 @@ def flash_attention(
     dropout: float,
     scale: float,
 ) -> Tensor:
-    """Within sequences laid end to end. The public `varlen_attn` calls this op without dropout."""
+    """Attention within sequences laid end to end. The public `varlen_attn` offers no dropout."""
     sequences = bounds, bounds, longest, longest
     return torch.ops.aten._flash_attention_forward(
         query, key, value, *sequences, dropout, False, False, scale=scale
