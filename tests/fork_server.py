@@ -15,6 +15,7 @@ import importlib
 import inspect
 import json
 import os
+import pkgutil
 import runpy
 import signal
 import socket
@@ -191,7 +192,10 @@ def _main():
 
     os.environ.update(tuned_environment())  # as the command does before it imports torch
     gc.disable()
-    for module in PRELOADED:
+    import w2v.commands
+
+    commands = pkgutil.walk_packages(w2v.commands.__path__, "w2v.commands.")
+    for module in [*PRELOADED, *(command.name for command in commands)]:
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
