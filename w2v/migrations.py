@@ -100,6 +100,10 @@ def _checkpoint_from_v3(old: Stored) -> Stored:
     if config["task"].get("name") in ("ctc", "lfmmi"):
         new["defaults"]["presets"].setdefault("recipe", "basic")
         new["vocabulary"] = {"normalisation": _V1_NORMALISATION} | old["vocabulary"]
+
+    # The groups whose preset w2v chose, and so must choose again on a resume.
+    recipe = new["defaults"]["presets"].get("recipe")
+    new["defaults"]["chosen"] = ["recipe"] if recipe == "basic" else [] if recipe else ["task"]
     return new
 
 
