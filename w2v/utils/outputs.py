@@ -1,17 +1,20 @@
 """The guard that every output passes before any work."""
 
 import contextlib
+import functools
 import os
 import re
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from w2v.errors import W2VError, require
 from w2v.utils.files import beside, write_error
 from w2v.utils.locks import locked
+
+Paths = Iterable[str | Path]
 
 TORCH_EXTENSIONS = (".pt", ".pth", ".ckpt")
 _DESCRIPTORS = re.compile(r"/proc/[^/]+/(task/[^/]+/)?fd")
@@ -35,24 +38,28 @@ class Output:
     files: Iterable[Path] | None = None  # in a folder, those that may be replaced
     key: str = "out"  # the setting that names it
     advice: str = ""  # on the other formats that the command writes
+    overwrite: bool = False  # the user lets it replace a file that w2v did not write
 
 
 @contextlib.contextmanager
-def guard(output: Output, inputs: Iterable[str | Path]) -> Iterator[None]:
+def guard(output: Output, inputs: Paths) -> Iterator[Callable[[Paths], None]]:
     """Refuse an output that misleads, cannot be written or would replace an input.
 
     A file stays locked during the block. A folder's writer locks it, as it knows who may share
-    it. `inputs` is consumed only if there is something to replace.
+    it. `inputs` is consumed only if there is something to replace. The block gets a function that
+    checks further inputs, such as the audio that a scan finds.
     """
     path = output.path
     is_folder = output.files is not None
+    if output.files is not None:
+        output.files = list(output.files)
     _check_kind(output, is_folder)
     _check_inputs(output, inputs)
     if not path.is_dir():  # a folder that is there already promises nothing new
         _check_extension(output)
     _check_writable(path if is_folder else path.parent, path)
     with contextlib.nullcontext() if is_folder else locked(beside(path, "lock"), path, output.key):
-        yield
+        yield functools.partial(_check_inputs, output)
 
 
 def _check_kind(output: Output, is_folder: bool) -> None:
