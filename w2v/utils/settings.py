@@ -34,6 +34,7 @@ class Declaration:
     role: Role | None = None
     alias: str | None = None
     may_change: bool = False
+    training_only: bool = False
 
 
 def setting(
@@ -44,15 +45,17 @@ def setting(
     role: Role | None = None,
     alias: str | None = None,
     may_change: bool = False,
+    training_only: bool = False,
 ) -> Any:
     """A dataclass field with its line in `--help`, where the `common` ones come first.
 
     A task's setting with an `alias` may also be given under that name, without `task.`. A resume or
     a rerun is refused if a setting has changed, unless it `may_change`. A path always may, because
-    files move; what was read from it is compared instead.
+    files move; what was read from it is compared instead. An encoder's setting is `training_only`
+    if it has no say in what the weights mean, so that a run from a checkpoint may change it.
     """
     is_path = role not in (None, "token")
-    metadata = {"w2v": Declaration(help, common, role, alias, may_change or is_path)}
+    metadata = {"w2v": Declaration(help, common, role, alias, may_change or is_path, training_only)}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -80,6 +83,9 @@ class CommandConfig(Settings):
 
     plugins: Any = setting(
         [], "modules or .py files to import, which register tasks and models", role="input"
+    )
+    overwrite: bool = free_setting(
+        False, "replace files that w2v did not write, or that were edited since"
     )
 
 
