@@ -14,9 +14,9 @@ from omegaconf import OmegaConf
 
 import w2v as package
 from tests.helpers import assert_near, batch_for, checkpoint_of, make_task, pretrained, speech
+from w2v.checkpoints import open_checkpoint
 from w2v.checkpoints.convert.fairseq import export_fairseq, parse_layers
 from w2v.checkpoints.convert.onnx import export_onnx
-from w2v.checkpoints.loading import load_pretrained
 from w2v.errors import W2VError
 
 OPTIONS = {
@@ -47,7 +47,7 @@ def test_fairseq_round_trip(options, tmp_path):
     task = make_task(**options)
     model = task.model
     export_fairseq(pretrained(task, loss="infonce", offset=5), tmp_path / "model.pt")
-    back = load_pretrained(tmp_path / "model.pt")
+    back = open_checkpoint(tmp_path / "model.pt").load()
     assert back.model.config == model.config
     assert (back.task["loss"], back.task["offset"]) == ("infonce", 5)
     weights = back.model.state_dict(prefix="model.") | back.heads
@@ -144,7 +144,7 @@ def test_layer_strings_are_parsed_and_never_evaluated():
 
 def test_a_checkpoint_needs_no_other_file_and_a_newer_one_is_refused(trained, tmp_path):
     contents = checkpoint_of(trained)  # with weights_only: tensors and plain values
-    assert (contents["format"], contents["version"]) == ("w2v checkpoint", 3)
+    assert (contents["format"], contents["version"]) == ("w2v checkpoint", 4)
     torch.save(contents, tmp_path / "alone.pt")
     model = package.load(tmp_path / "alone.pt")
     assert not model.training
@@ -173,7 +173,9 @@ def test_export_command(w2v, trained):
     )
     assert_onnx_agrees("a/m.onnx", package.load(trained))
     w2v("export", f"checkpoint={trained}", "format=fairseq", "out=m.pt")
-    torch.testing.assert_close(load_pretrained("m.pt").heads, load_pretrained(trained).heads)
+    torch.testing.assert_close(
+        open_checkpoint("m.pt").load().heads, open_checkpoint(trained).load().heads
+    )
     assert "also an input" in w2v.refuses("export", "checkpoint=m.pt", "format=fairseq", "out=m.pt")
 
 

@@ -10,8 +10,8 @@ import torch
 
 import w2v as package
 from tests.helpers import assert_near, shared, write_audio
+from w2v.checkpoints import open_checkpoint
 from w2v.checkpoints.convert.fairseq import to_fairseq_weights
-from w2v.checkpoints.loading import load_pretrained
 from w2v.ops.backend import use_backend
 from w2v.ops.cpu import products
 from w2v.tasks import Wav2VecTask, task_config
@@ -30,7 +30,7 @@ def recorded(name):
 
 
 def task_of(name):
-    trained = load_pretrained(reference(f"{name}.pt"))
+    trained = open_checkpoint(reference(f"{name}.pt")).load()
     task = Wav2VecTask(task_config(trained.task), trained.model)
     trained.give_heads_to(task)
     return task.train()

@@ -12,7 +12,7 @@ import torch
 import w2v as package
 from tests.checkpoints.published import TOKENS, as_fairseq, save_variant
 from tests.helpers import FINETUNE, assert_near, speech
-from w2v.checkpoints.loading import load_pretrained
+from w2v.checkpoints import open_checkpoint
 from w2v.errors import W2VError
 
 DICTIONARY = ["<s>", "<pad>", "</s>", "<unk>", "|", *"EHINOSX"]
@@ -50,7 +50,7 @@ def test_a_pre_trained_file_keeps_its_heads_and_other_layers_are_refused(tmp_pat
     sizes = {"num_codevectors_per_group": 5, "codevector_dim": 8, "proj_codevector_dim": 6}
     contents = as_fairseq(save_variant("xls-r", tmp_path / "peer", "ForPreTraining", **sizes)[0])
     torch.save(contents, tmp_path / "model.pt")
-    ours, theirs = (load_pretrained(tmp_path / name).heads for name in ("model.pt", "peer"))
+    ours, theirs = (open_checkpoint(tmp_path / name).load().heads for name in ("model.pt", "peer"))
     assert len(ours) == 7
     torch.testing.assert_close(ours, theirs)
     contents["cfg"]["model"]["layer_type"] = "conformer"
@@ -70,7 +70,7 @@ def test_real_fairseqs_files_give_its_outputs(tmp_path):
     files = sorted(tmp_path.glob("*.pt"))
     assert len(files) == 8
     for file in files:
-        pretrained = load_pretrained(file)
+        pretrained = open_checkpoint(file).load()
         model = pretrained.recogniser or pretrained.model
         for layer, expected in np.load(file.with_suffix(".npz")).items():
             assert_near(model.layer(layer, torch.from_numpy(audio))[0], expected)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.helpers import assert_near, speech
-from w2v.checkpoints.loading import load_pretrained
+from w2v.checkpoints import open_checkpoint
 from w2v.config.python import compose
 from w2v.data.batch import collate
 from w2v.data.batcher import Batcher, LocalBatch
@@ -65,7 +65,7 @@ def peer(request, tmp_path_factory):
     return SimpleNamespace(
         config=TrainConfig.from_dict({group: settings[group] for group in GROUPS}),
         audio=audio,
-        architecture=load_pretrained(folder / "start.pt").model.config,
+        architecture=open_checkpoint(folder / "start.pt").load().model.config,
         start=weights_in(folder / "start.pt"),
         end=weights_in(folder / "end.pt"),
         **torch.load(folder / "record.pt"),
@@ -74,7 +74,7 @@ def peer(request, tmp_path_factory):
 
 def weights_in(path):
     """Under the names that w2v's task has for them."""
-    pretrained = load_pretrained(path)
+    pretrained = open_checkpoint(path).load()
     weights = {f"model.{name}": w for name, w in pretrained.model.state_dict().items()}
     theirs = torch.load(path)["model"]
     if "label_embs_concat" in theirs:

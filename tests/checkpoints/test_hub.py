@@ -75,7 +75,9 @@ class Hub(ThreadingHTTPServer):
             "HF_HUB_OFFLINE": "0",
             "no_proxy": "127.0.0.1",
         }
-        self.client = start(program=("-c", CLIENT), env=settings, stdin=subprocess.PIPE)
+        self.client = start(
+            program=("-c", CLIENT), env=settings, stdin=subprocess.PIPE, forked=True
+        )
 
     def load(self, name):
         """The client's answer. `requests` and `noise` are those of this one load."""

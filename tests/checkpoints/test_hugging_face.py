@@ -19,8 +19,8 @@ from tests.helpers import (
     smallest,
     speech,
 )
+from w2v.checkpoints import open_checkpoint
 from w2v.checkpoints.convert.hugging_face import their_name
-from w2v.checkpoints.loading import load_pretrained
 from w2v.models.quantizers import GumbelQuantizer
 from w2v.tasks import MaskedContrastiveConfig, MaskedContrastiveTask
 
@@ -47,7 +47,7 @@ def theirs(kind, folder, **layout):
 def test_the_pre_training_loss_and_gradients_match(layout, tmp_path, monkeypatch):
     peer = theirs(transformers.Wav2Vec2ForPreTraining, tmp_path, **layout).train()
     config = MaskedContrastiveConfig(span_size=3, num_negatives=7)
-    imported = load_pretrained(tmp_path)
+    imported = open_checkpoint(tmp_path).load()
     task = MaskedContrastiveTask(config, imported.model).train()
     imported.give_heads_to(task)
     batch = batch_for(task, [12000, 12000])

@@ -13,7 +13,7 @@ import transformers
 import w2v as package
 from tests.checkpoints.published import TOKENS, VARIANTS, labels_of, save_variant
 from tests.helpers import FINETUNE, assert_near, checkpoint_of, rows_of, run, shared, speech
-from w2v.checkpoints.loading import load_pretrained, read_outline
+from w2v.checkpoints import open_checkpoint
 from w2v.errors import W2VError
 from w2v.tasks import CtcConfig, CtcTask
 from w2v.testing import check_task
@@ -96,7 +96,9 @@ def test_the_commands_take_it(variant, w2v, spoken, tmp_path):
     short = "trainer.max_updates=2", "task.unfreeze_after=1", "trainer.recompute=true"
     w2v("finetune", "checkpoint=model", f"data={spoken}", "run_dir=asr", *FINETUNE, *short)
     assert np.isfinite(rows_of(tmp_path / "asr")[-1]["loss"])
-    before, after = (load_pretrained(name).model.projection.weight for name in ("model", "asr"))
+    before, after = (
+        open_checkpoint(name).load().model.projection.weight for name in ("model", "asr")
+    )
     assert not torch.equal(before, after)
     for name in ("model", "asr"):
         assert package.transcribe(name, audio)[0].problem is None
@@ -178,7 +180,7 @@ def test_mms_takes_a_language_after_its_name(w2v, spoken, tmp_path):
         logits = outputs_of(peer, extractor, audio)[0].logits
         model = package.load(name)
         assert_near(model.layer("logits", torch.from_numpy(audio)[None])[0], logits)
-        assert read_outline(name).vocabulary == model.vocabulary
+        assert open_checkpoint(name).outline.vocabulary == model.vocabulary
         tokenizer = transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json", target_lang=language)
         text = " ".join(tokenizer.decode(logits[0].argmax(1)).split())
         said = w2v("transcribe", f"checkpoint={name}", f"data={file}", "workers=0")

@@ -10,7 +10,8 @@ import transformers
 
 import w2v as package
 from tests.helpers import FINETUNE, checkpoint_of, rows_of, speech, write_audio
-from w2v.checkpoints.convert.hugging_face_tokenizer import read_vocabulary, tokenizer_files
+from w2v.checkpoints.convert.hugging_face import tokenizer_files
+from w2v.checkpoints.convert.hugging_face_import import ModelFolder, read_vocabulary
 from w2v.checkpoints.native import Checkpoint
 from w2v.decoding.beam_search import BeamSearch
 from w2v.text.tokens import Tokens
@@ -171,7 +172,7 @@ def test_a_tokenizer_decodes_as_in_transformers_both_ways(names, spoken, setting
 
     theirs = saved_tokenizer(tmp_path, names, **settings)
     path = [step for name in spoken.split() for step in (names.index(name), theirs.pad_token_id)]
-    vocabulary = read_vocabulary(tmp_path, len(names), 0)  # the default pad_token_id
+    vocabulary = read_vocabulary(ModelFolder(tmp_path), len(names), None)  # default pad_token_id
     assert decoded(vocabulary) == theirs.decode(path)
 
     tokens = Tokens.of(vocabulary)
@@ -186,7 +187,8 @@ def test_a_tokenizer_decodes_as_in_transformers_both_ways(names, spoken, setting
     exported = json.loads((out / "tokenizer_config.json").read_text())
     kind = getattr(transformers, exported.pop("tokenizer_class"))
     assert kind(out / "vocab.json", **exported).decode(path) == theirs.decode(path)
-    assert decoded(read_vocabulary(out, len(names), tokens.blank)) == theirs.decode(path)
+    (out / "config.json").write_text(json.dumps({"pad_token_id": tokens.blank}))
+    assert decoded(read_vocabulary(ModelFolder(out), len(names), None)) == theirs.decode(path)
 
 
 def test_fine_tuning_an_imported_recogniser_keeps_case_that_carries_meaning(w2v):

@@ -23,9 +23,9 @@ import torch
 import w2v
 from tests.checkpoints.published import TOKENS, as_fairseq, labels_of, save_variant
 from tests.helpers import REPO, make_task, pretrained, speech
+from w2v.checkpoints import open_checkpoint
 from w2v.checkpoints.convert.fairseq import export_fairseq
 from w2v.checkpoints.convert.hugging_face import export_hf
-from w2v.checkpoints.loading import load_pretrained
 
 RELEASED = REPO / "tests" / "released" / "v1" / "runs"
 PLAIN = [None, True, False, 0, 1, 2, 3, -1, 7, 999, 4096, 16384, 10**6, 10**30, 0.5, -0.0, 1e308]
@@ -46,7 +46,7 @@ def originals(folder):
     contents["args"] = argparse.Namespace(**contents.pop("cfg")["model"])
     torch.save(contents, folder / "old.pt", _use_new_zipfile_serialization=False)
 
-    export_hf(load_pretrained(RELEASED / "wav2vec2"), folder / "pre-trained")
+    export_hf(open_checkpoint(RELEASED / "wav2vec2").load(), folder / "pre-trained")
     for variant in ("mms", "hubert-batch-norm", "wavlm", "data2vec", "w2v-bert-adapter"):
         peer, _ = save_variant(variant, folder / variant)
         w2v.save(w2v.load(folder / variant), folder / f"{variant}.pt")

@@ -1,7 +1,8 @@
-"""A run's checkpoints: finding the newest whole one, and writing more while training goes on."""
+"""A run's checkpoints: finding the right one, and writing more while training goes on."""
 
 import dataclasses
 import logging
+import os
 import re
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,19 +21,20 @@ logger = logging.getLogger(__name__)
 
 LAST = "last.pt"
 BEST = "best.pt"
+_RUN_FILES = """
+    config.yaml metrics.jsonl rejected.tsv train.log data.index valid.index trace-rank*.json
+    tracker.log wandb.json mlflow.json tensorboard/events.* augment.*.index frozen-features/**/*
+"""
 
 
 def numbered(folder: Path) -> list[Path]:
-    """Newest first."""
-    found = (path for path in folder.glob("update_*.pt") if re.fullmatch(r"update_\d+", path.stem))
-    return sorted(found, key=lambda path: int(path.stem.removeprefix("update_")), reverse=True)
+    """The checkpoints that are named by their update, newest first."""
+    paths = (path for path in folder.glob("update_*.pt") if re.fullmatch(r"update_\d+", path.stem))
+    return sorted(paths, key=lambda path: int(path.stem.removeprefix("update_")), reverse=True)
 
 
 def newest_whole(folder: Path, verify: bool = True) -> tuple[Path, Checkpoint] | None:
-    """The latest checkpoint that is not damaged. None if the folder has never had one.
-
-    Without `verify` this is a quick and quiet look, for its settings.
-    """
+    """The latest checkpoint that is not damaged, or None if the folder has never had one."""
     damage = None
     named = [folder / name for name in (LAST, BEST) if (folder / name).is_file()]
     for path in numbered(folder) + named:
@@ -47,21 +49,59 @@ def newest_whole(folder: Path, verify: bool = True) -> tuple[Path, Checkpoint] |
     return None
 
 
-def chosen_checkpoint(folder: Path, verify: bool = True) -> tuple[Path, Checkpoint] | None:
+def latest_checkpoint(run: Path) -> Checkpoint | None:
+    """A quick look at where a run stands, for its settings. It reads no tensor and logs nothing."""
+    newest = newest_whole(run / "checkpoints", verify=False)
+    return newest[1] if newest else None
+
+
+def chosen_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
     """What a run's folder stands for: a finished recogniser's best, and otherwise the newest."""
     newest = newest_whole(folder, verify=False)
-    if newest and newest[1].finished and newest[1].stands_for_best and (folder / BEST).is_file():
-        return folder / BEST, Checkpoint.read(folder / BEST, verify)
-    return newest_whole(folder) if newest and verify else newest
+    if not newest:
+        return None
+    _, checkpoint = newest
+    if checkpoint.finished and checkpoint.stands_for_best and (folder / BEST).is_file():
+        return folder / BEST, Checkpoint.read(folder / BEST)
+    return newest_whole(folder)
+
+
+def is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / "data.index")
+
+
+def run_files(run: Path) -> list[Path]:
+    """All that training writes, replaces or deletes in its folder."""
+    files = [file for pattern in _RUN_FILES.split() for file in run.glob(pattern)]
+    return files + _checkpoints_in(run / "checkpoints")
+
+
+def files_of(path: Path) -> list[Path]:
+    """What a w2v checkpoint, or a folder of them, stands for on disk."""
+    inside = [*_checkpoints_in(path), *run_files(path)] if path.is_dir() else []
+    return [path, *inside, *files_of_run_around(path)]
+
+
+def files_of_run_around(path: Path) -> list[Path]:
+    """Empty, unless `path` is the checkpoints/ of a run, or lies in it."""
+    path = Path(os.path.realpath(path))
+    for folder in (path, path.parent):
+        if folder.name == "checkpoints" and is_run(folder.parent):
+            return run_files(folder.parent)
+    return []
+
+
+def _checkpoints_in(folder: Path) -> list[Path]:
+    return [*numbered(folder), folder / LAST, folder / BEST, folder / FROZEN_FILE]
 
 
 class CheckpointWriter:
-    """Only rank 0 calls it."""
+    """Saves a run's checkpoints, and deletes the old ones. Only rank 0 calls it."""
 
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder = folder
         self.shared: set[str] = set()  # the names of weights that go in FROZEN_FILE
-        self._frozen_id: str | None = None  # once that is written
+        self._frozen_id: str | None = None  # set once FROZEN_FILE is written
         self._keep = keep
         self._thread = ThreadPoolExecutor(1, "w2v-checkpoint")
         self._saving: Future[None] | None = None
@@ -72,13 +112,13 @@ class CheckpointWriter:
     def is_whole(self, update: int) -> bool:
         try:
             return bool(Checkpoint.read_alone(self.path_of(update)))
-        except DamagedFile:  # or gone
+        except DamagedFile:  # also raised if the file is gone
             return False
 
     def snapshot(self, checkpoint: Checkpoint) -> Checkpoint:
         """With a copy of the weights that change, and without those that are shared."""
-        own = {name: w for name, w in checkpoint.weights.items() if name not in self.shared}
-        return dataclasses.replace(checkpoint, weights=map_nested(_host_copy, own))
+        changing = {name: w for name, w in checkpoint.weights.items() if name not in self.shared}
+        return dataclasses.replace(checkpoint, weights=map_nested(_host_copy, changing))
 
     def save(self, checkpoint: Checkpoint, best: bool) -> None:
         """Copy the state now, and write it in the background."""
@@ -107,9 +147,10 @@ class CheckpointWriter:
         self._write(checkpoint, best and not mean)
 
     def finish(self, wait: bool = True) -> None:
-        """Raises what the background write raised."""
+        """Wait for the background write, and raise any error that it met."""
         if self._saving and (wait or self._saving.done()):
-            saving, self._saving = self._saving, None
+            saving = self._saving
+            self._saving = None
             saving.result()
 
     def close(self) -> None:
@@ -162,7 +203,7 @@ class CheckpointWriter:
 
 
 def _on_host(checkpoint: Checkpoint) -> Checkpoint:
-    """Without a copy where it is there already."""
+    """With its tensors on the CPU. Those that are there already are not copied."""
 
     def move(value: Any) -> Any:
         return value.detach().cpu() if isinstance(value, Tensor) else value

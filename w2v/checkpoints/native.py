@@ -1,15 +1,30 @@
-"""w2v's own checkpoints: what one holds, under the keys that it is stored with."""
+"""w2v's own checkpoints: what one holds, and how it becomes a model again."""
 
 import math
-from dataclasses import dataclass, field
+import zipfile
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import IO, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from w2v.errors import require
+from w2v.checkpoints.pretrained import (
+    Outline,
+    Pretrained,
+    assign,
+    check_tensors,
+    settings_in,
+    stored_config,
+)
+from w2v.errors import W2VError, require
 from w2v.migrations import migrate_checkpoint
+from w2v.models import build_model
+from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser, ValidationScores
+from w2v.models.base import Encoder
+from w2v.models.limits import SkipRandomWeights, shapes_only
+from w2v.models.lora import merge_adapters
 from w2v.registry import MODELS, TASKS
+from w2v.utils.settings import check_types, from_dict
 from w2v.utils.stored import DamagedFile, read_stored, write_stored
 
 FORMAT = "w2v checkpoint"
@@ -35,9 +50,8 @@ class Checkpoint:
     # The `keys` that were left to their `presets`, and the `model` preset if w2v chose it.
     defaults: dict[str, Any] = field(default_factory=dict)
     trusts_index: bool = False  # a resume keeps the stored index and vocabulary, unchecked
-    unused_weights: dict[str, Tensor] = field(
-        default_factory=dict
-    )  # heads that only `init_from` takes
+    start_digest: str | None = None  # of the weights that the run started from, if it is known
+    unused_weights: dict[str, Tensor] = field(default_factory=dict)  # heads kept for `init_from`
     ranking: dict[str, Any] = field(default_factory=dict)  # of the validations so far
     validation: dict[str, Any] = field(default_factory=dict)  # `Task.take_outputs` of `weights`
     frozen_id: str | None = None  # of the FROZEN_FILE that holds the weights which this one lacks
@@ -81,7 +95,80 @@ class Checkpoint:
         )
 
 
+class NativeReader:
+    def __init__(self, path: Path, checkpoint: Checkpoint, files: list[Path]) -> None:
+        self.path = path
+        self.checkpoint = checkpoint
+        self.files = files
+        self.weights = check_tensors(checkpoint.weights, path)
+        settings = checkpoint.config["model"]
+        MODELS.find(settings["name"], checkpoint.plugins)  # names the plug-in, if it is missing
+        with settings_in(path):
+            config = stored_config(settings)
+        self.outline = Outline(config, checkpoint.vocabulary, dict(checkpoint.config["task"]))
+
+    def load(self) -> Pretrained:
+        checkpoint = self.checkpoint
+        config = self.outline.config
+        weights = merge_adapters(self.weights)
+        # A plug-in may tie weights or keep tensors that it does not store, so it is built for real.
+        with shapes_only() if MODELS[config.name].is_built_in else SkipRandomWeights():
+            model = build_model(config)
+        self._fill(model, weights, "model.")
+        heads = {name: weight for name, weight in weights.items() if not name.startswith("model.")}
+        heads |= checkpoint.unused_weights
+        pretrained = Pretrained(
+            model, self.outline.task, heads, checkpoint.update, is_foreign=False
+        )
+        if checkpoint.vocabulary and "readout.head.output.bias" in heads:
+            pretrained.recogniser = self._recogniser(model, heads)
+        return pretrained
+
+    def _recogniser(self, encoder: Encoder, heads: dict[str, Tensor]) -> Recogniser:
+        checkpoint = self.checkpoint
+        task = self.outline.task
+        TASKS.find(task["name"], checkpoint.plugins)  # only that task can decode the outputs
+        keys = [field.name for field in fields(ReadoutConfig)]
+        settings = {key: task[key] for key in keys if key in task}
+        outputs = len(heads["readout.head.output.bias"])
+        with settings_in(self.path), shapes_only():
+            check_types(ReadoutConfig, settings, "task")
+            readout = Readout(from_dict(ReadoutConfig, settings), encoder, outputs)
+        self._fill(readout, heads, "readout.")
+        validation = ValidationScores.of(checkpoint.validation, outputs)
+        return Recogniser(encoder, readout, task, checkpoint.vocabulary, validation)
+
+    def _fill(self, module: nn.Module, weights: dict[str, Tensor], prefix: str) -> None:
+        names = [name for name in weights if name.startswith(prefix)]
+        state = {name.removeprefix(prefix): weights[name] for name in names}
+        try:
+            if any(weight.is_meta for weight in module.state_dict().values()):
+                assign(module, state)
+            else:
+                module.load_state_dict(state)
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[:300]
+            raise W2VError(
+                f"The weights for {self.path} do not fit the model that their settings describe "
+                f"({cause}). Merge any adapters into it, or use the plug-in's earlier version."
+            ) from error
+
+
+def is_native(path: Path) -> bool:
+    """Without unpickling the file: the format's name is the first value in its pickle."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            pickle = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+            return FORMAT.encode() in archive.open(pickle).read(64)
+    except Exception:  # it is no archive of torch's, or is too damaged to tell
+        return False
+
+
 def plugin_modules(config: dict[str, Any]) -> dict[str, str]:
     """Where an outside task or encoder is defined, so that an error can name it."""
-    found = {r.kind: r.get(config[r.kind].get("name")) for r in (TASKS, MODELS)}
-    return {kind: r.module.__module__ for kind, r in found.items() if r and not r.is_built_in}
+    modules = {}
+    for registry in (TASKS, MODELS):
+        registration = registry.get(config[registry.kind].get("name"))
+        if registration and not registration.is_built_in:
+            modules[registry.kind] = registration.module.__module__
+    return modules

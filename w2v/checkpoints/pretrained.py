@@ -1,4 +1,4 @@
-"""A checkpoint's model, whichever toolkit wrote it."""
+"""A checkpoint's model, whichever toolkit wrote it, and what the readers of all formats share."""
 
 import contextlib
 import logging
@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from w2v.errors import W2VError
+from w2v.errors import W2VError, require
 from w2v.models import model_config
 from w2v.models.asr.recogniser import Recogniser
 from w2v.models.base import Encoder
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Outline:
-    """What is known of a checkpoint without reading its weights."""
+    """What is known of a checkpoint without building its model."""
 
     config: Any  # the encoder's
     vocabulary: dict[str, Any] = field(default_factory=dict)  # a recogniser's
@@ -44,7 +45,7 @@ class Pretrained:
     is_foreign: bool = True  # another toolkit wrote it
 
     def give_heads_to(self, task: Task) -> list[str]:
-        """Load those that fit, and name them. The task's other heads are announced."""
+        """Load the heads that fit the task, and return their names. The log names the others."""
         vocabulary = self.recogniser.vocabulary if self.recogniser else {}
         taken = task.load_heads(self.heads, self.task, vocabulary)
         if self.random_weights:
@@ -68,6 +69,17 @@ class Pretrained:
         return taken
 
 
+class Reader(Protocol):
+    """A checkpoint of one format, parsed. Its tensors are mapped, and read only when used."""
+
+    outline: Outline
+    files: list[Path]
+    weights: dict[str, Tensor]
+
+    def load(self) -> Pretrained:
+        """Build the model, which takes the tensors of `weights` over. Call it only once."""
+
+
 def flat_weights(task: Task) -> dict[str, Tensor]:
     """The encoder's weights and the heads' side by side, as other toolkits keep them."""
     return {name.removeprefix("model."): weight for name, weight in task.state_dict().items()}
@@ -75,7 +87,7 @@ def flat_weights(task: Task) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def settings_in(path: Path, their_keys: Mapping[str, str] | None = None) -> Iterator[None]:
-    """A refusal of settings names their file, and calls them what that file does."""
+    """Make a refusal of settings name their file, and call them what that file calls them."""
     try:
         yield
     except W2VError as error:
@@ -90,3 +102,27 @@ def stored_config(settings: Mapping[str, Any]) -> Any:
     if registration.is_built_in:
         check_types(registration.config, settings, "model")
     return model_config(settings)
+
+
+def check_tensors(stored: Any, path: Path) -> dict[str, Tensor]:
+    """The named tensors among a file's weights."""
+    require(isinstance(stored, dict), f"{path} holds no weights by name. Use another copy of it.")
+    tensors = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
+    for name, tensor in tensors.items():
+        is_dense = tensor.layout == torch.strided and not tensor.is_meta
+        # With strides of zero, a few bytes can claim any size.
+        require(
+            is_dense and tensor.nbytes <= tensor.untyped_storage().nbytes(),
+            f"{path} is damaged: it does not hold the values of {name!r}. Use another copy of it.",
+        )
+    return tensors
+
+
+def assign(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Make these tensors the module's weights. Only a tensor of another dtype is copied."""
+    placeholders = module.state_dict()
+    converted = {
+        name: weight.to(placeholders.get(name, weight).dtype).contiguous()
+        for name, weight in weights.items()
+    }
+    module.load_state_dict(converted, assign=True)

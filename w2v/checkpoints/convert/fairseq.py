@@ -1,4 +1,4 @@
-"""wav2vec and vq-wav2vec checkpoints, from and to fairseq."""
+"""fairseq's checkpoint files, and wav2vec and vq-wav2vec from and to them."""
 
 import ast
 import re
@@ -10,12 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from w2v.checkpoints.convert.inert_pickle import plain
-from w2v.checkpoints.pretrained import Pretrained, flat_weights, settings_in, stored_config
-from w2v.checkpoints.weights import assign, check_tensors, shapes_only
+from w2v.checkpoints.convert.inert_pickle import load_inert, plain
+from w2v.checkpoints.pretrained import (
+    Outline,
+    Pretrained,
+    assign,
+    check_tensors,
+    flat_weights,
+    settings_in,
+    stored_config,
+)
 from w2v.errors import W2VError, require
 from w2v.models import Wav2Vec, Wav2VecConfig
-from w2v.models.limits import MOST_LAYERS
+from w2v.models.limits import MOST_LAYERS, shapes_only
 from w2v.tasks.wav2vec import Wav2VecTask, Wav2VecTaskConfig
 from w2v.utils.files import atomic_file
 from w2v.utils.stored import torch_save
@@ -46,13 +53,95 @@ _RENAMES = [
 ]
 
 
+class FairseqFile:
+    """Its weights, and its options as plain values."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            contents = load_inert(path)
+        except Exception as error:  # a file of any other kind can fail in any way
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+            raise W2VError(
+                f"{path} is damaged or is no torch checkpoint ({cause}). "
+                "Give a w2v checkpoint or one from fairseq."
+            ) from error
+        require(
+            isinstance(contents, dict) and isinstance(contents.get("model"), dict),
+            f"{path} is {_other_kind(contents)}. Give a w2v checkpoint or one from fairseq.",
+        )
+        self.path = path
+        self.weights = check_tensors(contents["model"], path)
+        self.task_state = contents.get("task_state") or {}
+        config = plain(contents.get("cfg")) or {}
+        self.options = config if config.get("model") else plain(contents.get("args")) or {}
+        self.kind = kind_of(self.options)
+        require(
+            self.kind,
+            f"{path} has weights but no fairseq options. Give a whole fairseq checkpoint.",
+        )
+
+
+def section(options: dict[str, Any], name: str) -> dict[str, Any]:
+    """The options of the model, task or criterion. An older file has one namespace for them all."""
+    has_sections = isinstance(options.get("model"), dict)
+    return (options.get(name) or {}) if has_sections else options
+
+
+def kind_of(options: dict[str, Any]) -> Any:
+    model = section(options, "model")
+    return model.get("_name") or model.get("arch")
+
+
+class Wav2VecReader:
+    def __init__(self, file: FairseqFile) -> None:
+        require(
+            file.kind in ("wav2vec", "audio_cpc"),
+            f"{file.path} is a fairseq {file.kind} checkpoint. w2v loads those of wav2vec, "
+            "vq-wav2vec, wav2vec 2.0 and HuBERT, and the last two with a CTC head.",
+        )
+        self.path = file.path
+        self.files = [file.path]
+        self.weights = file.weights
+        self._options = file.options
+        with settings_in(file.path):
+            self.outline = Outline(_architecture(section(file.options, "model")))
+
+    def load(self) -> Pretrained:
+        config = self.outline.config
+        with shapes_only():
+            model = Wav2Vec(config)
+            task = Wav2VecTask(Wav2VecTaskConfig(), model)
+        weights = {name: self._take(name, like) for name, like in flat_weights(task).items()}
+        assign(model, {name: weights.pop(name) for name in model.state_dict()})
+        if config.aggregator == "gru":
+            warnings.warn(
+                f"{self.path} has a GRU aggregator, which fairseq runs across the batch and w2v "
+                "runs over time. Its z is as in fairseq, but its c is not.",
+                stacklevel=2,
+            )
+        return Pretrained(model, _task_settings(self._options), heads=weights)
+
+    def _take(self, name: str, like: Tensor) -> Tensor:
+        config = self.outline.config
+        key = _key(name, config)
+        expected = tuple(_reshape(name, like, config).shape)
+        shape = tuple(self.weights[key].shape) if key in self.weights else None
+        require(
+            shape == expected,
+            f"{self.path} does not match its own options: {key} should have shape {expected}, "
+            f"and {'is missing' if shape is None else f'has {shape}'}. Is the file edited?",
+        )
+        return _reshape_back(name, self.weights[key].float(), like, config)
+
+
 def parse_layers(text: str) -> list[list[int]]:
     """fairseq passes strings like "[(512, 10, 5)] + [(512, 4, 2)] * 3" to eval. Parse them."""
 
     def value(node: ast.expr) -> Any:
         if not isinstance(node, ast.BinOp):
             return ast.literal_eval(node)
-        left, right = value(node.left), value(node.right)
+        left = value(node.left)
+        right = value(node.right)
         if isinstance(node.op, ast.Add):
             return left + right
         count, layers = (left, right) if isinstance(left, int) else (right, left)
@@ -76,61 +165,6 @@ def to_fairseq_weights(config: Wav2VecConfig, tensors: dict[str, Tensor]) -> dic
     """Rename and reshape a wav2vec task's weights, or their gradients."""
     flat = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
     return {_key(name, config): _reshape(name, tensor, config) for name, tensor in flat.items()}
-
-
-def fairseq_architecture(contents: Any, path: Path) -> Wav2VecConfig:
-    require(
-        isinstance(contents, dict) and isinstance(contents.get("model"), dict),
-        f"{path} is {_other_kind(contents)}. Give a w2v checkpoint or one from fairseq.",
-    )
-    options = _options(contents, path)
-    known = {field.name for field in fields(Wav2VecConfig)} - {"name"}
-    settings = _OFF_WHEN_ABSENT | {k: v for k, v in options.items() if k in known and v is not None}
-    with settings_in(path):
-        for name in ("conv_feature_layers", "conv_aggregator_layers"):
-            if isinstance(settings.get(name), str):
-                settings[name] = parse_layers(settings[name])
-        if isinstance(settings.get("vq_temp"), str):
-            settings["vq_temp"] = [float(n) for n in settings["vq_temp"].strip("()[] ").split(",")]
-        return stored_config(settings | {"name": "wav2vec"})
-
-
-def import_fairseq(contents: Any, path: Path) -> Pretrained:
-    config = fairseq_architecture(contents, path)
-    options = _options(contents, path)
-    with shapes_only():
-        model = Wav2Vec(config)
-        shapes = Wav2VecTask(Wav2VecTaskConfig(), model)
-    theirs = check_tensors(contents["model"], path)
-    weights = {}
-    for name, like in flat_weights(shapes).items():
-        key = _key(name, config)
-        expected = _reshape(name, like, config).shape
-        found = getattr(theirs.get(key), "shape", None)
-        require(
-            found == expected,
-            f"{path} does not match its own options: {key} should have shape {tuple(expected)}, "
-            f"and {'is missing' if found is None else f'has {tuple(found)}'}. Is the file edited?",
-        )
-        weights[name] = _reshape_back(name, theirs[key].float(), like, config)
-    assign(model, {name: weights.pop(name) for name in model.state_dict()})
-    if model.config.aggregator == "gru":
-        warnings.warn(
-            f"{path} has a GRU aggregator, which fairseq runs across the batch and w2v runs over "
-            "time. Its z is as in fairseq, but its c is not.",
-            stacklevel=2,
-        )
-    task = {name: options[name] for name in _TASK_OPTIONS if options.get(name) is not None}
-    offset = options.get("offset", "auto")
-    task |= {
-        "name": "wav2vec",
-        "loss": "infonce" if options.get("infonce") is True else "bce",
-        "offset": None if offset == "auto" else int(offset),
-    }
-    loss_weights = options.get("loss_weights")
-    if isinstance(loss_weights, list) and loss_weights:
-        task["quantizer_weight"] = float(loss_weights[0])
-    return Pretrained(model, task, heads=weights)
 
 
 def export_fairseq(pretrained: Pretrained, out: Path) -> None:
@@ -183,18 +217,30 @@ def export_fairseq(pretrained: Pretrained, out: Path) -> None:
         torch_save(contents, file)
 
 
-def _options(contents: dict[str, Any], path: Path) -> dict[str, Any]:
-    cfg = plain(contents.get("cfg")) or {}
-    model = cfg.get("model") or plain(contents.get("args")) or {}
-    name = model.get("_name") or model.get("arch")
-    require(name, f"{path} has weights but no fairseq options. Give a whole fairseq checkpoint.")
-    require(
-        name in ("wav2vec", "audio_cpc"),
-        f"{path} is a fairseq {name} checkpoint. w2v loads those of wav2vec, vq-wav2vec, "
-        "wav2vec 2.0 and HuBERT, and the last two with a CTC head.",
-    )
-    criterion = cfg.get("criterion") or {}
-    return model | {key: criterion[key] for key in ("infonce", "loss_weights") if key in criterion}
+def _architecture(options: dict[str, Any]) -> Wav2VecConfig:
+    names = [field.name for field in fields(Wav2VecConfig)]
+    given = {name: options[name] for name in names if options.get(name) is not None}
+    settings = _OFF_WHEN_ABSENT | given | {"name": "wav2vec"}
+    for name in ("conv_feature_layers", "conv_aggregator_layers"):
+        if isinstance(settings.get(name), str):
+            settings[name] = parse_layers(settings[name])
+    if isinstance(settings.get("vq_temp"), str):
+        settings["vq_temp"] = [float(n) for n in settings["vq_temp"].strip("()[] ").split(",")]
+    return stored_config(settings)
+
+
+def _task_settings(options: dict[str, Any]) -> dict[str, Any]:
+    model = section(options, "model")
+    criterion = model | section(options, "criterion")
+    task = {name: model[name] for name in _TASK_OPTIONS if model.get(name) is not None}
+    task["name"] = "wav2vec"
+    task["loss"] = "infonce" if criterion.get("infonce") is True else "bce"
+    offset = model.get("offset", "auto")
+    task["offset"] = None if offset == "auto" else int(offset)
+    loss_weights = criterion.get("loss_weights")
+    if isinstance(loss_weights, list) and loss_weights:
+        task["quantizer_weight"] = float(loss_weights[0])
+    return task
 
 
 def _other_kind(contents: Any) -> str:

@@ -5,19 +5,18 @@ from fnmatch import fnmatch
 from pathlib import Path
 from types import ModuleType
 
-from w2v.checkpoints.convert.hugging_face_folder import (
-    PREPROCESSORS,
+from w2v.checkpoints.convert.hugging_face_import import (
     WEIGHTS,
-    is_recogniser,
-    weight_files,
+    ModelFolder,
+    adapter_names,
+    choose_adapter,
 )
-from w2v.checkpoints.convert.mms import adapter_names, choose_adapter
 from w2v.errors import W2VError, import_extra, require
 
 logger = logging.getLogger(__name__)
 
 
-def fetch(address: str, language: str | None = None) -> Path:
+def fetch(address: str, language: str | None = None) -> ModelFolder:
     """The folder of NAME or NAME@REVISION. The network is used only for what the cache lacks."""
     name, pinned, revision = address.partition("@")
     require(
@@ -27,18 +26,18 @@ def fetch(address: str, language: str | None = None) -> Path:
     hub = import_extra("huggingface_hub", "hf")
     cached = None
     try:
-        cached = _cached(hub, name, revision or None)
-        if cached and language and not any((cached / n).is_file() for n in adapter_names(language)):
-            cached = None
+        cached = _cached(hub, name, revision or None, language)
         if cached and _has_companions(cached):
             return cached
-        return _download(hub, name, revision or None, language)
+        return ModelFolder(_download(hub, name, revision or None, language))
     except W2VError:
         raise
-    except Exception as error:  # the library has many kinds, for names, access and the network
+    except Exception as error:  # the library raises many types, for names, access and the network
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
         if cached:
-            logger.info(f"The hub gave no more of hf:{address} ({cause}), so {cached} is used.")
+            logger.info(
+                f"The hub gave no more of hf:{address} ({cause}), so {cached.path} is used."
+            )
             return cached
         raise W2VError(
             f"Cannot fetch hf:{address} ({cause}). Check the name and the network, or download "
@@ -46,20 +45,24 @@ def fetch(address: str, language: str | None = None) -> Path:
         ) from error
 
 
-def _cached(hub: ModuleType, name: str, revision: str | None) -> Path | None:
+def _cached(
+    hub: ModuleType, name: str, revision: str | None, language: str | None
+) -> ModelFolder | None:
     """The cache's folder, if that has the config and all the weights."""
     config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
     if not isinstance(config, str):
         return None
-    folder = Path(config).parent
-    files = weight_files(folder)
+    folder = ModelFolder(Path(config).parent)
+    if language and not any((folder.path / file).is_file() for file in adapter_names(language)):
+        return None
+    files = folder.weight_files()
     return folder if files and all(file.is_file() for file in files) else None
 
 
-def _has_companions(folder: Path) -> bool:
+def _has_companions(folder: ModelFolder) -> bool:
     """transformers fetches a model without its preprocessor and tokenizer, unless asked to."""
-    has_preprocessor = any((folder / name).is_file() for name in PREPROCESSORS)
-    return has_preprocessor and (not is_recogniser(folder) or (folder / "vocab.json").is_file())
+    is_recogniser = "ForCTC" in str(folder.json("config.json").get("architectures"))
+    return bool(folder.preprocessor() and (not is_recogniser or folder.json("vocab.json")))
 
 
 def _download(hub: ModuleType, name: str, revision: str | None, language: str | None) -> Path:

@@ -1,4 +1,4 @@
-"""Writing an encoder, with any heads that transformers has, in the folder layout of that."""
+"""Export to a folder that transformers loads: an encoder, with any heads that it has there."""
 
 import json
 from pathlib import Path
@@ -13,10 +13,10 @@ from w2v.checkpoints.convert.hugging_face_families import (
     PRE_TRAINING_HEADS,
     WAV2VEC2,
 )
-from w2v.checkpoints.convert.hugging_face_tokenizer import tokenizer_files
-from w2v.checkpoints.convert.renaming import renamed
+from w2v.checkpoints.convert.hugging_face_import import PHONEME_TOKENIZER
+from w2v.checkpoints.convert.importing import are_capitals, last_layer, renamed
 from w2v.checkpoints.pretrained import Pretrained, flat_weights
-from w2v.errors import import_extra, require
+from w2v.errors import W2VError, import_extra, require
 from w2v.models.asr.recogniser import ReadoutConfig, Recogniser
 from w2v.models.base import Encoder
 from w2v.models.w2v_bert import ADAPTER, BINS, JOINED
@@ -30,7 +30,7 @@ _ELSEWHERE = "format=onnx takes any model."
 
 
 def their_name(name: str) -> str:
-    """Of a weight of wav2vec 2.0, or of its pre-training heads."""
+    """What transformers calls a weight of wav2vec 2.0, or of its pre-training heads."""
     if name.startswith(tuple(PRE_TRAINING_HEADS)):
         return renamed(name, PRE_TRAINING_HEADS)
     return WAV2VEC2.body + renamed(name, WAV2VEC2.names)
@@ -53,9 +53,9 @@ def hf_problem(
             return f"transformers has no {encoder.name} with model.{key} set so. {_ELSEWHERE}"
     if not readout or not vocabulary:
         return None
-    last = ADAPTER if getattr(encoder, "adapter_layers", 0) else "c"
+    last = last_layer(encoder)
     is_linear = not (readout.head.layers or readout.log_mel or readout.standardise)
-    # A block's output is the last one's of a shallower model, unless a norm follows that.
+    # A head on an inner block is exported as a shallower model, unless a final norm would follow.
     is_block = readout.layer.startswith("block.") and not getattr(encoder, "norm_first", False)
     is_read = len(readout.layers) == 1 and (readout.layer in ("c", last) or is_block)
     if not (is_linear and is_read and "tokens" in vocabulary):
@@ -64,13 +64,12 @@ def hf_problem(
             f"fine-tune with task=ctc and recipe=full or recipe=lora. {_ELSEWHERE}"
         )
     tokens = Tokens.of(vocabulary)
-    is_glued = tokens.separator and any(
-        tokens.separator in n != tokens.separator for n in tokens.names
-    )
+    separator = tokens.separator
+    has_pieces = separator and any(separator in name and name != separator for name in tokens.names)
     if (
         tokens.replabel
-        or tokens.surround not in ("", tokens.separator)
-        or is_glued
+        or tokens.surround not in ("", separator)
+        or has_pieces
         or not tokens.by_letters
     ):
         return (
@@ -85,14 +84,15 @@ def export_hf(pretrained: Pretrained, out: Path) -> str:
     model = pretrained.model
     recogniser = pretrained.recogniser
     config = model.config
-    head = (recogniser.readout.config, recogniser.vocabulary) if recogniser else (None, None)
-    require(not (problem := hf_problem(config, *head)), str(problem))
+    readout = recogniser.readout.config if recogniser else None
+    if problem := hf_problem(config, readout, recogniser.vocabulary if recogniser else None):
+        raise W2VError(problem)
     require(
         not out.exists() or (out.is_dir() and not any(out.iterdir())),
         f"out={out} exists already. Give the name of a new folder.",
     )
     family = FAMILIES[_MODEL_TYPES[config.name]]
-    layer = recogniser.readout.config.layer if recogniser else model.layer_names()[-1]
+    layer = readout.layer if readout else model.layer_names()[-1]
     settings = _settings(model, layer)
     preprocessor = _preprocessor(config)
     files: dict[str, Any] = {"config.json": settings, "preprocessor_config.json": preprocessor}
@@ -111,10 +111,11 @@ def export_hf(pretrained: Pretrained, out: Path) -> str:
         processor = "Wav2Vec2BertProcessor" if config.name == "w2v_bert" else "Wav2Vec2Processor"
         preprocessor["processor_class"] = processor
     elif (
-        family is WAV2VEC2 and config.vq_type != "none" and "quantizer.codebook" in pretrained.heads
+        family is WAV2VEC2 and "quantizer.codebook" in pretrained.heads and config.vq_type != "none"
     ):
         kind = "ForPreTraining"
-        with torch.random.fork_rng(devices=[]):  # its heads are those of transformers' model
+        # This task has the same heads as transformers' model for pre-training.
+        with torch.random.fork_rng(devices=[]):
             objective = MaskedContrastiveTask(MaskedContrastiveConfig(), model)  # type: ignore[arg-type]
         pretrained.give_heads_to(objective)
         weights = {their_name(name): weight for name, weight in flat_weights(objective).items()}
@@ -125,7 +126,8 @@ def export_hf(pretrained: Pretrained, out: Path) -> str:
 
     save = import_extra("safetensors.torch", "hf").save
     with scratch_folder(out) as scratch:  # it appears whole or not at all
-        (folder := scratch / "model").mkdir()
+        folder = scratch / "model"
+        folder.mkdir()
         for name, contents in files.items():
             (folder / name).write_text(json.dumps(contents, indent=2) + "\n")
         tensors = {name: weight.contiguous() for name, weight in weights.items()}
@@ -134,8 +136,35 @@ def export_hf(pretrained: Pretrained, out: Path) -> str:
     return family.classes + kind
 
 
+def tokenizer_files(vocabulary: dict[str, Any]) -> dict[str, Any]:
+    """The contents of the files of transformers' CTC tokenizer, by name."""
+    tokens = Tokens.of(vocabulary)
+    names = list(tokens.names)
+    if vocabulary["upper_case"]:
+        for label, name in enumerate(names):
+            capital = tokens.normalise.upper(name)
+            if len(name) == 1 and capital not in names:  # or two tokens would share one name
+                names[label] = capital
+    settings: dict[str, Any] = {
+        "tokenizer_class": PHONEME_TOKENIZER if tokens.spaced else "Wav2Vec2CTCTokenizer",
+        "word_delimiter_token": tokens.separator or None,
+        "pad_token": names[tokens.blank],
+        "unk_token": next((n for n in ("<unk>", "[UNK]") if n in names), names[tokens.blank]),
+        "bos_token": None,
+        "eos_token": None,
+    }
+    if tokens.spaced:
+        settings["do_phonemize"] = False
+    elif tokens.by_letters and not vocabulary["upper_case"] and are_capitals(names):
+        settings["do_lower_case"] = True
+    return {
+        "vocab.json": {name: label for label, name in enumerate(names)},
+        "tokenizer_config.json": settings,
+    }
+
+
 def _settings(model: Encoder, layer: str) -> dict[str, Any]:
-    """Of the model that ends at this layer."""
+    """The config.json of the model that ends at this layer."""
     config = model.config
     family = FAMILIES[_MODEL_TYPES[config.name]]
     settings: dict[str, Any] = {"model_type": _MODEL_TYPES[config.name]}
@@ -152,9 +181,15 @@ def _settings(model: Encoder, layer: str) -> dict[str, Any]:
 
 def _preprocessor(config: Any) -> dict[str, Any]:
     if config.name == "w2v_bert":
-        bins = {"feature_size": BINS, "num_mel_bins": BINS, "stride": JOINED}
-        own = {"feature_extractor_type": "SeamlessM4TFeatureExtractor", "padding_value": 1.0}
-        return own | bins | {"sampling_rate": SAMPLE_RATE, "return_attention_mask": True}
+        return {
+            "feature_extractor_type": "SeamlessM4TFeatureExtractor",
+            "sampling_rate": SAMPLE_RATE,
+            "feature_size": BINS,
+            "num_mel_bins": BINS,
+            "stride": JOINED,
+            "padding_value": 1.0,
+            "return_attention_mask": True,
+        }
     return {
         "feature_extractor_type": "Wav2Vec2FeatureExtractor",
         "sampling_rate": SAMPLE_RATE,
@@ -174,7 +209,8 @@ def _in_their_shape(name: str, weight: Tensor) -> Tensor:
 def _linear_head(recogniser: Recogniser) -> dict[str, Tensor]:
     """With any standardisation of channels folded in."""
     readout = recogniser.readout
-    weight, bias = (own.detach() for own in (readout.head.output.weight, readout.head.output.bias))
+    weight = readout.head.output.weight.detach()
+    bias = readout.head.output.bias.detach()
     if readout.config.standardise_channels:
         weight = weight / readout.channel_deviation
         bias = bias - weight @ readout.channel_mean

@@ -9,12 +9,12 @@ from w2v.models.w2v_bert import BINS, JOINED
 @dataclass(frozen=True)
 class Family:
     name: str  # of w2v's encoder
-    classes: str  # how the names of transformers' own begin
+    classes: str  # how the names of transformers' classes begin
     body: str  # what a model with a head puts before its encoder's weights
-    settings: dict[str, tuple[str, Any]]  # ours: theirs, and their default
-    fixed: dict[str, tuple[Any, ...]]  # the values that w2v has; their default is first
-    names: dict[str, str]  # a pattern for the start of our name: theirs. The first match counts
-    preprocessor: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # as `fixed`
+    settings: dict[str, tuple[str, Any]]  # by w2v's name: transformers' name and default
+    fixed: dict[str, tuple[Any, ...]]  # the values that w2v can load; the default is first
+    names: dict[str, str]  # of the weights, in the form of `importing.Names`
+    preprocessor: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # likewise fixed
 
 
 CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")

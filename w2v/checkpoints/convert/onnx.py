@@ -69,9 +69,10 @@ class _Outputs(nn.Module):
         self.names = [*self.layers[:2], "frames", *self.layers[2:]]
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-        found = self.model.layers(self.layers, waveforms, lengths)
-        found["frames"] = self.model.layer_geometry(self.layers[0]).lengths(Lengths(lengths)).each
-        return tuple(found[name] for name in self.names)
+        outputs = self.model.layers(self.layers, waveforms, lengths)
+        geometry = self.model.layer_geometry(self.layers[0])
+        outputs["frames"] = geometry.lengths(Lengths(lengths)).each
+        return tuple(outputs[name] for name in self.names)
 
 
 def weights_file(out: Path) -> Path:
@@ -80,7 +81,7 @@ def weights_file(out: Path) -> Path:
 
 
 def export_onnx(model: Encoder, out: Path, int8: bool = False) -> float:
-    """Write the graph, check it with onnxruntime on another shape, and return the error found."""
+    """Write the graph, check it with onnxruntime on another shape, and return the error."""
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
     module = _Outputs(model).eval()
@@ -92,11 +93,12 @@ def export_onnx(model: Encoder, out: Path, int8: bool = False) -> float:
 
     def error_of(path: Path) -> float:
         session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-        found = session.run(judged, {"waveforms": waveforms.numpy(), "lengths": lengths.numpy()})
-        pairs = (
-            (expected[name], torch.from_numpy(x)) for name, x in zip(judged, found, strict=True)
-        )
-        return max(float((a - b).abs().max() / a.abs().max().clamp(min=1e-9)) for a, b in pairs)
+        outputs = session.run(judged, {"waveforms": waveforms.numpy(), "lengths": lengths.numpy()})
+        errors = []
+        for name, output in zip(judged, outputs, strict=True):
+            difference = (expected[name] - torch.from_numpy(output)).abs().max()
+            errors.append(float(difference / expected[name].abs().max().clamp(min=1e-9)))
+        return max(errors)
 
     with scratch_folder(out) as scratch:
         path = scratch / "exact" / out.name
@@ -117,7 +119,7 @@ def export_onnx(model: Encoder, out: Path, int8: bool = False) -> float:
         )
         if int8:
             path = _quantised(path, scratch / out.name, size / 4 > _MOST_BYTES)
-            error_of(path)  # that it loads and runs
+            error_of(path)  # int8 is inexact, so this checks only that the graph runs
         if weights_file(path).exists():
             weights_file(path).replace(weights_file(out))
         path.replace(out)
@@ -126,7 +128,7 @@ def export_onnx(model: Encoder, out: Path, int8: bool = False) -> float:
 
 def _trace(module: _Outputs) -> Any:
     free = torch.export.Dim.DYNAMIC
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # only the command exports
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with contextlib.ExitStack() as stack:
         stack.enter_context(use_backend("plain"))
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
@@ -155,11 +157,11 @@ def _trace(module: _Outputs) -> Any:
 
 
 def _quantised(exact: Path, out: Path, is_large: bool) -> Path:
-    """Linear layers alone: onnxruntime's int8 convolutions are slower than its exact ones."""
+    """Only linear layers are quantised: onnxruntime's int8 convolutions are slower than fp32."""
     onnx = import_extra("onnx", "onnx")
     quantization = import_extra("onnxruntime.quantization", "onnx")
     graph = onnx.load(str(exact))
-    del graph.graph.value_info[:]  # its own inference of shapes would disagree with these
+    del graph.graph.value_info[:]  # the quantiser infers shapes anew, and would disagree
     shapes = {weight.name: weight.dims for weight in graph.graph.initializer}
     wide = [
         node.name
@@ -169,7 +171,7 @@ def _quantised(exact: Path, out: Path, is_large: bool) -> Path:
     if not wide:
         logger.info("precision=int8 changes nothing: this model has no wide linear layer.")
         return exact
-    logging.getLogger().setLevel(logging.ERROR)  # it advises a step that is for other graphs
+    logging.getLogger().setLevel(logging.ERROR)  # silences advice that is for other graphs
     quantization.quantize_dynamic(
         graph,
         out,
@@ -213,13 +215,19 @@ def _vocabulary(stored: dict[str, Any]) -> dict[str, Any]:
     for repeats in range(1, tokens.replabel + 1):
         texts[tokens.labels[f"<{repeats}>"]] = repeats
     words = {}
-    for word, spellings in reversed(tokens.lexicon.items()):  # of words alike, the first
+    for word, spellings in reversed(tokens.lexicon.items()):  # so that the first homophone wins
         for spelling in spellings:
             spelt = joiner.join(filter(None, (text_of(token).strip() for token in spelling)))
             words[unicodedata.normalize("NFC", spelt)] = cased(word)
     words = {spelt: word for spelt, word in words.items() if spelt != word and not tokens.spaced}
-    own = {"names": tokens.names, "blank": tokens.blank, "separator": tokens.separator}
-    return own | {"texts": texts, "joiner": joiner, "words": words}
+    return {
+        "names": tokens.names,
+        "blank": tokens.blank,
+        "separator": tokens.separator,
+        "texts": texts,
+        "joiner": joiner,
+        "words": words,
+    }
 
 
 def _sample(model: Encoder, frames: list[int]) -> tuple[Tensor, Tensor]:
