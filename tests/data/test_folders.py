@@ -50,7 +50,7 @@ def test_a_metadata_table_gives_transcripts_and_changes_no_id(files, corpus):
         ({"metadata.csv": "one|Hi|hi\n"}, "columns.path="),
         ({"metadata.csv": "path,text\none.wav,hi\n"}, "names one.wav, which is not there"),
         ({"metadata.csv": "path,start,end\ntrain/data/one.wav,0,1\n"}, "parts of recordings"),
-        ({"metadata.parquet": "PAR1\x15\0"}, "a Parquet file"),
+        ({"metadata.parquet": "PAR1\x15\0"}, "a Parquet table"),
         ({"train/data/1.trans.txt": "one A\none B\n"}, "same id as line 1"),
         ({"labels.csv": "path,text\ntrain/data/one.wav,hi\n"}, "give that table"),
         ({"train.tsv": "7\tone.wav\tHi.\thi\t900\n", "dev.tsv": "a\nb\n"}, "not a list"),

@@ -3,8 +3,6 @@ import codecs
 import gzip
 import io
 import lzma
-import subprocess
-import sys
 import tarfile
 import zipfile
 
@@ -29,13 +27,18 @@ def lines(tmp_path, content, encoding=None):
     return [line.text for line in read_lines(tmp_path / "file", encoding=encoding)]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
+WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "mark"), [("utf-8", ""), *((name, "\ufeff") for name in ["utf-8", *WIDE])]
+)
 def test_unicode_needs_no_setting_and_ignores_a_code_page(encoding, mark, tmp_path):
     for text in TEXTS:
         content = (mark + text).encode(encoding)
         assert lines(tmp_path, content) == text.splitlines()
         assert lines(tmp_path, gzip.compress(content), "cp1252") == text.splitlines()
+        assert lines(tmp_path, content, "gb18030") == text.splitlines()
     joined = (mark + TEXTS[3]).encode(encoding) * 2
     assert lines(tmp_path, joined) == TEXTS[3].splitlines() * 2
 
@@ -57,20 +60,26 @@ def test_wrong_encodings_and_damage_are_refused(tmp_path):
             lines(tmp_path, b"a", name)
     with pytest.raises(W2VError, match="line 2: this is not CP1252"):
         lines(tmp_path, b"a\n\x81", "cp1252")
-    with pytest.raises(W2VError, match="line 2: text has no NUL"):
+    with pytest.raises(W2VError, match="line 2: this is not UTF-8 text"):
         lines(tmp_path, b"one w ah n\ntwo\0 t uw\n")
     with pytest.raises(W2VError, match="Check that it is whole"):
         lines(tmp_path, codecs.BOM_UTF16_LE + "one\n".encode("utf-16-le") * 99 + b"a")
 
 
-def test_utf8_needs_no_detector(tmp_path):
-    (tmp_path / "file").write_text("été\n", "utf-8-sig")
-    script = (
-        "import pathlib, sys; sys.modules['charset_normalizer'] = None\n"
-        "from w2v.utils.lines import read_lines\n"
-        "assert next(read_lines(pathlib.Path(sys.argv[1]))).text == '\\xe9t\\xe9'"
-    )
-    subprocess.run([sys.executable, "-c", script, tmp_path / "file"], check=True)
+@pytest.mark.parametrize("encoding", WIDE)
+def test_wide_text_without_a_mark_must_be_named(encoding, tmp_path):
+    for text in TEXTS[3:6]:
+        with pytest.raises(W2VError, match=r"line 1: this is not UTF-8.*encoding="):
+            lines(tmp_path, text.encode(encoding))
+        assert lines(tmp_path, text.encode(encoding), encoding) == text.splitlines()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", *WIDE])
+def test_a_file_longer_than_the_sample_is_still_unicode(encoding, tmp_path, monkeypatch):
+    for sample_bytes in range(40, 80):
+        monkeypatch.setattr("w2v.utils.lines._SAMPLE_BYTES", sample_bytes)
+        content = f"\ufeff{TEXTS[3]}".encode(encoding)
+        assert lines(tmp_path, content, "cp1252") == TEXTS[3].splitlines()
 
 
 def zipped(name):
@@ -79,27 +88,23 @@ def zipped(name):
     return content.getvalue()
 
 
-def test_files_that_are_not_text_are_named(tmp_path):
+def test_files_that_are_not_text_get_advice(tmp_path):
     with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w") as archive:
         archive.addfile(tarfile.TarInfo("a.wav"))
-    for content, message in [
-        (tar.getvalue(), "a tar archive.*Unpack"),
-        (gzip.compress(tar.getvalue()), "a tar archive"),
-        (zipped("a.wav"), "a zip archive.*Unpack"),
-        (zipped("[Content_Types].xml"), "an Excel workbook.*as CSV"),
-        (lzma.compress(b"a.wav"), "xz"),
-        (bz2.compress(b"a.wav"), "bzip2"),
-    ]:
-        with pytest.raises(W2VError, match=message):
+    archives = [tar.getvalue(), gzip.compress(tar.getvalue()), zipped("[Content_Types].xml")]
+    advice = r"line 1: this is not UTF-8 text.*workbook or a Parquet table as CSV.*unpack"
+    for content in [*archives, lzma.compress(b"a.wav"), bz2.compress(b"a.wav")]:
+        with pytest.raises(W2VError, match=advice):
             lines(tmp_path, content)
-    with pytest.raises(W2VError, match=r"a Parquet file.*as CSV"):
+    with pytest.raises(W2VError, match=advice):
         next(read_lines(shared("data/shards/hf-parquet/test-00000-of-00001.parquet")))
 
 
-def test_gzip_that_expands_past_the_limit_is_refused_before_its_first_line(tmp_path):
-    gigabyte = gzip.compress(b'{"audio_filepath": "a.wav"},\n' * 350_000, 1) * 100
+def test_gzip_that_expands_past_the_limit_is_refused_early(tmp_path):
+    gigabyte = gzip.compress((b"a" * 999 + b"\n") * 10_000, 1) * 100
     (tmp_path / "file").write_bytes(gigabyte)
     with pytest.raises(W2VError, match=r"over 120 times.*gunzip"):
-        next(read_lines(tmp_path / "file"))
+        for line in read_lines(tmp_path / "file"):
+            assert line.number < 100_000
     ordinary = "".join(f"/corpus/of/{'long/' * 20}{n:08}.wav\n" for n in range(150_000))
     assert len(lines(tmp_path, gzip.compress(ordinary.encode(), 1))) == 150_000

@@ -1,6 +1,5 @@
 """Lines and numbers of a list, however an editor or a spreadsheet saved them."""
 
-import codecs
 import gzip
 import io
 import math
@@ -8,8 +7,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from w2v.errors import W2VError
 from w2v.utils.log import without_credentials
@@ -17,42 +15,29 @@ from w2v.utils.places import Place
 
 LONGEST_LINE = 1 << 26  # characters; a JSON array may be one line
 LARGEST_EXPANSION = 120  # of gzip; a very regular Lhotse list gives 70, and one row repeated 160
-_ANY_EXPANSION_BYTES = 1 << 23  # up to this size, the ratio does not matter
-_READ_AHEAD_BYTES = 1 << 13
-_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-_AS_CSV = "Save its table as CSV, and give that"
-_UNPACK = "Unpack it, and give the folder or the file that it holds"
-# What a file that starts so is, and what to do with it.
-_NOT_TEXT = {
-    rb".{257}ustar[\0 ]": ("a tar archive", _UNPACK),
-    rb"PAR1[\0-\x1f]": (
-        "a Parquet file",
-        f"{_AS_CSV}. If it holds audio, end its name in .parquet",
-    ),
-    rb"ARROW1\0|\xff{4}": ("an Arrow file", f"{_AS_CSV}, with any audio in it saved as files"),
-    rb"PK\x03\x04.{26}(\[Content_Types|_rels/|docProps/|xl/|mimetype)|\xd0\xcf\x11\xe0": (
-        "an Excel workbook or another office document",
-        _AS_CSV,
-    ),
-    rb"PK\x03\x04|PK\x05\x06": ("a zip archive", _UNPACK),
-    rb"7z\xbc\xaf|Rar!\x1a": ("a 7z or RAR archive", _UNPACK),
-    rb"\xfd7zXZ|BZh\d1AY&SY|\x28\xb5\x2f\xfd": ("compressed with xz, bzip2 or zstd", _UNPACK),
-    rb"SQLite format 3\0": ("an SQLite database", _AS_CSV),
-}
+_ANY_EXPANSION = 1 << 23  # up to this many characters, the ratio does not matter
+_SAMPLE_BYTES = 1 << 24  # a file's encoding is judged by its start, so that it can be streamed
+_GZIP = b"\x1f\x8b"
+_NOT_TEXT = (
+    "this is not {} text. Save the file as UTF-8, or name its code page, as in encoding=cp1252. "
+    "Save a workbook or a Parquet table as CSV, and unpack an archive"
+)
 _CLOCK = re.compile(r"(?:(\d{1,4}):(?=[0-5]\d:))?(\d{1,4}):([0-5]\d(?:[.,]\d{1,9})?)")
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_STRAY_BYTE = re.compile("[\0\x1b\udc80-\udcff]")  # ISO 2022 is valid UTF-8, but for its escapes
 
 
 class Line(NamedTuple):
     file: Place
     number: int
     text: str
+    unit: str = "line"  # what `number` counts, which is items in a JSON array
 
     def error(self, problem: str) -> W2VError:
         text = without_credentials(self.text[:10_000])
         shown = text if len(text) <= 100 else text[:100] + "..."
         problem = without_credentials(problem)
-        return W2VError(f"{self.file}, line {self.number}: {problem}. The line reads: {shown!r}")
+        place = f"{self.file}, {self.unit} {self.number}"
+        return W2VError(f"{place}: {problem}. The {self.unit} reads: {shown!r}")
 
     def seconds(self, value: object, name: str, decimal_comma: bool = False) -> float:
         """A time of 0 or more. `decimal_comma` says that 1,234 cannot mean over a thousand."""
@@ -86,20 +71,22 @@ def read_lines(
 
     `encoding` is that of a file that is not in Unicode, so one setting serves a mix of files.
     """
+    check_encoding(encoding)
     try:
-        with _open_text(file, encoding) as stream:
+        with file.open("rb") as stored:
+            raw: Any = gzip.open(stored) if stored.peek(2).startswith(_GZIP) else stored  # noqa: SIM115
+            stream = _as_text(raw, encoding)
+            characters = 0
             for number, text in enumerate(iter(lambda: stream.readline(LONGEST_LINE), ""), 1):
                 # Joining files leaves a byte-order mark at the start of each.
                 line = Line(file, number, text.rstrip("\n\x1a").lstrip("\ufeff"))
-                if "\0" in text:
-                    raise line.error("text has no NUL bytes; check that the file is whole")
-                if not text.isascii() and _UNDECODED.search(text):
-                    raise line.error(
-                        f"this is not {stream.encoding.upper()} text; save the file as UTF-8, or "
-                        "name its code page, as in encoding=cp1252"
-                    )
+                if _STRAY_BYTE.search(text):
+                    raise line.error(_NOT_TEXT.format(stream.encoding.upper().replace("_", "-")))
                 if len(text) == LONGEST_LINE:
                     raise line.error(f"a line may have {LONGEST_LINE} characters; split it up")
+                characters += len(text)
+                if raw is not stored and characters > _ANY_EXPANSION:
+                    _check_expansion(file, characters / stored.tell())
                 if keep_blank or line.text.strip():
                     yield line
     except UnicodeError as error:
@@ -148,88 +135,24 @@ def unquote(text: str) -> str:
     return quoted[1].replace('""', '"') if quoted else text
 
 
-class _SmallReads(io.RawIOBase):
-    """From Python 3.12, gzip reads 128 KiB ahead, which would count as expanded already."""
+def _as_text(raw: IO[bytes], encoding: str | None) -> io.TextIOWrapper:
+    """Code pages are never guessed, because a wrong guess reads as text."""
+    from charset_normalizer import from_bytes  # it takes 60 ms to import
 
-    def __init__(self, file: io.BufferedReader) -> None:
-        self.file = file
-
-    def readinto(self, buffer: Any) -> int:
-        return self.file.readinto(memoryview(buffer)[:_READ_AHEAD_BYTES])
-
-
-class _Gunzipped(io.RawIOBase):
-    """Stops a small file from filling the memory or the day."""
-
-    def __init__(self, compressed: io.BufferedReader) -> None:
-        self.compressed = compressed
-        self.expanded = gzip.GzipFile(fileobj=_SmallReads(compressed), mode="rb")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count = self.expanded.readinto(buffer)
-        allowed = max(_ANY_EXPANSION_BYTES, LARGEST_EXPANSION * self.compressed.tell())
-        if self.expanded.tell() > allowed:
-            raise W2VError(
-                f"{self.compressed.name} expands to over {LARGEST_EXPANSION} times its size, which "
-                "is the limit for gzip. If it is meant to, unpack it with gunzip and give that."
-            )
-        return count
+    sample = raw.read(_SAMPLE_BYTES) + raw.readline(LONGEST_LINE)
+    sample += bytes(-len(sample) % 4)  # in UTF-16 and UTF-32, these zeros end the last line break
+    raw.seek(0)
+    named = encoding or "utf_8"
+    unicode_forms = ["utf_8", "utf_16", "utf_32", named if "utf" in named.lower() else "utf_8"]
+    # A token file looks like noise, so there is no threshold for that.
+    match = from_bytes(sample, cp_isolation=unicode_forms, threshold=math.inf).best()
+    return io.TextIOWrapper(raw, match.encoding if match else named, errors="surrogateescape")
 
 
-@contextmanager
-def _open_bytes(file: Place) -> Iterator[io.BufferedReader]:
-    with file.open("rb") as raw:
-        if raw.peek(2).startswith(b"\x1f\x8b"):
-            # The first read fills this buffer, so most refusals come before the first line.
-            yield io.BufferedReader(_Gunzipped(raw), 2 * _ANY_EXPANSION_BYTES)
-        else:
-            yield raw
-
-
-@contextmanager
-def _open_text(file: Place, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-    check_encoding(encoding)
-    with _open_bytes(file) as raw:
-        start = raw.peek(512)[:512]
-        for signature, (kind, advice) in _NOT_TEXT.items():
-            if re.match(signature, start, re.S):
-                raise W2VError(f"{file} is {kind}, not text. {advice}.")
-        if wide := _wide_encoding(start[:256], encoding):
-            encoding = wide
-        elif not encoding or _is_utf8(file):
-            encoding = "utf-8"
-        yield io.TextIOWrapper(raw, encoding, errors="surrogateescape")
-
-
-def _wide_encoding(start: bytes, named: str | None) -> str | None:
-    """UTF-16 or UTF-32. Code pages are never guessed, because a wrong guess reads as text."""
-    marked = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if not marked and start.count(0) <= len(start) // 10:
-        return None
-    if named and not marked and codecs.lookup(named).name.endswith(("-le", "-be")):
-        return named
-    from charset_normalizer import from_bytes
-
-    # Token files look like noise, hence the threshold. One of the two cuts splits no character.
-    matches = [
-        match
-        for cut in (start, start[:-2])
-        for match in from_bytes(cut, cp_isolation=_WIDE_ENCODINGS, threshold=1.0)
-    ]
-    return min(matches).encoding if matches else None
-
-
-def _is_utf8(file: Place) -> bool:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    with _open_bytes(file) as raw:
-        try:
-            while block := raw.read(1 << 20):
-                if "\x1b" in decoder.decode(block):  # ISO 2022 is ASCII with escapes
-                    return False
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError:
-            return False
-    return True
+def _check_expansion(file: Place, ratio: float) -> None:
+    """Stops a small file from filling the memory."""
+    if ratio > LARGEST_EXPANSION:
+        raise W2VError(
+            f"{file} expands to over {LARGEST_EXPANSION} times its size, which is the limit for "
+            "gzip. If it is meant to, unpack it with gunzip and give that."
+        )
