@@ -118,6 +118,12 @@ class CorpusIndex:
         unusable = np.flatnonzero(self.samples == UNUSABLE).tolist() if shards else []
         return [row for row in unusable if (one := self[row]).path in shards and not one.member]
 
+    def audio_files(self) -> Iterator[str]:
+        """The paths that the rows are read from. Rows in shards are not unpacked for this."""
+        yield from self.shards
+        for block in np.flatnonzero(self.block_shards == NONE).tolist():
+            yield from dict.fromkeys(json.loads(line)[1] for line in self._lines(block))
+
     def hours(self, rows: np.ndarray | None = None) -> float:
         parts = in_parts(self.samples) if rows is None else map(self.samples.take, in_parts(rows))
         return sum(int(part.clip(min=0).sum()) for part in parts) / SAMPLE_RATE / 3600

@@ -15,7 +15,7 @@ from w2v.data.index import CorpusIndex, IndexBuilder, stable_hash
 from w2v.data.measure import LONGEST_OVERSHOOT, Fit, Row, index_of, measure, unusable
 from w2v.data.shard_scan import ShardScan
 from w2v.data.source import SourceConfig
-from w2v.data.sources import Listing, open_listing
+from w2v.data.sources import Listing, Source, open_listing
 from w2v.data.sources.paths import Roots
 from w2v.data.utterance import Reject, Utterance
 from w2v.data.workers import WorkerPool, scanning_workers
@@ -46,7 +46,7 @@ _Part = tuple[CorpusIndex, bytes]  # with the _DETAILS of its rows
 
 
 def scan(
-    data: str | Sequence[str],
+    data: str | Source | Sequence[str | Source],
     config: SourceConfig | None = None,
     timeout: float = 60.0,
     in_order: bool = False,
@@ -56,8 +56,13 @@ def scan(
     Compressed tars are refused, unless the caller reads the rows `in_order`.
     """
     opener.forget()
-    sources = [data] if isinstance(data, str) else list(data)
-    listings = [open_listing(source, config or SourceConfig()) for source in sources]
+    given = [data] if isinstance(data, str | Source) else list(data)
+    opened = [
+        one if isinstance(one, Source) else Source(one, config or SourceConfig(), [])
+        for one in given
+    ]
+    sources = [source.name for source in opened]
+    listings = [open_listing(source.name, source.config) for source in opened]
     shards = ShardScan(sources, listings, timeout, in_order)
     if stored := shards.stored_index():
         return stored

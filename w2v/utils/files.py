@@ -145,8 +145,9 @@ def remove_partial_files(folder: Path) -> None:
 
 
 def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("W2V_CACHE") or Path(base, "w2v"))
+    from w2v.utils import cache
+
+    return cache.cache_folder()
 
 
 def _sync(path: Path) -> None:

@@ -207,11 +207,18 @@ def exists(path: str) -> bool:
 
 
 def file_stamp(path: str | Place) -> str | None:
-    """Changes whenever the file does, even for a copy that keeps its times. None if it is gone."""
+    """The file's `stamp_of`, or None if it is gone."""
     try:
-        status = status_of(path)
+        return stamp_of(status_of(path))
     except (OSError, ValueError):
         return None
+
+
+def stamp_of(status: os.stat_result | remote.Status) -> str:
+    """Changes whenever the file does, even if another with the same times is copied over it.
+
+    Extracted features store this text, so its form must stay.
+    """
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from w2v.errors import W2VError, require
 from w2v.utils import store_clients
-from w2v.utils.files import atomic_file, cache_folder
+from w2v.utils.cache import CacheEntry, cache_folder
 from w2v.utils.heartbeat import heartbeat
 
 Reply = TypeVar("Reply")
@@ -26,6 +26,7 @@ _PAUSES = (0.1, 0.3, 0.9, 2.7)  # seconds before each further attempt
 # one meanwhile, so it is well under the default of trainer.stall_seconds.
 _LONGEST_WAIT = 120
 _HEARTBEAT_SECONDS = 0.1
+_CACHE_KIND = "remote-v1"
 _BUCKET_BYTES = 32 << 20
 _VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "LastModified")
 
@@ -78,14 +79,13 @@ def files_under(folder: str, prefix: str = "") -> list[str]:
 
 def read_range(url: str, start: int, size: int, keep: bool = True) -> bytes:
     """Fewer bytes only where the object ends. With `keep`, they go into the local cache."""
-    known = status(url)
-    end = min(start + size, known.st_size)
+    end = min(start + size, status(url).st_size)
     parts = []
     for first in range(start, end, LARGEST_REQUEST):
         last = min(first + LARGEST_REQUEST, end)
         read = functools.partial(store_clients.read_range, start=first, end=last)
         fetch = functools.partial(_request, url, read)
-        parts.append(_cached(f"{url} {known} {first}", last - first, fetch) if keep else fetch())
+        parts.append(_cached(url, range(first, last), fetch) if keep else fetch())
     return b"".join(parts)
 
 
@@ -145,34 +145,31 @@ def _as_status(url: str, info: dict[str, Any]) -> Status:
     if info["size"] is None:
         raise OSError(errno.EIO, "the server does not give its size, which ranges need", url)
     version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    return Status(stat.S_IFREG, int(info["size"]), int(_hex(version)[:15], 16))
+    digest = hashlib.blake2b(os.fsencode(version), digest_size=16).hexdigest()
+    return Status(stat.S_IFREG, int(info["size"]), int(digest[:15], 16))
 
 
-def _cached(key: str, size: int, fetch: Callable[[], bytes]) -> bytes:
+def _cached(url: str, span: range, fetch: Callable[[], bytes]) -> bytes:
     """The cache is split into small buckets, so that each write can enforce the limit alone."""
     limit = int(_number("W2V_REMOTE_CACHE_GB", 10) * 1e9)
     buckets = math.ceil(limit / _BUCKET_BYTES)
-    folder = cache_folder() / "remote-v1"
-    _drop_other_layouts(folder, buckets)
+    _drop_other_layouts(cache_folder() / _CACHE_KIND, buckets)
     if not buckets:
         return fetch()
-    name = _hex(f"{key} {size}")
-    path = folder / str(buckets) / str(int(name, 16) % buckets) / name
-    with contextlib.suppress(OSError):
-        data = path.read_bytes()
-        os.utime(path)
-        if len(data) == size:  # a power cut can shorten it
-            return data
-    data = fetch()
-    with contextlib.suppress(W2VError):  # a full disk only costs time
-        with atomic_file(path, durable=False) as file:
-            file.write(data)
-        _evict(path.parent, limit // buckets)
-    return data
+    entry = CacheEntry(f"{_CACHE_KIND}/{buckets}", (url, span), status(url), subfolders=buckets)
+    data = entry.load(Path.read_bytes)
+    if data and len(data) == len(span):  # a power cut can shorten the file
+        with contextlib.suppress(OSError):
+            os.utime(entry.path)
+        return data
+    fetched = fetch()
+    if entry.store(lambda path: path.write_bytes(fetched)):
+        _evict(entry.path.parent, limit // buckets)
+    return fetched
 
 
 def _evict(bucket: Path, room: int) -> None:
-    """The least recently used. Other processes may be doing the same."""
+    """Delete the least recently used files. Other processes may be doing the same."""
     entries = []
     with contextlib.suppress(OSError):
         for entry in os.scandir(bucket):
@@ -187,6 +184,7 @@ def _evict(bucket: Path, room: int) -> None:
 
 @functools.cache
 def _drop_other_layouts(folder: Path, buckets: int) -> None:
+    """Another limit gave another number of buckets, whose files would never be evicted."""
     for layout in folder.glob("*"):
         if layout.name != str(buckets):
             shutil.rmtree(layout, ignore_errors=True)
@@ -198,7 +196,3 @@ def _number(name: str, default: float, least: float = 0) -> float:
         if least <= float(text) < 1e6:
             return float(text)
     raise W2VError(f"{name}={text} is impossible. Set it to a plain number, at least {least:g}.")
-
-
-def _hex(text: str) -> str:
-    return hashlib.blake2b(os.fsencode(text), digest_size=16).hexdigest()

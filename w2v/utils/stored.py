@@ -1,8 +1,10 @@
 """The container of checkpoints and corpus indexes: tensors and plain values, with a version."""
 
+import contextlib
 import json
 import warnings
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -50,20 +52,22 @@ def format_of(path: Path) -> str | None:
         return None
 
 
+def verify_stored(path: Path) -> None:
+    """Raises DamagedFile for a wrong checksum. torch writes checksums, but never checks them."""
+    with _reporting_damage(path):
+        zip_members(path)
+        with zipfile.ZipFile(path) as archive:
+            if member := archive.testzip():
+                raise zipfile.BadZipFile(f"wrong checksum in {member}")
+
+
 def read_stored(path: Path, kind: str, version: int, verify: bool = True) -> dict[str, Any]:
     """Tensors are mapped, not read, so ranks share them and unused ones cost nothing."""
-    try:
+    if verify:
+        verify_stored(path)
+    with _reporting_damage(path):
         zip_members(path)
-        if verify:  # torch writes checksums but never checks them
-            with zipfile.ZipFile(path) as archive:
-                if member := archive.testzip():
-                    raise zipfile.BadZipFile(f"wrong checksum in {member}")
         contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except PermissionError as error:
-        raise W2VError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    except Exception as error:  # damage can surface as nearly any type
-        cause = str(error).splitlines()[0] if str(error) else type(error).__name__
-        raise DamagedFile(f"{path} is damaged ({cause}). Use another copy of it.") from error
     require(
         isinstance(contents, dict) and contents.get("format") == kind, f"{path} is not a {kind}."
     )
@@ -88,6 +92,17 @@ def read_description(path: Path, kind: str, version: int) -> dict[str, Any] | No
         return None
     require(is_readable, f"{path.parent} is from a newer w2v. Upgrade w2v.")
     return description
+
+
+@contextlib.contextmanager
+def _reporting_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise W2VError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    except Exception as error:  # damage can surface as nearly any type
+        cause = str(error).splitlines()[0] if str(error) else type(error).__name__
+        raise DamagedFile(f"{path} is damaged ({cause}). Use another copy of it.") from error
 
 
 class _Writer:

@@ -47,6 +47,23 @@ class Listing:
     config: SourceConfig = field(default_factory=SourceConfig)  # for reading the shards
 
 
+@dataclass
+class Source:
+    name: str
+    config: SourceConfig
+    files: list[Place]
+
+    @property
+    def validation(self) -> "Source | None":
+        name = validation_list(self.name, self.config)
+        return open_source(name, self.config) if name else None
+
+
+def open_source(name: str, config: SourceConfig | None = None) -> Source:
+    config = config or SourceConfig()
+    return Source(name, config, list_files(name, config))
+
+
 def open_listing(source: str, config: SourceConfig) -> Listing:
     path = locate(source)
     config = config.for_source(path)
