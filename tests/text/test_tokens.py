@@ -9,7 +9,7 @@ from w2v.checkpoints.native import Checkpoint
 from w2v.data.utterance import Utterance
 from w2v.decoding.beam_search import BeamSearch
 from w2v.errors import W2VError
-from w2v.text.error_rates import Errors
+from w2v.text.error_rates import Errors, Scorer
 from w2v.text.normalise import Normaliser, fold, words_of
 from w2v.text.token_file import MOST_TOKENS
 from w2v.text.tokens import Tokens
@@ -169,6 +169,13 @@ def test_error_counts_equal_jiwers(pairs):
             ours.add(reference, hypothesis)
         counts = theirs.substitutions, theirs.insertions, theirs.deletions
         assert ours == Errors(*counts, theirs.hits + theirs.substitutions + theirs.deletions)
+
+
+@pytest.mark.parametrize(("tokens", "wer", "cer"), [("", 0, 0), (",", 50, 10)])
+def test_only_the_marks_that_a_model_can_write_are_scored(tokens, wer, cer):
+    scorer = Scorer(fold.for_scoring([*"aehlnopstx", *tokens]))
+    scorer.add("Stop, then.", "STOP THEN")
+    assert (scorer.words.percent, scorer.characters.percent) == (wer, cer)
 
 
 @pytest.mark.parametrize("text", [None, "no. on.", "oo nn"])

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rapidfuzz.distance import Levenshtein
+
+from w2v.text.normalise import Normaliser
 
 
 @dataclass
@@ -15,9 +17,11 @@ class Errors:
     length: int = 0  # of the references
 
     def add(self, reference: Sequence[Hashable], hypothesis: Sequence[Hashable]) -> None:
-        numbers: dict[Hashable, int] = {}  # or the library would compare hashes
-        pair = ([numbers.setdefault(x, len(numbers)) for x in s] for s in (reference, hypothesis))
-        edits = Counter(edit.tag for edit in Levenshtein.editops(*pair))
+        # Each item gets a number, because the library would take two with one hash for the same.
+        numbers: dict[Hashable, int] = {}
+        expected = [numbers.setdefault(item, len(numbers)) for item in reference]
+        written = [numbers.setdefault(item, len(numbers)) for item in hypothesis]
+        edits = Counter(edit.tag for edit in Levenshtein.editops(expected, written))
         self.substitutions += edits["replace"]
         self.insertions += edits["insert"]
         self.deletions += edits["delete"]
@@ -34,3 +38,20 @@ class Errors:
     def __str__(self) -> str:
         edits = f"{self.substitutions} substitutions, {self.insertions} insertions"
         return f"{self.percent:.2f} ({edits}, {self.deletions} deletions in {self.length})"
+
+
+@dataclass
+class Scorer:
+    """The WER and the CER of many utterances. The spaces between words count as characters."""
+
+    normalise: Normaliser
+    words: Errors = field(default_factory=Errors)
+    characters: Errors = field(default_factory=Errors)
+
+    def add(self, reference: str | None, hypothesis: str) -> tuple[str, str]:
+        """Returns both texts as they were compared."""
+        reference = self.normalise(reference or "")
+        hypothesis = self.normalise(hypothesis)
+        self.words.add(reference.split(), hypothesis.split())
+        self.characters.add(reference, hypothesis)
+        return reference, hypothesis

@@ -92,6 +92,10 @@ class Normaliser:
         kept = "".join(sorted(signs | set(self.kept)))
         return Normaliser((*self.with_punctuation().steps, "punctuation"), kept)
 
+    def for_scoring(self, tokens: Iterable[str]) -> "Normaliser":
+        """A mark that a model with these tokens cannot write is no error of that model's."""
+        return self if "punctuation" in self.steps else self.only_punctuation_of(tokens)
+
     def keeping(self, tokens: Iterable[str]) -> "Normaliser":
         """The same, but for leaving whatever these tokens need in order to stay apart."""
         names = {_composed(token) for token in tokens if token.strip() and not TAG.fullmatch(token)}
