@@ -151,7 +151,7 @@ def test_a_checkpoint_needs_no_other_file_and_a_newer_one_is_refused(trained, tm
     assert all(
         torch.equal(w, contents["weights"][f"model.{n}"]) for n, w in model.named_parameters()
     )
-    torch.save(contents | {"version": 4}, tmp_path / "newer.pt")
+    torch.save(contents | {"version": 5}, tmp_path / "newer.pt")
     with pytest.raises(W2VError, match="Upgrade w2v"):
         package.load(tmp_path / "newer.pt")
 

@@ -99,8 +99,11 @@ def load(checkpoint: str | os.PathLike[str]) -> Encoder:
     return pretrained.recogniser or pretrained.model
 
 
-def save(model: Encoder, path: str | os.PathLike[str]) -> None:
-    """Write an encoder or a recogniser as a checkpoint that every command takes."""
+def save(model: Encoder, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+    """Write an encoder or a recogniser as a checkpoint that every command takes.
+
+    Only with `overwrite` does it replace a file that w2v did not write.
+    """
     require(
         isinstance(model, Encoder),
         f"w2v.save takes a model from w2v.load, or another w2v.Encoder, and not a "
@@ -111,7 +114,7 @@ def save(model: Encoder, path: str | os.PathLike[str]) -> None:
     # Refuse now what would not load later, such as a model that the caller added adapters to.
     with torch.random.fork_rng(devices=[]):
         NativeReader(out, checkpoint, files=[]).load()
-    output = Output(out, "a torch checkpoint", TORCH_EXTENSIONS, key="path")
+    output = Output(out, "a torch checkpoint", TORCH_EXTENSIONS, key="path", overwrite=overwrite)
     # A run's checkpoints are never replaced, because this one has no optimiser state.
     with guard(output, files_of_run_around(out)), atomic_file(out) as file:
         checkpoint.write(file)

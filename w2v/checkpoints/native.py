@@ -51,6 +51,7 @@ class Checkpoint:
     defaults: dict[str, Any] = field(default_factory=dict)
     trusts_index: bool = False  # a resume keeps the stored index and vocabulary, unchecked
     start_digest: str | None = None  # of the weights that the run started from, if it is known
+    kept_head: bool = False  # the run went on with the head of the recogniser that it started from
     unused_weights: dict[str, Tensor] = field(default_factory=dict)  # heads kept for `init_from`
     ranking: dict[str, Any] = field(default_factory=dict)  # of the validations so far
     validation: dict[str, Any] = field(default_factory=dict)  # `Task.take_outputs` of `weights`

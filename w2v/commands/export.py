@@ -1,26 +1,26 @@
 """`w2v export`: a checkpoint in another tool's format."""
 
 import logging
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from w2v.checkpoints import open_checkpoint
 from w2v.checkpoints.convert.fairseq import export_fairseq
 from w2v.checkpoints.convert.hugging_face import export_hf
 from w2v.checkpoints.convert.onnx import export_onnx, weights_file
-from w2v.checkpoints.loading import load_pretrained
-from w2v.errors import require
-from w2v.tasks.asr.finetuning import FinetuningTask, task_of
+from w2v.checkpoints.pretrained import Pretrained
+from w2v.errors import W2VError, require
+from w2v.tasks.asr.finetuning import task_of
 from w2v.utils.files import beside
 from w2v.utils.locks import locked
-from w2v.utils.outputs import TORCH_EXTENSIONS, Output
-from w2v.utils.settings import CHECKPOINT_HELP, CommandConfig, check_choice, setting
+from w2v.utils.outputs import TORCH_EXTENSIONS, Output, guard
+from w2v.utils.settings import CHECKPOINT_HELP, CommandConfig, check_choice, paths_of, setting
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class ExportConfig(CommandConfig):
+class Config(CommandConfig):
     checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True, role="checkpoint")
     format: str | None = setting(None, "fairseq, hf, onnx, or fst for LF-MMI's graph", common=True)
     out: str | None = setting(None, "a file; for hf and fst, a folder", common=True, role="output")
@@ -42,37 +42,61 @@ class ExportConfig(CommandConfig):
 
     def output(self) -> Output:
         out = Path(str(self.out)).expanduser()
-        if self.format == "hf":  # which must be new
-            return Output(out, "a Hugging Face folder", files=[])
-        if self.format == "fst":
-            return Output(out, "a folder with den.fst", files=[out / "den.fst", out / "pdfs.txt"])
-        if self.format == "onnx":
-            return Output(out, "an ONNX model", [".onnx"])
-        return Output(out, "a fairseq checkpoint", TORCH_EXTENSIONS)
+        if self.format == "hf":  # the folder must be new, so it replaces no file
+            output = Output(out, "a Hugging Face folder", files=[])
+        elif self.format == "fst":
+            output = Output(out, "a folder with den.fst", files=[out / "den.fst", out / "pdfs.txt"])
+        elif self.format == "onnx":
+            output = Output(out, "an ONNX model", [".onnx"])
+        else:
+            output = Output(out, "a fairseq checkpoint", TORCH_EXTENSIONS)
+        output.overwrite = self.overwrite
+        return output
 
 
-def export(config: ExportConfig) -> None:
+def run(config: Config) -> None:
+    source = open_checkpoint(str(config.checkpoint))
+    output = config.output()
+    with guard(output, [*source.files, *paths_of(config, "input")]):
+        _export(source.load(), config)
+
+
+def _export(pretrained: Pretrained, config: Config) -> None:
     out = config.output().path
-    pretrained = load_pretrained(str(config.checkpoint))
-    recogniser = pretrained.recogniser
     if config.format == "hf":
         with locked(beside(out.absolute(), "lock"), out):
             logger.info(f"Wrote {out}, for transformers' {export_hf(pretrained, out)}.")
-        return
-    if config.format == "fst":
-        task = task_of(recogniser) if recogniser else FinetuningTask
-        with locked(beside(out / "den.fst", "lock"), out) if recogniser else nullcontext():
-            task.export_graph(recogniser.vocabulary if recogniser else {}, out)
-        logger.info(f"Wrote den.fst and pdfs.txt, which names its labels, to {out}.")
-        return
-    if config.format == "fairseq":
+    elif config.format == "fst":
+        _export_graph(pretrained, out)
+    elif config.format == "onnx":
+        _export_onnx(pretrained, out, int8=config.precision == "int8")
+    else:
         export_fairseq(pretrained, out)
         logger.info(f"Wrote {out}.")
-    else:
-        require(not pretrained.head_problem, str(pretrained.head_problem))
-        error = export_onnx(recogniser or pretrained.model, out, config.precision == "int8")
-        logger.info(f"Wrote {out}. In fp32, onnxruntime agrees with the model to {error:.0e}.")
-        if config.precision == "int8":
-            logger.info("int8 changes some outputs, so check its error rate on your dev set.")
-        if out.stat().st_size < 2**27 and weights_file(out).exists():
-            logger.info(f"Its weights are in {weights_file(out)}. Keep the two together.")
+
+
+def _export_graph(pretrained: Pretrained, out: Path) -> None:
+    recogniser = pretrained.recogniser
+    if not recogniser:
+        raise W2VError("format=fst writes the denominator graph of a task=lfmmi run. Give one.")
+    with locked(beside(out / "den.fst", "lock"), out):
+        task_of(recogniser).export_graph(recogniser.vocabulary, out)
+    logger.info(f"Wrote den.fst and pdfs.txt, which names its labels, to {out}.")
+
+
+def _export_onnx(pretrained: Pretrained, out: Path, int8: bool) -> None:
+    require(not pretrained.head_problem, str(pretrained.head_problem))
+    error = export_onnx(pretrained.recogniser or pretrained.model, out, int8)
+    logger.info(f"Wrote {out}. In fp32, onnxruntime agrees with the model to {error:.0e}.")
+    if int8:
+        logger.info("int8 changes some outputs, so check its error rate on your dev set.")
+    is_bare_graph = out.stat().st_size < 2**27  # or the other file is from an earlier export
+    if is_bare_graph and weights_file(out).exists():
+        logger.info(f"Its weights are in {weights_file(out)}. Keep the two together.")
+
+
+ExportConfig = Config
+
+
+def export(config: Config) -> None:
+    _export(open_checkpoint(str(config.checkpoint)).load(), config)
