@@ -2,8 +2,8 @@ defaults:
   - schema/run
   - command
   - model: log_mel  # checkpoint= brings its own
-  - task: ctc  # brings a basic recipe and a head; the groups below override them
-  - recipe: null  # checkpoint= implies one
+  - task: ctc  # brings its learning rate and its head; the groups below override them
+  - recipe: basic  # checkpoint= implies another
   - head: null
   - loader: null
   - optim: null

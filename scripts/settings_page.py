@@ -8,9 +8,9 @@ from typing import Any
 
 import w2v.models
 import w2v.tasks  # noqa: F401 - they register themselves
-from w2v.cli.help import descriptions
-from w2v.cli.main import COMMANDS
-from w2v.config.schemas import SCHEMAS, TrainSchema
+from w2v.commands import COMMANDS
+from w2v.config.composer import RUN_COMMANDS, run_schema
+from w2v.utils.settings import declarations
 from w2v.data.source import SourceConfig
 from w2v.registry import MODELS, TASKS
 from w2v.training.config import TrainConfig
@@ -36,20 +36,20 @@ def _defaults(schema: type, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _rows(schema: type, prefix: str = "") -> Rows:
-    described = descriptions(schema, prefix)
+    declared = declarations(schema, prefix.rstrip("."))
     rows = {}
     for key, value in _defaults(schema, prefix):
-        if key in described and (prefix or not key.startswith(("model.", "task."))):
+        if declared[key].help and (prefix or not key.startswith(("model.", "task."))):
             default = value if isinstance(value, str) and value else json.dumps(value)
-            meaning = described[key]["help"].replace("<", "&lt;")
+            meaning = declared[key].help.replace("<", "&lt;")
             cells = f"`{key}`", f"`{default.replace(', ', ',')}`", meaning
             rows[key] = "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
     return rows
 
 
 def _section(title: str, text: str, rows: Rows, *shared: Rows) -> str:
-    own = [row for key, row in rows.items() if all(other.get(key) != row for other in shared)]
-    table = ["| Key | Default | Meaning |", "| --- | --- | --- |", *own] if own else []
+    rest = [row for key, row in rows.items() if all(other.get(key) != row for other in shared)]
+    table = ["| Key | Default | Meaning |", "| --- | --- | --- |", *rest] if rest else []
     return "\n\n".join(filter(None, [f"## {title}", text, "\n".join(table)])) + "\n"
 
 
@@ -60,15 +60,15 @@ def page() -> str:
     sections = [
         _INTRODUCTION,
         _section("Reading a corpus", "For every command that takes audio.", reading),
-        _section("Runs", "For `train`, `finetune`, `check` and `doctor`.", run, reading),
+        _section("Runs", "For `train`, `finetune`, `check` and `doctor`.", run, reading, probes),
     ]
-    for (command, primary), schema in SCHEMAS.items():
-        if command == primary:
-            shared = [reading, probes]
-            purpose = COMMANDS[command][0].upper() + COMMANDS[command][1:] + "."
-            if issubclass(schema, TrainConfig):
-                shared += [run, _rows(TrainSchema)] if command in ("check", "doctor") else [run]
-            sections.append(_section(f"w2v {command}", purpose, _rows(schema), *shared))
+    for name, command in COMMANDS.items():
+        schema = command.load().Config
+        if name in ("train", "finetune"):
+            schema = run_schema(schema, finetunes=name == "finetune")
+        purpose = f"{command.purpose[0].upper()}{command.purpose[1:]}."
+        shared = [reading, run] if name in RUN_COMMANDS else [reading]
+        sections.append(_section(f"w2v {name}", purpose, _rows(schema), *shared))
     for registry in (TASKS, MODELS):
         earlier: dict[str, Rows] = {}
         for name, registration in registry.items():

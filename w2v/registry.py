@@ -1,6 +1,7 @@
 """The tasks and encoders that w2v knows by name, and the loading of plug-ins that add to them."""
 
 import dataclasses
+import functools
 import importlib
 import os
 import re
@@ -29,13 +30,15 @@ class Registration:
 
     def schema(self) -> type:
         """The config with a `name` that is the registered one, whatever it inherited."""
-        if getattr(self.config, "name", None) == self.name:
-            return self.config
-        frozen = self.config.__dataclass_params__.frozen  # type: ignore[attr-defined]
-        name = ("name", str, self.name)
-        return dataclasses.make_dataclass(
-            self.config.__name__, [name], bases=(self.config,), frozen=frozen
-        )
+        is_named = getattr(self.config, "name", None) == self.name
+        return self.config if is_named else _with_name(self.config, self.name)
+
+
+@functools.cache
+def _with_name(config: type, name: str) -> type:
+    frozen = config.__dataclass_params__.frozen  # type: ignore[attr-defined]
+    fields = [("name", str, name)]
+    return dataclasses.make_dataclass(config.__name__, fields, bases=(config,), frozen=frozen)
 
 
 class Registry(dict[str, Registration]):
@@ -89,8 +92,12 @@ MODELS = Registry("model")
 
 def outside_registrations() -> list[tuple[str, Registration]]:
     """(kind, registration) for all that plug-ins and the calling program added."""
-    found = ((registry.kind, r) for registry in (TASKS, MODELS) for r in registry.values())
-    return [(kind, registration) for kind, registration in found if not registration.is_built_in]
+    return [
+        (registry.kind, registration)
+        for registry in (TASKS, MODELS)
+        for registration in registry.values()
+        if not registration.is_built_in
+    ]
 
 
 def load_plugins(plugins: Iterable[str] = ()) -> None:

@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from w2v.config.composer import Composer
 from w2v.registry import MODELS, TASKS
-from w2v.utils.settings import declarations, flatten
+from w2v.utils.settings import Declaration, declarations, flatten
 
 _WIDTH = 100
 _KEY_WIDTH = 36
@@ -20,35 +20,25 @@ Set any of these as key=value. `--cfg job` prints the result, `--multirun` sweep
 def help_text(composer: Composer, config: DictConfig) -> str:
     values: Any = OmegaConf.to_container(config)
     header = values.pop("hydra")["help"]["header"].strip()
-    described = descriptions(composer.schema)
-    for registry in (TASKS, MODELS):
-        if isinstance(values.get(registry.kind), dict):
-            schema = registry[values[registry.kind]["name"]].schema()
-            described |= descriptions(schema, f"{registry.kind}.")
-            described[f"{registry.kind}.name"] = {"help": f"the kind; {registry.kind}= sets it"}
+    declared = declarations(composer.schema)
+    for registry in (TASKS, MODELS) if composer.is_run else ():
+        kind = registry.kind
+        declared |= declarations(registry[values[kind]["name"]].schema(), kind)
+        declared[f"{kind}.name"] = Declaration(f"the kind; {kind}= sets it")
 
     common: list[str] = []
     rest: list[str] = []
     for key, value in flatten(values).items():
-        about = described.get(key, {})
-        (common if about.get("common") else rest).append(_line(key, value, about.get("help", "")))
+        about = declared.get(key, Declaration())
+        is_common = about.common and not key.startswith("probe.")  # those are, in `w2v probe`
+        (common if is_common else rest).append(_line(key, value, about.help))
     presets = [
         textwrap.fill(f"  {group}: {', '.join(options)}", _WIDTH, subsequent_indent="      ")
-        for group, options in composer.groups().items()
+        for group, options in composer.presets().items()
     ]
     sections = {"Common settings": common, "Presets, as in model=NAME": presets, "Settings": rest}
     parts = [f"== {title} ==\n" + "\n".join(lines) for title, lines in sections.items() if lines]
     return "\n\n".join([header, *parts, _FOOTER])
-
-
-def descriptions(schema: type, prefix: str = "") -> dict[str, Any]:
-    """`setting`'s metadata by key. A field that only changes a default inherits it."""
-    declared = declarations(schema, prefix.rstrip("."))
-    return {
-        key: {"help": about.help, "common": about.common and not key.startswith("probe.")}
-        for key, about in declared.items()
-        if about.help
-    }
 
 
 def _line(key: str, value: Any, about: str) -> str:

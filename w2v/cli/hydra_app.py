@@ -20,15 +20,18 @@ from omegaconf import DictConfig
 
 from w2v import api
 from w2v.cli.help import help_text
-from w2v.cli.quoting import is_multirun, quote_paths
+import itertools
+from w2v.commands import COMMANDS
+from w2v.config.given import CONFIGS
+from w2v.data.sources.shards import is_cuts_name, is_shard_name
+from w2v.commands.train import Run
 from w2v.cli.sweeps import separate_output
-from w2v.config.composer import CONFIGS, Composer, private_hydra
-from w2v.config.mistakes import explained, known_keys
+from w2v.config.composer import Composer, private_hydra
+from w2v.config.mistakes import explained
 from w2v.data.source import SourceConfig
-from w2v.errors import W2VError
-from w2v.training.distributed.process_group import RankInfo
+from w2v.errors import W2VError, require
 from w2v.training.distributed.signals import INTERRUPTED, Interrupted
-from w2v.utils.process import own_process
+from w2v.utils.process import RankInfo, own_process
 from w2v.utils.settings import as_typed
 
 logger = logging.getLogger(__name__)
@@ -38,22 +41,24 @@ def run_command(command: str, arguments: list[str]) -> None:
     if command == "extract":  # as an exception, so that an open Kaldi archive is finished, not lost
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     parser = _hydras_flags(command)
-    flags, unknown = parser.parse_known_intermixed_args(quote_paths(arguments))
+    flags, unknown = parser.parse_known_intermixed_args(arguments)
+    _refuse_expanded_braces(flags.overrides)
+    sweeps = flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides
+    settings = COMMANDS[command].load().Config
 
     with private_hydra():
-        composer = Composer(command, flags.config_dir, Path(flags.config_path or CONFIGS))
+        composer = Composer(command, settings, flags.config_dir, Path(flags.config_path or CONFIGS))
         if unknown:
             raise _not_a_flag(unknown[0], composer)
         hydra = Hydra("w2v", composer)
         GlobalHydra.set_instance(GlobalHydra.__new__(GlobalHydra))  # for Hydra's own plug-ins
         GlobalHydra.instance().hydra = hydra
         name = flags.config_name or command
-        overrides = flags.overrides
         with explained(composer):
+            overrides = composer.overrides_from_shell(flags.overrides, sweeps)
             if flags.help:
-                print(
-                    help_text(composer, composer.load_configuration(name, overrides, RunMode.RUN))
-                )
+                config = composer.load_configuration(name, overrides, RunMode.RUN)
+                print(help_text(composer, config))
             elif flags.hydra_help:
                 hydra.hydra_help(name, parser, flags)
             elif flags.cfg:
@@ -63,7 +68,8 @@ def run_command(command: str, arguments: list[str]) -> None:
             elif flags.shell_completion:
                 hydra.shell_completion(name, overrides)
             else:
-                _run_jobs(hydra, composer, name, overrides, flags.multirun)
+                sweeps = sweeps or composer.asks_for_sweep(overrides)
+                _run_jobs(hydra, composer, name, overrides, sweeps)
 
 
 def _hydras_flags(command: str) -> argparse.ArgumentParser:
@@ -88,10 +94,22 @@ def _hydras_flags(command: str) -> argparse.ArgumentParser:
     return parser
 
 
+def _refuse_expanded_braces(words: list[str]) -> None:
+    """A shell makes data=a{0..9}.tar ten settings, of which Hydra would keep only the last."""
+    for pair in itertools.pairwise(words):
+        keys, _, paths = zip(*(word.partition("=") for word in pair), strict=True)
+        are_shards = all(is_shard_name(p) or is_cuts_name(os.path.basename(p)) for p in paths)
+        require(
+            not (keys[0] == keys[1] and are_shards and paths[0] != paths[1]),
+            f"{keys[0]}= is given for one shard after another, as when a shell expands braces. "
+            f"Quote the range: '{keys[0]}=shard-{{000..127}}.tar'.",
+        )
+
+
 def _not_a_flag(flag: str, composer: Composer) -> W2VError:
     name, _, value = flag.lstrip("-").partition("=")
     key = name.replace("-", "_")
-    meant = [known for known in known_keys(composer) if key in (known, known.rpartition(".")[2])]
+    meant = [known for known in composer.declared() if key in (known, known.rpartition(".")[2])]
     example = f"{min(meant, key=len, default=key)}={value or 'VALUE'}"
     return W2VError(
         f"{flag} is not a flag. Settings are written key=value, as in {example}; "
@@ -100,17 +118,19 @@ def _not_a_flag(flag: str, composer: Composer) -> W2VError:
 
 
 def _run_jobs(
-    hydra: Hydra, composer: Composer, name: str, overrides: list[str], multirun: bool
+    hydra: Hydra, composer: Composer, name: str, overrides: list[str], sweeps: bool
 ) -> None:
     failures: list[W2VError] = []
     launcher = os.getpid()
 
-    def job(config: DictConfig) -> None:
+    def job(_config: DictConfig) -> None:
         try:
             with own_process(), explained(composer):  # a launcher may have started a new process
-                composed = composer.composed(config, HydraConfig.get())
-                separate_output(composer.command, composed, config, HydraConfig.get(), overrides)
-                _suggest_next(composer.command, api.COMMANDS[composer.command](composed))
+                resolved = composer.for_job(HydraConfig.get())
+                separate_output(composer, resolved, HydraConfig.get(), overrides)
+                result = api.run(composer.command, resolved, in_sweep=sweeps)
+                if isinstance(result, Run) and not RankInfo.current().rank:
+                    _suggest_next(result, composer.finetunes)
         except Interrupted:
             sys.exit(INTERRUPTED)
         except W2VError as error:
@@ -118,7 +138,7 @@ def _run_jobs(
                 raise
             failures.append(error)  # and the rest of a sweep still runs
 
-    if multirun or is_multirun(overrides) or composer.asks_for_sweep(overrides):
+    if sweeps:
         hydra.multirun(name, job, [*overrides, "hydra.mode=MULTIRUN"])
     else:
         hydra.run(name, job, overrides)
@@ -128,30 +148,25 @@ def _run_jobs(
         raise failures[0]
 
 
-def _suggest_next(command: str, run: Any) -> None:
-    if not isinstance(run, api.Run) or RankInfo.current().rank:
-        return
+def _suggest_next(run: Run, is_recogniser: bool) -> None:
     config = run.config
-    folder = shlex.quote(config.run_dir)
-    data = shlex.quote(as_typed(config.data))
-    lines = [f"report run_dir={folder}"]
-    names = {field.name for field in dataclasses.fields(SourceConfig)}
-    given = HydraConfig.get().overrides.task
-    reading = "".join(f" {shlex.quote(o)}" for o in given if re.split("[.=]", o)[0] in names)
-    if command == "finetune":
-        if config.valid:
-            scored = shlex.quote(config.valid[0]) + reading
-        else:  # its own data would flatter it
-            scored = data if data == "demo" else "NEW_AUDIO"
-        lines.insert(0, f"transcribe checkpoint={folder} data={scored}")
+    checkpoint = f"checkpoint={config.run_dir}"
+    is_demo = config.data == ["demo"]
+    if is_recogniser:
+        # Its training data would flatter it.
+        audio = [f"data={config.valid[0]}", *config.as_overrides()] if config.valid else None
+        commands = [["transcribe", checkpoint, *(audio or [_data("NEW_AUDIO", is_demo)])]]
     else:
-        lines.append(f"extract checkpoint={folder} data={data}{reading} out=features")
-        lines.append(
-            f"finetune checkpoint={folder} data={data if data == 'demo' else 'TRANSCRIBED'}"
-        )
-    if config.plugins:
-        plugins = shlex.quote(f"plugins=[{','.join(config.plugins)}]")
-        lines = [f"{line} {plugins}" for line in lines]
-    if command == "train" and config.data == ["demo"]:
+        audio = [f"data={as_typed(config.data)}", *config.as_overrides()]
+        commands = [["extract", checkpoint, *audio, "out=features"]]
+        commands.append(["finetune", checkpoint, _data("TRANSCRIBED", is_demo)])
+    commands.append(["report", f"run_dir={config.run_dir}"])
+    plugins = [f"plugins=[{','.join(config.plugins)}]"] if config.plugins else []
+    lines = [shlex.join(words + plugins) for words in commands]
+    if is_demo and not is_recogniser:
         lines += ["check data=YOUR_AUDIO", "train data=YOUR_AUDIO"]
     logger.info("Next:" + "".join(f"\n  w2v {line}" for line in lines))
+
+
+def _data(placeholder: str, is_demo: bool) -> str:
+    return f"data={'demo' if is_demo else placeholder}"

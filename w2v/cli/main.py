@@ -5,25 +5,13 @@ import os
 import sys
 from importlib.metadata import version
 
+from w2v import commands
 from w2v.errors import AlreadyReported, W2VError, suggest
 from w2v.utils.log import printable
 from w2v.utils.process import own_process
 
-COMMANDS = {
-    "check": "audit a corpus and print the plan",
-    "doctor": "check this machine, and time a few updates of a run",
-    "prepare": "convert a corpus to FLAC shards, and cut long recordings at pauses",
-    "units": "label each frame by k-means, for HuBERT",
-    "train": "pre-train, or resume a run",
-    "finetune": "train a recogniser with CTC or LF-MMI, or resume a run",
-    "transcribe": "turn audio into words or subtitles, and score them",
-    "align": "give a known transcript's words their times, or cut it into segments",
-    "report": "write a run's curves and verdict as one HTML page",
-    "extract": "write features for a corpus",
-    "probe": "fit a linear classifier on frozen features, beside two baselines",
-    "export": "convert a checkpoint for fairseq, Hugging Face, ONNX or Kaldi",
-    "fairseq-train": "train from a fairseq command line",
-}
+COMMANDS = {name: command.purpose for name, command in commands.COMMANDS.items()}
+COMMANDS["fairseq-train"] = "train from a fairseq command line"
 
 
 def main() -> None:
@@ -56,7 +44,8 @@ def _drop_unwritten_output() -> None:
 
 
 def _run(command: str, arguments: list[str]) -> None:
-    # Imported only here, after the environment is set for torch. That makes no garbage to collect.
+    # torch is imported only now that its environment is set. The import makes no garbage, and is
+    # faster without the collector.
     gc.disable()
     from w2v.cli import fairseq_flags, hydra_app
 
@@ -69,8 +58,8 @@ def _run(command: str, arguments: list[str]) -> None:
 
 
 def _usage() -> str:
-    commands = "".join(f"  {name:15}{purpose}\n" for name, purpose in COMMANDS.items())
+    lines = "".join(f"  {name:15}{purpose}\n" for name, purpose in COMMANDS.items())
     return (
-        f"usage: w2v COMMAND [key=value ...]\n\n{commands}\n"
+        f"usage: w2v COMMAND [key=value ...]\n\n{lines}\n"
         "`w2v COMMAND --help` lists a command's settings. To begin: w2v train data=demo"
     )

@@ -6,42 +6,41 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import RunMode
+from omegaconf import OmegaConf
 
-from w2v.config.composer import Composed
+from w2v.config.composer import Composer
+from w2v.config.resolve import Resolved
+from w2v.utils.settings import Declaration, flatten
 
-# Jobs of `extract` that agree on these make the same kind of features, and may share a folder.
-_KIND_OF_FEATURES = ("checkpoint", "layer", "format", "log_mel", "precision", "pool")
-_IN_PARTS = ("prepare", "units")
 _PER_JOB = re.compile(r"hydra[:.](job\.(num|id|override_dirname)|runtime\.output_dir)\}")
 _PLAIN = re.compile(r"\w[\w.-]{0,59}")
 
 
-def separate_output(
-    command: str, composed: Composed, config: DictConfig, hydra: Any, overrides: list[str]
-) -> None:
-    """`out` stays as it is where it already differs from job to job."""
-    values = composed.values
-    if composed.sweep_number is None or not values.get("out"):
+def separate_output(composer: Composer, resolved: Resolved, hydra: Any, words: list[str]) -> None:
+    """`out` stays as it is where it already differs from job to job, or only `shard` does."""
+    values = resolved.values
+    if hydra.mode != RunMode.MULTIRUN or not values.get("out"):
         return
-    unresolved: Any = OmegaConf.to_container(config)
+    unresolved: Any = OmegaConf.to_container(resolved.config)
     template = str(unresolved["out"])
-    swept = _swept_keys(overrides, hydra)
-    unnamed = [key for key in swept if key != "out" and not _names(template, key)]
-    if command == "extract":
-        unnamed = [key for key in unnamed if _decides_features(key, unresolved)]
-    if command in _IN_PARTS:  # the parts of one corpus meet in one folder
-        unnamed = [key for key in unnamed if key != "shard"]
+    swept = _swept_keys(words, hydra)
+    unnamed = [key for key in swept if key not in ("out", "shard") and not _names(template, key)]
     if not unnamed or _PER_JOB.search(template):
         return
     out = Path(values["out"])
-    if command == "extract":  # by value and not by number, so that shards meet in one folder
-        kinds = [key for key in _KIND_OF_FEATURES if _depends(key, unnamed, unresolved)]
-        out = out.joinpath(*(_folder_name(values[key]) for key in kinds))
-    elif command in _IN_PARTS or (command == "export" and values["format"] in ("hf", "fst")):
-        out = out / str(composed.sweep_number)
+    number = hydra.job.num
+    if composer.command == "extract":
+        # By value and not by number, so that the jobs that make the same features share a folder.
+        declared = composer.declared()
+        for key in sorted(unnamed):
+            about = declared.get(key, Declaration())
+            if about.role == "checkpoint" or not about.may_change:
+                out /= _folder_name(flatten(values)[key])
+    elif composer.command in ("prepare", "units") or values.get("format") in ("hf", "fst"):
+        out /= str(number)
     elif out.name:
-        out = out.with_name(f"{out.stem}.{composed.sweep_number}{out.suffix}")
+        out = out.with_name(f"{out.stem}.{number}{out.suffix}")
     values["out"] = str(out)
 
 
@@ -54,14 +53,6 @@ def _swept_keys(overrides: list[str], hydra: Any) -> list[str]:
 
 def _names(template: str, key: str) -> bool:
     return any(f"{start}{key}}}" in template for start in ("${", "${.", "runtime.choices."))
-
-
-def _depends(kind: str, keys: list[str], unresolved: dict[str, Any]) -> bool:
-    return any(key == kind or _names(str(unresolved[kind]), key) for key in keys)
-
-
-def _decides_features(key: str, unresolved: dict[str, Any]) -> bool:
-    return any(_depends(kind, [key], unresolved) for kind in _KIND_OF_FEATURES)
 
 
 def _folder_name(value: object) -> str:

@@ -1,1 +1,1 @@
-"""From presets, experiment files, typed words and Python arguments to one set of settings."""
+"""From presets, checkpoints, stored runs and the user's words to one set of settings."""

@@ -1,13 +1,14 @@
-"""Composing a command's settings with Hydra, the same way for the command line and for Python.
+"""Hydra's side of composing settings: its search path, the schemas, and the call to `resolve`.
 
-This extends Hydra's own loader, which is internal to it; pyproject.toml holds Hydra to 1.3.
+This extends Hydra's own loader, which is internal to it, so pyproject.toml holds Hydra to 1.3.
 """
 
 import contextlib
 import copy
+import functools
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, make_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,36 +18,33 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.singleton import Singleton
 from hydra.core.utils import setup_globals
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from w2v.config.given import Given, Implied, read_given
-from w2v.config.implied import Implier, asks_for_finetuning, finetuning_tasks
-from w2v.config.schemas import SCHEMAS
-from w2v.errors import W2VError, require
-from w2v.registry import MODELS, TASKS, load_plugins, outside_registrations
-from w2v.utils.settings import as_paths, flatten
+from w2v.config.given import CONFIGS, Given, read_given
+from w2v.config.implied import names_downstream_task
+from w2v.tasks.downstream import is_downstream
+from w2v.config.resolve import Resolved, resolve, short_forms
+from w2v.config.words import from_shell, key_of
+from w2v.errors import W2VError, require, suggest
+from w2v.registry import MODELS, TASKS, Registration, load_plugins, outside_registrations
+from w2v.training.config import TrainConfig
+from w2v.utils.settings import CHECKPOINT_HELP, Declaration, as_paths, declarations, setting
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package when installed from a wheel, and beside it in a checkout.
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _HYDRAS_RESOLVERS = ("now", "hydra", "python_version")
 RUN_COMMANDS = ("train", "finetune", "check", "doctor")
 
 
 @dataclass
-class Composed:
-    """One job's settings, and where they came from."""
-
-    values: dict[str, Any]
-    presets: dict[str, str]  # the option of each group
-    default_keys: list[str]  # those that neither the user gave nor anything implied
-    sweep_number: int | None = None
-    files: Sequence[Path] = ()  # the user's own YAML files
-    names_model: bool = False  # the user chose the model's preset
+class _RunSchema(TrainConfig):
+    run_dir: str | None = setting(  # type: ignore[assignment]
+        None, "the run's folder; null: runs/NAME-DATA, by its model or task", True, role="output"
+    )
+    model: Any = None  # the presets fill these two
+    task: Any = None
 
 
 @contextlib.contextmanager
@@ -55,9 +53,8 @@ def private_hydra() -> Iterator[None]:
     store = ConfigStore.instance()
     stored = store.repo
     instances = dict(Singleton._instances)
-    store.repo = {"hydra": copy.copy(stored.get("hydra", {}))} | {
-        name: node for name, node in stored.items() if name.startswith("_dummy")
-    }
+    store.repo = {name: node for name, node in stored.items() if name.startswith("_dummy")}
+    store.repo["hydra"] = copy.copy(stored.get("hydra", {}))
     Singleton._instances.pop(version.VersionBase, None)
     version.setbase("1.3")
     resolvers = [name for name in _HYDRAS_RESOLVERS if not OmegaConf.has_resolver(name)]
@@ -74,9 +71,11 @@ def private_hydra() -> Iterator[None]:
 
 
 class Composer(ConfigLoaderImpl):
-    """Reads what the user gave, loads its plug-ins and works out what it implies. Then composes."""
+    """`settings` is the command's dataclass. A command about a run takes a run's settings too."""
 
-    def __init__(self, command: str, config_dir: str | None = None, main: Path = CONFIGS) -> None:
+    def __init__(
+        self, command: str, settings: type, config_dir: str | None = None, main: Path = CONFIGS
+    ) -> None:
         search_path = create_config_search_path(str(main))
         if config_dir:
             folder = Path(config_dir).expanduser().absolute()
@@ -84,15 +83,33 @@ class Composer(ConfigLoaderImpl):
             search_path.prepend("command-line", f"file://{folder}", SearchPathQuery("schema"))
         super().__init__(search_path)
         self.command = command
-        self.primary = command  # the YAML file in use
-        self._imply = Implier()
-        self._files = set(folder.glob("*/*.yaml") if config_dir else [])
-        self._schemas: dict[str, object] = {}  # what each stored one was made from
-        self._prepared: tuple[list[str], Given, Implied] | None = None  # the latest
+        self.settings = settings
+        self.is_run = command in RUN_COMMANDS
+        self.finetunes = command == "finetune"  # `check` finds out from its words
+        self._sweep_job: int | None = None
 
     @property
     def schema(self) -> type:
-        return SCHEMAS[self.command, self.primary]
+        return run_schema(self.settings, self.finetunes) if self.is_run else self.settings
+
+    def declared(self) -> dict[str, Declaration]:
+        """Every setting that this command has with some task or encoder."""
+        declared = declarations(self.schema)
+        for registry in (TASKS, MODELS) if self.is_run else ():
+            for registration in registry.values():
+                declared = declarations(registration.schema(), registry.kind) | declared
+        return declared
+
+    def overrides_from_shell(self, words: list[str], sweeps: bool) -> list[str]:
+        """Plug-ins declare paths too, so the words that may name one are read first."""
+        declared = declarations(self.settings) | {"experiment": Declaration(role="input")}
+        declared |= declarations(TrainConfig) if self.is_run else {}
+        words = [from_shell(word, declared, sweeps) for word in words]
+        self._load_plugins([self._experiment_as_option(word) for word in words])
+        declared = self.declared()
+        if self.command == "check":
+            declared |= declarations(run_schema(self.settings, finetunes=True))
+        return [from_shell(word, declared, sweeps) for word in words]
 
     def load_configuration(
         self,
@@ -102,103 +119,111 @@ class Composer(ConfigLoaderImpl):
         from_shell: bool = True,
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
-        own = [self._experiment_as_option(override) for override in overrides]
-        implied = self._prepare(own)[1] if config_name else Implied()
-        chosen = [f"{group}={option}" for group, option in implied.choices.items()]
-        name = self.primary if config_name in (self.command, "finetune") else config_name
-        config = super().load_configuration(
-            name, [*chosen, *own], run_mode, from_shell, validate_sweep_overrides
-        )
-        for key, value in (implied.values | implied.defaults).items():
-            OmegaConf.update(config, key, value, merge=False)
-        # A sweep's jobs start from these, and each has its own implications.
-        config.hydra.overrides.task = [word for word in own if not _is_hydras(word)]
+        """Hydra calls this for a run, for `--cfg`, for a sweep, and for each of the sweep's jobs."""
+        words = [self._experiment_as_option(override) for override in overrides]
+        self._load_plugins(words)
+        given = self._read_given(words)
+        if self.command == "check":
+            self.finetunes = _asks_for_finetuning(given)
+            if config_name in ("check", "finetune"):
+                config_name = "finetune" if self.finetunes else "check"
+        _store("schema", "run" if self.is_run else "settings", _structured(self.schema))
+
+        def compose(presets: dict[str, str]) -> DictConfig:
+            choices = [f"{group}={name}" for group, name in presets.items()]
+            return ConfigLoaderImpl.load_configuration(
+                self, config_name, choices + words, run_mode, from_shell, validate_sweep_overrides
+            )
+
+        if self.is_run and config_name:
+            self.resolved = resolve(given, compose, self.finetunes, self._sweep_job)
+        else:
+            self.resolved = Resolved(compose({}))
+        config = self.resolved.config
+        # Hydra lets `+key=` add any key. Those inside a group are refused by the group's dataclass.
+        known = [field.name for field in fields(self.schema)]
+        for key in map(str, config.keys() - {"hydra", *known}):
+            raise W2VError(f"{key} is not a setting. {suggest(key, known)}")
+        # A sweep's jobs start from these words, without the presets that its first job implied.
+        config.hydra.overrides.task = [word for word in words if not _is_hydras(word)]
         return config
 
-    def composed(self, config: DictConfig, hydra: Any) -> Composed:
-        """From a job's config and its `hydra` node."""
-        overrides: Any = OmegaConf.to_container(hydra.overrides)
-        given, implied = self._prepare([*overrides["hydra"], *overrides["task"]])
-        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        choices = hydra.runtime.choices.items()
-        own = {*given.values, *implied.values, "plugins"}
-        return Composed(
-            values,
-            {group: option for group, option in choices if option and "hydra" not in group},
-            [key for key in flatten(values) if key not in own],
-            hydra.job.num if hydra.mode == RunMode.MULTIRUN else None,
-            sorted(self._files),
-            "model" in given.choices,
-        )
+    def for_job(self, hydra: Any) -> Resolved:
+        """A sweep's job learns its number, and `${hydra:...}` its value, only once it has begun."""
+        is_sweep = hydra.mode == RunMode.MULTIRUN
+        if is_sweep or self.resolved.awaits_job:
+            overrides: Any = OmegaConf.to_container(hydra.overrides)
+            self._sweep_job = hydra.job.num if is_sweep else None
+            words = [*overrides["hydra"], *overrides["task"]]
+            self.load_configuration(hydra.job.config_name, words, RunMode.RUN)
+            self._sweep_job = None
+        return self.resolved
 
     def asks_for_sweep(self, overrides: list[str]) -> bool:
         """An experiment file can, as `--multirun` does."""
-        own = [self._experiment_as_option(override) for override in overrides]
-        return read_given(self.repository, own).values.get("hydra.mode") == "MULTIRUN"
+        words = [self._experiment_as_option(override) for override in overrides]
+        return read_given(self.repository, words).values.get("hydra.mode") == "MULTIRUN"
 
-    def groups(self) -> dict[str, list[str]]:
-        """The options that this command can take."""
-        if self.command not in RUN_COMMANDS:
+    def presets(self) -> dict[str, list[str]]:
+        """The options that this command can take, by group."""
+        if not self.is_run:
             return {}
-        finetunes = self.primary == "finetune"
-        names = ["model", "task", *["recipe", "head"] * finetunes]
-        names += ["optim", "trainer", "loader", "experiment"]
-        groups = {name: sorted(self.get_group_options(name)) for name in names}
+        groups = ["model", "task", *["recipe", "head"] * self.finetunes]
+        groups += ["optim", "trainer", "loader", "experiment"]
+        presets = {group: sorted(self.get_group_options(group)) for group in groups}
         if self.command != "check":
-            groups["task"] = [
-                option
-                for option in groups["task"]
-                if asks_for_finetuning(read_given(self.repository, [f"task={option}"])) == finetunes
+            presets["task"] = [
+                name
+                for name in presets["task"]
+                if names_downstream_task(self._read_given([f"task={name}"])) == self.finetunes
             ]
-        return groups
+        return presets
 
-    def _prepare(self, overrides: Sequence[str]) -> tuple[Given, Implied]:
-        words = sorted(overrides, key=_is_hydras)
-        if not self._prepared or self._prepared[0] != words:
-            self._prepared = (words, *self._work_out(words))
-        return self._prepared[1:]
+    def _read_given(self, words: list[str]) -> Given:
+        # The user's own search path is among Hydra's words, and only a new repository has it.
+        repository: Any = self.repository
+        if any(key_of(word) == "hydra.searchpath" for word in words):
+            repository = self._parse_overrides_and_create_caching_repo(self.command, words)[1]
+        given = read_given(repository, words)
+        given.fallbacks["seed"] = TrainConfig.seed
+        if self.command == "doctor":
+            given.fallbacks["data"] = "demo"
+        return given
 
-    def _read_given(self, overrides: list[str]) -> Given:
-        repository = self._parse_overrides_and_create_caching_repo(self.command, overrides)[1]
-        return read_given(repository, overrides)
-
-    def _work_out(self, overrides: list[str]) -> tuple[Given, Implied]:
-        load_plugins(as_paths(self._read_given(overrides).get("plugins")) or [])
-        self._offer_registered()
-        given = self._read_given(overrides)  # again, as plug-ins may have brought its options
-        if self.command == "check":
-            self.primary = "finetune" if asks_for_finetuning(given) else "check"
-        runs = self.command in RUN_COMMANDS
-        _store("schema", "run" if runs else "settings", self.schema)
-        return given, self._imply(given, self.primary) if runs else Implied()
-
-    def _offer_registered(self) -> None:
-        """Each task and encoder has a schema, and an option of its name unless a file is that."""
-        if self.command not in RUN_COMMANDS:
+    def _load_plugins(self, words: list[str]) -> None:
+        """They may be named in a word of their own, or in the file that a word chooses."""
+        naming = [
+            word
+            for word in words
+            if key_of(word) in ("plugins", "hydra.searchpath")
+            or self.repository.group_exists(key_of(word))
+        ]
+        load_plugins(as_paths(self._read_given(naming).get("plugins")) or [])
+        if not self.is_run:
             return
-        known = {element.path for element in self.config_search_path.get_path()}
-        for folder in {r.presets for _, r in outside_registrations() if r.presets}:
-            if f"file://{folder}" not in known:
-                self.config_search_path.prepend(
-                    "plug-in", f"file://{folder}", SearchPathQuery("schema")
-                )
-                self.repository = ConfigRepository(self.config_search_path)
         for registry in (TASKS, MODELS):
             for name, registration in registry.items():
-                schema = f"{registry.kind}_{name}"
-                if self._schemas.get(schema) != registration:
-                    self._schemas[schema] = registration
-                    _store("schema", schema, registration.schema())
+                _store("schema", f"{registry.kind}_{name}", _structured(registration.schema()))
         for kind, registration in outside_registrations():
-            name = registration.name
-            if not self.repository.config_exists(f"{kind}/{name}"):
-                defaults: list[Any] = [f"/schema/{kind}_{name}@{kind}"]
-                if kind == "model":
-                    task = registration.module.default_task  # type: ignore[attr-defined]
-                    defaults += ["_self_", {"override /task": task}]
-                elif name in finetuning_tasks():
-                    defaults += ["/recipe/finetuning", "/head/conv"]
-                _store(kind, name, {"defaults": defaults}, provider="plug-in")
+            self._offer_plug_in(kind, registration)
+
+    def _offer_plug_in(self, kind: str, registration: Registration) -> None:
+        """Adds its presets, and one of its own name unless it has such a file."""
+        name = registration.name
+        folder = f"file://{registration.presets}"
+        searched = {element.path for element in self.config_search_path.get_path()}
+        if registration.presets and folder not in searched:
+            self.config_search_path.prepend("plug-in", folder, SearchPathQuery("schema"))
+            self.repository = ConfigRepository(self.config_search_path)
+        if self.repository.config_exists(f"{kind}/{name}"):
+            return
+        defaults: list[Any] = [f"/schema/{kind}_{name}@{kind}"]
+        if kind == "model":
+            task = registration.module.default_task  # type: ignore[attr-defined]
+            defaults += ["_self_", {"override /task": task}]
+        elif is_downstream(name):
+            defaults += ["/recipe/finetuning", "/head/conv"]
+        _store(kind, name, OmegaConf.create({"defaults": defaults}), provider="plug-in")
 
     def _experiment_as_option(self, override: str) -> str:
         """`experiment=` also takes a file's path."""
@@ -216,13 +241,47 @@ class Composer(ConfigLoaderImpl):
         require(isinstance(contents, DictConfig), f"{path} must hold settings, as `key: value`.")
         name = re.sub(r"\W", "_", path.stem) + "_file"
         _store("experiment", name, contents)
-        self._files.add(path)
         return f"experiment={name}"
 
 
+def run_schema(settings: type, finetunes: bool) -> type:
+    """A run's settings, with a command's own and the short forms that its tasks declare."""
+    return _run_schema(settings, finetunes, tuple(short_forms(finetunes).items()))
+
+
+@functools.cache
+def _run_schema(settings: type, finetunes: bool, forms: tuple[tuple[str, Declaration], ...]) -> type:
+    if finetunes:
+        encoder = Declaration(f"the encoder: {CHECKPOINT_HELP}", role="checkpoint")
+        forms = (("checkpoint", encoder), *forms)
+    added = [
+        (name, str | None if about.role else Any, setting(None, about.help, True, role=about.role))
+        for name, about in forms
+    ]
+    bases = (_RunSchema,) if settings is TrainConfig else (settings, _RunSchema)
+    return make_dataclass("RunSchema", added, bases=bases)  # type: ignore[arg-type]
+
+
+def _asks_for_finetuning(given: Given) -> bool:
+    """Whether `w2v check` was given a setting that only `w2v finetune` has."""
+    return (
+        names_downstream_task(given)
+        or bool({"head", "recipe"} & given.choices.keys())
+        or any(given.values.get(key) for key in ("checkpoint", *short_forms(finetunes=True)))
+    )
+
+
 def _is_hydras(override: str) -> bool:
-    return override.lstrip("+~").startswith(("hydra.", "hydra/"))
+    return key_of(override).startswith(("hydra.", "hydra/"))
+
+
+@functools.cache
+def _structured(schema: type) -> DictConfig:
+    config: DictConfig = OmegaConf.structured(schema)
+    return config
 
 
 def _store(group: str, name: str, node: Any, provider: str | None = None) -> None:
-    ConfigStore.instance().store(name, node, group, package="_global_", provider=provider)
+    """As `ConfigStore.store`, without its slow copy. Hydra copies a node when it loads one."""
+    options = ConfigStore.instance().repo.setdefault(group, {})
+    options[f"{name}.yaml"] = ConfigNode(f"{name}.yaml", node, group, "_global_", provider)

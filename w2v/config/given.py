@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from hydra._internal.config_repository import IConfigRepository
@@ -9,12 +10,17 @@ from hydra.core.default_element import GroupDefault
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+import functools
+from omegaconf import DictConfig, OmegaConf
 
 from w2v.errors import require
-from w2v.training.config import SHORTHANDS
 from w2v.utils.settings import flatten, set_nested
 
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package when installed from a wheel, and beside it in a checkout.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# An option of these groups only stands for a few settings, which count as if they were typed.
+SHORTHANDS = ("experiment", "loader", "optim", "trainer")
 PRESET_PROVIDERS = ("main", "plug-in", "hydra")  # in Hydra's search path; the rest are the user's
 
 
@@ -26,24 +32,21 @@ class Given:
     values: dict[str, Any] = field(default_factory=dict)  # by dotted key, unresolved
     files: set[str] = field(default_factory=set)  # all that the choices bring in
 
-    def get(self, key: str, defaults: dict[str, Any] | None = None) -> Any:
-        """With its interpolations resolved against the other values, then `defaults`."""
-        nested = dict(defaults or {})
-        for name, value in self.values.items():
-            if "." not in name or not isinstance(nested.get(name.partition(".")[0], {}), str):
-                set_nested(nested, name, value)
-        config = OmegaConf.create({key: None} | nested)
-        value = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+    fallbacks: dict[str, Any] = field(default_factory=dict)  # the command's own, for `get`
+
+    def get(self, key: str) -> Any:
+        """A value with its interpolations, or None if they need more than the user's words."""
+        value = OmegaConf.select(self._config, key, throw_on_resolution_failure=False)
         return OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
 
-
-@dataclass
-class Implied:
-    """What follows from the user's own settings, which have the last word over these."""
-
-    choices: dict[str, str] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)
-    defaults: dict[str, Any] = field(default_factory=dict)  # values that a stored run may overrule
+    @functools.cached_property
+    def _config(self) -> DictConfig:
+        nested = dict(self.fallbacks)
+        for key, value in self.values.items():
+            group = nested.get(key.partition(".")[0], {})
+            if "." not in key or isinstance(group, dict):  # composing reports the other mistake
+                set_nested(nested, key, value)
+        return OmegaConf.create(nested)
 
 
 def read_given(repository: IConfigRepository, overrides: list[str]) -> Given:

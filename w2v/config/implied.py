@@ -1,107 +1,161 @@
-"""The settings of a run that follow from the user's own, such as a checkpoint's architecture."""
+"""The presets and values that follow from a run's source checkpoint, or from having none."""
 
-import functools
-import os
-from collections.abc import Callable
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from w2v.checkpoints.folder import LAST
-from w2v.checkpoints.loading import read_outline
+import yaml
+
 from w2v.checkpoints.pretrained import Outline
-from w2v.config.given import Given, Implied
-from w2v.config.pretraining import imply_pretraining
-from w2v.config.recipe import imply_recipe
-from w2v.config.schemas import TASK_KEYS
+from w2v.config.given import CONFIGS, Given
 from w2v.data.stores.readers import describe_features
 from w2v.errors import require, suggest
+from w2v.models.masked import MaskedConfig
 from w2v.registry import MODELS, TASKS
-from w2v.tasks.asr.finetuning import FinetuningTask
+from w2v.tasks.downstream import is_downstream
+from w2v.tasks.asr.inheritance import readout_settings
 from w2v.text.normalise import Normaliser
-from w2v.training.config import TrainConfig
+from w2v.utils.settings import declarations, flatten
+
+_DEEP_FROM_BLOCKS = 12
+_SMALL_ENCODER = "convnet"
 
 
-def finetuning_tasks() -> list[str]:
-    return [name for name, task in TASKS.items() if issubclass(task.module, FinetuningTask)]
+@dataclass
+class Layer:
+    """By dotted key. One that the run's task or encoder lacks is passed over."""
+
+    fixed: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)  # `fit` and a stored run may overrule
 
 
-def asks_for_finetuning(given: Given) -> bool:
-    """Whether `w2v check` was given any setting that only `w2v finetune` has."""
-    return (
-        any(f"schema/task_{name}" in given.files for name in finetuning_tasks())
-        or bool({"head", "recipe"} & set(given.choices))
-        or any(given.values.get(key) for key in ("checkpoint", *TASK_KEYS))
+def names_downstream_task(given: Given) -> bool:
+    return any(is_downstream(path.removeprefix("schema/task_")) for path in given.files)
+
+
+# Presets
+
+
+def presets(given: Given, source: Outline | None, finetunes: bool) -> dict[str, str]:
+    choices = {"model": _model_preset(source)} if source else {}
+    if finetunes:
+        return choices | _finetuning_presets(given, source)
+    if "model" not in given.choices and (objective := _objective(given, source)):
+        choices["task"] = objective
+    return choices
+
+
+def head_preset(choices: dict[str, str], source: Outline | None) -> dict[str, str]:
+    return {"head": "short"} if choices.get("recipe") == "frozen" and _is_deep(source) else {}
+
+
+def _model_preset(source: Outline) -> str:
+    encoder = MODELS[source.config.name]
+    preset = getattr(encoder.module, "default_preset", None)
+    # A plug-in's subclass inherits the name of a preset that would not build it.
+    builds_it = encoder.is_built_in or "default_preset" in vars(encoder.module)
+    return preset if preset and builds_it else encoder.name
+
+
+def _objective(given: Given, source: Outline | None) -> str | None:
+    """None leaves it to the model's preset."""
+    if given.get("units") or given.values.get("task.units"):
+        return "hubert"
+    if source and _was_pretrained_here(source):  # so that its heads and masks still fit
+        return source.task["name"]
+    if source and isinstance(source.config, MaskedConfig) and source.config.vq_type != "none":
+        # A new quantiser could lower the loss by using few codes. Fixed targets cannot collapse.
+        return "masked_contrastive" if source.has_quantizer else "best_rq_spans"
+    return None
+
+
+def _finetuning_presets(given: Given, source: Outline | None) -> dict[str, str]:
+    """The task is always named, or the model's preset would bring its pre-training task."""
+    if task := given.choices.get("task"):
+        advice = suggest(task, list(filter(is_downstream, TASKS)))
+        require(names_downstream_task(given), f"task={task} is not for fine-tuning. {advice}")
+    if not source:
+        is_lora = given.choices.get("recipe") == "lora"
+        require(not is_lora, "recipe=lora adapts a trained encoder. Give checkpoint=.")
+        return {"task": "ctc"}
+    if _kept_head(given, source):
+        return {"task": source.task["name"], "recipe": source.task.get("recipe") or "basic"}
+    learns_whole = source.config.name == _SMALL_ENCODER and not given.get("features")
+    return {"task": "ctc", "recipe": "full" if learns_whole else "frozen"}
+
+
+# Values
+
+
+def values(given: Given, source: Outline | None, choices: dict[str, str], finetunes: bool) -> Layer:
+    layer = Layer()
+    if source and "model" not in given.choices:
+        layer.fixed |= flatten(asdict(source.config), "model")
+    if finetunes:
+        _add_finetuning(layer, given, source, choices["recipe"])
+    elif source and _was_pretrained_here(source) and not {"model", "task"} & given.choices.keys():
+        declared = declarations(TASKS[source.task["name"]].config)
+        for key, value in flatten(source.task).items():
+            is_path = key in declared and declared[key].role  # it names the other run's files
+            if key != "name" and not is_path:
+                layer.defaults[f"task.{key}"] = value
+    return layer
+
+
+def _add_finetuning(layer: Layer, given: Given, source: Outline | None, recipe: str) -> None:
+    if not source:
+        layer.fixed |= _recipe_for("random_weights")
+        is_small = f"schema/model_{_SMALL_ENCODER}" in given.files
+    else:
+        is_small = source.config.name == _SMALL_ENCODER
+        normalise = Normaliser.of(source.vocabulary).for_other_tokens()
+        if normalise != Normaliser():
+            layer.fixed["task.normalise"] = list(normalise.steps)
+        if kept_head := _kept_head(given, source):
+            layer.defaults |= kept_head | _recipe_for("recogniser")
+        trains_encoder = recipe in ("full", "lora") or "recipe/full" in given.files
+        if trains_encoder and hasattr(source.config, "dropout_activation"):
+            layer.defaults |= _recipe_for("transformer")
+    if recipe == "frozen" and _is_deep(source):
+        layer.defaults |= _recipe_for("deep_encoder")
+    if recipe == "full" and is_small:
+        layer.defaults |= _recipe_for("small_encoder")
+    if folder := given.get("features"):
+        features = describe_features(str(folder))
+        layer.fixed["task.layer"] = features["layer"]
+        layer.fixed["task.log_mel"] = features["log_mel_bins"] > 0
+
+
+def _recipe_for(kind: str) -> dict[str, Any]:
+    path = CONFIGS / "recipe" / "for" / f"{kind}.yaml"
+    return flatten(yaml.safe_load(path.read_text(encoding="utf-8")))
+
+
+def _kept_head(given: Given, source: Outline) -> dict[str, Any]:
+    """The settings that a recogniser's head needs. Empty if the user asks for another head."""
+    task = source.task.get("name", "")
+    if not source.vocabulary or not is_downstream(task):
+        return {}
+    trained_with = flatten(source.task)
+    needed = readout_settings(source.task)
+    for key in getattr(TASKS[task].module, "output_settings", ()):
+        if key in trained_with:
+            needed[key] = trained_with[key]
+    settings = {f"task.{key}": value for key, value in needed.items() if key != "name"}
+    asks_for_another = (
+        not given.values.get("task.keep_head", True)
+        or "head" in given.choices
+        or given.get("features")
+        or ("task" in given.choices and f"schema/task_{task}" not in given.files)
+        or any(given.values.get(key, value) != value for key, value in settings.items())
     )
+    return {} if asks_for_another else settings
 
 
-class Implier:
-    def __init__(self) -> None:
-        # A sweep composes each job several times, and fairseq's older files are read whole.
-        self._outlines: dict[str, Outline] = {}
-
-    def __call__(self, given: Given, command: str) -> Implied:
-        finetunes = command == "finetune"
-        usual = {"seed": TrainConfig.seed, "data": "demo" if command == "doctor" else None}
-        get = functools.partial(given.get, defaults=usual)
-        implied = Implied()
-        if given.values.get("trainer.max_epochs"):  # or the preset's limit would cut them short
-            implied.values["trainer.max_updates"] = None
-        source = get("init_from")
-        if finetunes:
-            source = get("checkpoint") or source
-            source = _imply_finetuning(given, get, source, implied)
-        is_read = source and ("model" not in given.choices or "recipe" in given.choices)
-        outline = self._outline(str(source), get("run_dir")) if is_read else None
-        if finetunes:
-            imply_recipe(given, get, outline, implied)
-        if outline and "model" not in given.choices:
-            settings = asdict(outline.config)
-            name = settings.pop("name")
-            encoder = MODELS[name]
-            preset = getattr(encoder.module, "default_preset", None)
-            # A plug-in's subclass inherits the name of a preset that would not build it.
-            own = encoder.is_built_in or "default_preset" in vars(encoder.module)
-            implied.choices["model"] = preset if preset and own else name
-            implied.values |= {f"model.{key}": value for key, value in settings.items()}
-            remembered = Normaliser.of(outline.vocabulary).for_other_tokens()
-            if finetunes and remembered != Normaliser():
-                implied.values["task.normalise"] = list(remembered.steps)
-
-        if not finetunes:
-            imply_pretraining(given, get, outline, implied)
-
-        implied.choices = {k: v for k, v in implied.choices.items() if k not in given.choices}
-        implied.values = {k: v for k, v in implied.values.items() if k not in given.values}
-        implied.defaults = {k: v for k, v in implied.defaults.items() if k not in given.values}
-        return implied
-
-    def _outline(self, checkpoint: str, run_dir: object) -> Outline:
-        own = Path(str(run_dir or "")).expanduser() / "checkpoints" / LAST
-        if own.exists() and not os.path.exists(os.path.expanduser(checkpoint)):
-            checkpoint = str(own)  # a resume needs only its own checkpoint
-        if checkpoint not in self._outlines:
-            self._outlines[checkpoint] = read_outline(checkpoint)
-        return self._outlines[checkpoint]
+def _is_deep(source: Outline | None) -> bool:
+    blocks = getattr(source and source.config, "layers", None)
+    return isinstance(blocks, int) and blocks >= _DEEP_FROM_BLOCKS
 
 
-def _imply_finetuning(
-    given: Given, get: Callable[[str], Any], source: Any, implied: Implied
-) -> Any:
-    """Returns the encoder's checkpoint, if there is one."""
-    tasks = finetuning_tasks()
-    if chosen := given.choices.get("task"):
-        require(
-            any(f"schema/task_{name}" in given.files for name in tasks),
-            f"task={chosen} is not for fine-tuning. {suggest(chosen, tasks)}",
-        )
-    implied.choices["task"] = "ctc"  # or a model's preset would choose its own
-    if folder := get("features"):
-        stored = describe_features(str(folder))
-        implied.values["task.layer"] = stored["layer"]
-        implied.values["task.log_mel"] = stored["log_mel_bins"] > 0
-        if not source and (source := stored.get("checkpoint")):
-            implied.values["checkpoint"] = source.replace("${", "\\${")
-    if not source:  # random weights are no use frozen
-        implied.values |= {"task.unfreeze_after": 0, "task.encoder_lr_ratio": 1.0}
-    return source
+def _was_pretrained_here(source: Outline) -> bool:
+    task = source.task.get("name", "")
+    return task in TASKS and not is_downstream(task)

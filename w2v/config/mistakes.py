@@ -52,20 +52,8 @@ def _explain(error: Exception, composer: Composer) -> str:
     return " ".join(text.split("Config search path")[0].split())
 
 
-def known_keys(composer: Composer) -> set[str]:
-    """Of this command, with any task or encoder."""
-    schemas = [("", composer.schema)]
-    if composer.command in RUN_COMMANDS:
-        schemas += [(of.kind, r.schema()) for of in (TASKS, MODELS) for r in of.values()]
-    known: set[str] = set()
-    for group, schema in schemas:
-        values = OmegaConf.to_container(OmegaConf.structured(schema))
-        known |= set(flatten(values, group))  # type: ignore[arg-type]
-    return known
-
-
 def _unknown(key: str, composer: Composer) -> str:
-    known = known_keys(composer)
+    known = set(composer.declared())
     if key in known:
         return f"{key} is not a setting of this {key.partition('.')[0]}, but of another."
     known |= {name.partition(".")[0] for name in known}

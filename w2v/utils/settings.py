@@ -264,5 +264,10 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def escaped(value: Any) -> Any:
+    """For OmegaConf, which would take a `${` in a path for an interpolation."""
+    return map_nested(lambda v: v.replace("${", "\\${") if isinstance(v, str) else v, value)
+
+
 def _key(group: str, name: str) -> str:
     return f"{group}.{name}" if group else name

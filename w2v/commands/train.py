@@ -1,0 +1,56 @@
+"""`w2v train` and `w2v finetune`, which differ only in their task."""
+
+import contextlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from w2v.checkpoints.folder import is_run, latest_checkpoint, run_files
+from w2v.data.sources import locate
+from w2v.recipes.set_up import Job
+from w2v.training.config import TrainConfig
+from w2v.training.distributed.launch import launch
+from w2v.training.distributed.signals import Interrupted
+from w2v.training.monitoring.metrics import read_rows
+from w2v.utils.outputs import Output, guard
+from w2v.utils.process import RankInfo
+from w2v.utils.settings import paths_of
+
+Config = TrainConfig
+
+
+@dataclass
+class Run:
+    """A finished run. It stands for its folder wherever a path is wanted."""
+
+    path: Path
+    config: TrainConfig
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of its metrics.jsonl."""
+        return read_rows(self.path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+
+def run(job: Job) -> Run:
+    config = TrainConfig.from_dict(job.settings)
+    folder = config.run_path
+    for corpus in paths_of(config, "corpus"):  # first, so that a typing mistake leaves no folder
+        locate(corpus)
+
+    inputs: list[str | Path] = [*paths_of(config, "corpus"), *paths_of(config, "input")]
+    if job.source and not is_run(folder):  # a run that resumes may name its own checkpoint
+        inputs += job.source.files
+    output = Output(folder, "a run's folder", [folder.suffix.lower()], run_files(folder), "run_dir")
+    with contextlib.nullcontext() if RankInfo.current().rank else guard(output, inputs):
+        finished = launch(job, config)
+    if not finished:
+        raise Interrupted(f"A signal stopped the run in {folder}. The same call resumes it.")
+    return Run(folder, config)
