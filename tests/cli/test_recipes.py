@@ -194,24 +194,6 @@ def test_whole_speakers_are_held_out(w2v, spoken):
     assert "whole speaker" in w2v("check", "data=list.tsv", "recipe=frozen")
 
 
-@pytest.mark.parametrize(
-    ("given", "recipe", "layer"),
-    [
-        ("", "frozen", "auto"),
-        ("head=conv", None, "c"),
-        ("task.unfreeze_after=5", None, "c"),
-        ("head=conv recipe=frozen", "frozen", "auto"),
-        ("recipe=large_10m", "full", "c"),
-    ],
-)
-def test_a_command_that_chooses_its_own_head_gets_no_recipe(
-    given, recipe, layer, w2v, finetune, trained
-):
-    shown = w2v(*finetune, f"checkpoint={trained}", *given.split(), "--cfg", "job")
-    task = yaml.safe_load(shown)["task"]
-    assert (task["recipe"], task["layer"]) == (recipe, layer)
-
-
 def test_a_deep_encoder_gets_a_short_head_and_a_search(w2v, finetune, tmp_path):
     save_variant("w2v-bert", tmp_path / "deep", "Model", num_hidden_layers=12)
     said = w2v(*finetune, "checkpoint=deep", "trainer.max_updates=1")

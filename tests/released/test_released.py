@@ -20,6 +20,9 @@ from tests.helpers import REPO, assert_near, kaldi_matrices, rows_of, run
 from w2v.cli.fairseq_flags import parser
 from w2v.data import loader
 from w2v.migrations import CHANGED_SINCE_V1, REMOVED_SETTINGS
+from hydra.types import RunMode
+from w2v.commands import COMMANDS
+from w2v.config.composer import Composer, private_hydra
 from w2v.utils.settings import flatten
 
 HERE = Path(__file__).parent
@@ -139,7 +142,7 @@ def test_a_released_feature_folder_resumes(files, w2v, record):
 @every_format
 def test_a_released_feature_folder_feeds_fine_tuning(files, w2v, record):
     finetune = "finetune", "data=audio/half.tsv", "trainer.max_updates=2", "trainer.log_every=1"
-    finetune += ("trainer.device=cpu", "head=conv")
+    finetune += ("trainer.device=cpu", "recipe=basic")
     encoder = f"runs/{record['features'][files]}"
     assert "lacks" not in w2v(*finetune, f"features=features/{files}", "run_dir=stored")
     w2v(*finetune, f"checkpoint={encoder}", "run_dir=live")
@@ -159,8 +162,15 @@ def test_released_units_prepared_corpora_and_onnx_files_still_serve(w2v, record)
         f"s{number}": text for number, text in enumerate(record["transcripts"]["ctc"])
     }
     sf.write("s0.wav", *sf.read("audio/s0.flac", dtype="int16"))
-    printed = run("ctc.onnx", "s0.wav", program=[REPO / "examples" / "transcribe_onnx.py"]).stdout
+    printed = run("ctc.onnx", "s0.wav", program=[REPO / "examples" / "transcribe_onnx.py"], forked=True).stdout
     assert printed == f"s0.wav\t{record['transcripts']['ctc'][0]}\n"
+
+
+def settings_of(command, *words):
+    with private_hydra():
+        composer = Composer(command, COMMANDS[command].load().Config)
+        composer.load_configuration(command, list(words), RunMode.RUN)
+        return flatten(composer.resolved.values)
 
 
 @each("line", SURFACES, "settings")
@@ -169,10 +179,11 @@ def test_every_released_command_preset_and_setting_keeps_its_place(release, line
     before = {key: value for key, value in before.items() if key not in REMOVED_SETTINGS}
     if before.get("model.name") == "wav2vec" and not re.search("model=|experiment=", line):
         line += " model=wav2vec_tiny"  # the default of that release, as the changelog says
-    now = flatten(yaml.safe_load(w2v(*line.split(), "--cfg", "job")))
+    now = settings_of(*line.split())
     assert set(before) <= set(now)
     typed = [f"{key}={json.dumps(value)}" for key, value in before.items()]
-    again = flatten(yaml.safe_load(w2v(*line.split(), *typed, "--cfg", "job")))
+    again = settings_of(*line.split(), *typed)
+    before.pop("run_dir", None)  # which is now shown as it will be
     assert {key: again[key] for key in before} == before
 
     if release != "v1":

@@ -10,7 +10,6 @@ import torch
 from tests.checkpoints.published import as_fairseq, save_variant
 from tests.helpers import MICRO, checkpoint_of
 from w2v import api
-from w2v.config.python import compose
 from w2v.recipes.pretraining import compare_with_paper
 from w2v.training.config import TrainConfig
 
@@ -23,7 +22,7 @@ def has_gpu(monkeypatch):
 
 
 def fitted(hours, **settings):
-    job = api._training_job(compose("train", {"data": "audio", **settings}))
+    job = api.resolve("train", {"data": "audio", **settings}).job()
     config = TrainConfig.from_dict(job.settings)
     selection = SimpleNamespace(rows=None, index=SimpleNamespace(hours=lambda rows: hours))
     job.fit(config, SimpleNamespace(selections={"data": selection}))
@@ -33,7 +32,8 @@ def fitted(hours, **settings):
 def store_as_an_earlier_release(run, lacking):
     """Without the record of the model that w2v chose, and without some settings."""
     stored = checkpoint_of(run)
-    del stored["defaults"]["model"]
+    stored["version"] = 3
+    del stored["defaults"]["model"], stored["defaults"]["chosen"]
     for key in lacking:
         group, name = key.split(".")
         del stored["config"][group][name]
@@ -55,7 +55,7 @@ def store_as_an_earlier_release(run, lacking):
 def test_the_model_suits_the_machine(gpu, settings, model, has_gpu, w2v):
     has_gpu(gpu)
     for command in ("train", "check", "doctor"):
-        assert compose(command, settings).presets["model"] == model
+        assert api.resolve(command, settings).defaults["presets"]["model"] == model
 
 
 def test_only_a_run_without_a_model_is_fitted_to_the_corpus(has_gpu, w2v):
@@ -88,7 +88,7 @@ def test_a_resume_keeps_its_model_and_length_on_any_device(folder, w2v, corpus, 
     settings = {"data": str(corpus), "loader.workers": 0, **folder}
     run = api.train(**settings, trainer={"max_epochs": 1})
     has_gpu(True)
-    job = api._training_job(compose("train", settings | {"trainer.max_epochs": 1}))
+    job = api.resolve("train", settings | {"trainer.max_epochs": 1}).job()
     assert job.settings == run.config.to_dict()
 
 
@@ -104,7 +104,7 @@ def test_a_shorthand_on_a_resume_leaves_the_fitted_length(w2v, corpus, monkeypat
 def test_a_run_of_the_earlier_default_resumes_but_one_that_named_it_does_not(w2v, corpus):
     command = "train", f"data={corpus}", *MICRO[1:]
     w2v(*command, "model=wav2vec_tiny", "trainer.max_updates=2")
-    assert compose("train", {"data": corpus, "trainer.device": "cpu"}).presets["model"] == (
+    assert api.resolve("train", {"data": corpus, "trainer.device": "cpu"}).defaults["presets"]["model"] == (
         "wav2vec_small"
     )
     store_as_an_earlier_release(Path(f"runs/wav2vec_tiny-{corpus.name}"), ["trainer.paper_hours"])
@@ -121,9 +121,7 @@ def test_a_setting_that_is_newer_than_a_run_stays_off(w2v, corpus):
 
 def test_a_smaller_run_is_told_its_share_of_the_papers_audio(w2v, capfd):
     def said(**trainer):
-        job = api._training_job(
-            compose("train", {"data": "audio", "model": "wav2vec2_base", "trainer": trainer})
-        )
+        job = api.resolve("train", {"data": "audio", "model": "wav2vec2_base", "trainer": trainer}).job()
         config = TrainConfig.from_dict(job.settings)
         plan = SimpleNamespace(
             batch_samples=16_000 * config.trainer.batch_seconds,
@@ -140,7 +138,7 @@ def test_a_smaller_run_is_told_its_share_of_the_papers_audio(w2v, capfd):
 
 def test_continued_pretraining_keeps_its_objective(w2v, corpus):
     w2v("train", f"data={corpus}", "run_dir=first", *MICRO, "task=wav2vec_infonce", *SHORT)
-    task = compose("train", {"data": "audio", "init_from": "first"}).values["task"]
+    task = api.resolve("train", {"data": "audio", "init_from": "first"}).values["task"]
     assert (task["name"], task["loss"]) == ("wav2vec", "infonce")
 
 
@@ -152,5 +150,5 @@ def test_a_start_without_its_quantiser_gets_fixed_targets(head, task, w2v, tmp_p
     model, _ = save_variant("xls-r", tmp_path / "folder", head)
     torch.save(as_fairseq(model), "fairseq.pt")
     for start in ("folder", "fairseq.pt"):
-        assert compose("train", {"data": "a", "init_from": start}).values["task"]["name"] == task
+        assert api.resolve("train", {"data": "a", "init_from": start}).values["task"]["name"] == task
     assert fitted(10, init_from="folder")[0] == 87.5

@@ -8,7 +8,7 @@ from typing import Any
 
 from w2v.checkpoints.folder import is_run, latest_checkpoint, run_files
 from w2v.data.sources import locate
-from w2v.recipes.set_up import Job
+from w2v.config.pending import Job
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.launch import launch
 from w2v.training.distributed.signals import Interrupted

@@ -8,7 +8,8 @@ import copy
 import functools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, make_dataclass
+from w2v.evaluation.probe import ProbeConfig
+from dataclasses import dataclass, field, fields, make_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from w2v.config.given import CONFIGS, Given, read_given
 from w2v.config.implied import names_downstream_task
-from w2v.tasks.downstream import is_downstream
+from w2v.config.pending import is_downstream
 from w2v.config.resolve import Resolved, resolve, short_forms
 from w2v.config.words import from_shell, key_of
 from w2v.errors import W2VError, require, suggest
@@ -45,6 +46,7 @@ class _RunSchema(TrainConfig):
     )
     model: Any = None  # the presets fill these two
     task: Any = None
+    probe: ProbeConfig = field(default_factory=ProbeConfig)
 
 
 @contextlib.contextmanager

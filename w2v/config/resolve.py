@@ -25,9 +25,9 @@ from w2v.data.stores.readers import describe_features
 from w2v.errors import W2VError, require
 from w2v.models.asr.recogniser import AUTO
 from w2v.recipes.pretraining import CPU_MODEL, DEMO_MODEL, GPU_MODEL
-from w2v.recipes.set_up import Job
+from w2v.config.pending import Job
 from w2v.registry import MODELS, TASKS
-from w2v.tasks.downstream import is_downstream
+from w2v.config.pending import is_downstream
 from w2v.training.config import TrainConfig
 from w2v.utils.settings import Config, freeze, from_dict, Declaration, as_paths, declarations, escaped, flatten
 
@@ -61,7 +61,7 @@ class Resolved:
 
     def job(self) -> Job:
         settings = TrainConfig.from_dict(self._values_for(TrainConfig)).to_dict()
-        return Job(settings, self.defaults, self.source)
+        return Job(settings, self.defaults, self.source, self.values["probe"])
 
     def _values_for(self, kind: type) -> dict[str, Any]:
         return {field.name: self.values[field.name] for field in fields(kind)}
