@@ -52,7 +52,9 @@ def test_each_layer_overrules_those_before_it(w2v, trained, corpus):
     def dropout(**settings):
         return resolve("train", {"data": corpus, **settings}).values["model"]["dropout"]
 
-    w2v("train", f"data={corpus}", *MICRO, "model.dropout=0.2", "trainer.max_updates=1", "run_dir=a")
+    w2v(
+        "train", f"data={corpus}", *MICRO, "model.dropout=0.2", "trainer.max_updates=1", "run_dir=a"
+    )
     assert dropout(model="wav2vec_tiny") == 0
     assert dropout(init_from="a") == 0.2
     assert dropout(init_from="a", model={"dropout": 0.3}) == 0.3

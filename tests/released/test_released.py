@@ -13,16 +13,15 @@ import numpy as np
 import pytest
 import soundfile as sf
 import torch
-import yaml
+from hydra.types import RunMode
 
 import w2v as package
 from tests.helpers import REPO, assert_near, kaldi_matrices, rows_of, run
 from w2v.cli.fairseq_flags import parser
-from w2v.data import loader
-from w2v.migrations import CHANGED_SINCE_V1, REMOVED_SETTINGS
-from hydra.types import RunMode
 from w2v.commands import COMMANDS
 from w2v.config.composer import Composer, private_hydra
+from w2v.data import loader
+from w2v.migrations import CHANGED_SINCE_V1, REMOVED_SETTINGS
 from w2v.utils.settings import flatten
 
 HERE = Path(__file__).parent
@@ -162,7 +161,9 @@ def test_released_units_prepared_corpora_and_onnx_files_still_serve(w2v, record)
         f"s{number}": text for number, text in enumerate(record["transcripts"]["ctc"])
     }
     sf.write("s0.wav", *sf.read("audio/s0.flac", dtype="int16"))
-    printed = run("ctc.onnx", "s0.wav", program=[REPO / "examples" / "transcribe_onnx.py"], forked=True).stdout
+    printed = run(
+        "ctc.onnx", "s0.wav", program=[REPO / "examples" / "transcribe_onnx.py"], forked=True
+    ).stdout
     assert printed == f"s0.wav\t{record['transcripts']['ctc'][0]}\n"
 
 

@@ -104,9 +104,9 @@ def test_a_shorthand_on_a_resume_leaves_the_fitted_length(w2v, corpus, monkeypat
 def test_a_run_of_the_earlier_default_resumes_but_one_that_named_it_does_not(w2v, corpus):
     command = "train", f"data={corpus}", *MICRO[1:]
     w2v(*command, "model=wav2vec_tiny", "trainer.max_updates=2")
-    assert api.resolve("train", {"data": corpus, "trainer.device": "cpu"}).defaults["presets"]["model"] == (
-        "wav2vec_small"
-    )
+    assert api.resolve("train", {"data": corpus, "trainer.device": "cpu"}).defaults["presets"][
+        "model"
+    ] == ("wav2vec_small")
     store_as_an_earlier_release(Path(f"runs/wav2vec_tiny-{corpus.name}"), ["trainer.paper_hours"])
     assert "Resuming after update 2" in w2v(*command, "trainer.max_updates=3")
 
@@ -121,7 +121,9 @@ def test_a_setting_that_is_newer_than_a_run_stays_off(w2v, corpus):
 
 def test_a_smaller_run_is_told_its_share_of_the_papers_audio(w2v, capfd):
     def said(**trainer):
-        job = api.resolve("train", {"data": "audio", "model": "wav2vec2_base", "trainer": trainer}).job()
+        job = api.resolve(
+            "train", {"data": "audio", "model": "wav2vec2_base", "trainer": trainer}
+        ).job()
         config = TrainConfig.from_dict(job.settings)
         plan = SimpleNamespace(
             batch_samples=16_000 * config.trainer.batch_seconds,
@@ -150,5 +152,7 @@ def test_a_start_without_its_quantiser_gets_fixed_targets(head, task, w2v, tmp_p
     model, _ = save_variant("xls-r", tmp_path / "folder", head)
     torch.save(as_fairseq(model), "fairseq.pt")
     for start in ("folder", "fairseq.pt"):
-        assert api.resolve("train", {"data": "a", "init_from": start}).values["task"]["name"] == task
+        assert (
+            api.resolve("train", {"data": "a", "init_from": start}).values["task"]["name"] == task
+        )
     assert fitted(10, init_from="folder")[0] == 87.5

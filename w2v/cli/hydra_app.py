@@ -1,15 +1,13 @@
 """Running a command under Hydra: its flags, its sweeps and its launchers."""
 
 import argparse
-import dataclasses
+import itertools
 import logging
 import os
-import re
 import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import Any
 
 from hydra import __version__ as hydra_version
 from hydra._internal.hydra import Hydra
@@ -20,15 +18,13 @@ from omegaconf import DictConfig
 
 from w2v import api
 from w2v.cli.help import help_text
-import itertools
-from w2v.commands import COMMANDS
-from w2v.config.given import CONFIGS
-from w2v.data.sources.shards import is_cuts_name, is_shard_name
-from w2v.commands.train import Run
 from w2v.cli.sweeps import separate_output
+from w2v.commands import COMMANDS
+from w2v.commands.train import Run
 from w2v.config.composer import Composer, private_hydra
+from w2v.config.given import CONFIGS
 from w2v.config.mistakes import explained
-from w2v.data.source import SourceConfig
+from w2v.data.sources.shards import is_cuts_name, is_shard_name
 from w2v.errors import W2VError, require
 from w2v.training.distributed.signals import INTERRUPTED, Interrupted
 from w2v.utils.process import RankInfo, own_process

@@ -1,14 +1,13 @@
 """`w2v train` and `w2v finetune`, which differ only in their task."""
 
 import contextlib
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from w2v.checkpoints.folder import is_run, latest_checkpoint, run_files
-from w2v.data.sources import locate
+from w2v.checkpoints.folder import is_run, run_files
 from w2v.config.pending import Job
+from w2v.data.sources import locate
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.launch import launch
 from w2v.training.distributed.signals import Interrupted

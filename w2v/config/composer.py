@@ -8,7 +8,6 @@ import copy
 import functools
 import re
 from collections.abc import Iterator
-from w2v.evaluation.probe import ProbeConfig
 from dataclasses import dataclass, field, fields, make_dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +30,7 @@ from w2v.config.pending import is_downstream
 from w2v.config.resolve import Resolved, resolve, short_forms
 from w2v.config.words import from_shell, key_of
 from w2v.errors import W2VError, require, suggest
+from w2v.evaluation.probe import ProbeConfig
 from w2v.registry import MODELS, TASKS, Registration, load_plugins, outside_registrations
 from w2v.training.config import TrainConfig
 from w2v.utils.settings import CHECKPOINT_HELP, Declaration, as_paths, declarations, setting
@@ -121,7 +121,7 @@ class Composer(ConfigLoaderImpl):
         from_shell: bool = True,
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
-        """Hydra calls this for a run, for `--cfg`, for a sweep, and for each of the sweep's jobs."""
+        """Hydra calls this for a run, for `--cfg`, for a sweep, and for each job of a sweep."""
         words = [self._experiment_as_option(override) for override in overrides]
         self._load_plugins(words)
         given = self._read_given(words)
@@ -252,7 +252,9 @@ def run_schema(settings: type, finetunes: bool) -> type:
 
 
 @functools.cache
-def _run_schema(settings: type, finetunes: bool, forms: tuple[tuple[str, Declaration], ...]) -> type:
+def _run_schema(
+    settings: type, finetunes: bool, forms: tuple[tuple[str, Declaration], ...]
+) -> type:
     if finetunes:
         encoder = Declaration(f"the encoder: {CHECKPOINT_HELP}", role="checkpoint")
         forms = (("checkpoint", encoder), *forms)

@@ -1,5 +1,6 @@
 """What the user gave, as against what the defaults and presets give."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,6 @@ from hydra.core.default_element import GroupDefault
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
-import functools
 from omegaconf import DictConfig, OmegaConf
 
 from w2v.errors import require

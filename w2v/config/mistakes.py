@@ -9,10 +9,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
-from w2v.config.composer import RUN_COMMANDS, Composer
+from w2v.config.composer import Composer
 from w2v.errors import W2VError, suggest
-from w2v.registry import MODELS, TASKS
-from w2v.utils.settings import flatten
 
 # What users of other toolkits try first.
 _TRACKER_HINT = "Set tracker={0}, and the rest through {0}'s own environment variables."

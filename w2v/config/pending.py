@@ -1,7 +1,5 @@
 """Stand-ins until the run's set-up and the commands about runs have their final form."""
 
-from dataclasses import dataclass, field, fields
-from pathlib import Path
 from types import SimpleNamespace
 
 from w2v.evaluation.probe import Probe, ProbeConfig

@@ -14,22 +14,30 @@ from typing import Any
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from w2v.checkpoints.folder import latest_checkpoint
 from w2v.checkpoints import CheckpointSource, open_checkpoint
+from w2v.checkpoints.folder import latest_checkpoint
 from w2v.checkpoints.native import Checkpoint
 from w2v.checkpoints.pretrained import Outline
-from w2v.config.given import SHORTHANDS, Given
 from w2v.config import implied
+from w2v.config.given import SHORTHANDS, Given
+from w2v.config.pending import Job, is_downstream
 from w2v.data.sources.patterns import corpus_name
 from w2v.data.stores.readers import describe_features
 from w2v.errors import W2VError, require
 from w2v.models.asr.recogniser import AUTO
 from w2v.recipes.pretraining import CPU_MODEL, DEMO_MODEL, GPU_MODEL
-from w2v.config.pending import Job
 from w2v.registry import MODELS, TASKS
-from w2v.config.pending import is_downstream
 from w2v.training.config import TrainConfig
-from w2v.utils.settings import Config, freeze, from_dict, Declaration, as_paths, declarations, escaped, flatten
+from w2v.utils.settings import (
+    Config,
+    Declaration,
+    as_paths,
+    declarations,
+    escaped,
+    flatten,
+    freeze,
+    from_dict,
+)
 
 # Hydra's composition of the user's words, with these presets for the groups that they leave open.
 Compose = Callable[[dict[str, str]], DictConfig]
@@ -84,7 +92,10 @@ def resolve(given: Given, compose: Compose, finetunes: bool, sweep_job: int | No
     config = compose(chosen)
     presets = _presets_of(config)
     task = config.task.name
-    require(finetunes or not is_downstream(task), f"task={task} trains a recogniser. Use `w2v finetune`.")
+    require(
+        finetunes or not is_downstream(task),
+        f"task={task} trains a recogniser. Use `w2v finetune`.",
+    )
 
     # 2. The source checkpoint: its architecture, its head, and what the recipe adds for its kind.
     layer = implied.values(given, outline, presets, finetunes)
@@ -125,7 +136,7 @@ def _starting_checkpoint(given: Given, finetunes: bool) -> str | None:
 def _open_source(
     name: str, given: Given, stored_in: StoredIn, sweep_job: int | None
 ) -> tuple[CheckpointSource | None, Outline]:
-    """A resume does without a source that is gone, since its own checkpoint has the same outline."""
+    """A resume does without a source that is gone, as its own checkpoint has the same outline."""
     source = open_checkpoint(name)
     try:
         return source, source.outline
@@ -146,7 +157,9 @@ def _default_folder(preset: str, given: Given) -> str | None:
 
 
 def _stored_run(folder: object, sweep_job: int | None) -> Checkpoint | None:
-    stored = latest_checkpoint(Path(_job_folder(folder, sweep_job)).expanduser()) if folder else None
+    stored = (
+        latest_checkpoint(Path(_job_folder(folder, sweep_job)).expanduser()) if folder else None
+    )
     # A model that `w2v.save` wrote there is no run, and the run's folder will refuse it.
     return stored if stored and stored.optimizer is not None else None
 
