@@ -83,24 +83,33 @@ def test_kenlm_gets_a_sound_file_itself(contents, saved, cache):
 @pytest.mark.parametrize(
     ("contents", "encoding"),
     [
-        (ARPA.replace("-1\t</s>\n", ""), None),
-        (ARPA.replace("-99\t<s>\t-0.4\n", ""), None),
+        ("\ufeff" + ARPA.replace("\n", "\r\n"), None),
         (ARPA.replace("-0.2", "3.1e-07"), None),
         (ARPA.replace("green table", "green table\t-0.1"), None),
         ("Made by hand\n" + ARPA.replace("\t", " ").replace("1=6", "1=60"), None),
         (ARPA.encode("utf-16"), None),
         (ARPA.encode("cp1252"), "cp1252"),
     ],
-    ids=["no end", "no start", "positive", "last back-off", "layout", "utf-16", "code page"],
+    ids=["notepad", "positive", "last back-off", "layout", "utf-16", "code page"],
 )
 @pytest.mark.beam
 def test_a_file_that_kenlm_refuses_is_mended_once(contents, encoding, saved, cache):
     lm = saved(contents)
     assert said(closed(lm, encoding=encoding), heard("green table café")) == "green table café"
-    (copy,) = cache.rglob("*.arpa")
+    (copy,) = cache.glob("lm/*/*")
     written = copy.stat().st_mtime_ns
     assert said(closed(lm, encoding=encoding), heard("café")) == "café"
     assert copy.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("line", ["-1\t</s>\n", "-99\t<s>\t-0.4\n"])
+@pytest.mark.beam
+def test_a_model_without_a_sentences_start_or_end_is_refused_with_the_line_to_add(line, saved):
+    mark = line.split()[1]
+    with pytest.raises(W2VError, match=f"no 1-gram for {mark}.*Add the line '-99 {mark}'"):
+        closed(saved(ARPA.replace(line, "")))
+    advised = saved(ARPA.replace(line, f"-99 {mark}\n"))
+    assert said(closed(advised), heard("green table")) == "green table"
 
 
 @pytest.mark.beam
@@ -175,7 +184,7 @@ def test_plain_text_is_normalised_built_once_and_built_again_when_it_changes(sav
         assert said(closed(lm), heard("green table café")) == "green table café"
     assert caplog.text.count("Building a 4-gram") == 1
     assert said(closed(saved("bell\n")), heard("bell")) == "bell"
-    assert len(list(cache.rglob("*.arpa"))) == 1
+    assert len(list(cache.glob("lm/*/*"))) == 1
 
 
 def test_plain_text_for_lfmmi_and_without_a_cache(saved, cache, caplog):

@@ -1,18 +1,14 @@
 """Language models in ARPA's text format."""
 
 import itertools
-import logging
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from w2v.errors import W2VError
 from w2v.utils.lines import Line, read_lines
-
-logger = logging.getLogger(__name__)
 
 START, END, UNKNOWN = NOT_WORDS = ("<s>", "</s>", "<unk>")
 NEVER = -99.0  # ARPA's log10 of zero
@@ -29,7 +25,7 @@ class Ngram(NamedTuple):
 
 
 def looks_like_arpa(path: Path, encoding: str | None = None) -> bool:
-    """Also when it is damaged, so that it is not taken for sentences."""
+    """True for a damaged ARPA file too, so that it is not taken for sentences."""
     texts = (line.text.strip() for line in _first_lines(path, encoding))
     return ".arpa" in path.suffixes or any(
         text == "\\data\\" or _SECTION.fullmatch(text) for text in texts
@@ -37,7 +33,7 @@ def looks_like_arpa(path: Path, encoding: str | None = None) -> bool:
 
 
 def declared_size(path: Path, encoding: str | None = None) -> int:
-    """The n-grams that the header promises."""
+    """The number of n-grams that the header promises."""
     counts = (_COUNT.fullmatch(line.text.strip()) for line in _first_lines(path, encoding))
     return sum(int(count[1]) for count in counts if count)
 
@@ -80,20 +76,6 @@ def write_arpa(path: Path, counts: Sequence[int], ngrams: Iterable[Ngram]) -> No
                 ending = f"\t{backoff:.7g}\n" if backoff and order < len(counts) else "\n"
                 out.write(f"{probability:.7g}\t{' '.join(words)}{ending}")
         out.write("\n\\end\\\n")
-
-
-def copy_for_kenlm(source: Path, encoding: str | None, target: Path) -> None:
-    """With true counts, at least two orders, and the marks of a sentence's start and end."""
-    words = read_unigrams(source, encoding)
-    marks = [Ngram((START,), NEVER, 0.0), Ngram((END,), 0.0, 0.0)]
-    added = [mark for mark in marks if mark.words[0] not in words]
-    if added:
-        names = " or ".join(mark.words[0] for mark in added)
-        logger.warning(f"{source} has no {names}, so no word is favoured there.")
-    sizes = Counter(len(ngram.words) for ngram in read_arpa(source, encoding))
-    sizes[1] += len(added)
-    counts = [sizes[order] for order in range(1, max(2, *sizes) + 1)]
-    write_arpa(target, counts, itertools.chain(added, read_arpa(source, encoding)))
 
 
 def _ngram(line: Line, fields: list[str], order: int) -> Ngram:

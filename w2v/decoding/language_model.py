@@ -1,26 +1,27 @@
 """What `lm=` names: an ARPA file, a KenLM binary, or plain text to build a model from."""
 
 import contextlib
-import hashlib
 import logging
 import mmap
 import struct
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from w2v.decoding.arpa import (
+    END,
     NOT_WORDS,
-    copy_for_kenlm,
+    START,
     looks_like_arpa,
+    read_arpa,
     read_unigrams,
     write_arpa,
 )
 from w2v.decoding.kneser_ney import KneserNey
 from w2v.errors import W2VError, import_extra, require
 from w2v.text.normalise import Normaliser
-from w2v.utils.files import atomic_path, cache_folder
+from w2v.utils.cache import CacheEntry
 from w2v.utils.lines import read_lines
 from w2v.utils.places import file_stamp
 
@@ -28,7 +29,6 @@ logger = logging.getLogger(__name__)
 
 MOST_TEXT_WORDS = 50_000_000
 _PRUNE_ABOVE_BYTES = 1 << 20  # of the file of text
-_CACHE_VERSION = 1
 _LIST_SUFFIXES = (".tsv", ".csv", ".json", ".jsonl")
 # KenLM's binary, version 5: the magic, test values, the order, and whether the words are listed.
 _BINARY_MAGIC = b"mmap lm "
@@ -71,7 +71,7 @@ def as_model(file: str, encoding: str | None, normalise: Normaliser, order: int)
         model = KneserNey(_sentences(path, encoding, normalise), order, least_count)
         write_arpa(target, model.counts, model.ngrams())
 
-    with _cached(_cache_path(path, encoding, normalise, order), build) as built:
+    with _cache_entry(path, "model", encoding, normalise, order).file(build) as built:
         logger.info(f"{path} is plain text, a sentence a line. Its {order}-gram is {built}.")
         yield built
 
@@ -86,7 +86,7 @@ def without_sentences(
     unwanted = {tuple(bare.words(text)) for text in texts} - {()}
     sentences = _sentences(path, encoding, bare) if _is_text(path, encoding) else []
     if {tuple(words) in unwanted for words in sentences} != {True, False}:
-        yield file  # it has none of them, or nothing else
+        yield file  # it has none of those sentences, or has no others
         return
 
     def write(target: Path) -> None:
@@ -95,22 +95,20 @@ def without_sentences(
             out.writelines(f"{text}\n" for text in lines if tuple(bare.words(text)) not in unwanted)
 
     logger.info(f"{path} has sentences of the validation set, so its weight is tuned without them.")
-    with _cached(
-        _cache_path(path, encoding, bare, sorted(unwanted)).with_suffix(".txt"), write
-    ) as copy:
+    with _cache_entry(path, "text", encoding, bare, sorted(unwanted)).file(write) as copy:
         yield str(copy)
 
 
 def model_words(path: Path, encoding: str | None) -> list[str]:
-    """As the model spells them, without its marks."""
+    """The words as the model spells them, without <s>, </s> and <unk>."""
     words = _binary_words(path) if is_kenlm_binary(path) else read_unigrams(path, encoding)
     return [word for word in dict.fromkeys(words) if word.lower() not in NOT_WORDS]
 
 
 def load_kenlm(path: Path, encoding: str | None, words: list[str]) -> Any:
-    """It scores each of the different `words` by its place in the list.
+    """The result scores each of the different `words` by its place in the list.
 
-    KenLM gets the file itself. Only an ARPA file that it refuses is copied, once.
+    KenLM takes only UTF-8 with tabs and no title, so an ARPA file in another layout is copied.
     """
     dictionary = import_extra("flashlight.lib.text.dictionary", "beam").Dictionary()
     for word in words:
@@ -124,20 +122,30 @@ def load_kenlm(path: Path, encoding: str | None, words: list[str]) -> Any:
             cause = " ".join(str(error).split())[-200:]
             raise W2VError(f"KenLM cannot load {path}: {cause} Build the model again.") from error
 
-    def mend(target: Path) -> None:
-        logger.info(f"KenLM does not take {path} as it is, so a copy is being put in order.")
-        copy_for_kenlm(path, encoding, target)
-
     if is_kenlm_binary(path):
         return load(path)
-    copy = _cache_path(path, encoding)
-    with contextlib.suppress(W2VError):
-        if not copy.exists():
+    copy = _cache_entry(path, "copy", encoding)
+    if not copy.path.exists():
+        with contextlib.suppress(W2VError):
             if encoding:
                 read_unigrams(path)  # fails in a code page, whose words KenLM would not match
             return load(path)
-    with _cached(copy, mend) as mended:
-        return load(mended)
+    with copy.file(lambda target: _copy_for_kenlm(path, encoding, target)) as copied:
+        return load(copied)
+
+
+def _copy_for_kenlm(source: Path, encoding: str | None, target: Path) -> None:
+    words = read_unigrams(source, encoding)
+    for mark in (START, END):
+        require(
+            mark in words,
+            f"{source} has no 1-gram for {mark}, which KenLM needs. Add the line '-99 {mark}' "
+            "under \\1-grams:, or build the model again.",
+        )
+    logger.info(f"KenLM does not take the layout of {source}, so a copy is being made for it.")
+    sizes = Counter(len(ngram.words) for ngram in read_arpa(source, encoding))
+    counts = [sizes[order] for order in range(1, max(2, *sizes) + 1)]  # KenLM needs two orders
+    write_arpa(target, counts, read_arpa(source, encoding))
 
 
 def _is_text(path: Path, encoding: str | None) -> bool:
@@ -171,30 +179,5 @@ def _binary_words(path: Path) -> list[str]:
     return [word.decode(errors="replace") for word in words]
 
 
-def _cache_path(source: Path, *settings: object) -> Path:
-    """Named for the source and the settings, and then for the source's present state."""
-    state = file_stamp(source), _CACHE_VERSION
-    keys = (repr(key).encode() for key in ((source.resolve(), settings), state))
-    name = "-".join(hashlib.blake2b(key, digest_size=8).hexdigest() for key in keys)
-    return cache_folder() / "lm" / f"{name}.arpa"
-
-
-@contextlib.contextmanager
-def _cached(path: Path, write: Callable[[Path], None]) -> Iterator[Path]:
-    with contextlib.ExitStack() as stack:
-        if not path.exists():
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=path.parent).close()
-                for stale in path.parent.glob(f"{path.name.partition('-')[0]}-*{path.suffix}"):
-                    if stale != path:
-                        stale.unlink(missing_ok=True)
-            except OSError as error:
-                logger.warning(
-                    f"Cannot write in {path.parent} ({error.strerror}), so this is done again at "
-                    "each launch. Set W2V_CACHE to a folder that you can write to."
-                )
-                path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="w2v-")), "lm")
-            with atomic_path(path) as scratch:
-                write(scratch)
-        yield path
+def _cache_entry(source: Path, *settings: object) -> CacheEntry:
+    return CacheEntry("lm", (str(source.resolve()), settings), file_stamp(source), subfolders=1)
