@@ -19,9 +19,8 @@ from w2v.decoding.beam_search import BeamSearch
 from w2v.decoding.chain import ChainUnits
 from w2v.decoding.graph_search import GraphSearch
 from w2v.errors import W2VError
-from w2v.text.lexicon import read_lexicon
+from w2v.text.lexicon import read_lexicon, read_tokens
 from w2v.text.normalise import Normaliser
-from w2v.text.token_file import read_tokens
 from w2v.text.tokens import Tokens
 from w2v.text.transcripts import TranscriptStats
 

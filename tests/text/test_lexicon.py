@@ -8,9 +8,8 @@ import pytest
 from tests.helpers import run, shared
 from w2v.errors import W2VError
 from w2v.text import lexicon
-from w2v.text.lexicon import read_lexicon
+from w2v.text.lexicon import MOST_TOKENS, read_lexicon, read_tokens
 from w2v.text.normalise import Normaliser
-from w2v.text.token_file import MOST_TOKENS, read_tokens
 
 
 @pytest.fixture
@@ -39,7 +38,7 @@ def test_the_toolkits_own_files():
     [
         "\ufeffRÉ\tR EY\r\n\r\nré R IY\r\nno N OW".encode(),
         "RE\u0301 R EY\nRE\u0301 R IY\nNO N OW\n".encode("utf-16"),
-        "Our lexicon\nré\t0.9\t1.5\tR EY\nré\t0.1\t1.0\tR IY\nno\t1\t0.2\tN OW\n".encode(),
+        "Ours\nword\tphones\nré\t0.9\t1.5\tR EY\nré\t0.1\t1.0\tR IY\nno\t1\t0.2\tN OW\n".encode(),
         ";;; CMUdict\nRÉ  R EY\nRÉ(2)  R IY # name\nNO  N OW\n".encode(),
         gzip.compress("ré 1.0 R EY\nré 0.3 R IY\nno 1.0 N OW\n".encode(), mtime=0),  # a stable id
         '# my words\nWord;Pronunciation\n"ré";"R EY"\nré;R IY\nno;N OW\n'.encode(),
@@ -78,10 +77,9 @@ def test_punctuation_is_a_token_and_mistakes_name_their_line(tmp_path):
         "TO [TO] 0.5 T UW\nTWO [] T UW\nTOE T OW\n",
         "to T UW # old\ntwo T UW # number, english\ntoe T OW\n",
         "to\tT UW\ntwo T UW\ntoe\tT OW\n",
-        "to T\tUW\ntwo T UW\ntoe T OW\n",
         "sep=;\nword;probability;phones\nto;0,5;T UW\n;;\ntwo;1,0;T UW\ntoe;1;T OW;\n",
-        "English pronunciations\nto T UW\ntwo T UW\ntoe T OW\n",
-        "#generated lexicon\n####\nto T UW\n# too T UW\ntwo T UW\ntoe T OW\n",
+        "English pronunciations\n\nWord Phones\nto T UW\ntwo T UW\ntoe T OW\n",
+        "# generated lexicon\nto T UW\n# too T UW\ntwo T UW\ntoe T OW\n",
     ],
 )
 def test_probabilities_and_prose_are_never_phones(text, saved):
@@ -93,7 +91,7 @@ def test_probabilities_and_prose_are_never_phones(text, saved):
     [
         {"#one": "wah n", "two": "t uw"},
         {"#metoo": "▁# me too", "#hashtag": "▁# hash tag", "me": "▁me"},
-        {"#": "SH AA R P", "#hash-mark": "HH AE1 M AA2 R K", ";semi": "S EH M IY", ",": "K AA"},
+        {"#hash-mark": "HH AE1 M AA2 R K", ";semi": "S EH M IY", ",": "K AA"},
         {"1st": "1 s t", "10": "1 0", "at": "a t"},
         {"c#sharp": "c # sharp", "c": "c"},
         {"a": "1 5", "b": "1 7", "c": "2 1"},
@@ -108,11 +106,17 @@ def test_entries_that_look_like_something_else(entries, gap, saved):
     assert joined(read_lexicon(saved(text))) == entries
 
 
+def test_a_tab_after_the_word_makes_any_line_an_entry(saved):
+    text = "uh\tschwa\n#\tSH AA R P\nto T UW\ntwo T UW\n"
+    expected = {"uh": "schwa", "#": "SH AA R P", "to": "T UW", "two": "T UW"}
+    assert joined(read_lexicon(saved(text))) == expected
+
+
 def test_every_line_that_is_left_out_is_named(saved, caplog):
     text = "# my words\nword\tphones\nnew\tN UW\nnew york\tN UW Y AO R K\nyour\tY AO R\n"
     assert joined(read_lexicon(saved(text))) == {"new": "N UW", "your": "Y AO R"}
-    assert "line 1 ('# my words') is taken for a comment" in caplog.text
-    assert "line 2 ('word\\tphones') is taken for a heading" in caplog.text
+    assert "line 1 ('# my words') is a comment" in caplog.text
+    assert "line 2 ('word\\tphones') is a heading" in caplog.text
     assert "line 4 ('new york\\tN UW Y AO R K') is left out" in caplog.text
 
 
@@ -129,6 +133,7 @@ def test_a_lexicon_is_normalised_as_transcripts_are(saved):
         ("word\n▁the\ning\n", "word ▁the ing"),
         ("word 12\na 3\n", "word a"),
         ("token\na\nb\n", "a b"),
+        ("call\nphone\nstop\n", "call phone stop"),
         ("# my tokens\n#\n##ing\n", "# ##ing"),
         ("<eps> 0\na 1\n#0 2\n#1 3\n", "<eps> a #0 #1"),
         ("<unk>\t0\n▁the\t-3.25\ns\t-4\n", "<unk> ▁the s"),
@@ -152,6 +157,21 @@ def test_a_token_file_in_each_layout(text, tokens, saved):
         (read_lexicon, 'a,AH\nb,"B\nIY"\nc,S IY\n', "line 2: its quotes do not pair up"),
         (read_lexicon, "B IY\tb\nS IY\tc\n", "line 1: the first column must be one word"),
         (read_lexicon, "a\tAH\n\tB IY\nc\tS IY\n", "line 2: the first column is empty"),
+        (
+            read_lexicon,
+            "to T\tUW\ntwo T UW\ntoe T OW\n",
+            "line 1: the first column must be one word",
+        ),
+        (read_lexicon, "English pronunciations\nto T UW\n", "line 1: this looks like a title"),
+        (read_lexicon, "Our lexicon\nto\tT UW\ntwo\tT UW\n", "line 1: this looks like a title"),
+        (
+            read_lexicon,
+            "to T UW\n#generated lexicon\n",
+            "line 2: this looks like a title or a comment",
+        ),
+        (read_lexicon, "phones,word\nAH,a\n", "line 1: the first column must be the word"),
+        (read_lexicon, "####\nto T UW\n", "line 1: a word needs its tokens"),
+        (read_tokens, "Our tokens\na\nb\n", "line 1: this looks like a title"),
         (read_lexicon, '{"a": "AH"}', "is JSON"),
         (read_lexicon, "a " * 1001, "line 1: a line may have 2000 characters"),
         (read_tokens, "a 1\nb 2\nc many\n", "line 3: most lines have a token and a number"),

@@ -10,8 +10,8 @@ from w2v.data.utterance import Utterance
 from w2v.decoding.beam_search import BeamSearch
 from w2v.errors import W2VError
 from w2v.text.error_rates import Errors, Scorer
+from w2v.text.lexicon import MOST_TOKENS
 from w2v.text.normalise import Normaliser, fold, words_of
-from w2v.text.token_file import MOST_TOKENS
 from w2v.text.tokens import Tokens
 from w2v.text.transcripts import TranscriptStats
 

@@ -10,9 +10,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from w2v.errors import require
-from w2v.text.lexicon import Lexicon
+from w2v.text.lexicon import MOST_TOKENS, Lexicon
 from w2v.text.normalise import TAG, Normaliser, fold, is_removable
-from w2v.text.token_file import MOST_TOKENS
 from w2v.text.transcripts import TranscriptStats, commonest
 from w2v.utils.log import counted
 

@@ -10,7 +10,7 @@ from w2v.checkpoints.convert.inert_pickle import plain
 from w2v.checkpoints.pretrained import Pretrained, settings_in, stored_config
 from w2v.errors import require
 from w2v.models import Wav2Vec2Config
-from w2v.text.token_file import read_tokens
+from w2v.text.lexicon import read_tokens
 
 _ENCODERS = ("wav2vec2", "hubert")  # the same names as w2v's
 _RECOGNISERS = ("wav2vec_ctc", "hubert_ctc")

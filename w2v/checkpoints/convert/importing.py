@@ -18,8 +18,8 @@ from w2v.models.limits import shapes_only
 from w2v.models.masked import MaskedEncoder
 from w2v.models.w2v_bert import ADAPTER
 from w2v.tasks.masked_contrastive import MaskedContrastiveConfig, MaskedContrastiveTask
+from w2v.text.lexicon import MOST_TOKENS
 from w2v.text.normalise import Normaliser
-from w2v.text.token_file import MOST_TOKENS
 from w2v.text.tokens import Tokens
 
 logger = logging.getLogger(__name__)
