@@ -157,6 +157,9 @@ def test_a_checkpoint_needs_no_other_file_and_a_newer_one_is_refused(trained, tm
 
 
 def assert_onnx_agrees(path, model):
+    """At other batch sizes and lengths than those of the trace, and with a fixed opset."""
+    opsets = {entry.domain: entry.version for entry in onnx.load(path).opset_import}
+    assert opsets[""] == 20
     session = onnxruntime.InferenceSession(str(path))
     for lengths in ([465], [30000, 100, 7777, 945]):
         batch = batch_for(make_task(), lengths)
@@ -168,10 +171,10 @@ def assert_onnx_agrees(path, model):
 
 
 def test_export_command(w2v, trained):
-    assert "onnxruntime agrees" in w2v(
-        "export", f"checkpoint={trained}", "format=onnx", "out=a/m.onnx"
-    )
-    assert_onnx_agrees("a/m.onnx", package.load(trained))
+    model = make_task(**OPTIONS["unusual"] | OPTIONS["gumbel"]).model.eval()
+    package.save(model, "gumbel.pt")
+    assert "onnxruntime agrees" in w2v("export", "checkpoint=gumbel.pt", "out=a/m.onnx")
+    assert_onnx_agrees("a/m.onnx", model)
     w2v("export", f"checkpoint={trained}", "format=fairseq", "out=m.pt")
     torch.testing.assert_close(
         open_checkpoint("m.pt").load().heads, open_checkpoint(trained).load().heads
@@ -179,20 +182,10 @@ def test_export_command(w2v, trained):
     assert "also an input" in w2v.refuses("export", "checkpoint=m.pt", "format=fairseq", "out=m.pt")
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        OPTIONS["unusual"] | OPTIONS["gumbel"],
-        OPTIONS["kmeans"] | {"aggregator": "gru", "gru_dim": 8},
-    ],
-    ids=["gumbel", "kmeans and gru"],
-)
-def test_onnx_has_dynamic_batch_and_length(options, tmp_path):
-    model = make_task(**options).model.eval()
+def test_onnx_takes_k_means_codes_and_a_gru(tmp_path):
+    model = make_task(**OPTIONS["kmeans"], aggregator="gru", gru_dim=8).model.eval()
     export_onnx(model, tmp_path / "m.onnx")
     assert_onnx_agrees(tmp_path / "m.onnx", model)
-    opsets = {entry.domain: entry.version for entry in onnx.load(tmp_path / "m.onnx").opset_import}
-    assert opsets[""] == 20
 
 
 def test_a_missing_extra_gives_the_install_command(w2v, trained, monkeypatch):

@@ -36,7 +36,7 @@ def write(kind, path):
 every_kind = pytest.mark.parametrize("kind", ["run", "file", "fairseq", "hf"])
 
 
-@pytest.mark.parametrize("kind", ["file", "fairseq", "hf"])
+@every_kind
 def test_each_file_is_parsed_once(kind, tmp_path, monkeypatch):
     weights_file = write(kind, tmp_path / "model")
     parsed = []

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
 import w2v as package
@@ -15,7 +16,6 @@ from w2v.checkpoints.convert.hugging_face_import import ModelFolder, read_vocabu
 from w2v.checkpoints.native import Checkpoint
 from w2v.decoding.beam_search import BeamSearch
 from w2v.text.tokens import Tokens
-from w2v.utils.files import atomic_file
 
 both_tasks = pytest.mark.parametrize("task", ["ctc", "lfmmi"])
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>"]
@@ -130,13 +130,13 @@ def test_a_first_release_run_keeps_its_vocabulary_and_digest(w2v):
     Path("lexicon.txt").write_text("i\u0307n 1.0 i n\nni n i\n")
     arguments = finetune(listed("i\u0307n ni", "ni"), "lexicon=lexicon.txt")
     w2v(*arguments)
-    last = Path("run/checkpoints/last.pt").resolve()
-    checkpoint = Checkpoint.read(last)
-    del checkpoint.vocabulary["normalisation"]
-    checkpoint.vocabulary["tokens"]["lexicon"]["i\u0307n"] = [["n", "i", "n"]]
-    for path in list(last.parent.glob("*.pt")):
-        with atomic_file(path) as file:
-            checkpoint.write(file)
+    contents = checkpoint_of(Path("run")) | {"version": 3, "first_version": 1}
+    del contents["vocabulary"]["normalisation"]
+    contents["vocabulary"]["tokens"]["lexicon"]["i\u0307n"] = [["n", "i", "n"]]
+    for path in Path("run/checkpoints").glob("*.pt"):
+        path.unlink()
+    torch.save(contents, "run/checkpoints/update_00000001.pt")
+    checkpoint = Checkpoint.read(Path("run/checkpoints/update_00000001.pt"))
     listed("İn ni", "ni")
     assert "Resuming" in w2v(*arguments, "trainer.max_updates=2")
     assert checkpoint_of(Path("run"))["vocabulary"] == checkpoint.vocabulary

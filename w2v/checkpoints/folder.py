@@ -15,7 +15,7 @@ from w2v.checkpoints.native import FROZEN_FILE, FROZEN_FORMAT, Checkpoint
 from w2v.errors import W2VError, require
 from w2v.utils.files import atomic_file, atomic_path, link_or_copy
 from w2v.utils.settings import map_nested
-from w2v.utils.stored import DamagedFile, write_stored
+from w2v.utils.stored import DamagedFile, verify_stored, write_stored
 
 logger = logging.getLogger(__name__)
 
@@ -60,10 +60,16 @@ def chosen_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
     newest = newest_whole(folder, verify=False)
     if not newest:
         return None
-    _, checkpoint = newest
+    path, checkpoint = newest
     if checkpoint.finished and checkpoint.stands_for_best and (folder / BEST).is_file():
         return folder / BEST, Checkpoint.read(folder / BEST)
-    return newest_whole(folder)
+    try:
+        verify_stored(path)
+        if checkpoint.frozen_id:
+            verify_stored(path.resolve().with_name(FROZEN_FILE))
+    except DamagedFile:
+        return newest_whole(folder)
+    return newest
 
 
 def is_run(folder: Path) -> bool:

@@ -21,10 +21,12 @@ from w2v.utils.heartbeat import heartbeat
 
 PAUSE, EXTRA, FIRST, REST, UNKNOWN = range(5)  # the kinds of state
 _LONGEST_STEP = 4  # from a word's last unit to the next word's first
-_JUMPED = 8  # bits beside the step: this pause was reached by a jump,
-_LEADS = 16  # and no earlier one is a better start for a jump
+# Two bits that are stored beside each step.
+_JUMPED = 8  # this pause was reached by a jump
+_LEADS = 16  # no earlier pause is a better start for a jump
 _BLOCK_FRAMES = 100
-_ANCHOR_UNITS = (6, 12, 24)  # in a row, that the guess and the text share: the fewest that are rare
+# An anchor is a run of units that the guess and the text share: the shortest of these that is rare.
+_ANCHOR_UNITS = (6, 12, 24)
 _RARE = 8  # times in the text
 _NEAR_UNITS = 300
 _MARGIN_STATES = 300
@@ -61,13 +63,14 @@ def align(
     line = _Line(words, breaks, speller)
     heard = _Heard(scores, line, speller)
     states = _viterbi(scores, line, heard)
+    classes: np.ndarray = line.classes[states]
     probabilities = np.empty(len(states))
     for block, relative in _blocks(scores):
-        own = line.of_classes(relative)[np.arange(len(relative)), line.classes[states[block]]]
-        probabilities[block] = np.exp(own) / np.exp(relative).sum(1)
+        chosen: np.ndarray = line.of_classes(relative)[np.arange(len(relative)), classes[block]]
+        probabilities[block] = np.exp(chosen) / np.exp(relative).sum(1)
 
     kinds = line.kinds[states]
-    owners = line.owners[states]  # never falls
+    owners = line.owners[states]  # ascending
     edges = owners.searchsorted(np.arange(2 * len(words) + 2))
     placed: list[Placed | None] = []
     extra: list[tuple[int, int] | None] = []
@@ -91,11 +94,10 @@ class _Line:
         for number in range(len(words) + 1):
             rows += [(PAUSE, 0, 2 * number), (EXTRA, 0, 2 * number)]
             for unit in words[number] if number < len(words) else ():
-                first, rest = (
-                    (numbers.setdefault(own, len(numbers)) for own in unit) if unit else (0, 0)
-                )
-                rows += [(FIRST if unit else UNKNOWN, first, 2 * number + 1)]
-                rows += [(REST, rest, 2 * number + 1)]
+                first = numbers.setdefault(unit.first, len(numbers)) if unit else 0
+                rest = numbers.setdefault(unit.rest, len(numbers)) if unit else 0
+                rows.append((FIRST if unit else UNKNOWN, first, 2 * number + 1))
+                rows.append((REST, rest, 2 * number + 1))
         self.kinds, self.classes, self.owners = np.array(rows).T
         self.outputs = list(numbers)
         self._flat = np.concatenate(self.outputs)
@@ -127,7 +129,9 @@ class _Heard:
     """What the recogniser makes of the audio by itself."""
 
     def __init__(self, scores: Any, line: _Line, speller: Speller) -> None:
-        counts = np.bincount(line.classes[line.units], minlength=len(line.outputs))
+        first_classes: np.ndarray = line.classes[line.units]
+        rest_classes: np.ndarray = line.classes[line.units + 1]
+        counts = np.bincount(first_classes, minlength=len(line.outputs))
         shares = counts / max(1, int(counts.sum()))
         best = np.empty(len(scores), np.int64)
         wrong = np.empty(len(scores))
@@ -135,19 +139,20 @@ class _Heard:
             best[block] = relative.argmax(1)
             wrong[block] = -line.of_classes(relative) @ shares
         self.is_speech = ~np.isin(best, speller.pause)
-        # What one of the text's units costs at a frame of speech that it was drawn for at random.
+        # The cost of a wrong unit: the mean cost of the text's units over all frames of speech.
         self.scale = max(1.0, float(wrong[self.is_speech].mean())) if self.is_speech.any() else 1.0
 
         class_of = np.full(scores.shape[1], -1)
-        for number in np.unique(line.classes[line.units]):
+        for number in np.unique(first_classes):
             class_of[list(line.outputs[number])] = number
         is_rest = np.zeros(scores.shape[1], bool)
-        for number in np.unique(line.classes[line.units + 1]):
+        for number in np.unique(rest_classes):
             is_rest[list(line.outputs[number])] = True
         is_new = np.diff(best, prepend=-1) != 0
         self.frames = np.flatnonzero(self.is_speech & is_new & ~is_rest[best])  # of each unit
-        guess = tuple(class_of[best[self.frames]].tolist())
-        text = tuple(line.classes[line.units].tolist())
+        guessed_outputs: np.ndarray = best[self.frames]
+        guess = tuple(class_of[guessed_outputs].tolist())
+        text = tuple(first_classes.tolist())
         self.anchors = _anchors(guess, text)
         self.agreement = max(_LEAST_AGREEMENT, _agreement(guess, text, self.anchors))
         self.frames_a_unit = max(1.0, self.is_speech.sum() / max(1, len(self.frames)))
@@ -163,7 +168,8 @@ def _anchors(guess: tuple[int, ...], text: tuple[int, ...]) -> list[tuple[int, i
     chains: list[Any] = [None]  # those chains, linked backwards, after the empty one
     for guessed in range(len(guess)):
         runs = (places.get(hash(guess[guessed : guessed + size]), []) for size in _ANCHOR_UNITS)
-        for written in reversed(next((found for found in runs if len(found) <= _RARE), [])):
+        rare_matches = next((matches for matches in runs if len(matches) <= _RARE), [])
+        for written in reversed(rare_matches):
             length = bisect.bisect_left(ends, written)
             if ends[length : length + 1] != [written]:
                 ends[length : length + 1] = [written]
@@ -180,7 +186,8 @@ def _agreement(
     guess: tuple[int, ...], text: tuple[int, ...], anchors: list[tuple[int, int]]
 ) -> float:
     """The share of units that the recogniser gets right, where it is on the text's track."""
-    right = total = 0
+    right = 0
+    total = 0
     for (a, b), (c, d) in itertools.pairwise([(0, 0), *anchors, (len(guess), len(text))]):
         if max(c - a, d - b) <= _NEAR_UNITS:
             right += Levenshtein.similarity(guess[a:c], text[b:d])
@@ -189,11 +196,11 @@ def _agreement(
 
 
 def _blocks(scores: Any) -> Iterator[tuple[slice, np.ndarray]]:
-    """Each with its scores less each frame's best."""
+    """Each block of frames, with its scores relative to each frame's best."""
     for start in range(0, len(scores), _BLOCK_FRAMES):
         block = slice(start, min(len(scores), start + _BLOCK_FRAMES))
-        own = np.asarray(scores[block], np.float32)
-        yield block, own - own.max(1, keepdims=True)
+        values = np.asarray(scores[block], np.float32)
+        yield block, values - values.max(1, keepdims=True)
         heartbeat()
 
 
@@ -232,7 +239,7 @@ def _viterbi(scores: Any, line: _Line, heard: _Heard) -> np.ndarray:
         takes_any = (kinds == EXTRA) | (kinds == UNKNOWN)
         emitted = np.where(takes_any, np.maximum(emitted, extra_frame), emitted)
         emitted -= _SILENCE_IN_WORD * ((kinds == REST) & (line.classes[low:high] == 0))
-        own = totals[_LONGEST_STEP + low : _LONGEST_STEP + high]
+        in_band = totals[_LONGEST_STEP + low : _LONGEST_STEP + high]
         sources = sliding_window_view(totals[low : _LONGEST_STEP + high], _LONGEST_STEP + 1)
         gaps = slice(*line.pauses.searchsorted([low, high]))
         pauses = line.pauses[gaps] - low
@@ -244,14 +251,14 @@ def _viterbi(scores: Any, line: _Line, heard: _Heard) -> np.ndarray:
         trail.append(np.empty(emitted.shape, np.uint8))
         for frame, row in enumerate(emitted):
             # A jump takes no time, and comes before the frame's step.
-            leaving = own[pauses] + skipped - half_opening
+            leaving = in_band[pauses] + skipped - half_opening
             lead = np.maximum.accumulate(leaving)
             arriving = lead - skipped - half_opening
-            jumps = arriving > own[pauses]
-            own[pauses[jumps]] = arriving[jumps]
+            jumps = arriving > in_band[pauses]
+            in_band[pauses[jumps]] = arriving[jumps]
             candidates = sources + steps
             best = candidates.argmax(1)
-            own[:] = candidates[everywhere, best] + row
+            in_band[:] = candidates[everywhere, best] + row
             best[pauses] += _JUMPED * jumps + _LEADS * (leaving == lead)
             trail[-1][frame] = best
             if not frame:

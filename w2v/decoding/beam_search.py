@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 UNKNOWN_SCORE = -5.0  # log10, for a word outside the language model, before its letters
 _LETTER_SCORE = -0.5  # log10, for each frame of such a word's letters
 _TEXT_ORDER = 4
-_LONGEST_WORD = 200  # tokens; the library walks its trie by recursion
+_LONGEST_WORD = 200  # tokens; a longer word could overflow the library's recursion
 _LONGEST_UNKNOWN = 40  # runs of letters between blanks
 _BLOCK_FRAMES = 1000
 _PART_FRAMES = 15_000
@@ -96,8 +96,8 @@ class BeamSearch:
             if end < len(logits):  # cut at the surest gap between words
                 last = self._emissions(logits[end - _BLOCK_FRAMES : end], 0.0)
                 end += int(last[:, self._silence].argmax()) - _BLOCK_FRAMES
-            found = self._search(logits[start:end], lm_weight, word_score)
-            spans += [Span(span.text, start + span.start, start + span.end) for span in found]
+            part = self._search(logits[start:end], lm_weight, word_score)
+            spans += [Span(span.text, start + span.start, start + span.end) for span in part]
             start = end
         return spans
 
@@ -118,7 +118,8 @@ class BeamSearch:
         special = (self._silence, self.tokens.blank, len(self._words))
         decoder = library.LexiconDecoder(options, self._trie, self._lm, *special, [], False)
         blocks = [logits[at : at + _BLOCK_FRAMES] for at in range(0, len(logits), _BLOCK_FRAMES)]
-        if self._separator is not None:  # training leaves out the last word's, which ends it here
+        # A word ends at its separator, and training leaves the last one out, so a frame adds it.
+        if self._separator is not None:
             blocks.append(np.full((1, logits.shape[1]), -100.0))
             blocks[-1][0, self._separator] = 0
         decoder.decode_begin()
@@ -126,8 +127,8 @@ class BeamSearch:
             emissions = self._emissions(block, lm_weight)
             decoder.decode_step(emissions.ctypes.data, *emissions.shape)
         decoder.decode_end()
-        found = decoder.get_all_final_hypothesis()
-        return self._spans(max(found, key=lambda result: result.score), logits) if found else []
+        best = max(decoder.get_all_final_hypothesis(), key=lambda it: it.score, default=None)
+        return [] if best is None else self._spans(best, logits)
 
     def _unigram(self, number: int) -> float:
         return float(self._lm.score(self._lm.start(False), number)[1])
@@ -154,7 +155,7 @@ class BeamSearch:
         extra = np.full((len(scores), 2), _IMPOSSIBLE, np.float32)
         if self._unknown_score is not None:
             extra[:, 0] = scores[:, self._letters].max(1) + lm_weight * _LETTER_SCORE
-            # In place of the model's own figure for <unk>, which may be anything down to -100.
+            # This replaces the model's own score for <unk>, which may be anything down to -100.
             correction = self._unknown_score - self._scores[-1]
             extra[:, 1] = scores[:, self._separator] + lm_weight * correction
         return np.ascontiguousarray(np.concatenate([scores, extra], axis=1))
@@ -171,7 +172,8 @@ class BeamSearch:
                 continue
             spoken = [t for t in range(start, min(end, frames)) if path[t] not in quiet]
             spoken = spoken or [min(end, frames) - 1]
-            first, last = spoken[0], spoken[-1] + 1
+            first = spoken[0]
+            last = spoken[-1] + 1
             start = end
             text = self._words[word]
             if path[first] == self._any_letter:

@@ -29,7 +29,7 @@ SILENCE_AT_EDGES = 0.8
 SILENCE_BETWEEN = 0.2
 MOST_PHONES = 10_000
 MOST_PHONE_NGRAMS = 1_000_000
-_STAY = math.log(0.5)  # and leave
+_STAY = math.log(0.5)  # in a phone for another frame; leaving it costs the same
 _UNSEEN = math.log(1e-4)  # an n-gram that only a validation transcript has
 
 History = tuple[int, ...]
@@ -125,14 +125,14 @@ class ChainUnits:
         ]
 
     def pronunciations(self, word: str, lexicon: Lexicon | None = None) -> list[History]:
-        """Those that have only known phones."""
+        """A word's pronunciations, without any that has an unknown phone."""
         lexicon = lexicon or self.lexicon
         numbers = self._phone_numbers
         ways = lexicon.get(word, []) if lexicon else [list(word)]
         return [tuple(numbers[p] for p in way) for way in ways if all(p in numbers for p in way)]
 
     def numerator(self, words: list[str]) -> Graph:
-        """For words that all have pronunciations."""
+        """The graph of one transcript. Each of its words must have a pronunciation."""
         arcs = [
             (source, target, self._following(source[1]).get(phone, _UNSEEN))
             for source, phone, target, _ in self._expand(words)
@@ -195,10 +195,12 @@ class ChainUnits:
         sources, targets = 2 * np.array([(numbers[a], numbers[b]) for a, b, _ in arcs]).T
         weights = np.array([arc[2] for arc in arcs])
         first, last = np.full((2, 2 * len(pdfs)), -np.inf)
-        opening, closing = sources < 0, targets < 0
-        first[targets[opening & ~closing]] = weights[opening & ~closing]
+        opening = sources < 0
+        closing = targets < 0
+        starting = opening & ~closing
         ending = closing & ~opening
         inner = ~opening & ~closing
+        first[targets[starting]] = weights[starting]
         last[sources[ending]] = last[sources[ending] + 1] = weights[ending] + _STAY
         states = np.arange(len(first))
         return Graph(
@@ -235,7 +237,7 @@ class ChainUnits:
 
 
 def denominator_of(vocabulary: dict[str, Any]) -> Graph:
-    """An LF-MMI model's: the one that it was given, or else its own."""
+    """The graph that the run was given, or else the one from its transcripts."""
     if given := vocabulary.get("denominator"):
         return Graph(**{name: np.array(column) for name, column in given.items()})
     return ChainUnits(**vocabulary["units"]).denominator()

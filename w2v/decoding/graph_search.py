@@ -76,11 +76,11 @@ class GraphSearch:
         options = self._decoder.FasterDecoderOptions(_BEAM, 50 * self.beam, min(200, self.beam))
         decoder = self._decoder.FasterDecoder(self._graphs[lm_weight, word_score], options)
         decoder.init_decoding()
-        for start in range(0, len(logits), _BLOCK_FRAMES):  # an hour's may not fit in memory
+        for start in range(0, len(logits), _BLOCK_FRAMES):  # an hour's logits may exceed memory
             block = np.ascontiguousarray(logits[start : start + _BLOCK_FRAMES], np.float32)
             decoder.advance_decoding(self._decoder.DecodableCtc(block, start))
-        found, path = decoder.get_best_path()
-        if not found:
+        has_path, path = decoder.get_best_path()
+        if not has_path:
             return []
         _, labels, words, _ = self._fst.get_linear_symbol_sequence(path)
         return self._timed([self._words[word - 1] for word in words], labels)
@@ -109,7 +109,7 @@ class GraphSearch:
         states = {history: state for state, history in enumerate(dict.fromkeys(histories))}
 
         def reach(words: tuple[str, ...]) -> tuple[int, float]:
-            """The longest known history that ends so, and the cost of backing off to it."""
+            """The state of these words' longest known end, and the cost of backing off to it."""
             if words in states:
                 return states[words], 0.0
             state, cost = reach(words[1:])
@@ -118,13 +118,14 @@ class GraphSearch:
         arcs: list[Arc] = []
         finals = {}
         for words, (cost, _) in ngrams.items():
+            source = states[words[:-1]]
             if words[-1] == "</s>":
-                finals[states[words[:-1]]] = lm_weight * cost
+                finals[source] = lm_weight * cost
             elif words[-1] != "<s>":
                 target, extra = reach(words)
                 label = labels[words[-1]]
                 cost = lm_weight * (cost + extra) - word_score
-                arcs.append((states[words[:-1]], target, label, label, cost))
+                arcs.append((source, target, label, label, cost))
         for history, state in states.items():
             if history:
                 target, extra = reach(history[1:])
@@ -183,7 +184,8 @@ class GraphSearch:
             if (phone := phone_of[labels[start] // 2]) != SILENCE
         ]
         phones = tuple(phone for phone, _, _ in said)
-        came_from: list[dict[int, int]] = [{0: 0}]  # after each word: phones used, and before it
+        # For each word, this maps a number of phones used up after it to the number before it.
+        came_from: list[dict[int, int]] = [{0: 0}]
         for word in words:
             fits = {
                 min(used + len(way), len(phones)): used  # the audio may end inside a word
@@ -205,7 +207,7 @@ class GraphSearch:
 def _read_ngrams(
     file: str, encoding: str | None, normalise: Normaliser, units: ChainUnits
 ) -> Ngrams:
-    """Of n-grams that normalising makes alike, the likeliest stays."""
+    """Where normalising makes two n-grams alike, the likelier one stays."""
     too_large = W2VError(
         f"{file} has over {MOST_NGRAMS:,} n-grams, the limit for an LF-MMI model's graph. Prune "
         "it, for instance with SRILM's `ngram -prune` or KenLM's `lmplz --prune`."

@@ -19,7 +19,7 @@ class _Table:
 
     prefix: np.ndarray  # without the last word: its row in the table of the order below
     suffix: np.ndarray  # without the first word, likewise
-    word: np.ndarray  # the last
+    word: np.ndarray  # the last word's number
     count: np.ndarray
     opens: np.ndarray  # whether it starts with <s>
 
@@ -59,15 +59,16 @@ class KneserNey:
 
     def _estimate(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """For each order, each n-gram's probability, and its back-off weight as a history."""
-        lower = np.array([1 / (len(self._names) - 1)])  # any word but <s>
+        lower = np.array([1 / (len(self._names) - 1)])  # uniform over all words but <s>
         probabilities = []
         backoffs = []
         for level, (table, kept) in enumerate(zip(self._tables, self._kept, strict=True)):
             counts = self._adjusted_counts(level)
-            own = np.where(kept, counts - _discounts(counts)[counts.clip(max=3)], 0.0)
+            discounts: np.ndarray = _discounts(counts)[counts.clip(max=3)]
+            discounted = np.where(kept, counts - discounts, 0.0)
             totals = np.bincount(table.prefix, counts, len(lower)).clip(min=1)
-            left = 1 - np.bincount(table.prefix, own, len(lower)) / totals
-            lower = own / totals[table.prefix] + left[table.prefix] * lower[table.suffix]
+            left = 1 - np.bincount(table.prefix, discounted, len(lower)) / totals
+            lower = discounted / totals[table.prefix] + left[table.prefix] * lower[table.suffix]
             probabilities.append(lower)
             backoffs.append(left)
         probabilities[0][_START] = 0
@@ -90,14 +91,13 @@ def _count(text: np.ndarray, size: int, order: int) -> list[_Table]:
     ending = text.astype(np.int64)  # the row of the n-gram that ends at each place, or -1
     for _ in range(order - 1):
         places = 1 + np.flatnonzero((ending[:-1] >= 0) & (text[1:] != _START))
+        grown: np.ndarray = ending[places - 1] * size + text[places]  # a prefix's row and a word
         keys, first, rows, counts = np.unique(
-            ending[places - 1] * size + text[places],
-            return_index=True,
-            return_inverse=True,
-            return_counts=True,
+            grown, return_index=True, return_inverse=True, return_counts=True
         )
         prefix, word = np.divmod(keys, size)
-        tables.append(_Table(prefix, ending[places[first]], word, counts, tables[-1].opens[prefix]))
+        first_places: np.ndarray = places[first]
+        tables.append(_Table(prefix, ending[first_places], word, counts, tables[-1].opens[prefix]))
         ending = np.full(len(text), -1)
         ending[places] = rows
     return tables
@@ -108,9 +108,9 @@ def _discounts(counts: np.ndarray) -> np.ndarray:
     seen = np.bincount(counts.clip(max=5), minlength=5)[1:5]  # n-grams seen 1 to 4 times
     if seen.all():
         times = np.arange(1, 4)
-        found = times - (times + 1) * seen[0] / (seen[0] + 2 * seen[1]) * seen[1:] / seen[:3]
-        if (found > 0).all():
-            return np.array([0, *found])
+        discounts = times - (times + 1) * seen[0] / (seen[0] + 2 * seen[1]) * seen[1:] / seen[:3]
+        if (discounts > 0).all():
+            return np.array([0, *discounts])
     return np.array([0, *_PLAIN_DISCOUNTS])
 
 

@@ -18,7 +18,7 @@ _MAGIC = (2125659606).to_bytes(4, "little")
 
 
 def build_fst(arcs: Iterable[Arc], finals: dict[int, float]) -> Any:
-    """It starts in state 0."""
+    """A graph that starts in state 0."""
     kaldifst = import_extra("kaldifst", "fst")
     fst = kaldifst.StdVectorFst()
     states = 0
@@ -89,7 +89,7 @@ def _read(path: Path) -> tuple[int, list[Arc], dict[int, float]]:
 
 
 def _read_text(path: Path) -> tuple[int, list[Arc], dict[int, float]]:
-    """The library's own parser ends the process on a bad line."""
+    """Parsed here, because the library's parser ends the process on a bad line."""
     arcs: list[Arc] = []
     finals = {}
     for line in read_lines(path):

@@ -30,6 +30,7 @@ Spelt = list[Unit | None]  # None is speech of which nothing is known, such as a
 class Speller(ABC):
     pause: Outputs  # what the recogniser gives where nothing is said
     is_peaky: bool  # it marks a moment within each sound, as CTC does, and not the whole sound
+    _by_letters: bool  # false where a word's letters are no guide to its units
 
     def __init__(self, vocabulary: Mapping[str, Any]) -> None:
         self._normalise = Normaliser.of(vocabulary)
@@ -40,18 +41,14 @@ class Speller(ABC):
         """Empty for what is not spoken, such as a dash."""
         if written not in self._known:
             units = self._whole(self._normalise(written))
-            if units is None:  # without its punctuation, which may split it
+            if units is None:  # try again without its punctuation, which may split the word
                 units = [unit for part in self._plain.words(written) for unit in self._part(part)]
+            # Several unknown units in a row become one.
             runs = itertools.groupby(units, lambda unit: unit is None)
             self._known[written] = [
                 u for unknown, run in runs for u in ([None] if unknown else run)
             ]
         return self._known[written]
-
-    @property
-    @abstractmethod
-    def _by_letters(self) -> bool:
-        """False where letters are no guide to a word's units."""
 
     @abstractmethod
     def _whole(self, word: str) -> Spelt | None:
@@ -81,20 +78,16 @@ class CtcSpeller(Speller):
 
     def __init__(self, vocabulary: Mapping[str, Any], lexicon: Lexicon) -> None:
         super().__init__(vocabulary)
-        own = Tokens.of(vocabulary)
-        self._tokens = tokens = replace(own, lexicon=own.lexicon | lexicon)
+        trained = Tokens.of(vocabulary)
+        self._tokens = tokens = replace(trained, lexicon=trained.lexicon | lexicon)
         marks = (tokens.separator, tokens.surround)
         unspoken = (n for n, name in enumerate(tokens.names) if name in marks or is_removable(name))
         self.pause = tuple(sorted({*tokens.silent, *unspoken}))
-        self._is_by_letters = own.by_letters
+        self._by_letters = trained.by_letters
         # A transcript's capitals need not be the recogniser's.
         self._alike: dict[str, Outputs] = defaultdict(tuple)
         for label, name in enumerate(tokens.names):
             self._alike[self._without_case(name)] += (label,)
-
-    @property
-    def _by_letters(self) -> bool:
-        return self._is_by_letters
 
     def _whole(self, word: str) -> Spelt | None:
         tokens = self._tokens
@@ -109,7 +102,7 @@ class CtcSpeller(Speller):
         return None
 
     def _without_case(self, name: str) -> str:
-        return name.lower() if self._is_by_letters and not self._tokens.spaced else name
+        return name.lower() if self._by_letters and not self._tokens.spaced else name
 
 
 class ChainSpeller(Speller):
@@ -121,6 +114,7 @@ class ChainSpeller(Speller):
         super().__init__(vocabulary)
         self._units = ChainUnits(**vocabulary["units"])
         self._lexicon = lexicon
+        self._by_letters = not self._units.lexicon
         firsts: dict[int, Outputs] = defaultdict(tuple)
         for number, (_, phone) in enumerate(self._units.units()):
             firsts[phone] += (2 * number,)
@@ -128,10 +122,6 @@ class ChainSpeller(Speller):
             phone: Unit(pdfs, tuple(pdf + 1 for pdf in pdfs)) for phone, pdfs in firsts.items()
         }
         self.pause = self._phones[SILENCE].first + self._phones[SILENCE].rest
-
-    @property
-    def _by_letters(self) -> bool:
-        return not self._units.lexicon
 
     def _whole(self, word: str) -> Spelt | None:
         lexicon = self._lexicon if word in self._lexicon else None

@@ -52,7 +52,7 @@ class Normaliser:
 
     @classmethod
     def of(cls, vocabulary: Mapping[str, Any]) -> "Normaliser":
-        """The one that a recogniser or a run remembers."""
+        """The normalisation that a recogniser or a run remembers."""
         if not (stored := vocabulary.get("normalisation")):
             return cls()
         return cls(tuple(stored["steps"]), stored["kept"])
@@ -63,7 +63,7 @@ class Normaliser:
 
     def __call__(self, text: str) -> str:
         parts = self._kept.split(_composed(text)) if self.kept else [_composed(text)]
-        parts[::2] = map(self._folded, parts[::2])
+        parts[::2] = map(self._folded, parts[::2])  # the parts between are the kept characters
         text = _composed("".join(parts))
         if "punctuation" in self.steps:
             text = _TAG_OR_SIGN.sub(self._unpunctuated, text)
@@ -76,7 +76,7 @@ class Normaliser:
         return (text.replace("i", _DOTTED_I) if "turkish" in self.steps else text).upper()
 
     def for_other_tokens(self) -> "Normaliser":
-        """The steps that do the same to text without this one's `kept`."""
+        """For a new vocabulary, which has no `kept`: if case was kept in any way, it still is."""
         if not self.keeps_case:
             return Normaliser(self.steps)
         return Normaliser(tuple(step for step in self.steps if step == "punctuation"))
@@ -104,9 +104,10 @@ class Normaliser:
         alike = defaultdict(set)
         for name in names:
             alike[self._inside_word(name)].add(name)
-        lost = "".join(n for form, same in alike.items() if not form or len(same) > 1 for n in same)
+        at_risk = [same for form, same in alike.items() if not form or len(same) > 1]
+        lost = "".join(name for same in at_risk for name in same)
         kept = {letter for letter in lost if self._inside_word(letter) != letter}
-        if any(map(str.isupper, kept)):  # case tells some letters apart, so it is part of them all
+        if any(map(str.isupper, kept)):  # if case tells some letters apart, all capitals are kept
             kept |= set(filter(str.isupper, "".join(names)))
         kept |= {_DOT_ABOVE} & names
         return dataclasses.replace(self, kept="".join(sorted(kept)))
@@ -139,6 +140,7 @@ class Normaliser:
         return re.compile(f"([{re.escape(self.kept)}]+)")
 
     def _inside_word(self, name: str) -> str:
+        """What becomes of a token between two other characters of a word."""
         return self(f"0{name}0")[1:-1].strip()
 
     def _folded(self, text: str) -> str:

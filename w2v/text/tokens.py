@@ -69,16 +69,14 @@ class Tokens:
                 known = set(map(normalise.with_punctuation(), used))
                 used |= {letter for letter in stats.letters() if letter not in known}
             listed = [[token] for token in sorted((used | {separator, surround}) - {""})]
-        listed = [row for row in listed if row[0] != BLANK]  # ESPnet lists it
-        require(
-            len(listed) <= MOST_TOKENS,
-            f"The transcripts and the lexicon have {len(listed):,} tokens, and the limit is "
-            f"{MOST_TOKENS:,}. Give a lexicon= that spells the words in fewer.",
-        )
+        listed = [row for row in listed if row[0] != BLANK]  # ESPnet's files list the blank
+        _check_count(len(listed))
         names = [row[0] for row in listed] + [f"<{n + 1}>" for n in range(replabel)] + [BLANK]
         aliases = {alias: label for label, row in enumerate(listed) for alias in row[1:]}
-        spelling = (separator, surround, replabel, aliases, lexicon)
-        tokens = cls(names, len(names) - 1, *spelling, normalise=normalise)
+        blank = len(names) - 1
+        tokens = cls(
+            names, blank, separator, surround, replabel, aliases, lexicon, False, normalise
+        )
         near = ", ".join(repr(name) for name in names[:-1] if not name.isalnum())[:80]
         for key, token in (("word_separator", separator), ("surround", surround)):
             require(
@@ -91,7 +89,7 @@ class Tokens:
     def extended(
         self, stats: TranscriptStats, listed: list[list[str]] | None, lexicon: Lexicon
     ) -> "Tokens":
-        """These under their labels, and then what a token file or else the transcripts add."""
+        """These tokens with their labels, and then the new ones of a token file or of the text."""
         known = replace(self, lexicon=lexicon, normalise=stats.normalise)
         if listed is None:
             ways = [way for spellings in lexicon.values() for way in spellings]
@@ -101,20 +99,16 @@ class Tokens:
             wanted = [row[0] for row in listed]
         new = [name for name in wanted if known.label(name) is None and name not in _SILENT]
         names = self.names + [name for name in new if name != self.names[self.blank]]
-        require(
-            len(names) <= MOST_TOKENS,
-            f"With those of the transcripts there are {len(names):,} tokens, and the limit is "
-            f"{MOST_TOKENS:,}. Give a lexicon= that spells the words in fewer.",
-        )
+        _check_count(len(names))
         tokens = replace(known, names=names)
         labels = {alias: tokens.label(row[0]) for row in listed or [] for alias in row[1:]}
         aliases = self.aliases | {alias: n for alias, n in labels.items() if n is not None}
         return replace(tokens, aliases=aliases)
 
     def are_among(self, names: Iterable[str]) -> bool:
-        """Whether those name each of these tokens, apart from the blank and tags such as <unk>."""
-        found = {self.blank, *map(self.label, names)}
-        return all(label in found or TAG.fullmatch(name) for label, name in enumerate(self.names))
+        """Whether `names` has each of these tokens, apart from the blank and tags such as <unk>."""
+        named = {self.blank, *map(self.label, names)}
+        return all(label in named or TAG.fullmatch(name) for label, name in enumerate(self.names))
 
     @functools.cached_property
     def labels(self) -> dict[str, int]:
@@ -134,8 +128,8 @@ class Tokens:
 
     def spellings(self, word: str) -> list[list[str]]:
         """With the separator. A word that the lexicon lacks is spelt by its letters."""
-        found = self.lexicon.get(word) or ([self._letters(word)] if self.by_letters else [])
-        return [self.separated(spelling) for spelling in found]
+        ways = self.lexicon.get(word) or ([self._letters(word)] if self.by_letters else [])
+        return [self.separated(spelling) for spelling in ways]
 
     def separated(self, spelling: list[str]) -> list[str]:
         has_one = spelling[0].startswith(self.separator) or spelling[-1].endswith(self.separator)
@@ -152,7 +146,7 @@ class Tokens:
         return [t for t in spellings[0] if self.label(t) is None] if spellings else [word]
 
     def encode(self, words: list[str]) -> list[int]:
-        """For words that have nothing `unknown`."""
+        """The labels of a transcript. None of its words may have anything `unknown`."""
         spelt = [token for word in words for token in self.spellings(word)[0]]
         if spelt[-1:] == [self.separator]:
             spelt.pop()
@@ -161,6 +155,7 @@ class Tokens:
         return self.packed(spelt)
 
     def packed(self, spelt: list[str]) -> list[int]:
+        """The labels of these tokens, with a replabel in place of each run of repeats."""
         labels: list[int] = []
         for label, run in itertools.groupby(map(self.label, spelt)):
             assert label is not None
@@ -183,24 +178,13 @@ class Tokens:
         return runs
 
     def words(self, path: Sequence[int]) -> list[Span]:
-        groups: list[list[Span]] = [[]]
-        for label, start, end in self.emitted(path):
-            name = self.names[label]
-            if self.replabel and (repeat := re.fullmatch(r"<(\d+)>", name)):
-                groups[-1] += [Span(s.text, start, end) for s in groups[-1][-1:]] * int(repeat[1])
-            elif name == self.surround:
-                groups.append([])
-            elif self.spaced:
-                if name not in _SILENT and name != self.separator:
-                    groups.append([Span(name, start, end)])
-            elif name not in _SILENT:
-                parts = name.split(self.separator) if self.separator else [name]
-                for number, part in enumerate(parts):
-                    groups += [[]] if number else []
-                    groups[-1] += [Span(part, start, end)] if part else []
-        # Punctuation has no sound, and may be written long after its word.
-        timed = ((g, [s for s in g if not is_removable(s.text)] or g) for g in groups if g)
-        return [Span(self._word(g), heard[0].start, heard[-1].end) for g, heard in timed]
+        """Greedy decoding: the words that a frame-by-frame path of labels spells."""
+        words = []
+        for parts in filter(None, self._parts_by_word(path)):
+            # Punctuation has no sound, and may be written long after its word.
+            heard = [part for part in parts if not is_removable(part.text)] or parts
+            words.append(Span(self._word(parts), heard[0].start, heard[-1].end))
+        return words
 
     def uses(self, stats: TranscriptStats) -> Counter[str]:
         """How often the transcripts need each token that is a letter of their words."""
@@ -223,14 +207,14 @@ class Tokens:
             if self.label(token) is None
         )
         outcome = "spelt by letter" if self.by_letters else "whose utterances are rejected"
-        found = {
+        problems = {
             ("The lexicon lacks", "word", outcome): missing if self.lexicon else None,
             ("The transcripts have", "unknown token", "whose utterances are rejected"): unknown,
             ("The token file lacks", "token", "which the lexicon uses"): strays,
         }
         return [
             f"{subject} {counted(len(counts), noun)}, {result}: {commonest(counts)}"
-            for (subject, noun, result), counts in found.items()
+            for (subject, noun, result), counts in problems.items()
             if counts
         ]
 
@@ -256,6 +240,25 @@ class Tokens:
         split = sorted((form for form in forms if len(form) > 1), key=len, reverse=True)
         return re.compile("|".join([*map(re.escape, split), "."]), re.DOTALL)
 
+    def _parts_by_word(self, path: Sequence[int]) -> list[list[Span]]:
+        words: list[list[Span]] = [[]]
+        for label, start, end in self.emitted(path):
+            name = self.names[label]
+            if self.replabel and (repeat := re.fullmatch(r"<(\d+)>", name)):
+                repeated = [Span(part.text, start, end) for part in words[-1][-1:]]
+                words[-1] += repeated * int(repeat[1])
+            elif name == self.surround:
+                words.append([])
+            elif self.spaced:
+                if name not in _SILENT and name != self.separator:
+                    words.append([Span(name, start, end)])
+            elif name not in _SILENT:
+                # A word piece may hold the separator, which then starts or ends a word.
+                first, *others = name.split(self.separator) if self.separator else [name]
+                words[-1] += [Span(first, start, end)] if first else []
+                words += [[Span(text, start, end)] if text else [] for text in others]
+        return words
+
     def _word(self, parts: list[Span]) -> str:
         spelling = tuple(part.text for part in parts)
         if self.spaced:
@@ -265,7 +268,7 @@ class Tokens:
 
     @functools.cached_property
     def _spelt_as(self) -> dict[tuple[str, ...], str]:
-        """Of words that sound alike, the lexicon's first."""
+        """The word for each spelling. Where words sound alike, it is the lexicon's first."""
         return {
             tuple(token for token in spelling if token != self.separator): word
             for word, spellings in reversed(self.lexicon.items())
@@ -273,11 +276,20 @@ class Tokens:
         }
 
 
+def _check_count(count: int) -> None:
+    require(
+        count <= MOST_TOKENS,
+        f"The recogniser would have {count:,} tokens, and the limit is {MOST_TOKENS:,}. Give a "
+        "lexicon= that spells the words in fewer.",
+    )
+
+
 def _is_one_letter(token: str) -> bool:
     return all(unicodedata.category(mark).startswith("M") for mark in token[1:])
 
 
 def is_by_letters(lexicon: Lexicon, separator: str) -> bool:
+    """Whether most words are spelt as they are written, and so not in phones."""
     literal = sum(
         fold("".join(spellings[0])).replace(separator, "") == fold(word)
         for word, spellings in lexicon.items()

@@ -1,6 +1,7 @@
-"""What a corpus's transcripts hold."""
+"""What a corpus's transcripts hold, and what a user should know of their tokens before training."""
 
 import itertools
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,10 +9,12 @@ from dataclasses import dataclass, field
 from w2v.data.index import stable_hash
 from w2v.data.utterance import Utterance
 from w2v.errors import require
-from w2v.text.normalise import Normaliser, fold
+from w2v.text.normalise import TAG, Normaliser, fold, is_removable
 from w2v.utils.heartbeat import heartbeat
+from w2v.utils.log import counted
 
 _SENTENCES_KEPT = 20_000
+_TOKENS_SHOWN = 500
 _INNER_CAPITALS_SHARE = 0.1  # names such as McCoy stay far below it
 
 
@@ -22,12 +25,12 @@ class TranscriptStats:
     upper_case: bool = True
     digest: int = 0  # changes with any transcript, and not with their order
     normalise: Normaliser = fold
-    capitalised: Counter[str] = field(default_factory=Counter)  # words as written, if not in lower
+    capitalised: Counter[str] = field(default_factory=Counter)  # words with a capital, as written
 
     @classmethod
     def of(cls, utterances: Iterable[Utterance], normalise: Normaliser = fold) -> "TranscriptStats":
         stats = cls(normalise=normalise)
-        every = 1
+        every = 1  # the sample has one sentence in this many, chosen by its hash
         sample: list[tuple[int, list[str]]] = []
         for utterance in utterances:
             if not (words := normalise.words(utterance.text)):
@@ -63,10 +66,10 @@ class TranscriptStats:
         """Sentences on what lower-casing may have lost."""
         if self.normalise.keeps_case:
             return []
-        found = []
+        doubts = []
         inner = Counter({w: n for w, n in self.capitalised.items() if _has_inner_capital(w)})
         if inner.total() > _INNER_CAPITALS_SHARE * self.words.total():
-            found.append(
+            doubts.append(
                 f"Many words have a capital after a small letter: {commonest(inner, 3)}. If case "
                 "tells letters apart, as in Buckwalter's Arabic or SAMPA, set normalise=none."
             )
@@ -76,11 +79,11 @@ class TranscriptStats:
             and "I" in written
             and written & {"\u0130", "\u0131"}
         ):
-            found.append(
+            doubts.append(
                 "The capital I is lowered to i, but the text also has Turkish letters. If it is "
                 "Turkish or Azerbaijani, set normalise=turkish."
             )
-        return found
+        return doubts
 
 
 def _has_inner_capital(word: str) -> bool:
@@ -90,3 +93,56 @@ def _has_inner_capital(word: str) -> bool:
 def commonest(counts: Counter[str], shown: int = 8) -> str:
     listed = ", ".join(f"{item!r} ({count})" for item, count in counts.most_common(shown))
     return listed + (", ..." if len(counts) > shown else "")
+
+
+def listing(tokens: Iterable[str]) -> str:
+    """An invisible token is shown by its code."""
+    tokens = list(tokens)
+    shown = [t if _is_visible(t) else f"U+{ord(t):04X}" for t in tokens[:_TOKENS_SHOWN]]
+    hidden = len(tokens) - len(shown)
+    return " ".join(shown) + (f" and {hidden} more" if hidden else "")
+
+
+def unspoken(uses: Counter[str], normalise: Normaliser) -> list[str]:
+    """Warnings of punctuation and digits, from how often the transcripts use each letter."""
+    warnings = []
+    marks = Counter({token: n for token, n in uses.items() if is_removable(token)})
+    if marks:
+        advice = "They come from tags such as [noise], or from tokens= or lexicon="
+        if "punctuation" not in normalise.steps:
+            advice = f"normalise={'all' if 'case' in normalise.steps else 'punctuation'} drops them"
+        warnings.append(
+            f"The tokens include {counted(len(marks), 'punctuation mark')}, learnt and scored as "
+            f"letters are: {commonest(marks, 20)}. {advice}."
+        )
+    if digits := Counter({token: n for token, n in uses.items() if token.isdecimal()}):
+        warnings.append(
+            f"The tokens include {counted(len(digits), 'digit')}: {commonest(digits, 20)}. Digits "
+            "are hard to learn from sound. Write numbers in the transcripts as they are spoken."
+        )
+    return warnings
+
+
+def difference(theirs: Iterable[str], ours: Iterable[str], normalise: Normaliser) -> str:
+    """How a checkpoint's tokens differ from those of the transcripts."""
+
+    def by_form(tokens: Iterable[str]) -> dict[str, str]:
+        form = normalise.with_punctuation()
+        return {form(token) or token: token for token in tokens if not TAG.fullmatch(token)}
+
+    old = by_form(theirs)
+    new = by_form(ours)
+    lacking = [token for form, token in new.items() if form not in old]
+    unused = [token for form, token in old.items() if form not in new]
+    if not lacking and not unused:
+        return "The checkpoint has the same tokens as these transcripts."
+    lines = ["The checkpoint's vocabulary differs from the transcripts'."]
+    if lacking:
+        lines.append(f"  It lacks {counted(len(lacking), 'token')}: {listing(lacking)}")
+    if unused:
+        lines.append(f"  It has {counted(len(unused), 'token')} that they lack: {listing(unused)}")
+    return "\n".join(lines)
+
+
+def _is_visible(token: str) -> bool:
+    return len(token) != 1 or unicodedata.category(token)[0] not in "CZ"
