@@ -196,6 +196,13 @@ def test_plain_text_for_lfmmi_and_without_a_cache(saved, cache, caplog):
     assert "Set W2V_CACHE" in caplog.text
 
 
+@pytest.mark.parametrize("name", ["train.csv", "train.JSONL.gz"])
+def test_a_list_of_utterances_is_not_taken_for_sentences(name, tmp_path):
+    (tmp_path / name).write_text("path,text\na.wav,green table\n")
+    with pytest.raises(W2VError, match="paths and headings would become words"):
+        GraphSearch(UNITS, {}, str(tmp_path / name), 20)
+
+
 def probability(ngrams, words):
     if words in ngrams:
         return 10 ** ngrams[words].probability

@@ -18,6 +18,7 @@ from w2v.text.transcripts import TranscriptStats
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 # Each is changed by some normalisation, or is what another is changed to.
 AWKWARD = [*"aAhHiIİ\u0131ßẞΣσς'\u2018\u2019.-_é\u0301\u0307\u00ad\u200b\u200d\u0915\u0958"]  # noqa: RUF001
+ARMENIAN = "\u053b\u0576\u0579\u057a\u0565\u055e\u057d \u0565\u057d\u0589"  # How are you?
 
 
 def tokens_for(text, listed=None, lexicon=None, separator="|", surround="", replabel=0):
@@ -70,6 +71,8 @@ def test_phones_and_word_pieces():
 
 def test_a_separator_inside_a_word_is_unknown():
     assert tokens_for("a|b").unknown("a|b") == ["|"]
+    (message,) = tokens_for("a|b").mismatches(TranscriptStats.of([Utterance("u", "", "a|b")]))
+    assert "'|' is the word separator. Set task.word_separator" in message
     with pytest.raises(W2VError, match=r"word_separator='\|' is not among.*perhaps '_'"):
         tokens_for("a", [["a"], ["_"]])
 
@@ -116,7 +119,10 @@ def test_case_is_kept_only_where_it_tells_tokens_apart():
         ("turkish", "İnce, Irmak!", "ince, \u0131rmak!"),
         ("none", "Cafe\u0301  l\u2019Été.", "Café l'Été."),
         ("punctuation", "“Well-known”, isn\u2019t 'it'?", "Well known isn't it"),
-        ("all", "¿Qué? 5% <UNK> [noise] (a_b)", "qué 5% <unk> [noise] a b"),
+        (["case", "punctuation"], "¿Qué? 5% <UNK> [noise] (a_b)", "qué 5% <unk> [noise] a b"),
+        ("all", "GREEN <COMMA> TABLE<PERIOD> [noise]", "green table"),
+        ("all", ARMENIAN, "\u056b\u0576\u0579\u057a\u0565\u057d \u0565\u057d"),
+        ("all", "है| घर |", "है घर"),
         ("all", "你好\uff0c世界。", "你好世界"),
         ("all", "नमस्ते। col·legi", "नमस्ते col·legi"),
         ("all", "...", ""),
@@ -126,6 +132,32 @@ def test_each_normalisation(setting, text, expected):
     normalise = Normaliser.from_setting(setting)
     assert normalise(text) == expected == normalise(expected)
     assert Normaliser.of(normalise.stored()) == normalise
+
+
+def test_a_stored_normalisation_keeps_its_meaning_and_its_run_resumes():
+    stored = Normaliser.of({"normalisation": {"steps": ["case", "punctuation"], "kept": ""}})
+    assert stored("A <COMMA> b|") == "a <comma> b|"
+    assert len(stored.words(ARMENIAN)) == 3
+    assert Normaliser.from_setting("all").continues(stored)
+    assert not Normaliser.from_setting("case").continues(stored)
+    assert not stored.continues(Normaliser.from_setting("all"))
+
+
+def test_a_tag_or_a_bar_stays_if_it_is_a_token():
+    normalise = Normaliser.from_setting("all").keeping(["a", "|", "[NOISE]"])
+    assert normalise("a| [noise] <comma>") == "a| [noise]"
+    assert Normaliser.of(normalise.stored()) == normalise
+    assert fold.for_scoring(["a", "[noise]"])("A, [noise] <COMMA>") == "a [noise]"
+
+
+def test_words_are_spelt_with_the_longest_tokens():
+    listed = [[token] for token in ["|", "t", "tʰ", "a", "aa1", "m", "<unk>"]]
+    tokens = tokens_for("tʰaa1 tam", listed)
+    assert spelt(Tokens.of(tokens.stored()), "tʰaa1 taam") == "tʰ aa1 | t a a m"
+    assert decoded(tokens, "tʰaa1 taam") == "tʰaa1 taam"
+    earlier = tokens.stored()
+    del earlier["tokens"]["longest_first"]
+    assert Tokens.of(earlier).unknown("aa1") == ["1"]
 
 
 def test_a_vocabulary_that_names_no_normalisation_keeps_the_first_releases():
@@ -143,6 +175,9 @@ def test_what_lower_casing_may_lose_is_said():
     assert "normalise=none" in doubts("SbAH Alxyr") and not doubts("SbAH Alxyr", "none")
     assert "normalise=turkish" in doubts("İnce Irmak") and not doubts("İnce Irmak", "turkish")
     assert not doubts("I met Mr. McCoy at the door of his house in the town")
+    assert not doubts("I flew to İstanbul " + "and then we went home again " * 5)
+    with pytest.raises(W2VError, match=r"normalise=turkish.*normalise=case"):
+        TranscriptStats.of([Utterance("u", "", "I\u015f\u0131k")]).check_case()
 
 
 def test_too_many_tokens_are_refused():

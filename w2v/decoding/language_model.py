@@ -59,11 +59,11 @@ def as_model(file: str, encoding: str | None, normalise: Normaliser, order: int)
     if not _is_text(path, encoding):
         yield path
         return
-    if path.suffix.lower() in _LIST_SUFFIXES:
-        logger.warning(
-            f"{path} is read as sentences, with all its columns. If it is a list of utterances, "
-            "give lm= a file of its text alone."
-        )
+    require(
+        not any(suffix.lower() in _LIST_SUFFIXES for suffix in path.suffixes[-2:]),
+        f"lm={file} is named as a table or as JSON, whose paths and headings would become words. "
+        "Give a .txt file with the text alone, a sentence a line.",
+    )
 
     def build(target: Path) -> None:
         logger.info(f"Building a {order}-gram language model from the sentences of {path}.")

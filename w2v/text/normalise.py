@@ -9,10 +9,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import regex
+
 from w2v.errors import require
 
-STEPS = ("case", "turkish", "punctuation")
-NORMALISE_HELP = "what text loses: case, punctuation, all, none, or turkish (case, by its rules)"
+# "marks" are the punctuation that Unicode's categories miss. A user gets them with "punctuation".
+STEPS = ("case", "turkish", "punctuation", "marks", "tags")
+NORMALISE_HELP = (
+    "what text loses: case, punctuation, tags, all, none, or turkish (case, by its rules)"
+)
 TAG = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]")  # as <unk> and [noise] are
 
 # Typographic apostrophes, and marks that have no sound and no width. The joiners are kept, as
@@ -24,7 +29,11 @@ _DOTLESS_I = "\u0131"
 _TAG_OR_SIGN = re.compile(rf"{TAG.pattern}|[^\w\s]|_")
 _SPOKEN = "%&@#"  # punctuation to Unicode, but read aloud
 _INSIDE_WORDS = "'\u00b7\u05f3\u05f4"  # the apostrophe, Catalan's dot and Hebrew's two marks
-_SHORT_FOR = {"all": ["case", "punctuation"], "none": []}
+# Unicode counts some marks as letters of their word, as it does Armenian's question mark.
+_WORD_MARK = regex.compile(r"[\p{P}&&\p{Word_Break=ALetter}]", regex.V1)
+_BAR = "|"  # a symbol to Unicode, but people type it for the danda, the full stop of Indic scripts
+_SHORT_FOR = {"all": ["case", "punctuation", "tags"], "none": []}
+_OF_PUNCTUATION = ("punctuation", "marks", "tags")
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,7 @@ class Normaliser:
 
     steps: tuple[str, ...] = ("case",)
     kept: str = ""  # characters that a vocabulary tells apart, and that are left as they are
+    kept_tags: tuple[str, ...] = ()  # likewise, the tags that are tokens
 
     @classmethod
     def from_setting(cls, value: Any) -> "Normaliser":
@@ -43,11 +53,13 @@ class Normaliser:
         steps = {step for name in names for step in _SHORT_FOR.get(name, [name])}
         require(
             steps <= set(STEPS),
-            f"normalise={value} is unknown. Choose case, punctuation, all (both of those), none "
-            "or turkish, or several, as in [turkish,punctuation].",
+            f"normalise={value} is unknown. Choose case, punctuation, tags, all (those three), "
+            "none or turkish, or several, as in [turkish,punctuation].",
         )
         if "turkish" in steps:
             steps.add("case")
+        if "punctuation" in steps:
+            steps.add("marks")
         return cls(tuple(step for step in STEPS if step in steps))
 
     @classmethod
@@ -55,16 +67,21 @@ class Normaliser:
         """The normalisation that a recogniser or a run remembers."""
         if not (stored := vocabulary.get("normalisation")):
             return cls()
-        return cls(tuple(stored["steps"]), stored["kept"])
+        return cls(tuple(stored["steps"]), stored["kept"], tuple(stored.get("kept_tags", ())))
 
     def stored(self) -> dict[str, Any]:
         """Its part of a vocabulary."""
-        return {"normalisation": {"steps": list(self.steps), "kept": self.kept}}
+        values = {"steps": list(self.steps), "kept": self.kept}
+        if self.kept_tags:
+            values["kept_tags"] = list(self.kept_tags)
+        return {"normalisation": values}
 
     def __call__(self, text: str) -> str:
         parts = self._kept.split(_composed(text)) if self.kept else [_composed(text)]
         parts[::2] = map(self._folded, parts[::2])  # the parts between are the kept characters
         text = _composed("".join(parts))
+        if "tags" in self.steps:
+            text = TAG.sub(lambda tag: tag[0] if tag[0].lower() in self.kept_tags else " ", text)
         if "punctuation" in self.steps:
             text = _TAG_OR_SIGN.sub(self._unpunctuated, text)
         return " ".join(text.split())
@@ -79,28 +96,48 @@ class Normaliser:
         """For a new vocabulary, which has no `kept`: if case was kept in any way, it still is."""
         if not self.keeps_case:
             return Normaliser(self.steps)
-        return Normaliser(tuple(step for step in self.steps if step == "punctuation"))
+        return Normaliser(tuple(step for step in self.steps if step in _OF_PUNCTUATION))
 
     def with_punctuation(self) -> "Normaliser":
-        """The same, but for leaving all punctuation in."""
-        steps = tuple(step for step in self.steps if step != "punctuation")
+        """The same, but for leaving all punctuation and tags in."""
+        steps = tuple(step for step in self.steps if step not in _OF_PUNCTUATION)
         return dataclasses.replace(self, steps=steps)
 
     def only_punctuation_of(self, tokens: Iterable[str]) -> "Normaliser":
         """The same, but for dropping the punctuation that these tokens cannot spell."""
-        signs = {token for token in tokens if is_removable(token) or token == _DOT_ABOVE}
-        kept = "".join(sorted(signs | set(self.kept)))
-        return Normaliser((*self.with_punctuation().steps, "punctuation"), kept)
+        signs = {token for token in tokens if is_removable(token) or token in (_DOT_ABOVE, _BAR)}
+        steps = {*self.steps, "punctuation"}
+        if "punctuation" not in self.steps:
+            steps.add("marks")
+        return dataclasses.replace(
+            self,
+            steps=tuple(step for step in STEPS if step in steps),
+            kept="".join(sorted(signs | set(self.kept))),
+        )
 
     def for_scoring(self, tokens: Iterable[str]) -> "Normaliser":
-        """A mark that a model with these tokens cannot write is no error of that model's."""
-        return self if "punctuation" in self.steps else self.only_punctuation_of(tokens)
+        """A mark or a tag that a model with these tokens cannot write is no error of its own."""
+        tokens = list(tokens)
+        scoring = self if "punctuation" in self.steps else self.only_punctuation_of(tokens)
+        if "tags" in self.steps or {"<", "["} & set(tokens):  # it can spell a tag by its letters
+            return scoring
+        return dataclasses.replace(scoring, steps=(*scoring.steps, "tags"), kept_tags=_tags(tokens))
+
+    def continues(self, stored: "Normaliser") -> bool:
+        """Whether a run with the `stored` one can resume under this setting, keeping its own.
+
+        A setting may stand for more steps than the run stored, and its tokens may have brought in
+        Turkish case.
+        """
+        asked = set(self.steps) - ({"marks", "tags"} - set(stored.steps))
+        return asked in (set(stored.steps), set(stored.steps) - {"turkish"})
 
     def keeping(self, tokens: Iterable[str]) -> "Normaliser":
         """The same, but for leaving whatever these tokens need in order to stay apart."""
+        tokens = list(tokens)
         names = {_composed(token) for token in tokens if token.strip() and not TAG.fullmatch(token)}
         if {"I", _DOTTED_I} <= names and "i" not in names and self._needs_language:
-            return Normaliser.from_setting([*self.steps, "turkish"]).keeping(names)
+            return Normaliser.from_setting([*self.steps, "turkish"]).keeping(tokens)
         alike = defaultdict(set)
         for name in names:
             alike[self._inside_word(name)].add(name)
@@ -110,12 +147,14 @@ class Normaliser:
         if any(map(str.isupper, kept)):  # if case tells some letters apart, all capitals are kept
             kept |= set(filter(str.isupper, "".join(names)))
         kept |= {_DOT_ABOVE} & names
-        return dataclasses.replace(self, kept="".join(sorted(kept)))
+        kept_tags = _tags(tokens) if "tags" in self.steps else ()
+        return Normaliser(self.steps, "".join(sorted(kept)), kept_tags)
 
     @property
     def name(self) -> str:
         """As `normalise=` gives it."""
-        steps = [step for step in self.steps if step != "case" or "turkish" not in self.steps]
+        implied = ("marks", "case") if "turkish" in self.steps else ("marks",)
+        steps = [step for step in self.steps if step not in implied]
         short = next((name for name, named in _SHORT_FOR.items() if named == steps), None)
         return short or (steps[0] if len(steps) == 1 else f"[{','.join(steps)}]")
 
@@ -126,6 +165,7 @@ class Normaliser:
     def __str__(self) -> str:
         done = ["lower-cased" if "case" in self.steps else "kept in its case"]
         done.append("without punctuation" if "punctuation" in self.steps else "with punctuation")
+        done += ["without tags"] if "tags" in self.steps else []
         text = f"Text is {', '.join(done)} (normalise={self.name})."
         if self.kept:
             text += f" These stay as they are, because they are tokens: {self.kept[:80]!r}."
@@ -155,12 +195,17 @@ class Normaliser:
         sign = match[0]
         text = match.string
         at = match.start()
-        if len(sign) > 1 or sign in self.kept + _SPOKEN or not is_punctuation(sign):
+        is_mark = len(sign) == 1 and (
+            is_punctuation(sign) or (sign == _BAR and "marks" in self.steps)
+        )
+        if not is_mark or sign in self.kept + _SPOKEN:
             return sign
         sides = text[at - 1 : at] + text[at + 1 : at + 2]
         in_word = len(sides) == 2 and all(unicodedata.category(c)[0] in "LMN" for c in sides)
         if sign in _INSIDE_WORDS and in_word:
             return sign
+        if "marks" in self.steps and _WORD_MARK.match(sign):
+            return ""
         # Scripts with full-width punctuation put no spaces between words.
         return "" if unicodedata.east_asian_width(sign) in "FW" else " "
 
@@ -172,6 +217,10 @@ def is_punctuation(character: str) -> bool:
 def is_removable(token: str) -> bool:
     """Whether `normalise=punctuation` would take it out of every word."""
     return len(token) == 1 and is_punctuation(token) and token not in _SPOKEN + _INSIDE_WORDS
+
+
+def _tags(tokens: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted({token.lower() for token in tokens if TAG.fullmatch(token)}))
 
 
 def _composed(text: str) -> str:

@@ -38,6 +38,7 @@ class Tokens:
     lexicon: Lexicon = field(default_factory=dict)
     spaced: bool = False  # each token is written as a word, as a phoneme recogniser's are
     normalise: Normaliser = fold
+    longest_first: bool = False  # words are spelt with tokens of several letters too, such as aa1
 
     @classmethod
     def of(cls, vocabulary: Mapping[str, Any]) -> "Tokens":
@@ -47,8 +48,9 @@ class Tokens:
         """Their part of a vocabulary."""
         values = asdict(self)
         del values["normalise"]
-        if not self.spaced:
-            del values["spaced"]
+        for flag in ("spaced", "longest_first"):
+            if not values[flag]:
+                del values[flag]
         return {"tokens": values} | self.normalise.stored()
 
     @classmethod
@@ -84,7 +86,11 @@ class Tokens:
                 f"task.{key}={token!r} is not among the tokens. Add it to the token file, or set "
                 f"task.{key} to the one that it has{f', perhaps {near}' if near else ''}.",
             )
-        return tokens
+        return tokens.with_longest_first()
+
+    def with_longest_first(self) -> "Tokens":
+        """The same, spelling each word with the longest tokens that fit, as transformers does."""
+        return replace(self, longest_first=bool(self._long_tokens()))
 
     def extended(
         self, stats: TranscriptStats, listed: list[list[str]] | None, lexicon: Lexicon
@@ -141,7 +147,7 @@ class Tokens:
     def unknown(self, word: str) -> list[str]:
         """The tokens that a word needs and the model lacks; the word, if it has no spelling."""
         spellings = self.spellings(word)
-        if self.separator and self.separator in word and word not in self.lexicon:
+        if self._holds_separator(word):
             return [self.separator]
         return [t for t in spellings[0] if self.label(t) is None] if spellings else [word]
 
@@ -200,6 +206,8 @@ class Tokens:
         unknown: Counter[str] = Counter()
         for word, count in stats.words.items():
             unknown.update(dict.fromkeys(self.unknown(word) if self.spellings(word) else (), count))
+        separated = Counter({w: n for w, n in stats.words.items() if self._holds_separator(w)})
+        unknown.pop(self.separator, None)
         strays = Counter(
             token
             for spellings in self.lexicon.values()
@@ -207,9 +215,14 @@ class Tokens:
             if self.label(token) is None
         )
         outcome = "spelt by letter" if self.by_letters else "whose utterances are rejected"
+        about_separator = (
+            f"whose utterances are rejected because {self.separator!r} is the word separator. Set "
+            "task.word_separator to a sign that the text lacks, or drop a | with normalise=all"
+        )
         problems = {
             ("The lexicon lacks", "word", outcome): missing if self.lexicon else None,
             ("The transcripts have", "unknown token", "whose utterances are rejected"): unknown,
+            ("The transcripts have", "word", about_separator): separated,
             ("The token file lacks", "token", "which the lexicon uses"): strays,
         }
         return [
@@ -221,6 +234,9 @@ class Tokens:
     @functools.cached_property
     def _fold(self) -> Normaliser:
         return self.normalise.with_punctuation()
+
+    def _holds_separator(self, word: str) -> bool:
+        return bool(self.separator) and self.separator in word and word not in self.lexicon
 
     def _letters(self, word: str) -> list[str]:
         """In the form that the tokens have them: composed, in parts, or only as capitals."""
@@ -235,10 +251,25 @@ class Tokens:
 
     @functools.cached_property
     def _letter(self) -> re.Pattern[str]:
-        """Some letters have no composed form, such as Devanagari's with a nukta."""
-        forms = {self._fold(name) for name in self.names if _is_one_letter(name)}
-        split = sorted((form for form in forms if len(form) > 1), key=len, reverse=True)
-        return re.compile("|".join([*map(re.escape, split), "."]), re.DOTALL)
+        """Matches one token's worth of a word."""
+        # Some letters have no composed form, such as Devanagari's with a nukta.
+        names = [name for name in self.names if _is_one_letter(name)]
+        names += self._long_tokens() if self.longest_first else []
+        forms = sorted({self._fold(name) for name in names}, key=len, reverse=True)
+        longer = [re.escape(form) for form in forms if len(form) > 1]
+        return re.compile("|".join([*longer, "."]), re.DOTALL)
+
+    def _long_tokens(self) -> list[str]:
+        """The tokens of several letters that can stand inside a word."""
+        if self.spaced or not self.by_letters:
+            return []
+        return [
+            name
+            for label, name in enumerate(self.names)
+            if not (_is_one_letter(name) or TAG.fullmatch(name))
+            if label != self.blank and name != self.surround
+            if not (self.separator and self.separator in name)
+        ]
 
     def _parts_by_word(self, path: Sequence[int]) -> list[list[Span]]:
         words: list[list[Span]] = [[]]

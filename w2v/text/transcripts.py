@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 
 from w2v.data.index import stable_hash
 from w2v.data.utterance import Utterance
-from w2v.errors import require
+from w2v.errors import W2VError, require
 from w2v.text.normalise import TAG, Normaliser, fold, is_removable
 from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import counted
 
 _SENTENCES_KEPT = 20_000
 _TOKENS_SHOWN = 500
+_TURKISH_SHARE = 0.01  # of all letters; Turkish has several times more, and a few names far less
 _INNER_CAPITALS_SHARE = 0.1  # names such as McCoy stay far below it
 
 
@@ -62,6 +63,11 @@ class TranscriptStats:
                 counts[letter] += count
         return counts
 
+    def check_case(self) -> None:
+        """For a user who chose no normalisation: refuse text that the default would falsify."""
+        if doubts := self.doubts():
+            raise W2VError(f"{' '.join(doubts)} To lower-case it as it is, set normalise=case.")
+
     def doubts(self) -> list[str]:
         """Sentences on what lower-casing may have lost."""
         if self.normalise.keeps_case:
@@ -73,12 +79,12 @@ class TranscriptStats:
                 f"Many words have a capital after a small letter: {commonest(inner, 3)}. If case "
                 "tells letters apart, as in Buckwalter's Arabic or SAMPA, set normalise=none."
             )
-        written = set("".join(self.capitalised)) | set("".join(self.words))
-        if (
-            "turkish" not in self.normalise.steps
-            and "I" in written
-            and written & {"\u0130", "\u0131"}
-        ):
+        capitals: Counter[str] = Counter()
+        for word, count in self.capitalised.items():
+            capitals.update({letter: count * word.count(letter) for letter in "I\u0130"})
+        letters = self.letters()
+        is_turkish = capitals["\u0130"] + letters["\u0131"] > _TURKISH_SHARE * letters.total()
+        if is_turkish and capitals["I"] and "turkish" not in self.normalise.steps:
             doubts.append(
                 "The capital I is lowered to i, but the text also has Turkish letters. If it is "
                 "Turkish or Azerbaijani, set normalise=turkish."

@@ -151,7 +151,9 @@ def ctc_vocabulary(
     check_token_count(len(names), source)
     letters = [name for name in names if name not in (separator, names[blank])]
     tokens = Tokens(names, blank, separator, spaced=spaced, normalise=Normaliser().keeping(letters))
-    return tokens.stored() | {"upper_case": are_capitals(letters) and not spaced}
+    return tokens.with_longest_first().stored() | {
+        "upper_case": are_capitals(letters) and not spaced
+    }
 
 
 def check_token_count(count: int, source: object) -> None:
