@@ -26,7 +26,7 @@ class ConvNetConfig(Settings):
     layers: int = setting(6, "number of blocks")
     kernel: int = setting(5, "of the depthwise convolution; odd")
     feed_forward: int = setting(512, "width inside a block")
-    dropout: float = setting(0.0, "on each block's output")
+    dropout: float = setting(0.0, "on each block's output", training_only=True)
 
     def __post_init__(self) -> None:
         check_range("model", self, "bins", at_least=1, below=MOST_BINS + 1)

@@ -21,7 +21,9 @@ class CodebookConfig(Settings):
     vq_dim: int = setting(0, "width of the joined codes; 0: that of the quantiser's input")
     combine_groups: bool = setting(False, "the groups share one codebook")
     vq_temp: list[float] = setting(
-        [2.0, 0.5, 0.999995], "Gumbel temperature: [start, end, decay an update]"
+        [2.0, 0.5, 0.999995],
+        "Gumbel temperature: [start, end, decay an update]",
+        training_only=True,
     )
 
     def check_codebook(self, inputs: int) -> None:

@@ -40,15 +40,15 @@ class Wav2VecConfig(CodebookConfig):
     no_conv_bias: bool = setting(False, "no bias in the aggregator's convolutions")
     agg_zero_pad: bool = setting(False, "pad the aggregator with zeros, not with the first frame")
     non_affine_group_norm: bool = setting(False, "norms without gain and bias")
-    dropout: float = setting(0.0, "in the aggregator and on predictions")
-    dropout_features: float = setting(0.0, "on the aggregator's input")
-    dropout_agg: float = setting(0.0, "on c")
+    dropout: float = setting(0.0, "in the aggregator and on predictions", training_only=True)
+    dropout_features: float = setting(0.0, "on the aggregator's input", training_only=True)
+    dropout_agg: float = setting(0.0, "on c", training_only=True)
     prediction_steps: int = setting(12, "future frames that the task predicts")
     project_features: str = setting(
         "none", "targets pass an aggregator: none, the same or a new one"
     )
     vq_depth: int = setting(1, "layers that compute the Gumbel logits")
-    vq_gamma: float = setting(0.25, "weight of k-means' commitment term")
+    vq_gamma: float = setting(0.25, "weight of k-means' commitment term", training_only=True)
 
     def __post_init__(self) -> None:
         check_choice("model", self, "aggregator", ("cnn", "gru"))
