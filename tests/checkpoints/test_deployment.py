@@ -21,7 +21,7 @@ from tests.helpers import (
     speech,
     write_audio,
 )
-from w2v.checkpoints.convert.ctc_head import ctc_vocabulary
+from w2v.checkpoints.convert.importing import ctc_vocabulary
 from w2v.checkpoints.convert.onnx import _vocabulary, export_onnx
 from w2v.data.audio.read import read_audio
 from w2v.data.scan import scan

@@ -11,14 +11,16 @@ from tests.helpers import make_task, pretrained, run
 from w2v.checkpoints.convert.fairseq import export_fairseq
 from w2v.checkpoints.convert.hugging_face import export_hf
 from w2v.checkpoints.loading import save
-from w2v.checkpoints.weights import shapes_only
 from w2v.models import build_model, model_config
+from w2v.models.limits import shapes_only
 from w2v.tasks import TASKS, task_config
 
 # All the commands share one process, which may grow by 1 GiB and work for two minutes.
 CAPPED = """
-import json, resource, sys, psutil, w2v.cli.hydra_app
+import json, resource, sys, psutil
 from w2v.cli.main import main
+from w2v.commands import COMMANDS
+for command in COMMANDS.values(): command.load()  # before the cap, which is for the work
 resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + 2**30] * 2)
 resource.setrlimit(resource.RLIMIT_CPU, [120, 120])
 for command in json.loads(sys.argv[1]):

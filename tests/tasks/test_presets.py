@@ -5,8 +5,8 @@ import functools
 import pytest
 
 from tests.helpers import REPO
-from w2v.config.composer import CONFIGS
-from w2v.config.python import compose
+from w2v.api import resolve
+from w2v.config.given import CONFIGS
 
 # The seconds on each GPU, the GPUs, and the updates.
 SOURCES = {
@@ -30,7 +30,7 @@ OTHERS = sorted(NAMES - {*SOURCES, "published/recipe"})
 
 @functools.cache
 def preset(name, command="train"):
-    return compose(command, {"model": name, "data": "audio"}).values
+    return resolve(command, {"model": name, "data": "audio"}).values
 
 
 @pytest.mark.parametrize("name", SOURCES)

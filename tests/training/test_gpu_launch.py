@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.helpers import finish, rows_of, start, wait_until
-from w2v.config.python import compose
+from w2v.api import resolve
 from w2v.errors import W2VError
 from w2v.ops.backend import tuned_for
 from w2v.training.config import TrainerConfig
@@ -101,7 +101,7 @@ def test_a_slurm_task_that_sees_one_gpu_takes_it(monkeypatch):
     ],
 )
 def test_a_gpu_tries_its_whole_share_in_one_pass(settings, seconds):
-    config = TrainerConfig(**compose("train", {"data": "demo"} | settings).values["trainer"])
+    config = TrainerConfig(**resolve("train", {"data": "demo"} | settings).values["trainer"])
     sizes = [config.micro_batch_samples(torch.device(kind)) for kind in ("cpu", "cuda")]
     assert sizes == [16_000 * own for own in seconds]
 
