@@ -50,6 +50,17 @@ def write_tar(path, members, mode="w"):
     return path
 
 
+def repack(whole, path, change):
+    """Write a tar again with the same headers. `change` gives a member's bytes, or None."""
+    with (
+        tarfile.open(fileobj=io.BytesIO(whole)) as old,
+        tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as new,
+    ):
+        for member in old:
+            if (data := change(member.name, old.extractfile(member).read())) is not None:
+                new.addfile(member, io.BytesIO(data))
+
+
 def write_zip(path, members, compression=zipfile.ZIP_STORED):
     path.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(path, "w", compression) as archive:

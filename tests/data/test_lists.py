@@ -9,8 +9,8 @@ import pytest
 from tests.helpers import shared, speech, write_audio
 from w2v.data.scan import scan
 from w2v.data.source import SourceConfig
-from w2v.data.sources import open_listing, validation_list
-from w2v.data.sources.pipes import from_command
+from w2v.data.sources import open_source
+from w2v.data.sources.kaldi import from_command
 from w2v.data.utterance import kind_of
 from w2v.errors import W2VError
 
@@ -59,7 +59,7 @@ def folder(tmp_path):
 
 
 def rows(source):
-    return list(open_listing(str(source), SourceConfig()).rows)
+    return list(open_source(str(source)).rows())
 
 
 def listed(folder, text, name="list.csv"):
@@ -71,9 +71,12 @@ def listed(folder, text, name="list.csv"):
 def test_every_format_reads_the_same_however_it_was_saved(kind, folder):
     name = "all.scp" if kind == "kaldi" else "list.csv"  # the name says nothing of the others
     for saving, save in SAVINGS.items():
-        index = scan(listed(folder, save(LISTS[kind]), name))
-        assert index.samples.tolist() == [8000, 16000], saving
-        assert os.path.samefile(index[0].path, folder / FIRST), saving
+        source = open_source(listed(folder, save(LISTS[kind]), name))
+        paths = [source.roots.locate(row.path)[0] for row in source.rows()]
+        assert list(map(os.path.normpath, paths)) == [str(folder / FIRST), str(folder / SECOND)], (
+            saving
+        )
+    assert scan(source).samples.tolist() == [8000, 16000]
 
 
 @pytest.mark.parametrize("kind", ["fairseq", "wav2letter", "paths", "csv"])
@@ -84,7 +87,7 @@ def test_backslashes(kind, folder):
 def test_a_skipped_title_is_reported_and_a_blank_start_means_zero(folder, capsys):
     index = scan(listed(folder, f"Draft two\npath,start,duration\n{SECOND},,0.25\n"))
     assert index.samples.tolist() == [4000]
-    assert "line 1, is skipped as a title: 'Draft two'" in capsys.readouterr().out
+    assert "line 1 is skipped as a title: 'Draft two'" in capsys.readouterr().out
 
 
 def test_transcripts_labels_and_speakers(folder):
@@ -106,9 +109,11 @@ def test_fairseq_transcripts_match_rows_line_by_line(folder):
     listed(folder, "one\n", "train.wrd")
     with pytest.raises(W2VError, match="has 1 lines, and the list beside it has 2 rows"):
         rows(manifest)
-    assert validation_list(str(folder)) is None
-    assert validation_list(str(folder)) != listed(folder, LISTS["fairseq"], "valid.tsv")
-    assert validation_list(str(folder)) == str(folder / "valid.tsv")
+    assert open_source(str(folder)).validation is None
+    listed(folder, ".\n", "valid.tsv")
+    assert open_source(str(folder)).validation is None
+    valid = listed(folder, LISTS["fairseq"], "valid.tsv")
+    assert open_source(str(folder)).validation.name == valid
 
 
 def test_segments_in_every_format_that_has_them(folder):
@@ -140,7 +145,7 @@ def test_segments_in_every_format_that_has_them(folder):
         (f"path,start\n{FIRST},soon\n", "line 2: the offset must be a plain number"),
         (f"path\n{FIRST}\n".encode("cp1252"), "line 2: this is not UTF-8"),
         (LISTS["nemo"] + '{"audio_filepath": \n', "line 3: not valid JSON"),
-        (LISTS["nemo"] + '{"audio_filepath": 7}\n', "line 3: this is no whole NeMo"),
+        (LISTS["nemo"] + '{"audio_filepath": 7}\n', "line 3: expected a path"),
         (LISTS["fairseq"] + "oops\n", "line 4: expected a path, a tab"),
         (f"/root\n{FIRST}\tn/a\n{SECOND}\t5\n", "line 2: this is not a list that w2v knows"),
         ("name,words\na,b\n", "line 1: this is not a list that w2v knows"),
@@ -175,8 +180,8 @@ def test_a_folder_skips_hidden_files_and_survives_link_loops(folder, tmp_path):
     (folder / "self").symlink_to("self")
     (folder / "linked").symlink_to(write_audio(tmp_path / "other" / "x.ogg", speech(900)).parent)
     listed(folder / "wav", "two HELLO THERE\n", "1-2.trans.txt")
-    found = [(row.id, row.text) for row in rows(folder)]
-    assert found == [("wav/two", "HELLO THERE"), ("wav/été 1", None), ("linked/x", None)]
+    texts = [(row.id, row.text) for row in rows(folder)]
+    assert texts == [("wav/two", "HELLO THERE"), ("wav/été 1", None), ("linked/x", None)]
 
 
 def test_headers_are_cached_and_kept_current(folder, capsys):
@@ -252,9 +257,9 @@ def test_other_commands_are_refused_by_name_and_never_run(command, named, tmp_pa
     ],
 )
 def test_lists_as_their_tools_write_them(name, kind, text):
-    listing = open_listing(str(shared(f"data/lists/{name}")), SourceConfig())
-    assert listing.format == kind
-    assert next(iter(listing.rows)).text.startswith(text)
+    source = open_source(str(shared(f"data/lists/{name}")))
+    assert source.format == kind
+    assert next(source.rows()).text.startswith(text)
 
 
 def test_real_lists_without_audio_are_refused_with_a_reason():
@@ -268,3 +273,22 @@ def test_a_real_fairseq_manifest_that_moved(w2v):
     data, audio = shared("data/lists/fairseq"), shared("data/librispeech/test-other")
     assert "audio_root=" in w2v.refuses("check", f"data={data}")
     assert "rejected: 0" in w2v("check", f"data={data}", f"audio_root={audio}", "decode=false")
+
+
+def test_a_list_is_sniffed_once_and_its_reader_opens_no_audio(folder, monkeypatch, capsys):
+    monkeypatch.setattr("w2v.data.audio.read.open_audio", None)
+    table = f"A title\npath,start,end,channel\n{SECOND},0,8000,A\n"
+    source = open_source(listed(folder, table), SourceConfig(time_unit="samples"))
+    assert len(list(source.rows())) == 1
+    monkeypatch.undo()
+    monkeypatch.setattr("w2v.data.sources.open_list", None)
+    assert scan(source).samples.tolist() == [8000]
+    assert capsys.readouterr().out.count("skipped as a title") == 1
+
+
+def test_a_scan_starts_no_more_workers_than_it_has_jobs(folder, monkeypatch):
+    forks = []
+    fork = os.fork
+    monkeypatch.setattr(os, "fork", lambda: forks.append(1) or fork())
+    assert len(scan(str(folder))) == 2
+    assert len(forks) == 1

@@ -163,4 +163,8 @@ def test_prepared_shards_start_from_their_own_index_and_extraction_resumes(store
     data = f"data={store.endpoint}/{BUCKET}/prepared/shard-000000.tar"
     assert "(0 newly read)" in w2v("extract", f"checkpoint={trained}", data, "out=features")
     assert "12 were there already" in w2v("extract", f"checkpoint={trained}", data, "out=features")
+    shard = Path("prepared/shard-000000.tar")
+    packing.repack(shard.read_bytes(), shard, lambda _, data: data.replace(b' u07"', b' new"'))
+    store.upload(Path("prepared"), "prepared")
+    assert contents(data.removeprefix("data="))["u07"][0] == "café new"
     assert "writes only to disks" in w2v.refuses("prepare", data, f"out={store.s3}/new")

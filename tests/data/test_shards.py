@@ -37,7 +37,7 @@ from tests.helpers import (
     start,
     wait_until,
 )
-from w2v.data import shard_scan
+from w2v.data import scan as scanning
 from w2v.data.audio import row_groups
 from w2v.data.audio.read import read_audio, read_or_reject
 from w2v.data.batcher import Batcher
@@ -244,16 +244,39 @@ def test_a_manifest_names_the_rows_that_a_cut_has_lost(make, tar, tmp_path):
     assert found["u06"].startswith("truncated") and found["u07"].startswith("truncated")
 
 
-def test_a_member_that_hangs_its_decoder_costs_only_itself(tmp_path, monkeypatch):
-    def hanging(read, name_of):
-        return lambda *call: time.sleep(99) if "u01" in name_of(*call) else read(*call)
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_a_recording_that_hangs_its_decoder_costs_only_itself(is_packed, tmp_path, monkeypatch):
+    def hanging(read):
+        return lambda *call: time.sleep(99) if "u01" in repr(call) else read(*call)
 
-    monkeypatch.setattr(shard_scan, "header_of", hanging(shard_scan.header_of, lambda a: a.name))
-    monkeypatch.setattr(
-        shard_scan, "read_header", hanging(shard_scan.read_header, lambda _, m: m.name)
-    )
-    index = scan(str(write_tar(tmp_path / "a.tar", samples(["u00", "u01", "u02"]))), timeout=1)
+    monkeypatch.setattr(scanning, "header_of", hanging(scanning.header_of))
+    monkeypatch.setattr(scanning, "read_header", hanging(scanning.read_header))
+    clips = {name: AUDIO[name] for name in ("u00.flac", "u01.flac", "u02.flac")}
+    for name, data in clips.items():
+        (tmp_path / name).write_bytes(data)
+    index = scan(str(write_tar(tmp_path / "a.tar", clips) if is_packed else tmp_path), timeout=1)
     assert [bool(row.problem) for row in index] == [False, True, False]
+
+
+@pytest.fixture
+def prepared(w2v, tmp_path):
+    w2v("prepare", f"data={packing.webdataset(tmp_path / 'tars')}", "out=prepared", "workers=1")
+    return tmp_path / "prepared" / "shard-000000.tar"
+
+
+def test_a_prepared_shards_index_serves_its_copies_and_no_edited_shard(prepared, capfd):
+    whole = prepared.read_bytes()
+    prepared.write_bytes(whole)  # a copy, with another time
+    assert_holds(contents(prepared))
+    assert "(0 newly read)" in capfd.readouterr().out
+
+    prepared.write_bytes(whole.replace(b' u07"', b' new"'))
+    assert contents(prepared)["u07"][0] == "café new"
+
+    packing.repack(whole, prepared, lambda name, data: None if "-000002." in name else data)
+    found = contents(prepared)
+    assert len(found) == 11
+    assert_holds(found, [name for name in CLIPS if name != "u02"])
 
 
 def test_a_missing_transcript_is_rejected_by_name_in_fine_tuning(w2v, tmp_path):

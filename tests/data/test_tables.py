@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 from tests.helpers import speech, write_audio
+from w2v.data.scan import scan
 from w2v.data.source import SourceConfig
-from w2v.data.sources import json_lines, open_listing
+from w2v.data.sources import json_lines, open_source
+from w2v.data.sources.records import Draft
 from w2v.errors import W2VError
 
 
@@ -23,7 +25,9 @@ def read(tmp_path):
 
     def read(text, name="list.csv", **settings):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return list(open_listing(str(tmp_path / name), SourceConfig(**settings)).rows)
+        source = open_source(str(tmp_path / name), SourceConfig(**settings))
+        rows = list(source.rows())
+        return list(scan(source)) if any(isinstance(row, Draft) for row in rows) else rows
 
     return read
 
@@ -143,7 +147,9 @@ def test_channels_that_are_ambiguous_or_mean_something_else(read):
         read("path,channel\ncall.wav,A\ncall.wav,agent\n")
     assert read("path,channel\ncall.wav,1\n", first_channel=0)[0].channel == 1
     assert read("path,channel\ncall.wav,1\n", columns={"ignore": "channel"})[0].channel is None
-    assert read("path,channel\ncall.wav,BBC 4\n")[0].channel is None
+    assert read("path,channel\nmono.wav,BBC 4\n")[0].channel is None
+    sides = read("path,channel,text\nmono.wav,A,hi\nmono.wav,B,ho\n")
+    assert all(row.problem.startswith("no such channel") for row in sides)
     assert [(r.id, r.channel) for r in read("path,channel\nmono.wav,B\n")] == [("mono", None)]
     for selector, channel in [(1, 1), ([0], 0), ([0, 1], None), ("average", None)]:
         (row,) = read(jsonl({"audio_filepath": "call.wav", "channel_selector": selector}))
@@ -151,15 +157,12 @@ def test_channels_that_are_ambiguous_or_mean_something_else(read):
 
 
 @pytest.mark.parametrize("column", ["Side,left", "chan,A", "Channel,agent"])
-def test_an_unread_column_that_may_pick_a_channel_is_a_warning(column, read, capsys):
-    name, value = column.split(",")
-    for audio, settings, warns in [
-        ("call.wav", {}, True),
-        ("mono.wav", {}, False),
-        ("call.wav", {"ignore": name}, False),
-    ]:
-        assert read(f"path,{name}\n{audio},{value}\n", columns=settings)[0].channel is None
-        assert ("are mixed down" in capsys.readouterr().out) == warns
+def test_an_unread_column_that_may_pick_a_channel_is_refused(column, read):
+    name, value = column.lower().split(",")
+    with pytest.raises(W2VError, match=rf"line 2: .*columns.ignore=\[{name}\]"):
+        read(f"path,{name}\ncall.wav,{value}\n")
+    assert read(f"path,{name}\nmono.wav,{value}\n")[0].channel is None
+    assert read(f"path,{name}\ncall.wav,{value}\n", columns={"ignore": name})[0].channel is None
 
 
 def test_a_stop_without_a_start_must_be_named(read):
@@ -176,10 +179,14 @@ def test_clock_times(read):
             read(f"path,start\ncall.wav,{other}\n")
 
 
-def test_a_file_with_an_unknown_extension_is_no_title(read, tmp_path):
-    (tmp_path / "first.rec").write_bytes((tmp_path / "mono.wav").read_bytes())
-    rows = read("My recordings\nfirst.rec\nmono.wav\n")
-    assert [row.path for row in rows] == ["first.rec", "mono.wav"]
+@pytest.mark.parametrize("line", ["first.rec", "first", "clips/first", "number,clip"])
+def test_what_may_be_a_row_or_a_header_is_no_title(line, read):
+    with pytest.raises(W2VError, match=r"line 2: .*list_format="):
+        read(f"My recordings\n{line}\nmono.wav\n")
+    assert [row.path for row in read(f"{line}\nmono.wav\n", list_format="paths")] == [
+        line,
+        "mono.wav",
+    ]
 
 
 def recording(name, path):
@@ -196,7 +203,6 @@ def recording(name, path):
         {"utt2spk": "w no\nx ann\nx bo\n", "wav.scp": "x a.wav\n"},
         {"segments": "w r 0 1\nx r 1 2\nx r 2 3\n", "wav.scp": "r a.wav\n"},
         {"r.jsonl": jsonl(recording("w", "c"), recording("x", "a"), recording("x", "b"))},
-        {"m.json": '[\n{"id": "x", "file": "a.wav"},\n{"id": "x", "file": "b.wav"}\n]'},
     ],
     ids=lambda files: next(iter(files)),
 )
@@ -220,7 +226,6 @@ def test_a_conflict_far_apart_in_a_long_list(read):
         'path,text\na.wav,"one\nb.wav,two\nc.wav,three"\n',
         'text,path\n"one,a.wav\ntwo",b.wav\n',
         'path,text\nfirst,"one\nsecond,two"\n',
-        'path\ttext\na.wav\t"one\nmore\nb.wav\ttwo"\n',
     ],
 )
 def test_a_quote_that_swallows_rows_is_refused(table, read):
@@ -233,8 +238,10 @@ def test_quotes_in_tsv(read):
     table = "path\ttext\tvotes\n" + "".join(f"{n}.mp3\t{t}\t1\n" for n, t in enumerate(stray))
     assert [row.text for row in read(table)] == stray
     assert [row.text for row in read(table.replace(".mp3", ""))] == stray
-    written = 'path\ttext\na.wav\t"one\ntwo"\nb.wav\t"a\t""tab"""\nc.wav\tend\n'
-    assert [row.text for row in read(written)] == ["one two", 'a\t"tab"', "end"]
+    written = 'path\ttext\na.wav\t"one, ""two"""\nb.wav\t"a\t""tab"""\nc.wav\tend\n'
+    assert [row.text for row in read(written)] == ['one, "two"', 'a\t"tab"', "end"]
+    with pytest.raises(W2VError, match=r"line 3: .*a line is a row.*as CSV"):
+        read('path\ttext\na.wav\t"one\ntwo"\n')
 
 
 def test_headers(read):
@@ -251,16 +258,13 @@ def test_headers(read):
 
 
 def test_a_row_is_never_a_comment_without_a_word(read, tmp_path, capsys):
-    names = ["#1 interview.m4a", "#1.sph", "# 2 take.wav"]
-    for name in names:
-        (tmp_path / name).touch()
+    names = ["#1 interview.m4a", "#1.sph"]
     for text in ("\n".join(names), "path\n" + "\n".join(names), ".\n" + "\t9\n".join([*names, ""])):
         assert [row.path for row in read(text)] == names
     assert "comment" not in capsys.readouterr().out
     assert len(read("# notes\nmono.wav\n# old.wav\n")) == 1
     said = capsys.readouterr().out
-    assert "WARNING" in said
-    assert "line 3, is one of 2 that are skipped as comments: '# old.wav'" in said
+    assert f"WARNING: {tmp_path}/list.csv: line 3 is skipped as a comment: '# old.wav'" in said
     (tmp_path / "text").write_text("#1 hello\n")
     assert read("#1 mono.wav\n", "wav.scp")[0].text == "hello"
 
@@ -298,6 +302,8 @@ def test_json_arrays(read, monkeypatch):
         read('[\n{"path": "a.wav"},\n\n{"path": b}\n]')
     with pytest.raises(W2VError, match="line 3: not valid JSON"):
         read('[\n{"path": "a.wav"}\n{"path": "b.wav"}\n]')
+    with pytest.raises(W2VError, match="item 2: this row has the same id as item 1"):
+        read('[{"id": "x", "file": "a.wav"}, {"id": "x", "file": "b.wav"}]')
     monkeypatch.setattr(json_lines, "LONGEST_ARRAY", 1000)
     with pytest.raises(W2VError, match=r"may have 1000 characters.*one object a line"):
         read(json.dumps([{"path": "a.wav"}] * 100, indent=1))
@@ -307,8 +313,7 @@ def test_accents_composed_differently_along_one_path(tmp_path):
     path = tmp_path / "été" / unicodedata.normalize("NFD", "né.wav")
     write_audio(path, speech(900))
     (tmp_path / "list").write_text("été/né.wav\n", "utf-8")
-    listing = open_listing(str(tmp_path / "list"), SourceConfig())
-    assert listing.roots.locate(next(iter(listing.rows)).path)[0] == str(path)
+    assert scan(str(tmp_path / "list"))[0].path == str(path)
 
 
 def test_a_code_page_reaches_every_file_of_a_list(read, tmp_path):
@@ -375,8 +380,9 @@ def test_random_tables_are_read_exactly_or_refused(write, read):
         except W2VError:
             assert write is as_csv, text
             cells = [str(cell) for row in rows for cell in row.values()]
-            assert any("\n" in cell and ".wav" in cell for cell in cells), text
-            refused += 1
+            is_tsv = "\t" in text.partition("\n")[0]
+            assert any("\n" in cell and (is_tsv or ".wav" in cell) for cell in cells), text
+            refused += not is_tsv
             continue
         assert [row.path for row in found] == [row["path"] for row in rows], text
         for got, row in zip(found, rows, strict=True):

@@ -13,9 +13,11 @@ import numpy as np
 import pytest
 
 from tests.helpers import speech, write_audio
+from w2v.data.audio.recording import Header
 from w2v.data.index import encode_record, stable_hash
 from w2v.data.source import LIST_FORMATS, TIME_UNITS, SourceConfig
-from w2v.data.sources import list_files, open_listing, validation_list
+from w2v.data.sources import open_source
+from w2v.data.sources.records import Draft
 from w2v.errors import W2VError
 
 SOURCE = {"type": "file", "channels": [0, 1], "source": "call.wav"}
@@ -84,11 +86,12 @@ def random_settings(rng):
     return SourceConfig(**chosen)
 
 
-def read_everything(source, config):
-    list_files(source, config)
-    validation_list(source, config)
-    listing = open_listing(source, config)
-    for row in listing.rows:
+def read_everything(name, config):
+    source = open_source(name, config)
+    validation = source.validation.rows() if source.validation else ()
+    for row in itertools.chain(source.rows(), validation):
+        if isinstance(row, Draft):
+            row = row.complete(Header(24000, 8000, 2, True))
         assert isinstance(row.id, str)
         assert isinstance(row.path, str)
         assert 0 <= row.offset < 1e13
@@ -96,7 +99,7 @@ def read_everything(source, config):
         assert row.channel is None or row.channel >= 0
         encode_record(row)
         stable_hash(row.id)
-        listing.roots.has(row.path)
+        source.roots.has(row.path)
 
 
 @pytest.mark.optin

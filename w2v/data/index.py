@@ -18,13 +18,15 @@ import torch
 from w2v.data.utterance import IN_ROW_GROUP, Member, Utterance
 from w2v.errors import W2VError
 from w2v.migrations import migrate_index
-from w2v.utils.files import atomic_file, cache_folder, link_or_copy, write_error
+from w2v.utils.cache import cache_folder
+from w2v.utils.files import atomic_file, link_or_copy, write_error
 from w2v.utils.places import is_url
 from w2v.utils.settings import SAMPLE_RATE
 from w2v.utils.stored import DamagedFile, read_stored, write_stored
 
 FORMAT = "w2v corpus index"
 VERSION = 2
+CACHE_KIND = "shards-v1"
 UNUSABLE = -1  # in `samples`; the utterance's `problem` says why
 NONE = -1  # in `block_shards` and `block_groups`
 LARGE_BYTES = 1 << 28  # beyond this, records are collected on disk and not checked on loading
@@ -192,7 +194,7 @@ class CorpusIndex:
             return zlib.decompress(self.records[start : self.ends[block]].data).split(b"\n")
         except zlib.error as error:
             raise DamagedFile(
-                f"{self.file} is damaged. Delete it, and {cache_folder() / 'shards-v1'}."
+                f"{self.file} is damaged. Delete it, and {cache_folder() / CACHE_KIND}."
             ) from error
 
     def _decode(self, fields: list[Any], block: int) -> Utterance:

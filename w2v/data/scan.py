@@ -1,217 +1,508 @@
-"""Building the index: every listed file is checked, but its header is read only when it changed."""
+"""From sources to the index: each recording is found, and its header is read or taken from a cache.
 
+Workers take jobs, each a few hundred rows of a list or one shard, and give back parts of the index.
+Unusable rows are kept, each with its reason.
+"""
+
+import contextlib
+import enum
+import functools
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from w2v.data.audio import opener
 from w2v.data.audio.containers import BadAudio, check_regular, unreadable
-from w2v.data.audio.read import read_header
-from w2v.data.audio.recording import Header
-from w2v.data.index import CorpusIndex, IndexBuilder, stable_hash
-from w2v.data.measure import LONGEST_OVERSHOOT, Fit, Row, index_of, measure, unusable
-from w2v.data.shard_scan import ShardScan
-from w2v.data.source import SourceConfig
-from w2v.data.sources import Listing, Source, open_listing
-from w2v.data.sources.paths import Roots
-from w2v.data.utterance import Reject, Utterance
-from w2v.data.workers import WorkerPool, scanning_workers
-from w2v.errors import W2VError, require
-from w2v.utils.files import atomic_file, cache_folder
+from w2v.data.audio.opener import OpenFile, open_file
+from w2v.data.audio.read import header_of, read_header
+from w2v.data.audio.recording import OUT_OF_RANGE, Header
+from w2v.data.index import CACHE_KIND, UNUSABLE, CorpusIndex, IndexBuilder, stable_hash
+from w2v.data.source import ColumnsConfig, SourceConfig
+from w2v.data.sources import Source, open_source, prepared
+from w2v.data.sources.archives import is_compressed_tar
+from w2v.data.sources.paths import Roots, roots_of
+from w2v.data.sources.records import Draft, Listed
+from w2v.data.sources.shards import PARQUET, Shard, read_shard, shared_lines
+from w2v.data.utterance import IN_STREAM, Member, Reject, Utterance, kind_of
+from w2v.data.workers import TIMED_OUT, WorkerPool, available_cores
+from w2v.errors import W2VError, require, require_extra
+from w2v.utils import remote
+from w2v.utils.cache import CacheEntry, digest_of
 from w2v.utils.heartbeat import heartbeat
-from w2v.utils.log import bar, counted
-from w2v.utils.places import absolute
+from w2v.utils.lines import Line
+from w2v.utils.log import bar, counted, without_credentials
+from w2v.utils.places import Place, absolute, cannot_read, is_url, stamp_of, status_of
 
 logger = logging.getLogger(__name__)
 
+LONGEST_OVERSHOOT = 0.5  # seconds that a segment may pass the end of its audio
 _ROWS_PER_JOB = 256
 _REMOTE_ROWS_PER_JOB = 32
+_REQUESTS_AT_ONCE = 32
 _NOTABLE_DELAY_MS = 100
-# `stamp` hashes a file's path, size and modification time.
-_HEADER = np.dtype(
-    [
-        ("stamp", "i8"),
-        ("frames", "i8"),
-        ("rate", "i4"),
-        ("channels", "i2"),
-        ("seekable", "?"),
-        ("delay_ms", "i4"),
-    ]
+# These reasons may pass without the shard changing, so an index that has one is not cached.
+_PASSING = ("unreadable", TIMED_OUT, "crashes the reader", "needs PyAV", "not fetched")
+_NO_HEADER = Header(0, 0, 0, False)
+# A `Header`, after a hash of its file's path and stamp.
+_CACHED_HEADER = np.dtype(
+    list(zip(("key", *Header._fields), ("i8", "i8", "i4", "i2", "?", "i4"), strict=True))
 )
-_DETAILS = np.dtype([("header", _HEADER), ("fit", "i1")])
-_Part = tuple[CorpusIndex, bytes]  # with the _DETAILS of its rows
+_DETAILS = np.dtype([("header", _CACHED_HEADER), ("fit", "i1")])
+
+
+class _Fit(enum.IntEnum):
+    """How a row's times lie in its audio."""
+
+    NO_TIMES = 0
+    INSIDE = 1
+    CLIPPED = 2
+    OUTSIDE = 3
+
+
+class _Recording(NamedTuple):
+    path: str  # where it was found
+    header: Header = _NO_HEADER
+    key: int = 0  # in the cache of headers
+    problem: str | None = None
+
+
+class _Row(NamedTuple):
+    utterance: Utterance
+    recording: _Recording
+    samples: int = UNUSABLE
+    fit: _Fit = _Fit.NO_TIMES
+
+
+class _ShardJob(NamedTuple):
+    shard: Shard
+    stamps: list[str | None]  # of the shard and its manifest
+    lines: list[Line] | None  # its part of a manifest of many shards
+
+
+class _Part(NamedTuple):
+    index: CorpusIndex  # a shard's has a stamp if it holds for as long as the shard is unchanged
+    details: bytes = b""  # the _DETAILS of a list's rows
+    was_read: bool = False  # a shard had to be read
+
+
+_Job = list[Listed] | _ShardJob
+_Inspect = Callable[[str, Member | None], _Recording]
 
 
 def scan(
-    data: str | Source | Sequence[str | Source],
+    data: Source | str | Sequence[Source | str],
     config: SourceConfig | None = None,
     timeout: float = 60.0,
     in_order: bool = False,
 ) -> CorpusIndex:
-    """Index one corpus or several. Unusable rows are kept, each with its reason.
+    """Index one corpus or several. One that is given by name is opened with `config`.
 
     Compressed tars are refused, unless the caller reads the rows `in_order`.
     """
-    opener.forget()
-    given = [data] if isinstance(data, str | Source) else list(data)
-    opened = [
-        one if isinstance(one, Source) else Source(one, config or SourceConfig(), [])
-        for one in given
-    ]
-    sources = [source.name for source in opened]
-    listings = [open_listing(source.name, source.config) for source in opened]
-    shards = ShardScan(sources, listings, timeout, in_order)
-    if stored := shards.stored_index():
-        return stored
+    given = [data] if isinstance(data, Source | str) else data
+    sources = [open_source(one, config) if isinstance(one, str) else one for one in given]
+    for source in sources:
+        remote.remember(source.statuses)
+    stamps = [_stamps_of(source.shards) for source in sources]
+
+    # The index of unchanged shards is only mapped again, however many rows it has.
+    subject = ([absolute(source.name) for source in sources], in_order)
+    state = digest_of([stamps, [(source.shards, _settings_of(source)) for source in sources]])
+    entry = CacheEntry(CACHE_KIND, subject, state)
+    is_lasting = all(source.shards for source in sources)
+    if is_lasting and (index := entry.load(_load_index)):
+        for source, rows in zip(sources, np.diff(index.corpus_starts()).tolist(), strict=True):
+            _report_shards(source, rows, newly_read=0)
+        _report_notes(index)
+        return index
+
     builder = IndexBuilder()
-    late: list[tuple[int, int]] = []
-    for corpus, (source, listing) in enumerate(zip(sources, listings, strict=True)):
-        if listing.shards:
-            shards.add(builder, corpus)
+    for corpus, source in enumerate(sources):
+        scanner = _Scanner(source, timeout, in_order)
+        if source.shards:
+            is_lasting &= _add_shards(builder, corpus, scanner, stamps[corpus])
         else:
-            late += _add_files(builder, corpus, source, listing, timeout)
-    index = shards.finish(builder)
-    _report_delays(index, late)
+            _add_rows(builder, corpus, scanner)
+    index = builder.finish(digest_of((subject, state)) if is_lasting else None)
+    _report_notes(index)
+    if is_lasting and entry.store(index.save):
+        return entry.load(_load_index) or index
     return index
 
 
-def _add_files(
-    builder: IndexBuilder, corpus: int, source: str, listing: Listing, timeout: float
-) -> list[tuple[int, int]]:
-    """Returns the rows whose sound starts late, each with its delay."""
-    cache = _HeaderCache(source)
-    first = builder.rows
+def _add_rows(builder: IndexBuilder, corpus: int, scanner: "_Scanner") -> None:
+    source = scanner.source
+    rows = iter(source.rows())
+    size = _REMOTE_ROWS_PER_JOB if source.roots.may_fetch else _ROWS_PER_JOB
     packed = bytearray()
-    for part, part_details in _scan_listing(listing, cache, timeout):
-        builder.add(part, corpus)
-        packed += part_details
+    late = []
+    with bar("scanning", "file") as progress:
+        for part in scanner.run(iter(lambda: list(itertools.islice(rows, size)), [])):
+            builder.add(part.index, corpus)
+            packed += part.details
+            progress.update(len(part.index))
+            delays = np.frombuffer(part.details, _DETAILS)["header"]["delay_ms"]
+            for row in np.flatnonzero(delays >= _NOTABLE_DELAY_MS):
+                late.append((part.index[row].path, delays[row] / 1000))
     details = np.frombuffer(packed, _DETAILS)
     require(
         len(details),
-        f"{source} holds no audio files. Give a folder that has some, at any depth, or a list.",
+        f"{source.name} holds no audio files. Give a folder that has some, or a list.",
     )
-    read = cache.replace(details["header"])
-    found = f"{counted(len(details), 'utterance')}, {counted(read, 'new header')} read"
-    logger.info(f"{source}: {listing.format}, {found}")
-    _report_segments(source, details["fit"])
-    delays = details["header"]["delay_ms"]
-    return [(first + int(row), delays[row]) for row in np.flatnonzero(delays >= _NOTABLE_DELAY_MS)]
+    utterances = counted(len(details), "utterance")
+    headers = counted(scanner.headers.replace(details["header"]), "new header")
+    logger.info(f"{source.name}: {source.format}, {utterances}, {headers} read")
+    _report_segments(source.name, details["fit"])
+    _report_delays(late)
 
 
-def _report_delays(index: CorpusIndex, late: list[tuple[int, int]]) -> None:
-    if late:
-        row, delay_ms = late[0]
-        logger.warning(
-            f"the sound starts after the picture in the video of {counted(len(late), 'utterance')}"
-            f": by {delay_ms / 1000:.2f} s in {index[row].path}. Times of segments "
-            "and words count from the start of the sound. For the video's clock, convert it with "
-            "ffmpeg -i IN -af aresample=first_pts=0 OUT.flac."
-        )
-
-
-def _report_segments(source: str, fits: np.ndarray) -> None:
-    counts = np.bincount(fits, minlength=len(Fit)).tolist()
-    segments = len(fits) - counts[Fit.NO_TIMES]
-    if clipped := counts[Fit.CLIPPED]:
-        what = "1 segment that passes" if clipped == 1 else f"{clipped} segments that pass"
-        logger.info(f"{source}: clipped {what} the end of the audio by under {LONGEST_OVERSHOOT} s")
-    outside = counts[Fit.OUTSIDE]
-    if outside and outside >= min(segments, max(3, segments / 10)):
-        what = "its only segment does" if segments == 1 else f"{outside} of {segments} segments do"
-        logger.warning(
-            f"{source}: {what} not fit in the audio, so the times may be in another unit than was "
-            "assumed. Name it with time_unit=s, time_unit=ms or time_unit=samples."
-        )
-
-
-class _HeaderCache:
-    """Kept in the user's cache folder, so a read-only corpus works. Losing it only costs time."""
-
-    def __init__(self, source: str) -> None:
-        name = stable_hash(absolute(source)) % 2**64
-        self.path = cache_folder() / "headers-v2" / f"{name:016x}.npz"
-        try:
-            with np.load(self.path, allow_pickle=False) as stored:
-                self.headers = stored["headers"].astype(_HEADER, copy=False)
-        except Exception:  # absent, or damaged in any way
-            self.headers = np.empty(0, _HEADER)
-        self.stamps = self.headers["stamp"].copy()
-
-    def get(self, stamp: int) -> Header | None:
-        position = self.stamps.searchsorted(stamp)
-        if position < len(self.stamps) and self.stamps[position] == stamp:
-            return Header(*self.headers[position].item()[1:])
-        return None
-
-    def replace(self, headers: np.ndarray) -> int:
-        """Store the headers now in use, and return how many are new."""
-        stamps, first = np.unique(headers["stamp"], return_index=True)
-        stamps, first = stamps[stamps != 0], first[stamps != 0]
-        if np.array_equal(stamps, self.stamps):
-            return 0
-        try:
-            with atomic_file(self.path, durable=False) as file:
-                np.savez(file, headers=headers[first])
-        except W2VError:
-            logger.info(
-                f"Cannot write to {self.path.parent}; set W2V_CACHE to keep headers between runs."
-            )
-        return len(np.setdiff1d(stamps, self.stamps, assume_unique=True))
+def _add_shards(
+    builder: IndexBuilder, corpus: int, scanner: "_Scanner", stamps: list[list[str | None]]
+) -> bool:
+    """Returns whether their index holds for as long as they are unchanged."""
+    source = scanner.source
+    if any(shard.kind == PARQUET for shard in source.shards):
+        require_extra("pyarrow", "parquet")
+    jobs = map(_ShardJob, source.shards, stamps, shared_lines(source.shards, source.config))
+    rows = newly_read = 0
+    is_lasting = True
+    with bar("indexing", "shard", len(source.shards)) as progress:
+        for part in scanner.run(jobs):
+            builder.add(part.index, corpus)
+            rows += len(part.index)
+            newly_read += part.was_read
+            is_lasting &= part.index.stamp is not None
+            progress.update()
+    require(rows, f"{source.name} holds no audio. Give shards that have some.")
+    _report_shards(source, rows, newly_read)
+    return is_lasting
 
 
 @dataclass
 class _Scanner:
-    roots: Roots
-    cache: _HeaderCache
+    """Does one source's jobs in worker processes."""
 
-    def __call__(self, utterances: list[Utterance]) -> _Part:
-        headers: dict[int, Header] = {}  # segments of one recording come together
-        return _pack([self._describe(utterance, headers) for utterance in utterances])
+    source: Source
+    timeout: float
+    in_order: bool
 
-    def _describe(self, utterance: Utterance, headers: dict[int, Header]) -> tuple[Row, int]:
-        """With its file's stamp."""
+    def __post_init__(self) -> None:
+        self.headers = _HeaderCache(self.source.name)
+
+    def run(self, jobs: Iterator[_Job]) -> Iterator[_Part]:
+        # A store's readers mostly wait for it, so there may be more of them than cores.
+        most_workers = min(16, max(8 if self.source.roots.may_fetch else 2, available_cores()))
+        first_jobs = list(itertools.islice(jobs, most_workers))
+        with WorkerPool(self._work, len(first_jobs), self.timeout) as pool:
+            attempts = ((job, False) for job in itertools.chain(first_jobs, jobs))
+            for (job, _), part in pool.map(attempts):
+                if isinstance(part, Reject):  # one of its recordings hangs or crashes a decoder
+                    part = pool.submit((job, True)).result()
+                yield _lost(job, part.reason) if isinstance(part, Reject) else part
+
+    def _work(self, attempt: tuple[_Job, bool]) -> _Part:
+        """An isolated job opens its recordings in a further process, so a bad one is lost alone."""
+        job, is_isolated = attempt
+        roots = self.source.roots
+        if isinstance(job, _ShardJob):
+            roots = roots_of(job.shard.path, self.source.config)
+        inspect: _Inspect = functools.partial(self._inspect, roots)
+        with contextlib.ExitStack() as stack:
+            if is_isolated:
+                inspect = stack.enter_context(_isolated(inspect, self.timeout / 4))
+            inspect = functools.cache(inspect)  # segments of one recording come together
+            if isinstance(job, _ShardJob):
+                return self._index_shard(job, inspect, is_isolated)
+            return _part_of([_scan_row(row, inspect) for row in job])
+
+    def _inspect(self, roots: Roots, listed: str, member: Member | None) -> _Recording:
         heartbeat()
-        if utterance.problem:
-            return unusable(utterance, utterance.problem), 0
+        path = listed
         try:
-            path, status = self.roots.locate(utterance.path)
-            utterance = utterance._replace(path=path)
+            path, status = roots.locate(listed)
             check_regular(status.st_mode)
-            member = utterance.member
-            inside = f"\0{member.start}\0{member.size}" if member else ""
-            stamp = stable_hash(f"{path}\0{status.st_size}\0{status.st_mtime_ns}{inside}")
-            header = headers.get(stamp) or self.cache.get(stamp) or read_header(path, member)
-            headers[stamp] = header
-            return measure(utterance, header), stamp
+            key = stable_hash(f"{path}\0{stamp_of(status)}\0{member}")
+            return _Recording(path, self.headers.get(key) or read_header(path, member), key)
         except OSError as error:
-            return unusable(utterance._replace(path=error.filename), unreadable(error)), 0
+            return _Recording(error.filename, problem=str(unreadable(error)))
         except BadAudio as error:
-            return unusable(utterance, error), 0
+            return _Recording(path, problem=str(error))
+
+    def _index_shard(self, job: _ShardJob, inspect: _Inspect, is_isolated: bool) -> _Part:
+        """From the cache, from the index beside a prepared shard, or else from the shard itself."""
+        path = str(job.shard.path)
+        config = self.source.config
+        entry = CacheEntry(CACHE_KIND, (job.shard, _settings_of(self.source)), job.stamps)
+        stamp = entry.path.name
+        if index := entry.load(_load_index):
+            member = index[0].member
+            if self.in_order or not member or member.packing != IN_STREAM:
+                return _Part(index)
+        try:
+            with open_file(path) as file:
+                if is_compressed_tar(file) and not self.in_order:
+                    raise _needs_preparing(self.source.name, job.shard)
+                has_usual_names = config.columns == ColumnsConfig()
+                shipped = prepared.read_index(job.shard.path, file) if has_usual_names else None
+                if shipped and prepared.is_untouched(file, shipped):
+                    return _Part(replace(shipped, stamp=stamp))
+                if shipped and prepared.is_a_copy(file, shipped):
+                    index = replace(shipped, stamp=stamp, file=None)
+                    entry.store(functools.partial(index.save, durable=False))
+                    return _Part(index)
+            index = self._read_shard(job, shipped, inspect, is_isolated)
+        except FileNotFoundError as error:
+            return _Part(replace(_lost(job, str(unreadable(error))).index, stamp=stamp, notes=[]))
+        except OSError as error:
+            return _lost(job, str(unreadable(error)))
+        problems = (index[row].problem for row in np.flatnonzero(index.samples == UNUSABLE))
+        may_pass = any(kind_of(str(problem)) in _PASSING for problem in problems)
+        if not may_pass and set(index.audio_files()) == {path}:  # other files may change
+            index = replace(index, stamp=stamp)
+            entry.store(functools.partial(index.save, durable=False))
+        return _Part(index, was_read=True)
+
+    def _read_shard(
+        self, job: _ShardJob, shipped: CorpusIndex | None, inspect: _Inspect, is_isolated: bool
+    ) -> CorpusIndex:
+        def header_in(shard: OpenFile, member: Member, data: bytes | None) -> Header:
+            if is_isolated:
+                recording = inspect(shard.path, member)
+                if recording.problem:
+                    raise BadAudio(recording.problem)
+                return recording.header
+            if data is not None:
+                return header_of(shard.in_memory(member, data))
+            with shard.window(member) as audio:
+                return header_of(audio)
+
+        path = str(job.shard.path)
+        with open_file(path, once_through=True) as file:
+            contents = read_shard(job.shard, file, self.source.config, job.lines, header_in)
+            if contents.damage and shipped and prepared.is_shorter(file, shipped):
+                contents.rows = prepared.with_lost_clips(contents.rows, shipped)
+                lost = counted(sum(not header for _, header in contents.rows), "utterance")
+                contents.notes.append(f"{path} is cut off, and has lost {lost}.")
+            elif contents.damage:  # a row with the shard's name stands for what cannot be named
+                damage = contents.damage[0]
+                contents.rows.append((Utterance(job.shard.path.name, path, problem=damage), None))
+                contents.notes.append(f"{path} cannot be read in full: {damage}. Copy it again.")
+        rows = [
+            _measure(row, _Recording(path, header)) if header else _scan_row(row, inspect)
+            for row, header in contents.rows
+        ]
+        return replace(_index_of(rows, path), notes=contents.notes)
 
 
-def _pack(described: list[tuple[Row, int]]) -> _Part:
-    details = np.array([((stamp, *row.header), row.fit) for row, stamp in described], _DETAILS)
-    return index_of([row for row, _ in described]), details.tobytes()
+@contextlib.contextmanager
+def _isolated(inspect: _Inspect, timeout: float) -> Iterator[_Inspect]:
+    def inspect_apart(listed: str, member: Member | None) -> _Recording:
+        result = pool.submit((listed, member)).result()
+        return _Recording(listed, problem=result.reason) if isinstance(result, Reject) else result
+
+    pool: WorkerPool[tuple[str, Member | None], _Recording]
+    with WorkerPool(lambda place: inspect(*place), 1, timeout) as pool:
+        yield inspect_apart
 
 
-def _scan_listing(listing: Listing, cache: _HeaderCache, timeout: float) -> Iterator[_Part]:
-    rows = iter(listing.rows)
-    is_remote = listing.roots.may_fetch
-    size = _REMOTE_ROWS_PER_JOB if is_remote else _ROWS_PER_JOB
-    jobs = iter(lambda: list(itertools.islice(rows, size)), [])
-    with (
-        WorkerPool(_Scanner(listing.roots, cache), scanning_workers(is_remote), timeout) as pool,
-        bar("scanning", "file") as progress,
-    ):
-        for job, part in pool.map(jobs):
-            if isinstance(part, Reject):  # one of these files hangs or crashes its reader
-                for (row,), one in pool.map([row] for row in job):
-                    yield (
-                        _pack([(unusable(row, one.reason), 0)]) if isinstance(one, Reject) else one
-                    )
-            else:
-                yield part
-            progress.update(len(job))
+def _scan_row(listed: Listed, inspect: _Inspect) -> _Row:
+    utterance = listed.utterance if isinstance(listed, Draft) else listed
+    if utterance.problem:
+        return _unusable(utterance, utterance.problem)
+    recording = inspect(utterance.path, utterance.member)
+    if recording.problem:
+        return _unusable(utterance._replace(path=recording.path), recording.problem)
+    if isinstance(listed, Draft):
+        utterance = listed.complete(recording.header)
+    return _measure(utterance._replace(path=recording.path), recording)
+
+
+def _measure(utterance: Utterance, recording: _Recording) -> _Row:
+    if utterance.problem:
+        return _unusable(utterance, utterance.problem)
+    header = recording.header
+    fit = _fit(utterance, header)
+    try:
+        samples = header.samples(utterance)
+    except BadAudio as error:
+        return _Row(utterance._replace(problem=str(error)), recording, fit=fit)
+    if fit != _Fit.OUTSIDE:
+        return _Row(utterance, recording, samples, fit)
+    end = utterance.offset + (utterance.duration or 0)
+    reason = f"{OUT_OF_RANGE}: it ends at {end:.2f} s, and the file ends at {header.seconds:.2f} s"
+    return _Row(utterance._replace(problem=reason), recording, fit=fit)
+
+
+def _fit(utterance: Utterance, header: Header) -> _Fit:
+    if not header.frames or (not utterance.offset and utterance.duration is None):
+        return _Fit.NO_TIMES
+    overshoot = utterance.offset + (utterance.duration or 0) - header.seconds
+    if overshoot >= LONGEST_OVERSHOOT or header.starts_past_the_end(utterance):
+        return _Fit.OUTSIDE
+    return _Fit.CLIPPED if overshoot * header.rate > 0.5 else _Fit.INSIDE
+
+
+def _unusable(utterance: Utterance, problem: str) -> _Row:
+    """Only such a row can name a URL with credentials, as none is fetched."""
+    name, path, reason = map(without_credentials, (utterance.id, utterance.path, problem))
+    return _Row(utterance._replace(id=name, path=path, problem=reason), _Recording(path))
+
+
+def _lost(job: _Job, reason: str) -> _Part:
+    if isinstance(job, _ShardJob):
+        path = str(job.shard.path)
+        index = _index_of([_unusable(Utterance(job.shard.path.name, path), reason)], path)
+        return _Part(replace(index, notes=[f"{path} is left out ({reason})."]))
+    return _part_of(
+        [_scan_row(row, lambda path, _: _Recording(path, problem=reason)) for row in job]
+    )
+
+
+def _part_of(rows: list[_Row]) -> _Part:
+    details = [((row.recording.key, *row.recording.header), row.fit) for row in rows]
+    return _Part(_index_of(rows), np.array(details, _DETAILS).tobytes())
+
+
+def _index_of(rows: list[_Row], shard: str | None = None) -> CorpusIndex:
+    return CorpusIndex.of(
+        utterances=[row.utterance for row in rows],
+        samples=[row.samples for row in rows],
+        rates=[row.recording.header.rate for row in rows],
+        seekable=[row.recording.header.seekable for row in rows],
+        shard=shard,
+    )
+
+
+def _needs_preparing(name: str, shard: Shard) -> W2VError:
+    is_alone = name.endswith(shard.path.name)
+    corpus = shard.path.name.partition(".")[0] if is_alone else shard.path.parent.name
+    return W2VError(
+        f"{shard.path} is a compressed tar, which can only be read from its start. Convert it "
+        f"once, and give the new folder: w2v prepare data={shlex.quote(name)} "
+        f"out={shlex.quote(f'{corpus}-prepared')}"
+    )
+
+
+# The cache
+
+
+class _HeaderCache:
+    """The headers of one source's recordings, sorted by key."""
+
+    def __init__(self, name: str) -> None:
+        def read(path: Path) -> np.ndarray:
+            with np.load(path, allow_pickle=False) as stored:
+                return stored["headers"].astype(_CACHED_HEADER, copy=False)
+
+        self._entry = CacheEntry("headers-v2", absolute(name))
+        headers = self._entry.load(read)
+        self._headers = np.empty(0, _CACHED_HEADER) if headers is None else headers
+        self._keys = self._headers["key"].copy()
+
+    def get(self, key: int) -> Header | None:
+        position = self._keys.searchsorted(key)
+        if position < len(self._keys) and self._keys[position] == key:
+            return Header(*self._headers[position].item()[1:])
+        return None
+
+    def replace(self, headers: np.ndarray) -> int:
+        """Store the headers that are now in use, and return how many are new."""
+
+        def write(path: Path) -> None:
+            with path.open("wb") as file:
+                np.savez(file, headers=headers[first[keys != 0]])
+
+        keys, first = np.unique(headers["key"], return_index=True)
+        readable: np.ndarray = keys[keys != 0]
+        if not np.array_equal(readable, self._keys):
+            self._entry.store(write)
+        return len(np.setdiff1d(readable, self._keys, assume_unique=True))
+
+
+def _load_index(path: Path) -> CorpusIndex:
+    return CorpusIndex.load(path, verify=None)
+
+
+def _settings_of(source: Source) -> object:
+    """Those that decide the rows of a shard."""
+    config = source.config
+    is_lenient = config.list_format == "shards"
+    return asdict(config.columns), config.encoding, config.audio_root, config.allow_urls, is_lenient
+
+
+def _stamps_of(shards: Sequence[Shard]) -> list[list[str | None]]:
+    @functools.cache
+    def stamp(file: Place) -> str | None:
+        heartbeat()
+        try:
+            return stamp_of(status_of(file))
+        except OSError as error:
+            if is_url(str(file)) and not isinstance(error, FileNotFoundError):
+                raise cannot_read(error) from error
+            return None
+
+    def stamps(shard: Shard) -> list[str | None]:
+        return [stamp(file) for file in (shard.path, shard.manifest) if file]
+
+    if not shards or not is_url(str(shards[0].path)):
+        return list(map(stamps, shards))
+    threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+    try:
+        # The first request goes alone, so that all the threads share the client that it makes.
+        return [stamps(shards[0]), *threads.map(stamps, shards[1:])]
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+# The log
+
+
+def _report_shards(source: Source, rows: int, newly_read: int) -> None:
+    shards = f"{counted(len(source.shards), 'shard')} ({newly_read} newly read)"
+    logger.info(f"{source.name}: {source.format}, {counted(rows, 'utterance')} in {shards}")
+
+
+def _report_notes(index: CorpusIndex) -> None:
+    damaged = (index[row] for row in index.damaged_shards())
+    if missing := [row.path for row in damaged if kind_of(str(row.problem)) == "missing"]:
+        logger.warning(
+            f"{len(missing)} of {counted(len(index.shards), 'shard')} cannot be found, such as "
+            f"{missing[0]}. Check the range, and that all of them were downloaded."
+        )
+    for note in index.notes[:20]:
+        if note.startswith("/") or is_url(note):  # it names a damaged shard
+            logger.warning(note)
+        else:
+            logger.info(f"in the shards: {note}")
+
+
+def _report_segments(name: str, fits: np.ndarray) -> None:
+    counts = np.bincount(fits, minlength=len(_Fit)).tolist()
+    segments = len(fits) - counts[_Fit.NO_TIMES]
+    if clipped := counts[_Fit.CLIPPED]:
+        what = "1 segment that passes" if clipped == 1 else f"{clipped} segments that pass"
+        logger.info(f"{name}: clipped {what} the end of the audio by under {LONGEST_OVERSHOOT} s")
+    outside = counts[_Fit.OUTSIDE]
+    if outside and outside >= min(segments, max(3, segments / 10)):
+        what = "its only segment does" if segments == 1 else f"{outside} of {segments} segments do"
+        logger.warning(
+            f"{name}: {what} not fit in the audio, so the times may be in another unit than was "
+            "assumed. Name it with time_unit=s, time_unit=ms or time_unit=samples."
+        )
+
+
+def _report_delays(late: list[tuple[str, float]]) -> None:
+    if late:
+        path, seconds = late[0]
+        logger.warning(
+            f"the sound starts after the picture in the video of {counted(len(late), 'utterance')}"
+            f": by {seconds:.2f} s in {path}. Times of segments and words count from the start of "
+            "the sound. For the video's clock, convert it with ffmpeg -i IN -af "
+            "aresample=first_pts=0 OUT.flac."
+        )

@@ -42,11 +42,6 @@ def available_cores() -> int:
     return os.cpu_count() or 1
 
 
-def scanning_workers(is_remote: bool) -> int:
-    """A store's readers mostly wait for it."""
-    return min(16, max(8 if is_remote else 2, available_cores()))
-
-
 class WorkerPool(Generic[Job, Result]):
     """Runs `work` on jobs. One whose worker fails twice gives a Reject; an exception is raised."""
 

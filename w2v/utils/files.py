@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator
@@ -52,13 +51,16 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def scratch_folder(out: Path) -> Iterator[Path]:
-    """Beside `out`, for what is moved there once it is whole."""
+    """A folder beside `out`, for what is moved there once it is whole. Hold the lock on `out`."""
+    scratch = beside(out.absolute(), "scratch")
+    shutil.rmtree(scratch, ignore_errors=True)  # a killed writer may have left it
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".w2v-", dir=out.parent) as scratch:
-            yield Path(scratch)
+        scratch.mkdir(parents=True)
+        yield scratch
     except OSError as error:
         raise write_error(out, error) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -115,17 +115,20 @@ def check_encoding(encoding: str | None) -> None:
 
 
 def is_comment(line: Line) -> bool:
-    """A file name may start with #, so a line that names audio and has no space after # is kept."""
+    """A file's name may start with #, so a line that names a file with no space after # is none."""
     text = line.text.lstrip()
-    return text.startswith("#") and not re.match(
-        r"#[^\s#].*\.(wav|flac|mp3|ogg|opus)\b", text, re.I
-    )
+    return text.startswith("#") and not re.match(r"#[^\s#].*\.[a-z]\w{1,4}\b", text, re.I)
 
 
 def id_from_path(path: str, offset: float | None = None) -> str:
     """The id of a row that has none: its path as listed, without the extension."""
     stem = os.path.splitext(path.replace("\\", "/"))[0].removeprefix("./")
-    return stem if offset is None else f"{stem}-{round(offset * 1000):08d}"
+    return stem if offset is None else stem + start_suffix(offset)
+
+
+def start_suffix(seconds: float) -> str:
+    """What tells a segment's id from those of the others in its recording."""
+    return f"-{round(seconds * 1000):08d}"
 
 
 def unquote(text: str) -> str:

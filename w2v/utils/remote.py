@@ -89,6 +89,15 @@ def read_range(url: str, start: int, size: int, keep: bool = True) -> bytes:
     return b"".join(parts)
 
 
+def known_statuses() -> dict[str, Status]:
+    return dict(_statuses)
+
+
+def remember(statuses: dict[str, Status]) -> None:
+    """Take back `known_statuses`, so that the objects of a listing need no request each."""
+    _statuses.update(statuses)
+
+
 def forget() -> None:
     """So that a later call in this process sees today's objects and credentials."""
     _statuses.clear()

@@ -1,22 +1,30 @@
-"""What `data=` points at: a folder, an audio file, a list or shards, on a disk or at a URL."""
+"""What `data=` points at: a folder, an audio file, a list or shards, on a disk or at a URL.
 
+`open_source` works out which it is. A list's row then goes from its format's reader, such as
+`tables`, through `records` to `data.scan`, which is the first to open any audio.
+"""
+
+import contextlib
+import functools
 import itertools
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from w2v.data.audio import opener
 from w2v.data.demo import demo_corpus
 from w2v.data.source import SourceConfig
-from w2v.data.sources import folders, patterns
-from w2v.data.sources.formats import NotAList, open_list
+from w2v.data.sources import folders, patterns, plain
+from w2v.data.sources.formats import open_list
 from w2v.data.sources.paths import Roots
-from w2v.data.sources.shards import Shard, as_shards, has_tar_inside, nemo, plain_shard
+from w2v.data.sources.records import Listed
+from w2v.data.sources.shards import Shard, as_shards, has_tar_inside, plain_shard, shards_listed_in
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
+from w2v.utils import remote
 from w2v.utils.lines import id_from_path, read_lines
 from w2v.utils.places import (
     Place,
@@ -32,118 +40,90 @@ from w2v.utils.places import (
 logger = logging.getLogger(__name__)
 
 _AUDIO_START = re.compile(rb"RIF[FX]....WAVE|RF64|fLaC\0|OggS\0|NIST_1A|ID3[\2-\4]|....ftyp", re.S)
-_TRIED_ROWS = 1000  # of a folder's train.tsv, to see whether it describes the folder's audio
+_TRIED_FILES = 1000  # of a pattern, before it is said to match none
 _SPLIT = re.compile(r"(?<![a-z])(train|dev|valid|test)(?:ation|ing)?(?![a-z])")
 
 
 @dataclass
-class Listing:
-    """It has rows or shards."""
-
-    format: str
-    rows: Iterable[Utterance] = ()  # with paths as listed
-    roots: Roots = field(default_factory=Roots)
-    shards: Sequence[Shard] = ()
-    config: SourceConfig = field(default_factory=SourceConfig)  # for reading the shards
-
-
-@dataclass
 class Source:
-    name: str
-    config: SourceConfig
-    files: list[Place]
+    """One corpus. It has either rows or shards."""
 
-    @property
+    name: str  # as the user gave it
+    given_config: SourceConfig
+    config: SourceConfig  # the same, without the settings that describe other lists
+    format: str = ""  # for the log
+    files: list[Place] = field(default_factory=list)  # all that it reads, but for loose audio
+    rows: Callable[[], Iterable[Listed]] = tuple  # their paths are as listed
+    roots: Roots = field(default_factory=Roots)  # where those paths lead
+    shards: Sequence[Shard] = ()
+    validation_files: Sequence[Place] = ()
+    statuses: dict[str, remote.Status] = field(default_factory=dict)  # what a store said already
+
+    @functools.cached_property
     def validation(self) -> "Source | None":
-        name = validation_list(self.name, self.config)
-        return open_source(name, self.config) if name else None
+        """The validation list that comes with a fairseq or Common Voice folder."""
+        for file in self.validation_files:
+            # fairseq writes a valid.tsv with only its root line when asked for a share of 0.
+            lines = read_lines(file, encoding=self.config.encoding)
+            if len(list(itertools.islice(lines, 2))) > 1:
+                return open_source(str(file), self.given_config)
+        return None
 
 
 def open_source(name: str, config: SourceConfig | None = None) -> Source:
-    config = config or SourceConfig()
-    return Source(name, config, list_files(name, config))
-
-
-def open_listing(source: str, config: SourceConfig) -> Listing:
-    path = locate(source)
-    config = config.for_source(path)
+    opener.forget()
+    places = _expand(name)
+    place = _first_that_exists(name, places)
+    given_config = config or SourceConfig()
+    config = given_config.for_source(place)
     if config.audio_root and not is_url(config.audio_root):
         audio_root = as_place(config.audio_root)
         require(audio_root.is_dir(), f"audio_root={audio_root} is not a folder. Check it.")
-    if shards := _shards_of(source, path, config):
-        _warn_of_splits(source, path, shards)
-        kinds = " and ".join(dict.fromkeys(shard.kind for shard in shards))
-        return Listing(kinds, shards=shards, config=config)
-    roots = Roots(fetches_urls=isinstance(path, Url))
-    if patterns.is_pattern(source):
-        return Listing("audio files", _matching_audio(source), roots)
-    if path.is_dir():
-        return _open_folder(path, config, roots)
-    require(path.is_file(), f"{path} is a pipe or a device. Save it as a file, and give that.")
-    if _is_audio(path):
-        return Listing("audio file", [Utterance(path.stem, str(path))], roots)
-    file, found = open_list(path, config)
-    return Listing(found.name, found.read(file), file.roots)
+    source = Source(name, given_config, config, roots=Roots(fetches_urls=isinstance(place, Url)))
+    if patterns.is_pattern(name):
+        source = _open_pattern(source, places)
+    elif place.is_dir():
+        source = _open_folder(source, place)
+    else:
+        source = _open_file(source, place)
+    return replace(source, statuses=remote.known_statuses())
 
 
-def list_files(source: str, config: SourceConfig) -> list[Place]:
-    """Every file but loose audio that reading `source` opens, with a folder's validation list."""
-    path = locate(source)
-    own = config.for_source(path)
-    if shards := _shards_of(source, path, own):
-        return [file for shard in shards for file in shard.files()]
-    if path.is_dir():
-        listed = _list_in(path, own)
-        if not listed or _why_unusable(listed, own):
-            return [*([listed] if listed else []), *folders.tables_in(path)]
-        valid = _validation_files(path) if listed.name == "train.tsv" else []
-        return [file for one in (listed, *valid) for file in _with_companions(one, own)]
-    if not path.is_file() or _is_audio(path):
-        return []
-    return _with_companions(path, own)
+def locate(name: str) -> Place:
+    """Where a source lies, without opening it. For a pattern, its first file that exists."""
+    return _first_that_exists(name, _expand(name))
 
 
-def validation_list(source: str, config: SourceConfig | None = None) -> str | None:
-    """The validation split that comes with a fairseq or Common Voice folder."""
-    folder = locate(source)
-    config = (config or SourceConfig()).for_source(folder)
-    train = folder / "train.tsv"
-    if not folder.is_dir() or _list_in(folder, config) != train or _why_unusable(train, config):
-        return None
-    for file in _validation_files(folder):
-        # fairseq writes a valid.tsv with only its root line when asked for a share of 0.
-        lines = read_lines(file, encoding=config.encoding or "latin-1")  # to count, any will do
-        if len(list(itertools.islice(lines, 2))) > 1:
-            return str(file)
-    return None
-
-
-def locate(source: str) -> Place:
-    """For a pattern, its first file that exists."""
-    if source == "demo":
-        return demo_corpus()
+def _expand(name: str) -> list[Place]:
+    if name == "demo":
+        return [demo_corpus()]
     require(
-        not source.lstrip().startswith("pipe:") or os.path.exists(source),
+        not name.lstrip().startswith("pipe:") or os.path.exists(name),
         "A pipe: address is a command, and w2v runs none. Give the shards' own paths or URLs.",
     )
-    if is_url(source):
-        require_fetchable(source)
-    is_pattern = patterns.is_pattern(source)
+    if is_url(name):
+        require_fetchable(name)
+    if not patterns.is_pattern(name):
+        return [as_place(name)] if name else []
     try:
-        names = patterns.expand(source) if is_pattern else [source] if source else []
-        for place in map(as_place, names[:_TRIED_ROWS]):
-            if _exists(place) and (not is_pattern or is_file(place)):
-                return place
+        return list(map(as_place, patterns.expand(name)))
     except OSError as error:
         raise cannot_read(error) from error
+
+
+def _first_that_exists(name: str, places: list[Place]) -> Place:
+    is_pattern = patterns.is_pattern(name)
+    for place in places[:_TRIED_FILES]:
+        if _exists(place) and (not is_pattern or is_file(place)):
+            return place
     problem = "matches no file" if is_pattern else "does not exist"
-    problem += "" if is_url(source) else f" (from {Path.cwd()})"
-    advice = "Give a folder of audio, an audio file, a list, shards, or demo."
-    if is_url(source):
-        advice = "Check the bucket or server, the path, and for S3 any AWS_ENDPOINT_URL."
-    if is_pattern and names:
-        advice = f"The first is {names[0]}; a range needs the names' own leading zeros. {advice}"
-    raise W2VError(f"{source or 'An empty path'} {problem}. {advice}")
+    advice = "Check the bucket or server, the path, and for S3 any AWS_ENDPOINT_URL."
+    if not is_url(name):
+        problem += f" (from {Path.cwd()})"
+        advice = "Give a folder of audio, an audio file, a list, shards, or demo."
+    if is_pattern and places:
+        advice = f"The first is {places[0]}; a range needs the names' own leading zeros. {advice}"
+    raise W2VError(f"{name or 'An empty path'} {problem}. {advice}")
 
 
 def _exists(place: Place) -> bool:
@@ -153,121 +133,93 @@ def _exists(place: Place) -> bool:
         return bool(status_of(place))
     except FileNotFoundError:
         return False
+    except OSError as error:
+        raise cannot_read(error) from error
 
 
-def _shards_of(source: str, path: Place, config: SourceConfig) -> list[Shard]:
-    if patterns.is_pattern(source):
-        files = list(map(as_place, patterns.expand(source)))
-        manifests = (file for file in files if file.suffix == ".json" and is_file(file))
-        return as_shards(files) or [shard for file in manifests for shard in _tars_of(file, config)]
-    if path.is_dir():
-        is_asked = config.list_format == "shards"
-        if not is_asked and (config.list_format == "folder" or _list_in(path, config)):
-            return []
-        shards = as_shards(folders.shards_in(path, beside_audio=is_asked))
-        require(shards or not is_asked, f"{path} has no shards. Leave list_format= out.")
-        return shards
-    if not path.is_file() or _is_audio(path):
-        return []
-    return as_shards([path]) or (
-        [plain_shard(path)] if has_tar_inside(path) else _tars_of(path, config)
+def _open_file(source: Source, file: Place) -> Source:
+    require(file.is_file(), f"{file} is a pipe or a device. Save it as a file, and give that.")
+    if _is_audio(file):
+        return replace(source, format="audio file", rows=lambda: [Utterance(file.stem, str(file))])
+    if shards := as_shards([file]):
+        return _with_shards(source, shards)
+    if has_tar_inside(file):
+        return _with_shards(source, [plain_shard(file)])
+    return _open_list(source, file)
+
+
+def _open_list(source: Source, path: Place) -> Source:
+    file, format = open_list(path, source.config)
+    if shards := shards_listed_in(file):
+        return _with_shards(source, shards)
+    return replace(
+        source,
+        format=format.name,
+        files=[path, *format.companions(path)],
+        rows=lambda: format.read(file),
+        roots=file.roots,
     )
 
 
-def _tars_of(manifest: Place, config: SourceConfig) -> list[Shard]:
-    try:
-        file, found = open_list(manifest, config, quiet=True)
-    except W2VError:  # reading it as a list says why
-        return []
-    return nemo.shards_of(file) if found.name == "JSON manifest" else []
-
-
-def _warn_of_splits(source: str, path: Place, shards: list[Shard]) -> None:
-    names = (str(shard.path).removeprefix(str(path)).lower() for shard in shards)
-    splits = {found[1] for name in names if (found := _SPLIT.search(name))}
-    if path.is_dir() and len(splits) > 1:
-        logger.warning(
-            f"{source} seems to hold several splits ({', '.join(sorted(splits))}), and all are "
-            "read. For one, give a glob, as in 'FOLDER/**/train*'."
-        )
-
-
-def _matching_audio(pattern: str) -> list[Utterance]:
-    paths = [path for path in patterns.expand(pattern) if folders.is_audio_name(path)]
-    require(
-        paths,
-        f"{pattern} matches neither shards nor audio files. Give lists or folders as [a,b].",
+def _open_folder(source: Source, path: Place) -> Source:
+    list_format = source.config.list_format
+    if list_format not in ("folder", "shards") and (listed := folders.list_in(path)):
+        return _open_folders_list(source, listed)
+    folder = folders.Folder(path)
+    if list_format == "shards" or (list_format != "folder" and not folder.has_audio):
+        if shards := as_shards(folder.shard_files):
+            _warn_of_splits(source.name, path, shards)
+            return _with_shards(source, shards)
+        require(list_format != "shards", f"{path} has no shards. Leave list_format= out.")
+    return replace(
+        source, format="folder", files=folder.files, rows=lambda: folder.rows(source.config)
     )
-    folder = str(as_place(patterns.fixed_folder(pattern) or "."))
-    return [Utterance(id_from_path(path.removeprefix(f"{folder}/")), path) for path in paths]
 
 
-def _open_folder(folder: Place, config: SourceConfig, roots: Roots) -> Listing:
-    if listed := _list_in(folder, config):
-        if not (reason := _why_unusable(listed, config)):
-            with _offering_the_audio(folder):
-                file, found = open_list(listed, config)
-            return Listing(found.name, _rows_of(folder, found.read(file)), file.roots)
-        logger.warning(f"all the audio in {folder} is read, without its {listed.name}. {reason}")
-    return Listing("folder", folders.read_folder(folder, config), roots)
-
-
-def _rows_of(folder: Place, rows: Iterator[Utterance]) -> Iterator[Utterance]:
-    with _offering_the_audio(folder):
-        yield from rows
-
-
-@contextmanager
-def _offering_the_audio(folder: Place) -> Iterator[None]:
+def _open_folders_list(source: Source, path: Place) -> Source:
     try:
-        yield
+        source = _open_list(source, path)
     except W2VError as error:
-        if not folders.has_audio(folder):
-            raise
         hint = "To read the folder's audio without this list, give list_format=folder."
         raise W2VError(f"{str(error).rstrip('.')}. {hint}") from error
+    names = ["valid.tsv", "dev.tsv"] if path.name == "train.tsv" else []
+    lists = [file for file in map(path.with_name, names) if file.is_file()]
+    transcripts = [file for one in lists for file in plain.fairseq_companions(one)]
+    return replace(source, files=[*source.files, *lists, *transcripts], validation_files=lists)
 
 
-def _list_in(folder: Place, config: SourceConfig) -> Place | None:
-    """The list that a folder stands for, if it is not simply a folder of audio."""
-    if config.list_format in ("folder", "shards"):
-        return None
-    if is_file(folder / "wav.scp"):
-        return folder / "wav.scp"
-    train = folder / "train.tsv"
-    if not is_file(train):
-        return None
-    audio = filter(folders.is_audio_name, folders.names_in(folder))
-    return train if all(map(folders.is_fallback_name, audio)) else None
+def _open_pattern(source: Source, files: list[Place]) -> Source:
+    shards = as_shards(files)
+    if not shards:
+        for manifest in (file for file in files if file.suffix == ".json" and is_file(file)):
+            with contextlib.suppress(W2VError):  # other JSON may lie among the audio
+                shards += shards_listed_in(open_list(manifest, source.config)[0])
+    if shards:
+        return _with_shards(source, shards)
+    paths = [str(file) for file in files if folders.is_audio_name(file.name)]
+    require(
+        paths,
+        f"{source.name} matches neither shards nor audio files. Give lists or folders as [a,b].",
+    )
+    folder = as_place(patterns.fixed_folder(source.name) or ".")
+    rows = [Utterance(id_from_path(path.removeprefix(f"{folder}/")), path) for path in paths]
+    return replace(source, format="audio files", rows=lambda: rows)
 
 
-def _why_unusable(listed: Place, config: SourceConfig) -> str | None:
-    """Publishers call many things train.tsv. Says why this one gives way to the folder's audio."""
-    if listed.name != "train.tsv" or config.audio_root or config.list_format != "auto":
-        return None
-    try:
-        file, found = open_list(listed, config, quiet=True)
-        rows = itertools.islice(found.read(file), _TRIED_ROWS)
-        if any(row.problem or file.roots.has(row.path) for row in rows):
-            return None
-        reason = "The paths in it lead to no file. To use it, give their folder as audio_root=."
-    except NotAList as error:
-        reason = str(error)
-    except W2VError:  # a list with a fault, which reading it reports
-        return None
-    return reason if folders.has_audio(listed.parent) else None
+def _with_shards(source: Source, shards: list[Shard]) -> Source:
+    kinds = " and ".join(dict.fromkeys(shard.kind for shard in shards))
+    files = [file for shard in shards for file in shard.files()]
+    return replace(source, format=kinds, files=files, shards=shards)
 
 
-def _validation_files(folder: Place) -> list[Place]:
-    return [file for name in ("valid.tsv", "dev.tsv") if (file := folder / name).is_file()]
-
-
-def _with_companions(path: Place, config: SourceConfig) -> list[Place]:
-    try:
-        _, found = open_list(path, config, quiet=True)
-    except W2VError:  # reading it stops there too
-        return [path]
-    return [path, *found.companions(path)]
+def _warn_of_splits(name: str, folder: Place, shards: list[Shard]) -> None:
+    paths = (str(shard.path).removeprefix(str(folder)).lower() for shard in shards)
+    splits = {match[1] for path in paths if (match := _SPLIT.search(path))}
+    if len(splits) > 1:
+        logger.warning(
+            f"{name} seems to hold several splits ({', '.join(sorted(splits))}), and all are "
+            "read. For one, give a glob, as in 'FOLDER/**/train*'."
+        )
 
 
 def _is_audio(file: Place) -> bool:
@@ -278,3 +230,12 @@ def _is_audio(file: Place) -> bool:
             return bool(_AUDIO_START.match(raw.read(16)))
     except OSError:  # reading it as a list says why
         return False
+
+
+def list_files(name: str, config: SourceConfig) -> list[Place]:
+    return open_source(name, config).files
+
+
+def validation_list(name: str, config: SourceConfig) -> str | None:
+    validation = open_source(name, config).validation
+    return validation.name if validation else None

@@ -4,40 +4,44 @@ import functools
 import itertools
 import os
 import re
-import stat
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from w2v.data.source import SourceConfig
-from w2v.data.sources import json_lines, kaldi, plain, tables
+from w2v.data.sources import json_lines, kaldi, lhotse, plain, tables
 from w2v.data.sources.list_file import NAMES_AUDIO, ListFile
-from w2v.data.sources.paths import BYTE_RANGE, Roots
-from w2v.data.utterance import Utterance
-from w2v.errors import W2VError
-from w2v.utils.lines import Line, unquote
-from w2v.utils.places import Place, as_place, is_url
+from w2v.data.sources.paths import BYTE_RANGE, roots_of
+from w2v.data.sources.records import Listed
+from w2v.errors import W2VError, require
+from w2v.utils.lines import Line, is_comment, unquote
+from w2v.utils.places import Place, is_url
 
 _SNIFFED_LINES = 30
-_GUESSED = ("auto", "folder", "shards")
+_GUESSED = ("auto", "folder", "shards")  # the values of list_format that name no kind of list
 _SCP_ROW = re.compile(
     r"\S+\s+\S*(flac|sox|sph2pipe|ffmpeg)\s+[-/].*\||[^\s/\\]+\s+(\.{0,2}|\w+:/)/\S+"
 )
 
 
-class NotAList(W2VError):
-    """The file is text, but has no rows in a format that w2v knows."""
-
-
 @dataclass
 class Format:
     name: str
-    read: Callable[[ListFile], Iterator[Utterance]]
+    read: Callable[[ListFile], Iterator[Listed]]
     companions: Callable[[Place], list[Place]] = field(default=lambda _: [])
 
 
+def _read_json(file: ListFile) -> Iterator[Listed]:
+    """The first entry says whether the manifest is Lhotse's."""
+    entries = json_lines.entries(file.content())
+    for line, first in entries:
+        is_lhotse = file.config.columns.path is None and lhotse.is_entry(first)
+        read = lhotse.read_manifest if is_lhotse else json_lines.read_manifest
+        yield from read(file, itertools.chain([(line, first)], entries))
+
+
 _FORMATS = {
-    "json": Format("JSON manifest", json_lines.read_manifest, json_lines.companions),
+    "json": Format("JSON manifest", _read_json, lhotse.companions),
     "kaldi": Format("Kaldi", kaldi.read_kaldi, kaldi.companions),
     "fairseq": Format("fairseq", plain.read_fairseq, plain.fairseq_companions),
     "wav2letter": Format("wav2letter", plain.read_wav2letter),
@@ -45,59 +49,50 @@ _FORMATS = {
 }
 
 
-def open_list(path: Place, config: SourceConfig, quiet: bool = False) -> tuple[ListFile, Format]:
-    """The first line that looks like a header or a row decides. What is above it is a title."""
-    file = ListFile(path, config, roots_of(path, config), quiet=quiet)
-    lines = list(itertools.islice(file.lines(), _SNIFFED_LINES))
-    if not lines:
-        raise NotAList(f"{path} is empty. Give a list with one utterance a line.")
+def open_list(path: Place, config: SourceConfig) -> tuple[ListFile, Format]:
+    """The first line that is a header or a row decides the format."""
+    file = ListFile(path, config, roots_of(path, config))
     above: list[Line] = []
-    for line in lines:
-        if found := _recognise(file, line):
-            _read_preamble(file, found, above, line)
-            return file, found
-        if file.is_comment(line):
-            continue
-        if NAMES_AUDIO.search(line.text):  # a broken row, not a title
-            raise _unknown(file, above[-1] if above and _is_header(above[-1], line) else line)
-        above.append(line)
-    if not above:
-        raise NotAList(f"{path} has only comments in its first lines. Give a list with rows.")
-    if len(lines) < _SNIFFED_LINES and len(above) == 1 and _is_folder(above[0]):
-        raise NotAList(
+    for line in itertools.islice(file.lines(), _SNIFFED_LINES):
+        if format := _recognise(file, line):
+            _read_preamble(file, format, above)
+            return file, format
+        if is_comment(line):
+            file.skip(line)
+        elif NAMES_AUDIO.search(line.text):  # a row in no known format, perhaps under its header
+            raise _unknown(file, above[-1] if above and _has_cells(above[-1]) else line)
+        else:
+            above.append(line)
+    require(above, f"{path} is empty, or starts with only comments. Give a list with rows.")
+    if len(above) == 1 and unquote(above[0].text).startswith("/"):
+        raise W2VError(
             f"{path} has no rows, only the root line of a fairseq manifest. Write it again, with "
             "the extension that the audio has, or give the audio's folder itself."
         )
     raise _unknown(file, above[0])
 
 
-def roots_of(path: Place, config: SourceConfig) -> Roots:
-    audio_root = config.audio_root and str(as_place(config.audio_root))
-    places = (path.parent, path.parent / "clips", Path.cwd())
-    return Roots(audio_root, tuple(map(str, places)), config.allow_urls or is_url(str(path)))
-
-
 def _recognise(file: ListFile, line: Line) -> Format | None:
+    """For a header or a first row. It also sets where the rows start."""
     named = file.config.list_format
-    guess = named in _GUESSED
-    if (guess or named == "json") and json_lines.JSON_START.match(line.text):
-        return _FORMATS["json"]
-    if guess or named == "table":
-        header = tables.as_header(line, file.config.columns)
-        if not header and not file.is_comment(line):
-            header = tables.numbered_header(line, file.config.columns)
-        if header:
-            file.preamble = line.number if header.line else line.number - 1
-            return Format("table", functools.partial(tables.read_table, header=header))
-    if file.is_comment(line) or named in ("json", "table"):
-        return None
-    if guess:
-        return _FORMATS.get(_guess(line) or "")
-    is_root = named == "fairseq" and not plain.FAIRSEQ_ROW.fullmatch(line.text)
-    return None if is_root else _FORMATS[named]
+    is_guessed = named in _GUESSED
+    format = None
+    if (is_guessed or named == "json") and json_lines.JSON_START.match(line.text):
+        format = _FORMATS["json"]
+    elif (is_guessed or named == "table") and (header := tables.header_in(line, file.config)):
+        file.preamble = line.number if header.line else line.number - 1
+        return Format("table", functools.partial(tables.read_table, header=header))
+    elif not is_comment(line) and named not in ("json", "table"):
+        name = _guess(line) if is_guessed else named
+        is_root = name == "fairseq" and not plain.FAIRSEQ_ROW.fullmatch(line.text)
+        is_title = name == "kaldi" and _is_title(line) and len(line.text.split()) > 2
+        format = None if is_root or is_title else _FORMATS.get(name)
+    if format:
+        file.preamble = line.number - 1
+    return format
 
 
-def _guess(line: Line) -> str | None:
+def _guess(line: Line) -> str:
     if line.file.suffix.lower() == ".scp" or _SCP_ROW.fullmatch(line.text.strip()):
         return "kaldi"
     if row := plain.FAIRSEQ_ROW.fullmatch(line.text):
@@ -108,55 +103,47 @@ def _guess(line: Line) -> str | None:
         return "wav2letter"
     if plain.PATH_ROW.fullmatch(line.text) and "\t" not in line.text.strip(" "):
         return "paths"
-    return None
+    return ""
 
 
-def _read_preamble(file: ListFile, found: Format, above: list[Line], first: Line) -> None:
-    if found is _FORMATS["paths"]:  # a file is no title, whatever its extension
-        above = list(itertools.takewhile(lambda line: not _is_file(file, line), above))
-    if not above:
-        return
-    last = above[-1]
-    if found.name != "table" and tables.heads_segments(last, first):
-        raise _unknown(file, last)
-    file.preamble = max(file.preamble, last.number)
-    if found is _FORMATS["fairseq"]:
-        above = above[:-1]
-        roots = _fairseq_roots(last)
-        file.roots = replace(file.roots, folders=(*roots, *file.roots.folders))
-        if not any(is_url(root) or os.path.isdir(root) for root in roots):
-            shown = repr(last.text[:100])
-            file.say(f", line {last.number}, is taken as a root, but is no folder here: {shown}")
-    for title in above:
-        file.skip_title(title)
+def _read_preamble(file: ListFile, format: Format, above: list[Line]) -> None:
+    if above and format is _FORMATS["fairseq"]:
+        _read_fairseq_root(file, above.pop())
+    for line in above:
+        # Where rows are bare words, any other line may be a row or a header that would be lost.
+        if format.name not in ("table", "JSON manifest") and not _is_title(line):
+            raise _unknown(file, line)
+        file.skip(line)
 
 
-def _fairseq_roots(line: Line) -> list[str]:
+def _read_fairseq_root(file: ListFile, line: Line) -> None:
     root = unquote(line.text.strip().rstrip(";,")).replace("\\", "/")
-    return [str(line.file.parent / root), str(Path.cwd() / root)] if not is_url(root) else [root]
+    if _has_cells(line) and "/" not in root:
+        raise _unknown(file, line)
+    folders = [root] if is_url(root) else [str(file.path.parent / root), str(Path.cwd() / root)]
+    file.roots = replace(file.roots, folders=(*folders, *file.roots.folders))
+    if not any(is_url(folder) or os.path.isdir(folder) for folder in folders):
+        file.say(f"line {line.number} is taken as a root, but is no folder here: {root[:100]!r}")
 
 
-def _is_file(file: ListFile, line: Line) -> bool:
-    listed = unquote(line.text)
-    return file.roots.has(listed) and stat.S_ISREG(file.roots.locate(listed)[1].st_mode)
+def _is_title(line: Line) -> bool:
+    """Several words, with no sign of a path or of a table's cells."""
+    text = line.text.strip().rstrip(";,")
+    return " " in text and not re.search(r"[\t;|/\\]|[.,][A-Za-z]", text)
 
 
-def _is_folder(line: Line) -> bool:
-    absolute = re.match(r"/|[A-Za-z]:[/\\]", unquote(line.text))
-    return bool(absolute) or any(map(os.path.isdir, _fairseq_roots(line)))
+def _has_cells(line: Line) -> bool:
+    return bool(re.search(r"[\t,;|]", line.text.strip().rstrip(";,")))
 
 
-def _is_header(line: Line, row: Line) -> bool:
-    return any(0 < line.text.count(mark) <= row.text.count(mark) for mark in "\t,;|")
-
-
-def _unknown(file: ListFile, line: Line) -> NotAList:
+def _unknown(file: ListFile, line: Line) -> W2VError:
     named = file.config.list_format
     problem = "this is not a list that w2v knows"
     if named not in _GUESSED:
         problem = f"this is not the start of what list_format={named} reads"
-    return NotAList(
+    return W2VError(
         f"{line.error(problem)}. It reads fairseq, wav2letter, NeMo, Lhotse and Kaldi lists, bare "
         "paths, and tables. Name a table's audio column with columns.path=NAME, or by its number "
-        "if there is no header, or name the format with list_format=."
+        "if there is no header, or name the format with list_format=. If the line is a title, "
+        "start it with '# '."
     )

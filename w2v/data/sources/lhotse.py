@@ -1,25 +1,96 @@
-"""Lhotse's recordings, supervisions and cuts."""
+"""Lhotse's recordings, supervisions and cuts, and its Shar shards."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import functools
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 
-from w2v.data.sources.pipes import from_command
+from w2v.data.sources import json_lines
+from w2v.data.sources.archives import Archive, Item, ShardRow
+from w2v.data.sources.columns import USUAL_NAMES
+from w2v.data.sources.json_lines import Entries, Entry
+from w2v.data.sources.kaldi import from_command
+from w2v.data.sources.list_file import ListFile, Repeats, distinct_ids
 from w2v.data.utterance import Utterance
+from w2v.errors import require
 from w2v.utils.lines import Line
-
-Entry = dict[str, Any]
-
-
-def is_recording_or_cut(entry: Entry) -> bool:
-    return "sources" in entry or "supervisions" in entry or str(entry.get("type")).endswith("Cut")
+from w2v.utils.places import Place
 
 
-def read_entry(line: Line, entry: Entry, recordings: Callable[[], dict[str, Entry]]) -> Utterance:
-    if "sources" in entry:
-        return _recording(entry, None)
-    if "recording_id" in entry:
-        return _span(line, entry, recordings().get(entry["recording_id"]), [entry])
-    return _span(line, entry, entry.get("recording"), entry.get("supervisions", []))
+def is_entry(entry: Entry) -> bool:
+    if "audio_filepath" in entry or "audio_file" in entry:  # these are NeMo's
+        return False
+    is_cut = "supervisions" in entry or str(entry.get("type")).endswith("Cut")
+    has_path = not entry.keys().isdisjoint(USUAL_NAMES["path"].split())
+    return is_cut or "sources" in entry or ("recording_id" in entry and not has_path)
+
+
+def companions(manifest: Place) -> list[Place]:
+    """The recordings of a file of supervisions."""
+    file = manifest.with_name(manifest.name.replace("supervisions", "recordings"))
+    return [file] if file != manifest and file.is_file() else []
+
+
+def read_manifest(file: ListFile, entries: Entries) -> Iterator[Utterance]:
+    file.say_times_are_seconds("Lhotse")
+    recordings = functools.cache(lambda: _recordings_beside(file))
+    return distinct_ids((line, _read_entry(line, entry, recordings)) for line, entry in entries)
+
+
+def read_shar(archive: Archive, lines: Iterable[Line]) -> Iterator[ShardRow]:
+    """A Shar tar has each cut's audio, which is cut already.
+
+    Members are found by id and not by position, which damage would shift.
+    """
+    audio: dict[str, deque[Item]] = defaultdict(deque)
+    for item in archive.audio():
+        audio[item.member.name.rpartition(".")[0]].append(item)
+    for line, cut in json_lines.entries(lines):
+        with _refusing_malformed(line):
+            row = Utterance(str(cut["id"]), archive.shard.path)
+            row = _supervised(row, cut.get("supervisions") or [])
+        yield archive.locate(row, row.id, audio[row.id].popleft() if audio[row.id] else None)
+
+
+@contextlib.contextmanager
+def _refusing_malformed(line: Line) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        problem = f"this is no whole Lhotse entry ({type(error).__name__}: {error})"
+        raise line.error(problem) from error
+
+
+def _read_entry(line: Line, entry: Entry, recordings: Callable[[], dict[str, Entry]]) -> Utterance:
+    with _refusing_malformed(line):
+        if "sources" in entry:
+            return _recording(entry, None)
+        if "recording_id" in entry:
+            return _span(line, entry, recordings().get(entry["recording_id"]), [entry])
+        return _span(line, entry, entry.get("recording"), entry.get("supervisions", []))
+
+
+def _recordings_beside(supervisions: ListFile) -> dict[str, Entry]:
+    files = companions(supervisions.path)
+    require(
+        files,
+        f"{supervisions.path} has Lhotse supervisions, which need their recordings beside them, "
+        "under the same name with 'recordings' in place of 'supervisions'.",
+    )
+    lines = supervisions.beside(files[0].name).content()
+    below_title = itertools.dropwhile(
+        lambda line: not json_lines.JSON_START.match(line.text), lines
+    )
+    recordings: dict[str, Entry] = {}
+    repeats = Repeats()
+    for line, entry in json_lines.entries(below_title):
+        if not isinstance(entry.get("id"), str | int):
+            raise line.error("a Lhotse recording needs an id")
+        repeats.add(line, entry["id"], str(entry.get("sources")))
+        recordings[entry["id"]] = entry
+    repeats.check()
+    return recordings
 
 
 def _recording(entry: Entry, channel: int | list[int] | None) -> Utterance:
@@ -53,20 +124,17 @@ def _span(
             name, name, problem=f"unsupported entry: a Lhotse {kind} without a recording"
         )
     row = _recording(recording, entry.get("channel"))
-    return supervised(row, supervisions)._replace(
+    return _supervised(row, supervisions)._replace(
         id=name,
         offset=row.offset + line.seconds(entry["start"], "start"),
         duration=line.seconds(entry["duration"], "duration"),
     )
 
 
-def supervised(row: Utterance, supervisions: list[Entry]) -> Utterance:
+def _supervised(row: Utterance, supervisions: list[Entry]) -> Utterance:
     supervisions = sorted(supervisions, key=lambda supervision: supervision["start"])
+    texts = [one["text"].strip() for one in supervisions if one.get("text")]
+    speaker = supervisions[0].get("speaker") if supervisions else None
     return row._replace(
-        text=" ".join(s["text"].strip() for s in supervisions if s.get("text")) or None,
-        speaker=_text(supervisions[0].get("speaker")) if supervisions else None,
+        text=" ".join(texts) or None, speaker=None if speaker is None else str(speaker).strip()
     )
-
-
-def _text(value: object) -> str | None:
-    return None if value is None else str(value).strip()

@@ -6,10 +6,12 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+from w2v.data.source import SourceConfig
 from w2v.data.utterance import Member, Utterance
 from w2v.utils.lines import id_from_path
-from w2v.utils.places import Refused, is_url, join, status_of
+from w2v.utils.places import Place, Refused, as_place, is_url, join, status_of
 from w2v.utils.remote import Status
 
 BYTE_RANGE = re.compile(r"(.+\.(?:zip|tar)):(\d{1,15}):(\d{1,15})", re.I)
@@ -38,8 +40,8 @@ class Roots:
                     break
         if not listed.isascii() and not is_url(listed):
             for place in self._places(_portable(listed)):
-                if found := _respelt(place):
-                    return found, os.stat(found)
+                if on_disk := _respelt(place):
+                    return on_disk, os.stat(on_disk)
         raise failure or FileNotFoundError(2, "no such file", listed)
 
     def has(self, listed: str) -> bool:
@@ -70,13 +72,20 @@ class Roots:
             yield from (join(self.audio_root, tail) for tail in tails)
 
 
-def with_byte_range(row: Utterance, named: bool = False) -> Utterance:
-    """fairseq can name a part of an archive, as pack.zip:offset:length. A `named` row has an id."""
-    if ":" not in row.path or not (found := BYTE_RANGE.fullmatch(row.path)):
+def roots_of(path: Place, config: SourceConfig) -> Roots:
+    """For the paths in the list at `path`."""
+    audio_root = config.audio_root and str(as_place(config.audio_root))
+    folders = (path.parent, path.parent / "clips", Path.cwd())
+    return Roots(audio_root, tuple(map(str, folders)), config.allow_urls or is_url(str(path)))
+
+
+def with_byte_range(row: Utterance, has_id: bool = False) -> Utterance:
+    """fairseq can name a part of an archive, as pack.zip:offset:length."""
+    if ":" not in row.path or not (match := BYTE_RANGE.fullmatch(row.path)):
         return row
-    path, start, size = found.groups()
+    path, start, size = match.groups()
     member = Member(f"{start}:{size}", int(start), int(size))
-    name = row.id if named else id_from_path(f"{id_from_path(path)}/{start}", row.offset or None)
+    name = row.id if has_id else f"{id_from_path(path)}/{start}"
     return row._replace(id=name, path=path, member=member)
 
 
@@ -90,13 +99,13 @@ def _portable(path: str) -> str:
 
 def _respelt(path: str) -> str | None:
     """With each part's accents composed as on the disk, where they differ from part to part."""
-    found = "/" if path.startswith("/") else ""
+    on_disk = "/" if path.startswith("/") else ""
     for part in path.split("/"):
         forms = [part, *(unicodedata.normalize(form, part) for form in ("NFC", "NFD"))]
-        places = (os.path.join(found, form) for form in dict.fromkeys(forms))
-        if not (found := next(filter(os.path.exists, places), "")):
+        places = (os.path.join(on_disk, form) for form in dict.fromkeys(forms))
+        if not (on_disk := next(filter(os.path.exists, places), "")):
             return None
-    return found
+    return on_disk
 
 
 def _spellings(path: str) -> Iterator[str]:

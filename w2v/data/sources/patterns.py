@@ -51,16 +51,16 @@ def expand(pattern: str) -> list[str]:
 def _unbraced(pattern: str) -> list[str]:
     choices: list[tuple[Sequence[int | str], int]] = []  # with the width to fill with zeros
     end = 0
-    for found in _BRACES.finditer(pattern):
-        first, last, listed = found.groups()
-        choices.append(([pattern[end : found.start()]], 0))
+    for braces in _BRACES.finditer(pattern):
+        first, last, listed = braces.groups()
+        choices.append(([pattern[end : braces.start()]], 0))
         if listed:
             choices.append((listed.split(","), 0))
         else:
-            require(int(first) <= int(last), f"{found[0]} in {pattern} is empty. Swap its ends.")
+            require(int(first) <= int(last), f"{braces[0]} in {pattern} is empty. Swap its ends.")
             width = len(first) if first.startswith("0") else 0
             choices.append((range(int(first), int(last) + 1), width))
-        end = found.end()
+        end = braces.end()
     require(
         math.prod(len(options) for options, _ in choices) <= MOST_FILES,
         f"{pattern} names over {MOST_FILES:,} files, which is the limit. Narrow it.",
@@ -81,9 +81,9 @@ def _local(pattern: str) -> list[str]:
 def _remote(pattern: str) -> list[str]:
     if not (wildcard := _WILDCARD.search(pattern)):
         return [pattern]
-    found = _under(pattern[: wildcard.start()])
+    objects = _under(pattern[: wildcard.start()])
     matches = re.compile(import_extra("fsspec.utils", "http").glob_translate(pattern)).match
-    return list(filter(matches, found))
+    return list(filter(matches, objects))
 
 
 def _under(prefix: str) -> list[str]:

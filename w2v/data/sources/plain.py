@@ -4,9 +4,8 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from w2v.data.sources.list_file import SUFFIX, ListFile
+from w2v.data.sources.list_file import SUFFIX, ListFile, distinct_ids
 from w2v.data.sources.paths import with_byte_range
-from w2v.data.sources.repeats import distinct_ids
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.utils.lines import Line, id_from_path, unquote
@@ -34,7 +33,7 @@ def fairseq_companions(manifest: Place) -> list[Place]:
 
 
 def read_wav2letter(file: ListFile) -> Iterator[Utterance]:
-    return distinct_ids(file, ((line, _wav2letter_row(line)) for line in file.content()))
+    return distinct_ids((line, _wav2letter_row(line)) for line in file.content())
 
 
 def read_paths(file: ListFile) -> Iterator[Utterance]:
@@ -66,7 +65,7 @@ def _one_line_per_row(file: ListFile, rows: int) -> Iterator[str]:
     filled = total = last_filled = 0
     for total, line in enumerate(file.lines(keep_blank=True), 1):
         if line.text.strip():
-            filled = filled + 1
+            filled += 1
             last_filled = total
     # Blank lines are spacing if the others match the rows, and otherwise empty transcripts.
     if filled != rows and not last_filled <= rows <= total:

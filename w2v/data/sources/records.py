@@ -1,191 +1,274 @@
-"""Turning rows with named cells into utterances, for tables and JSON manifests alike."""
+"""From records with named cells to utterances, for tables and JSON manifests alike."""
 
-import contextlib
 import functools
-import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from w2v.data.audio.containers import BadAudio, check_regular, unreadable
-from w2v.data.audio.read import Header, read_header
-from w2v.data.sources import columns
-from w2v.data.sources.layout import CHANNEL, SIDES, UNIT_NAMES, Layout, Record, apparent_unit
-from w2v.data.sources.list_file import ListFile
+from w2v.data.audio.recording import Header
+from w2v.data.source import SourceConfig
+from w2v.data.sources.columns import UNIT_NAMES, USUAL_NAMES, ColumnFinder, Columns, span_per_second
+from w2v.data.sources.list_file import SAME_ID, ListFile, Repeats
 from w2v.data.sources.paths import with_byte_range
-from w2v.data.sources.repeats import SAME_ID, Repeats
 from w2v.data.utterance import Utterance
-from w2v.utils.heartbeat import heartbeat
-from w2v.utils.lines import Line, id_from_path
+from w2v.utils.lines import Line, id_from_path, start_suffix
 
+_TIME = re.compile(r"[\d.,:]*[1-9][\d.,:]*(e[-+]?\d+)? ?[a-z]{0,4}", re.I)
+_TIME_NAMES = {"start": "the offset", "end": "the end", "duration": "the duration"}
+_SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
+_NUMBERED = r"(?:(?:ch|chan|channel)[ _-]?)?[0-9]{1,3}(?:\.0)?"  # pandas writes 1.0
+_CHANNEL = re.compile(rf"{'|'.join(_SIDES)}|average|{_NUMBERED}|\[[0-9, ]{{1,999}}\]", re.I)
 _SHARED_RECORDING = (
-    "shares its recording with line {}, and neither has both a start and an end; name their "
-    "columns with columns.start= and columns.end=, or give time_unit=none if each row does mean "
-    "the whole file"
+    "shares its recording with {}, and neither has both a start and an end; name their columns "
+    "with columns.start= and columns.end=, or give time_unit=none if each row does mean the whole "
+    "file"
 )
 
 
-class RecordReader:
-    """Call it with each record, and then `finish`. `again` gives the records from the start."""
+class Record(NamedTuple):
+    line: Line
+    names: tuple[str, ...]
+    cells: list[str]
+    usual: Mapping[str, str] = USUAL_NAMES
+    values: Sequence[object] = ()  # in JSON, what the cells were before they became text
 
-    def __init__(
-        self, file: ListFile, again: Callable[[], Iterator[Record]], decimal_comma: bool = False
-    ) -> None:
-        self.file = file
-        self.again = again
-        self.decimal_comma = decimal_comma
-        self.layouts: dict[tuple[str, ...], Layout] = {}
-        self.described: set[str] = set()
-        self.ids = Repeats(file, f"{SAME_ID}, or leave the ids unread, as in columns.ignore=[id]")
-        self.recordings = Repeats(file, _SHARED_RECORDING)
-        self.header = functools.lru_cache(maxsize=1 << 16)(self._read_header)
 
-    def __call__(self, record: Record) -> Utterance:
+class _Channel(NamedTuple):
+    """What a row says of channels. It matters only if the recording has several."""
+
+    number: int | None = None  # from 0
+    count: int = 0  # how many the row names
+    objection: str | None = None  # why the row cannot be read from such a recording
+    id_suffix: str = ""
+    has_rival: bool = False  # another row takes another channel of the same whole recording
+
+
+class Draft(NamedTuple):
+    """A row that needs its recording's header: it picks a channel, or counts time in samples."""
+
+    utterance: Utterance
+    line: Line
+    has_id: bool
+    times: dict[str, tuple[float, str]]  # by field: an amount and its unit
+    channel: _Channel
+
+    @property
+    def is_part(self) -> bool:
+        """Whether it may mean less than all of its recording."""
+        return bool(self.times) or self.channel.has_rival
+
+    def complete(self, header: Header) -> Utterance:
+        row = _timed(self.utterance, self.times, self.has_id, header.rate)
+        channel = self.channel
+        if not self.has_id:
+            row = row._replace(id=row.id + channel.id_suffix)
+        if header.channels == 1 and channel.has_rival:
+            return row._replace(problem="no such channel: the list gives this mono file several")
+        # Beside a mono file, the column only says which side that file was taken from.
+        if header.channels in (1, channel.count):
+            return row
+        if channel.objection:
+            raise self.line.error(channel.objection)
+        return row._replace(channel=channel.number)
+
+
+Listed = Utterance | Draft
+
+
+def read_records(
+    file: ListFile,
+    records: Callable[[], Iterable[Record]],
+    decimal_comma: bool = False,
+    first_pass: Iterable[Record] | None = None,
+) -> Iterator[Listed]:
+    """The rows of a list, which is refused where it could mean other audio than is read.
+
+    `records` reads the list from its start. It is called again only for a list with channels.
+    """
+    reader = RecordReader(file.config, file.say, records, decimal_comma)
+    ids = Repeats(f"{SAME_ID}, or leave the ids unread, as in columns.ignore=[id]")
+    recordings = Repeats(_SHARED_RECORDING)
+    for number, record in enumerate(first_pass or records()):
         line = record.line
-        layout = self.layouts.get(record.names) or self._new_layout(record)
-        row = layout.row(record)
-        if not (path := row.get("path")):
-            raise line.error("the path is empty; fill it in or delete the row")
-        if layout.likely_times:
-            layout.refuse_unread_times(record)
-        offset = 0.0
-        duration = None
-        channel = None
-        problem = None
-        try:
-            if layout.units:
-                offset, duration = self._segment(line, row, layout)
-            if row.get("channel"):
-                channel = self._channel(line, row, layout)
-        except BadAudio as error:
-            problem = str(error)
-        if not (name := row.get("id")):
-            name = id_from_path(path, offset or None)
-            if row.get("channel") and self._channels.shared:
-                name += f"-{row['channel']}"
-        label = row.get("label") or None
-        speaker = row.get("speaker") or None
-        utterance = Utterance(
-            name, path, row.get("text"), offset, duration, channel, None, label, speaker, problem
-        )
-        if row.get("id"):
-            self.ids.add(line, name, utterance)
-        bounded = "start" in layout.units and duration is not None
-        if not (bounded or problem or self.file.config.time_unit == "none"):
+        cells = record.cells
+        columns = reader.columns(record)
+        if not number and columns.unexplained:
+            recordings.problem += f" (not read: {columns.listed(columns.unexplained)})"
+        if columns.unread_times:
+            _refuse_unread_times(record, columns)
+        fields = columns.fields(cells)
+        row = reader.row(record, columns, fields)
+        if fields.get("id"):
+            ids.add(line, fields["id"], tuple(fields.values()))
+        if not _is_bounded(fields) and file.config.time_unit != "none":
             # Rows that differ in nothing but their ids only repeat the recording.
-            others = [record.cells[i] for i in layout.telling if i < len(record.cells)]
-            self.recordings.add(line, (path, channel), (utterance.text, label, speaker, *others))
-        return with_byte_range(utterance, named=bool(row.get("id")))
+            labels = (fields.get("text"), fields.get("label"), fields.get("speaker"))
+            others = tuple(cells[i] for i in columns.unexplained if i < len(cells))
+            recordings.add(line, (fields["path"], _channel_in(fields).lower()), (labels, others))
+        yield row
+    recordings.check()
+    ids.check()
 
-    def finish(self) -> None:
-        self.recordings.check()
-        self.ids.check()
 
-    def _new_layout(self, record: Record) -> Layout:
-        layout = Layout(self.file, record)
-        if not self.layouts and layout.unexplained:
-            self.recordings.problem += f" (not read: {layout.listed(layout.unexplained)})"
-        # The keys of a JSON manifest can differ from row to row. Only new ones are news.
-        if not set(record.names) <= self.described:
-            layout.describe()
-            self._warn_of_unread_channel(layout, record)
-            self.described.update(record.names)
-        if len(self.layouts) > 1000:
-            self.layouts.popitem()
-        self.layouts[record.names] = layout
-        return layout
+class RecordReader:
+    def __init__(
+        self,
+        config: SourceConfig,
+        say: Callable[[str], object],
+        records: Callable[[], Iterable[Record]] = tuple,
+        decimal_comma: bool = False,
+    ) -> None:
+        self._config = config
+        self._finder = ColumnFinder(config, say)
+        self._records = records
+        self._decimal_comma = decimal_comma
 
-    def _warn_of_unread_channel(self, layout: Layout, record: Record) -> None:
-        position = layout.likely_channel(record)
-        path = layout.row(record).get("path")
-        with contextlib.suppress(BadAudio):  # the scan reports it
-            if position is not None and path and self.header(path).channels > 1:
-                name = layout.name(position)
-                self.file.say(
-                    f": the channels of {path} are mixed down, and {name} "
-                    f"({record.cells[position][:20]!r}) is not read. If it picks one, as a number, "
-                    f"A, B, left or right, give columns.channel={name}; if not, give "
-                    f"columns.ignore=[{name}].",
-                    logging.WARNING,
-                )
+    def columns(self, record: Record) -> Columns:
+        return self._finder.columns(record.names, record.cells, record.usual)
 
-    def _segment(
-        self, line: Line, row: dict[str, str], layout: Layout
-    ) -> tuple[float, float | None]:
-        def seconds(field: str, name: str) -> float:
-            unit = layout.units[field]
-            if unit == "s":
-                return line.seconds(row[field], name, self.decimal_comma)
-            count = line.amount(row[field], name, UNIT_NAMES[unit])
-            return count / (1000 if unit == "ms" else self.header(row["path"]).rate)
+    def row(self, record: Record, columns: Columns, fields: dict[str, str]) -> Listed:
+        if record.values:
+            _check_json_types(record, columns)
+        if not (path := fields.get("path")):
+            raise record.line.error("the path is empty; fill it in or delete the row")
+        has_id = bool(fields.get("id"))
+        utterance = Utterance(
+            id=fields["id"] if has_id else id_from_path(path),
+            path=path,
+            text=fields.get("text"),
+            label=fields.get("label") or None,
+            speaker=fields.get("speaker") or None,
+        )
+        utterance = with_byte_range(utterance, has_id)
+        times = self._times(record.line, columns, fields) if columns.units else {}
+        channel = self._channel(record, columns, fields)
+        if channel or "samples" in columns.units.values():
+            return Draft(utterance, record.line, has_id, times, channel or _Channel())
+        return _timed(utterance, times, has_id) if times else utterance
 
-        offset = seconds("start", "the offset") if row.get("start") else 0.0
-        if not row.get("end"):
-            return offset, seconds("duration", "the duration") if row.get("duration") else None
-        guessed = self.file.config.time_unit == "auto" and layout.units["end"] == "s"
-        if guessed and layout.units.get("duration") == "s" and (unit := apparent_unit(row)) != "s":
+    def _times(
+        self, line: Line, columns: Columns, fields: dict[str, str]
+    ) -> dict[str, tuple[float, str]]:
+        is_assumed = self._config.time_unit == "auto" and set(columns.units.values()) == {"s"}
+        if is_assumed and "duration" in fields and span_per_second(fields) > 200:
             raise line.error(
-                f"beside its duration, the start and end look like {UNIT_NAMES[unit]}; "
-                f"say so with time_unit={unit}, or give time_unit=s"
+                "beside its duration, the start and end are too large for seconds; give "
+                "time_unit=ms or time_unit=samples, or insist with time_unit=s"
             )
-        return offset, max(0.0, seconds("end", "the end") - offset)
+        times = {}
+        for field in ("start", "end" if fields.get("end") else "duration"):
+            if text := fields.get(field):
+                unit = columns.units[field]
+                if unit == "s":
+                    amount = line.seconds(text, _TIME_NAMES[field], self._decimal_comma)
+                else:
+                    amount = line.amount(text, _TIME_NAMES[field], UNIT_NAMES[unit])
+                times[field] = (amount, unit)
+        return times
 
-    def _channel(self, line: Line, row: dict[str, str], layout: Layout) -> int | None:
-        value = row["channel"].lower()
-        available = self.header(row["path"]).channels
-        if available == 1:  # the column then says which side the file was taken from
+    def _channel(self, record: Record, columns: Columns, fields: dict[str, str]) -> _Channel | None:
+        unread = columns.unread_channel
+        if unread is not None and unread < len(record.cells) and record.cells[unread]:
+            name = columns.names[unread]
+            objection = (
+                f"its recording has several channels, and {name} may pick one; give "
+                f"columns.channel={name} to read it, or columns.ignore=[{name}] to mix them down"
+            )
+            return _Channel(objection=objection)
+        if not (value := fields.get("channel")):
             return None
-        name = layout.name(layout.columns["channel"])
+        name = columns.names[columns.positions["channel"]]
         mixing = f"columns.ignore=[{name}] mixes the channels down"
-        if not CHANNEL.fullmatch(value):
-            raise line.error(f"a channel is a number, A, B, left or right, not {value!r}; {mixing}")
-        if value in SIDES:
-            return SIDES[value]
+        if not _CHANNEL.fullmatch(value):
+            objection = f"a channel is a number, A, B, left or right, not {value!r}; {mixing}"
+            return _Channel(objection=objection)
+
+        shared, has_zero = self._channel_use
+        may_clash = not _is_bounded(fields) and self._config.time_unit != "none"
+        channel = _Channel(
+            id_suffix=f"-{value}" if shared else "",
+            has_rival=may_clash and hash(fields["path"]) in shared,
+        )
         numbers = _channel_numbers(value)
-        if not numbers or len(numbers) == available:
-            return None
+        first = 0 if name == "channel_selector" else self._config.first_channel
+        if not numbers:
+            return channel._replace(number=_SIDES.get(value.lower()))
         if len(numbers) > 1:
-            raise line.error(f"a row can have one channel or all of them; {mixing}")
-        first = 0 if name == "channel_selector" else self.file.config.first_channel
-        if first is None and not self._channels.has_zero:
-            raise line.error(
+            objection = f"a row can have one channel or all of them; {mixing}"
+        elif first is None and not has_zero:
+            objection = (
                 f"channel {value} is ambiguous, as no row has channel 0; give first_channel=0 or "
                 f"first_channel=1, or {mixing}"
             )
-        if (channel := numbers.pop() - (first or 0)) < 0:
-            raise line.error("there is no channel 0 with first_channel=1; give first_channel=0")
-        return channel
+        elif numbers == {0} and first == 1:
+            objection = "there is no channel 0 with first_channel=1; give first_channel=0"
+        else:
+            return channel._replace(number=numbers.pop() - (first or 0))
+        return channel._replace(count=len(numbers), objection=objection)
 
     @functools.cached_property
-    def _channels(self) -> "_ChannelUse":
-        """Takes a pass over the list, so only a list with channels pays for it."""
-        layout_of = functools.lru_cache(maxsize=1000)(
-            lambda names: columns.find_columns(names, self.file.config.columns)
-        )
-        sides: dict[int, str] = {}
-        shared = has_zero = False
-        for _, names, cells, _ in self.again():
-            row = {field: cells[i] for field, i in layout_of(names).items() if i < len(cells)}
-            if value := row.get("channel"):
-                shared |= sides.setdefault(hash(row.get("path")), value) != value
-                has_zero |= bool(CHANNEL.fullmatch(value)) and _channel_numbers(value) == {0}
-        return _ChannelUse(shared, has_zero)
+    def _channel_use(self) -> tuple[set[int], bool]:
+        """The hashes of the paths that are listed with two channels, and whether any has a 0."""
+        first_channels: dict[int, str] = {}
+        shared = set()
+        has_zero = False
+        for record in self._records():
+            fields = self.columns(record).fields(record.cells)
+            if value := _channel_in(fields):
+                path = hash(fields.get("path"))
+                if first_channels.setdefault(path, value) != value:
+                    shared.add(path)
+                has_zero |= _channel_numbers(value) == {0}
+        return shared, has_zero
 
-    def _read_header(self, listed: str) -> Header:
-        heartbeat()
-        try:
-            row = with_byte_range(Utterance("", listed))
-            path, status = self.file.roots.locate(row.path)
-            check_regular(status.st_mode)
-            return read_header(path, row.member)
-        except OSError as error:
-            raise unreadable(error) from error
+
+def _timed(
+    row: Utterance, times: dict[str, tuple[float, str]], has_id: bool, rate: int = 0
+) -> Utterance:
+    per_second = {"s": 1, "ms": 1000, "samples": rate}
+    seconds = {field: amount / per_second[unit] for field, (amount, unit) in times.items()}
+    offset = seconds.get("start", 0.0)
+    duration = max(0.0, seconds["end"] - offset) if "end" in seconds else seconds.get("duration")
+    name = row.id + start_suffix(offset) if offset and not has_id else row.id
+    return row._replace(id=name, offset=offset, duration=duration)
+
+
+def _check_json_types(record: Record, columns: Columns) -> None:
+    values = columns.fields(record.values)
+    if not isinstance(values.get("path"), str):
+        raise record.line.error(
+            "expected a path, under a key such as audio_filepath or one named with columns.path=, "
+            "or a manifest of Lhotse's recordings, supervisions or cuts"
+        )
+    if isinstance(values.get("text"), list | dict):
+        key = columns.names[columns.positions["text"]]
+        raise record.line.error(
+            f"{key} is not a string; give columns.text=KEY or columns.ignore=[{key}]"
+        )
+
+
+def _is_bounded(fields: dict[str, str]) -> bool:
+    return "start" in fields and bool(fields.get("end") or fields.get("duration"))
+
+
+def _channel_in(fields: dict[str, str]) -> str:
+    value = fields.get("channel", "")
+    return value if value and _CHANNEL.fullmatch(value) else ""
 
 
 def _channel_numbers(value: str) -> set[int]:
     return {int(number) for number in re.findall(r"\d{1,9}", value.removesuffix(".0"))}
 
 
-class _ChannelUse(NamedTuple):
-    shared: bool  # a recording is listed with two channels, so ids need the channel too
-    has_zero: bool
+def _refuse_unread_times(record: Record, columns: Columns) -> None:
+    times = columns.unread_times
+    # A duration alone is no sign of segments.
+    signs = (i for field, i in times.items() if field != "duration" or columns.units)
+    if any(i < len(record.cells) and _TIME.fullmatch(record.cells[i]) for i in signs):
+        settings = " ".join(f"columns.{field}={columns.names[i]}" for field, i in times.items())
+        names = columns.listed(list(times.values()))
+        raise record.line.error(
+            f"what is under {names} looks like a segment's times, and would be ignored; give "
+            f"{settings} to read it, with time_unit=ms or time_unit=samples if need be, or "
+            f"columns.ignore=[{names.replace(', ', ',')}] to leave it out"
+        )

@@ -18,7 +18,12 @@ from w2v.utils.heartbeat import heartbeat
 
 # From a shard, a member and its bytes if those are at hand. It raises BadAudio.
 ReadHeader = Callable[[OpenFile, Member, bytes | None], Header]
+# A row without a header either has a problem, or names a file outside its shard.
+ShardRow = tuple[Utterance, Header | None]
 
+LOST = str(corrupt("it is in the part of its shard that is lost"))
+SHAR_CUTS = re.compile(r"cuts((?:\.\d+)?)\.jsonl(?:\.gz)?")
+_SHARD = re.compile(r".+\.(tar|zip|parquet|tgz|tbz2?|txz|tar\.(gz|bz2|xz))", re.I)
 MOST_TEXT_BYTES = 1 << 30  # in one archive
 _AUDIO = AUDIO_SUFFIXES | {".audio", ".original"}  # fields that do not name the format
 _TEXT = {".txt", ".text", ".lab", ".cls", ".json", ".jsonl", ".csv", ".tsv"}
@@ -26,12 +31,26 @@ _COMPRESSED = re.compile(rb"\x1f\x8b|BZh\d1AY&SY|\xfd7zXZ")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # of a zip's member: a signature, and two lengths
 
 
-class Entry(NamedTuple):
+class Item(NamedTuple):
+    """A member, with what was read of it."""
+
     member: Member
     is_audio: bool
     header: Header | None = None
     data: bytes = b""  # of a text
     problem: str | None = None
+
+    def as_row(self, row: Utterance) -> ShardRow:
+        return row._replace(member=self.member, problem=self.problem or row.problem), self.header
+
+
+def is_shard_name(name: str) -> bool:
+    return bool(_SHARD.fullmatch(name))
+
+
+def is_cuts_name(name: str) -> bool:
+    """Whether the file would describe a Lhotse Shar tar."""
+    return bool(SHAR_CUTS.fullmatch(name))
 
 
 @dataclass
@@ -39,7 +58,7 @@ class Archive:
     shard: OpenFile
     read_header: ReadHeader
     text_suffixes: Collection[str] = ()  # besides the usual
-    entries: list[Entry] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)  # that belongs to no member
     other_suffixes: set[str] = field(default_factory=set)
     _text_bytes: int = 0
@@ -59,16 +78,18 @@ class Archive:
             self._note(f"it cannot be read {self._after()} ({e})")
         return self
 
-    def locate(self, row: Utterance, name: str, entry: Entry | None) -> Utterance:
+    def audio(self) -> list[Item]:
+        return [item for item in self.items if item.is_audio]
+
+    def locate(self, row: Utterance, name: str, item: Item | None) -> ShardRow:
         """A manifest's row with its member, or with the reason that it has none."""
-        if entry:
-            return row._replace(member=entry.member)
-        lost = corrupt("it is in the part of its shard that is lost")
-        problem = str(lost) if self.damage else "missing: its shard has no such audio"
-        return row._replace(member=Member(name, 0, 0), problem=problem)
+        if item:
+            return item.as_row(row)
+        problem = LOST if self.damage else "missing: its shard has no such audio"
+        return row._replace(member=Member(name, 0, 0), problem=problem), None
 
     def _read_tar(self, packing: str) -> None:
-        faults: set[str] = set()  # of the blocks since the last member, by tarfile's errors
+        faults: set[str] = set()  # the names of tarfile's errors since the last member
 
         class Watched(tarfile.TarInfo):
             @classmethod
@@ -77,7 +98,8 @@ class Archive:
                 try:
                     return super().fromtarfile(tar)
                 except tarfile.HeaderError as error:
-                    if type(error).__name__ == "SubsequentHeaderError":  # at which it would stop
+                    # tarfile stops at this error, and goes on after an invalid header.
+                    if type(error).__name__ == "SubsequentHeaderError":
                         error = tarfile.InvalidHeaderError()  # type: ignore[attr-defined]
                     faults.add(type(error).__name__)
                     raise error from None
@@ -93,7 +115,7 @@ class Archive:
                     raise tarfile.ReadError("a negative size")
                 if not info.isdir():
                     self._add_from_tar(tar, info, packing)
-        if "InvalidHeaderError" in faults and not self.entries:
+        if "InvalidHeaderError" in faults and not self.items:
             self.damage.append("not audio: it is neither a tar nor a zip archive")
         elif "InvalidHeaderError" in faults:
             self._note(f"a member's header is damaged, {self._after()}")
@@ -158,18 +180,20 @@ class Archive:
         suffix = os.path.splitext(member.name)[1].lower()
         if re.search(r"(^|/)(\.[^/]*$|__MACOSX/|\.[^./])", member.name):  # hidden, as in a folder
             return
-        entry = Entry(member, suffix in _AUDIO)
+        item = Item(member, suffix in _AUDIO)
         try:
-            if entry.is_audio:
-                entry = entry._replace(header=self.read_header(self.shard, member, contents()))
+            if item.is_audio:
+                header = self.read_header(self.shard, member, contents())
+                seekable = header.seekable and member.packing != DEFLATED
+                item = item._replace(header=header._replace(seekable=seekable))
             elif suffix in _TEXT or suffix in self.text_suffixes:
-                entry = entry._replace(data=self._text(member, size, contents))
+                item = item._replace(data=self._text(member, size, contents))
             else:
                 self.other_suffixes.add(suffix)
                 return
         except BadAudio as error:
-            entry = entry._replace(problem=str(error))
-        self.entries.append(entry)
+            item = item._replace(problem=str(error))
+        self.items.append(item)
 
     def _text(self, member: Member, size: int, contents: Callable[[], bytes | None]) -> bytes:
         if self._text_bytes + size > MOST_TEXT_BYTES:
@@ -182,7 +206,7 @@ class Archive:
         return self.shard.read_at(member.start, member.size)
 
     def _after(self) -> str:
-        return f"after {self.entries[-1].member.name}" if self.entries else "at its start"
+        return f"after {self.items[-1].member.name}" if self.items else "at its start"
 
     def _note(self, damage: str) -> None:
         self.damage.append(str(corrupt(damage)))

@@ -4,56 +4,57 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from w2v.data.source import SourceConfig
 from w2v.data.sources import folders
-from w2v.data.sources.shards.archives import Archive, Entry
-from w2v.data.sources.shards.labels import FIELDS, Labels
+from w2v.data.sources.archives import Archive, Item, ShardRow
+from w2v.data.sources.columns import LABEL_NAMES, ColumnFinder
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.utils.lines import read_lines
 from w2v.utils.places import InMemory
 
 DAMAGED = "damaged metadata"
-Described = tuple[Utterance, Entry | None]
 _USUAL_FIELDS = {"txt": "text", "text": "text", "lab": "text", "cls": "label"}
 _KEY = re.compile(r"(.*/)?[^./]*")  # up to the first dot of the file's name
 
 
 def named_suffixes(config: SourceConfig) -> list[str]:
     """columns.text=normalized.txt names a member of each sample."""
-    names = (getattr(config.columns, field) for field in FIELDS)
+    names = (getattr(config.columns, field) for field in LABEL_NAMES)
     return ["." + str(name).lower().rpartition(".")[2] for name in names if name]
 
 
-def read_samples(archive: Archive, config: SourceConfig) -> tuple[list[Described], list[str]]:
-    """The rows, and notes for the log."""
+def read_samples(
+    archive: Archive, config: SourceConfig, say: Callable[[str], object]
+) -> list[ShardRow]:
     path = archive.shard.path
-    tables = folders.Tables(config)
-    labels = Labels(config.columns)
-    entries = []
-    for entry in archive.entries:
-        folder, name = os.path.split(entry.member.name)
-        if folders.is_read_table(name):
-            file = InMemory(f"{path}/{entry.member.name}", entry.data)
-            tables.read(folders.Table(file, folder and f"{folder}/"))
+    tables = folders.Tables(config, remedy="shards")
+    finder = ColumnFinder(config, say)
+    items = []
+    for item in archive.items:
+        folder, name = os.path.split(item.member.name)
+        if not folders.is_read_table(name):
+            items.append(item)
+        elif item.problem:
+            archive.damage.append(f"{DAMAGED}: {item.member.name} is {item.problem}")
         else:
-            entries.append(entry)
+            tables.read(InMemory(f"{path}/{item.member.name}", item.data), folder and f"{folder}/")
 
-    names = [entry.member.name for entry in entries if entry.is_audio]
+    names = [item.member.name for item in items if item.is_audio]
     stems = {os.path.splitext(name)[0] for name in names}
     preferred = {os.path.splitext(name)[0] for name in names if not folders.is_fallback_name(name)}
     # Files of one name belong together wherever they lie, unless that name comes twice.
-    counts = Counter(entry.member.name for entry in entries)
-    anywhere = _by_owner([entry for entry in entries if counts[entry.member.name] == 1], stems)
+    counts = Counter(item.member.name for item in items)
+    anywhere = _by_owner([item for item in items if counts[item.member.name] == 1], stems)
 
-    rows: list[Described] = []
+    rows: list[ShardRow] = []
     described = 0
-    for sample in _samples(entries):
+    for sample in _samples(items):
         adjacent = _by_owner(sample, stems)
-        for audio in (entry for entry in sample if entry.is_audio):
+        for audio in (item for item in sample if item.is_audio):
             name = audio.member.name
             stem = os.path.splitext(name)[0]
             if folders.is_fallback_name(name) and stem in preferred:
@@ -64,63 +65,65 @@ def read_samples(archive: Archive, config: SourceConfig) -> tuple[list[Described
             fields = fields | beside.get(stem, {})
             described += bool(fields)
             row = tables.added_to(Utterance(stem, path, member=audio.member))
-            rows.append((_labelled(row, fields, labels, config), audio))
+            rows.append(audio.as_row(_labelled(row, fields, finder, config)))
     if described > len(rows) / 2:  # these are samples, and not audio beside a README
-        keys = {_key(entry) for entry in entries if entry.is_audio}
+        keys = {_key(item) for item in items if item.is_audio}
         for key in sorted(anywhere.keys() - keys - stems):
             member = next(iter(anywhere[key].values())).member
             problem = "missing: its sample has no audio"
             rows.append((Utterance(key, path, problem=problem, member=member), None))
-    tables.report(InMemory(path))
-    labels.seen |= {suffix[1:] for suffix in archive.other_suffixes if suffix}
-    return rows, labels.notes()
+    tables.report()
+    if suffixes := sorted(filter(None, archive.other_suffixes))[:50]:
+        say(f"ignoring the members that end in {', '.join(suffix[:60] for suffix in suffixes)}")
+    return rows
 
 
-def _key(entry: Entry) -> str:
-    return _KEY.match(entry.member.name)[0]  # type: ignore[index]
+def _key(item: Item) -> str:
+    return _KEY.match(item.member.name)[0]  # type: ignore[index]
 
 
-def _samples(entries: list[Entry]) -> Iterator[list[Entry]]:
+def _samples(items: list[Item]) -> Iterator[list[Item]]:
     """Runs of neighbours with one key, in which no name comes twice."""
-    sample: dict[str, Entry] = {}
+    sample: dict[str, Item] = {}
     key = None
-    for entry in entries:
-        if _key(entry) != key or entry.member.name in sample:
+    for item in items:
+        if _key(item) != key or item.member.name in sample:
             yield list(sample.values())
             sample = {}
-            key = _key(entry)
-        sample[entry.member.name] = entry
+            key = _key(item)
+        sample[item.member.name] = item
     yield list(sample.values())
 
 
-def _by_owner(entries: list[Entry], stems: set[str]) -> dict[str, dict[str, Entry]]:
+def _by_owner(items: list[Item], stems: set[str]) -> dict[str, dict[str, Item]]:
     """Texts by field, under the longest of the audio's `stems` that they extend, or their key."""
-    owners: dict[str, dict[str, Entry]] = {}
-    for entry in (entry for entry in entries if not entry.is_audio):
-        name = entry.member.name
+    owners: dict[str, dict[str, Item]] = {}
+    for item in (item for item in items if not item.is_audio):
+        name = item.member.name
         owner = os.path.splitext(name)[0]
-        while owner not in stems and len(owner) > len(_key(entry)):
+        while owner not in stems and len(owner) > len(_key(item)):
             owner = owner.rpartition(".")[0]
         field = name[len(owner) + 1 :].lower()
         if folders.is_audio_name(f"_.{field.partition('.')[0]}"):  # as in a.flac.txt
             field = field.partition(".")[2]
-        owners.setdefault(owner, {})[field] = entry
+        owners.setdefault(owner, {})[field] = item
     return owners
 
 
 def _labelled(
-    row: Utterance, fields: dict[str, Entry], labels: Labels, config: SourceConfig
+    row: Utterance, fields: dict[str, Item], finder: ColumnFinder, config: SourceConfig
 ) -> Utterance:
+    """A sample's own text files win over the keys of its JSON."""
     values: dict[str, Any] = {}
-    for field, entry in sorted(fields.items(), key=lambda item: item[0] != "json"):
-        name = entry.member.name
-        if entry.problem:
-            return row._replace(problem=f"{DAMAGED}: {name} is {entry.problem}")
+    for field, item in sorted(fields.items(), key=lambda pair: pair[0] != "json"):
+        name = item.member.name
+        if item.problem:
+            return row._replace(problem=f"{DAMAGED}: {name} is {item.problem}")
         try:
-            lines = read_lines(InMemory(name, entry.data), encoding=config.encoding)
+            lines = read_lines(InMemory(name, item.data), encoding=config.encoding)
             text = " ".join(line.text.strip() for line in lines)
             if field != "json":
-                is_named = any(getattr(config.columns, one) == field for one in FIELDS)
+                is_named = any(getattr(config.columns, one) == field for one in LABEL_NAMES)
                 values[field if is_named else _USUAL_FIELDS.get(field, field)] = text
             elif isinstance(keys := json.loads(text), dict):
                 values = keys
@@ -128,4 +131,4 @@ def _labelled(
             return row._replace(problem=f"{DAMAGED}: {error}")
         except (ValueError, RecursionError):
             return row._replace(problem=f"{DAMAGED}: {name} is not valid JSON")
-    return labels.added_to(row, values)
+    return finder.labelled(row, values)

@@ -1,7 +1,7 @@
 """Parquet with a column of audio files, as Hugging Face's datasets and Omnilingual ASR write it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -9,10 +9,8 @@ from w2v.data.audio.containers import BadAudio
 from w2v.data.audio.opener import OpenFile
 from w2v.data.audio.row_groups import open_parquet, parquet_errors, read_group
 from w2v.data.source import SourceConfig
-from w2v.data.sources.columns import typeable
-from w2v.data.sources.shards.archives import Entry, ReadHeader
-from w2v.data.sources.shards.labels import Labels
-from w2v.data.sources.shards.webdataset import Described
+from w2v.data.sources.archives import Item, ReadHeader, ShardRow
+from w2v.data.sources.columns import LABEL_NAMES, ColumnFinder, typeable
 from w2v.data.utterance import IN_ROW_GROUP, Member, Utterance
 from w2v.errors import W2VError, import_extra
 from w2v.utils.heartbeat import heartbeat
@@ -23,19 +21,19 @@ _PROBE_BYTES = 256  # of a value, by which it is looked for
 
 
 def read_parquet(
-    shard: OpenFile, config: SourceConfig, read_header: ReadHeader
-) -> tuple[list[Described], list[str]]:
-    """The rows, and notes for the log. A row without an entry names a file of its own."""
+    shard: OpenFile, config: SourceConfig, read_header: ReadHeader, say: Callable[[str], object]
+) -> list[ShardRow]:
     with parquet_errors():
         parquet = open_parquet(shard.as_file())
     schema = parquet.schema_arrow
     column = _audio_column(shard.path, schema, config)
-    labels = Labels(config.columns)
-    wanted = list(labels.keys_for(tuple(name for name in schema.names if name != column)).values())
+    others = tuple(name for name in schema.names if name != column)
+    finder = ColumnFinder(config, say)
+    wanted = list(finder.columns(others, (), LABEL_NAMES).fields(others).values())
     kind = schema.field(column).type
     has_path = str(kind).startswith("struct") and kind.get_field_index("path") >= 0
     stem = as_place(shard.path).stem
-    rows: list[Described] = []
+    rows: list[ShardRow] = []
     for group in range(parquet.num_row_groups):
         count = parquet.metadata.row_group(group).num_rows
         described: list[dict[str, Any]] = [{}] * count
@@ -56,35 +54,36 @@ def read_parquet(
             name = id_from_path(path) or f"{stem}/{len(rows)}"
             member = member._replace(name=f"row {len(rows)}{path and f', {path}'}")
             row = Utterance(name, shard.path, problem=problem, member=member)
-            row = labels.added_to(row, {key: about[key] for key in wanted if key in about})
+            row = finder.labelled(row, {key: about.get(key) for key in others})
             if data is None and path and not problem:
                 rows.append((row._replace(path=path, member=None), None))
+            elif problem:
+                rows.append((row, None))
             else:
-                rows.append((row, _entry(shard, member, data, problem, read_header)))
-    return rows, labels.notes()
+                rows.append(_with_header(shard, member, data or b"", read_header).as_row(row))
+    return rows
 
 
-def _entry(
-    shard: OpenFile, member: Member, data: bytes | None, problem: str | None, read: ReadHeader
-) -> Entry:
+def _with_header(shard: OpenFile, member: Member, data: bytes, read_header: ReadHeader) -> Item:
     try:
-        header = None if problem else read(shard, member, data or b"")
+        return Item(member, True, read_header(shard, member, data))
     except BadAudio as error:
-        return Entry(member, True, problem=str(error))
-    return Entry(member, True, header, problem=problem)
+        return Item(member, True, problem=str(error))
 
 
 def _audio_column(path: str, schema: Any, config: SourceConfig) -> str:
-    able = [field.name for field in schema if _holds_files(field.type)]
+    with_files = [field.name for field in schema if _holds_files(field.type)]
     if config.columns.path is not None:
-        found = [name for name in able if typeable(name) == typeable(config.columns.path)]
+        chosen = [name for name in with_files if typeable(name) == typeable(config.columns.path)]
     else:
-        found = [name for name in able if name in _marked_as_audio(schema)] or able
-    if len(found) == 1:
-        return found[0]
+        chosen = [name for name in with_files if name in _marked_as_audio(schema)] or with_files
+    if len(chosen) == 1:
+        return chosen[0]
     problem = "has no column of audio files' bytes. Save a table of paths as CSV, and give that"
-    if able:
-        problem = f"has files in {', '.join(able)}. Name the audio's column with columns.path="
+    if with_files:
+        problem = (
+            f"has files in {', '.join(with_files)}. Name the audio's column with columns.path="
+        )
     raise W2VError(f"{path} {problem}.")
 
 

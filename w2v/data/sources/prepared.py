@@ -1,0 +1,118 @@
+"""The index that `w2v prepare` writes beside each shard, so that a scan need not read the shard.
+
+The index carries a mark of its shard. A shard that was edited since no longer fits that mark, and
+is then read like any other tar.
+"""
+
+import os
+import tarfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import numpy as np
+
+from w2v.data.audio.opener import OpenFile, open_file
+from w2v.data.index import CorpusIndex
+from w2v.data.sources.archives import LOST, ShardRow
+from w2v.data.utterance import Utterance
+from w2v.errors import W2VError
+from w2v.utils.places import Place, is_file, is_url
+from w2v.utils.settings import SAMPLE_RATE
+
+INDEX_SUFFIX = ".index"
+_HEAD_BYTES = 4096
+
+
+def index_path(shard: Place) -> Place:
+    return shard.with_name(shard.name + INDEX_SUFFIX)
+
+
+def write_index(shard: Path, clips: Sequence[tuple[Utterance, int]], written: Path) -> None:
+    """Index the clips of `shard`, each given with its length. Its closed tar is still `written`."""
+    # Tar programs round a file up to whole records. With one more empty block, a shard that any
+    # of them has written again has another size, which even an object store can tell at no cost.
+    with written.open("ab") as tar:
+        tar.write(bytes(tarfile.BLOCKSIZE))
+    index = CorpusIndex.of(
+        utterances=[utterance for utterance, _ in clips],
+        samples=[samples for _, samples in clips],
+        rates=[SAMPLE_RATE] * len(clips),
+        seekable=[True] * len(clips),
+        shard=str(shard),
+    )
+    with open_file(str(written)) as file:
+        mark = (file.size, _head_checksum(file), written.stat().st_mtime_ns, _checksum(file, index))
+    index = replace(index, shards=[""], stamp=":".join(map(str, mark)))
+    index.save(shard.with_name(shard.name + INDEX_SUFFIX))
+
+
+def read_index(shard: Place, file: OpenFile) -> CorpusIndex | None:
+    """The index beside `shard`, if it was made for a shard that starts as this one does."""
+    index = _load(index_path(shard))
+    mark = _mark_of(index) if index else []
+    if not index or len(mark) != 4 or mark[1] != str(_head_checksum(file)):
+        return None
+    # Whatever the index says, its rows lie in this shard.
+    return replace(index, shards=[file.path], block_shards=np.zeros_like(index.block_shards))
+
+
+def is_untouched(file: OpenFile, index: CorpusIndex) -> bool:
+    """A quick proof that the index holds. An object in a store cannot be edited in place."""
+    size, _, modified, _ = _mark_of(index)
+    has_same_time = is_url(file.path) or modified == str(os.stat(file.path).st_mtime_ns)
+    return size == str(file.size) and has_same_time
+
+
+def is_a_copy(file: OpenFile, index: CorpusIndex) -> bool:
+    """A slower proof, for a shard that was copied without its time."""
+    size, _, _, checksum = _mark_of(index)
+    return size == str(file.size) and checksum == str(_checksum(file, index))
+
+
+def is_shorter(file: OpenFile, index: CorpusIndex) -> bool:
+    size = _mark_of(index)[0]
+    return size.isdecimal() and file.size < int(size)
+
+
+def with_lost_clips(rows: list[ShardRow], index: CorpusIndex) -> list[ShardRow]:
+    """The whole clips of a shard that was cut off, and then those that only its index names."""
+    ids = {row.id for row in index}
+    whole = [(row, header) for row, header in rows if row.id in ids and not row.problem]
+    ids -= {row.id for row, _ in whole}
+    return whole + [(row._replace(problem=LOST), None) for row in index if row.id in ids]
+
+
+def _mark_of(index: CorpusIndex) -> list[str]:
+    """The shard's size, the checksum of its head, its time, and its `_checksum`."""
+    return str(index.stamp).split(":")
+
+
+def _head_checksum(file: OpenFile) -> int:
+    return zlib.crc32(file.read_at(0, _HEAD_BYTES))
+
+
+def _checksum(file: OpenFile, index: CorpusIndex) -> int:
+    """Of all that lies between the clips' audio: the tar's headers, and the JSON."""
+    checksum = 0
+    position = 0
+    for member in (row.member for row in index if row.member):
+        checksum = zlib.crc32(file.read_at(position, max(0, member.start - position)), checksum)
+        position = min(member.start + member.size, file.size)
+    return zlib.crc32(file.read_at(position, file.size - position), checksum)
+
+
+def _load(path: Place) -> CorpusIndex | None:
+    if not is_file(path):
+        return None
+    try:
+        if isinstance(path, Path):
+            return CorpusIndex.load(path, verify=None)
+        with path.open() as remote, NamedTemporaryFile(prefix="w2v-") as copy:
+            copy.write(remote.read())
+            copy.flush()
+            return replace(CorpusIndex.load(Path(copy.name)), file=None)
+    except (W2VError, OSError):  # the shard itself is then read
+        return None

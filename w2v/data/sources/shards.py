@@ -1,0 +1,183 @@
+"""Files that hold many recordings: which kind each is, and which reader gives its rows."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from w2v.data.audio.containers import BadAudio
+from w2v.data.audio.opener import DAMAGED_STREAM, OpenFile, decompressed, open_file
+from w2v.data.source import SourceConfig
+from w2v.data.sources import lhotse, nemo, webdataset
+from w2v.data.sources.archives import (
+    SHAR_CUTS,
+    Archive,
+    ReadHeader,
+    ShardRow,
+    is_cuts_name,  # noqa: F401
+    is_shard_name,
+)
+from w2v.data.sources.list_file import ListFile
+from w2v.data.sources.parquet import read_parquet
+from w2v.data.sources.prepared import INDEX_SUFFIX, index_path  # noqa: F401
+from w2v.data.utterance import Utterance
+from w2v.errors import W2VError
+from w2v.utils.lines import Line
+from w2v.utils.places import Place, is_file
+
+WEBDATASET = "WebDataset"
+ZIP = "zip"
+NEMO = "NeMo tarred"
+SHAR = "Lhotse Shar"
+PARQUET = "Parquet"
+
+_NEMO_TAR = re.compile(r"audio_(\d+)\.tar")
+_SHAR_TAR = re.compile(r"recording((?:\.\d+)?)\.tar")
+_SHAR_FIELD = re.compile(r"\w+(\.\d+)?\.tar")
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Place
+    kind: str
+    manifest: Place | None = None
+    number: int | None = None  # its rows' shard_id, in a manifest of many shards
+
+    def files(self) -> list[Place]:
+        """All that reading it opens."""
+        return [self.path, self.manifest or index_path(self.path)]
+
+
+@dataclass
+class Contents:
+    rows: list[ShardRow] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # for the log
+    damage: list[str] = field(default_factory=list)  # that belongs to no row
+
+
+def as_shards(files: Iterable[Place]) -> list[Shard]:
+    """Those of the files that are shards, or the cuts of one."""
+    beside = _Beside()
+    shards = {}
+    for file in files:
+        if cuts := SHAR_CUTS.fullmatch(file.name):
+            tar = file.with_name(f"recording{cuts[1]}.tar")
+            if beside.has_series("recording", tar):
+                shards[tar] = Shard(tar, SHAR, file)
+        elif is_shard_name(file.name) and file not in shards:
+            shards[file] = _as_shar(file, beside) or _as_nemo(file, beside) or plain_shard(file)
+    shar_folders = {shard.path.parent for shard in shards.values() if shard.kind == SHAR}
+
+    def holds_no_audio(shard: Shard) -> bool:
+        """Shar keeps features and other fields in tars of their own."""
+        is_in_shar = shard.kind == WEBDATASET and shard.path.parent in shar_folders
+        return is_in_shar and bool(_SHAR_FIELD.fullmatch(shard.path.name))
+
+    return [shard for shard in shards.values() if not holds_no_audio(shard)]
+
+
+def plain_shard(file: Place) -> Shard:
+    return Shard(file, {".parquet": PARQUET, ".zip": ZIP}.get(file.suffix.lower(), WEBDATASET))
+
+
+def shards_listed_in(manifest: ListFile) -> list[Shard]:
+    tars = nemo.tars_of(manifest)
+    return [Shard(tar, NEMO, manifest.path, number) for number, tar in tars.items()]
+
+
+def has_tar_inside(path: Place) -> bool:
+    """Whatever its name, and compressed or not."""
+    with contextlib.suppress(*DAMAGED_STREAM, OSError), open_file(str(path)) as file:
+        stream = decompressed(file)
+        stream.seek(257)
+        return stream.read(5) == b"ustar"
+    return False
+
+
+def shared_lines(shards: Iterable[Shard], config: SourceConfig) -> Iterator[list[Line] | None]:
+    """Each shard's part of a manifest of many shards, which is so read only once."""
+    read = functools.lru_cache(maxsize=1)(lambda path: nemo.lines_by_shard(ListFile(path, config)))
+    for shard in shards:
+        yield None if shard.number is None else read(shard.manifest).get(shard.number, [])
+
+
+def read_shard(
+    shard: Shard,
+    file: OpenFile,
+    config: SourceConfig,
+    lines: list[Line] | None,
+    read_header: ReadHeader,
+) -> Contents:
+    """`lines` is from `shared_lines`."""
+    contents = Contents()
+    if shard.kind == PARQUET:
+        try:
+            contents.rows = read_parquet(file, config, read_header, contents.notes.append)
+        except BadAudio as error:
+            contents.damage = [str(error)]
+    else:
+        archive = Archive(file, read_header, webdataset.named_suffixes(config)).read()
+        if shard.manifest is None:
+            contents.rows = webdataset.read_samples(archive, config, contents.notes.append)
+        else:
+            manifest = ListFile(shard.manifest, config).content() if lines is None else lines
+            if shard.kind == NEMO:
+                rows = nemo.read_tarred(archive, manifest, config, contents.notes.append)
+            else:
+                rows = lhotse.read_shar(archive, manifest)
+            _add_manifests_rows(contents, rows, archive)
+        contents.damage = archive.damage
+    if not contents.rows and not contents.damage and lines is None:
+        contents.damage = ["not audio: it holds no audio files"]
+    return contents
+
+
+def _add_manifests_rows(contents: Contents, rows: Iterator[ShardRow], archive: Archive) -> None:
+    """A damaged line costs only the audio that no earlier line has described."""
+    try:
+        for row in rows:
+            contents.rows.append(row)
+    except W2VError as error:
+        if isinstance(cause := error.__cause__, OSError) and cause.errno not in (None, 2):
+            raise cause from None  # the disk or the store fails, and the manifest may be whole
+        problem = f"{webdataset.DAMAGED}: {error}"
+        path = archive.shard.path
+        described = {utterance.member for utterance, _ in contents.rows}
+        for item in archive.audio():
+            if item.member not in described:
+                name = item.member.name.rpartition(".")[0]
+                contents.rows.append(item.as_row(Utterance(name, path, problem=problem)))
+        contents.notes.append(f"{path} cannot be read in full ({problem})")
+
+
+class _Beside:
+    """Remembers that a folder has a series of files, as asking a store for each is slow."""
+
+    def __init__(self) -> None:
+        self._series: set[tuple[str, Place]] = set()
+        self.is_file = functools.cache(is_file)
+
+    def has_series(self, series: str, file: Place) -> bool:
+        if (series, file.parent) not in self._series and self.is_file(file):
+            self._series.add((series, file.parent))
+        return (series, file.parent) in self._series
+
+
+def _as_shar(tar: Place, beside: _Beside) -> Shard | None:
+    if not (match := _SHAR_TAR.fullmatch(tar.name)):
+        return None
+    for ending in (".jsonl.gz", ".jsonl"):
+        if beside.has_series(ending, cuts := tar.with_name(f"cuts{match[1]}{ending}")):
+            return Shard(tar, SHAR, cuts)
+    return None
+
+
+def _as_nemo(tar: Place, beside: _Beside) -> Shard | None:
+    if not (match := _NEMO_TAR.fullmatch(tar.name)):
+        return None
+    manifest = tar.parent / f"sharded_manifests/manifest_{match[1]}.json"
+    if beside.has_series("manifest", manifest):
+        return Shard(tar, NEMO, manifest)
+    shared = tar.with_name("tarred_audio_manifest.json")
+    return Shard(tar, NEMO, shared, int(match[1])) if beside.is_file(shared) else None
