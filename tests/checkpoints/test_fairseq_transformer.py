@@ -38,7 +38,8 @@ def test_the_dictionary_may_lie_beside_the_file(w2v, spoken, tmp_path):
     torch.save(as_fairseq(save_variant("hubert", tmp_path / "peer")[0]), "model.pt")
     transcribe = "transcribe", "checkpoint=model.pt", f"data={spoken.with_name('s03.wav')}"
     assert "beside it, as dict.ltr.txt" in w2v.refuses(*transcribe)
-    w2v("finetune", "checkpoint=model.pt", f"data={spoken}", *FINETUNE, "trainer.max_updates=1")
+    short = "recipe=basic", "trainer.max_updates=1"
+    w2v("finetune", "checkpoint=model.pt", f"data={spoken}", *FINETUNE, *short)
     Path("dict.ltr.txt").write_text("| 9\nE 8\n")
     assert "gives 6 tokens" in w2v.refuses(*transcribe)
     Path("dict.ltr.txt").write_text("".join(f"{token} 1\n" for token in DICTIONARY[4:]))

@@ -21,10 +21,12 @@ from tests.helpers import (
 )
 from w2v.checkpoints import open_checkpoint
 from w2v.checkpoints.convert.hugging_face import their_name
+from w2v.errors import W2VError
 from w2v.models.quantizers import GumbelQuantizer
 from w2v.tasks import MaskedContrastiveConfig, MaskedContrastiveTask
 
 LARGE = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
+RAW_AUDIO = '{"do_normalize": false}'
 both_layouts = pytest.mark.parametrize("layout", [{}, LARGE], ids=["base", "large"])
 
 
@@ -46,6 +48,7 @@ def theirs(kind, folder, **layout):
 @both_layouts
 def test_the_pre_training_loss_and_gradients_match(layout, tmp_path, monkeypatch):
     peer = theirs(transformers.Wav2Vec2ForPreTraining, tmp_path, **layout).train()
+    (tmp_path / "preprocessor_config.json").write_text(RAW_AUDIO)
     config = MaskedContrastiveConfig(span_size=3, num_negatives=7)
     imported = open_checkpoint(tmp_path).load()
     task = MaskedContrastiveTask(config, imported.model).train()
@@ -88,6 +91,7 @@ def test_the_pre_training_loss_and_gradients_match(layout, tmp_path, monkeypatch
 @both_layouts
 def test_a_bare_encoder_in_the_old_file_format(layout, tmp_path):
     peer = theirs(transformers.Wav2Vec2Model, tmp_path, **layout).eval()
+    (tmp_path / "preprocessor_config.json").write_text(RAW_AUDIO)
     (tmp_path / "model.safetensors").unlink()
     torch.save(peer.state_dict(), tmp_path / "pytorch_model.bin")
     audio = torch.from_numpy(speech(7777))[None]
@@ -97,7 +101,7 @@ def test_a_bare_encoder_in_the_old_file_format(layout, tmp_path):
 def test_transformers_loads_both_kinds_of_export(w2v, spoken):
     data, short = f"data={spoken}", "trainer.max_updates=2"
     w2v("train", data, "run_dir=run", *smallest("wav2vec2"), short)
-    linear = "head=linear", "task.standardise=false", "task.unfreeze_after=0"
+    linear = "recipe=basic", "head=linear", "task.standardise=false", "task.unfreeze_after=0"
     w2v("finetune", "checkpoint=run", data, "run_dir=asr", *FINETUNE[1:], *linear, short)
     audio = sf.read(spoken.with_name("s03.wav"), dtype="float32")[0]
     for run, kind in (("run", "Wav2Vec2ForPreTraining"), ("asr", "Wav2Vec2ForCTC")):
@@ -118,7 +122,7 @@ def test_transformers_loads_both_kinds_of_export(w2v, spoken):
         " ".join(text.split())
     ] * 2
     assert "exists already" in w2v.refuses("export", "checkpoint=run", "format=hf", "out=asr")
-    w2v("finetune", "checkpoint=run", data, "run_dir=conv", *FINETUNE, short)
+    w2v("finetune", "checkpoint=run", data, "run_dir=conv", "recipe=basic", *FINETUNE, short)
     assert "recipe=full" in w2v.refuses("export", "checkpoint=conv", "format=hf", "out=new")
     assert "format=hf" in w2v.refuses("export", "checkpoint=run", "format=fairseq", "out=new")
 
@@ -169,13 +173,21 @@ def test_the_published_recogniser_gives_transformers_values_alone_and_in_a_batch
     assert package.transcribe(f"hf:{name}", files[15])[0].text == text
 
 
-def test_a_missing_preprocessor_is_announced_with_what_is_assumed(w2v, corpus, tmp_path):
-    theirs(transformers.Wav2Vec2Model, tmp_path / "model", **LARGE)
-    extract = "extract", "checkpoint=model", f"data={corpus / 'u00.wav'}", "workers=0"
-    said = w2v(*extract, "out=raw")
-    assert "WARNING: model has no preprocessor_config.json, so the model gets raw audio" in said
-    assert "such as XLS-R" in said
-    assert not package.load("model").config.normalize  # as runs and features of version 1 had it
-    (tmp_path / "model" / "preprocessor_config.json").write_text('{"do_normalize": true}')
-    assert "WARNING" not in w2v(*extract, "out=standardised")
-    assert package.load("model").config.normalize
+@pytest.mark.parametrize(("layout", "audio"), [(LARGE, "standardised"), ({}, "raw")])
+def test_without_a_preprocessor_the_layout_decides(layout, audio, tmp_path, caplog):
+    theirs(transformers.Wav2Vec2Model, tmp_path, **layout)
+    assert package.load(tmp_path).config.normalize == (audio == "standardised")
+    assert f"has no preprocessor_config.json, so the model gets {audio} audio" in caplog.text
+    caplog.clear()
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"do_normalize": audio == "raw"}))
+    assert package.load(tmp_path).config.normalize == (audio == "raw")
+    assert "preprocessor" not in caplog.text
+
+
+def test_a_folder_of_adapters_or_of_bare_weights_is_refused_as_what_it_is(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(W2VError, match=r"weights, but no config\.json"):
+        package.load(tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(W2VError, match=r"PEFT's adapters.*merge_and_unload"):
+        package.load(tmp_path)

@@ -93,7 +93,8 @@ def test_the_commands_take_it(variant, w2v, spoken, tmp_path):
     expected = outputs_of(peer, extractor, audio)[0].hidden_states[1]
     assert_near(features, expected[0, : len(features)])
 
-    short = "trainer.max_updates=2", "task.unfreeze_after=1", "trainer.recompute=true"
+    short = "recipe=basic", "trainer.max_updates=2", "task.unfreeze_after=1"
+    short += ("trainer.recompute=true",)
     w2v("finetune", "checkpoint=model", f"data={spoken}", "run_dir=asr", *FINETUNE, *short)
     assert np.isfinite(rows_of(tmp_path / "asr")[-1]["loss"])
     before, after = (
@@ -205,7 +206,8 @@ def test_features_belong_to_the_blocks_that_gave_them(w2v, spoken, tmp_path):
     w2v(*extract)
     peer.encoder.layers[1].layer_norm.bias.data += 1
     peer.save_pretrained(tmp_path / "model")
-    w2v("finetune", "features=features", f"data={spoken}", *FINETUNE, "trainer.max_updates=1")
+    short = "recipe=basic", "trainer.max_updates=1"
+    w2v("finetune", "features=features", f"data={spoken}", *FINETUNE, *short)
     peer.encoder.layers[0].layer_norm.bias.data += 1
     peer.save_pretrained(tmp_path / "model")
     assert "holds other features" in w2v.refuses(*extract)

@@ -42,6 +42,14 @@ def finetune(*arguments):
     )
 
 
+def store_as_only_checkpoint(contents):
+    for path in Path("run/checkpoints").glob("*.pt"):
+        path.unlink()
+    path = Path("run/checkpoints/update_00000001.pt")
+    torch.save(contents, path)
+    return path
+
+
 def saved_tokenizer(folder, names, kind="Wav2Vec2CTCTokenizer", **settings):
     folder.mkdir(exist_ok=True)
     (folder / "vocab.json").write_text(json.dumps({name: n for n, name in enumerate(names)}))
@@ -125,7 +133,24 @@ def test_a_token_files_case_is_kept_where_it_tells_letters_apart(w2v):
     assert references == {"SbAH hb", "Hb"}
 
 
-def test_a_first_release_run_keeps_its_vocabulary_and_digest(w2v):
+def test_a_run_keeps_the_normalisation_and_spelling_that_it_stored(w2v):
+    """The second release had no steps for tags and marks, and spelt a word letter by letter."""
+    Path("tokens.txt").write_text("\n".join([*"|<>no", "no"]))
+    arguments = finetune(listed("no <on>", "on"), "tokens=tokens.txt")
+    w2v(*arguments, "normalise=[case,punctuation]")
+    contents = checkpoint_of(Path("run"))
+    contents["config"]["task"]["normalise"] = "all"
+    contents["vocabulary"]["normalisation"] = {"steps": ["case", "punctuation"], "kept": ""}
+    del contents["vocabulary"]["tokens"]["longest_first"], contents["private_file"]
+    store_as_only_checkpoint(contents)
+    assert "Resuming" in w2v(*arguments, "normalise=all", "trainer.max_updates=2")
+    assert checkpoint_of(Path("run"))["vocabulary"] == contents["vocabulary"]
+    listed("on no", "on")
+    more = "normalise=all", "trainer.max_updates=3"
+    assert "transcripts have changed" in w2v.refuses(*arguments, *more)
+
+
+def test_a_first_release_run_keeps_its_vocabulary(w2v):
     """That release lowered a dotted capital I to two characters, and misread this lexicon."""
     Path("lexicon.txt").write_text("i\u0307n 1.0 i n\nni n i\n")
     arguments = finetune(listed("i\u0307n ni", "ni"), "lexicon=lexicon.txt")
@@ -133,15 +158,10 @@ def test_a_first_release_run_keeps_its_vocabulary_and_digest(w2v):
     contents = checkpoint_of(Path("run")) | {"version": 3, "first_version": 1}
     del contents["vocabulary"]["normalisation"]
     contents["vocabulary"]["tokens"]["lexicon"]["i\u0307n"] = [["n", "i", "n"]]
-    for path in Path("run/checkpoints").glob("*.pt"):
-        path.unlink()
-    torch.save(contents, "run/checkpoints/update_00000001.pt")
-    checkpoint = Checkpoint.read(Path("run/checkpoints/update_00000001.pt"))
+    checkpoint = Checkpoint.read(store_as_only_checkpoint(contents))
     listed("İn ni", "ni")
     assert "Resuming" in w2v(*arguments, "trainer.max_updates=2")
     assert checkpoint_of(Path("run"))["vocabulary"] == checkpoint.vocabulary
-    listed("ni ni", "ni")
-    assert "transcripts have changed" in w2v.refuses(*arguments, "trainer.max_updates=3")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A run's checkpoints: finding the right one, and writing more while training goes on."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -11,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from w2v.checkpoints.native import FROZEN_FILE, FROZEN_FORMAT, Checkpoint
+from w2v.checkpoints.native import FROZEN_FILE, FROZEN_FORMAT, PRIVATE_FOLDER, Checkpoint
 from w2v.errors import W2VError, require
 from w2v.utils.files import atomic_file, atomic_path, link_or_copy
 from w2v.utils.settings import map_nested
@@ -24,13 +25,18 @@ BEST = "best.pt"
 _RUN_FILES = """
     config.yaml metrics.jsonl rejected.tsv train.log data.index valid.index trace-rank*.json
     tracker.log wandb.json mlflow.json tensorboard/events.* augment.*.index frozen-features/**/*
+    private/*.pt
 """
 
 
 def numbered(folder: Path) -> list[Path]:
     """The checkpoints that are named by their update, newest first."""
     paths = (path for path in folder.glob("update_*.pt") if re.fullmatch(r"update_\d+", path.stem))
-    return sorted(paths, key=lambda path: int(path.stem.removeprefix("update_")), reverse=True)
+    return sorted(paths, key=_update_of, reverse=True)
+
+
+def _update_of(path: Path) -> int:
+    return int(path.stem.removeprefix("update_"))
 
 
 def newest_whole(folder: Path, verify: bool = True) -> tuple[Path, Checkpoint] | None:
@@ -108,6 +114,7 @@ class CheckpointWriter:
         self.folder = folder
         self.shared: set[str] = set()  # the names of weights that go in FROZEN_FILE
         self._frozen_id: str | None = None  # set once FROZEN_FILE is written
+        self._private = folder.parent / PRIVATE_FOLDER
         self._keep = keep
         self._thread = ThreadPoolExecutor(1, "w2v-checkpoint")
         self._saving: Future[None] | None = None
@@ -148,8 +155,9 @@ class CheckpointWriter:
             kept = earlier if earlier.frozen_id else None
         if kept:
             whole = checkpoint.weights | kept.weights
+            kept = _on_host(dataclasses.replace(kept, weights=whole, frozen_id=None))
             with atomic_file(self.folder / BEST) as file:
-                _on_host(dataclasses.replace(kept, weights=whole, frozen_id=None)).write(file)
+                self._set_private_aside(kept).write(file)
         self._write(checkpoint, best and not mean)
 
     def finish(self, wait: bool = True) -> None:
@@ -190,10 +198,19 @@ class CheckpointWriter:
         # The numbered name appears after best.pt, so a resume never finds best.pt out of date.
         with atomic_path(path) as scratch:
             with scratch.open("wb") as file:
-                checkpoint.write(file)
+                self._set_private_aside(checkpoint).write(file)
             if best:
                 link_or_copy(scratch, self.folder / BEST)
         self._tidy(path, checkpoint)
+
+    def _set_private_aside(self, checkpoint: Checkpoint) -> Checkpoint:
+        """People pass checkpoints on, so transcripts and paths go in a file of their own."""
+        shared = checkpoint.shareable()
+        if checkpoint.validation or shared.config != checkpoint.config:
+            shared.private_file = f"{checkpoint.update}-{uuid.uuid4().hex}.pt"
+            with atomic_file(self._private / shared.private_file) as file:
+                checkpoint.write_private(file)
+        return shared
 
     def _tidy(self, path: Path, newest: Checkpoint) -> None:
         if path.name != LAST:
@@ -206,6 +223,16 @@ class CheckpointWriter:
                 old.unlink()
         if stops_sharing:
             frozen.unlink()
+        self._tidy_private()
+
+    def _tidy_private(self) -> None:
+        updates = {_update_of(path) for path in numbered(self.folder)}
+        with contextlib.suppress(W2VError):  # there is no best.pt, or it is damaged
+            updates.add(Checkpoint.read_alone(self.folder / BEST, verify=False).update)
+        for file in self._private.glob("*.pt"):
+            name = re.fullmatch(r"(\d+)-[0-9a-f]{32}", file.stem)
+            if name and int(name[1]) not in updates:
+                file.unlink()
 
 
 def _on_host(checkpoint: Checkpoint) -> Checkpoint:

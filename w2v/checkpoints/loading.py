@@ -102,7 +102,8 @@ def load(checkpoint: str | os.PathLike[str]) -> Encoder:
 def save(model: Encoder, path: str | os.PathLike[str], overwrite: bool = False) -> None:
     """Write an encoder or a recogniser as a checkpoint that every command takes.
 
-    Only with `overwrite` does it replace a file that w2v did not write.
+    It holds no transcript and no path. Only with `overwrite` does it replace a file that
+    w2v did not write.
     """
     require(
         isinstance(model, Encoder),
@@ -117,7 +118,7 @@ def save(model: Encoder, path: str | os.PathLike[str], overwrite: bool = False) 
     output = Output(out, "a torch checkpoint", TORCH_EXTENSIONS, key="path", overwrite=overwrite)
     # A run's checkpoints are never replaced, because this one has no optimiser state.
     with guard(output, files_of_run_around(out)), atomic_file(out) as file:
-        checkpoint.write(file)
+        checkpoint.shareable().write(file)
 
 
 def _checkpoint_of(model: Encoder) -> Checkpoint:
@@ -127,7 +128,7 @@ def _checkpoint_of(model: Encoder) -> Checkpoint:
         parts = {"model": model.encoder, "readout": model.readout}
         checkpoint.config["task"] = model.task_settings | asdict(model.readout.config)
         checkpoint.vocabulary = model.vocabulary
-        checkpoint.validation = vars(model.validation) if model.validation else {}
+        checkpoint.log_prior = getattr(model, "log_prior", None)
     encoder_name = MODELS.name_of(type(parts["model"]))
     checkpoint.config["model"] = asdict(model.config) | {"name": encoder_name}
     checkpoint.plugins = plugin_modules(checkpoint.config)
@@ -145,10 +146,17 @@ def _open(name: str) -> Reader:
         is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists()
         hint = f" For the Hugging Face model of that name, write hf:{name}." if is_hub_name else ""
         raise W2VError(f"{path} does not exist. Give a run folder or a checkpoint file.{hint}")
+    require(
+        not (path / "adapter_config.json").is_file(),
+        f"{path} holds PEFT's adapters, which w2v cannot apply. Merge them into their base model "
+        "with PEFT's merge_and_unload(), and save_pretrained() the result in a new folder.",
+    )
     if (path / "config.json").is_file():
         return HuggingFaceReader(ModelFolder(path), language)
     if path.is_dir():
         chosen = chosen_checkpoint(path / "checkpoints") or chosen_checkpoint(path)
+        if not chosen and ModelFolder(path).weight_files():
+            raise W2VError(f"{path} has a model's weights, but no config.json. Download that too.")
         if not chosen:
             raise W2VError(f"{path} has no w2v checkpoint yet. Give a run folder or a .pt file.")
         return NativeReader(*chosen, files_of(path))

@@ -1,8 +1,10 @@
 """w2v's own checkpoints: what one holds, and how it becomes a model again."""
 
+import contextlib
 import math
+import os
 import zipfile
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,13 +26,15 @@ from w2v.models.base import Encoder
 from w2v.models.limits import SkipRandomWeights, shapes_only
 from w2v.models.lora import merge_adapters
 from w2v.registry import MODELS, TASKS
-from w2v.utils.settings import check_types, from_dict
+from w2v.utils.settings import check_types, from_dict, map_nested
 from w2v.utils.stored import DamagedFile, read_stored, write_stored
 
 FORMAT = "w2v checkpoint"
 VERSION = 4
 FROZEN_FORMAT = "w2v frozen weights"
 FROZEN_FILE = "encoder.pt"  # beside the checkpoints that refer to it
+PRIVATE_FORMAT = "w2v private part"
+PRIVATE_FOLDER = "private"  # in a run's folder: what its checkpoints leave out, so as to be shared
 
 
 @dataclass
@@ -54,13 +58,29 @@ class Checkpoint:
     kept_head: bool = False  # the run went on with the head of the recogniser that it started from
     unused_weights: dict[str, Tensor] = field(default_factory=dict)  # heads kept for `init_from`
     ranking: dict[str, Any] = field(default_factory=dict)  # of the validations so far
-    validation: dict[str, Any] = field(default_factory=dict)  # `Task.take_outputs` of `weights`
+    validation: dict[str, Any] = field(default_factory=dict)  # its outputs, with their transcripts
+    log_prior: Tensor | None = None  # all that a shared recogniser keeps of `validation`
+    private_file: str | None = None  # in PRIVATE_FOLDER: what `shareable` left out
     frozen_id: str | None = None  # of the FROZEN_FILE that holds the weights which this one lacks
     finished: bool = False  # the run ended here
     stands_for_best: bool = False  # once finished, its folder means best.pt
 
     def write(self, file: IO[bytes]) -> None:
         write_stored(file, FORMAT, VERSION, vars(self))
+
+    def shareable(self) -> "Checkpoint":
+        """Without transcripts, and with only the last part of each absolute path or URL."""
+        # The encoder's settings stay whole, because a plug-in may need a path to be built at all.
+        config = map_nested(_without_folders, self.config) | {"model": self.config["model"]}
+        shared = replace(self, config=config, validation={})
+        if "logits" in self.validation:
+            shared.log_prior = ValidationScores(**self.validation).log_prior()
+        return shared
+
+    def write_private(self, file: IO[bytes]) -> None:
+        write_stored(
+            file, PRIVATE_FORMAT, 1, {"config": self.config, "validation": self.validation}
+        )
 
     @classmethod
     def read(cls, path: Path, verify: bool = True) -> "Checkpoint":
@@ -79,9 +99,11 @@ class Checkpoint:
 
     @classmethod
     def read_alone(cls, path: Path, verify: bool = True) -> "Checkpoint":
+        """Without frozen weights. In its run's folder, it regains its private part."""
         contents = read_stored(path, FORMAT, VERSION, verify)
         try:
             contents = migrate_checkpoint(contents)
+            contents |= _private_part(path, contents.pop("private_file", None))
             return cls(**{k: v for k, v in contents.items() if k not in ("format", "version")})
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise DamagedFile(
@@ -137,7 +159,9 @@ class NativeReader:
             readout = Readout(from_dict(ReadoutConfig, settings), encoder, outputs)
         self._fill(readout, heads, "readout.")
         validation = ValidationScores.of(checkpoint.validation, outputs)
-        return Recogniser(encoder, readout, task, checkpoint.vocabulary, validation)
+        recogniser = Recogniser(encoder, readout, task, checkpoint.vocabulary, validation)
+        recogniser.log_prior = validation.log_prior() if validation else checkpoint.log_prior
+        return recogniser
 
     def _fill(self, module: nn.Module, weights: dict[str, Tensor], prefix: str) -> None:
         names = [name for name in weights if name.startswith(prefix)]
@@ -173,3 +197,24 @@ def plugin_modules(config: dict[str, Any]) -> dict[str, str]:
         if registration and not registration.is_built_in:
             modules[registry.kind] = registration.module.__module__
     return modules
+
+
+def _private_part(checkpoint: Path, name: str | None) -> dict[str, Any]:
+    """Empty for a checkpoint that has left its run. The model needs nothing of it."""
+    if name:
+        file = checkpoint.resolve().parent.parent / PRIVATE_FOLDER / os.path.basename(name)
+        with contextlib.suppress(W2VError):
+            stored = read_stored(file, PRIVATE_FORMAT, 1)
+            return {
+                "config": stored["config"],
+                "validation": stored["validation"],
+                "log_prior": None,
+            }
+    return {}
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, str) and (value.startswith(("/", "~")) or "://" in value):
+        without_query = value.partition("?")[0]  # a URL's signature
+        return os.path.basename(without_query.rstrip("/")).rpartition("@")[2] or value
+    return value

@@ -233,7 +233,11 @@ def _architecture(folder: ModelFolder, family: Family) -> Any:
         else:
             settings["adapter_layers"] = 0
     else:
-        settings["normalize"] = bool(preprocessor and preprocessor.get("do_normalize", True))
+        # Every published model with layer norms in its convolutions takes standardised audio.
+        is_layer_normed = settings.get("conv_norm", "layer") == "layer"
+        settings["normalize"] = bool(
+            preprocessor.get("do_normalize", preprocessor or is_layer_normed)
+        )
         if all(key in theirs for key in CONV_KEYS):
             layers = zip(*(theirs[key] for key in CONV_KEYS), strict=True)
             settings["conv_feature_layers"] = [list(layer) for layer in layers]
@@ -316,10 +320,8 @@ def _token(settings: dict[str, Any], key: str) -> str | None:
 def _assumed_input(config: Any) -> str:
     if not isinstance(config, Wav2Vec2Config):
         return "the model gets the filterbanks of the published w2v-BERT 2.0."
-    line = "the model gets raw audio, not standardised."
-    if config.conv_norm == "layer":
-        line += " Most models with this layout, such as XLS-R, were trained on standardised audio."
+    audio = "standardised audio" if config.normalize else "raw audio"
     return (
-        f"{line} To decide, copy that file from the original model, or write it as "
-        '{"do_normalize": true} or false.'
+        f"the model gets {audio}, as is usual for its layout. To decide, copy that file from the "
+        'original model, or write it as {"do_normalize": true} or false.'
     )
