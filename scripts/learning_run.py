@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from scripts.benchmark.commands import W2V
-from w2v.tasks.wav2vec import Wav2VecTask
+from w2v.tasks.base import loss_has_fallen
 from w2v.training.monitoring.metrics import read_rows
 
 
@@ -27,7 +27,7 @@ def learning_run(speech: str, updates: int, scratch: Path) -> dict[str, Any]:
     return {
         "speech": speech,
         "updates": updates,
-        "has_learnt": Wav2VecTask.has_learnt(list(rows)) and not rows[-1]["alarms"],
+        "has_learnt": loss_has_fallen(list(rows)) and not rows[-1]["alarms"],
         "loss": rows[-1]["loss"],
         "valid_loss": rows[-1].get("valid_loss"),
         "chance": rows[-1]["chance"],

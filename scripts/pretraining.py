@@ -24,7 +24,7 @@ from w2v.data.scan import scan
 from w2v.data.selection import Selection
 from w2v.inference.extract import load_featurizer
 from w2v.ops.backend import tuned_for
-from w2v.utils.files import cache_folder
+from w2v.utils.cache import cache_folder
 from w2v.utils.settings import SAMPLE_RATE
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"

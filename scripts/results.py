@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
-from w2v.utils.files import cache_folder
+from w2v.utils.cache import cache_folder
 
 Row = tuple[object, ...]
 Labelled = dict[str, str]  # a row of a list

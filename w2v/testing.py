@@ -13,7 +13,7 @@ from w2v.data.batch import Batch, Example, collate
 from w2v.data.demo import speak
 from w2v.data.utterance import Accept, Utterance
 from w2v.errors import W2VError
-from w2v.tasks.base import Loss, Task, summary_of
+from w2v.tasks.base import Loss, Task, call_after_update, summary_of
 from w2v.training.step import to_host
 from w2v.utils.settings import SAMPLE_RATE
 
@@ -98,19 +98,20 @@ class _Suite:
             _expect(loss.sum.requires_grad, f"{what}, the sum has no gradient.")
             finite = all(gradient.isfinite().all() for gradient in self._gradients(loss.sum))
             _expect(finite, f"{what}, a gradient is not finite. A mask does not stop a NaN.")
-            found = {name: value.shape for name, value in loss.totals().items()}
-            shapes = shapes or found
-            _expect(found == shapes, f"{what}, the metrics are {found}, but with no rows {shapes}.")
+            sizes = {name: value.shape for name, value in loss.totals().items()}
+            shapes = shapes or sizes
+            _expect(sizes == shapes, f"{what}, the metrics are {sizes}, but with no rows {shapes}.")
 
     @torch.no_grad()
     def take_an_update(self) -> None:
         """The later checks then see a teacher that differs from its student."""
+        sums = to_host(self._loss(self._batch(self.usual)).totals())
         with _explained("parameter_groups, group_rate or after_update"):
             for group, weights in self.task.parameter_groups().items():
                 self.task.group_rate(group, 1)
                 for weight in weights:
                     weight.add_(torch.randn_like(weight), alpha=1e-3)
-            self.task.after_update(1)
+            call_after_update(self.task, 1, sums)
 
     def forward_can_be_replayed(self) -> None:
         batch = self._batch(self.usual)

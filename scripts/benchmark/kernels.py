@@ -9,9 +9,9 @@ import torch.distributed as dist
 from scripts.benchmark.bench import Bench
 from scripts.benchmark.commands import ONE_GPU_SECONDS
 from scripts.benchmark.fake_cuda import Kernels, backward, move
+from w2v.api import resolve
 from w2v.checkpoints.weights import SkipRandomWeights
 from w2v.commands.check.fake_cuda import fake, fake_cuda
-from w2v.config.python import compose
 from w2v.data.batch import Example
 from w2v.data.batcher import Batcher
 from w2v.data.utterance import Utterance
@@ -49,7 +49,7 @@ def kernels(bench: Bench) -> Iterator[tuple[str, ...]]:
 
 
 def preset_task(preset: str) -> tuple[TrainConfig, Task]:
-    values = compose("train", {"model": preset, "data": "demo"}).values
+    values = resolve("train", {"model": preset, "data": "demo"}).values
     if preset in ONE_GPU_SECONDS:
         values["trainer"]["batch_seconds"] = ONE_GPU_SECONDS[preset]
     if "layerdrop" in values["task"]:  # which would leave the counts to chance

@@ -42,7 +42,7 @@ import os, runpy, sys
 from unittest import mock
 from w2v.utils.process import tuned_environment
 os.environ.update(tuned_environment())
-mock.patch("w2v.tasks.masked.skipped_blocks", return_value={skipped}).start()
+mock.patch("w2v.tasks.masks.skipped_blocks", return_value={skipped}).start()
 runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
 """
 

@@ -32,7 +32,12 @@ PHONES = "ONE W AH N\nONE HH W AH N\nSIX S IH K S\nTHREE TH R IY\n"
 
 @pytest.fixture
 def finetune(spoken):
-    return ["finetune", f"data={spoken}", "run_dir=run", *FINETUNE, "trainer.max_updates=6"]
+    short = "recipe=basic", "trainer.max_updates=6"
+    return ["finetune", f"data={spoken}", "run_dir=run", *FINETUNE, *short]
+
+
+def losses_of(run_dir):
+    return [row["loss"] for row in rows_of(run_dir) if row["update"]]
 
 
 @pytest.fixture
@@ -95,9 +100,7 @@ def test_a_frozen_encoder_runs_once_and_stays_as_it_was(w2v, finetune, trained, 
     assert encoder and all(torch.equal(before[name], after[name]) for name in encoder)
     w2v(*arguments, "task.log_mel=true", "task.cache=false", "run_dir=live")
     assert len(encoded) > 27 + 3 * 26
-    assert_near(
-        *([row["loss"] for row in rows_of(tmp_path / name)] for name in ("run", "live")), 1e-2
-    )
+    assert_near(*(losses_of(tmp_path / name) for name in ("run", "live")), 1e-2)
 
 
 def test_the_encoder_thaws_at_its_own_rate(w2v, finetune, trained, tmp_path):
@@ -133,9 +136,7 @@ def test_stored_features_stand_in_for_the_encoder(
     encoded.clear()
     w2v(*finetune, "features=stored")
     assert not encoded
-    assert_near(
-        *([row["loss"] for row in rows_of(tmp_path / name)] for name in ("run", "live")), 1e-2
-    )
+    assert_near(*(losses_of(tmp_path / name) for name in ("run", "live")), 1e-2)
     assert len(package.transcribe("run", spoken)) == 27
     other = [*finetune, "run_dir=other", "features=stored", f"checkpoint={trained}", "task.layer=c"]
     assert "does not hold layer c of this encoder" in w2v.refuses(*other)
@@ -145,7 +146,7 @@ def test_stored_features_stand_in_for_the_encoder(
 def test_every_head_with_sgd(head, w2v, spoken, tmp_path):
     arguments = [f"data={spoken}", "run_dir=run", *FINETUNE[1:], "trainer.max_updates=2"]
     w2v("finetune", *arguments, f"head={head}", "optim.name=sgd", "optim.lr=0.1")
-    assert all(0 < row["loss"] < 100 for row in rows_of(tmp_path / "run"))
+    assert all(0 < loss < 100 for loss in losses_of(tmp_path / "run"))
     head = package.load("run").readout.head
     assert (len(head.layers), head.stride) in [(0, 1), (9, 2), (6, 3)]
 
@@ -226,9 +227,7 @@ def test_lfmmi_from_a_kaldi_folder_with_its_graph_and_archives(w2v, finetune, sp
     pdfs = Path("graph/pdfs.txt").read_text().splitlines()
     assert pdfs[1] == "<sil>:first 1" and any(line.startswith("S/IH:loop") for line in pdfs)
     w2v(*arguments, "run_dir=given", "den_graph=graph/den.fst")
-    assert_near(
-        *([row["loss"] for row in rows_of(tmp_path / name)] for name in ("run", "given")), 1e-3
-    )
+    assert_near(*(losses_of(tmp_path / name) for name in ("run", "given")), 1e-3)
     w2v("extract", "checkpoint=run", "data=kaldi", "out=scores", "format=kaldi")
     scores = dict(kaldi_matrices("scores/feats.scp"))["s00"]
     audio = sf.read(spoken.with_name("s00.wav"), dtype="int16")[0]
@@ -244,4 +243,4 @@ def test_a_run_outlives_the_checkpoint_that_it_began_from(w2v, finetune, trained
     os.remove("encoder.pt")
     assert "Resuming" in w2v(*finetune, "checkpoint=encoder.pt", "trainer.max_updates=7")
     assert "\nWER " in w2v("transcribe", "checkpoint=run", f"data={spoken}")
-    assert f"does not start from {trained}" in w2v(*finetune, f"checkpoint={trained}")
+    assert "The run is finished" in w2v(*finetune, f"checkpoint={trained}")

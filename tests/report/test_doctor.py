@@ -14,9 +14,9 @@ from w2v.commands.doctor.ops import compare_ops
 from w2v.ops import norm
 from w2v.ops.backend import OPS
 from w2v.tasks.wav2vec import Wav2VecTask
+from w2v.training import costs, step
 from w2v.training.distributed.process_group import ProcessGroup, RankInfo
 from w2v.training.distributed.watchdog import Watchdog
-from w2v.training.monitoring import timing
 from w2v.training.optim import Optimizer
 from w2v.training.step import Step
 
@@ -57,16 +57,16 @@ def test_a_part_of_a_large_batch_is_timed_and_scaled(w2v, doctor, tmp_path, monk
     def audio_seconds(_task, batch, _update):
         return sum(len(example.audio) for example in batch.examples) / 16_000
 
-    def count_passes(step, batches, *given, **named):
+    def count_passes(self, batches, *given, **named):
         passes.append(len(batches))
-        return forward_backward(step, batches, *given, **named)
+        return forward_backward(self, batches, *given, **named)
 
     forward_backward = Step.forward_backward
     monkeypatch.setattr(Step, "forward_backward", count_passes)
     monkeypatch.setattr(Wav2VecTask, "forward", slowed(Wav2VecTask.forward, audio_seconds))
     monkeypatch.setattr(Optimizer, "step", slowed(Optimizer.step, lambda *_: 10))
     monkeypatch.setattr(trial, "_timed_pieces", slowed(trial._timed_pieces, lambda *_: 1))
-    for module in (trial, timing):
+    for module in (trial, costs, step):
         monkeypatch.setattr(module, "time", clock)
     write_corpus(tmp_path / "even", [8000] * 41)  # one is held out
     batch = ["trainer.batch_seconds=20", "trainer.micro_batch_seconds=1"]

@@ -10,20 +10,19 @@ import torch
 
 from tests.helpers import MICRO, SMALLEST, batch_for, make_task, run, smallest, write_spoken
 from w2v.checkpoints.loading import save
-from w2v.commands.check.sizes import estimate_memory
+from w2v.commands.check.memory import estimate_memory
 from w2v.data.batcher import Batcher
 from w2v.errors import W2VError
 from w2v.models import model_config
 from w2v.models.base import Recomputable
 from w2v.ops.backend import use_backend
 from w2v.tasks import task_config
-from w2v.training import memory
+from w2v.training import costs
 from w2v.training.config import TrainConfig, TrainerConfig
+from w2v.training.costs import check_fits
 from w2v.training.distributed.process_group import RankInfo
-from w2v.training.memory import check_fits
-from w2v.training.monitoring.timing import PhaseTimes
 from w2v.training.optim import LossScale, Optimizer
-from w2v.training.step import Step
+from w2v.training.step import PhaseTimes, Step
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 GIB = 2**30
@@ -173,7 +172,7 @@ def refusal(monkeypatch):
     def refusal(task=MASKED, gpu=None, host=1000, ranks=1, **settings):
         card = SimpleNamespace(total_memory=(gpu or 0) * GIB)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-        monkeypatch.setattr(memory, "host_bytes", lambda: host * GIB)
+        monkeypatch.setattr(costs, "host_bytes", lambda: host * GIB)
         model = model_config(XLS_R_2B)
         config = TrainConfig(data="demo", model=model, task=task_config(task), **settings)
         try:
@@ -215,16 +214,14 @@ def test_the_lower_bound_is_below_a_real_peak(monkeypatch):
     task = build()
     peak = real_peak(build, 4_000, "fp32", recompute=True)
     for share, outcome in (1, contextlib.nullcontext()), (0.8, pytest.raises(W2VError)):
-        monkeypatch.setattr(memory, "host_bytes", lambda share=share: share * peak)
+        monkeypatch.setattr(costs, "host_bytes", lambda share=share: share * peak)
         with outcome:
             check_fits(config_of(task), RankInfo(), CPU, task)
 
 
-def test_a_small_model_is_not_built_to_be_counted(monkeypatch):
-    built = []
-    monkeypatch.setattr(memory, "build_task", lambda *given: built.append(given))
-    check_fits(config_of(make_task()), RankInfo(), CPU)
-    assert not built
+def test_counting_a_model_takes_no_memory():
+    outline = costs.task_outline(config_of(make_task({"name": "best_rq"}, "conformer")))
+    assert all(weight.is_meta for weight in outline.state_dict().values())
 
 
 @pytest.mark.parametrize(
@@ -244,6 +241,6 @@ def test_the_host_has_its_jobs_limit_and_its_swap(line, file, tmp_path, monkeypa
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(memory, "_PROC", tmp_path)
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    assert memory.host_bytes() == 4096 + 1024
+    monkeypatch.setattr(costs, "_PROC", tmp_path)
+    monkeypatch.setattr(costs, "_CGROUPS", tmp_path)
+    assert costs.host_bytes() == 4096 + 1024

@@ -12,8 +12,8 @@ from w2v.models.asr.recogniser import Recogniser
 from w2v.models.lora import merge_adapters
 from w2v.recipes.layer_search import best_layers, probe_losses
 from w2v.tasks.asr.finetuning import FinetuningTask
-from w2v.tasks.asr.inheritance import KNOWN_SHARE
-from w2v.training.ranking import Ranking
+from w2v.training.best import Ranking
+from w2v.training.evaluators import Evaluation
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_consistency_adds_the_two_views_divergence():
 @pytest.mark.parametrize(("samples", "texts"), [(4000, ["too|on", "too|on|"]), (961, ["too|on"])])
 def test_a_kept_head_may_end_on_a_separator(samples, texts):
     task = make_task({"name": "ctc", "onorm": "none"}, "log_mel").eval()
-    task.vocabulary[KNOWN_SHARE] = 1.0
+    task.inherited = task.vocabulary
     loss, logits = task.run_views(batch_for(task, [samples]), 1)[0]
     scores = logits[0].log_softmax(1)
     rows = (torch.tensor([task.tokens.names.index(letter) for letter in text]) for text in texts)
@@ -159,10 +159,12 @@ def test_a_kept_head_may_end_on_a_separator(samples, texts):
 def test_a_run_that_still_gives_blanks_goes_on_while_its_loss_falls():
     task = make_task({"name": "ctc"}, "log_mel")
     ranking = Ranking()
-    ranking.add(task, 1, {"loss": 8.0, "wer": 96.0, "cer": 85.0}, 1)  # letters at random
+    ranking.add(
+        task, 1, Evaluation({"loss": 8.0, "wer": 96.0, "cer": 85.0}), 1, 100
+    )  # letters at random
     for update, loss in enumerate([6.0, 5.0, 4.9, 4.95], 2):
-        ranking.add(task, update, {"loss": loss, "wer": 100.0, "cer": 100.0}, 1)
+        ranking.add(task, update, Evaluation({"loss": loss, "wer": 100.0, "cer": 100.0}), 1, 100)
     assert ranking.stale == 1
-    ranking.add(task, 6, {"loss": 3.0, "wer": 70.0, "cer": 30.0}, 1)
-    ranking.add(task, 7, {"loss": 2.0, "wer": 80.0, "cer": 40.0}, 1)
+    ranking.add(task, 6, Evaluation({"loss": 3.0, "wer": 70.0, "cer": 30.0}), 1, 100)
+    ranking.add(task, 7, Evaluation({"loss": 2.0, "wer": 80.0, "cer": 40.0}), 1, 100)
     assert ranking.stale == 1

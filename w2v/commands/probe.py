@@ -1,19 +1,21 @@
 """`w2v probe`: its table, its JSON, and a plot of accuracy by layer."""
 
+import contextlib
 import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from w2v.checkpoints.loading import load_pretrained
+from w2v.checkpoints import open_checkpoint
 from w2v.errors import require
 from w2v.evaluation.probe import BASELINES, WEIGHTED, Probe, ProbeConfig
 from w2v.inference.extract import ALL
 from w2v.ops.backend import tuned_for
 from w2v.utils.devices import DEVICES, pick_device
 from w2v.utils.files import atomic_file, write_text
-from w2v.utils.outputs import Output
-from w2v.utils.settings import CHECKPOINT_HELP, CommandConfig, check_choice, setting
+from w2v.utils.log import results_on_stdout
+from w2v.utils.outputs import Output, guard
+from w2v.utils.settings import CHECKPOINT_HELP, CommandConfig, check_choice, paths_of, setting
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +23,7 @@ _PICTURES = (".png", ".svg", ".pdf")
 
 
 @dataclass
-class ProbeCommand(CommandConfig, ProbeConfig):
+class Config(CommandConfig, ProbeConfig):
     checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True, role="checkpoint")
     layer: str = setting("c", "the layer to probe, or all", common=True)
     device: str = setting("auto", "auto, cpu or cuda")
@@ -45,20 +47,35 @@ class ProbeCommand(CommandConfig, ProbeConfig):
     def output(self) -> Output | None:
         if not self.out:
             return None
-        return Output(Path(self.out).expanduser(), "JSON", [".json", ".jsonl"])
+        return Output(
+            Path(self.out).expanduser(), "JSON", [".json", ".jsonl"], overwrite=self.overwrite
+        )
 
     def plot_output(self) -> Output | None:
         if self.layer != ALL:
             return None
         path = Path(self.plot) if self.plot else Path(self.out or "probe").with_suffix(".png")
-        return Output(path.expanduser(), "a picture", _PICTURES, key="plot")
+        return Output(
+            path.expanduser(), "a picture", _PICTURES, key="plot", overwrite=self.overwrite
+        )
 
 
-def probe_checkpoint(config: ProbeCommand, in_sweep: bool = False) -> None:
+def run(config: Config, in_sweep: bool = False) -> None:
     probe = Probe(config)
-    device = pick_device(config.device)
-    with tuned_for(device):
-        scores = probe.scores(load_pretrained(str(config.checkpoint)).model.to(device))
+    checkpoint = open_checkpoint(str(config.checkpoint))
+    inputs = [Path(path).expanduser() for path in paths_of(config, "input")] + checkpoint.files
+    lists = [str(file) for source in probe.sources() for file in source.files]
+    with contextlib.ExitStack() as guards, results_on_stdout():
+        for output in filter(None, (config.output(), config.plot_output())):
+            add_inputs = guards.enter_context(guard(output, [*inputs, *lists]))
+            add_inputs(path for index in probe.indexes.values() for path in index.audio_files())
+        device = pick_device(config.device)
+        with tuned_for(device):
+            scores = probe.scores(checkpoint.load().model.to(device))
+        _write_results(config, probe, scores, in_sweep)
+
+
+def _write_results(config: Config, probe: Probe, scores: dict[str, float], in_sweep: bool) -> None:
     unit = "frames" if config.alignments else "utterances"
     split = "" if config.test else ", leaving out one speaker at a time"
     which = "by layer" if config.layer == ALL else f"layer {config.layer}"
@@ -68,7 +85,7 @@ def probe_checkpoint(config: ProbeCommand, in_sweep: bool = False) -> None:
         weight = "" if share is None else f"   weight in the sum {share:.2f}"
         logger.info(f"  {source:15} {accuracy:6.1%}{weight}")
     if config.out:
-        # A sweep's files are numbered, so they say what they are of.
+        # A sweep's files are only numbered, so each says which job it is from.
         job = {"layer": config.layer, "checkpoint": config.checkpoint} if in_sweep else {}
         weights = {"weights": probe.layer_weights} if probe.layer_weights else {}
         write_text(Path(config.out).expanduser(), json.dumps(scores | weights | job) + "\n")

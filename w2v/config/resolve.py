@@ -25,7 +25,7 @@ from w2v.data.sources.patterns import corpus_name
 from w2v.data.stores.readers import describe_features
 from w2v.errors import W2VError, require
 from w2v.models.asr.recogniser import AUTO
-from w2v.recipes.pretraining import CPU_MODEL, DEMO_MODEL, GPU_MODEL
+from w2v.recipes.fit import CPU_MODEL, DEMO_MODEL, GPU_MODEL
 from w2v.registry import MODELS, TASKS
 from w2v.training.config import TrainConfig
 from w2v.utils.settings import (
@@ -69,7 +69,7 @@ class Resolved:
 
     def job(self) -> Job:
         settings = TrainConfig.from_dict(self._values_for(TrainConfig)).to_dict()
-        return Job(settings, self.defaults, self.source, self.values["probe"])
+        return Job(settings, self.defaults, self.source)
 
     def _values_for(self, kind: type) -> dict[str, Any]:
         return {field.name: self.values[field.name] for field in fields(kind)}

@@ -1,5 +1,6 @@
 """A run's data: what it indexes, what it holds out, and the plans over both."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from w2v.data.augment import NOISE, ROOMS, AugmentConfig, Augmenter
-from w2v.data.index import CorpusIndex, in_parts
+from w2v.data.index import UNUSABLE, CorpusIndex, in_parts
 from w2v.data.loader import LoaderConfig
 from w2v.data.plan import Plan
 from w2v.data.scan import scan
@@ -23,7 +24,7 @@ from w2v.data.selection import (
     select,
 )
 from w2v.data.source import SourceConfig
-from w2v.data.sources import validation_list
+from w2v.data.sources import Source, open_source
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import W2VError, require
 from w2v.utils.log import counted, duration
@@ -31,11 +32,14 @@ from w2v.utils.settings import SAMPLE_RATE, as_paths, check_range, setting
 
 logger = logging.getLogger(__name__)
 
-Indexes = dict[str, CorpusIndex]  # under the settings that name them: always "data"
+# Both are keyed by the setting that names the corpus, and always have "data".
+Corpora = dict[str, list[Source]]
+Indexes = dict[str, CorpusIndex]
 SPEECH = ("data", "valid")
 _ROWS_TRIED = 2_000  # by a task that checks the corpus
 _VALIDATION_SEED = 0  # the same crops and negatives in every validation of every run
 _FEW_HELD_OUT = 10
+_BIN_EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600)
 
 
 @dataclass
@@ -85,16 +89,19 @@ class CorpusConfig(SourceConfig):
         )
 
 
-def scan_corpora(config: CorpusConfig) -> Indexes:
-    valid = config.valid or [
-        found for path in config.data if (found := validation_list(path, config))
-    ]
-    sources = {"data": config.data, "valid": valid}
+def open_corpora(config: CorpusConfig) -> Corpora:
+    """Without `valid=`, a folder's own validation list takes its place."""
+    data = [open_source(name, config) for name in config.data]
+    valid = [open_source(name, config) for name in config.valid or []]
+    corpora = {"data": data, "valid": valid or [s.validation for s in data if s.validation]}
+    for key, names in ((NOISE, config.augment.noise), (ROOMS, config.augment.rooms)):
+        corpora[key] = [open_source(name, config.for_other_corpus()) for name in names or []]
+    return {key: sources for key, sources in corpora.items() if sources}
+
+
+def scan_corpora(corpora: Corpora, config: CorpusConfig) -> Indexes:
     timeout = config.loader.timeout_seconds
-    indexes = {name: scan(paths, config, timeout) for name, paths in sources.items() if paths}
-    clips = {NOISE: config.augment.noise, ROOMS: config.augment.rooms}
-    plain = config.for_other_corpus()
-    return indexes | {name: scan(paths, plain, timeout) for name, paths in clips.items() if paths}
+    return {key: scan(sources, timeout=timeout) for key, sources in corpora.items()}
 
 
 def length_limits(config: CorpusConfig, task: UtteranceFilter) -> Limits:
@@ -111,6 +118,8 @@ def length_limits(config: CorpusConfig, task: UtteranceFilter) -> Limits:
 
 @dataclass
 class Corpus:
+    """The rows of a run's indexes that its task admits."""
+
     config: CorpusConfig
     task: UtteranceFilter
     indexes: Indexes
@@ -122,6 +131,7 @@ class Corpus:
             for name, index in self.indexes.items()
             if name in SPEECH
         }
+        self._plans: dict[float, tuple[Plan, Plan | None]] = {}  # by the seconds of a batch
 
     def sample(self) -> Iterator[tuple[Utterance, int]]:
         """Utterances from all over the corpus, with their lengths. Most tasks never read them."""
@@ -130,7 +140,7 @@ class Corpus:
                 yield selection.index[row], int(selection.index.samples[row])
 
     def augmenter(self, plan: Plan) -> Augmenter | None:
-        """It says what it will do."""
+        """None if nothing is augmented. Otherwise the log says what is."""
         if not self.config.augment.is_on:
             return None
         augmenter = Augmenter(self.config.augment, self.indexes, plan.selection)
@@ -142,24 +152,29 @@ class Corpus:
         for selection in self.selections.values():
             yield from rejections(selection, self.task, self.limits)
 
-    def plans(self, batch_seconds: float) -> tuple[Plan, Plan | None]:
-        """For training and validation. Stops if too much was rejected."""
+    def check_enough_left(self) -> None:
+        """Stop if too much was rejected."""
         config = self.config
         for name, selection in self.selections.items():
             label = ", ".join(getattr(config, name) or ["the validation list"])
             limit = config.loader.max_rejected_share
             check_enough_left(label, selection, self.task, self.limits, limit)
-        train, valid = self.split()
+        train, valid = self.split
         if len(config.data) > 1 and train.index is valid.index:
             _warn_of_copies(train, valid)
-        batch = round(batch_seconds * SAMPLE_RATE)
-        return (
-            Plan(train, batch, config.seed, self.weights(train)),
-            Plan(valid, batch, _VALIDATION_SEED) if len(valid) else None,
-        )
+
+    def plans(self, batch_seconds: float) -> tuple[Plan, Plan | None]:
+        """The plans for training and for validation. A huge corpus takes long, so they are kept."""
+        if batch_seconds not in self._plans:
+            train, valid = self.split
+            batch = round(batch_seconds * SAMPLE_RATE)
+            plan = Plan(train, batch, self.config.seed, self.weights(train))
+            valid_plan = Plan(valid, batch, _VALIDATION_SEED) if len(valid) else None
+            self._plans[batch_seconds] = plan, valid_plan
+        return self._plans[batch_seconds]
 
     def weights(self, train: Selection) -> list[float] | None:
-        """A temperature leaves an epoch as long as the corpora together."""
+        """Passes over each corpus in an epoch. A temperature keeps the epoch's length."""
         if self.config.temperature is None or not len(train):
             return self.config.weights
         edges = itertools.pairwise(train.corpus_starts())
@@ -167,8 +182,9 @@ class Corpus:
         shares = sizes ** (1 / self.config.temperature)
         return (shares / np.sum(shares) * np.sum(sizes) / sizes.clip(min=1e-9)).tolist()
 
+    @functools.cached_property
     def split(self) -> tuple[Selection, Selection]:
-        """For training and validation."""
+        """The rows for training, and those for validation."""
         if "valid" in self.selections:
             return self.selections["data"], self.selections["valid"]
         share = self.config.valid_share
@@ -186,6 +202,18 @@ def _warn_of_copies(train: Selection, valid: Selection) -> None:
                 "out. If the corpora overlap, validation flatters the model: give valid=."
             )
             return
+
+
+def length_histogram(index: CorpusIndex) -> list[tuple[str, int]]:
+    """Utterances per range of lengths, without the empty ranges at either end."""
+    seconds = index.samples[index.samples != UNUSABLE] / SAMPLE_RATE
+    counts = np.histogram(seconds, [*_BIN_EDGES, np.inf])[0]
+    labels = [f"{low}-{high} s" for low, high in itertools.pairwise(_BIN_EDGES)] + [
+        f"{_BIN_EDGES[-1]}+ s"
+    ]
+    used = np.flatnonzero(counts)
+    bins = list(zip(labels, counts.tolist(), strict=True))
+    return bins[used[0] : used[-1] + 1] if len(used) else []
 
 
 def describe_plans(

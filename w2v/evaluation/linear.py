@@ -18,7 +18,7 @@ class Fit(NamedTuple):
 
 
 def fit_and_score(train: tuple[Tensor, Tensor], groups: Tensor, test: tuple[Tensor, Tensor]) -> Fit:
-    """Of (features [layers, rows, width], labels). It changes the features in place.
+    """Each set is (features [layers, rows, width], labels). The features are changed in place.
 
     Several layers are standardised and added up, with weights that are learnt too. Each kind of
     features gets the L2 penalty that suits it, chosen on a quarter of the training `groups`
@@ -59,7 +59,7 @@ class _Model(NamedTuple):
 
 @torch.enable_grad()
 def _fit(x: Tensor, labels: Tensor, penalty: float, start: _Model) -> _Model:
-    model = _Model(*(own.clone().requires_grad_() for own in start))
+    model = _Model(*(tensor.clone().requires_grad_() for tensor in start))
     search = torch.optim.LBFGS(model, max_iter=100, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
@@ -71,4 +71,4 @@ def _fit(x: Tensor, labels: Tensor, penalty: float, start: _Model) -> _Model:
         return loss
 
     search.step(objective)
-    return _Model(*(own.detach() for own in model))
+    return _Model(*(tensor.detach() for tensor in model))

@@ -18,6 +18,7 @@ from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
 from w2v.data.source import SourceConfig
+from w2v.data.sources import Source, open_source
 from w2v.errors import W2VError, require
 from w2v.evaluation import linear
 from w2v.inference.alignments import Alignments
@@ -33,6 +34,7 @@ from w2v.utils.settings import (
     as_paths,
     check_limit,
     check_range,
+    free_setting,
     setting,
 )
 
@@ -58,9 +60,11 @@ class ProbeConfig(SourceConfig):
     alignments: Any = setting(
         None, "CTM files, to probe frames instead of utterances", role="input"
     )
-    layer: str = setting("c", "the layer to probe", common=True)
-    spans: int = setting(4, "an utterance's features are averaged over this many equal parts")
-    max_frames: int = setting(100_000, "frames are thinned evenly to about this many in each set")
+    layer: str = free_setting("c", "the layer to probe", common=True)
+    spans: int = free_setting(4, "an utterance's features are averaged over this many equal parts")
+    max_frames: int = free_setting(
+        100_000, "frames are thinned evenly to about this many in each set"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,18 +91,26 @@ class Probe:
         self.layer_weights: dict[str, float] = {}  # in the latest weighted sum
         self._latest: dict[str, float] = {}
 
+    def sources(self) -> list[Source]:
+        return [source for sources in self._sources.values() for source in sources]
+
+    @functools.cached_property
+    def indexes(self) -> dict[str, CorpusIndex]:
+        """Of "train", and of any "test"."""
+        return {part: scan(sources) for part, sources in self._sources.items()}
+
     def check(self) -> None:
         """Refuse lists that cannot work now, and not hours into a run."""
         require(self.config.layer != ALL, "probe.layer names one layer. For all, run `w2v probe`.")
-        for data in filter(None, (self.config.train, self.config.test)):
-            self._labelled(data)
+        for part in self.indexes:
+            self._has_label(part)
 
     def __call__(self, model: Encoder) -> dict[str, float]:
         """For the trainer, at each validation. The baselines are computed once."""
         try:
             with evaluating(model):
                 self._latest |= self.scores(model, baselines=not self._latest)
-        except W2VError as error:  # no reason to lose the run
+        except W2VError as error:  # a failed probe is no reason to lose the run
             logger.info(f"The probe failed: {error}")
             return {}
         names = {"trained": "", "random weights": "_random", "log-mel": "_log_mel"}
@@ -131,14 +143,14 @@ class Probe:
             most = min(most, _MOST_VALUES // sum(model.layer_widths().values()))
             if most < self.config.max_frames:
                 logger.info(f"To hold every layer, frames are thinned to about {most:,} a set.")
-        train = self._collect(self.config.train, features, trained, geometry, most)
+        train = self._collect("train", features, trained, geometry, most)
         require(
             len(set(train.labels)) > 1, "A probe needs at least two different labels in train=."
         )
         test = train
         folds: list[tuple[Any, Any]] = [(slice(None), slice(None))]
         if self.config.test:
-            test = self._collect(self.config.test, features, trained, geometry, most)
+            test = self._collect("test", features, trained, geometry, most)
         else:
             speakers = sorted(set(train.speakers))
             require(
@@ -166,8 +178,21 @@ class Probe:
     def _alignments(self) -> Alignments | None:
         return Alignments(self.config.alignments) if self.config.alignments else None
 
-    def _labelled(self, data: list[str]) -> tuple[CorpusIndex, np.ndarray]:
-        index = scan(data, self.config)
+    @functools.cached_property
+    def _sources(self) -> dict[str, list[Source]]:
+        parts = {"train": self.config.train, "test": self.config.test}
+        return {
+            part: [open_source(name, self.config) for name in names]
+            for part, names in parts.items()
+            if names
+        }
+
+    def _names(self, part: str) -> str:
+        return ", ".join(getattr(self.config, part))
+
+    def _has_label(self, part: str) -> np.ndarray:
+        """For each row of the index."""
+        index = self.indexes[part]
         alignments = self._alignments
         labelled = np.array(
             [bool(alignments.of(row) if alignments else row.label) for row in index]
@@ -175,19 +200,19 @@ class Probe:
         fix = (
             "ids that match the alignments' first column" if alignments else "a column named label"
         )
-        require(labelled.any(), f"{', '.join(data)} has no labels. It needs {fix}.")
-        return index, labelled
+        require(labelled.any(), f"{self._names(part)} has no labels. It needs {fix}.")
+        return labelled
 
     def _collect(
         self,
-        data: list[str],
+        part: str,
         features_of: Callable[[LocalBatch], Iterable[Found]],
         reader: Featurizer,
         geometry: Geometry,
         most_frames: int,
     ) -> _Set:
-        index, labelled = self._labelled(data)
-        rows = np.flatnonzero(labelled & (index.samples != UNUSABLE))
+        index = self.indexes[part]
+        rows = np.flatnonzero(self._has_label(part) & (index.samples != UNUSABLE))
         rejected = [
             (index[row].where, index[row].problem or "no label: the list gives none")
             for row in np.setdiff1d(np.arange(len(index)), rows)
@@ -198,19 +223,19 @@ class Probe:
         for local in reader.read(index, rows, workers=2):
             rejected += local.named_rejects()
             labelled_as = {id(e): self._labels(e, geometry, every) for e in local.examples}
-            found: dict[str, dict[int, Tensor]] = defaultdict(dict)
+            pooled: dict[str, dict[int, Tensor]] = defaultdict(dict)
             for example, name, x in features_of(local):
-                found[name][id(example)] = labelled_as[id(example)][1](torch.from_numpy(x))
+                pooled[name][id(example)] = labelled_as[id(example)][1](torch.from_numpy(x))
             for example in local.examples:
                 utterance = example.utterance
                 labels = labelled_as[id(example)][0]
                 described += [(label, utterance.speaker or "", utterance.id) for label in labels]
-                for name, own in found.items():
-                    features[name].append(own[id(example)])
+                for name, by_example in pooled.items():
+                    features[name].append(by_example[id(example)])
         if rejected:
             why = commonest_reason(rejected)
             logger.info(f"The probe leaves out {counted(len(rejected), 'utterance')}. {why}")
-        require(described, f"Nothing in {', '.join(data)} has both usable audio and a label.")
+        require(described, f"Nothing in {self._names(part)} has both usable audio and a label.")
         columns = (np.array(column) for column in zip(*described, strict=True))
         return _Set({name: torch.cat(features.pop(name)) for name in list(features)}, *columns)
 
@@ -230,9 +255,10 @@ class Probe:
         return [label for label in labels if label is not None], lambda x: x[covered]
 
 
-def _nearest(own: Geometry, count: int, labelled: Geometry, example: Example) -> np.ndarray:
+def _nearest(layer: Geometry, count: int, labelled: Geometry, example: Example) -> np.ndarray:
+    """Which of a layer's `count` frames is nearest in time to each labelled frame."""
     centres = labelled.centre(0) + labelled.stride * np.arange(labelled.frames(len(example.audio)))
-    return np.rint((centres - own.centre(0)) / own.stride).astype(int).clip(0, count - 1)
+    return np.rint((centres - layer.centre(0)) / layer.stride).astype(int).clip(0, count - 1)
 
 
 def _log_mel(log_mel: LogMel, example: Example) -> np.ndarray:

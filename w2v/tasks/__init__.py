@@ -6,7 +6,8 @@ from typing import Any
 
 from w2v.errors import require
 from w2v.models import build_model
-from w2v.registry import TASKS
+from w2v.models.limits import build_within_limits
+from w2v.registry import MODELS, TASKS
 from w2v.tasks.asr.ctc import CtcConfig, CtcTask
 from w2v.tasks.asr.lfmmi import LfmmiConfig, LfmmiTask
 from w2v.tasks.base import Task
@@ -34,7 +35,14 @@ def task_config(values: Mapping[str, Any]) -> Any:
 
 def build_task(task: Any, model: Any) -> Task:
     """A task with fresh weights, from its settings and its encoder's."""
-    return TASKS.find(task.name).module(task, build_model(model))
+    registration = TASKS.find(task.name)
+
+    def build() -> Task:
+        return registration.module(task, build_model(model))
+
+    if registration.is_built_in and MODELS.find(model.name).is_built_in:
+        return build_within_limits("The model", build)
+    return build()  # a plug-in sets its own limits, and may need real weights
 
 
 register_task("wav2vec", Wav2VecTaskConfig, Wav2VecTask)

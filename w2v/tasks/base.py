@@ -1,5 +1,6 @@
 """All that the trainer knows of an objective. Updates count from 1."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -49,11 +50,10 @@ class Task(nn.Module, ABC):
 
     config: Any
     model: Encoder
-    # `admit` looks at nothing but the length, so a huge corpus asks once for each length.
+    # `admit` reads only the length, so it is asked once for each length and not for each row.
     admits_by_length: ClassVar[bool] = True
-    counts_transcripts: ClassVar[bool] = False  # so validation's must not be among them
+    counts_transcripts: ClassVar[bool] = False  # its vocabulary has statistics; see `recount`
     keeps_best: ClassVar[bool] = False  # a finished run's folder stands for its best.pt
-    length_setting: ClassVar[str] = "loader.crop_seconds"  # what bounds an example's memory
     alarms: ClassVar[dict[str, Alarm]] = {}
     displays: ClassVar[dict[str, Display]] = {}  # by name in metrics.jsonl
 
@@ -63,7 +63,7 @@ class Task(nn.Module, ABC):
     def admit(self, utterance: Utterance, samples: int) -> Accept | Reject:
         """How many loss terms this much audio gives, and whether it may be cropped; or why none.
 
-        Asked of the header, then of the decoded samples.
+        It is asked twice: with the length in the file's header, and with the decoded length.
         """
 
     def prepare(
@@ -72,19 +72,12 @@ class Task(nn.Module, ABC):
         """Runs in a loader worker: draws negatives, masks or labels, from `rng` alone.
 
         `audio` is clean, and begins `utterance.crop_start` samples into the utterance, on a frame
-        boundary. An utterance without a path is made up, and so must its labels be.
+        boundary. An utterance without a path is made up, so make up its labels too.
         """
         return Example(utterance, audio)
 
     def check_corpus(self, sample: Iterable[tuple[Utterance, int]]) -> None:
         """Before training: raise W2VError if these utterances, with their lengths, lack labels."""
-
-    def inherit(self, settings: Mapping[str, Any], vocabulary: Vocabulary) -> None:
-        """For `init_from`, before `build_vocabulary`: that run's task settings and vocabulary."""
-
-    def reads_validation_text(self) -> bool:
-        """Whether `build_vocabulary` gets the utterances of `valid=` too."""
-        return False
 
     def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
         """For a task that reads text: run once, on rank 0. Checkpoints keep the result."""
@@ -131,7 +124,10 @@ class Task(nn.Module, ABC):
         return 1.0
 
     def after_update(self, update: int) -> None:
-        """Runs on every rank after an optimiser step, without gradients: move a teacher here."""
+        """Runs on every rank after an optimiser step, without gradients: move a teacher here.
+
+        An override with a parameter named `sums` also gets the update's sums over all ranks.
+        """
 
     def load_heads(
         self, heads: Mapping[str, Tensor], settings: Mapping[str, Any], vocabulary: Vocabulary
@@ -142,19 +138,11 @@ class Task(nn.Module, ABC):
         """
         shapes = {name: weight.shape for name, weight in heads.items()}
         taken = []
-        for head, weights in self.heads().items():
+        for head, weights in heads_of(self).items():
             if all(shapes.get(name) == weight.shape for name, weight in weights.items()):
                 self.load_state_dict({name: heads[name] for name in weights}, strict=False)
                 taken.append(head)
         return taken
-
-    def heads(self) -> dict[str, dict[str, Tensor]]:
-        """The task's own weights, by the attribute that holds them."""
-        found: dict[str, dict[str, Tensor]] = {}
-        for name, weight in self.state_dict().items():
-            found.setdefault(name.partition(".")[0], {})[name] = weight
-        found.pop("model", None)
-        return found
 
     # Reporting
 
@@ -167,63 +155,70 @@ class Task(nn.Module, ABC):
 
         One must be `loss`. With `chance`, the loss of a guess, the trainer notices a stuck run.
         """
-        own = [name for name in sums if name not in ("sum", "count") and not np.ndim(sums[name])]
-        means = {"loss": sums["sum"]} | {name: sums[name] for name in own}
+        metrics = {name: total for name, total in sums.items() if name not in ("sum", "count")}
+        scalars = {name: total for name, total in metrics.items() if not np.ndim(total)}
+        means = {"loss": sums["sum"]} | scalars
         return {name: float(total / sums["count"]) for name, total in means.items()}
 
-    def take_samples(self) -> list[dict[str, str]]:
-        """A few outputs of the validation that just ended, for people to read."""
-        return []
-
-    def take_outputs(self) -> list[Any]:
-        """This rank's part of what a checkpoint keeps of the validation that just ended."""
-        return []
-
-    def pack_outputs(self, outputs: list[Any]) -> dict[str, Any]:
-        """Every rank's, as tensors and plain values."""
-        return {}
-
     def selection_score(self, values: Row) -> float:
-        """From a validation's summary. The lowest is `best.pt`, and infinity never is."""
+        """From validation's and the probe's values. The lowest finite score becomes best.pt."""
         return values["loss"]
 
     def validates_start(self) -> bool:
         """Whether validation also runs before the first update."""
         return False
 
-    def is_worse(self, values: Row, start: Row) -> bool:
-        """Than the validation before the first update. If so it is no best.pt, at any score."""
-        return False
-
     def is_useless(self, values: Row) -> bool:
-        """So far. Its score is then noise, and the run goes on for as long as its loss falls."""
+        """Whether the score is still noise. If so, the run goes on while its loss falls."""
         return False
-
-    def is_waiting(self, update: int) -> bool:
-        """Whether more will learn later, so that a lack of progress is no reason to stop."""
-        return False
-
-    @classmethod
-    def trends(cls, validations: list[Row]) -> dict[str, bool]:
-        """Like `symptoms`, from all the rows with a validation so far."""
-        return {}
 
     @classmethod
     def symptoms(cls, row: Row, patience: int) -> dict[str, bool]:
         """Which of `alarms` a logged row shows. One that is left out stays as it was."""
         return {}
 
-    @classmethod
-    def has_learnt(cls, rows: list[Row]) -> bool:
-        """Whether a run without alarms can be called healthy yet."""
-        losses = [row["loss"] for row in rows if row.get("loss") is not None]
-        if not losses:
-            return False
-        last = rows[-1]
-        if last.get("chance") is None:
-            return losses[-1] < losses[0] - 0.01 * abs(losses[0])
-        chance = last.get("valid_chance") or last["chance"]
-        return (last.get("valid_loss") or losses[-1]) < 0.99 * chance
+    def heads(self) -> dict[str, dict[str, Tensor]]:  # OLD: checkpoints/pretrained.py
+        return {name: {} for name in untrained_heads(self, [])}
+
+
+def heads_of(task: Task) -> dict[str, dict[str, Tensor]]:
+    """The task's weights outside its encoder, by the attribute that holds them."""
+    heads: dict[str, dict[str, Tensor]] = {}
+    for name, weight in task.state_dict().items():
+        heads.setdefault(name.partition(".")[0], {})[name] = weight
+    heads.pop("model", None)
+    return heads
+
+
+def untrained_heads(task: Task, loaded: list[str]) -> list[str]:
+    """The heads that are still random after `load_heads`. Adapters count as the encoder's."""
+    of_encoder = set(task.parameter_groups().get("encoder", []))
+    names = (name for name, weight in task.named_parameters() if weight not in of_encoder)
+    heads = dict.fromkeys(name.partition(".")[0] for name in names)
+    return [head for head in heads if head != "model" and head not in loaded]
+
+
+def call_after_update(task: Task, update: int, sums: Sums) -> None:
+    wants_sums = "sums" in inspect.signature(task.after_update).parameters
+    task.after_update(update, **({"sums": sums} if wants_sums else {}))
+
+
+def is_waiting(task: Task, update: int, last_update: int) -> bool:
+    """Whether some weights are frozen at this update, and will learn by the end of the run."""
+    groups = (name for name, weights in task.parameter_groups().items() if weights)
+    return any(task.group_rate(g, last_update) and not task.group_rate(g, update) for g in groups)
+
+
+def loss_has_fallen(rows: list[Row]) -> bool:
+    """Whether the logged loss is below chance, or below its first value if chance is unknown."""
+    losses = [row["loss"] for row in rows if row.get("loss") is not None]
+    if not losses:
+        return False
+    last = rows[-1]
+    if last.get("chance") is None:
+        return losses[-1] < losses[0] - 0.01 * abs(losses[0])
+    chance = last.get("valid_chance") or last["chance"]
+    return (last.get("valid_loss") or losses[-1]) < 0.99 * chance
 
 
 def too_short(samples: int, needed: int, needer: str = "the model") -> Reject:

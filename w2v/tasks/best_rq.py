@@ -53,7 +53,9 @@ class RandomProjection(nn.Module):
         books, size, dim = config.codebooks, config.codebook_size, config.codebook_dim
         bound = math.sqrt(6 / (inputs + dim))  # Xavier's
         self.register_buffer("projection", torch.empty(books, inputs, dim).uniform_(-bound, bound))
-        self.register_buffer("codes", F.normalize(torch.randn(books, size, dim), dim=2))
+        codes = torch.randn(books, size, dim)
+        # Normalising a tensor without values would import torch's compiler, which takes a second.
+        self.register_buffer("codes", codes if codes.is_meta else F.normalize(codes, dim=2))
         self.head = nn.Linear(width, books * size)
 
     def nearest(self, x: Tensor) -> Tensor:
@@ -79,12 +81,13 @@ class BestRqTask(PredictionTask):
 
     def targets(self, batch: Batch, frames: int) -> Tensor:
         x, lengths = self.log_mel(batch.clean, batch.lengths)
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):  # or codes would flip
+        # In half precision, rounding would change which code is nearest.
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             if cepstra := self.config.cepstra:
                 middles = (torch.arange(x.shape[2], device=x.device) + 0.5) * math.pi / x.shape[2]
                 x = x @ (middles[:, None] * torch.arange(cepstra, device=x.device)).cos()
             x = standardise_bins(x, lengths)
-            x = F.pad(x, (0, 0, 0, self.joined * frames - x.shape[1]))  # negative trims
+            x = F.pad(x, (0, 0, 0, self.joined * frames - x.shape[1]))  # a negative pad trims
             return self.quantizer.nearest(x.unflatten(1, (frames, self.joined)).flatten(2))
 
     def logits(self, c: Tensor) -> Tensor:

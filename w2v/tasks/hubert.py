@@ -17,7 +17,7 @@ from w2v.models.base import Encoder, Features
 from w2v.tasks.prediction import PredictionConfig, PredictionTask
 from w2v.utils.settings import check_range, setting
 
-_MADE_UP_CLUSTERS = 100  # without a folder, where the task can be checked but not trained
+_MADE_UP_CLUSTERS = 100  # without units=, the task can still be checked, but not trained
 
 
 @dataclass
@@ -89,21 +89,18 @@ class HubertTask(PredictionTask):
     def penalty(self, features: Features) -> Tensor | float:
         return self.feature_penalty(features, self.config.feature_penalty)
 
-    def heads(self) -> dict[str, dict[str, Tensor]]:
-        return {name: own for name, own in super().heads().items() if name != "units_identity"}
-
     def load_heads(
         self, heads: Mapping[str, Tensor], settings: Mapping[str, Any], vocabulary: dict[str, Any]
     ) -> list[str]:
-        """Unit 7 of another codebook is another sound."""
-        is_same = heads.get("units_identity") == self.units_identity
-        return super().load_heads(heads, settings, vocabulary) if is_same else []
+        """A head fits only its own units: unit 7 of another codebook is another sound."""
+        if heads.get("units_identity") != self.units_identity:
+            return []
+        loaded = super().load_heads(heads, settings, vocabulary)
+        return [name for name in loaded if name != "units_identity"]
 
     def _refuse_other_units(self, weights: Mapping[str, Tensor], prefix: str, *_: object) -> None:
-        if (
-            weights.get(f"{prefix}units_identity", self.units_identity).cpu()
-            != self.units_identity.cpu()
-        ):
+        stored = weights.get(f"{prefix}units_identity", self.units_identity)
+        if stored.cpu() != self.units_identity.cpu():
             raise W2VError(
                 f"This run began with other units than those in {self.config.units}. To resume it, "
                 "give the units= in its config.yaml. For these, give a new run_dir= and init_from= "

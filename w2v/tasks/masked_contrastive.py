@@ -21,8 +21,7 @@ from w2v.models.quantizers import GumbelQuantizer
 from w2v.ops.lengths import Lengths
 from w2v.tasks.base import Loss, Sums, Vocabulary, too_short
 from w2v.tasks.contrastive import ContrastiveTask, collapse_summary, rank_sums
-from w2v.tasks.masked import MaskedTask
-from w2v.tasks.masks import LAYERDROP_HELP, band_mask, block_mask
+from w2v.tasks.masks import LAYERDROP_HELP, MaskedTask, band_mask, block_mask
 from w2v.utils.devices import full_precision
 from w2v.utils.settings import Settings, check_choice, check_limit, check_range, setting
 

@@ -1,11 +1,43 @@
-"""What training hides at random: parts of one utterance, and the encoder's blocks."""
+"""What training hides at random, and what the tasks that fill in hidden frames share."""
+
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from w2v.models.base import Encoder
+from w2v.data.batch import Batch
+from w2v.models.base import Encoder, Features, Mask
+from w2v.tasks.base import Task
 
 LAYERDROP_HELP = "the chance that a training pass skips a block"
+
+
+class MaskedTask(Task):
+    """Its config has `layerdrop`, and its examples have a "mask" and may have a "channel_mask"."""
+
+    def masked_features(self, batch: Batch) -> Features:
+        """The encoder's c, and its extras."""
+        mask = Mask(batch.extras["mask"], batch.extras.get("channel_mask"))
+        if self.training and self.config.layerdrop:
+            mask.blocks = skipped_blocks(self.model, self.config.layerdrop)
+        return self.model(batch.waveforms, batch.lengths, mask, layers=["c"])
+
+    def compile(self, **options: Any) -> None:  # type: ignore[override]
+        """With LayerDrop each block is compiled alone, as one graph would fix one draw."""
+        if self.config.layerdrop:
+            self.model.compile_blocks(**options)
+        else:
+            super().compile(**options)
+
+    @staticmethod
+    def feature_penalty(features: Features, weight: float) -> Tensor | float:
+        """[B]. fairseq averages over the batch, which would make batch mates matter."""
+        x = features.extras.get("convolved")
+        if x is None or not weight:
+            return 0.0
+        squares = features.frames.zero_padding(x).float().square().mean(2).sum(1)
+        return weight * squares / features.lengths.clamp(min=1)
 
 
 def skipped_blocks(model: Encoder, layerdrop: float) -> list[int]:

@@ -14,12 +14,11 @@ from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.models.base import Encoder, Features
 from w2v.tasks.base import Alarm, Display, Loss, Row, Sums, too_short
-from w2v.tasks.masked import MaskedTask
-from w2v.tasks.masks import LAYERDROP_HELP, block_mask
+from w2v.tasks.masks import LAYERDROP_HELP, MaskedTask, block_mask
 from w2v.utils.settings import SAMPLE_RATE, Settings, check_choice, check_range, setting
 
-_FEWEST_FRAMES = 2  # one to hide, and one to tell it from
-_FEW_TARGETS = 3.0  # their perplexity
+_FEWEST_FRAMES = 2  # one to hide, and one to predict it from
+_FEW_TARGETS = 3.0  # a lower perplexity of the targets raises an alarm
 _TOO_ACCURATE = 0.97
 
 
@@ -97,7 +96,7 @@ class PredictionTask(MaskedTask):
         frames = self.model.geometry.frames(len(audio))
         hidden = self._hidden(frames)
         mask = block_mask(rng, frames, hidden, self.span, self.config.masking == "patch")
-        # The head is the dearest layer, so it runs only on the frames that count.
+        # The head is the most expensive layer, so it runs only on the frames with a loss term.
         scored = np.flatnonzero(mask | bool(hidden and self.config.unmasked_weight))
         extras = {"mask": mask, "scored": scored, "is_scored": np.ones(len(scored), bool)}
         return Example(utterance, audio, extras)
@@ -136,7 +135,7 @@ class PredictionTask(MaskedTask):
         return Loss(total, is_hidden.sum(), metrics)
 
     def summarise(self, sums: Sums) -> dict[str, float]:
-        """In bits. `chance` is the loss of one who knows only how common each target is."""
+        """In bits. `chance` is the loss of guessing from how common each target is."""
         bits = float(np.mean([entropy(uses) for uses in sums["uses"]])) / math.log(2)
         return {
             "loss": float(sums["hidden"] / sums["count"]) / math.log(2),

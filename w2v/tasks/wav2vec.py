@@ -99,17 +99,19 @@ class Wav2VecTask(ContrastiveTask):
         frames = self.model.geometry.frames(len(audio))
         target = np.arange(frames)[:, None]
         reach = self.config.sample_distance or frames
-        first, last = np.maximum(target - reach, 0), np.minimum(target + reach, frames - 1)
+        first = np.maximum(target - reach, 0)
+        last = np.minimum(target + reach, frames - 1)
         # Draw among one frame fewer, then step over the positive.
         draws = rng.random((frames, self.config.num_negatives))
-        own = first + (draws * (last - first)).astype(np.int64)
-        own = np.minimum(own + (own >= target), last)
+        negatives: np.ndarray = first + (draws * (last - first)).astype(np.int64)
+        negatives += negatives >= target
+        negatives = negatives.clip(max=last)
         cross = rng.random((frames, self.config.cross_sample_negatives))
-        return Example(utterance, audio, {"negatives": own, "cross_draws": cross})
+        return Example(utterance, audio, {"negatives": negatives, "cross_draws": cross})
 
     def forward(self, batch: Batch, update: int) -> Loss:
         features = self.model(batch.waveforms, batch.lengths, update=update)
-        if batch.is_corrupted:  # the context is of what was heard, and the targets are clean
+        if batch.is_corrupted:  # the context comes from augmented audio, the targets from clean
             wanted = [name for name in features.layers if name != "c"]
             clean = self.model(batch.clean, batch.lengths, layers=wanted, update=update)
             features = Features(features.layers | clean.layers, features.frames, clean.extras)

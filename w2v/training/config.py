@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from w2v.data.corpus import CorpusConfig
-from w2v.data.sources.patterns import corpus_name
 from w2v.errors import require, suggest
+from w2v.evaluation.probe import ProbeConfig
 from w2v.models import Wav2VecConfig, model_config
 from w2v.ops.backend import OPS
 from w2v.tasks import Wav2VecTaskConfig, task_config
@@ -30,8 +30,6 @@ from w2v.utils.settings import (
     setting,
 )
 
-# An option of these groups only stands for a few settings, which count as if they were typed.
-SHORTHANDS = ("experiment", "loader", "optim", "trainer")
 _GPU_SECONDS = 1_000.0  # the first layers' outputs then stay within cuDNN's 32-bit sizes
 
 
@@ -120,6 +118,7 @@ class TrainConfig(CommandConfig, CorpusConfig):
     task: Any = field(default_factory=Wav2VecTaskConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    probe: ProbeConfig = field(default_factory=ProbeConfig)  # is run at each validation
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -138,32 +137,3 @@ class TrainConfig(CommandConfig, CorpusConfig):
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
-
-
-@dataclass
-class Defaults:
-    """Fits the settings that the user left out, and remembers them for the log."""
-
-    config: TrainConfig
-    keys: list[str]
-    chosen: list[str] = field(default_factory=list)
-
-    def value(self, key: str) -> Any:
-        group, _, name = key.partition(".")
-        return getattr(getattr(self.config, group), name)
-
-    def choose(self, key: str, value: float) -> Any:
-        """Returns the value that holds."""
-        if key in self.keys:
-            group, _, name = key.partition(".")
-            setattr(getattr(self.config, group), name, value)
-            self.chosen.append(f"{key}={value:g}")
-        return self.value(key)
-
-    def lower(self, key: str, value: float) -> None:
-        if self.value(key) > value:
-            self.choose(key, value)
-
-
-def default_run_dir(name: str, data: list[str]) -> str:
-    return f"runs/{name}-{corpus_name(data[0])}"

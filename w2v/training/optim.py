@@ -72,13 +72,13 @@ def learning_rate(config: OptimConfig, update: int, last_update: int) -> float:
 
 
 def encoder_rate(config: OptimConfig, update: int) -> float:
-    """Over the schedule's. After the heads' own updates, it rises for as many again."""
+    """The encoder's share of the learning rate: 0 for `head_updates`, then rising for as long."""
     risen = (update - config.head_updates) / config.head_updates if config.head_updates else 1
     return config.encoder_ratio * min(1, max(0, risen))
 
 
 def _tri_stage(updates_done: int, warmup: int, end: int) -> float:
-    """Of the peak: up from 1%, level until half of the run, then exponentially down to 5%."""
+    """The share of the peak: up from 1%, level until half way, then exponentially down to 5%."""
     if updates_done < warmup:
         return 0.01 + 0.99 * updates_done / warmup
     level_until = max(warmup, end // 2)
@@ -141,7 +141,7 @@ class Optimizer:
         clipping = ((norm + 1e-6) / clip).clamp(min=1) if clip else torch.ones_like(norm)
         self.steps += 1
         for name, group in self.groups.items():
-            if group_rates[name]:  # a frozen group's moments wait for it
+            if group_rates[name]:  # a frozen group's moments and step count stay as they are
                 group.steps += 1
                 self._step(group, lr * group_rates[name], divisor=clipping / factor)
         return norm
@@ -186,7 +186,7 @@ class Optimizer:
 
 @dataclass
 class LossScale:
-    """For fp16. A plain number, unlike GradScaler's, as the ranks already share any overflow."""
+    """For fp16. GradScaler would wait for the device to report an overflow that is known here."""
 
     value: float
     clean_updates: int = 0

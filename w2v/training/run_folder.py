@@ -1,34 +1,41 @@
-"""A run's folder: its lock, its snapshot of the corpus, and whether the run in it may go on."""
+"""A run's folder: its lock, its copy of the corpus's index, and whether its run may resume."""
 
 import contextlib
-import itertools
+import functools
 import logging
+import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 from omegaconf import OmegaConf
 
-from w2v.checkpoints.files import is_run
-from w2v.checkpoints.folder import CheckpointWriter, newest_whole
-from w2v.checkpoints.loading import read_outline
+from w2v.checkpoints import CheckpointSource
+from w2v.checkpoints.folder import LAST, CheckpointWriter, is_run, latest_checkpoint, newest_whole
 from w2v.checkpoints.native import Checkpoint
-from w2v.data.corpus import Corpus, Indexes, scan_corpora
-from w2v.data.index import CorpusIndex
+from w2v.data.corpus import Indexes, open_corpora, scan_corpora
+from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
-from w2v.tasks.base import Task, Vocabulary
+from w2v.registry import MODELS, TASKS
+from w2v.tasks.base import Vocabulary
 from w2v.training.config import TrainConfig
-from w2v.training.resume import ADVICE, check_recipe, check_vocabulary, reconcile
+from w2v.utils import places
 from w2v.utils.files import remove_partial_files, write_text
+from w2v.utils.heartbeat import heartbeat
 from w2v.utils.locks import locked
-from w2v.utils.log import muted
-from w2v.utils.settings import map_nested
+from w2v.utils.log import counted
+from w2v.utils.settings import changes, deciding_values, escaped, flatten
 from w2v.utils.stored import DamagedFile
 
 logger = logging.getLogger(__name__)
+
+_ADVICE = (
+    "Undo that to resume. To carry the weights into a new run, give a new run_dir= and "
+    "init_from= this one."
+)
 
 
 class RunFolder:
@@ -43,47 +50,53 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         def give_way() -> None:
             logger.error(f"error: another machine has taken over {self.path}, so this run ends.")
-            os._exit(1)  # without a save, which would land among the other's checkpoints
+            os._exit(1)  # a save would land among the other machine's checkpoints
 
         with locked(self.path / ".lock", self.path, "run_dir", "run", give_way):
-            if not is_run(self.path) and not newest_whole(self.writer.folder, verify=False):
+            if not is_run(self.path) and not latest_checkpoint(self.path):
                 self._check_is_unused()  # before anything is written, the log included
             try:
                 yield
             finally:
                 self.writer.close()
 
-    def prepare(self, task: Task) -> tuple[Path | None, list[str], Vocabulary]:
-        """Check a resume and index the corpus.
-
-        Returns the checkpoint, the indexes' names, and what the task takes from the transcripts.
-        """
+    def checkpoint_to_resume(self, source: CheckpointSource | None) -> Path | None:
+        """None for a new run. Refuses to resume a different run."""
         for folder in (self.path, self.writer.folder):
             remove_partial_files(folder)
-        path, checkpoint = newest_whole(self.writer.folder) or (None, None)
-        if path and checkpoint:
-            checkpoint.check_resumable(path)
-            check_recipe(checkpoint, self.config)
-            indexes = self._resumable(checkpoint)
-            if not checkpoint.trusts_index:
-                rebuilt = task.rebuild_vocabulary(checkpoint.vocabulary, _text_of(task, indexes))
-                rebuilt = without_held_out(self.config, task, indexes, rebuilt)
-                check_vocabulary(checkpoint.vocabulary, rebuilt)
-            vocabulary = checkpoint.vocabulary
-            self.writer.continue_from(path, checkpoint)
-        else:
-            indexes = scan_corpora(self.config)
-            vocabulary = first_vocabulary(self.config, task, indexes)
-            vocabulary = without_held_out(self.config, task, indexes, vocabulary)
+        if not (newest := newest_whole(self.writer.folder)):
+            return None
+        path, checkpoint = newest
+        checkpoint.check_resumable(path)
+        check_same_run(checkpoint, self.config, source)
+        return path
+
+    def indexes_to_resume(self, checkpoint: Checkpoint) -> Indexes:
+        """Scan the corpus again, and refuse it if the run's plan cannot go on with it."""
+        digests = checkpoint.corpus
+        sources = [checkpoint.config[name] for name in ("data", "valid")]
+        trusted = checkpoint.trusts_index and sources == [self.config.data, self.config.valid]
+        try:
+            indexes = scan_corpora(open_corpora(self.config), self.config)
+        except W2VError as error:
+            if not trusted:
+                raise
+            logger.warning(f"This run keeps its own index. A new run would be refused: {error}")
+            return {name: self._stored_index(name) for name in digests}
+        for name in sorted(set(indexes) ^ set(digests)):
+            began = "with" if name in digests else "without"
+            raise W2VError(f"The run in {self.path} began {began} {name}=. {_ADVICE}")
+        for name, index in indexes.items():
+            if trusted or index.digest() != digests[name]:
+                indexes[name] = _reconcile(name, self._stored_index(name), index, trusted)
+        return indexes
+
+    def write_settings(self, config: TrainConfig) -> None:
+        write_text(self.path / "config.yaml", OmegaConf.to_yaml(escaped(config.to_dict())))
+
+    def save_indexes(self, indexes: Indexes) -> None:
         for name, index in indexes.items():
             index.save(self._index_path(name))
-        if not checkpoint:  # a resume may yet be refused for its weights
-            self.write_settings()
-        return path, list(indexes), vocabulary
-
-    def write_settings(self) -> None:
-        settings = map_nested(_escaped, self.config.to_dict())
-        write_text(self.path / "config.yaml", OmegaConf.to_yaml(settings))
 
     def load_indexes(self, names: list[str]) -> Indexes:
         for name in names:
@@ -106,63 +119,168 @@ class RunFolder:
             "one's weights with init_from=, or choose another run_dir.",
         )
 
-    def _resumable(self, checkpoint: Checkpoint) -> Indexes:
-        digests = checkpoint.corpus
-        sources = [checkpoint.config[name] for name in ("data", "valid")]
-        trusted = checkpoint.trusts_index and sources == [self.config.data, self.config.valid]
-        try:
-            indexes = scan_corpora(self.config)
-        except W2VError as error:
-            if not trusted:
-                raise
-            logger.warning(f"This run keeps its own index. A new run would be refused: {error}")
-            return {name: self._stored_index(name) for name in digests}
-        for name in sorted(set(indexes) ^ set(digests)):
-            began = "with" if name in digests else "without"
-            raise W2VError(f"The run in {self.path} began {began} {name}=. {ADVICE}")
-        for name, index in indexes.items():
-            if trusted or index.digest() != digests[name]:
-                indexes[name] = reconcile(name, self._stored_index(name), index, trusted)
-        return indexes
-
     def _stored_index(self, name: str) -> CorpusIndex:
         try:
             return CorpusIndex.load(self._index_path(name))
         except DamagedFile as error:
-            raise W2VError(f"The corpus in {name}= has changed. {ADVICE}") from error
+            raise W2VError(f"The corpus in {name}= has changed. {_ADVICE}") from error
 
     def _index_path(self, name: str) -> Path:
         return self.path / f"{name}.index"
 
 
-def first_vocabulary(config: TrainConfig, task: Task, indexes: Indexes) -> Vocabulary:
-    if config.init_from:
-        with muted():  # loading its weights says it all
-            source = read_outline(config.init_from)
-        task.inherit(source.task, source.vocabulary)
-    return task.build_vocabulary(_text_of(task, indexes))
+def check_same_run(
+    stored: Checkpoint, config: TrainConfig, source: CheckpointSource | None
+) -> None:
+    """Refuse other settings than the stored run's, or other starting weights."""
+    for registry in (MODELS, TASKS):  # so that a missing plug-in is named
+        registry.find(stored.config[registry.kind]["name"], stored.plugins)
+    # Through the dataclasses, so that a setting that is newer than the run has its default.
+    before = flatten(TrainConfig.from_dict(stored.config).to_dict())
+    if changed := changes(before, deciding_values(config)):
+        raise W2VError(f"{config.run_dir} holds a different run: {'; '.join(changed)}. {_ADVICE}")
+
+    runs_last = (config.run_path / "checkpoints" / LAST).resolve()
+    if not source or any(file.resolve() == runs_last for file in source.files):
+        return
+    if before["init_from"] and not stored.start_digest:  # there is nothing to compare with
+        if config.init_from != before["init_from"]:
+            logger.warning(f"this run has begun, so it does not start from {source}.")
+        return
+    began_from = f"those that {before['init_from']} had then" if before["init_from"] else "random"
+    require(
+        source.digest() == stored.start_digest,
+        f"{config.run_dir} holds a run that did not start from the encoder in {source}: its first "
+        f"weights were {began_from}. To start from {source}, give a new run_dir=. To resume the "
+        f"run that is there, give {config.run_dir} in place of {source}.",
+    )
 
 
-def _text_of(task: Task, indexes: Indexes) -> Iterable[Utterance]:
-    if task.reads_validation_text():
-        return itertools.chain(indexes["data"], indexes.get("valid", ()))
-    return indexes["data"]
+def check_vocabulary(before: Vocabulary, now: Vocabulary) -> None:
+    same_text = before.get("digest") == now.get("digest")
+    what = "tokens, lexicon or graph" if same_text else "transcripts"
+    require(_is_same(before, now), f"The {what} have changed since the run began. {_ADVICE}")
 
 
-def without_held_out(
-    config: TrainConfig, task: Task, indexes: Indexes, vocabulary: Vocabulary
-) -> Vocabulary:
-    """What is held out depends on what the task admits, and that on the vocabulary."""
-    if "valid" in indexes or not task.counts_transcripts:
-        return vocabulary
-    with torch.random.fork_rng(devices=[]):  # the heads are built again, on every rank alike
-        task.set_vocabulary(vocabulary)
-    training, _ = Corpus(config, task, indexes).split()
-    if not len(training):  # the plan will say why
-        return vocabulary
-    return task.recount(vocabulary, (training.index[row] for row in training.rows))
+def _is_same(before: Any, now: Any) -> bool:
+    """Compares plain values up to rounding, as another machine may sum floats differently."""
+    if before == now:
+        return True
+    if isinstance(before, dict) and isinstance(now, dict):
+        return before.keys() == now.keys() and all(_is_same(before[key], now[key]) for key in now)
+    if isinstance(before, list) and isinstance(now, list):
+        return len(before) == len(now) and all(map(_is_same, before, now))
+    are_floats = isinstance(before, float) and isinstance(now, float)
+    return are_floats and math.isclose(before, now, abs_tol=1e-12)
 
 
-def _escaped(value: Any) -> Any:
-    """OmegaConf would take ${ in a path for an interpolation."""
-    return value.replace("${", "\\${") if isinstance(value, str) else value
+def _reconcile(name: str, before: CorpusIndex, now: CorpusIndex, trusted: bool) -> CorpusIndex:
+    """The index to resume with: the run's own rows and lengths, with today's paths and text.
+
+    Files that broke, vanished or were mended must not stop a requeued job, so the run keeps its
+    plan, and rejects what it can no longer read. Any other change is refused, unless the stored
+    index is `trusted`. Such an index also keeps its transcripts.
+    """
+    rows_now = _matching_rows(before, now)  # for each of `before`; -1 if it is not listed
+    listed = rows_now >= 0
+    was_usable = before.samples != UNUSABLE
+    is_usable = listed & (now.samples[rows_now] != UNUSABLE)
+    relocate = _relocation(before, now, rows_now)
+
+    exists = functools.cache(places.exists)  # cached, because all rows of a shard share its path
+    # A damaged shard lists only some of its rows.
+    was_damaged = {relocate(row) for row in before.damaged_shards()}
+    is_damaged = {now[row].path for row in now.damaged_shards()}
+
+    added = np.setdiff1d(np.flatnonzero(now.samples != UNUSABLE), rows_now).tolist()
+    added = [row for row in added if now[row].path not in was_damaged]
+    resized = np.flatnonzero(was_usable & is_usable & (before.samples != now.samples[rows_now]))
+    unlisted = np.flatnonzero(was_usable & ~listed)
+    removed = [row for row in unlisted if exists(path := relocate(row)) and path not in is_damaged]
+    refusals = [
+        f"{len(rows)} {what}, such as {index[rows[0]].where}"
+        for what, index, rows in (
+            ("added", now, added),
+            ("of another length", now, rows_now[resized.astype(int)].tolist()),
+            ("no longer listed", before, removed),
+        )
+        if rows
+    ]
+    if refusals and not trusted:
+        raise W2VError(f"The corpus in {name}= has changed: {'; '.join(refusals)}. {_ADVICE}")
+
+    def refreshed(row: int) -> Utterance:
+        heartbeat()
+        if not listed[row]:
+            return before[row]._replace(path=relocate(row))
+        today = now[rows_now[row]]
+        # A file that is missing has the first path that was tried, which may not be its place.
+        path = today.path if is_usable[row] or exists(today.path) else relocate(row)
+        if today.member and not is_usable[row]:  # neither its text nor its place can be trusted
+            return before[row]._replace(path=path)
+        text = before[row].text if trusted else today.text
+        return before[row]._replace(path=path, text=text, member=today.member)
+
+    index = before.with_utterances(map(refreshed, range(len(before))))
+    if trusted:
+        logger.info(f"This run keeps its own index of {name}=, as it was when the run began.")
+        return index
+    lost = np.flatnonzero(was_usable & ~is_usable)
+    if len(lost):
+        what = f"{counted(len(lost), 'utterance')} went missing or bad, such as "
+        what += index[lost[0]].where
+    else:
+        what = "only its order or its unusable files differ"
+    logger.info(f"The corpus in {name}= has changed: {what}. The run keeps its plan.")
+    mended = np.count_nonzero(now.samples != UNUSABLE) - np.count_nonzero(was_usable & is_usable)
+    if mended > 0:
+        logger.info(
+            f"{counted(int(mended), 'utterance')} that can be read now will stay out of it. For "
+            "those, give a new run_dir= and init_from= this one."
+        )
+    return index
+
+
+def _matching_rows(before: CorpusIndex, now: CorpusIndex) -> np.ndarray:
+    """Matches by id, within the same corpus if possible, because two corpora may share ids."""
+    anywhere = _nth_equal(before.keys, now.keys)
+    within = _nth_equal(before.keys + before.corpus, now.keys + now.corpus)
+    return np.where(within >= 0, within, np.where(np.isin(anywhere, within), -1, anywhere))
+
+
+def _nth_equal(wanted: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """For the nth row of `wanted` with some key, the nth row of `keys` with it, or -1."""
+    wanted_order = np.argsort(wanted, kind="stable")
+    order = np.argsort(keys, kind="stable")
+    ordered = wanted[wanted_order]
+    nth = np.arange(len(wanted)) - np.searchsorted(ordered, ordered)
+    positions = np.searchsorted(keys[order], ordered) + nth
+    candidates = order[positions.clip(max=len(keys) - 1)]
+    rows = np.empty(len(wanted), np.int64)
+    rows[wanted_order] = np.where(
+        (positions < len(keys)) & (keys[candidates] == ordered), candidates, -1
+    )
+    return rows
+
+
+def _relocation(
+    before: CorpusIndex, now: CorpusIndex, rows_now: np.ndarray
+) -> Callable[[int | np.integer], str]:
+    """Where a row of `before` would be today, going by how one row of its corpus has moved."""
+    matched = np.flatnonzero((rows_now >= 0) & (now.samples[rows_now] != UNUSABLE))
+    corpora, first = np.unique(before.corpus[matched], return_index=True)
+    moves = {}
+    for corpus, row in zip(corpora.tolist(), matched[first], strict=True):
+        old = before[row].path.split("/")
+        new = now[rows_now[row]].path.split("/")
+        while len(old) > 1 and len(new) > 1 and old[-1] == new[-1]:
+            old.pop()
+            new.pop()
+        moves[corpus] = "/".join(old), "/".join(new)
+
+    def relocate(row: int | np.integer) -> str:
+        path = before[row].path
+        old, new = moves.get(int(before.corpus[row]), ("", ""))
+        return new + path.removeprefix(old) if f"{path}/".startswith(f"{old}/") else path
+
+    return relocate

@@ -1,6 +1,12 @@
-"""One update. Each rank works without waiting, then all agree, and only then does any step."""
+"""One update: each rank computes its gradients, all agree on the result, and then all step."""
 
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,18 +14,20 @@ from torch import Tensor
 
 from w2v.data.batch import Batch, collate
 from w2v.data.batcher import Batcher, LocalBatch
-from w2v.tasks.base import Metrics, Sums, Task
+from w2v.tasks.base import Metrics, Sums, Task, call_after_update
 from w2v.training.distributed.process_group import ProcessGroup, unpack
 from w2v.training.distributed.reduction import Reducer
-from w2v.training.monitoring.timing import PhaseTimes
+from w2v.training.monitoring.metrics import PHASES
 from w2v.training.optim import LossScale, Optimizer, encoder_rate
 from w2v.utils.devices import autocast
 from w2v.utils.heartbeat import heartbeat
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass
 class Votes:
-    """What one rank asks for. If any does, all do it."""
+    """What one rank asks for. If any rank asks, all of them do it."""
 
     stop: bool = False
     save: bool = False
@@ -48,6 +56,46 @@ class Outcome:
         return self.non_finite and not self.overflowed
 
 
+class PhaseTimes:
+    """The time of each phase of an update, measured without waiting for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._seconds = dict.fromkeys(PHASES, 0.0)
+        self._events: list[tuple[str, Any, Any]] = []
+
+    @property
+    def data_wait(self) -> float:
+        return self._seconds["data_wait"]
+
+    @contextlib.contextmanager
+    def host(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        with torch.profiler.record_function(phase):
+            yield
+        self._seconds[phase] += time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def device(self, phase: str) -> Iterator[None]:
+        if not self._on_gpu:
+            with self.host(phase):
+                yield
+            return
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        with torch.profiler.record_function(phase):
+            yield
+        end.record()
+        self._events.append((phase, start, end))
+
+    def seconds(self) -> dict[str, float]:
+        """Call it only once the device has finished the update."""
+        for phase, start, end in self._events:
+            self._seconds[phase] += start.elapsed_time(end) / 1000
+        self._events.clear()
+        return self._seconds
+
+
 @dataclass
 class Step:
     task: Task
@@ -63,7 +111,8 @@ class Step:
 
     def __post_init__(self) -> None:
         self._copies = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        with torch.no_grad():  # also what a rank without audio contributes
+        # An empty batch shows the metrics' shapes. A rank without audio contributes these zeros.
+        with torch.no_grad():
             empty = self.task.forward(collate([]).to(self.device), 1).totals()
         self._zeros = {name: torch.zeros_like(v, dtype=torch.float64) for name, v in empty.items()}
 
@@ -94,10 +143,11 @@ class Step:
             with times.device("reduce"):
                 norm = self.reducer.send_rest() if self.reducer else self.optimizer.grad_norm()
             # The update's only wait for the device.
-            own = to_host(metrics | {"_non_finite": ~(metrics["sum"] + norm).isfinite()})
+            rank_sums = to_host(metrics | {"_non_finite": ~(metrics["sum"] + norm).isfinite()})
+            rank_sums["_abandoned"] = np.array(abandoned)
 
             # 2. Together: one small all-reduce, after which every rank decides the same.
-            outcome = self._agree(own | {"_abandoned": np.array(abandoned)}, local, votes, times)
+            outcome = self._agree(rank_sums, local, votes, times)
             if self.reducer:
                 with times.device("reduce"):
                     self.reducer.wait()
@@ -114,7 +164,8 @@ class Step:
             precision = "fp32"
 
         if outcome.non_finite:
-            guilty = self._culprits(local, update, precision, factor) if own["_non_finite"] else []
+            is_this_rank = rank_sums["_non_finite"]
+            guilty = self._culprits(local, update, precision, factor) if is_this_rank else []
             outcome.culprits = self.group.gather(guilty)
             return outcome
         count = float(outcome.sums["count"])
@@ -129,7 +180,7 @@ class Step:
             norm = self.optimizer.step(
                 lr, 1 / (factor * count), rates, None if self.reducer else norm
             )
-            self.task.after_update(update)
+            call_after_update(self.task, update, outcome.sums)
         outcome.applied = True
         outcome.grad_norm = norm.to("cpu", non_blocking=True)
         return outcome
@@ -159,10 +210,11 @@ class Step:
         return sums
 
     def try_memory(self, largest: LocalBatch, update: int) -> None:
-        """Meet the limit of memory at start-up, and not hours later."""
+        """Find the size of micro-batch that fits in memory now, and not hours into the run."""
         for attempt in self.batcher.attempts(largest):
             with attempt:
-                first = largest.batches[:2]  # the second runs beside the first's gradients
+                # Two passes, because the second also holds the first one's gradients.
+                first = largest.batches[:2]
                 self.forward_backward(first, update, self.precision, 0.0, PhaseTimes(self.device))
 
     def to_device(self, batch: Batch) -> Batch:
@@ -174,10 +226,10 @@ class Step:
             batch = batch.to(self.device)
         computation.wait_stream(self._copies)
         for tensor in (batch.waveforms, batch.clean, batch.lengths.each, *batch.extras.values()):
-            tensor.record_stream(computation)  # or its memory could be reused too early
+            tensor.record_stream(computation)  # otherwise its memory could be reused too early
         return batch
 
-    def _agree(self, own: Sums, local: LocalBatch, votes: Votes, times: PhaseTimes) -> Outcome:
+    def _agree(self, sums: Sums, local: LocalBatch, votes: Votes, times: PhaseTimes) -> Outcome:
         facts = {  # the underscores keep these apart from any task's metrics
             "_stop": votes.stop,
             "_save": votes.save,
@@ -187,7 +239,7 @@ class Step:
             "_data_wait": times.data_wait / self.group.size,
         }
         with times.host("reduce"):
-            total = self.group.sum(own | {name: np.array(value) for name, value in facts.items()})
+            total = self.group.sum(sums | {name: np.array(value) for name, value in facts.items()})
         return Outcome(
             sums={name: total[name] for name in self._zeros},
             votes=Votes(stop=bool(total["_stop"]), save=bool(total["_save"])),
@@ -200,7 +252,7 @@ class Step:
         )
 
     def _culprits(self, local: LocalBatch, update: int, precision: str, factor: float) -> list[str]:
-        """This rank's utterances that are non-finite on their own, or else all of them."""
+        """This rank's utterances that are non-finite alone, or else all of them."""
         guilty = []
         if precision != "fp16":  # an overflow is routine, and not worth a replay
             times = PhaseTimes(self.device)
@@ -212,7 +264,7 @@ class Step:
         return [example.utterance.where for example in guilty or local.examples]
 
     def _seed_dropout(self, update: int) -> None:
-        """From the update's number, so that a checkpoint needs no generator state."""
+        """The seed follows from the update's number, so a checkpoint needs no generator state."""
         entropy = np.random.SeedSequence([self.seed, update, self.group.rank])
         seed = int(entropy.generate_state(1)[0])
         if self.device.type == "cuda":
@@ -221,6 +273,22 @@ class Step:
 
 
 def to_host(metrics: Metrics) -> Sums:
-    """In one transfer."""
+    """Copies all of them in one transfer, because each transfer waits for the device."""
     flat = torch.cat([value.detach().double().flatten() for value in metrics.values()])
     return unpack(flat.cpu(), metrics)
+
+
+@contextlib.contextmanager
+def profiler(path: Path | None) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each update. With a path, the third to fifth are traced."""
+    if not path:
+        yield lambda: None
+        return
+
+    def write(trace: torch.profiler.profile) -> None:
+        trace.export_chrome_trace(str(path))
+        logger.info(f"Wrote {path}; open it in Perfetto or chrome://tracing.")
+
+    schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=write) as trace:
+        yield trace.step

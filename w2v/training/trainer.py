@@ -1,56 +1,29 @@
-"""A run on one rank: update, validate, log and save until the end. build.py sets it up."""
+"""The training loop, on one rank. recipes/set_up.py builds all that it is given."""
 
-import dataclasses
-import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any, Protocol
-
-import numpy as np
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from w2v.checkpoints.folder import CheckpointWriter
 from w2v.checkpoints.native import Checkpoint
-from w2v.data.batch import Batch
 from w2v.data.batcher import LocalBatch
 from w2v.data.loader import Loader
 from w2v.data.piece import Piece
 from w2v.data.plan import Plan
 from w2v.data.rejects import FailedReads
 from w2v.errors import W2VError
-from w2v.models.base import Encoder
-from w2v.ops.backend import tuned_for
-from w2v.training.averaging import averaged
+from w2v.training.best import Ranking, Standing, mean_of_best
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.process_group import ProcessGroup
-from w2v.training.forecast import Forecast, samples_in
-from w2v.training.monitoring.monitor import Monitor, Report, describe_best
-from w2v.training.monitoring.timing import PhaseTimes, profiler
-from w2v.training.optim import learning_rate
-from w2v.training.ranking import Ranking
-from w2v.training.step import Outcome, Step, Votes
-from w2v.training.validation import validate
-from w2v.utils.devices import autocast
-from w2v.utils.heartbeat import heartbeat
-from w2v.utils.log import bar, counted, list_files
+from w2v.training.evaluators import Evaluator, evaluate
+from w2v.training.monitoring.monitor import Monitor, Report
+from w2v.training.optim import LossScale, learning_rate
+from w2v.training.step import Outcome, PhaseTimes, Step, Votes, profiler
+from w2v.utils.log import list_files
 
 logger = logging.getLogger(__name__)
-
-Probe = Callable[[Encoder], dict[str, float]]  # more values for a validation's row, on rank 0
-
-
-class FeatureCache(Protocol):
-    """Work that is done once for each utterance, before the first update."""
-
-    def choose_folder(self, updates: range) -> Path | None: ...
-    def attach(self, folder: Path | None, updates: range) -> None: ...
-    def needs_filling(self) -> bool: ...
-    def fill(self, batch: Batch) -> bool: ...
-    def size(self) -> int: ...
-    def mark_full(self) -> None: ...
-    def discard(self) -> None: ...
 
 
 @dataclass
@@ -58,80 +31,78 @@ class Trainer:
     config: TrainConfig
     group: ProcessGroup
     plan: Plan
-    valid_plan: Plan | None
     updates: range  # those still to do
     loader: Loader
-    step: Step
-    monitor: Monitor  # does nothing on the ranks after the first
+    step: Step  # holds the task and its optimiser
+    evaluators: list[Evaluator]
+    validates_start: bool
+    monitor: Monitor  # does nothing except on rank 0
     writer: CheckpointWriter
     template: Checkpoint  # what all of the run's checkpoints share
-    ranking: Ranking
-    is_new: bool  # no checkpoint was resumed
-    forecasts: bool  # its time and disk, before the first update
-    probe: Probe | None
-    cache: FeatureCache | None
 
     def __post_init__(self) -> None:
-        self.last = self.updates.stop - 1
+        self.task = self.step.task
+        self.last_update = self.updates.stop - 1
+        self.ranking = Ranking()
+        self.stop_requested = False  # by a signal to this rank
         self._failed_reads = FailedReads(self.config.loader.max_rejected_share)
         self._failures = 0  # updates in a row that were not finite
-        self._stop_requested = False
         self._saved_at = time.monotonic()
         self._save_due = False
-        self._outputs: dict[int, dict[str, Any]] = {}  # of the latest validation, by its update
-        self._forecast: Forecast | None = None  # until it is made
-        if self.forecasts and self.group.is_main:
-            self._forecast = Forecast(
-                self.config, self.step, self.plan, self.valid_plan, self.updates
-            )
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.updates) and not self.ranking.has_stalled(self.config.trainer.early_stop)
 
     def request_stop(self, _signal: int) -> None:
-        self._stop_requested = True
+        self.stop_requested = True
 
     def train(self) -> bool:
         """True when the run is finished, and False when a signal stopped it."""
-        trainer = self.config.trainer
-        stalled = self.ranking.has_stalled(trainer.early_stop)
-        if stalled or not self.updates:
-            if self.template.frozen_id:  # the end was moved to a checkpoint that is not whole
-                self._finish(self.updates.start - 1, False, self._average(self.updates.start - 1))
+        settings = self.config.trainer
+        if not self.has_work:
+            # If the end was moved back to this checkpoint, it must take in its frozen weights.
+            if self.template.frozen_id:
+                done = self.updates.start - 1
+                self._finish(done, Standing(), self._average(done))
             limit = "early_stop" if self.updates else "max_updates"
             logger.info(f"The run is finished. To train on, raise trainer.{limit}.")
             return True
-        if self.cache and not self._fill(self.cache):
-            logger.info("Stopped by a signal. Run the same command to resume.")
-            return False
-        batches = self.loader.local_batches(self._planned(), augments=True)
-        self.step.try_memory(next(batches), self.last)  # by then all that ever learns does
-        self._announce_cost(self.plan.pieces(self.updates.start, 0, self.group.size))
-        self.monitor.start(self.last)
-        if self.is_new and self.step.task.validates_start() and self.valid_plan:
-            self._validate_start()
+
+        batches = self.loader.local_batches(self._pieces_to_read(), augments=True)
+        # Try the last update: the encoder is unfrozen by then, so it needs the most memory.
+        self.step.try_memory(next(batches), self.last_update)
+        self.monitor.start(self.last_update)
+        if self.validates_start:
+            row: dict[str, Any] = {"update": 0}
+            standing = self._validate(0, row)
+            self.monitor.record_start(row)
+            self._save(0, standing)
 
         trace = self.config.run_path / f"trace-rank{self.group.rank}.json"
-        with profiler(trace if trainer.profile else None) as profiler_step:
+        with profiler(trace if settings.profile else None) as profiler_step:
             for update in self.updates:
                 report = self._update(update, batches)
                 profiler_step()
-                validating = update == self.last or update % trainer.validate_every == 0
-                best, ranked = self._validate(update, report.row) if validating else (False, False)
-                final = update == self.last or self.ranking.has_stalled(trainer.early_stop)
-                mean = self._average(update) if final else None
-                if final and self.ranking.best:
+                validates = update == self.last_update or update % settings.validate_every == 0
+                standing = self._validate(update, report.row) if validates else Standing()
+                is_final = update == self.last_update or not self.has_work
+                mean = self._average(update) if is_final else None
+                if is_final and self.ranking.best:
                     report.row["best"] = self.ranking.best
-                self.monitor.record(report, always_log=validating)
+                self.monitor.record(report, always_log=validates)
                 self._stop_if_failing(update, report.outcome)
-                if final:
-                    self._finish(update, best, mean)
+                if is_final:
+                    self._finish(update, standing, mean)
                     return True
-                self._save_if_due(update, report.outcome, best, ranked)
+                self._save_if_due(update, report.outcome, standing)
                 if report.outcome.votes.stop:
                     break
         logger.info(f"Stopped by a signal at update {update}. Run the same command to resume.")
         return False
 
-    def _planned(self) -> Iterator[list[Piece]]:
-        """This rank's reads: for the largest batch there can be, then for each update."""
+    def _pieces_to_read(self) -> Iterator[list[Piece]]:
+        """This rank's part of the largest possible batch, and then of each update."""
         yield self.plan.largest_pieces(self.group.size)
         for update in self.updates:
             yield self.plan.pieces(update, self.group.rank, self.group.size)
@@ -146,29 +117,48 @@ class Trainer:
         with times.host("data_wait"):
             local = next(batches)
 
-        lr = learning_rate(self.config.optim, update, self.last)
-        overdue = started - self._saved_at > 60 * self.config.trainer.save_every_minutes
-        votes = Votes(stop=self._stop_requested, save=overdue)
+        lr = learning_rate(self.config.optim, update, self.last_update)
+        is_overdue = started - self._saved_at > 60 * self.config.trainer.save_every_minutes
+        votes = Votes(stop=self.stop_requested, save=is_overdue)
         outcome = self.step(update, local, self.plan.terms(update), lr, votes, times)
-
         self._failures = 0 if outcome.applied else self._failures + outcome.failed
-        self._note_rejects(update, local, outcome)
+
+        rejects = self.group.gather(local.named_rejects()) if outcome.rejects else []
+        self.monitor.reject(rejects)
+        failed_share = outcome.failed_samples / max(1, outcome.failed_samples + outcome.samples)
+        self._failed_reads.record(len(self.plan.members(update)), failed_share, rejects)
+
         row = {"update": update, "epoch": self.plan.epoch_of(update), "lr": lr}
         if self.step.precision == "fp16":
             row["loss_scale"] = self.step.scale.value
         return Report(outcome, times, time.monotonic() - started, row)
 
-    def _note_rejects(self, update: int, local: LocalBatch, outcome: Outcome) -> None:
-        rejects = self.group.gather(local.named_rejects()) if outcome.rejects else []
-        self.monitor.reject(rejects)
-        failed = outcome.failed_samples / max(1, outcome.failed_samples + outcome.samples)
-        self._failed_reads.record(len(self.plan.members(update)), failed, rejects)
+    def _validate(self, update: int, row: dict[str, Any]) -> Standing:
+        """Add the evaluators' values to the row, and rank these weights by them."""
+        self.group.watchdog.begin(f"the validation after update {update}")
+        evaluation = evaluate(self.evaluators, update)
+        row |= evaluation.row()
+        self.monitor.reject(evaluation.rejects)
+        if self._failures:  # weights whose updates are failing never become best.pt
+            return Standing(outputs=evaluation.outputs)
+        most = self.config.trainer.average_best
+        return self.ranking.add(self.task, update, evaluation, most, self.last_update)
+
+    def _average(self, update: int) -> Checkpoint | None:
+        """The mean of the best checkpoints, if it validates better than any of them."""
+        with mean_of_best(self.ranking, self.task, self.group, self.writer, update) as members:
+            if not members:
+                return None
+            evaluation = evaluate(self.evaluators, update)
+            if not self.ranking.offer(self.task, members, evaluation.scores()):
+                return None
+            return self.writer.snapshot(self._checkpoint(update, evaluation.outputs))
 
     def _stop_if_failing(self, update: int, outcome: Outcome) -> None:
         """Stop a run whose updates keep failing, or that would end without having made one."""
-        final = update == self.last
+        is_last = update == self.last_update
         never_stepped = not self.step.optimizer.steps
-        ends_badly = final and self._failures >= (1 if never_stepped else 2)
+        ends_badly = is_last and self._failures >= (1 if never_stepped else 2)
         if ends_badly or self._failures >= self.config.trainer.max_failed_updates:
             raise W2VError(
                 f"The loss or gradient was not finite in {self._failures} updates in a row, up to "
@@ -177,151 +167,59 @@ class Trainer:
                 "since. Lower optim.lr or set optim.clip_norm, and start a new run with init_from= "
                 "an earlier checkpoint."
             )
-        if final and never_stepped and not outcome.samples:
+        if is_last and never_stepped and not outcome.samples:
             raise self._failed_reads.error("All of the audio read")
 
-    def _validate_start(self) -> None:
-        row: dict[str, Any] = {"update": 0}
-        best, _ = self._validate(0, row)
-        self.monitor.record_start(row)
-        self.group.on_main(lambda: self._save(0, best, wait=False))
-
-    def _validate(self, update: int, row: dict[str, Any]) -> tuple[bool, bool]:
-        """Add validation's values to the row. Are these the best weights, and among the best?"""
-        task = self.step.task
-        self.group.watchdog.begin(f"the validation after update {update}")
-        if probe := self.probe:
-            with tuned_for(self.step.device):  # or cuDNN would search for each of its shapes
-                row |= self.group.on_main(lambda: probe(task.model))
-        if not self.valid_plan:
-            return False, False
-        found = validate(self.step, self.loader, self.valid_plan, update)
-        row |= {f"valid_{name}": value for name, value in found.values.items()}
-        if found.samples:
-            row["samples"] = found.samples
-        self.monitor.reject(found.rejects)
-        self._outputs = {update: found.outputs}
-        if self._failures:
-            return False, False
-        return self.ranking.add(task, update, found.values, self.config.trainer.average_best)
-
-    def _average(self, update: int) -> Checkpoint | None:
-        """The mean of the best checkpoints, on rank 0, if it validates better than any of them."""
-        top = sorted(member for _, member in self.ranking.top)
-        self.ranking.top = []
-        if len(top) < 2 or not self.valid_plan:
-            return None
-        self.group.watchdog.begin("the averaging of the best checkpoints")
-        members = self.group.on_main(lambda: self._still_there(top, update))
-        paths = [self.writer.path_of(member) for member in members if member != update]
-        if len(members) < 2:
-            return None
-        with averaged(self.step.task, paths, with_current=update in members):
-            found = validate(self.step, self.loader, self.valid_plan, update)
-            if not self.ranking.offer(self.step.task, members, found.values):
-                return None
-            return self.writer.snapshot(self._checkpoint(update, found.outputs))
-
-    def _still_there(self, updates: list[int], current: int) -> list[int]:
-        self.writer.finish()
-        return [u for u in updates if u == current or self.writer.is_whole(u)]
-
-    def _save_if_due(self, update: int, outcome: Outcome, best: bool, ranked: bool) -> None:
-        self.writer.finish(wait=False)  # a failed write ends the run now
+    def _save_if_due(self, update: int, outcome: Outcome, standing: Standing) -> None:
+        self.writer.finish(wait=False)  # raises if the last background write has failed
         self._save_due |= outcome.votes.save or update % self.config.trainer.save_every == 0
-        # Weights whose updates are failing must not push good checkpoints out, so a save waits.
-        healthy = not (self._failures or outcome.culprits)
-        stopping = outcome.votes.stop
-        if best or ranked or (self._save_due and healthy) or (stopping and self._failures < 2):
-            self.group.on_main(lambda: self._save(update, best, wait=stopping))
-            self._saved_at = time.monotonic()
-            self._save_due = False
+        # While updates are failing, a save waits, so that it cannot push good checkpoints out.
+        is_healthy = not (self._failures or outcome.culprits)
+        is_stopping = outcome.votes.stop and self._failures < 2
+        if standing.is_best or standing.is_top or is_stopping or (self._save_due and is_healthy):
+            self._save(update, standing, wait=outcome.votes.stop)
 
-    def _save(self, update: int, best: bool, wait: bool) -> None:
-        self.group.watchdog.begin(f"the save after update {update}")
-        self.monitor.flush()
-        self.writer.save(self._checkpoint(update, self._outputs.get(update, {})), best)
-        self.writer.finish(wait)
-
-    def _finish(self, update: int, best: bool, mean: Checkpoint | None) -> None:
+    def _save(self, update: int, standing: Standing, wait: bool = False) -> None:
         def save() -> None:
             self.monitor.flush()
-            self.writer.save_last(
-                self._checkpoint(update, self._outputs.get(update, {})), best, mean
-            )
-            if self.cache:
-                self.cache.discard()
+            self.writer.save(self._checkpoint(update, standing.outputs), standing.is_best)
+            self.writer.finish(wait)
 
         self.group.watchdog.begin(f"the save after update {update}")
         self.group.on_main(save)
-        if update < self.last:
-            since = counted(self.ranking.stale, "validation")
-            logger.info(f"Stopped early, after {since} without a better one (trainer.early_stop).")
-        if self.ranking.best and self.template.stands_for_best:
-            logger.info(describe_best(self.ranking.best, self.step.task.displays))
-            if self.step.task.is_useless(self.ranking.best):
-                logger.warning("Nothing usable has been learnt yet. Raise trainer.max_updates.")
+        self._saved_at = time.monotonic()
+        self._save_due = False
+
+    def _finish(self, update: int, standing: Standing, mean: Checkpoint | None) -> None:
+        def save() -> None:
+            self.monitor.flush()
+            last = self._checkpoint(update, standing.outputs)
+            self.writer.save_last(last, standing.is_best, mean)
+
+        self.group.watchdog.begin(f"the save after update {update}")
+        self.group.on_main(save)
+        self.ranking.announce(self.task, stopped_early=update < self.last_update)
         logger.info(f"Finished. The checkpoints are in {self.writer.folder}")
 
-    def _checkpoint(self, update: int, validation: dict[str, Any]) -> Checkpoint:
+    def _checkpoint(self, update: int, outputs: dict[str, Any]) -> Checkpoint:
         ranking = asdict(self.ranking)
-        return dataclasses.replace(
+        return replace(
             self.template,
             update=update,
-            weights=dict(self.step.task.state_dict()),
+            weights=dict(self.task.state_dict()),
             optimizer=self.step.optimizer.state_dict(),
             loss_scale=asdict(self.step.scale),
             best_loss=ranking.pop("best_score"),
             ranking=ranking,
-            validation=validation,
+            validation=outputs,
             monitor=self.monitor.state_dict(),
             frozen_id=None,
         )
 
-    def _announce_cost(self, pieces: list[Piece], encoding_seconds: float = 0.0) -> None:
-        forecast, self._forecast = self._forecast, None
-        if forecast:
-            local = next(self.loader.local_batches([pieces], augments=True))
-            local.batches = local.batches[:1]  # a whole update may be hundreds of these
-            forecast.announce(local, encoding_seconds, self.cache.size() if self.cache else 0)
-
-    def _fill(self, cache: FeatureCache) -> bool:
-        """False if a signal stopped it."""
-        step = self.step
-        group = self.group
-        if not group.on_main(cache.needs_filling):
-            return True
-        group.watchdog.begin("the filling of the feature cache")
-        # Ranks take turns at whole updates' batches, so that the features do not depend on how
-        # many ranks there are.
-        plans = [plan for plan in (self.plan, self.valid_plan) if plan]
-        work = [(plan, u) for plan in plans for u in range(1, plan.updates_per_epoch + 1)]
-        turns = [work[start : start + group.size] for start in range(0, len(work), group.size)]
-        mine = (turn[group.rank : group.rank + 1] for turn in turns)
-        pieces, again = itertools.tee(
-            [p for plan, u in own for p in plan.pieces(u)] for own in mine
-        )
-        warm = False
-        remaining = sum(map(samples_in, plans)) / group.size
-        with bar("encoding", "batch", len(turns)) as progress:
-            for own, local in zip(again, self.loader.local_batches(pieces), strict=True):
-                started = time.monotonic()
-                encoded = False
-                for attempt in step.batcher.attempts(local):
-                    with attempt, autocast(step.device, step.precision):
-                        for batch in local.batches:
-                            encoded |= cache.fill(step.to_device(batch))
-                            heartbeat()
-                samples = sum(len(example.audio) for example in local.examples)
-                remaining -= samples
-                # The first batch also pays for reading the weights.
-                if encoded and warm:
-                    self._announce_cost(
-                        own, max(0, remaining) * (time.monotonic() - started) / samples
-                    )
-                warm |= encoded
-                if group.sum({"stop": np.array(self._stop_requested)})["stop"]:
-                    return False
-                progress.update()
-        group.on_main(cache.mark_full)
-        return True
+    def restore(self, resumed: Checkpoint) -> None:
+        """The reverse of `_checkpoint`, but for the weights, which the set-up has loaded."""
+        assert resumed.optimizer and resumed.loss_scale and resumed.monitor
+        self.step.optimizer.load_state_dict(resumed.optimizer)
+        self.step.scale = LossScale(**resumed.loss_scale)
+        self.ranking = Ranking(resumed.best_loss, **resumed.ranking)
+        self.monitor.load_state_dict(resumed.monitor)

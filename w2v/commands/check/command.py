@@ -1,60 +1,57 @@
 """What a run would make of a corpus and what it would need, without training."""
 
 import contextlib
-import itertools
 import logging
 import math
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import torch
 
-from w2v.checkpoints.folder import newest_whole
-from w2v.checkpoints.loading import load_pretrained
-from w2v.checkpoints.weights import SkipRandomWeights, shapes_only
+from w2v.checkpoints.folder import latest_checkpoint
+from w2v.checkpoints.native import Checkpoint
+from w2v.commands.check.memory import cause, describe_sizes
 from w2v.commands.check.samples import SAMPLED_READS, Findings, decode_corpus, reading_speed
-from w2v.commands.check.sizes import cause, describe_sizes
-from w2v.data.corpus import Corpus, length_limits, scan_corpora
+from w2v.data.corpus import Corpus, Indexes, length_histogram, open_corpora, scan_corpora
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.plan import Plan
 from w2v.data.rejects import rejects_table
 from w2v.data.selection import commonest_reason
 from w2v.data.utterance import kind_of
 from w2v.errors import W2VError, require
-from w2v.models import build_model
+from w2v.models.limits import SkipRandomWeights, shapes_only
+from w2v.recipes import set_up
 from w2v.registry import MODELS, TASKS
-from w2v.tasks.asr.config import FinetuningConfig
-from w2v.tasks.asr.finetuning import FinetuningTask, task_of
-from w2v.tasks.asr.inheritance import KNOWN_SHARE
-from w2v.text.token_report import difference
-from w2v.training.build import Job, start_from
+from w2v.tasks.asr.finetuning import FinetuningTask
+from w2v.tasks.base import Task
+from w2v.tasks.downstream import is_downstream
+from w2v.text.transcripts import difference
 from w2v.training.config import TrainConfig
+from w2v.training.costs import task_outline
 from w2v.training.monitoring.trackers import check_installed
-from w2v.training.resume import check_recipe
-from w2v.training.run_folder import first_vocabulary
+from w2v.training.run_folder import check_same_run
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.files import write_text
-from w2v.utils.log import counted, duration
+from w2v.utils.log import counted, duration, results_on_stdout
+from w2v.utils.outputs import Output, guard
 from w2v.utils.settings import SAMPLE_RATE, Settings, as_typed, setting
 
 logger = logging.getLogger(__name__)
 
 _DECODE_UP_TO_HOURS = 20
-_NEAR_THE_LIMIT = 0.6
+_NEAR_THE_LIMIT = 0.6  # of loader.max_rejected_share
 _EXAMPLES_SHOWN = 5
 _LONG_SECONDS = 120
-_MOST_SENSIBLE_EPOCHS = 2_000  # in pre-training; the papers fine-tune on ten minutes for more
+_MOST_SENSIBLE_EPOCHS = 2_000  # in pre-training; fine-tuning on minutes of labels takes more
 _FED_FROM = 300  # audio seconds a second; published runs take 1,100 to 1,900 on an A100 or H100
-_EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600)
 
 
 @dataclass
-class CheckConfig(Settings):
+class Config(Settings):
     decode: bool | None = setting(
         None, "read every sample too; null: all of up to 20 hours, or else a sample", common=True
     )
@@ -63,68 +60,79 @@ class CheckConfig(Settings):
     )
 
 
-def check(job: Job, options: CheckConfig) -> None:
+def run(job: set_up.Job, options: Config) -> None:
     """Raises what would stop the run. What depends on its machine or folder is only a warning."""
-    config = TrainConfig.from_dict(job.settings)
+    config = job.config
+    task_outline(config)  # refuses a model that is over the limits
+    if probe := set_up.probe_of(config):
+        probe.check()
+    corpora = open_corpora(config)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        if options.out:
+            path = Path(options.out).expanduser()
+            output = Output(path, "a table with tabs", [".tsv"], overwrite=config.overwrite)
+            add_inputs = stack.enter_context(guard(output, job.inputs(corpora)))
+        stack.enter_context(results_on_stdout())
+        indexes = scan_corpora(corpora, config)
+        if options.out:
+            add_inputs(path for index in indexes.values() for path in index.audio_files())
+        _audit_without_weights(job, options, indexes)
+
+
+def _audit_without_weights(job: set_up.Job, options: Config, indexes: Indexes) -> None:
+    """The encoder takes no memory where that is possible, so that any machine can check any run."""
+    config = job.config
     model_is_built_in = MODELS[config.model.name].is_built_in
     # Stored features are compared with the encoder's own, and a plug-in's weights are copied in.
-    needs_weights = getattr(config.task, "features", None) or (
-        config.init_from and not model_is_built_in
-    )
+    copies_weights = config.init_from and not model_is_built_in
+    needs_weights = copies_weights or getattr(config.task, "features", None)
     try:
-        _check(job, options, SkipRandomWeights() if needs_weights else shapes_only())
-    except (RuntimeError, TypeError) as error:  # what torch raises for a value that is not there
+        _audit(job, options, indexes, SkipRandomWeights if needs_weights else shapes_only)
+    except (RuntimeError, TypeError) as error:  # what torch raises for a tensor without values
         if needs_weights or (model_is_built_in and TASKS[config.task.name].is_built_in):
             raise
         logger.info(
             f"A plug-in cannot be built on the meta device ({cause(error)}), so the check starts "
             "again with real weights."
         )
-        _check(job, options, contextlib.nullcontext())
+        _audit(job, options, indexes, contextlib.nullcontext)
 
 
-def _check(job: Job, options: CheckConfig, building: AbstractContextManager[Any]) -> None:
-    """Only the encoder is made inside `building`. Heads are small, and may be loaded."""
-    config = TrainConfig.from_dict(job.settings)
-    with building:
-        model = build_model(config.model)
-    task = TASKS[config.task.name].module(config.task, model)
-    length_limits(config, task)
-    indexes = scan_corpora(config)
-    task.set_vocabulary(first_vocabulary(config, task, indexes))
-    if isinstance(task, FinetuningTask) and config.init_from and KNOWN_SHARE not in task.vocabulary:
-        _compare_vocabularies(config.init_from, task)
-    corpus = Corpus(config, task, indexes)
-    is_new = not newest_whole(config.run_path / "checkpoints", verify=False)
-    if is_new:
-        job.fit(config, corpus)
+def _audit(
+    job: set_up.Job, options: Config, indexes: Indexes, encoder_mode: set_up.EncoderMode
+) -> None:
+    """Takes the steps of training's own set-up, and describes the result of each."""
+    config = job.config
+    stored = latest_checkpoint(config.run_path)
+    trial = set_up.new_task(config, encoder_mode)
+    set_up.inherit_head(trial, job.source, stored)
+    vocabulary = set_up.build_vocabulary(config, trial, indexes)
+    trial.set_vocabulary(vocabulary)
+    _compare_vocabularies(job, trial)
+
+    corpus = Corpus(config, trial, indexes)
     for name, selection in corpus.selections.items():
         _describe(name, selection.index)
-
     findings = _decode(config, corpus, options.decode)
-    rejected = [*corpus.rejections(), *(r for found in findings.values() for r in found.rejects)]
+    rejected = list(corpus.rejections())
+    rejected += [reject for decoded in findings.values() for reject in decoded.rejects]
     _describe_rejects(rejected)
     if options.out:
         write_text(Path(options.out).expanduser(), rejects_table(rejected))
 
-    train, valid = corpus.plans(config.trainer.batch_seconds)
-    if config.init_from and is_new:  # which may shorten the run
-        start_from(config, task, train, job)
-    last_update = config.trainer.last_update(train.updates_per_epoch)
     logger.info("")
-    job.describe(config, train, valid)
-    logger.info(f"padding: {train.padding():.1%} of each batch, on average")
-    _warn_of_proportions(config, train, last_update)
-    describe_sizes(config, task, train, last_update)
-    task.check_corpus(corpus.sample())
-    corpus.augmenter(train)
-    _advise_on_reading(config, train, options.decode is not False)
+    planned = set_up.plan_run(job, trial, vocabulary, corpus, not stored, encoder_mode, None)
+    config, task, plan, _ = planned
+    logger.info(f"padding: {plan.padding():.1%} of each batch, on average")
+    _warn_of_proportions(config, plan, planned.last_update)
+    describe_sizes(config, task, plan, planned.last_update)
+    corpus.augmenter(plan)
+    _advise_on_reading(config, plan, options.decode is not False)
     _foresee_failed_reads(findings, config.loader.max_rejected_share)
-    _warn_of_this_machine(config)
-    if job.make_cache and is_new:
-        plans = [plan for plan in (train, valid) if plan]
-        cache = job.make_cache(task, config.run_path, plans, config.augment.is_on)
-        cache.attach(None, range(1, last_update + 1))
+    _warn_of_this_machine(job, stored)
+    if not stored and (cache := set_up.feature_cache(planned)):
+        cache.attach(None, range(1, planned.last_update + 1))  # refuses another encoder's features
 
 
 def _decode(config: TrainConfig, corpus: Corpus, wanted: bool | None) -> dict[str, Findings]:
@@ -151,7 +159,7 @@ def _warn_of_proportions(config: TrainConfig, plan: Plan, last_update: int) -> N
             f"corpus, of which an epoch hears {an_epoch:,.0f} s. Lower it, or give more audio."
         )
     epochs = last_update / plan.updates_per_epoch
-    if epochs > _MOST_SENSIBLE_EPOCHS and not isinstance(config.task, FinetuningConfig):
+    if epochs > _MOST_SENSIBLE_EPOCHS and not is_downstream(config.task.name):
         logger.warning(
             f"The run hears its corpus {epochs:,.0f} times, where wav2vec 2.0 Base heard its own "
             "about 650 times. Give more audio, or leave model= out for a run that suits the corpus."
@@ -193,22 +201,24 @@ def _slow_reads(index: CorpusIndex) -> list[str]:
 def _foresee_failed_reads(findings: dict[str, Findings], limit: float) -> None:
     if "valid" in findings and findings["valid"].failing_share > 0.999:
         logger.warning("None of the audio in valid can be decoded, so there will be no best.pt.")
-    found = findings.get("data")
+    decoded = findings.get("data")
     # Training judges by its latest few hundred reads, so a share near the limit will cross it.
-    if not found or not found.failures or found.failing_share < _NEAR_THE_LIMIT * limit:
+    if not decoded or not decoded.failures or decoded.failing_share < _NEAR_THE_LIMIT * limit:
         return
-    stops = found.failing_share > limit or found.failing_share > 0.999
+    stops = decoded.failing_share > limit or decoded.failing_share > 0.999
     problem = (
-        f"Training {'would' if stops else 'may'} stop: {found.failing_share:.0%} of the audio that "
-        f"it reads will be rejected, and the limit is {limit:.0%}. "
-        f"{commonest_reason(found.failures)} Mend the files or leave them out, or raise "
+        f"Training {'would' if stops else 'may'} stop: {decoded.failing_share:.0%} of the audio "
+        f"that it reads will be rejected, and the limit is {limit:.0%}. "
+        f"{commonest_reason(decoded.failures)} Mend the files or leave them out, or raise "
         "loader.max_rejected_share."
     )
     require(not stops, problem)
     logger.warning(problem)
 
 
-def _warn_of_this_machine(config: TrainConfig) -> None:
+def _warn_of_this_machine(job: set_up.Job, stored: Checkpoint | None) -> None:
+    config = job.config
+
     @contextlib.contextmanager
     def as_warning() -> Iterator[None]:
         try:
@@ -223,24 +233,18 @@ def _warn_of_this_machine(config: TrainConfig) -> None:
         if config.tracker:
             check_installed(config.tracker)
     with as_warning():
-        if stored := newest_whole(config.run_path / "checkpoints", verify=False):
-            check_recipe(stored[1], config)
+        if stored:
+            check_same_run(stored, config, job.source)
 
 
-def length_histogram(index: CorpusIndex) -> list[tuple[str, int]]:
-    """Utterances per range of lengths, without the empty ranges at either end."""
-    seconds = index.samples[index.samples != UNUSABLE] / SAMPLE_RATE
-    counts = np.histogram(seconds, [*_EDGES, np.inf])[0]
-    labels = [f"{low}-{high} s" for low, high in itertools.pairwise(_EDGES)] + [f"{_EDGES[-1]}+ s"]
-    used = np.flatnonzero(counts)
-    return (
-        list(zip(labels, counts.tolist(), strict=True))[used[0] : used[-1] + 1] if len(used) else []
-    )
-
-
-def _compare_vocabularies(checkpoint: str, task: FinetuningTask) -> None:
-    if recogniser := load_pretrained(checkpoint).recogniser:
-        theirs = task_of(recogniser).token_names(recogniser.vocabulary)
+def _compare_vocabularies(job: set_up.Job, task: Task) -> None:
+    """For a recogniser whose head is dropped: how its tokens differ from the new ones."""
+    if not job.source or not isinstance(task, FinetuningTask) or task.inherited:
+        return
+    outline = job.source.outline
+    their_task = TASKS.get(outline.task.get("name", ""))
+    if outline.vocabulary and their_task and issubclass(their_task.module, FinetuningTask):
+        theirs = their_task.module.token_names(outline.vocabulary)
         logger.info(difference(theirs, task.token_names(task.vocabulary), task.normalise))
 
 
@@ -261,9 +265,9 @@ def _describe_rejects(rejected: list[tuple[str, str]]) -> None:
     examples = defaultdict(list)
     for where, reason in rejected:
         examples[kind_of(reason)].append((where, reason))
-    for kind, found in sorted(examples.items(), key=lambda item: -len(item[1])):
-        logger.info(f"  {kind}: {len(found)}")
-        for where, reason in found[:_EXAMPLES_SHOWN]:
+    for kind, rejects in sorted(examples.items(), key=lambda item: -len(item[1])):
+        logger.info(f"  {kind}: {len(rejects)}")
+        for where, reason in rejects[:_EXAMPLES_SHOWN]:
             logger.info(f"    {where} ({reason.partition(': ')[2]})")
-        if len(found) > _EXAMPLES_SHOWN:
+        if len(rejects) > _EXAMPLES_SHOWN:
             logger.info("    ... (out=FILE writes the whole list)")

@@ -29,7 +29,7 @@ _TIMED_SECONDS = 10
 @dataclass
 class Findings:
     rejects: list[tuple[str, str]] = field(default_factory=list)
-    failures: list[tuple[str, str]] = field(default_factory=list)  # those, and silent crops
+    failures: list[tuple[str, str]] = field(default_factory=list)  # also files with silent crops
     failing_share: float = 0.0  # of the audio that training would plan to read
     silent_share: float = 0.0  # of the audio that could be read
 
@@ -45,9 +45,9 @@ def decode_corpus(
 ) -> Findings:
     """Every utterance, or else a sample of them, drawn as training draws its reads."""
     index = selection.index
-    sizes = index.samples[selection.rows] * np.array(weights or 1.0, float).take(
-        index.corpus[selection.rows], mode="clip"
-    )
+    corpora: np.ndarray = index.corpus[selection.rows]
+    passes = np.array(weights or 1.0, float).take(corpora, mode="clip")
+    sizes = index.samples[selection.rows] * passes
     members = np.arange(len(selection))
     if not whole and len(selection):
         members = np.random.default_rng(0).choice(members, SAMPLED_READS, p=sizes / sizes.sum())
@@ -67,8 +67,8 @@ def decode_corpus(
         WorkerPool(work, min(16, available_cores()), timeout) as pool,
         bar("decoding", "file", len(members)) as progress,
     ):
-        for size, (read, found) in zip(sizes / max(1, sizes.sum()), pool.map(pieces), strict=True):
-            verdict = _Verdict(found.reason, 1.0, None) if isinstance(found, Reject) else found
+        for size, (read, result) in zip(sizes / max(1, sizes.sum()), pool.map(pieces), strict=True):
+            verdict = _Verdict(result.reason, 1.0, None) if isinstance(result, Reject) else result
             where = read.utterance.where
             findings.failing_share += size * verdict.failing
             if verdict.reason:
@@ -97,7 +97,7 @@ def reading_speed(plan: Plan, timeout: float) -> float | None:
                 speeds.append(speed)
             if time.monotonic() > deadline:
                 break
-    return statistics.median(speeds) if speeds else None  # the first read also imports
+    return statistics.median(speeds) if speeds else None  # the median ignores the slow first read
 
 
 def _timed(piece: Piece) -> float | Reject:
@@ -125,7 +125,7 @@ def _inspect(piece: Piece, whole: bool) -> _Verdict:
     # Only the crops that meet the damage fail, and silent ones only if all of their draws do.
     starts = np.linspace(0, piece.samples - crop, _CROPS_TRIED).astype(int).tolist()
     tried = [read_or_reject(piece.utterance, crop, start) for start in starts]
-    kinds = [kind_of(found.reason) for found in tried if isinstance(found, Reject)]
+    kinds = [kind_of(result.reason) for result in tried if isinstance(result, Reject)]
     silent = kinds.count("constant") / _CROPS_TRIED
     failing = len(kinds) / _CROPS_TRIED - silent + silent**CROP_DRAWS
     if is_silent:

@@ -6,12 +6,13 @@ import socket
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from w2v.commands.doctor.findings import Finding
 from w2v.training.distributed.process_group import ProcessGroup, cores_of_rank
 from w2v.utils.devices import DTYPES, capability_of, first_card
 from w2v.utils.log import counted, size
@@ -20,6 +21,16 @@ from w2v.utils.torch_private import cpu_has_bf16
 SHARED_MEMORY = Path("/dev/shm")
 _NCCL_BYTES_A_RANK = 2**27  # its buffers, where cards on one machine cannot reach each other
 _REDUCED_VALUES = 2**23  # a little more than one bucket of gradients
+
+
+@dataclass
+class Finding:
+    """One line of the doctor's report, with its figures for programs."""
+
+    topic: str
+    text: str
+    figures: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None  # with its fix
 
 
 def software() -> list[Finding]:
@@ -42,7 +53,7 @@ def software() -> list[Finding]:
 
 
 def precisions_of(device: torch.device) -> list[str]:
-    """Those that it has in hardware."""
+    """The precisions that the device has in hardware."""
     if capability := capability_of(device):
         return ["fp32", "fp16", "bf16"] if capability >= (8, 0) else ["fp32", "fp16"]
     return ["fp32", "bf16"] if cpu_has_bf16() else ["fp32"]
@@ -117,7 +128,7 @@ def shared_memory(device: torch.device, group: ProcessGroup) -> Finding:
 
 
 def nearest_folder(path: Path) -> Path:
-    """That exists, and so is on the file system that `path` will be on."""
+    """The nearest folder above `path` that exists, and so is on the same file system."""
     return next(p for p in (path.absolute(), *path.absolute().parents) if os.path.isdir(p))
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from w2v.commands.doctor.findings import Finding
+from w2v.commands.doctor.machine import Finding
 from w2v.ops.attention import Padding, attention
 from w2v.ops.backend import use_backend
 from w2v.ops.conv import conv

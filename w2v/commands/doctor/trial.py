@@ -7,21 +7,19 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
-from w2v.commands.doctor.findings import Finding
-from w2v.commands.doctor.machine import product_rate
+from w2v.commands.doctor.machine import Finding, product_rate
 from w2v.data.batch import collate
 from w2v.data.batcher import LocalBatch
 from w2v.data.piece import Piece
 from w2v.ops.backend import use_backend
-from w2v.training.forecast import FORWARD_SHARE, checkpoint_bytes, samples_an_update
-from w2v.training.monitoring.timing import PhaseTimes
+from w2v.training.costs import FORWARD_SHARE, Forecast, checkpoint_bytes, seconds_a_sample
 from w2v.training.optim import learning_rate
-from w2v.training.step import Votes
+from w2v.training.step import PhaseTimes, Votes
 from w2v.training.trainer import Trainer
 from w2v.utils.devices import peak_memory_gib
 from w2v.utils.log import counted, duration, size
@@ -43,7 +41,16 @@ _PEAKS = {
 }
 
 
-def try_training(trainer: Trainer, seconds: float, free_disk: int) -> Iterator[list[Finding]]:
+class Disk(NamedTuple):
+    """Where the real run would write, as the trial has a scratch folder."""
+
+    run_dir: str
+    free: int  # bytes
+
+
+def try_training(
+    trainer: Trainer, forecast: Forecast, seconds: float, disk: Disk
+) -> Iterator[list[Finding]]:
     """Every rank runs it. Each measurement takes about `seconds`, or one example's time if more."""
     group = trainer.group
     parts = _parts_of_an_update(trainer, seconds / _BATCHES)
@@ -76,11 +83,11 @@ def try_training(trainer: Trainer, seconds: float, free_disk: int) -> Iterator[l
     room = f"{memory:.2f} GiB at the peak, in {passes} forward pass{'es' * (passes > 1)} {each}"
     share = group.on_main(lambda: _share_of_peak(trainer, batches, speed / group.size))
     yield [model, Finding("memory", room, {"gib": memory, "micro_batches": passes}), *share]
-    yield _whole_run(trainer, speed, loader_speed, free_disk)
+    yield _whole_run(forecast, speed, loader_speed, disk)
 
 
 def _parts_of_an_update(trainer: Trainer, seconds: float) -> int:
-    """Into how many to cut it, so that one is a few micro-batches and takes about `seconds`.
+    """How many parts to cut an update into, so that one takes about `seconds` and few passes.
 
     Ever more of the longest examples are tried, which also finds the limit of memory.
     """
@@ -92,8 +99,10 @@ def _parts_of_an_update(trainer: Trainer, seconds: float) -> int:
     rows = 1
     while True:
         local = next(trainer.loader.local_batches([largest[:rows]]))
-        # The first pass of each shape also pays for warming up.
-        took = _seconds_a_sample(trainer, local, repeats_within=seconds) * rows * plan.longest
+        took = 0.0  # if none of the audio could be read
+        if local.examples:
+            a_sample = seconds_a_sample(step, local, trainer.last_update, repeat_within=seconds)
+            took = a_sample * rows * plan.longest
         group.watchdog.feed()
         by_memory = _MOST_PASSES * step.batcher.max_samples // plan.longest
         by_time = rows * seconds / took if took else math.inf
@@ -104,19 +113,6 @@ def _parts_of_an_update(trainer: Trainer, seconds: float) -> int:
     # A small corpus may not fill the batch.
     an_update = _planned_samples(trainer, 1, 1) / group.size
     return 1 if most == len(largest) else math.ceil(an_update / (most * plan.longest))
-
-
-def _seconds_a_sample(trainer: Trainer, local: LocalBatch, repeats_within: float) -> float:
-    """In as many passes as `try_memory` makes. 0 if none of the audio could be read."""
-    if not local.examples:
-        return 0.0
-    for _ in range(2):
-        started = time.monotonic()
-        trainer.step.try_memory(local, trainer.last)
-        float(trainer.step.optimizer.grad_norm())  # reading a value waits for a GPU
-        if (seconds := time.monotonic() - started) > repeats_within:
-            break
-    return seconds / sum(len(e.audio) for batch in local.batches[:2] for e in batch.examples)
 
 
 def _timed_pieces(trainer: Trainer, update: int, rank: int, parts: int) -> list[Piece]:
@@ -173,8 +169,8 @@ def _time_model(
             before = time.monotonic()
             votes = Votes(stop=before + latest - started > seconds)
             terms = round(timed_share * trainer.plan.terms(number + 1))
-            lr = learning_rate(trainer.config.optim, 1, trainer.last)
-            outcome = step(trainer.last, local, terms, lr, votes, times)
+            lr = learning_rate(trainer.config.optim, 1, trainer.last_update)
+            outcome = step(trainer.last_update, local, terms, lr, votes, times)
             latest = time.monotonic() - before
             samples.append(outcome.samples)
             applied |= outcome.applied
@@ -182,7 +178,7 @@ def _time_model(
                 break
         return samples
 
-    # cuDNN and the compiler learn these shapes.
+    # Warm up first, so that cuDNN and the compiler have seen these shapes.
     warm = len(run([0], PhaseTimes(step.device)))
     if max(trainer.group.gather([latest])) < seconds or step.device.type == "cuda":
         warm += len(run(range(1, len(batches)), PhaseTimes(step.device)))
@@ -201,14 +197,16 @@ def _time_model(
 
 def _share_of_peak(trainer: Trainer, batches: list[LocalBatch], speed: float) -> list[Finding]:
     """For one rank's `speed`. The work is that of the plain model's products, without padding."""
+    from torch.utils.flop_counter import FlopCounterMode  # slow to import
+
     step = trainer.step
     examples = [example for local in batches for example in local.examples]
     if not examples:
         return []
-    example = sorted(examples, key=lambda own: len(own.audio))[len(examples) // 2]
+    example = sorted(examples, key=lambda example: len(example.audio))[len(examples) // 2]
     counter = FlopCounterMode(display=False)
     with counter, use_backend("plain"):
-        step.task.forward(collate([example]).to(step.device), trainer.last)
+        step.task.forward(collate([example]).to(step.device), trainer.last_update)
     flops = counter.get_total_flops() / FORWARD_SHARE * speed * SAMPLE_RATE / len(example.audio)
 
     has_sheet = step.device.type == "cuda" and step.precision != "fp32"
@@ -220,23 +218,25 @@ def _share_of_peak(trainer: Trainer, batches: list[LocalBatch], speed: float) ->
     return [Finding("share", text, {"flops": flops, "peak": peak, "share": flops / peak})]
 
 
-def _whole_run(trainer: Trainer, model: float, loader: float, free_disk: int) -> list[Finding]:
-    config = trainer.config
-    audio = trainer.last * samples_an_update(config, trainer.plan, trainer.valid_plan) / SAMPLE_RATE
+def _whole_run(forecast: Forecast, model: float, loader: float, disk: Disk) -> list[Finding]:
+    """`model` and `loader` are their speeds, in audio seconds a second."""
+    config = forecast.config
+    updates = len(forecast.updates)
+    audio = updates * forecast.samples_an_update() / SAMPLE_RATE
     seconds = audio / min(model, loader) if min(model, loader) else math.inf
-    disk = checkpoint_bytes(config, trainer.step.task)
+    needed = checkpoint_bytes(config, forecast.step.task)
     whole = Finding(
         "whole run",
-        f"{trainer.last:,} updates take about {duration(seconds)}, and up to {size(disk)} of disk",
-        {"updates": trainer.last, "hours": seconds / 3600, "disk": disk},
+        f"{updates:,} updates take about {duration(seconds)}, and up to {size(needed)} of disk",
+        {"updates": updates, "hours": seconds / 3600, "disk": needed},
     )
-    if disk > free_disk:
+    if needed > disk.free:
         whole.problem = (
-            f"The checkpoints need {size(disk)}, and {config.run_dir} has {size(free_disk)} free. "
+            f"The checkpoints need {size(needed)}, and {disk.run_dir} has {size(disk.free)} free. "
             "Make room, choose another run_dir=, or lower trainer.keep_checkpoints."
         )
     findings = [whole]
-    an_epoch = trainer.plan.drawn_samples.sum() / SAMPLE_RATE
+    an_epoch = forecast.plan.drawn_samples.sum() / SAMPLE_RATE
     if an_epoch < config.trainer.batch_seconds:
         advice = (
             f"these updates hold only the {an_epoch:,.0f} s of data=, and not "

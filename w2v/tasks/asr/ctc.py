@@ -3,9 +3,8 @@
 import itertools
 import logging
 import math
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,17 +15,20 @@ from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Reject, Utterance
 from w2v.decoding.beam_search import BeamSearch
 from w2v.errors import require
-from w2v.models.asr.recogniser import Readout, Recogniser
+from w2v.models.asr.recogniser import Recogniser
 from w2v.ops.lengths import Lengths
-from w2v.tasks.asr.config import FinetuningConfig
-from w2v.tasks.asr.finetuning import FinetuningTask, Search, SearchDefaults, SearchOptions
-from w2v.tasks.asr.inheritance import KNOWN_SHARE, announce_units
+from w2v.tasks.asr.finetuning import (
+    FinetuningConfig,
+    FinetuningTask,
+    Search,
+    SearchDefaults,
+    SearchOptions,
+)
 from w2v.tasks.base import Loss, Sums, Vocabulary
 from w2v.text.error_rates import Errors
-from w2v.text.token_file import read_tokens
-from w2v.text.token_report import listing, unspoken
+from w2v.text.lexicon import read_tokens
 from w2v.text.tokens import Tokens
-from w2v.text.transcripts import TranscriptStats
+from w2v.text.transcripts import listing, unspoken
 from w2v.utils.log import counted
 from w2v.utils.settings import check_choice, check_range, setting
 
@@ -68,11 +70,10 @@ class CtcTask(FinetuningTask):
 
     @classmethod
     def search_defaults(cls, recogniser: Recogniser) -> SearchDefaults:
-        recipe = recogniser.task_settings.get("recipe")
-        if recipe == "frozen":  # it spells by ear, so the right word is often far down the beam
+        # A head on a frozen encoder spells by ear, so the right word is often far down the beam.
+        if recogniser.task_settings.get("recipe") == "frozen":
             return SearchDefaults(lm_weight=2.0, beam=1000, prior_weight=0.6)
-        # An encoder that was trained whole knows much of its language already.
-        return SearchDefaults(lm_weight=1.0 if recipe else 1.5)
+        return SearchDefaults()
 
     @classmethod
     def decoder(cls, vocabulary: Vocabulary, options: SearchOptions) -> Search:
@@ -89,20 +90,25 @@ class CtcTask(FinetuningTask):
         tokens = Tokens.of(vocabulary)
         return [name for name in tokens.names if name != tokens.separator]
 
-    def output_names(self, vocabulary: Vocabulary) -> list[str]:
+    @classmethod
+    def output_names(cls, vocabulary: Vocabulary) -> list[str]:
         return vocabulary["tokens"]["names"]
 
     def reads_validation_text(self) -> bool:
-        """Or a rare letter would get its validation utterance rejected, and not scored."""
-        return bool(self.config.recipe)
+        """Otherwise a letter that only validation has would get its utterance rejected."""
+        return True
+
+    def allows_units(self, vocabulary: Vocabulary) -> bool:
+        if not self.config.tokens:
+            return True
+        listed = read_tokens(self.config.tokens, self.config.encoding)
+        return Tokens.of(vocabulary).are_among(itertools.chain(*listed))
 
     def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
         config = self.config
         listed = read_tokens(config.tokens, config.encoding) if config.tokens else None
         names = [row[0] for row in listed or []]
         known = Tokens.of(self.inherited) if self.inherited else None
-        if known and listed and not known.are_among(itertools.chain(*listed)):
-            known = None  # the file asks for other tokens
         if known:
             names += [name for label, name in enumerate(known.names) if label != known.blank]
         stats, lexicon = self.read_text(
@@ -114,7 +120,7 @@ class CtcTask(FinetuningTask):
         if known and self.inherited:
             tokens = known.extended(stats, listed, lexicon)
             facts["upper_case"] = self.inherited["upper_case"]
-            facts[KNOWN_SHARE] = _announce_growth(known, tokens, stats)
+            self.announce_growth(len(known.names), tokens.names[len(known.names) :], "token")
         else:
             spelling = (config.word_separator, config.surround, config.replabel)
             tokens = Tokens.build(stats, listed, lexicon, *spelling)
@@ -124,17 +130,27 @@ class CtcTask(FinetuningTask):
             logger.warning(warning)
         return tokens.stored() | facts
 
+    def rebuild_vocabulary(self, stored: Vocabulary, utterances: Iterable[Utterance]) -> Vocabulary:
+        """A run goes on spelling words by the rule that it began with."""
+        rebuilt = super().rebuild_vocabulary(stored, utterances)
+        tokens = replace(Tokens.of(rebuilt), longest_first=Tokens.of(stored).longest_first)
+        return rebuilt | tokens.stored()
+
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         super().set_vocabulary(vocabulary)
         self.tokens = Tokens.of(vocabulary)
         self.views = 2 if self.config.consistency else 1
-        self.readout = Readout(self.config, self.model, len(self.tokens.names))
+
+    def spelling(self, word: str) -> list[str]:
+        return next(iter(self.tokens.spellings(word)), [])
 
     def fewest_frames(self, words: list[str]) -> int | Reject:
         for word in words:
             if not self.tokens.spellings(word):
                 return Reject(f"word not in the lexicon: {word!r}")
             if unknown := self.tokens.unknown(word):
+                if unknown[0] == self.tokens.separator:
+                    return Reject(f"word separator in the text: {word!r}; see task.word_separator")
                 return Reject(f"unknown token: {unknown[0]!r} in {word!r}")
         return _shortest_path(self.labels(words))
 
@@ -149,7 +165,7 @@ class CtcTask(FinetuningTask):
             return loss
         other, other_logits = others[0]
         a, b = (x.float().log_softmax(2) for x in (logits, other_logits))
-        # Each pulls towards the other, which stays put. That is half the sum of the two KLs.
+        # The mean of the two KL divergences. In each, the other view is a fixed target.
         apart = (b.exp().detach() * (b.detach() - a) + a.exp().detach() * (a.detach() - b)) / 2
         real = self.readout.geometry.lengths(batch.lengths).mask(a.shape[1])[: len(a)]
         weights = self._weights(batch).to(a.device, non_blocking=True)
@@ -163,9 +179,9 @@ class CtcTask(FinetuningTask):
         inputs, targets = self._lengths(batch)
         rows = [example.labels or [] for example in batch.examples]
         losses = self._losses(scores, rows, inputs)
-        if KNOWN_SHARE in self.vocabulary and self.tokens.separator:
-            # fairseq's models end on a separator. Forbidding that would teach one never to write
-            # any, if its new transcripts are single words.
+        if self.inherited and self.tokens.separator:
+            # fairseq's models end each utterance on a separator, so a kept head may. Otherwise new
+            # transcripts of single words would teach it never to write a separator.
             ended = list(map(self._with_separator, rows, inputs.tolist()))
             either = -torch.logaddexp(-losses, -self._losses(scores, ended, inputs))
             differs = torch.tensor([a != b for a, b in zip(rows, ended, strict=True)])
@@ -177,13 +193,16 @@ class CtcTask(FinetuningTask):
         metrics = {"nats": (losses.detach() * usable).sum(), "tokens": total}
         return Loss((losses * weights).sum(), usable.sum(), metrics), logits
 
-    def count_errors(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
+    def hypotheses(self, logits: list[np.ndarray]) -> list[list[str]]:
+        paths = (row.argmax(1).tolist() for row in logits)
+        return [[span.text for span in self.tokens.words(path)] for path in paths]
+
+    def count_tokens(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
         paths = [row.argmax(1).tolist() for row in logits]
         errors = Errors()
         for example, path in zip(examples, paths, strict=True):
             errors.add(example.labels or [], [label for label, *_ in self.tokens.emitted(path)])
-        hypotheses = [[span.text for span in self.tokens.words(path)] for path in paths]
-        return self.count_words(examples, hypotheses) | {
+        return {
             "token_errors": errors.count,
             "blanks": sum(path.count(self.tokens.blank) for path in paths),
             "frames": sum(map(len, paths)),
@@ -205,7 +224,7 @@ class CtcTask(FinetuningTask):
         return F.ctc_loss(scores, labels, frames, sizes, self.tokens.blank, "none")
 
     def _with_separator(self, labels: list[int], frames: int) -> list[int]:
-        """Unchanged if they end on one, or leave no frame for it."""
+        """The labels with a final separator, unless they have one or it would not fit."""
         separator = self.tokens.label(self.tokens.separator)
         if separator is None or labels[-1:] == [separator] or _shortest_path(labels) >= frames:
             return labels
@@ -217,7 +236,7 @@ class CtcTask(FinetuningTask):
         return torch.tensor(inputs), torch.tensor([len(e.labels or []) for e in batch.examples])
 
     def _weights(self, batch: Batch) -> Tensor:
-        """Of each example's loss: 0 without labels."""
+        """[B]: the weight of each example's loss, which is 0 if it has no labels."""
         inputs, targets = self._lengths(batch)
         sizes = {"none": torch.ones_like(inputs), "input": inputs, "target": targets}
         power = 0.5 if self.config.sqnorm else 1
@@ -226,7 +245,7 @@ class CtcTask(FinetuningTask):
     def _one_blank(self, logits: Tensor) -> Tensor:
         """A converted model may have learnt <s> as its blank, whichever token its files name."""
         silent = self.tokens.silent
-        if KNOWN_SHARE not in self.vocabulary or len(silent) == 1:
+        if not self.inherited or len(silent) == 1:
             return logits
         merged = logits.float().clone()
         blank = torch.stack([merged[..., label] for label in silent]).logsumexp(0)
@@ -236,12 +255,5 @@ class CtcTask(FinetuningTask):
 
 
 def _shortest_path(labels: list[int]) -> int:
-    return len(labels) + sum(a == b for a, b in itertools.pairwise(labels))  # a blank between
-
-
-def _announce_growth(known: Tokens, tokens: Tokens, stats: TranscriptStats) -> float:
-    uses: Counter[str] = Counter()
-    for word, count in stats.words.items():
-        for token in next(iter(tokens.spellings(word)), []):
-            uses[token] += count
-    return announce_units(uses, tokens.names[len(known.names) :], len(known.names), "token")
+    """In frames. CTC needs a blank between two equal labels."""
+    return len(labels) + sum(a == b for a, b in itertools.pairwise(labels))

@@ -11,22 +11,19 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor, nn
 
-from w2v.data.batch import Batch, Example
+from w2v.data.batch import Batch
 from w2v.data.utterance import Reject, Utterance
 from w2v.decoding.chain import ChainUnits, denominator_of
 from w2v.decoding.graph_search import GraphSearch
 from w2v.decoding.openfst import read_graph, write_graph
 from w2v.errors import require
-from w2v.models.asr.recogniser import LOGITS, Readout
+from w2v.models.asr.recogniser import LOGITS
 from w2v.ops.forward_backward import Graph, SharedGraph, each_log_total
 from w2v.ops.lengths import Lengths
-from w2v.tasks.asr.config import FinetuningConfig
-from w2v.tasks.asr.finetuning import FinetuningTask, Search, SearchOptions
-from w2v.tasks.asr.inheritance import KNOWN_SHARE, announce_units
+from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask, Search, SearchOptions
 from w2v.tasks.base import Loss, Sums, Vocabulary
 from w2v.text.normalise import Normaliser
-from w2v.text.token_report import listing, unspoken
-from w2v.text.transcripts import TranscriptStats, commonest
+from w2v.text.transcripts import TranscriptStats, commonest, listing, unspoken
 from w2v.utils.files import write_text
 from w2v.utils.log import counted
 from w2v.utils.settings import check_choice, check_range, setting
@@ -84,14 +81,17 @@ class LfmmiTask(FinetuningTask):
         names = ["<eps>", *ChainUnits(**vocabulary["units"]).pdf_names()]
         write_text(out / "pdfs.txt", "".join(f"{name} {i}\n" for i, name in enumerate(names)))
 
-    def output_names(self, vocabulary: Vocabulary) -> list[str]:
+    @classmethod
+    def output_names(cls, vocabulary: Vocabulary) -> list[str]:
         return ChainUnits(**vocabulary["units"]).pdf_names()
+
+    def allows_units(self, vocabulary: Vocabulary) -> bool:
+        """A head that was trained on letters cannot go on with a lexicon's phones."""
+        return bool(vocabulary["units"]["lexicon"]) or not self.config.lexicon
 
     def build_vocabulary(self, utterances: Iterable[Utterance]) -> Vocabulary:
         config = self.config
         known = ChainUnits(**self.inherited["units"]) if self.inherited else None
-        if known and config.lexicon and not known.lexicon:
-            known = None  # its letters are not these phones
         stats, lexicon = self.read_text(
             utterances, inherited_lexicon=known.lexicon if known else None
         )
@@ -111,28 +111,25 @@ class LfmmiTask(FinetuningTask):
             )
         if missing:
             logger.warning(f"The {problem}. Their utterances are rejected.")
-        found: Vocabulary = {
+        vocabulary: Vocabulary = {
             "units": asdict(units),
             "upper_case": stats.upper_case,
             "digest": stats.digest,
         }
         if known:
-            uses: Counter[str] = Counter()
-            for word, count in stats.words.items():
-                for phone in next(iter(units.pronunciations(word)), ()):
-                    uses[units.phones[phone]] += count
-            new = units.phones[len(known.phones) :]
-            found[KNOWN_SHARE] = announce_units(uses, new, len(known.phones), "phone")
+            self.announce_growth(len(known.phones), units.phones[len(known.phones) :], "phone")
         if config.den_graph:
             graph = read_graph(config.den_graph, units.pdf_count)
-            found["denominator"] = {name: column.tolist() for name, column in vars(graph).items()}
-        return found | stats.normalise.stored()
+            vocabulary["denominator"] = {
+                name: column.tolist() for name, column in vars(graph).items()
+            }
+        return vocabulary | stats.normalise.stored()
 
     def recount(self, vocabulary: Vocabulary, training: Iterable[Utterance]) -> Vocabulary:
-        """Or the denominator and the decoder would know validation's sentences."""
+        """Otherwise the denominator and the decoder would know validation's sentences."""
         stats = TranscriptStats.of(training, Normaliser.of(vocabulary))
         units = ChainUnits(**vocabulary["units"]).counted_in(stats)
-        if self.inherited and KNOWN_SHARE in vocabulary:
+        if self.inherited:
             units.words = self.inherited["units"]["words"] | units.words
         return vocabulary | {"units": asdict(units)}
 
@@ -140,11 +137,14 @@ class LfmmiTask(FinetuningTask):
         super().set_vocabulary(vocabulary)
         self.units = ChainUnits(**vocabulary["units"])
         self.denominator = SharedGraph(denominator_of(vocabulary), self.config.leaky_hmm)
-        self.readout = Readout(self.config, self.model, self.units.pdf_count)
         output = self.readout.head.output
         self.xent_output = nn.Linear(output.in_features, output.out_features)
         for weight in (output.weight, self.xent_output.weight):  # a flat start: all pdfs alike
             weight.detach().mul_(0.01)
+
+    def spelling(self, word: str) -> list[str]:
+        phones = next(iter(self.units.pronunciations(word)), ())
+        return [self.units.phones[phone] for phone in phones]
 
     def terms(self, frames: int) -> int:
         return frames
@@ -168,7 +168,7 @@ class LfmmiTask(FinetuningTask):
         graphs += [_NO_PATH] * (len(scores) - len(graphs))
         numerator, visits = each_log_total(scores, frames.each, graphs)
         denominator, _ = self.denominator.log_total(scores, frames.each)
-        # A row without a path leaves both sums, or the denominator alone would push its pdfs down.
+        # A row without a path is left out of both sums. The denominator alone would lower its pdfs.
         usable = ~(numerator.isneginf() | denominator.isneginf())
         mmi = (denominator.where(usable, 0.0) - numerator.where(usable, 0.0)).sum()
         real = frames.mask(scores.shape[1]) & usable[:, None, None]
@@ -177,11 +177,10 @@ class LfmmiTask(FinetuningTask):
         total = mmi + self.config.l2 * l2 + self.config.xent * xent
         return Loss(total, real.sum(), {"mmi": mmi.detach(), "xent": xent.detach()}), logits
 
-    def count_errors(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
+    def hypotheses(self, logits: list[np.ndarray]) -> list[list[str]] | None:
         if not (search := self._search):
-            return {}
-        hypotheses = [[span.text for span in search(row, 1.0, 0.0)] for row in logits]
-        return self.count_words(examples, hypotheses)
+            return None
+        return [[span.text for span in search(row, 1.0, 0.0)] for row in logits]
 
     def summarise(self, sums: Sums) -> dict[str, float]:
         values = {"loss": sums["mmi"] / sums["count"], "xent": sums["xent"] / sums["count"]}

@@ -3,6 +3,7 @@
 import math
 
 from w2v.tasks.base import Alarm, Row, Task
+from w2v.tasks.downstream import DownstreamTask
 
 ALARMS = {
     "stuck": Alarm(
@@ -12,7 +13,7 @@ ALARMS = {
     "divergence": Alarm(
         "The loss is diverging. Lower optim.lr or set optim.clip_norm, and start a new run with "
         "init_from= the best checkpoint.",
-        lasts=50,  # a healthy loss is noisy
+        lasts=50,  # because even a healthy loss is noisy
     ),
     "loss_scale": Alarm(
         "The fp16 loss scale has shrunk far, so gradients are exploding or losing precision. Lower "
@@ -49,7 +50,7 @@ class Health:
     def observe(self, row: Row) -> list[str]:
         """The alarms that hold at this row."""
         self._task_symptoms |= self.task.symptoms(row, self.patience)
-        if row.get("valid_loss") is not None:
+        if row.get("valid_loss") is not None and issubclass(self.task, DownstreamTask):
             self._validations.append(row)
             self._task_symptoms |= self.task.trends(self._validations)
         if not row["update"]:  # nothing has been trained yet
@@ -79,11 +80,10 @@ class Health:
             self._last_below_chance = update
         lowest = self._lowest_loss = min(self._lowest_loss, loss)
 
-        # Either far above its best, or back at chance after clearly leaving it.
+        # A loss diverges if it is far above its lowest, or back at chance after leaving it.
         relapsed = chance is not None and lowest < 0.9 * chance < 0.98 * chance < loss
-        margin = (
-            0.0 if chance else 0.5
-        )  # without a chance level it may near 0, where ratios are noise
+        # A loss without a chance level may come near 0, where its ratios are noise.
+        margin = 0.0 if chance else 0.5
         return {
             "stuck": update - self._last_below_chance >= self.patience,
             "divergence": relapsed or loss > lowest + 0.5 * abs(lowest) + margin,

@@ -43,7 +43,7 @@ def scalars(row: Row) -> dict[str, float]:
     return {_tag(name): value for name, value in numbers.items() if name != "update"}
 
 
-def is_tasks(name: str, value: object) -> bool:
+def is_task_metric(name: str, value: object) -> bool:
     """Whether a row's value is a number that the task gave."""
     is_number = isinstance(value, int | float) and name != "update"
     return is_number and _tag(name).startswith(("train", "valid"))
@@ -72,7 +72,7 @@ class MetricsLog:
         # An absolute path, so that TensorBoard takes nothing in it for a URL.
         folder = str(run.absolute() / "tensorboard")
         self._board = SummaryWriter(folder, purge_step=resumed_at + 1)
-        # Not `add_hparams`, which starts a second run for them.
+        # The settings are written by hand, because `add_hparams` would start a second run.
         plain = {k: v if isinstance(v, int | float) else str(v) for k, v in settings.items()}
         assert self._board.file_writer
         for part in summary.hparams(plain, {"train/loss": 0, "valid/loss": 0}):
@@ -91,7 +91,7 @@ class MetricsLog:
             raise write_error(self.path, error) from error
 
     def sync(self) -> None:
-        """Before a checkpoint, so that no checkpoint is ahead of the logs."""
+        """Called before each save, so that no checkpoint is ahead of the logs."""
         try:
             self._board.flush()
             with self.path.open("a") as file:

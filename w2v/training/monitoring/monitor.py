@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -11,15 +10,14 @@ import numpy as np
 import torch
 
 from w2v.data.rejects import RejectLog
-from w2v.tasks.base import Display, Sums, Task, summary_of
+from w2v.tasks.base import Sums, Task, summary_of
 from w2v.training.config import TrainConfig
 from w2v.training.monitoring.alarms import Health
 from w2v.training.monitoring.metrics import PHASES, MetricsLog, Row, json_safe
-from w2v.training.monitoring.timing import PhaseTimes
 from w2v.training.monitoring.trackers import Tracker
-from w2v.training.step import Outcome
+from w2v.training.step import Outcome, PhaseTimes
 from w2v.utils.devices import peak_memory_gib
-from w2v.utils.log import Bar, bar, counted, list_files
+from w2v.utils.log import Bar, bar, list_files
 from w2v.utils.settings import SAMPLE_RATE, flatten
 
 logger = logging.getLogger(__name__)
@@ -40,7 +38,7 @@ class Report:
 
 
 class Monitor:
-    """For the ranks after the first, which tell the user nothing."""
+    """The monitor of every rank but rank 0. It does nothing."""
 
     def start(self, last_update: int) -> None: ...
     def reject(self, rejects: list[tuple[str, str]]) -> None: ...
@@ -61,7 +59,7 @@ class MainMonitor(Monitor):
         task: Task,
         device: torch.device,
         resumed_at: int,  # -1 for a new run
-        rejected: Iterable[tuple[str, str]],
+        rejects: RejectLog,
     ) -> None:
         self.task = task
         self.device = device
@@ -69,10 +67,7 @@ class MainMonitor(Monitor):
         self.last_update = 0
         self.log_every = config.trainer.log_every
         self.metrics = MetricsLog(config.run_path, resumed_at, flatten(config.to_dict()))
-        self.rejects = RejectLog(config.run_path, rejected, resumed=resumed_at >= 0)
-        if len(self.rejects):
-            count = counted(len(self.rejects), "utterance")
-            logger.info(f"{count} cannot be used; see {self.rejects.path}")
+        self.rejects = rejects
         self.health = Health(type(task), config.trainer.patience)
         for row in self.metrics.earlier:
             self.health.observe(row)
@@ -96,8 +91,8 @@ class MainMonitor(Monitor):
                 logger.info(f"rejected {where} ({reason})")
 
     def record(self, report: Report, always_log: bool) -> None:
-        """On a GPU an update is booked after the next one, when reading its numbers is free."""
-        self._book_pending()
+        """On a GPU an update's numbers are read after the next update, which needs no wait."""
+        self._add_pending()
         update = report.row["update"]
         report.logged = always_log or update == 1 or update % self.log_every == 0
         self._pending = report
@@ -105,7 +100,7 @@ class MainMonitor(Monitor):
         if not report.outcome.applied:
             _explain_skip(report)
         if self.device.type != "cuda":
-            self._book_pending()
+            self._add_pending()
 
     def record_start(self, row: Row) -> None:
         """The validation before the first update. It has no training loss, and no times."""
@@ -118,7 +113,7 @@ class MainMonitor(Monitor):
     def flush(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        self._book_pending()
+        self._add_pending()
         self.metrics.sync()
 
     def close(self) -> None:
@@ -136,17 +131,16 @@ class MainMonitor(Monitor):
         self._totals = state["totals"]
         self._counters = state["counters"]
 
-    def _book_pending(self) -> None:
-        report, self._pending = self._pending, None
-        if not report:
+    def _add_pending(self) -> None:
+        if not (report := self._pending):
             return
+        self._pending = None
         outcome = report.outcome
         self._counters["skipped_updates"] += not outcome.applied
         self._counters["fp32_redos"] += outcome.redone_in_fp32
         for name, value in outcome.sums.items():
-            self._sums[name] = self._sums.get(name, 0) + (
-                value if outcome.applied else np.zeros_like(value)
-            )
+            added = value if outcome.applied else np.zeros_like(value)
+            self._sums[name] = self._sums.get(name, 0) + added
         totals = report.times.seconds() | {
             "data_wait": outcome.data_wait,
             "seconds": report.seconds,
@@ -194,19 +188,6 @@ class MainMonitor(Monitor):
             if time.monotonic() - self._warned.get(alarm, -np.inf) > _REMINDER_SECONDS:
                 self._warned[alarm] = time.monotonic()
                 logger.warning(f"at update {row['update']}: {self.health.alarms[alarm].advice}")
-
-
-def describe_best(best: Row, displays: Mapping[str, Display]) -> str:
-    """From a run's last row: what its folder stands for."""
-    *earlier, last = best["updates"]
-    what = f"the weights of update {last}" if last else "the weights that the run started with"
-    if earlier:
-        what = f"the mean of updates {', '.join(map(str, earlier))} and {last}"
-    shown = {name.removeprefix("valid_"): display for name, display in displays.items()}
-    facts = [
-        d.line.format(best[n]) for n, d in shown.items() if d.headline and best.get(n) is not None
-    ]
-    return f"best.pt has {what}" + (f": {', '.join(facts)}." if facts else ".")
 
 
 def _explain_skip(report: Report) -> None:

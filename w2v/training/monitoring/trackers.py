@@ -90,7 +90,7 @@ class Tracker:
         self._name = name
         self._log = run / "tracker.log"
         self._warned = False
-        append_text(self._log, "")  # which explains a folder that is full
+        append_text(self._log, "")  # this raises a clear error if the disk is full
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__, name, run.absolute(), str(os.getpid())],
@@ -136,7 +136,9 @@ def _follow(name: str, run: Path, parent: int) -> None:
     while not ending:
         told = select.select([sys.stdin], [], [], _POLL_SECONDS)[0]
         ending = bool(told) or os.getppid() != parent
-        if size == (size := (run / "metrics.jsonl").stat().st_size):
+        size_before = size
+        size = (run / "metrics.jsonl").stat().st_size
+        if size == size_before:
             continue
         for row in read_rows(run):
             if row["update"] > state["update"]:
@@ -147,6 +149,7 @@ def _follow(name: str, run: Path, parent: int) -> None:
 
 
 def _outlive_briefly(parent: int) -> None:
+    """End this process a minute after the trainer's, even if the tracker hangs."""
     while os.getppid() == parent:
         time.sleep(_POLL_SECONDS)
     time.sleep(_CLOSING_SECONDS)

@@ -1,0 +1,276 @@
+"""Sizing a new run to its corpus, its machine and the model that it starts from.
+
+Only settings that the user left out are changed, and the log names each one.
+"""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from w2v.checkpoints.pretrained import Pretrained
+from w2v.data.corpus import Corpus, Indexes
+from w2v.data.plan import Plan
+from w2v.data.utterance import Utterance
+from w2v.models.asr.recogniser import AUTO
+from w2v.recipes.layer_search import Machine, Survey, starting_cer, survey_encoder
+from w2v.tasks.base import Task, untrained_heads
+from w2v.tasks.downstream import DownstreamTask
+from w2v.training.config import TrainConfig
+from w2v.utils.log import duration, muted
+from w2v.utils.settings import SAMPLE_RATE, freeze, value_of
+
+logger = logging.getLogger(__name__)
+
+GPU_MODEL = "wav2vec_large"
+CPU_MODEL = "wav2vec_small"
+DEMO_MODEL = "wav2vec_tiny"
+
+_FEWEST_UPDATES = 1_000
+_PAPER_CORPUS_HOURS = 960  # of LibriSpeech
+_LEAST_GPU_BATCH_SECONDS = 93.75  # one GPU's share of wav2vec's batch
+_CPU_CORPUS_HOURS = 5  # up to which the CPU preset's own length is enough
+_MOST_CPU_EPOCHS = 20
+_MOST_CPU_UPDATES = 100_000
+
+_CONTINUING_BATCH_SECONDS = 87.5  # one GPU's share of wav2vec 2.0's batch
+_PUBLISHED_ENCODER_RATIO = 0.1
+_PUBLISHED_EPOCHS = 20
+_MOST_HEAD_UPDATES = 2_000
+
+_NEARLY_ALL = 0.98  # of the labels that a kept head must have outputs for, to count as trained
+_NEW_HEAD_LR = 1e-3
+_KEPT_HEAD_LR = 1e-4
+_KEPT_HEAD_MASK_PROB = 0.1
+_FAR_OFF_CER = 20.0  # a recogniser that starts this badly gets the recipe's whole learning rate
+_LEAST_LR_SHARE = 0.3  # and a perfect one gets this share of it
+
+
+class Fitted(NamedTuple):
+    config: TrainConfig  # read-only
+    survey: Survey | None  # what was measured of the encoder, for a new head
+
+
+def fit(
+    config: TrainConfig,
+    defaults: dict[str, Any],
+    trial: Task,
+    corpus: Corpus,
+    start: Pretrained | None,
+    machine: Machine | None,
+) -> Fitted:
+    """The final settings of a new run.
+
+    `trial` is a task built from `config`, with the encoder of `start`. The run does not train it.
+    Without a `machine`, as in `w2v check`, the encoder is never run, and what would need that stays
+    as it is.
+    """
+    draft = _Draft(TrainConfig.from_dict(config.to_dict()), defaults["keys"])
+    with muted():  # the final task says the same when it takes its heads
+        loaded_heads = start.give_heads_to(trial) if start else []
+    survey = None
+    if isinstance(trial, DownstreamTask):
+        survey = _fit_finetuning(draft, trial, corpus, machine)
+    else:
+        _fit_to_corpus(draft, corpus, defaults["model"])
+        if start:
+            plan, _ = corpus.plans(draft.config.trainer.batch_seconds)
+            has_new_heads = bool(untrained_heads(trial, loaded_heads))
+            _fit_to_trained_start(draft, plan.updates_per_epoch, start.is_foreign, has_new_heads)
+    return Fitted(freeze(draft.config), survey)
+
+
+@dataclass
+class _Draft:
+    """A copy of the settings, in which those that the user left out may change."""
+
+    config: TrainConfig
+    left_out: list[str]
+    chosen: list[str] = field(default_factory=list)  # since the last `announce`
+
+    def choose(self, key: str, value: float) -> Any:
+        """Returns the value that holds, which may be the user's."""
+        if key in self.left_out:
+            group, _, name = key.partition(".")
+            setattr(getattr(self.config, group), name, value)
+            self.chosen.append(f"{key}={value:g}")
+        return value_of(self.config, key)
+
+    def change(self, key: str, value: float) -> None:
+        """Like `choose`, but a value that was there already stays out of the log."""
+        if value_of(self.config, key) != value:
+            self.choose(key, value)
+
+    def lower(self, key: str, value: float) -> None:
+        self.change(key, min(value_of(self.config, key), value))
+
+    def announce(self, reason: str) -> None:
+        if self.chosen:
+            logger.info(f"{reason}: {' '.join(self.chosen)}")
+        self.chosen = []
+
+
+# Pre-training
+
+
+def _fit_to_corpus(draft: _Draft, corpus: Corpus, chosen_model: str | None) -> None:
+    """Only where w2v chose the model. A run that names its preset gets that recipe as it stands."""
+    config = draft.config
+    if chosen_model and config.init_from and config.trainer.paper_hours:
+        # A paper's batch is meant for random weights and for the paper's whole corpus.
+        draft.lower("trainer.batch_seconds", _CONTINUING_BATCH_SECONDS)
+    elif chosen_model in (GPU_MODEL, CPU_MODEL) and not config.init_from:
+        on_gpu = chosen_model == GPU_MODEL
+        logger.info(
+            f"The model is {chosen_model}, the default on a {'GPU' if on_gpu else 'CPU'}. For "
+            "another, give model=NAME; `w2v train --help` lists them."
+        )
+        selection = corpus.selections["data"]
+        hours = selection.index.hours(selection.rows)
+        updates = _size_for_gpus(draft, hours) if on_gpu else _size_for_a_cpu(draft, hours)
+        updates = max(_FEWEST_UPDATES, int(round(updates, -2)))
+        is_new_length = config.trainer.max_updates != updates
+        if is_new_length and draft.choose("trainer.max_updates", updates) == updates:
+            draft.lower("trainer.validate_every", updates // 5)
+    draft.announce("To suit this corpus")
+
+
+def _size_for_gpus(draft: _Draft, hours: float) -> float:
+    """Returns the updates. Batch and length both shrink, so that the paper's epochs remain."""
+    trainer = draft.config.trainer
+    scale = min(1, math.sqrt(hours / _PAPER_CORPUS_HOURS))
+    batch_seconds = max(_LEAST_GPU_BATCH_SECONDS, round(scale * trainer.batch_seconds))
+    draft.lower("trainer.batch_seconds", float(batch_seconds))
+    return scale * (trainer.max_updates or 0)
+
+
+def _size_for_a_cpu(draft: _Draft, hours: float) -> float:
+    """Returns the updates. A CPU lacks time, so they grow only with the root of the corpus."""
+    trainer = draft.config.trainer
+    scale = max(1, math.sqrt(hours / _CPU_CORPUS_HOURS))
+    by_epochs = _MOST_CPU_EPOCHS * 3600 * hours / trainer.batch_seconds
+    return min(scale * (trainer.max_updates or 0), by_epochs, _MOST_CPU_UPDATES)
+
+
+def _fit_to_trained_start(
+    draft: _Draft, updates_per_epoch: int, is_published: bool, has_new_heads: bool
+) -> None:
+    """The presets are for random weights. Trained ones need a shorter and gentler schedule."""
+    config = draft.config
+    if is_published:
+        enough = max(_FEWEST_UPDATES, _PUBLISHED_EPOCHS * updates_per_epoch)
+        draft.change("trainer.max_updates", min(config.trainer.max_updates or enough, enough))
+        draft.change("optim.encoder_ratio", _PUBLISHED_ENCODER_RATIO)
+    tenth = config.trainer.last_update(updates_per_epoch) // 10
+    if config.optim.warmup_updates:
+        draft.lower("optim.warmup_updates", tenth)
+    if has_new_heads:  # their first gradients are noise, which would erase what the encoder knows
+        draft.change("optim.head_updates", min(tenth, _MOST_HEAD_UPDATES))
+    if is_published:
+        draft.lower("trainer.validate_every", max(10, tenth))
+        draft.lower("trainer.log_every", max(1, tenth // 5))
+    draft.announce("To go on from trained weights")
+    if config.optim.head_updates:
+        logger.info(f"The encoder stays as it is for {config.optim.head_updates} updates.")
+
+
+def compare_with_paper(config: TrainConfig, plan: Plan) -> None:
+    """Quality mostly follows the batch times the updates, so a smaller product is worth a line."""
+    paper_hours = config.trainer.paper_hours
+    if not paper_hours or config.init_from:
+        return
+    batch_samples = min(plan.batch_samples, plan.drawn_samples.sum())
+    updates = config.trainer.last_update(plan.updates_per_epoch)
+    hours = updates * batch_samples / SAMPLE_RATE / 3600
+    if hours < 0.99 * paper_hours:
+        logger.info(
+            f"This run will hear {100 * hours / paper_hours:.2g}% of the {paper_hours:,.0f} hours "
+            "that the paper's did, counting repeats, so expect a weaker model. With little audio "
+            "or time, adapting a published encoder with init_from= gives a better one."
+        )
+
+
+# Fine-tuning
+
+
+def _fit_finetuning(
+    draft: _Draft, trial: DownstreamTask, corpus: Corpus, machine: Machine | None
+) -> Survey | None:
+    config = draft.config
+    settings = trial.config
+    text = vocabulary_text(trial, corpus.indexes)
+    has_trained_head = bool(trial.inherited) and trial.known_share(text) >= _NEARLY_ALL
+    if settings.scale_to_labels:
+        _fit_to_labels(draft, trial, corpus, has_trained_head)
+    if not machine:
+        return None
+    plan, _ = corpus.plans(config.trainer.batch_seconds)
+
+    if not trial.inherited and (settings.layer == AUTO or settings.standardise_channels):
+        survey = machine.on_main(lambda: survey_encoder(trial, plan, config.loader, machine))
+        config.task.layer = "+".join(survey.layers)
+        return survey
+
+    # Adam's steps are as long for small errors as for large ones. So a recogniser with little to
+    # learn gets a lower learning rate, or it would mostly forget.
+    adapts = has_trained_head and settings.scale_to_labels and settings.recipe != "frozen"
+    if adapts and "optim.lr" in draft.left_out:
+        cer = machine.on_main(lambda: starting_cer(trial, plan, config.loader, machine))
+        if cer is not None:
+            lr = config.optim.lr * min(1, max(_LEAST_LR_SHARE, cer / _FAR_OFF_CER))
+            lr = draft.choose("optim.lr", max(_two_digits(lr), config.optim.min_lr))
+            logger.info(f"Its CER on some of data= is {cer:.1f}, so optim.lr={lr:g}.")
+    return None
+
+
+def _fit_to_labels(
+    draft: _Draft, trial: DownstreamTask, corpus: Corpus, has_trained_head: bool
+) -> None:
+    config = draft.config
+    is_frozen = trial.config.recipe == "frozen"
+    train, valid = corpus.split
+    seconds = int(train.lengths.sum()) / SAMPLE_RATE
+    root = math.sqrt(seconds)
+
+    batch_seconds = draft.choose("trainer.batch_seconds", float(max(4, round(0.6 * root))))
+    an_epoch = max(1, min(len(train), round(seconds / batch_seconds)))  # an utterance is never cut
+    # A new head gets 60 epochs up to ten minutes of labels, and 20 at ten hours.
+    from_scratch = max(600, min(100 * root, 500 * math.sqrt(root)))
+    wanted = max(150, 6 * an_epoch) if has_trained_head else from_scratch
+    draft.choose("trainer.max_updates", int(round(wanted, -1)))
+    updates = config.trainer.last_update(an_epoch)
+
+    # Where validation runs the encoder, it is kept to under a quarter of the run's time.
+    valid_seconds = int(valid.lengths.sum()) / SAMPLE_RATE
+    affordable = 0 if is_frozen else an_epoch * valid_seconds / seconds
+    every = max(1, round(min(max(updates / 20, 10, affordable), updates / 3)))
+    every = draft.choose("trainer.validate_every", every)
+    draft.choose("trainer.log_every", min(100, every))
+
+    if is_frozen:
+        draft.choose("task.head_lr_ratio", 0.2 if has_trained_head else 1.0)
+    else:
+        # A new head learns alone for a quarter of the run up to an hour, and never from 100 hours.
+        share = min(1, max(0, 1 - math.log(seconds / 3600, 100))) / 4
+        draft.choose("task.unfreeze_after", 0 if has_trained_head else round(share * updates))
+        lr = config.optim.lr
+        head_lr = min(_KEPT_HEAD_LR, lr) if has_trained_head else max(_NEW_HEAD_LR, lr)
+        draft.choose("task.head_lr_ratio", _two_digits(head_lr / lr))
+        if has_trained_head:  # its run is too short to get used to heavy masks
+            draft.choose("task.mask_prob", _KEPT_HEAD_MASK_PROB)
+        width = trial.model.layer_widths()["z"]
+        draft.choose("task.mask_channel_length", max(1, min(64, width // 12)))
+    draft.announce(f"recipe={trial.config.recipe}, for {duration(seconds)}")
+
+
+def vocabulary_text(task: Task, indexes: Indexes) -> Iterable[Utterance]:
+    """The utterances that the task's vocabulary is built from."""
+    if isinstance(task, DownstreamTask) and task.reads_validation_text():
+        return itertools.chain(indexes["data"], indexes.get("valid", ()))
+    return indexes["data"]
+
+
+def _two_digits(value: float) -> float:
+    return float(f"{value:.2g}")

@@ -1,0 +1,489 @@
+"""Setting a run up on one rank, in the order that it happens.
+
+A trial task reads the corpus and lets `fit` settle the settings. The task that trains is built only
+then. `w2v doctor` uses all of `set_up`, and `w2v check` its steps up to `plan_run`.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from w2v.checkpoints import CheckpointSource
+from w2v.checkpoints.convert.hugging_face import hf_problem
+from w2v.checkpoints.native import Checkpoint, plugin_modules
+from w2v.checkpoints.pretrained import Pretrained
+from w2v.data.batcher import Batcher
+from w2v.data.corpus import (
+    Corpora,
+    Corpus,
+    Indexes,
+    describe_plans,
+    length_limits,
+    open_corpora,
+    scan_corpora,
+)
+from w2v.data.loader import Loader
+from w2v.data.plan import Plan
+from w2v.data.rejects import RejectLog
+from w2v.errors import require
+from w2v.evaluation.probe import Probe
+from w2v.models import build_model
+from w2v.models.base import Recomputable
+from w2v.models.limits import SkipRandomWeights
+from w2v.ops.backend import tuned_for, use_backend
+from w2v.recipes.feature_cache import FrozenFeatures
+from w2v.recipes.fit import compare_with_paper, fit, vocabulary_text
+from w2v.recipes.layer_search import Machine
+from w2v.registry import MODELS, TASKS
+from w2v.tasks.base import Task, Vocabulary
+from w2v.tasks.downstream import DownstreamTask, is_downstream
+from w2v.training.config import TrainConfig
+from w2v.training.costs import Forecast, check_fits, checkpoint_bytes, shared_weights
+from w2v.training.distributed.process_group import ProcessGroup, cores_of_rank
+from w2v.training.distributed.reduction import Reducer
+from w2v.training.distributed.signals import on_stop_signals
+from w2v.training.evaluators import Evaluator, Probing, Validation
+from w2v.training.monitoring.monitor import MainMonitor, Monitor
+from w2v.training.monitoring.trackers import check_installed
+from w2v.training.optim import LossScale, Optimizer, learning_rate
+from w2v.training.run_folder import RunFolder, check_vocabulary
+from w2v.training.step import Step
+from w2v.training.trainer import Trainer
+from w2v.utils.devices import capability_of, pick_device, pick_precision
+from w2v.utils.log import counted, size, start_file_log
+from w2v.utils.settings import declarations, flatten, freeze, paths_of
+
+logger = logging.getLogger(__name__)
+
+EncoderMode = Callable[[], AbstractContextManager[Any]]  # in which an encoder is built
+
+
+@dataclass
+class Job:
+    """A run as it was asked for. Each rank gets a copy, and calls it."""
+
+    settings: dict[str, Any]
+    defaults: dict[str, Any]  # see `Checkpoint.defaults`
+    source: CheckpointSource | None = None  # of the starting weights; a resume may lack it
+
+    @property
+    def config(self) -> TrainConfig:
+        """The settings before `fit`."""
+        return freeze(TrainConfig.from_dict(self.settings))
+
+    def inputs(self, corpora: Corpora) -> Iterator[str | Path]:
+        """The files that it reads, for an output's guard. The scan finds the audio later."""
+        config = self.config
+        yield from (Path(path).expanduser() for path in paths_of(config, "input"))
+        yield from self.source.files if self.source else ()
+        sources = [source for sources in corpora.values() for source in sources]
+        if probe := probe_of(config):
+            sources += probe.sources()
+        yield from (str(file) for source in sources for file in source.files)
+
+    def __call__(self, group: ProcessGroup) -> bool:
+        """True when the run is finished, and False when a signal stopped it."""
+        with contextlib.ExitStack() as resources:
+            trainer, forecast, cache = set_up(self, group, resources)
+            resources.enter_context(on_stop_signals(trainer.request_stop))
+            logger.info(f"The run's folder is {trainer.config.run_dir}.")
+            if trainer.has_work:
+                if cache and not _fill(cache, trainer, forecast):
+                    logger.info("Stopped by a signal. Run the same command to resume.")
+                    return False
+                forecast.announce(trainer.plan.pieces(trainer.updates.start, 0, group.size))
+            finished = trainer.train()
+            if finished and cache:
+                group.on_main(cache.discard)
+            return finished
+
+
+class Run(NamedTuple):
+    """A run with its final settings, and its task on the host."""
+
+    config: TrainConfig
+    task: Task
+    plan: Plan
+    valid_plan: Plan | None
+
+    @property
+    def last_update(self) -> int:
+        return self.config.trainer.last_update(self.plan.updates_per_epoch)
+
+
+def set_up(
+    job: Job, group: ProcessGroup, resources: contextlib.ExitStack
+) -> tuple[Trainer, Forecast, FrozenFeatures | None]:
+    # 1. The device, and the trial task. Impossible settings end here, before any file is written.
+    config = job.config
+    device = pick_device(config.trainer.device, group.info.local_rank)
+    precision = pick_precision(config.trainer.precision, capability_of(device))
+    resources.enter_context(tuned_for(device, training=True))
+    resources.enter_context(use_backend(config.trainer.ops, config.trainer.plain_ops))
+    resources.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+    resources.enter_context(torch.enable_grad())
+    check_fits(config, group.info, device)
+    # Only fine-tuning's `fit` runs the trial's encoder, so only that needs its random weights.
+    draws_weights = is_downstream(config.task.name) and not config.init_from
+    trial = new_task(config, nullcontext if draws_weights else SkipRandomWeights)
+    probe = probe_of(config)
+    if probe:
+        group.on_main(probe.check)
+    if config.tracker:
+        check_installed(config.tracker)
+
+    # 2. The run's folder. Rank 0 locks it, and refuses to resume a different run.
+    folder = RunFolder(config)
+    if group.is_main:
+        resources.enter_context(folder.locked())
+    start_file_log(folder.path / "train.log")  # it outlasts `resources`, to record a failure
+    resume_from = group.on_main(lambda: folder.checkpoint_to_resume(job.source))
+    resumed = Checkpoint.read(resume_from, verify=False) if resume_from else None
+    # The digest is taken before the weights are loaded, which hands them to the model.
+    start_digest = group.on_main(job.source.digest) if job.source and not resumed else None
+
+    # 3. The corpus. Rank 0 indexes it, and every rank selects what the task can use.
+    inherit_head(trial, job.source, resumed)
+    index_names, vocabulary = group.on_main(lambda: _index_corpus(folder, trial, resumed))
+    if group.is_main and resume_from and resumed:
+        folder.writer.continue_from(resume_from, resumed)
+    trial.set_vocabulary(vocabulary)
+    corpus = Corpus(config, trial, folder.load_indexes(index_names))
+    rejects = RejectLog(folder.path, corpus.rejections(), bool(resumed)) if group.is_main else None
+    if rejects:
+        logger.info(f"{counted(len(rejects), 'utterance')} cannot be used; see {rejects.path}")
+
+    # 4. The final settings, the task with its first weights, and the plan of every update.
+    machine = Machine(device, precision, group.on_main)
+    encoder_mode = SkipRandomWeights if config.init_from else nullcontext
+    run = plan_run(job, trial, vocabulary, corpus, not resumed, encoder_mode, machine)
+    config, task, plan, valid_plan = run
+    if resumed:
+        task.load_state_dict(resumed.weights)
+    updates = range(resumed.update + 1 if resumed else 1, run.last_update + 1)
+    check_fits(config, group.info, device, task, run.last_update)  # now that the heads are known
+    group.on_main(lambda: folder.write_settings(config))
+
+    # 5. The loader. Its workers are forked with the task as it is: on the host, with its cache.
+    cache = feature_cache(run)
+    if cache:
+        cache.attach(group.on_main(lambda: cache.choose_folder(updates)), updates)
+    compiles = _compiles(config, device)
+    length_limit = "task.longest_seconds" if cache else "loader.crop_seconds"
+    batcher = Batcher(
+        config.trainer.micro_batch_samples(device),
+        standard_up_to=plan.longest if device.type == "cuda" or compiles else None,
+        pin_memory_for=device if device.type == "cuda" else None,
+        who=f"rank {group.rank}",
+        advice=f"Lower {length_limit}, or set trainer.recompute=true.",
+    )
+    workers = _workers(config, group, device, plan)
+    stride = task.model.geometry.stride
+    loader = Loader(task, config.loader, workers, batcher, stride, corpus.augmenter(plan))
+    resources.callback(loader.close)
+
+    # 6. The task on its device, with its optimiser, and the same on every rank.
+    task.to(device)
+    _set_recompute(config, task)
+    if compiles:
+        task.compile(fullgraph=False, dynamic=True)
+    _describe_task(task, group, device, precision, plan)
+    optimizer = Optimizer(config.optim, task)
+    scale = LossScale(config.trainer.loss_scale)
+    step = Step(task, optimizer, scale, group, batcher, device, precision, config.seed)
+    if group.size > 1:
+        step.reducer = Reducer(optimizer.weights, group, config.trainer.half_precision_reduction)
+        resources.callback(step.reducer.close)
+        step.overlaps = config.trainer.overlap_reduction
+
+    # 7. What the run measures, logs and saves.
+    evaluators: list[Evaluator] = [Probing(step, probe)] if probe else []
+    if valid_plan:
+        evaluators.append(Validation(step, loader, valid_plan))
+    monitor = Monitor()
+    if rejects is not None:
+        monitor = MainMonitor(config, task, device, resumed.update if resumed else -1, rejects)
+        resources.callback(monitor.close)
+    folder.writer.shared = set(shared_weights(config, task))
+    template = resumed or Checkpoint(
+        {},
+        {},
+        vocabulary,
+        start_digest=start_digest,
+        kept_head=isinstance(task, DownstreamTask) and bool(task.inherited),
+        stands_for_best=task.keeps_best,
+    )
+    template = replace(
+        template,
+        config=config.to_dict(),
+        weights={},
+        optimizer=None,
+        finished=False,
+        plugins=plugin_modules(job.settings),
+        corpus={name: index.digest() for name, index in corpus.indexes.items()},
+        defaults=job.defaults,
+    )
+    trainer = Trainer(
+        config=config,
+        group=group,
+        plan=plan,
+        updates=updates,
+        loader=loader,
+        step=step,
+        evaluators=evaluators,
+        validates_start=bool(valid_plan) and task.validates_start() and not resumed,
+        monitor=monitor,
+        writer=folder.writer,
+        template=template,
+    )
+    if resumed:
+        trainer.restore(resumed)
+        _describe_resume(resumed, config, plan, updates)
+
+    forecast = Forecast(
+        config, step, loader, plan, valid_plan, updates, cache.size() if cache else 0
+    )
+    w2v_chose_length = isinstance(task, DownstreamTask) or bool(job.defaults["model"])
+    forecast.is_due = w2v_chose_length and group.is_main
+    if not w2v_chose_length:
+        logger.info(f"Its checkpoints take up to {size(checkpoint_bytes(config, task))} of disk.")
+    return trainer, forecast, cache
+
+
+def new_task(config: TrainConfig, encoder_mode: EncoderMode) -> Task:
+    """With the seed's weights, and no vocabulary yet."""
+    torch.default_generator.manual_seed(config.seed)
+    with encoder_mode():
+        model = build_model(config.model)
+    task = TASKS.find(config.task.name).module(config.task, model)
+    length_limits(config, task)
+    return task
+
+
+def probe_of(config: TrainConfig) -> Probe | None:
+    return Probe(config.probe) if config.probe.train or config.probe.test else None
+
+
+def inherit_head(trial: Task, source: CheckpointSource | None, resumed: Checkpoint | None) -> None:
+    """Decide whether the run goes on with its source's head, which its vocabulary must extend."""
+    if not isinstance(trial, DownstreamTask):
+        return
+    if resumed:
+        resumed.kept_head |= resumed.vocabulary.pop("known_share", None) is not None  # OLD
+        trial.inherited = resumed.vocabulary if resumed.kept_head else None
+    elif source and trial.can_keep_head(source.outline.task, source.outline.vocabulary):
+        trial.inherited = source.outline.vocabulary
+
+
+def build_vocabulary(
+    config: TrainConfig, trial: Task, indexes: Indexes, stored: Vocabulary | None = None
+) -> Vocabulary:
+    """Of a new run, or of a resumed one, to be compared with the one that it `stored`."""
+    text = vocabulary_text(trial, indexes)
+    if stored is None:
+        vocabulary = trial.build_vocabulary(text)
+    else:
+        vocabulary = trial.rebuild_vocabulary(stored, text)
+    if "valid" in indexes or not trial.counts_transcripts:
+        return vocabulary
+    # The counts must leave out what is held out. That is chosen among the utterances that the task
+    # admits, so the task first needs a vocabulary with the right units.
+    with torch.random.fork_rng(devices=[]):  # only rank 0 comes here, and all must draw alike
+        trial.set_vocabulary(vocabulary)
+    train, _ = Corpus(config, trial, indexes).split
+    if not len(train):  # `check_enough_left` will say why
+        return vocabulary
+    return trial.recount(vocabulary, (train.index[row] for row in train.rows))
+
+
+def plan_run(
+    job: Job,
+    trial: Task,
+    vocabulary: Vocabulary,
+    corpus: Corpus,
+    is_new: bool,
+    encoder_mode: EncoderMode,
+    machine: Machine | None,
+) -> Run:
+    """Fit a new run's settings, then build its task and its plans, and log what it will do."""
+    config = job.config
+    corpus.check_enough_left()
+    start = job.source.load() if job.source and is_new else None
+    survey = None
+    if start:
+        _check_architecture(config, start)
+        _load_encoder(trial, start)
+    if is_new:
+        config, survey = fit(config, job.defaults, trial, corpus, start, machine)
+
+    after_trial = torch.get_rng_state()
+    task = new_task(config, encoder_mode)
+    if isinstance(task, DownstreamTask) and isinstance(trial, DownstreamTask):
+        task.inherited = trial.inherited
+    if survey:  # the manual's results are for a head that is drawn after the survey's trial one
+        torch.set_rng_state(after_trial)
+    task.set_vocabulary(vocabulary)
+    if survey:
+        task.load_state_dict(survey.channel_statistics(), strict=False)
+    if start:
+        _load_encoder(task, start)
+        _describe_start(config, start.give_heads_to(task))
+
+    task.check_corpus(corpus.sample())
+    run = Run(config, task, *corpus.plans(config.trainer.batch_seconds))
+    _describe_run(run, is_new)
+    return run
+
+
+def feature_cache(run: Run) -> FrozenFeatures | None:
+    if not isinstance(run.task, DownstreamTask):
+        return None
+    plans = [plan for plan in (run.plan, run.valid_plan) if plan]
+    return FrozenFeatures(run.task, run.config.run_path, plans, run.config.augment.is_on)
+
+
+def _index_corpus(
+    folder: RunFolder, trial: Task, resumed: Checkpoint | None
+) -> tuple[list[str], Vocabulary]:
+    """Save the indexes for all ranks to map. Returns their names, and the vocabulary."""
+    config = folder.config
+    if resumed:
+        indexes = folder.indexes_to_resume(resumed)
+        vocabulary = resumed.vocabulary
+        if not resumed.trusts_index:
+            check_vocabulary(vocabulary, build_vocabulary(config, trial, indexes, vocabulary))
+    else:
+        indexes = scan_corpora(open_corpora(config), config)
+        vocabulary = build_vocabulary(config, trial, indexes)
+    folder.save_indexes(indexes)
+    return list(indexes), vocabulary
+
+
+def _check_architecture(config: TrainConfig, start: Pretrained) -> None:
+    theirs = flatten(asdict(start.model.config))
+    ours = flatten(asdict(config.model))
+    changed = [
+        f"model.{key} is {theirs.get(key)} there and {ours[key]} here"
+        for key, declared in declarations(config.model).items()
+        if theirs.get(key) != ours.get(key) and not declared.training_only
+    ]
+    require(
+        not changed,
+        f"{config.init_from} has another architecture: {'; '.join(changed[:8])}. "
+        "Leave model= out to use the checkpoint's.",
+    )
+
+
+def _load_encoder(task: Task, start: Pretrained) -> None:
+    # Taking the mapped tensors saves a copy, but would untie any tied weights of a plug-in's.
+    takes_tensors = MODELS[task.model.config.name].is_built_in
+    task.model.load_state_dict(start.model.state_dict(), assign=takes_tensors)
+
+
+def _fill(cache: FrozenFeatures, trainer: Trainer, forecast: Forecast) -> bool:
+    """False if a signal stopped it."""
+    step = trainer.step
+    if not hasattr(cache, "encode_corpus"):  # OLD
+        from w2v.utils.devices import autocast
+
+        if trainer.group.on_main(cache.needs_filling):
+            for plan in cache.plans:
+                epoch = range(
+                    1 + trainer.group.rank, plan.updates_per_epoch + 1, trainer.group.size
+                )
+                for local in trainer.loader.local_batches(map(plan.pieces, epoch)):
+                    for batch in local.batches:
+                        with autocast(step.device, step.precision):
+                            cache.fill(step.to_device(batch))
+            trainer.group.gather([])
+            trainer.group.on_main(cache.mark_full)
+        return True
+    workers = _workers(trainer.config, trainer.group, step.device, trainer.plan)
+    return cache.encode_corpus(
+        trainer.group,
+        step.batcher,
+        step.precision,
+        workers,
+        lambda: trainer.stop_requested,
+        forecast.announce,
+    )
+
+
+def _compiles(config: TrainConfig, device: torch.device) -> bool:
+    is_too_old = (capability_of(device) or (8, 0)) < (8, 0)
+    if config.trainer.compile and is_too_old:
+        logger.info("trainer.compile is off: Triton does not use this GPU's tensor cores.")
+    return config.trainer.compile and not is_too_old
+
+
+def _workers(config: TrainConfig, group: ProcessGroup, device: torch.device, plan: Plan) -> int:
+    if config.loader.workers is not None:
+        return config.loader.workers
+    if plan.selection.index.is_remote():  # the workers mostly wait for the object store
+        return 16 if device.type == "cuda" else 4
+    spare_cores = cores_of_rank(group.info) - 1
+    return min(6, max(2, spare_cores)) if device.type == "cuda" else 1
+
+
+def _set_recompute(config: TrainConfig, task: Task) -> None:
+    recomputable = [module for module in task.modules() if isinstance(module, Recomputable)]
+    for module in recomputable:
+        module.recompute = config.trainer.recompute
+    if config.trainer.recompute and not recomputable:
+        logger.warning(f"trainer.recompute has no effect on a {config.model.name} encoder.")
+
+
+def _describe_start(config: TrainConfig, heads: list[str]) -> None:
+    taken = f"encoder and head{'s' if len(heads) > 1 else ''}" if heads else "encoder"
+    named = f": {', '.join(heads)}" if heads else ""
+    logger.info(f"Starting from the {taken} in {config.init_from}{named}.")
+
+
+def _describe_run(run: Run, is_new: bool) -> None:
+    config, task, plan, valid_plan = run
+    for line in describe_plans(plan, valid_plan, run.last_update, config.data):
+        logger.info(line)
+    if not isinstance(task, DownstreamTask):
+        compare_with_paper(config, plan)
+    elif is_new and (problem := hf_problem(config.model, task.config, task.vocabulary)):
+        logger.info(f"The result will not export with format=hf: {problem}")
+    if (config.optim.warmup_updates or 0) >= run.last_update:
+        logger.info(
+            "The run ends within its warm-up. To shorten that, set optim.warmup_updates=null."
+        )
+
+
+def _describe_task(
+    task: Task, group: ProcessGroup, device: torch.device, precision: str, plan: Plan
+) -> None:
+    on_gpu = device.type == "cuda"
+    weights = sum(weight.numel() for weight in task.parameters())
+    learning = sum(weight.numel() for weight in task.parameters() if weight.requires_grad)
+    part = f" ({learning / 1e6:.2f}M learn)" if learning < weights else ""
+    ranks = counted(group.size, "rank")
+    where = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
+    logger.info(f"{weights / 1e6:.2f}M parameters{part} in {precision}, {ranks} on {where}")
+    if on_gpu and group.size == 1 < torch.cuda.device_count():
+        logger.info(f"To use every GPU here, set trainer.devices={torch.cuda.device_count()}.")
+    if group.size > max(1, plan.batch_samples // plan.longest):
+        logger.info(
+            "Some ranks will have no audio: trainer.batch_seconds is shared by all, so raise it."
+        )
+
+
+def _describe_resume(resumed: Checkpoint, config: TrainConfig, plan: Plan, updates: range) -> None:
+    logger.info(f"Resuming after update {resumed.update}.")
+    old_end = TrainConfig.from_dict(resumed.config).trainer.last_update(plan.updates_per_epoch)
+    new_end = updates.stop - 1
+    before, now = (learning_rate(config.optim, updates.start, end) for end in (old_end, new_end))
+    if updates and before != now:
+        logger.info(
+            f"The schedule now ends at update {new_end}: the rate goes from {before:.2e} to "
+            f"{now:.2e}."
+        )
