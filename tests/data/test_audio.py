@@ -172,7 +172,7 @@ def test_seek_points_are_only_a_cache(encode, tmp_path, monkeypatch):
     monkeypatch.setenv("W2V_CACHE", str(tmp_path / "cache"))
     path = encode("a.mp3")
     expected = read(path, 8000, 60000)
-    (stored,) = (tmp_path / "cache").rglob("*.npz")
+    (stored,) = (tmp_path / "cache").glob("seek-points-*/*/*")
     os.truncate(stored, 100)
     for cache in (tmp_path / "cache", path):  # damaged, then impossible to write
         monkeypatch.setenv("W2V_CACHE", str(cache))

@@ -1,4 +1,4 @@
-"""Speed, rooms, another speaker and noise, drawn in the loader from a piece's own seed."""
+"""Augmentation in the loader: speed perturbation, reverberation, another speaker and noise."""
 
 import logging
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 NOISE = "augment.noise"
 ROOMS = "augment.rooms"
-_ROOM_SAMPLES = 2 * SAMPLE_RATE  # of a response; its tail is left out
+_ROOM_SAMPLES = 2 * SAMPLE_RATE  # of an impulse response; the rest of its tail is left out
 _CLIP_DRAWS = 16
 _NEIGHBOURS = 256  # rows on either side, among which those of a Parquet row group are sought
 
@@ -84,13 +84,14 @@ class Augmenter:
             yield f"augmenting: noise in {config.noise_prob:.0%}, {levels}, from {noise}"
 
     def change_speed(self, piece: Piece, audio: np.ndarray) -> tuple[np.ndarray, float]:
-        """Pitch and formants move too. A crop does not grow."""
+        """Speed perturbation, which moves pitch and formants too. A crop is cut to its length."""
         speed = float(_generator(piece, 1).choice(self.config.speeds or [1.0]))
-        rate = round(speed * SAMPLE_RATE / 16) * 16  # whose ratio to 16 kHz `resample` keeps exact
+        # `resample` is exact for a multiple of 16 Hz.
+        rate = round(speed * SAMPLE_RATE / 16) * 16
         return resample(audio, rate)[: piece.crop], rate / SAMPLE_RATE
 
     def corrupt(self, piece: Piece, audio: np.ndarray) -> np.ndarray:
-        """As long as `audio`, and in step with it. It is `audio` itself if nothing was drawn."""
+        """Keeps the length and the timing. Returns `audio` itself if nothing was drawn."""
         config = self.config
         rng = _generator(piece, 2)
         wants_room, wants_speaker, wants_noise = rng.random(3) < (
@@ -114,8 +115,9 @@ class Augmenter:
     def _other_speaker(
         self, piece: Piece, samples: int, rng: np.random.Generator
     ) -> np.ndarray | None:
-        """From the training corpus, and not the batch, which depends on the number of ranks."""
-        index, rows = self._speech.index, self._speech.rows
+        """Drawn from the corpus, because a rank's batch depends on the number of ranks."""
+        index = self._speech.index
+        rows = self._speech.rows
         if piece.lane is not None:  # any other row group would have to be read whole
             place = int(rows.searchsorted(rows.dtype.type(piece.row)))
             rows = rows[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS]
@@ -148,7 +150,7 @@ class _Clips:
         return f"{counted(len(self._rows), 'clip')} ({duration(3600 * hours)})"
 
     def draw(self, rng: np.random.Generator, samples: int, from_start: bool = False) -> np.ndarray:
-        """At most `samples` of one. A clip that is silent or damaged gives way to another."""
+        """At most `samples` of one clip. A clip that is silent or damaged gives way to another."""
         failures = []
         for _ in range(_CLIP_DRAWS):
             piece = Piece.of(self._index, rng.choice(self._rows), samples, ())
@@ -163,10 +165,11 @@ class _Clips:
 
 
 def reverberate(audio: np.ndarray, response: np.ndarray) -> np.ndarray:
-    """At the same power, with the response's peak at no delay, so that labels stay in place."""
+    """Keeps the power. The response's peak gets no delay, so that frame labels stay in place."""
     peak = int(np.abs(response).argmax())
     size = 1 << (len(audio) + len(response)).bit_length()
-    spectrum, room = (torch.fft.rfft(torch.from_numpy(x).double(), size) for x in (audio, response))
+    spectrum = torch.fft.rfft(torch.from_numpy(audio).double(), size)
+    room = torch.fft.rfft(torch.from_numpy(response).double(), size)
     heard = torch.fft.irfft(spectrum * room, size)[peak : peak + len(audio)].numpy()
     return _below(heard, _power(audio), 0.0)
 
@@ -177,8 +180,8 @@ def _power(audio: np.ndarray) -> float:
 
 def _below(audio: np.ndarray, power: float, decibels: float) -> np.ndarray:
     """`audio`, scaled to lie that far below `power`."""
-    own = _power(audio)
-    gain = np.sqrt(power / own / 10 ** (decibels / 10)) if own else 0.0
+    audio_power = _power(audio)
+    gain = np.sqrt(power / audio_power / 10 ** (decibels / 10)) if audio_power else 0.0
     return (audio * np.float64(gain)).astype(np.float32)
 
 
@@ -187,5 +190,5 @@ def _between(rng: np.random.Generator, limits: list[float]) -> float:
 
 
 def _generator(piece: Piece, stream: int) -> np.random.Generator:
-    """Apart from the task's, so that crops and masks are the same with and without these."""
+    """Separate from the task's generator, so that augmentation changes no crop or mask."""
     return np.random.default_rng(np.random.SeedSequence(piece.seed, spawn_key=(stream,)))

@@ -1,4 +1,4 @@
-"""Examples, and padded batches of them."""
+"""Examples, padded batches of them, and smaller batches when memory runs out."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace

@@ -16,7 +16,7 @@ from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)
 
-_BETWEEN_RETRIES = 1_000
+_BETWEEN_RETRIES = 1_000  # successes, before a lack of memory is again retried at the same size
 
 
 @dataclass
@@ -25,7 +25,7 @@ class LocalBatch:
 
     batches: list[Batch]
     rejects: list[tuple[Utterance, str]] = field(default_factory=list)  # with their reasons
-    failed_samples: int = 0  # planned, but rejected
+    failed_samples: int = 0  # of the planned audio that was rejected
 
     @property
     def examples(self) -> list[Example]:
@@ -88,7 +88,8 @@ class Batcher:
             with attempt:
                 result = work(local.batches)
         """
-        if any(len(own.examples) > 1 and _size(own) > self.max_samples for own in local.batches):
+        divisible = (batch for batch in local.batches if len(batch.examples) > 1)
+        if any(_size(batch) > self.max_samples for batch in divisible):
             local.batches = self(local.examples)  # they were read ahead, before the limit fell
         while True:
             attempt = Attempt()
@@ -96,7 +97,7 @@ class Batcher:
             if not attempt.out_of_memory:
                 self._successes += 1
                 return
-            # It may only be fragmented, and a smaller size would slow every rank for good.
+            # The memory may only be fragmented, and a smaller size would slow every later update.
             if self._successes >= _BETWEEN_RETRIES:
                 self._successes = 0
                 logger.info(f"Out of memory: {self.who} retries once as it is.", extra=EVERY_RANK)

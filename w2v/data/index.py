@@ -50,12 +50,12 @@ class CorpusIndex:
     records: np.ndarray  # uint8: their Utterances as lines of JSON, deflated, end to end
     ends: np.ndarray  # where its records end
     block_starts: np.ndarray  # its first row
-    block_shards: np.ndarray  # the shard that is its rows' path, which their records leave out
+    block_shards: np.ndarray  # its rows' place in `shards`; their records leave the path out
     block_groups: np.ndarray  # its Parquet row group, counted over the whole index
     shards: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what its readers assumed, for the log
     stamp: str | None = None  # of the shards and the settings that it was made from
-    file: Path | None = None  # that it is mapped from
+    file: Path | None = None  # where it is mapped from
 
     def __post_init__(self) -> None:
         self._latest: tuple[int, list[bytes]] = (NONE, [])  # rows are often read in order
@@ -69,7 +69,7 @@ class CorpusIndex:
         seekable: Sequence[bool],
         shard: str | None = None,
     ) -> "CorpusIndex":
-        """Of one corpus. Rows that lie in `shard` follow it, if `shards` is changed."""
+        """For one corpus. Rows that lie in `shard` store no path, so that the shard can move."""
         keys = [stable_hash(utterance.id) for utterance in utterances]
         values = (keys, samples, rates, seekable, [0] * len(keys))
         rows: dict[str, Any] = {
@@ -162,7 +162,7 @@ class CorpusIndex:
         )
 
     def save(self, path: Path, durable: bool = True) -> None:
-        """One that is in the cache is linked, as it may take gigabytes."""
+        """An index that is in the cache is linked and not copied, as it may take gigabytes."""
         if self.file and self.stamp:
             with contextlib.suppress(W2VError):
                 if CorpusIndex.load(path, verify=None).stamp == self.stamp:
@@ -170,7 +170,7 @@ class CorpusIndex:
             if self.file.is_file():
                 return link_or_copy(self.file, path)
         columns = {name: torch.from_numpy(getattr(self, name)) for name in (*_COLUMNS, "records")}
-        # As JSON, which keeps the stray bytes of a file's name.
+        # JSON can hold the stray bytes of a file's name, and torch's strings cannot.
         about = json.dumps({"shards": self.shards, "notes": self.notes, "stamp": self.stamp})
         with atomic_file(path, durable) as file:
             write_stored(file, FORMAT, VERSION, {"columns": columns, "about": about})

@@ -26,7 +26,7 @@ from w2v.utils.settings import (
     setting,
 )
 
-_MOST_SAMPLES_AHEAD = 3600 * SAMPLE_RATE  # 230 MB, as one rank may have a paper's whole batch
+_MOST_SAMPLES_AHEAD = 3600 * SAMPLE_RATE  # 230 MB; one rank's update may hold many minutes
 _FIRST_REST = 4  # timeouts for which a stalled file is left alone; it doubles at each stall
 
 # Places in an update, with their results to come; or one place, and why it is not read.
@@ -144,18 +144,18 @@ class Loader:
         return min(self._usual_prefetch, max(1, _MOST_SAMPLES_AHEAD // max(1, samples)))
 
     def _submit(self, pieces: list[Piece], augments: bool) -> _Reads:
-        """In a few runs of pieces, one for each worker or lane."""
+        """Deal the pieces into one run for each worker, or for each lane of Parquet row groups."""
         reads: _Reads = []
         runs = defaultdict(list)
         for place, piece in enumerate(pieces):
             if reject := self._resting(piece.utterance.path):
                 reads.append(([place], reject))
             else:
-                runs[piece.lane, place % self._workers if piece.lane is None else 0].append(place)
+                worker = place % self._workers if piece.lane is None else 0
+                runs[piece.lane, worker].append(place)
         for (lane, _), places in runs.items():
-            reads.append(
-                (places, self._pool.submit_all([(pieces[i], augments) for i in places], lane))
-            )
+            jobs = [(pieces[place], augments) for place in places]
+            reads.append((places, self._pool.submit_all(jobs, lane)))
         return reads
 
     def _resting(self, path: str) -> Reject | None:
@@ -164,7 +164,7 @@ class Loader:
             if time.monotonic() < stall.until:
                 return stall.reject
             stall.rest *= 2
-            stall.until = time.monotonic() + stall.rest  # so that one read tries it, not all
+            stall.until = time.monotonic() + stall.rest  # so that only this one read tries it
         return None
 
     def _note_stall(self, path: str, result: Example | Reject) -> None:

@@ -17,10 +17,10 @@ class Piece:
     """One read. `seed` decides the crop and all that the task draws."""
 
     utterance: Utterance
-    samples: int  # the whole utterance's
+    samples: int  # the length of the whole utterance
     crop: int | None  # the most to read
     seed: tuple[int, ...]
-    lane: int | None = None  # of its row group; no two in a window share one
+    lane: int | None = None  # of its Parquet row group; no two groups in a window share a lane
     row: int = NONE  # in its index
 
     @classmethod

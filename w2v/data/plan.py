@@ -20,9 +20,9 @@ from w2v.data.piece import Piece
 from w2v.data.selection import Selection
 from w2v.data.shuffle import Bucket, ComputedOrder, Run, StoredOrder
 
-MOST_SHUFFLED = 1 << 24  # draws of an epoch; the order of more is computed as it is needed
+MOST_SHUFFLED = 1 << 24  # draws of an epoch; a longer epoch gets a `ComputedOrder`
 _BUCKET_RATIO = 1.02
-_LARGEST_AMONG = 1000  # items of the longest buckets
+_LARGEST_AMONG = 1000  # crops from the longest buckets, to build the largest batch from
 
 
 class Plan:
@@ -51,7 +51,7 @@ class Plan:
             passes = passes / copies
         self.drawn_samples = np.zeros(len(passes))  # of each corpus in an epoch
         self._buckets: list[Bucket] = []
-        self._owed = 0.0  # of a draw, by fractional weights
+        self._owed = 0.0  # the fraction of a draw that the weights carry over to the next bucket
         self._cuts = _Cuts(batch_samples)
         for window in windows:
             runs = _runs(window, _take(buckets, window))
@@ -62,7 +62,7 @@ class Plan:
         kind: Any = ComputedOrder if items > MOST_SHUFFLED else StoredOrder
         order_of = functools.partial(kind, self._buckets, np.array(self._cuts.windows), seed)
         self._epoch: Callable[[int], ComputedOrder | StoredOrder]
-        self._epoch = functools.lru_cache(maxsize=2)(order_of)  # the loader runs ahead
+        self._epoch = functools.lru_cache(maxsize=2)(order_of)  # the loader may be an epoch ahead
 
     def epoch_of(self, update: int) -> int:
         """Updates and epochs count from 1."""
@@ -73,7 +73,8 @@ class Plan:
         order = self._epoch(self.epoch_of(update))
         batch = order.batch((update - 1) % self.updates_per_epoch)
         members = order.members(self._cuts.start(batch), self._cuts.start(batch + 1))
-        return members[np.argsort(-self.selection.lengths[members], kind="stable")]
+        lengths: np.ndarray = self.selection.lengths[members]
+        return members[np.argsort(-lengths, kind="stable")]
 
     def terms(self, update: int) -> int:
         """The loss terms that the update has if every read succeeds."""
@@ -87,10 +88,11 @@ class Plan:
     def largest_pieces(self, ranks: int) -> list[Piece]:
         """A rank's share of a full batch of the longest utterance."""
         fitting = self.batch_samples // max(1, self.longest)
-        in_an_epoch = self._cuts.start(self.updates_per_epoch)  # a paper's batch may be far more
+        in_an_epoch = self._cuts.start(self.updates_per_epoch)  # a batch may exceed a small corpus
         rows = -(-max(1, min(fitting, in_an_epoch)) // ranks)
         among = self._among_longest[:_LARGEST_AMONG]
-        longest = among[np.argsort(-self.selection.lengths[among])]
+        lengths: np.ndarray = self.selection.lengths[among]
+        longest = among[np.argsort(-lengths)]
         return [self._piece(member, (0,)) for member in np.resize(longest, rows)]
 
     def padding(self) -> float:
@@ -110,8 +112,10 @@ class Plan:
 
     def _crops(self, members: np.ndarray) -> np.ndarray:
         """A long recording gives as many crops an epoch as would cover it."""
-        whole = self.selection.index.samples[self.selection.rows[members]]
-        return np.rint(whole / self.selection.lengths[members].clip(min=1)).astype("i4").clip(min=1)
+        rows: np.ndarray = self.selection.rows[members]
+        lengths: np.ndarray = self.selection.lengths[members].clip(min=1)
+        crops: np.ndarray = self.selection.index.samples[rows] / lengths
+        return np.rint(crops).astype("i4").clip(min=1)
 
     def _add_bucket(
         self, members: np.ndarray, corpus_starts: np.ndarray, passes: np.ndarray
@@ -119,16 +123,19 @@ class Plan:
         """Returns its draws in an epoch, and its longest member's length."""
         bucket = []
         longest = 0
-        for corpus, own in enumerate(np.split(members, members.searchsorted(corpus_starts[1:-1]))):
-            if not len(own):
+        by_corpus = np.split(members, members.searchsorted(corpus_starts[1:-1]))
+        for corpus, in_corpus in enumerate(by_corpus):
+            if not len(in_corpus):
                 continue
-            crops = np.concatenate([self._crops(part) for part in in_parts(own)])
+            crops = np.concatenate([self._crops(part) for part in in_parts(in_corpus)])
             items = int(crops.sum())
             self._owed += items * float(passes[corpus])
             draws = int(np.ceil(self._owed - 1e-6))
             self._owed -= draws
-            bucket.append(Run(own, crops.cumsum(dtype="i4" if items < 2**31 else "i8"), draws))
-            lengths = _take(self.selection.lengths, own)
+            bucket.append(
+                Run(in_corpus, crops.cumsum(dtype="i4" if items < 2**31 else "i8"), draws)
+            )
+            lengths = _take(self.selection.lengths, in_corpus)
             self.drawn_samples[corpus] += draws * lengths.mean()
             longest = max(longest, int(lengths.max()))
         self._buckets.append(bucket)
@@ -147,7 +154,7 @@ class _Cuts:
         self._starts: list[range] = []
 
     def add_window(self, buckets: list[tuple[int, int]]) -> None:
-        """From each bucket's draws and longest member."""
+        """`buckets` has each bucket's number of draws, and its longest member's length."""
         first = position = self._end
         if not any(count for count, _ in buckets):
             return
@@ -183,24 +190,27 @@ class _Cuts:
 def _windows(
     members: np.ndarray, selection: Selection, copies: np.ndarray, seed: int
 ) -> list[np.ndarray]:
-    """Each has one group of each lane at most, and its share of the rows that are in none.
+    """A window has at most one row group of each lane, and its share of the rows in no group.
 
     A corpus is dealt `copies` times, so that one with a large weight is spread over the epoch.
     """
     index = selection.index
     rng = np.random.default_rng([seed, 0])
-    repeats = copies[index.corpus[selection.rows[members]]]
+    rows: np.ndarray = selection.rows[members]
+    corpora: np.ndarray = index.corpus[rows]
+    repeats: np.ndarray = copies[corpora]
     copy = np.arange(repeats.sum()) - np.repeat(repeats.cumsum() - repeats, repeats)
     members = np.repeat(members, repeats)
-    groups = index.groups(selection.rows[members]).astype(np.int64)
+    groups = index.groups(np.repeat(rows, repeats)).astype(np.int64)
     is_grouped = groups != NONE
-    dealt, dealt_as = np.unique((groups * copies.max() + copy)[is_grouped], return_inverse=True)
+    group_copies: np.ndarray = groups * copies.max() + copy
+    dealt, dealt_as = np.unique(group_copies[is_grouped], return_inverse=True)
     lanes = dealt // copies.max() % LANES
     count = max(1, int(np.bincount(lanes, minlength=1).max()))
     places = np.empty(len(dealt), np.int64)
     for lane in range(LANES):
-        own = np.flatnonzero(lanes == lane)
-        places[own] = rng.permutation(count)[: len(own)]
+        in_lane = np.flatnonzero(lanes == lane)
+        places[in_lane] = rng.permutation(count)[: len(in_lane)]
     windows = rng.integers(count, size=len(members))
     windows[is_grouped] = places[dealt_as]
     order = np.argsort(windows, kind="stable")

@@ -89,14 +89,16 @@ class Selection:
             else:
                 lowest = np.argpartition(keys, count)[:count]
                 lowest = lowest[np.argsort(keys[lowest], kind="stable")]
-            seconds = self.index.samples[self.rows[lowest]].cumsum() / SAMPLE_RATE
-            held[lowest[: max(1, (seconds <= HELD_OUT_MAX_SECONDS).sum())]] = True
+            rows: np.ndarray = self.rows[lowest]
+            seconds: np.ndarray = self.index.samples[rows].cumsum() / SAMPLE_RATE
+            fitting = int((seconds <= HELD_OUT_MAX_SECONDS).sum())
+            held[lowest[: max(1, fitting)]] = True
         return self.subset(~held), self.subset(held)
 
     def hold_out_speakers(self, share: float) -> tuple["Selection", "Selection"]:
-        """About this share of the audio, or up to twice it where that is under a minute.
+        """Hold out about this share of the audio, or up to twice it where that is under a minute.
 
-        Whole speakers if all are known and some fit, and otherwise utterances.
+        It takes whole speakers if all are known and some fit, and otherwise single utterances.
         """
         seconds = self.index.samples[self.rows] / SAMPLE_RATE
         wanted = share * seconds.sum()
@@ -115,7 +117,7 @@ class Selection:
         return self.subset(~held), self.subset(held)
 
     def _holding_keys(self) -> np.ndarray:
-        """The rows of a Parquet row group share one, or validation would read a group for each."""
+        """The rows of a Parquet row group share a key, or validation would read a group a row."""
         keys = self.index.keys[self.rows]
         if self.index.has_groups:
             groups = self.index.groups(self.rows)
@@ -142,7 +144,8 @@ def _groups_up_to(keys: np.ndarray, seconds: np.ndarray, wanted: float, most: fl
 
 
 def select(index: CorpusIndex, task: UtteranceFilter, limits: Limits) -> Selection:
-    unlimited = Limits(limits.crop)  # the range is applied to many rows at once
+    """The rows that the task admits. One that goes by length alone is asked once a length."""
+    unlimited = Limits(limits.crop)  # `usable` applies the range, to many rows at once
 
     def answer(utterance: Utterance, samples: int) -> tuple[int, bool]:
         verdict = unlimited.admit(task, utterance, samples)
@@ -156,7 +159,9 @@ def select(index: CorpusIndex, task: UtteranceFilter, limits: Limits) -> Selecti
 
     parts = in_parts(index.samples)
     if task.admits_by_length:
-        lengths = np.unique(np.concatenate([np.unique(part[usable(part)]) for part in parts]))
+        usable_parts: Iterator[np.ndarray] = (part[usable(part)] for part in parts)
+        distinct: list[np.ndarray] = [np.unique(part) for part in usable_parts]
+        lengths: np.ndarray = np.unique(np.concatenate(distinct))
         by_length = answers((Utterance("", ""), length) for length in lengths.tolist())
     narrow = np.int32 if index.samples.max(initial=0) < 2**31 else np.int64
     columns = [np.empty(len(index), kind) for kind in (np.int32, narrow, np.int32, bool)]
@@ -165,12 +170,12 @@ def select(index: CorpusIndex, task: UtteranceFilter, limits: Limits) -> Selecti
         rows = first + usable(part)
         samples = index.samples[rows]
         if task.admits_by_length:
-            found = by_length[lengths.searchsorted(samples)]
+            verdicts = by_length[lengths.searchsorted(samples)]
         else:
-            found = answers(zip(map(index.__getitem__, rows), samples.tolist(), strict=True))
-        at_once = np.where(found["croppable"], samples.clip(max=limits.crop), samples)
-        kept = np.flatnonzero(found["terms"] >= 0)
-        values = (rows, at_once, found["terms"], found["croppable"])
+            verdicts = answers(zip(map(index.__getitem__, rows), samples.tolist(), strict=True))
+        at_once = np.where(verdicts["croppable"], samples.clip(max=limits.crop), samples)
+        kept = np.flatnonzero(verdicts["terms"] >= 0)
+        values = (rows, at_once, verdicts["terms"], verdicts["croppable"])
         for column, new in zip(columns, values, strict=True):
             column[filled : filled + len(kept)] = new[kept]
         first += len(part)
@@ -207,21 +212,21 @@ def check_enough_left(
     lost = unreadable + samples.sum(where=wanted & ~_is_selected(selection))
     lost /= max(1, unreadable + samples.sum(where=wanted))
     if not len(selection) or lost > max_share:
-        found = rejections(selection, task, limits)
+        rejected = rejections(selection, task, limits)
         if len(selection):
-            found = (item for item in found if not item[1].startswith("outside the length range"))
+            rejected = (pair for pair in rejected if kind_of(pair[1]) != "outside the length range")
         share = f"{lost:.0%} of the audio" if len(selection) else "Everything"
         limit = " To train on the rest, raise loader.max_rejected_share." if len(selection) else ""
-        raise W2VError(f"{share} in {name} is rejected. {commonest_reason(found)}{limit}")
+        raise W2VError(f"{share} in {name} is rejected. {commonest_reason(rejected)}{limit}")
 
 
 def _lost_with_shards(index: CorpusIndex, counted_already: float) -> float:
-    """Samples. A shard that is missing or cut off was about as long as the whole ones."""
+    """In samples. A shard that is missing or cut off is taken to be as long as the whole ones."""
     if not (rows := index.damaged_shards()):
         return 0.0
     in_blocks = np.add.reduceat(index.samples.clip(min=0), index.block_starts)
-    own = index.block_shards != NONE
-    held = np.bincount(index.block_shards[own], in_blocks[own], len(index.shards))
+    in_shard = index.block_shards != NONE
+    held = np.bincount(index.block_shards[in_shard], in_blocks[in_shard], len(index.shards))
     is_damaged = np.isin(index.shards, [index[row].path for row in rows])
     usual = held[~is_damaged].mean() if not is_damaged.all() else held.max()
     return float((usual - held[is_damaged] - counted_already).clip(min=0).sum())

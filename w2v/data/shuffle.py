@@ -38,8 +38,8 @@ class StoredOrder:
         for bucket in buckets:
             items = (np.repeat(run.members, np.diff(run.item_ends, prepend=0)) for run in bucket)
             drawn = [
-                np.resize(rng.permutation(own), run.draws)
-                for own, run in zip(items, bucket, strict=True)
+                np.resize(rng.permutation(run_items), run.draws)
+                for run_items, run in zip(items, bucket, strict=True)
             ]
             shuffled.append(rng.permutation(np.concatenate(drawn)))
         self._members = np.concatenate(shuffled)

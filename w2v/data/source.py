@@ -86,7 +86,7 @@ class SourceConfig(Settings):
         return words
 
     def for_other_corpus(self) -> "SourceConfig":
-        """For noise or rooms, which the settings of the speech's lists do not describe."""
+        """The settings for noise or rooms, whose lists need not be like those of the speech."""
         return SourceConfig(encoding=self.encoding, allow_urls=self.allow_urls)
 
     def for_source(self, source: Place) -> "SourceConfig":

@@ -136,18 +136,18 @@ class _Worker:
                 raise ConnectionAbortedError
             # Python warns of forking beside threads. A worker stuck on their locks times out.
             warnings.simplefilter("ignore", DeprecationWarning)
-            self.socket, theirs = socket.socketpair()
-            self.shared = mmap.mmap(-1, _SHARED_BYTES)  # a new one: a stuck worker may yet write
+            self.socket, childs_end = socket.socketpair()
+            self.shared = mmap.mmap(-1, _SHARED_BYTES)  # new, as a stuck worker may still write
             parent = os.getpid()
             self.pid = os.fork()
             if not self.pid:
-                self._serve(theirs, parent)
-            theirs.close()
+                self._serve(childs_end, parent)
+            childs_end.close()
         self.socket.settimeout(self.timeout)
         self.replies = self.socket.makefile("rb")
 
     def call(self, jobs: list[Any]) -> list[Any]:
-        """Their results. If the worker fails, these end with a `_Lost` for the job in hand."""
+        """The jobs' results. If the worker fails, these end with a `_Lost` for the job in hand."""
         results: list[Any] = []
         try:
             if not self.pid:
@@ -168,7 +168,7 @@ class _Worker:
         return [*results, _Lost(reason)]
 
     def retire(self) -> None:
-        """From another thread: end the job in hand, and start no other."""
+        """End the job in hand, and start no other. Another thread calls this."""
         with _forking:
             self.retired = True
             if self.pid:
@@ -176,7 +176,8 @@ class _Worker:
                     self.socket.shutdown(socket.SHUT_RDWR)
 
     def stop(self) -> None:
-        pid, self.pid = self.pid, 0
+        pid = self.pid
+        self.pid = 0
         if not pid:
             return
         for kill in (os.killpg, os.kill):  # the group holds whatever a task's `prepare` started
@@ -219,12 +220,13 @@ class _Worker:
             os._exit(0)
 
     def _packed(self, reply: Any, start: int) -> tuple[bytes, list[int]]:
-        """Its pickle, and where its arrays end in the shared memory, from `start` on."""
+        """The reply's pickle, and where its arrays end in the shared memory, from `start` on."""
         ends = [start]
 
         def is_left_in(buffer: pickle.PickleBuffer) -> bool:
             data = buffer.raw()
-            if fits := ends[-1] + len(data) <= _SHARED_BYTES:
+            fits = ends[-1] + len(data) <= _SHARED_BYTES
+            if fits:
                 ends.append(ends[-1] + len(data))
                 self.shared[ends[-2] : ends[-1]] = data
             return not fits

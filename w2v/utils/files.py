@@ -89,7 +89,7 @@ def as_tsv(rows: Iterable[Iterable[object]]) -> str:
 
 def json_line(row: object) -> str:
     line = json.dumps(row, ensure_ascii=False) + "\n"
-    return line.encode("utf-8", "backslashreplace").decode()  # JSON's own form for a stray byte
+    return line.encode("utf-8", "backslashreplace").decode()  # JSON's escape for a stray byte
 
 
 def tsv_cell(text: str, quoted_for: str = '\t\r\n"') -> str:

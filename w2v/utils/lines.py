@@ -56,7 +56,7 @@ class Line(NamedTuple):
         return number
 
     def amount(self, text: str, name: str, unit: str) -> float:
-        """Of milliseconds or samples, which are often over a thousand."""
+        """A count of milliseconds or samples. 1,234 is refused, as it has two readings."""
         if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
             raise self.error(f"{name} {text} is ambiguous; write {unit} as whole numbers")
         if not re.fullmatch(r"\d{1,12}([.,]\d*)?", text):
@@ -100,7 +100,7 @@ def read_lines(
 
 
 def content_lines(file: Place) -> Iterator[Line]:
-    """Without blank lines and # comments."""
+    """The lines that are neither blank nor # comments."""
     return (line for line in read_lines(file) if not is_comment(line))
 
 

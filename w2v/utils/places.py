@@ -59,7 +59,7 @@ class Window(io.RawIOBase):
 
 @dataclass(frozen=True)
 class Url:
-    """As much of `Path` as the readers of lists use."""
+    """As much of `Path` as the readers use. Every request has the deadline of `remote`."""
 
     text: str
 
@@ -198,7 +198,7 @@ def status_of(path: str | Place) -> os.stat_result | remote.Status:
 
 
 def is_file(place: Place) -> bool:
-    """Also False where the user may not look."""
+    """Unlike `Path.is_file`, this never raises where the user may not look."""
     return place.is_file() if isinstance(place, Url) else os.path.isfile(place)
 
 

@@ -45,7 +45,7 @@ class Status(NamedTuple):
 
 
 def status(url: str) -> Status:
-    """Asked once in a process, until `forget`."""
+    """The store is asked only once in a process, until `forget` is called."""
     if url not in _statuses:
         if len(_statuses) > 1 << 20:
             _statuses.clear()
@@ -99,7 +99,7 @@ def remember(statuses: dict[str, Status]) -> None:
 
 
 def forget() -> None:
-    """So that a later call in this process sees today's objects and credentials."""
+    """Drop what the stores said, so that later calls see today's objects and credentials."""
     _statuses.clear()
     _listings.clear()
     for key in [key for key in _clients if key[0] == os.getpid()]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,23 +32,12 @@ def torch_save(contents: dict[str, Any], file: IO[bytes]) -> None:
 
 
 def zip_members(path: Path) -> list[zipfile.ZipInfo]:
-    """Those of a file that torch.save wrote, unless they would unpack to far more than it."""
+    """The members of a file that torch.save wrote. Raises if they would unpack to far more."""
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
     if sum(member.file_size for member in members) > _MOST_INFLATION * path.stat().st_size:
         raise zipfile.BadZipFile(f"it would unpack to over {_MOST_INFLATION} times its size")
     return members
-
-
-def format_of(path: Path) -> str | None:
-    """None for any file that `write_stored` did not write, or that is too damaged to tell."""
-    try:
-        zip_members(path)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about other toolkits' pickles
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)["format"]
-    except Exception:
-        return None
 
 
 def verify_stored(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""What is known of a file without decoding it: its container, and whether all of it is there."""
+"""What both decoders share: a recording's header, and the checks that need no decoding."""
 
 import re
 import stat

@@ -1,4 +1,4 @@
-"""Reading any part of a lossy or unusual file, exactly where a whole decode has it."""
+"""Reading any part of a lossy or unusual file, with the samples that a whole decode gives."""
 
 import itertools
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class FFmpegRecording:
             yield from self._decode(stream, stream.packets(), start, stop)
 
     def check_end(self) -> None:
-        """The survey has been there."""
+        """The survey has checked the end already."""
 
     def _open_at(self, place: int) -> Stream:
         if self._format in BARE_FORMATS:

@@ -16,7 +16,7 @@ from w2v.data.audio.containers import AUDIO_SUFFIXES, BadAudio, corrupt
 from w2v.data.utterance import DEFLATED, IN_ROW_GROUP, IN_STREAM, Member
 from w2v.utils import remote
 from w2v.utils.heartbeat import heartbeat
-from w2v.utils.places import ReadAt, Window, in_blocks, is_url, status_of
+from w2v.utils.places import ReadAt, Window, in_blocks, is_url, stamp_of, status_of
 
 LARGEST_UNPACKED = 1 << 30  # bytes of a compressed member, which is held in memory
 DAMAGED_STREAM = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
@@ -116,7 +116,7 @@ def open_file(path: str, once_through: bool = False) -> Iterator[OpenFile]:
 
 
 def unpack(shard: OpenFile, member: Member) -> bytes:
-    """A member that cannot be read in place."""
+    """The bytes of a member that cannot be read in place."""
     if member.packing == IN_ROW_GROUP:
         return row_groups.read_row(shard.as_file(), shard.stamp, member)
     if (key := (shard.stamp, member)) not in _latest:
@@ -146,7 +146,7 @@ def decompressed(shard: OpenFile) -> IO[bytes]:
 
 
 def forget() -> None:
-    """All that this process keeps of shards and stores."""
+    """Drop all that this process remembers of shards and stores."""
     _latest.clear()
     _stream.close()
     row_groups.forget()
@@ -163,8 +163,8 @@ class _OpenStream:
     def of(self, shard: OpenFile) -> IO[bytes]:
         if shard.stamp not in self._open:
             self.close()
-            own = self._resources.enter_context(open_file(shard.path, once_through=True))
-            self._open[shard.stamp] = decompressed(own)
+            file = self._resources.enter_context(open_file(shard.path, once_through=True))
+            self._open[shard.stamp] = decompressed(file)
         return self._open[shard.stamp]
 
     def close(self) -> None:
@@ -172,7 +172,8 @@ class _OpenStream:
         self._resources.close()
 
 
-_latest: dict[tuple[str, Member], bytes] = {}  # as a long recording is read part by part
+# The member that was unpacked last is kept, because a long recording is read part by part.
+_latest: dict[tuple[str, Member], bytes] = {}
 _stream = _OpenStream()
 
 
@@ -203,4 +204,4 @@ def _inflate(shard: OpenFile, member: Member) -> bytes:
 
 def _stamp(path: str, status: Any) -> str:
     path = path if is_url(path) else os.path.abspath(path)
-    return f"{path}\0{status.st_size}\0{status.st_mtime_ns}"
+    return f"{path}\0{stamp_of(status)}"

@@ -18,7 +18,7 @@ _lanes: dict[int, tuple[tuple[str, int], list[bytes | None]]] = {}
 def read_row(file: BinaryIO, stamp: str, member: Member) -> bytes:
     key = (stamp, member.group)
     if member.lane not in _lanes or _lanes[member.lane][0] != key:
-        _lanes.pop(member.lane, None)  # first, so that two are never held
+        _lanes.pop(member.lane, None)  # before reading, so that a lane never holds two groups
         with parquet_errors():
             _lanes[member.lane] = key, read_group(open_parquet(file), member.group, member.column)
     values = _lanes[member.lane][1]

@@ -4,7 +4,7 @@ import numpy as np
 
 from w2v.utils.settings import SAMPLE_RATE
 
-FRAME = SAMPLE_RATE // 50  # 20 ms
+_POWER_FRAME = SAMPLE_RATE // 50  # 20 ms
 SILENT_DECIBELS = 35  # below the speech level
 _SPEECH_PERCENTILE = 95  # of the frames' power; a few clicks above it do not count
 
@@ -18,7 +18,7 @@ def silent_share(audio: np.ndarray) -> float:
     """
     if not len(audio):
         return 0.0
-    length = min(FRAME, len(audio))
+    length = min(_POWER_FRAME, len(audio))
     frames = audio[: len(audio) // length * length].reshape(-1, length)
     power = frames.var(axis=1)[frames.min(axis=1) < frames.max(axis=1)]
     if not len(power):

@@ -67,7 +67,8 @@ class SoundRecording:
             for _ in self._read(start):
                 pass
         elif start or self._sound.format != "FLAC" or self._sound.tell():
-            # Also to 0, as a file with no header opens a few bytes in. In FLAC that costs a search.
+            # A file with no header opens a few bytes in, so it needs a seek even to frame 0.
+            # A FLAC is spared that seek, which would cost a search.
             self._sound.seek(start)
         yield from self._read(stop - start)
         if stop == self.header.frames:

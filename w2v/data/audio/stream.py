@@ -12,7 +12,7 @@ from w2v.data.audio.containers import BadAudio, Container, corrupt, is_tag
 from w2v.data.audio.opener import AudioFile
 from w2v.utils.heartbeat import heartbeat
 
-# Containers that hold their own audio. Playlists, which name other files or hosts, are out.
+# Containers that hold their own audio. Playlists name other files or hosts, so none is here.
 _FORMATS = (
     "aac,ac3,aiff,amr,amrnb,amrwb,ape,asf,au,avi,caf,dsf,dss,dts,eac3,flac,flv,g722,g729,gsm,ilbc,"
     "loas,matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,ogg,oma,qcp,rm,shn,sox,tak,truehd,"
@@ -26,7 +26,7 @@ _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if _PYAV_MAJOR < 1
 
 
 class Stream:
-    """One pass over a file's first audio stream, from the byte `skip` of a bare MP3 or AAC."""
+    """One pass over a file's first audio stream. A bare MP3 or AAC may start at byte `skip`."""
 
     def __init__(
         self, audio: AudioFile, container: Container, skip: int = 0, name: str = ""
@@ -84,7 +84,7 @@ class Stream:
             raise corrupt(f"the decoder fails{_at(packet)} ({error.strerror})") from error
 
     def seek(self, timestamp: int) -> None:
-        """To a packet at or before `timestamp`. The caller checks where that is."""
+        """Go to a packet at or before `timestamp`. The caller checks which one that is."""
         with contextlib.suppress(av.FFmpegError):
             self.file.seek(timestamp, stream=self.audio)
 

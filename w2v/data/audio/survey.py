@@ -1,11 +1,9 @@
 """One pass over a stream, for its true length and for the points that a reader may seek to."""
 
-import hashlib
 import itertools
-import os
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import av
@@ -15,8 +13,7 @@ from w2v.data.audio.containers import BadAudio, Container, corrupt, joined
 from w2v.data.audio.opener import AudioFile
 from w2v.data.audio.recording import Header, check_rate
 from w2v.data.audio.stream import UNKNOWN_FORMAT, Converter, Stream
-from w2v.errors import W2VError
-from w2v.utils.files import atomic_file, cache_folder
+from w2v.utils.cache import CacheEntry
 
 BARE_FORMATS = ("mp3", "aac")  # no container, so a reader can start at any packet's byte
 _SEEK_POINT_SECONDS = 1  # also how long a decoder gets to catch up after a seek
@@ -25,9 +22,9 @@ _EDGE_PACKETS = 4
 _REMEMBERED = 64
 # Codecs whose decoder catches up soon after a seek.
 _SEEKABLE = ("mp3", "mp2", "aac", "ac3", "eac3", "opus", "vorbis", "flac", "alac", "wavpack", "pcm")
-# Where timestamps count samples.
+# The containers and codecs whose timestamps count samples.
 _COUNTABLE = {("mp3", "mp3"), ("mp3", "mp2"), ("ogg", "opus"), ("ogg", "vorbis"), ("mov", "aac")}
-# Where a duration is stated by the file's writer, and not estimated by FFmpeg.
+# The formats whose duration is stated by the file's writer, and not estimated by FFmpeg.
 _STATES_DURATION = ("mp3", "mov", "matroska", "asf", "flac", "nistsphere", "ape", "tta", "wv")
 _SLACK_SECONDS = 0.2  # encoders' delay and padding
 _LONGEST_VORBIS_DELAY = 2048
@@ -42,51 +39,61 @@ class Survey(NamedTuple):
 
 
 def address(packet: av.Packet, format: str) -> int | None:
+    """What a reader seeks to, to reach this packet: a byte or a timestamp."""
     return packet.pos if format in BARE_FORMATS else packet.pts
 
 
 def survey(audio: AudioFile, container: Container) -> Survey:
+    """One pass over a stream, for its true length and the points that a reader may seek to."""
     key = (audio.stamp, container)
-    _recent[key] = found = _recent.pop(key, None) or _stored_or_measured(audio, container)
+    _recent[key] = _recent.pop(key, None) or _stored_or_measured(audio, container)
     if len(_recent) > _REMEMBERED:
         del _recent[next(iter(_recent))]
-    return found
+    return _recent[key]
 
 
 _recent: dict[tuple[str, Container], Survey] = {}  # the least recently used comes first
 
 
 def _stored_or_measured(audio: AudioFile, container: Container) -> Survey:
-    stamp = os.fsencode(f"{audio.stamp}\0{av.__version__}")
-    name = hashlib.blake2b(stamp, digest_size=16).hexdigest()
-    stored = cache_folder() / "seek-points-v1" / name[:2] / f"{name}.npz"
-    with suppress(Exception), np.load(stored, allow_pickle=False) as arrays:  # absent or damaged
-        frames, rate, channels, seekable, delay_ms = arrays["header"].tolist()
-        header = Header(frames, rate, channels, bool(seekable), delay_ms)
-        return Survey(header, str(arrays["format"]), arrays["points"])
-    found = _measure(audio, container)
-    if found.header.seconds >= _STORED_FROM_SECONDS:
-        with suppress(W2VError), atomic_file(stored, durable=False) as file:
-            np.savez(file, header=np.array(found.header), format=found.format, points=found.points)
-    return found
+    def read(path: Path) -> Survey:
+        with np.load(path, allow_pickle=False) as arrays:
+            frames, rate, channels, seekable, delay_ms = arrays["header"].tolist()
+            header = Header(frames, rate, channels, bool(seekable), delay_ms)
+            return Survey(header, str(arrays["format"]), arrays["points"])
+
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            header, format, points = measured
+            np.savez(file, header=np.array(header), format=format, points=points)
+
+    entry = CacheEntry("seek-points-v1", audio.stamp, av.__version__)
+    if stored := entry.load(read):
+        return stored
+    measured = _measure(audio, container)
+    if measured.header.seconds >= _STORED_FROM_SECONDS:
+        entry.store(write)
+    return measured
 
 
 def _measure(audio: AudioFile, container: Container) -> Survey:
     with Stream(audio, container) as stream:
         walk = _Pass(stream)
+        is_countable = (stream.format, stream.codec) in _COUNTABLE
         try:
-            found = walk.count() if (stream.format, stream.codec) in _COUNTABLE else walk.decode()
+            if measured := walk.count() if is_countable else walk.decode():
+                return measured
         except BadAudio as error:
             if walk.frames or container.is_audio:
                 raise
             raise BadAudio(UNKNOWN_FORMAT) from error  # FFmpeg went by the file's name
-    if found:
-        return found
-    with Stream(audio, container) as stream:
+    with Stream(audio, container) as stream:  # its packets are too irregular to count
         return _Pass(stream).decode()
 
 
 class _Pass:
+    """Counts a stream's frames and notes its seek points. `decode` and `count` are two ways."""
+
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.bit_rate = stream.audio.codec_context.bit_rate or 0  # before the decoder changes it
@@ -232,7 +239,7 @@ class _Pass:
 
     def _delay_ms(self) -> int:
         file = self.stream.file
-        if self.is_only_stream or self.stream.format in BARE_FORMATS:  # the other is a cover
+        if self.is_only_stream or self.stream.format in BARE_FORMATS:  # or beside only cover art
             return 0
         delay = self.origin * self.tick - (file.start_time or 0) / av.time_base
         return round(1000 * min(max(delay, 0), 1e6))

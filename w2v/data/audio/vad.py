@@ -1,4 +1,4 @@
-"""Finding the speech in a recording, with Silero VAD."""
+"""Telling speech from silence: by power for `w2v check`, and with Silero VAD for `w2v prepare`."""
 
 import functools
 import itertools
@@ -16,8 +16,8 @@ FRAME = 512  # samples for each of the model's probabilities
 MARGIN_FRAMES = 4  # kept before and after speech, whose weak edges the model misses
 _SHORTEST_FRAMES = 6  # less speech than this, alone, is a click
 _HYSTERESIS = 0.7  # speech goes on down to this share of the threshold
-_LANE_FRAMES = 1000  # a long recording is heard in lanes side by side, several times as fast
-_WARM_UP_FRAMES = 100  # of the lane before, for the model's state
+_LANE_FRAMES = 1000  # a long recording is cut into lanes that run as one batch, for speed
+_WARM_UP_FRAMES = 100  # from the lane before, to give the model its state
 _MOST_LANES = 64
 _LEVEL = 0.5  # the peak that audio is brought to
 
