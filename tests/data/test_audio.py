@@ -11,7 +11,7 @@ import torch
 import torchaudio
 
 from tests.helpers import assert_near, need, run, shared, speech, write_audio
-from w2v.data.audio import resample, survey
+from w2v.data.audio import ffmpeg, resample
 from w2v.data.audio.read import read_audio, read_header, read_or_reject
 from w2v.data.audio.silence import constant_crop_share, silent_share
 from w2v.data.audio.stream import Stream
@@ -154,21 +154,21 @@ def test_the_scan_counts_packets_and_a_segment_is_reached_by_seeking(
     name, encode, tmp_path, monkeypatch
 ):
     source = write_audio(tmp_path / "long.wav", np.tile(speech(16000), 15))
-    monkeypatch.setattr(survey, "_STORED_FROM_SECONDS", 10)
+    monkeypatch.setattr(ffmpeg, "_STORED_FROM_SECONDS", 10)
     path = encode(name, ENCODINGS[name], source)
     decoded, decode = [], Stream.decode
     monkeypatch.setattr(Stream, "decode", lambda *call: decoded.append(1) or decode(*call))
     assert read_header(str(path)).seconds == pytest.approx(15, abs=0.1)
     assert len(decoded) < 12
-    survey._recent.clear()  # as in another process, which finds the seek points on disk
-    monkeypatch.setattr(survey, "_measure", None)
+    ffmpeg._recent.clear()  # as in another process, which finds the seek points on disk
+    monkeypatch.setattr(ffmpeg, "_measure", None)
     segment = read(path, offset=13, duration=1)
     assert len(decoded) < 170
     np.testing.assert_allclose(segment, read(path)[13 * 16000 : 14 * 16000], rtol=0, atol=1e-4)
 
 
 def test_seek_points_are_only_a_cache(encode, tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "_STORED_FROM_SECONDS", 0)
+    monkeypatch.setattr(ffmpeg, "_STORED_FROM_SECONDS", 0)
     monkeypatch.setenv("W2V_CACHE", str(tmp_path / "cache"))
     path = encode("a.mp3")
     expected = read(path, 8000, 60000)
@@ -176,7 +176,7 @@ def test_seek_points_are_only_a_cache(encode, tmp_path, monkeypatch):
     os.truncate(stored, 100)
     for cache in (tmp_path / "cache", path):  # damaged, then impossible to write
         monkeypatch.setenv("W2V_CACHE", str(cache))
-        survey._recent.clear()
+        ffmpeg._recent.clear()
         np.testing.assert_array_equal(read(path, 8000, 60000), expected)
     path.write_bytes(2 * path.read_bytes())
     assert len(read(path)) > 200_000

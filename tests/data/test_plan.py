@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 
 from tests.helpers import make_task, shared
 from w2v.data.index import CorpusIndex
-from w2v.data.plan import Plan
+from w2v.data.plan import Plan, permuted
 from w2v.data.scan import scan
 from w2v.data.selection import Limits, check_enough_left, rejections, select
-from w2v.data.shuffle import permuted
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import W2VError
 

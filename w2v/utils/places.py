@@ -15,7 +15,7 @@ from typing import Any
 from w2v.errors import W2VError
 from w2v.utils import remote
 from w2v.utils.log import without_credentials
-from w2v.utils.store_clients import SCHEMES
+from w2v.utils.remote import SCHEMES
 
 ReadAt = Callable[[int, int], bytes]  # (start, size) to bytes; fewer only at the end
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")

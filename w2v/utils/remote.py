@@ -1,20 +1,23 @@
 """Requests to object stores and web servers: each has a deadline, and is retried."""
 
+import calendar
 import contextlib
+import email.utils
 import errno
 import functools
 import hashlib
+import logging
 import math
 import os
 import shutil
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from w2v.errors import W2VError, require
-from w2v.utils import store_clients
+from w2v.errors import W2VError, import_extra, require
 from w2v.utils.cache import CacheEntry, cache_folder
 from w2v.utils.heartbeat import heartbeat
 
@@ -33,6 +36,15 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "LastModified")
 _clients: dict[tuple[int, str], Any] = {}  # by process: a connection does not survive a fork
 _statuses: dict[str, "Status"] = {}
 _listings: dict[tuple[str, str], list[str]] = {}
+# Each scheme's fsspec package, and the extra that installs it.
+SCHEMES = {
+    "s3": ("s3fs", "s3"),
+    "gs": ("gcsfs", "gcs"),
+    "http": ("aiohttp", "http"),
+    "https": ("aiohttp", "http"),
+}
+
+Info = dict[str, Any]  # of an object, with fsspec's keys
 
 
 class Status(NamedTuple):
@@ -49,7 +61,7 @@ def status(url: str) -> Status:
     if url not in _statuses:
         if len(_statuses) > 1 << 20:
             _statuses.clear()
-        _statuses[url] = _as_status(url, _request(url, store_clients.info))
+        _statuses[url] = _as_status(url, _request(url, _info))
     return _statuses[url]
 
 
@@ -65,7 +77,7 @@ def files_under(folder: str, prefix: str = "") -> list[str]:
         urls = []
         token = None
         while True:
-            list_page = functools.partial(store_clients.list_page, prefix=prefix, token=token)
+            list_page = functools.partial(_list_page, prefix=prefix, token=token)
             objects, token = _request(folder, list_page)
             for url, info in objects.items():
                 if not url.endswith("/"):  # such an object only marks a folder
@@ -83,7 +95,7 @@ def read_range(url: str, start: int, size: int, keep: bool = True) -> bytes:
     parts = []
     for first in range(start, end, LARGEST_REQUEST):
         last = min(first + LARGEST_REQUEST, end)
-        read = functools.partial(store_clients.read_range, start=first, end=last)
+        read = functools.partial(_read_range, start=first, end=last)
         fetch = functools.partial(_request, url, read)
         parts.append(_cached(url, range(first, last), fetch) if keep else fetch())
     return b"".join(parts)
@@ -118,7 +130,7 @@ def _request(url: str, send: Callable[[Any, str, float], Reply]) -> Reply:
         except W2VError:
             raise
         except Exception as error:  # each library has its own kinds
-            failure = store_clients.diagnose(error, deadline)
+            failure = _diagnose(error, deadline)
         if failure.is_final:
             raise OSError(failure.code, failure.cause, url)
         if failure.retry_after:
@@ -144,7 +156,7 @@ def _wait(seconds: float) -> None:
 def _client(url: str, deadline: float) -> Any:
     scheme = url.partition("://")[0]
     if (key := (os.getpid(), scheme)) not in _clients:
-        _clients[key] = store_clients.connect(scheme, deadline)
+        _clients[key] = _connect(scheme, deadline)
     return _clients[key]
 
 
@@ -205,3 +217,136 @@ def _number(name: str, default: float, least: float = 0) -> float:
         if least <= float(text) < 1e6:
             return float(text)
     raise W2VError(f"{name}={text} is impossible. Set it to a plain number, at least {least:g}.")
+
+
+@dataclass
+class RequestError(Exception):
+    code: int  # an errno
+    cause: str  # in our own words, since a server's may repeat the credentials that it was sent
+    is_final: bool = False  # another attempt would fail alike
+    retry_after: float | None = None  # seconds that the server asked for
+
+
+def _connect(scheme: str, deadline: float) -> Any:
+    """A new fsspec filesystem, with the options that the user's FSSPEC_ variables give."""
+    package, extra = SCHEMES[scheme]
+    library = import_extra(package, extra)
+    uncached = {"skip_instance_cache": True, "use_listings_cache": False}
+    if scheme == "s3":
+        client = library.S3FileSystem(**uncached)
+        events = client.connect(timeout=deadline).meta.events
+        events.register("response-received.s3", _check_botocore_reply)
+        return client
+    # A range counts the object's own bytes, so a server must not compress them.
+    session = {"headers": {"Accept-Encoding": "identity"}, "raise_for_status": _check_aiohttp_reply}
+    if scheme == "gs":
+        # With no handler, Python would print the server's replies that gcsfs logs.
+        logging.getLogger("gcsfs").addHandler(logging.NullHandler())
+        # gcsfs's default class also speaks gRPC, which hangs or aborts in a forked reader.
+        client = library.core.GCSFileSystem(**uncached)
+        client.session_kwargs = session | client.session_kwargs
+        return client
+    session["trust_env"] = True  # makes aiohttp honour ~/.netrc and the proxy variables
+    return import_extra("fsspec", extra).filesystem(scheme, client_kwargs=session, **uncached)
+
+
+def _info(client: Any, url: str, deadline: float) -> Info:
+    return client.info(url, timeout=deadline)
+
+
+def _read_range(client: Any, url: str, deadline: float, start: int, end: int) -> bytes:
+    data = client.cat_file(url, start=start, end=end, timeout=deadline)
+    size = end - start
+    if len(data) == size:
+        return data
+    cause = f"the server sent {len(data)} bytes for a range of {size}"
+    if len(data) > size:
+        raise RequestError(errno.EIO, f"{cause}, so it does not take range requests", is_final=True)
+    raise RequestError(errno.EIO, cause)
+
+
+def _list_page(
+    client: Any, folder: str, deadline: float, prefix: str, token: str | None
+) -> tuple[dict[str, Info], str | None]:
+    """Up to 1,000 objects by URL, and the next page's token if there are more.
+
+    fsspec's own `find` takes all pages in one call, so it could only be timed and retried whole.
+    """
+    scheme, _, path = folder.partition("://")
+    bucket, _, inside = path.rstrip("/").partition("/")
+    prefix = f"{inside}/{prefix}" if inside else prefix
+    if scheme == "s3":
+        query = {"Bucket": bucket, "Prefix": prefix, **client.req_kw}
+        if token:
+            query["ContinuationToken"] = token
+        page = client.call_s3("list_objects_v2", timeout=deadline, **query)
+        objects = {row["Key"]: row | {"size": row["Size"]} for row in page.get("Contents", [])}
+        next_token = page["NextContinuationToken"] if page.get("IsTruncated") else None
+    else:
+        query = {"prefix": prefix, "pageToken": token}
+        page = client.call("GET", "b/{}/o", bucket, json_out=True, timeout=deadline, **query)
+        objects = {row["name"]: row for row in page.get("items", [])}
+        next_token = page.get("nextPageToken")
+    by_url = {f"{scheme}://{bucket}/{key}": row | {"type": "file"} for key, row in objects.items()}
+    return by_url, next_token
+
+
+def _diagnose(error: BaseException, deadline: float) -> RequestError:
+    origin = error.__cause__
+    is_from_http = isinstance(origin, RequestError) or type(origin).__module__.startswith("aiohttp")
+    if isinstance(error, FileNotFoundError) and origin and is_from_http:
+        error = origin  # fsspec calls every failure of an HTTP server a missing file
+    if isinstance(error, RequestError):
+        return error
+    kind = type(error).__name__
+    answer = getattr(error, "status", None) or getattr(error, "code", None)
+    if isinstance(error, OSError) and str(error).startswith("Forbidden"):
+        answer = 403  # gcsfs gives it no class or number of its own
+    if isinstance(error, FileNotFoundError) or answer in (404, 410):
+        return RequestError(errno.ENOENT, "no such object", is_final=True)
+    if isinstance(error, PermissionError) or answer in (401, 403) or "Credential" in kind:
+        cause = "access is denied; check the credentials in the environment"
+        return RequestError(errno.EACCES, cause, is_final=True)
+    if "Timeout" in kind:
+        return RequestError(errno.ETIMEDOUT, f"the store did not answer within {deadline:g} s")
+    if "Connect" in kind:
+        return RequestError(errno.EIO, "the store cannot be reached")
+    detail = f"HTTP {answer}" if isinstance(answer, int) else kind
+    return RequestError(errno.EIO, f"the store fails ({detail})")
+
+
+async def _check_aiohttp_reply(reply: Any) -> None:
+    try:
+        _raise_if_asked_to_wait(reply.status, reply.headers)
+    except RequestError:
+        reply.release()
+        raise
+
+
+def _check_botocore_reply(response_dict: dict[str, Any] | None, **_: Any) -> None:
+    if response_dict:
+        _raise_if_asked_to_wait(response_dict["status_code"], response_dict["headers"])
+
+
+def _raise_if_asked_to_wait(status: int, headers: Mapping[str, str]) -> None:
+    """Runs as each reply arrives, because s3fs and gcsfs would retry at a pace of their own."""
+    if status != 429 and status < 500:
+        return
+    asked = headers.get("retry-after", "").strip()
+    if asked.isdecimal():
+        seconds = float(asked)
+    elif until := _unix_time(asked):
+        # The server's own clock is the better one to count from, as ours may differ.
+        seconds = until - (_unix_time(headers.get("date", "")) or time.time())
+    else:
+        return
+    seconds = max(seconds, 1.0)  # so that endless requests to wait 0 s still reach the limit
+    cause = f"the store is busy (HTTP {status}) and asks for a wait of {seconds:.0f} s"
+    raise RequestError(errno.EBUSY, cause, retry_after=seconds)
+
+
+def _unix_time(http_date: str) -> int | None:
+    try:
+        return calendar.timegm(email.utils.parsedate_to_datetime(http_date).utctimetuple())
+    except (ValueError, OverflowError):
+        return None

@@ -109,7 +109,7 @@ def _read(recording: Recording, utterance: Utterance, crop: int | None, start: i
         raise BadAudio("empty: the segment has no samples")
     scale = float(ratio(header.rate))
     total = header.samples(Utterance("", ""))
-    # `first` and `wanted` count samples at 16 kHz, and `core` is the same span in the file's frames.
+    # `first` and `wanted` count samples at 16 kHz. `core` is that span in the file's frames.
     first = min(round(utterance.offset * header.rate * scale), total - samples)
     first += min(start, samples - wanted)
     core = (round(first / scale), round((first + wanted) / scale))
