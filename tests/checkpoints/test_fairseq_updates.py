@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from tests.helpers import assert_near, speech
+from w2v.api import resolve
 from w2v.checkpoints import open_checkpoint
-from w2v.config.python import compose
 from w2v.data.batch import collate
 from w2v.data.batcher import Batcher, LocalBatch
 from w2v.data.utterance import Utterance
@@ -21,9 +21,8 @@ from w2v.tasks import build_task
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.process_group import ProcessGroup, RankInfo
 from w2v.training.distributed.watchdog import Watchdog
-from w2v.training.monitoring.timing import PhaseTimes
 from w2v.training.optim import LossScale, Optimizer, learning_rate
-from w2v.training.step import Step, Votes
+from w2v.training.step import PhaseTimes, Step, Votes
 
 pytestmark = pytest.mark.optin
 
@@ -61,7 +60,7 @@ def peer(request, tmp_path_factory):
     program = Path(__file__).with_name("fairseq_updates_peer.py")
     command = [os.environ["FAIRSEQ_PYTHON"], program, RECIPES[request.param], "audio.npy"]
     subprocess.run(command, cwd=folder, check=True)
-    settings = compose("train", {"model": request.param, "data": "audio"}).values
+    settings = resolve("train", {"model": request.param, "data": "audio"}).values
     return SimpleNamespace(
         config=TrainConfig.from_dict({group: settings[group] for group in GROUPS}),
         audio=audio,

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import zipfile
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,12 +21,13 @@ from w2v.checkpoints.pretrained import (
 from w2v.errors import W2VError, require
 from w2v.migrations import migrate_checkpoint
 from w2v.models import build_model
-from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser, ValidationScores
+from w2v.models.asr.recogniser import ValidationScores
 from w2v.models.base import Encoder
 from w2v.models.limits import SkipRandomWeights, shapes_only
 from w2v.models.lora import merge_adapters
 from w2v.registry import MODELS, TASKS
-from w2v.utils.settings import check_types, from_dict, map_nested
+from w2v.tasks.downstream import is_downstream
+from w2v.utils.settings import map_nested
 from w2v.utils.stored import DamagedFile, read_stored, write_stored
 
 FORMAT = "w2v checkpoint"
@@ -143,25 +144,27 @@ class NativeReader:
         pretrained = Pretrained(
             model, self.outline.task, heads, checkpoint.update, is_foreign=False
         )
-        if checkpoint.vocabulary and "readout.head.output.bias" in heads:
-            pretrained.recogniser = self._recogniser(model, heads)
+        task_name = self.outline.task.get("name", "")
+        if any(name.startswith("readout.") for name in heads):
+            TASKS.find(task_name, checkpoint.plugins)  # a trained head is never dropped unnoticed
+        if checkpoint.vocabulary and is_downstream(task_name):
+            pretrained.recogniser = self._with_heads(model, heads)
         return pretrained
 
-    def _recogniser(self, encoder: Encoder, heads: dict[str, Tensor]) -> Recogniser:
+    def _with_heads(self, encoder: Encoder, heads: dict[str, Tensor]) -> Any:
+        """The model that the checkpoint's task builds around its encoder."""
         checkpoint = self.checkpoint
-        task = self.outline.task
-        TASKS.find(task["name"], checkpoint.plugins)  # only that task can decode the outputs
-        keys = [field.name for field in fields(ReadoutConfig)]
-        settings = {key: task[key] for key in keys if key in task}
-        outputs = len(heads["readout.head.output.bias"])
+        settings = self.outline.task
+        task = TASKS[settings["name"]].module
         with settings_in(self.path), shapes_only():
-            check_types(ReadoutConfig, settings, "task")
-            readout = Readout(from_dict(ReadoutConfig, settings), encoder, outputs)
-        self._fill(readout, heads, "readout.")
-        validation = ValidationScores.of(checkpoint.validation, outputs)
-        recogniser = Recogniser(encoder, readout, task, checkpoint.vocabulary, validation)
-        recogniser.log_prior = validation.log_prior() if validation else checkpoint.log_prior
-        return recogniser
+            model = task.inference_model(
+                encoder, settings, checkpoint.vocabulary, checkpoint.validation
+            )
+        for name, head in model.named_children():
+            if head is not encoder:
+                self._fill(head, heads, f"{name}.")
+        model.log_prior = checkpoint.shareable().log_prior  # the same, in its run or out of it
+        return model
 
     def _fill(self, module: nn.Module, weights: dict[str, Tensor], prefix: str) -> None:
         names = [name for name in weights if name.startswith(prefix)]

@@ -16,8 +16,8 @@ from w2v.models import model_config
 from w2v.models.asr.recogniser import Recogniser
 from w2v.models.base import Encoder
 from w2v.registry import MODELS
-from w2v.tasks.asr.finetuning import FinetuningTask
-from w2v.tasks.base import Task
+from w2v.tasks.base import Task, untrained_heads
+from w2v.tasks.downstream import DownstreamTask
 from w2v.utils.settings import check_types
 
 logger = logging.getLogger(__name__)
@@ -51,15 +51,15 @@ class Pretrained:
         if self.random_weights:
             lacking = ", ".join(self.random_weights)
             logger.info(f"The checkpoint has no {lacking}, so that is new and random.")
-        if self.recogniser and not isinstance(task, FinetuningTask):
+        if self.recogniser and not isinstance(task, DownstreamTask):
             logger.info("The checkpoint's recognition head is dropped. Fine-tune again afterwards.")
         elif self.recogniser and not taken:
             logger.warning(
                 "The checkpoint is a recogniser, but its head and tokens are dropped, so this run "
                 "starts without knowing any words. To keep them, use w2v finetune, and leave out "
-                "task=, head=, features=, tokens=, task.unfreeze_after and the head's settings."
+                "recipe=basic, task=, head=, tokens= and the head's settings."
             )
-        if fresh := [head for head in task.heads() if head not in taken]:
+        if fresh := untrained_heads(task, taken):
             has_others = {name.partition(".")[0] for name in self.heads} >= set(fresh)
             cause = "weights of other sizes or labels" if has_others else "no weights"
             logger.info(

@@ -93,10 +93,3 @@ def _export_onnx(pretrained: Pretrained, out: Path, int8: bool) -> None:
     is_bare_graph = out.stat().st_size < 2**27  # or the other file is from an earlier export
     if is_bare_graph and weights_file(out).exists():
         logger.info(f"Its weights are in {weights_file(out)}. Keep the two together.")
-
-
-ExportConfig = Config
-
-
-def export(config: Config) -> None:
-    _export(open_checkpoint(str(config.checkpoint)).load(), config)
