@@ -80,6 +80,13 @@ def test_leaving_out_what_a_run_was_given_is_another_run(w2v, spoken, trained):
     assert "other does not exist" in w2v.refuses(*command, "recipe=basic", "checkpoint=other")
 
 
+def test_a_checkpoint_whose_name_needs_a_preset_is_not_passed_over(w2v, trained):
+    shutil.copytree(trained, "for-ctc")
+    settings = {"data": "audio", "model": "wav2vec_tiny", "checkpoint": "for-${task.name}"}
+    job = resolve("finetune", settings).job()
+    assert job.settings["init_from"] == job.source.name == "for-ctc"
+
+
 def test_a_sweep_resumes_each_job_from_its_own_folder(w2v, micro):
     sweep = *micro, "-m", "task=wav2vec,wav2vec_infonce", "run_dir=r/${hydra:job.num}-${seed}"
     w2v(*sweep, "trainer.max_updates=1")

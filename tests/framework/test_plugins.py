@@ -85,7 +85,7 @@ def test_the_example_trains_on_two_ranks_and_every_command_takes_it(
 ):
     train = f"data={spoken}", "model=recurrent_tiny", "model.width=16", "trainer.log_every=1"
     train += ("trainer.batch_seconds=3", "optim.decay_updates=40", "trainer.device=cpu")
-    options = {"env": installed, "cwd": tmp_path}
+    options = {"env": installed, "cwd": tmp_path, "forked": True}
     run("train", *train, "run_dir=run", "trainer.max_updates=30", "trainer.devices=2", **options)
     commands = [
         ["train", *train, "run_dir=run", "trainer.max_updates=40"],
@@ -141,6 +141,7 @@ def test_a_module_beside_the_user_extends_wav2vec(corpus, tmp_path):
 
     # The same run from an experiment file, after its plug-in's default has changed.
     (tmp_path / "my_task.py").write_text(EXTENSION.replace("DECAY", "0.25"))
+    script["forked"] = True
     out = run("train", *train, "experiment=mine.yaml", "trainer.max_updates=7", **script).stdout
     assert "keeps its task.decay=0.5" in out and "Resuming after update 6" in out
     refused = run("train", *train, "trainer.max_updates=8", status=1, **script)

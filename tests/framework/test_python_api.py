@@ -164,7 +164,8 @@ def test_norms_without_weights_survive_saving(tmp_path):
 def test_a_recogniser_from_the_users_own_loop(w2v, recognisers, spoken):
     audio = spoken.with_name("s03.wav")  # which says ONE SIX
     script = [str(REPO / "examples" / "own_loop.py")]
-    assert run(recognisers("ctc"), audio, "NO SIX", "mine.pt", program=script).stdout == "NO SIX\n"
+    done = run(recognisers("ctc"), audio, "NO SIX", "mine.pt", program=script, forked=True)
+    assert done.stdout == "NO SIX\n"
     assert "s03\tNO SIX\n" in w2v("transcribe", "checkpoint=mine.pt", f"data={audio}")
     model = package.load("mine.pt").train()
     assert package.transcribe(model, sf.read(audio)[0], beam=np.int64(5))[0].text == "NO SIX"

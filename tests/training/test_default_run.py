@@ -10,7 +10,7 @@ import torch
 from tests.checkpoints.published import as_fairseq, save_variant
 from tests.helpers import MICRO, checkpoint_of
 from w2v import api
-from w2v.recipes.pretraining import compare_with_paper
+from w2v.recipes.fit import compare_with_paper, fit
 from w2v.training.config import TrainConfig
 
 SHORT = "trainer.max_updates=2", "trainer.batch_seconds=2", "loader.workers=0"
@@ -23,9 +23,9 @@ def has_gpu(monkeypatch):
 
 def fitted(hours, **settings):
     job = api.resolve("train", {"data": "audio", **settings}).job()
-    config = TrainConfig.from_dict(job.settings)
     selection = SimpleNamespace(rows=None, index=SimpleNamespace(hours=lambda rows: hours))
-    job.fit(config, SimpleNamespace(selections={"data": selection}))
+    corpus = SimpleNamespace(selections={"data": selection})
+    config = fit(job.config, job.defaults, None, corpus, None, None).config
     return config.trainer.batch_seconds, config.trainer.max_updates
 
 
@@ -93,7 +93,7 @@ def test_a_resume_keeps_its_model_and_length_on_any_device(folder, w2v, corpus, 
 
 
 def test_a_shorthand_on_a_resume_leaves_the_fitted_length(w2v, corpus, monkeypatch):
-    monkeypatch.setattr("w2v.recipes.pretraining._FEWEST_UPDATES", 5)
+    monkeypatch.setattr("w2v.recipes.fit._FEWEST_UPDATES", 5)
     monkeypatch.setattr("w2v.data.index.CorpusIndex.hours", lambda *_: 1e-9)
     command = "train", f"data={corpus}", "run_dir=run", "trainer.device=cpu", *SHORT[1:]
     assert "To suit this corpus: trainer.max_updates=5" in w2v(*command)

@@ -24,7 +24,7 @@ from w2v.commands.train import Run
 from w2v.config.composer import Composer, private_hydra
 from w2v.config.given import CONFIGS
 from w2v.config.mistakes import explained
-from w2v.data.sources.shards import is_cuts_name, is_shard_name
+from w2v.data.sources.archives import is_cuts_name, is_shard_name
 from w2v.errors import W2VError, require
 from w2v.training.distributed.signals import INTERRUPTED, Interrupted
 from w2v.utils.process import RankInfo, own_process

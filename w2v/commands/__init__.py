@@ -13,9 +13,7 @@ class Command(NamedTuple):
     purpose: str
 
     def load(self) -> ModuleType:
-        return importlib.import_module("w2v.config.pending").command(
-            self.module
-        ) or importlib.import_module(f"{__name__}.{self.module}")
+        return importlib.import_module(f"{__name__}.{self.module}")
 
 
 COMMANDS = {

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from w2v.checkpoints.folder import is_run, run_files
-from w2v.config.pending import Job
 from w2v.data.sources import locate
+from w2v.recipes.set_up import Job
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.launch import launch
 from w2v.training.distributed.signals import Interrupted
@@ -39,7 +39,7 @@ class Run:
 
 
 def run(job: Job) -> Run:
-    config = TrainConfig.from_dict(job.settings)
+    config = job.config
     folder = config.run_path
     for corpus in paths_of(config, "corpus"):  # first, so that a typing mistake leaves no folder
         locate(corpus)

@@ -8,7 +8,7 @@ import copy
 import functools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import dataclass, fields, make_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +26,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from w2v.config.given import CONFIGS, Given, read_given
 from w2v.config.implied import names_downstream_task
-from w2v.config.pending import is_downstream
 from w2v.config.resolve import Resolved, resolve, short_forms
 from w2v.config.words import from_shell, key_of
 from w2v.errors import W2VError, require, suggest
-from w2v.evaluation.probe import ProbeConfig
 from w2v.registry import MODELS, TASKS, Registration, load_plugins, outside_registrations
+from w2v.tasks.downstream import is_downstream
 from w2v.training.config import TrainConfig
 from w2v.utils.settings import CHECKPOINT_HELP, Declaration, as_paths, declarations, setting
 
@@ -46,7 +45,6 @@ class _RunSchema(TrainConfig):
     )
     model: Any = None  # the presets fill these two
     task: Any = None
-    probe: ProbeConfig = field(default_factory=ProbeConfig)
 
 
 @contextlib.contextmanager

@@ -7,12 +7,11 @@ import yaml
 
 from w2v.checkpoints.pretrained import Outline
 from w2v.config.given import CONFIGS, Given
-from w2v.config.pending import is_downstream
 from w2v.data.stores.readers import describe_features
 from w2v.errors import require, suggest
 from w2v.models.masked import MaskedConfig
 from w2v.registry import MODELS, TASKS
-from w2v.tasks.downstream import readout_settings
+from w2v.tasks.downstream import is_downstream, readout_settings
 from w2v.text.normalise import Normaliser
 from w2v.utils.settings import declarations, flatten
 

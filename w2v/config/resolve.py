@@ -20,13 +20,14 @@ from w2v.checkpoints.native import Checkpoint
 from w2v.checkpoints.pretrained import Outline
 from w2v.config import implied
 from w2v.config.given import SHORTHANDS, Given
-from w2v.config.pending import Job, is_downstream
 from w2v.data.sources.patterns import corpus_name
 from w2v.data.stores.readers import describe_features
 from w2v.errors import W2VError, require
 from w2v.models.asr.recogniser import AUTO
 from w2v.recipes.fit import CPU_MODEL, DEMO_MODEL, GPU_MODEL
+from w2v.recipes.set_up import Job
 from w2v.registry import MODELS, TASKS
+from w2v.tasks.downstream import is_downstream
 from w2v.training.config import TrainConfig
 from w2v.utils.settings import (
     Config,
@@ -52,12 +53,16 @@ class Resolved:
     defaults: dict[str, Any] = field(default_factory=dict)  # see `Checkpoint.defaults`
     source: CheckpointSource | None = None  # what `init_from` names, unless it is gone
     kept: list[str] = field(default_factory=list)  # lines for the log, on what a resume keeps
-    awaits_job: bool = False  # the run's folder is an interpolation that only a job can resolve
 
     @functools.cached_property
     def values(self) -> dict[str, Any]:
         """Plain and nested. Read them inside the job, where `${hydra:...}` has its value."""
         return _plain(self.config, resolve=True, throw_on_missing=True)
+
+    @property
+    def awaits_job(self) -> bool:
+        """Whether a setting needs one of Hydra's values, which exist only inside its job."""
+        return "${hydra:" in str(_plain(self.config))
 
     @property
     def is_run(self) -> bool:
@@ -106,6 +111,8 @@ def resolve(given: Given, compose: Compose, finetunes: bool, sweep_job: int | No
 
     # 3. The user's words. Hydra has set them, so only their short forms remain.
     decided = {*given.values, *layer.fixed, *_expand_short_forms(config, given)}
+    if not start and (start := _select(config, "checkpoint") or _select(config, "init_from")):
+        source = open_checkpoint(start)  # a primary file named it, or it needed a preset's value
     if start:
         config.init_from = escaped(start)
     if _plain(config)["run_dir"] is None:
@@ -118,12 +125,12 @@ def resolve(given: Given, compose: Compose, finetunes: bool, sweep_job: int | No
     }
 
     # 4. The stored run, for the settings that the user left out.
-    folder = OmegaConf.select(config, "run_dir", throw_on_resolution_failure=False)
+    folder = _select(config, "run_dir")
     stored = stored_in(folder)
     kept = _keep_stored_values(config, defaults, stored) if stored else []
     if folder:  # settled here, or `${now:...}` could name another folder later
         config.run_dir = escaped(_job_folder(folder, sweep_job))
-    return Resolved(config, defaults, source, kept, awaits_job=not folder)
+    return Resolved(config, defaults, source, kept)
 
 
 def _starting_checkpoint(given: Given, finetunes: bool) -> str | None:
@@ -215,8 +222,6 @@ def _expand_short_forms(config: DictConfig, given: Given) -> set[str]:
     task = values["task"]["name"]
     declared = declarations(TASKS[task].config, "task")
     keys = {about.alias: key for key, about in declared.items() if about.alias}
-    if "task.encoding" in declared:
-        keys["encoding"] = "task.encoding"
     for alias in short_forms(is_downstream(task)).keys() - keys.keys():
         require(values.get(alias) is None, f"task={task} has no use for {alias}=. Leave it out.")
     expanded = set()
@@ -269,6 +274,11 @@ def _keep_stored_values(
             OmegaConf.update(config, key, escaped(before[key]), merge=False)
             kept.append(f"This run keeps its {key}={before[key]}; the default is {now[key]}.")
     return kept
+
+
+def _select(config: DictConfig, key: str) -> Any:
+    """None also for an interpolation that `awaits_job`."""
+    return OmegaConf.select(config, key, throw_on_resolution_failure=False)
 
 
 def _plain(config: DictConfig, **options: bool) -> dict[str, Any]:
