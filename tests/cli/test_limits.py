@@ -1,5 +1,6 @@
 """Sizes beyond docs/limits.md are refused by real commands, under a cap on memory and CPU time."""
 
+import functools
 import gzip
 import json
 import shutil
@@ -11,9 +12,10 @@ from tests.helpers import make_task, pretrained, run
 from w2v.checkpoints.convert.fairseq import export_fairseq
 from w2v.checkpoints.convert.hugging_face import export_hf
 from w2v.checkpoints.loading import save
-from w2v.models import build_model, model_config
+from w2v.errors import W2VError
+from w2v.models import build_model, limits, model_config
 from w2v.models.limits import shapes_only
-from w2v.tasks import TASKS, task_config
+from w2v.tasks import build_task, task_config
 
 # All the commands share one process, which may grow by 1 GiB and work for two minutes.
 CAPPED = """
@@ -39,6 +41,8 @@ COMMANDS = {
     f"{TRAIN} model.prediction_steps=1000000": OVER,
     f"{TRAIN} model.conv_feature_layers=[[100000,10,5],[100000,8,4]]": OVER,
     f"{TRAIN} model.conv_feature_layers=[[8,4000,4000],[8,4000,4000]]": "limit of 10 s",
+    f"{TRAIN} model.prediction_steps=1000 model.conv_feature_layers=[[4096,400,160]] "
+    "model.conv_aggregator_layers=[[4096,1,1]]": "billion parameters",
     f"{TRAIN} trainer.batch_seconds=9e7": OVER,
     f"{TRAIN} trainer.devices=100000": OVER,
     f"{TRAIN} loader.workers=100000": OVER,
@@ -125,14 +129,17 @@ LARGEST = {
 
 
 @pytest.mark.parametrize("settings", LARGEST.values(), ids=LARGEST)
-def test_the_largest_published_models_pass_and_are_counted_rightly(settings):
+def test_the_largest_published_models_pass_and_are_counted_rightly(settings, monkeypatch):
     config = model_config(settings)
     with shapes_only():
         model = build_model(config)
-        task = model
-        if not str(model.default_preset).startswith("published/"):
-            task = TASKS[model.default_task].module(
-                task_config({"name": model.default_task}), model
-            )
-    weights = sum(parameter.numel() for parameter in task.parameters())
-    assert config.parameter_count() == pytest.approx(weights, rel=0.02)
+        if str(model.default_preset).startswith("published/"):
+            build = functools.partial(build_model, config)
+        else:
+            build = functools.partial(build_task, task_config({"name": model.default_task}), config)
+        weights = sum(parameter.numel() for parameter in build().parameters())
+        monkeypatch.setattr(limits, "MOST_PARAMETERS", weights)
+        build()
+        monkeypatch.setattr(limits, "MOST_PARAMETERS", weights - 1)
+        with pytest.raises(W2VError, match="billion parameters"):
+            build()

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import soundfile as sf
 
-from w2v.utils.files import cache_folder, write_error
+from w2v.utils.cache import cache_folder
+from w2v.utils.files import write_error
 from w2v.utils.settings import SAMPLE_RATE
 
 VOICES = 8

@@ -13,7 +13,7 @@ from w2v.errors import require
 from w2v.models.base import Mask
 from w2v.models.geometry import batch_frames
 from w2v.models.layers import Attention, RelativeAttention, relative_positions
-from w2v.models.limits import MOST_CHANNELS, MOST_TAPS, check_parameters
+from w2v.models.limits import MOST_CHANNELS, MOST_TAPS
 from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel, standardise_bins
 from w2v.models.masked import MaskedConfig, MaskedEncoder, feed_forward
 from w2v.ops.attention import Padding
@@ -51,17 +51,6 @@ class ConformerConfig(MaskedConfig):
         self.check_codebook(self.bins * self.subsampling)
         check_limit("model", self, "subsampling_channels", MOST_CHANNELS)
         check_limit("model", self, "kernel", MOST_TAPS)
-        check_parameters("The model", self.parameter_count())
-
-    def parameter_count(self) -> int:
-        """Of the matrices, which are nearly all."""
-        width = self.width
-        channels = self.subsampling_channels or width
-        convolutions = 9 * channels * channels * (self.subsampling.bit_length() - 2)
-        projection = channels * math.ceil(self.bins / self.subsampling) * width
-        block = width * (8 * width + 4 * self.inner_width + self.kernel)
-        heads = self.head_weights(self.bins * self.subsampling)
-        return convolutions + projection + self.layers * block + heads
 
 
 class ConvModule(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from w2v.errors import require
 from w2v.models.base import Encoder, Recomputable, Request
 from w2v.models.geometry import batch_frames
-from w2v.models.limits import MOST_CHANNELS, MOST_INNER, MOST_LAYERS, MOST_TAPS, check_parameters
+from w2v.models.limits import MOST_CHANNELS, MOST_INNER, MOST_LAYERS, MOST_TAPS
 from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel, standardise_bins
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import Settings, check_limit, check_range, setting
@@ -38,12 +38,6 @@ class ConvNetConfig(Settings):
         check_limit("model", self, "layers", MOST_LAYERS)
         check_limit("model", self, "kernel", MOST_TAPS)
         check_limit("model", self, "feed_forward", MOST_INNER)
-        check_parameters("The model", self.parameter_count())
-
-    def parameter_count(self) -> int:
-        """Of the matrices, which are nearly all."""
-        block = self.kernel + 2 * self.feed_forward
-        return self.width * (self.bins * self.subsampling + self.layers * block)
 
 
 class _Block(nn.Module):

@@ -56,14 +56,6 @@ def check_waveform_layers(key: str, layers: Sequence[Sequence[int]]) -> None:
     )
 
 
-def convolution_weights(inputs: int, layers: Sequence[Sequence[int]]) -> int:
-    total = 0
-    for channels, kernel, *_ in layers:
-        total += inputs * channels * kernel
-        inputs = channels
-    return total
-
-
 class SkipRandomWeights(TorchFunctionMode):
     """For building a model whose weights will all be loaded. Drawing them takes seconds."""
 
@@ -93,14 +85,14 @@ def build_within_limits(what: str, build: Callable[[], Module]) -> Module:
     with shapes_only():
         outline = build()
     count = sum(parameter.numel() for parameter in outline.parameters())
-    check_parameters(what, count)
+    _check_parameters(what, count)
     if torch.get_default_device().type == "meta":  # the caller wants only the shapes
         return outline
-    check_memory(what, count)
+    _check_memory(what, count)
     return build()
 
 
-def check_parameters(what: str, count: int) -> None:
+def _check_parameters(what: str, count: int) -> None:
     require(
         count <= MOST_PARAMETERS,
         f"{what} would have about {count / 1e9:,.1f} billion parameters, over w2v's limit of "
@@ -108,7 +100,7 @@ def check_parameters(what: str, count: int) -> None:
     )
 
 
-def check_memory(what: str, parameters: int) -> None:
+def _check_memory(what: str, parameters: int) -> None:
     """Weights that exceed this machine would be drawn until the kernel ends the process."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     cap = resource.getrlimit(resource.RLIMIT_AS)[0]

@@ -48,11 +48,6 @@ class MaskedConfig(CodebookConfig):
     def inner_width(self) -> int:
         return self.feed_forward or 4 * self.width
 
-    def head_weights(self, inputs: int) -> int:
-        """Those of the pre-training task's heads, for targets made of this many channels."""
-        projections = self.final_dim * (self.width + self.final_dim + (self.vq_dim or inputs))
-        return projections + self.codebook_weights(inputs)
-
 
 class MaskedEncoder(Encoder, Recomputable):
     """A front end makes `inputs_per_step` inputs for each frame, and a mask hides some of them.

@@ -41,12 +41,6 @@ class CodebookConfig(Settings):
             f"model.vq_temp={self.vq_temp} must be [start, end, decay]: positive, decay at most 1.",
         )
 
-    def codebook_weights(self, inputs: int) -> int:
-        """Those of the codes, and of the layer that chooses among them."""
-        if self.vq_type == "none":
-            return 0
-        return self.vq_vars * ((self.vq_dim or inputs) + self.vq_groups * inputs)
-
 
 @dataclass
 class Quantized:

@@ -13,7 +13,7 @@ from w2v.models.conformer import ConformerBlock, ConvModule
 from w2v.models.fbank import FBANK, Fbank
 from w2v.models.geometry import Geometry, batch_frames
 from w2v.models.layers import Attention, Conv, distances
-from w2v.models.limits import MOST_TAPS, check_parameters
+from w2v.models.limits import MOST_TAPS
 from w2v.models.masked import MaskedConfig, MaskVectorEncoder, feed_forward
 from w2v.ops.attention import Padding
 from w2v.ops.lengths import Lengths
@@ -51,14 +51,6 @@ class W2vBertConfig(MaskedConfig):
         check_range("model", self, "farthest_back farthest_ahead adapter_layers", at_least=0)
         check_limit("model", self, "kernel farthest_back farthest_ahead", MOST_TAPS)
         check_limit("model", self, "adapter_layers", _MOST_ADAPTER_LAYERS)
-        check_parameters("The model", self.parameter_count())
-
-    def parameter_count(self) -> int:
-        """Of the matrices, which are nearly all."""
-        width = self.width
-        block = width * (7 * width + 4 * self.inner_width + self.kernel)
-        adapter = width * (16 * width + 2 * self.inner_width)
-        return BINS * JOINED * width + self.layers * block + self.adapter_layers * adapter
 
 
 class _RelativeKeyAttention(Attention):

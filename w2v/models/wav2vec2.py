@@ -12,13 +12,7 @@ from torch import Tensor, nn
 from w2v.errors import require
 from w2v.models.geometry import Geometry, batch_frames, pad_audio
 from w2v.models.layers import Attention, Conv, is_observed
-from w2v.models.limits import (
-    MOST_CHANNELS,
-    MOST_TAPS,
-    check_parameters,
-    check_waveform_layers,
-    convolution_weights,
-)
+from w2v.models.limits import MOST_CHANNELS, MOST_TAPS, check_waveform_layers
 from w2v.models.masked import MaskedConfig, MaskVectorEncoder, feed_forward
 from w2v.ops.attention import Padding
 from w2v.ops.conv import grouped_conv
@@ -74,18 +68,6 @@ class Wav2Vec2Config(MaskedConfig):
         check_limit("model", self, "position_kernel", MOST_TAPS)
         check_limit("model", self, "adapter_width", MOST_CHANNELS)
         check_waveform_layers("model.conv_feature_layers", self.conv_feature_layers)
-        check_parameters("The model", self.parameter_count())
-
-    def parameter_count(self) -> int:
-        """Of the matrices, which are nearly all."""
-        width = self.width
-        inputs = self.conv_feature_layers[-1][0]
-        front_end = convolution_weights(1, self.conv_feature_layers) + inputs * width
-        block = width * (4 * width + 2 * self.inner_width + 2 * (self.adapter_width or 0))
-        return front_end + self.position_weights() + self.layers * block + self.head_weights(inputs)
-
-    def position_weights(self) -> int:
-        return self.width * self.width // self.position_groups * self.position_kernel
 
 
 class _ConvLayer(nn.Module):

@@ -142,9 +142,6 @@ class Data2VecConfig(Wav2Vec2Config):
         check_limit("model", self, "position_layers", MOST_LAYERS)
         super().__post_init__()
 
-    def position_weights(self) -> int:
-        return self.position_layers * super().position_weights()
-
 
 class _StackedPositions(nn.Module):
     def __init__(self, config: Data2VecConfig) -> None:

@@ -9,10 +9,7 @@ from torch import Tensor, nn
 from w2v.errors import require
 from w2v.models.base import Recomputable
 from w2v.models.layers import Conv
-from w2v.models.limits import (
-    MOST_CHANNELS,
-    check_convolutions,
-)
+from w2v.models.limits import MOST_CHANNELS, check_convolutions
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import standardise
 from w2v.utils.settings import Settings, check_choice, check_limit, check_range, setting

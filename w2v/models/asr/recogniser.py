@@ -152,6 +152,7 @@ class Recogniser(Encoder):
         self.task_settings = task  # its `name` is that of the task that decodes the logits
         self.vocabulary = vocabulary
         self.validation = validation
+        self.log_prior: Tensor | None = validation.log_prior() if validation else None
 
     def encode(
         self, waveforms: Tensor, lengths: Lengths, request: Request

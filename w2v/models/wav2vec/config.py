@@ -3,14 +3,7 @@
 from dataclasses import dataclass
 
 from w2v.errors import require
-from w2v.models.limits import (
-    MOST_CHANNELS,
-    MOST_LAYERS,
-    check_convolutions,
-    check_parameters,
-    check_waveform_layers,
-    convolution_weights,
-)
+from w2v.models.limits import MOST_CHANNELS, MOST_LAYERS, check_convolutions, check_waveform_layers
 from w2v.models.quantizers import CodebookConfig
 from w2v.ops.norm import ACTIVATIONS
 from w2v.utils.settings import check_choice, check_layers, check_limit, check_range, setting
@@ -74,21 +67,3 @@ class Wav2VecConfig(CodebookConfig):
         check_limit("model", self, "prediction_steps vq_depth", MOST_LAYERS)
         check_waveform_layers("model.conv_feature_layers", self.conv_feature_layers)
         check_convolutions("model.conv_aggregator_layers", self.conv_aggregator_layers)
-        check_parameters("The model", self.parameter_count())
-
-    def parameter_count(self) -> int:
-        """Of the matrices, which are nearly all. Those that predict each step are among them."""
-        z = self.conv_feature_layers[-1][0]
-        total = convolution_weights(1, self.conv_feature_layers) + self.codebook_weights(z)
-        if self.vq_type == "gumbel":
-            total += 4 * z * z * (self.vq_depth - 1)
-        inputs = z if self.vq_type == "none" else self.vq_dim or z
-        if self.aggregator == "gru":
-            c = self.gru_dim
-            aggregator = 3 * c * (inputs + c)
-        else:
-            c = self.conv_aggregator_layers[-1][0]
-            aggregator = convolution_weights(inputs, self.conv_aggregator_layers)
-        total += aggregator * (2 if self.project_features == "new" else 1)
-        targets = inputs if self.project_features == "none" else c
-        return total + self.prediction_steps * c * targets
