@@ -14,6 +14,7 @@ from w2v.checkpoints.convert.fairseq import export_fairseq
 from w2v.checkpoints.convert.hugging_face import export_hf
 from w2v.checkpoints.folder import latest_checkpoint
 from w2v.errors import W2VError
+from w2v.utils.files import beside
 
 RUN = REPO / "tests" / "released" / "v1" / "runs" / "wav2vec2"
 
@@ -87,3 +88,12 @@ def test_a_missing_checkpoint_is_refused_only_when_it_is_needed(tmp_path):
         source.load()
     assert latest_checkpoint(tmp_path / "gone") is None
     assert latest_checkpoint(RUN).update == open_checkpoint(RUN).load().update > 0
+
+
+def test_an_export_clears_what_a_killed_one_left(w2v, tmp_path):
+    left = beside(tmp_path / "exported", "scratch")
+    (left / "model").mkdir(parents=True)
+    (left / "model" / "model.safetensors").write_bytes(b"cut short")
+    w2v("export", f"checkpoint={RUN}", "format=hf", "out=exported")
+    assert not left.exists()
+    assert package.load("exported").layer_names() == package.load(RUN).layer_names()

@@ -128,7 +128,7 @@ def _checkpoint_of(model: Encoder) -> Checkpoint:
         parts = {"model": model.encoder, "readout": model.readout}
         checkpoint.config["task"] = model.task_settings | asdict(model.readout.config)
         checkpoint.vocabulary = model.vocabulary
-        checkpoint.log_prior = getattr(model, "log_prior", None)
+        checkpoint.log_prior = model.log_prior
     encoder_name = MODELS.name_of(type(parts["model"]))
     checkpoint.config["model"] = asdict(model.config) | {"name": encoder_name}
     checkpoint.plugins = plugin_modules(checkpoint.config)

@@ -163,7 +163,8 @@ class NativeReader:
         for name, head in model.named_children():
             if head is not encoder:
                 self._fill(head, heads, f"{name}.")
-        model.log_prior = checkpoint.shareable().log_prior  # the same, in its run or out of it
+        if checkpoint.log_prior is not None:  # it has left its run, and so has no validation
+            model.log_prior = checkpoint.log_prior
         return model
 
     def _fill(self, module: nn.Module, weights: dict[str, Tensor], prefix: str) -> None:
