@@ -60,7 +60,7 @@ def test_each_layer_overrules_those_before_it(w2v, trained, corpus):
     assert dropout(init_from="a", model={"dropout": 0.3}) == 0.3
 
     shutil.copytree(trained, "run")
-    stored = checkpoint_of(Path("run"))
+    stored = checkpoint_of(Path("run")) | {"private_file": None}
     stored["config"]["optim"]["lr"] = 0.125  # as if its preset had said so
     torch.save(stored, "run/checkpoints/update_00000012.pt")
     resume = {"data": corpus, "run_dir": "run", "model": "wav2vec_tiny"}

@@ -33,7 +33,7 @@ def store_as_an_earlier_release(run, lacking):
     """Without the record of the model that w2v chose, and without some settings."""
     stored = checkpoint_of(run)
     stored["version"] = 3
-    del stored["defaults"]["model"], stored["defaults"]["chosen"]
+    del stored["private_file"], stored["defaults"]["model"], stored["defaults"]["chosen"]
     for key in lacking:
         group, name = key.split(".")
         del stored["config"][group][name]
