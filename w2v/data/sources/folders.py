@@ -18,7 +18,7 @@ from w2v.data.sources.formats import open_list
 from w2v.data.sources.kaldi import read_by_id
 from w2v.data.sources.list_file import ListFile
 from w2v.data.sources.prepared import INDEX_SUFFIX
-from w2v.data.sources.records import Draft
+from w2v.data.sources.records import Draft, utterance_of
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.utils import remote
@@ -242,7 +242,7 @@ class Tables:
         file, format = open_list(table, self._config)
         rows = {}
         for listed in format.read(file):
-            row = listed.utterance if isinstance(listed, Draft) else listed
+            row = utterance_of(listed)
             is_part = isinstance(listed, Draft) and listed.is_part
             if is_part or row.offset or row.duration is not None or row.channel is not None:
                 raise W2VError(

@@ -75,6 +75,10 @@ class Draft(NamedTuple):
 Listed = Utterance | Draft
 
 
+def utterance_of(listed: Listed) -> Utterance:
+    return listed if isinstance(listed, Utterance) else listed.utterance
+
+
 def read_records(
     file: ListFile,
     records: Callable[[], Iterable[Record]],
