@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import speech, write_audio
+from w2v.data.scan import scan
 from w2v.data.source import SourceConfig
 from w2v.data.sources import open_source
 from w2v.errors import W2VError
@@ -47,7 +48,6 @@ def test_a_metadata_table_gives_transcripts_and_changes_no_id(files, corpus):
 @pytest.mark.parametrize(
     ("files", "why"),
     [
-        ({"metadata.csv": "path,text\none.wav,hi\n"}, "names one.wav, which is not there"),
         ({"metadata.parquet": "PAR1\x15\0"}, "save it as metadata.csv"),
         ({"labels.csv": "path,text\ntrain/data/one.wav,hi\n"}, "give that table"),
     ],
@@ -55,6 +55,14 @@ def test_a_metadata_table_gives_transcripts_and_changes_no_id(files, corpus):
 def test_the_audio_is_usable_and_lost_transcripts_are_explained(files, why, corpus, capsys):
     assert texts(corpus(files)) == BARE
     assert why in capsys.readouterr().out
+
+
+def test_a_metadata_row_without_audio_is_a_reject(corpus):
+    folder = corpus({"train/metadata.csv": "path,text\ndata/one.wav,hi\ndata/gone.wav,bye\n"})
+    *present, gone = scan(folder)
+    assert [row.problem for row in present] == [None, None]
+    assert (gone.id, gone.text, gone.problem[:7]) == ("train/data/gone", "bye", "missing")
+    assert len(texts(folder, list_format="folder")) == 2
 
 
 def test_a_video_is_read_unless_its_audio_lies_beside_it(corpus, capsys):

@@ -88,6 +88,11 @@ def test_other_columns_are_named_as_ignored(read, capsys):
     assert "columns.label=emotion does not apply" in capsys.readouterr().out
 
 
+def test_a_mistyped_column_is_refused_and_no_other_is_read(read):
+    with pytest.raises(W2VError, match=r"line 2: columns.text=claen .* Did you mean clean"):
+        read("path,text,clean\nmono.wav,Hi!,hi\n", columns={"text": "claen"})
+
+
 def test_rows_that_share_a_recording_need_times(read):
     table = "path,debut,fin\ncall.wav,0,1\nmono.wav,0,1\ncall.wav,1,2\n"
     with pytest.raises(W2VError, match=r"line 4: .* recording with line 2.*not read: debut, fin"):

@@ -23,8 +23,9 @@ from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.utils import remote
 from w2v.utils.heartbeat import heartbeat
+from w2v.utils.lines import id_from_path
 from w2v.utils.log import counted
-from w2v.utils.places import Place, Url, as_place, is_file
+from w2v.utils.places import Place, Url, as_place, is_file, join
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +115,7 @@ class Folder:
                     row = tables.added_to(Utterance(item.prefix + stem, path))
                     has_text |= row.text is not None
                     yield row
-        tables.report()
+        yield from tables.without_audio()
         self._report_unread(has_text)
 
     def _walk(self, folder: str, prefix: str) -> None:
@@ -229,14 +230,14 @@ class Tables:
             audio = audio._replace(text=self._texts[audio.id])
         return audio
 
-    def report(self) -> None:
-        if self._rows:
-            table, row = next(iter(self._rows.values()))
-            others = f" (one of {len(self._rows)} such rows)" if len(self._rows) > 1 else ""
-            logger.warning(
-                f"a row of {table} names {row.path}, which is not there{others}. Paths start at "
-                "the table's folder. For others, give the table itself, with audio_root=."
-            )
+    def without_audio(self) -> Iterator[Utterance]:
+        """The rows of metadata tables that no recording has taken, as rejects."""
+        if self._config.list_format == self._remedy:
+            return
+        for key, (table, row) in self._rows.items():
+            path = join(str(table.parent), row.path)
+            problem = f"missing: {table.name} lists it, but it is not among the audio there"
+            yield Utterance(id_from_path(key), path, row.text, problem=problem)
 
     def _metadata(self, table: Place, prefix: str) -> dict[str, tuple[Place, Utterance]]:
         file, format = open_list(table, self._config)

@@ -11,6 +11,7 @@ from w2v.data.sources.columns import UNIT_NAMES, USUAL_NAMES, ColumnFinder, Colu
 from w2v.data.sources.list_file import SAME_ID, ListFile, Repeats
 from w2v.data.sources.paths import with_byte_range
 from w2v.data.utterance import Utterance
+from w2v.errors import suggest
 from w2v.utils.lines import Line, id_from_path, start_suffix
 
 _TIME = re.compile(r"[\d.,:]*[1-9][\d.,:]*(e[-+]?\d+)? ?[a-z]{0,4}", re.I)
@@ -131,6 +132,12 @@ class RecordReader:
         return self._finder.columns(record.names, record.cells, record.usual)
 
     def row(self, record: Record, columns: Columns, fields: dict[str, str]) -> Listed:
+        for field in columns.misnamed:
+            name = getattr(self._config.columns, field)
+            raise record.line.error(
+                f"columns.{field}={name} names no column here. {suggest(str(name), columns.names)} If "
+                "it describes another list, name that one with list_settings_for="
+            )
         if record.values:
             _check_json_types(record, columns)
         if not (path := fields.get("path")):
