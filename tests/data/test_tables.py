@@ -13,7 +13,7 @@ from tests.helpers import speech, write_audio
 from w2v.data.scan import scan
 from w2v.data.source import SourceConfig
 from w2v.data.sources import json_lines, open_source
-from w2v.data.sources.records import Draft
+from w2v.data.sources.records import RecordDraft
 from w2v.errors import W2VError
 
 
@@ -27,7 +27,7 @@ def read(tmp_path):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         source = open_source(str(tmp_path / name), SourceConfig(**settings))
         rows = list(source.rows())
-        return list(scan(source)) if any(isinstance(row, Draft) for row in rows) else rows
+        return list(scan(source)) if any(isinstance(row, RecordDraft) for row in rows) else rows
 
     return read
 

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from w2v.data.audio.recording import Header
 from w2v.data.source import SourceConfig
@@ -44,7 +44,7 @@ class _Channel(NamedTuple):
     has_rival: bool = False  # another row takes another channel of the same whole recording
 
 
-class Draft(NamedTuple):
+class RecordDraft(NamedTuple):
     """A row that needs its recording's header: it picks a channel, or counts time in samples."""
 
     utterance: Utterance
@@ -71,6 +71,15 @@ class Draft(NamedTuple):
         if channel.objection:
             raise self.line.error(channel.objection)
         return row._replace(channel=channel.number)
+
+
+class Draft(Protocol):
+    """A row that the scan's workers complete, once they have found its recording."""
+
+    @property
+    def utterance(self) -> Utterance: ...
+
+    def complete(self, header: Header) -> Utterance: ...
 
 
 Listed = Utterance | Draft
@@ -154,7 +163,7 @@ class RecordReader:
         times = self._times(record.line, columns, fields) if columns.units else {}
         channel = self._channel(record, columns, fields)
         if channel or "samples" in columns.units.values():
-            return Draft(utterance, record.line, has_id, times, channel or _Channel())
+            return RecordDraft(utterance, record.line, has_id, times, channel or _Channel())
         return _timed(utterance, times, has_id) if times else utterance
 
     def _times(
