@@ -1,7 +1,8 @@
 """What `data=` points at: a folder, an audio file, a list or shards, on a disk or at a URL.
 
 `open_source` works out which it is. A list's row then goes from its format's reader, such as
-`tables`, through `records` to `data.scan`, which is the first to open any audio.
+`tables`, through `records` to `data.scan`, which is the first to open any audio. `formats` chooses
+the reader of a list, and `shards` the reader of a shard.
 """
 
 import contextlib
@@ -230,12 +231,3 @@ def _is_audio(file: Place) -> bool:
             return bool(_AUDIO_START.match(raw.read(16)))
     except OSError:  # reading it as a list says why
         return False
-
-
-def list_files(name: str, config: SourceConfig) -> list[Place]:
-    return open_source(name, config).files
-
-
-def validation_list(name: str, config: SourceConfig) -> str | None:
-    validation = open_source(name, config).validation
-    return validation.name if validation else None

@@ -141,11 +141,12 @@ class RecordReader:
         return self._finder.columns(record.names, record.cells, record.usual)
 
     def row(self, record: Record, columns: Columns, fields: dict[str, str]) -> Listed:
-        for field in columns.misnamed:
-            name = getattr(self._config.columns, field)
+        if columns.misnamed:
+            field = columns.misnamed[0]
+            name = str(getattr(self._config.columns, field))
             raise record.line.error(
-                f"columns.{field}={name} names no column here. {suggest(str(name), columns.names)} If "
-                "it describes another list, name that one with list_settings_for="
+                f"columns.{field}={name} names no column here. {suggest(name, columns.names)} "
+                "If it describes another list, name that one with list_settings_for="
             )
         if record.values:
             _check_json_types(record, columns)
