@@ -145,6 +145,13 @@ def test_channels(values, settings, read):
     assert [row.id for row in rows] == [f"call-{value}" for value in reversed(values)]
 
 
+def test_an_id_has_the_start_and_the_channel_even_if_the_file_is_lost(read):
+    table = "path,start,end,channel\n{0},{1},9000,A\n{0},{1},9000,B\n"
+    for name, start, unit in [("call", 4000, "samples"), ("call", 500, "ms"), ("gone", 500, "ms")]:
+        rows = read(table.format(f"{name}.wav", start), time_unit=unit)
+        assert [row.id for row in rows] == [f"{name}-00000500-A", f"{name}-00000500-B"]
+
+
 def test_channels_that_are_ambiguous_or_mean_something_else(read):
     with pytest.raises(W2VError, match=r"line 2: channel 1 is ambiguous.*first_channel="):
         read("path,channel\ncall.wav,1\n")

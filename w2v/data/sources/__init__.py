@@ -231,3 +231,7 @@ def _is_audio(file: Place) -> bool:
             return bool(_AUDIO_START.match(raw.read(16)))
     except OSError:  # reading it as a list says why
         return False
+
+
+def list_files(name: str, config: SourceConfig) -> list[Place]:
+    return open_source(name, config).files

@@ -116,6 +116,7 @@ class Columns:
         may_pick = "channel" in usual and "channel" not in self.positions
         channels = (i for i in self.unexplained if _CHANNEL_NAME.fullmatch(self.names[i]))
         self.unread_channel = next(channels, None) if may_pick else None
+        self.has_channels = "channel" in self.positions or self.unread_channel is not None
 
     def fields(self, cells: Sequence[Any]) -> dict[str, Any]:
         """A table's row may have fewer cells than there are names."""
