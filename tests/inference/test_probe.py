@@ -67,6 +67,22 @@ def test_frame_labels_from_alignments(w2v, trained, tmp_path):
     assert "leaves out 1 utterance." in out
 
 
+def test_thinning_does_not_favour_the_start_of_an_utterance(w2v, trained, tmp_path):
+    """A quiet tenth is labelled sil, and the rest at random, so 55% is the most possible."""
+    rng = np.random.default_rng(0)
+    lines = []
+    for name in (f"{part}/{part}{number}" for part in ("train", "test") for number in range(40)):
+        audio = rng.normal(0, 0.1, 8000)
+        audio[:800] *= 0.01
+        write_audio(tmp_path / f"{name}.wav", audio)
+        labels = ["sil", *rng.choice(["a", "b"], 9)]
+        lines += [f"{Path(name).name} 1 {i / 20} 0.05 {label}" for i, label in enumerate(labels)]
+    Path("phones.ctm").write_text("\n".join(lines))
+    sets = "train=train", "test=test", "alignments=phones.ctm", "max_frames=40"
+    w2v("probe", f"checkpoint={trained}", *sets, "out=scores.json")
+    assert max(scores().values()) < 0.75
+
+
 def test_missing_labels_are_explained(w2v, trained, corpus):
     assert "a column named label" in w2v.refuses(
         "probe", f"checkpoint={trained}", f"train={corpus}"
@@ -87,12 +103,12 @@ def test_the_classifier_reaches_the_best_possible_accuracy():
     torch.manual_seed(0)
     labels = torch.randint(2, (8000,))
     x = torch.randn(8000, 10) + torch.eye(10)[0] * (2 * labels[:, None] - 1)
-    found = linear.fit_and_score(
+    fit = linear.fit_and_score(
         (x[None, :4000] * 1e3, labels[:4000]),
         torch.arange(4000),
         (x[None, 4000:] * 1e3, labels[4000:]),
     )
-    assert found.accuracy == pytest.approx(0.841, abs=0.015)  # unit Gaussians two apart
+    assert fit.accuracy == pytest.approx(0.841, abs=0.015)  # unit Gaussians two apart
 
 
 def test_the_weighted_sum_finds_the_layer_that_tells():
@@ -101,8 +117,8 @@ def test_the_weighted_sum_finds_the_layer_that_tells():
     x = torch.randn(3, 4000, 10)
     x[1, :, 0] += 2 * labels - 1
     halves = [(x[:, part], labels[part]) for part in (slice(2000), slice(2000, None))]
-    found = linear.fit_and_score(halves[0], torch.arange(2000), halves[1])
-    assert found.accuracy > 0.82 and found.shares[1] > 0.8
+    fit = linear.fit_and_score(halves[0], torch.arange(2000), halves[1])
+    assert fit.accuracy > 0.82 and fit.shares[1] > 0.8
 
 
 @pytest.mark.parametrize("frames", [False, True])
@@ -116,8 +132,8 @@ def test_all_layers_give_what_each_gives_alone_and_a_plot(frames, w2v, trained, 
     w2v(*command, "out=one.json")
     assert w2v(*command, "layer=all", "out=all.json").count("log-mel") == 1
     one, every = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("one", "all"))
-    found = [every[name] for name in ("c", "random weights", "log-mel")]
-    assert found == pytest.approx(list(one.values()), abs=0.02)
+    together = [every[name] for name in ("c", "random weights", "log-mel")]
+    assert together == pytest.approx(list(one.values()), abs=0.02)
     assert {"encoder.0", "z", "aggregator.0", "weighted sum"} < set(every)
     assert sum(every["weights"].values()) == pytest.approx(1)
     assert (tmp_path / "all.png").read_bytes().startswith(b"\x89PNG")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from w2v.data.batch import Example
 from w2v.data.batcher import LocalBatch
-from w2v.data.index import UNUSABLE, CorpusIndex
+from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
 from w2v.data.source import SourceConfig
@@ -248,7 +248,9 @@ class Probe:
             return [str(example.utterance.label)], lambda x: F.adaptive_avg_pool1d(
                 x.T, spans
             ).reshape(1, -1)
-        frames = np.arange(0, geometry.frames(len(example.audio)), every)
+        # Each utterance starts at another frame. Its first ones are mostly silence.
+        first = stable_hash(example.utterance.id) % every
+        frames = np.arange(first, geometry.frames(len(example.audio)), every)
         times = (frames * geometry.stride + geometry.centre(0)) / SAMPLE_RATE
         labels = self._alignments.labels_at(example.utterance, times)
         covered = frames[[label is not None for label in labels]]
