@@ -80,7 +80,7 @@ class Study:
 
     def finetuned(self, name: str, variant: str = "", *more: str) -> Path:
         if name == "log_mel":
-            start = ["head=conv", SPEEDS, *UNTIL_FLAT]
+            start = ["recipe=basic", "head=conv", SPEEDS, *UNTIL_FLAT]
         elif name == "random":
             start = ["model=best_rq_small", "recipe=full", "optim.lr=2e-3", *UNTIL_FLAT]
         else:  # each with the recipe that the manual gives it
@@ -89,7 +89,7 @@ class Study:
         run = self.runs / f"{name}-asr{variant}"
         labels = f"data={self.speech}/ten-minutes.tsv", f"valid={self.dev}"
         w2v("finetune", *labels, *start, *more, f"run_dir={run}")
-        # Without a recipe the WER chooses best.pt, and near 100 it says nothing.
+        # The manual's figure for log-mel is that of the last weights.
         return run / "checkpoints" / "last.pt" if name == "log_mel" else run
 
     def recognisers(self, names: list[str], with_test: bool) -> Iterator[Row]:
@@ -97,7 +97,7 @@ class Study:
         for name in names:
             run = self.finetuned(name)
             earlier = {"longer": ["teacher"], "round2": ["mfcc"]}.get(name, [])
-            spent = [self.runs / f"{own}.cpu" for own in (*earlier, name) if own in self._done]
+            spent = [self.runs / f"{step}.cpu" for step in (*earlier, name) if step in self._done]
             minutes = round(sum(np.loadtxt(file).sum() for file in spent) / 60)
             test = rates(run, self.speech / "test-other")["CER"] if with_test else ""
             yield name, minutes, rates(run, self.dev)["CER"], test
@@ -127,7 +127,7 @@ class Study:
             files = sorted((self.data / folder).glob("*.flac"))
             unheard = sorted({file.name.split("_")[0] for file in files})[::3]
             for is_heard in (True, False):
-                own = [
+                lines = [
                     f"{file}\n"
                     for file in files
                     if (file.name.split("_")[0] in unheard) != is_heard
@@ -135,7 +135,7 @@ class Study:
                 lists[key, is_heard] = (
                     self.runs / f"{folder}-{'heard' if is_heard else 'unheard'}.txt"
                 )
-                lists[key, is_heard].write_text("".join(own))
+                lists[key, is_heard].write_text("".join(lines))
         noisy = self._corrupted({key: lists[key, False] for key in (NOISE, ROOMS)})
         heard = [f"{key}={lists[key, True]}" for key in (NOISE, ROOMS)]
         runs = {"clean": self.finetuned(name), "augmented": self.finetuned(name, "-noise", *heard)}

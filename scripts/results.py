@@ -109,7 +109,7 @@ class Results:
         return f"checkpoint={self.runs / model}"
 
     def finetuned(self, name: str, data: Path, *settings: str) -> Path:
-        w2v("finetune", f"data={data}", f"run_dir={self.runs / name}", *settings)
+        w2v("finetune", "recipe=basic", f"data={data}", f"run_dir={self.runs / name}", *settings)
         return self.runs / name
 
     def last(self, name: str, data: Path, *settings: str) -> Path:
@@ -162,8 +162,8 @@ class Results:
         start, others = f"hf:{PUBLISHED}", self._other_speakers()
         yield "none", rates(start, others)["WER"], ""
         for name, lm in {"books": self.books, "trigram": self.lm[0]}.items():
-            found = (rates(start, others, lm, *more) for more in ([], ["unknown_score=null"]))
-            yield name, *(rate["WER"] for rate in found)
+            scores = (rates(start, others, lm, *more) for more in ([], ["unknown_score=null"]))
+            yield name, *(rate["WER"] for rate in scores)
 
     def probes(self) -> Iterator[Row]:
         yield "model", "probe", "pre-trained", "random weights", "log-mel"
@@ -206,8 +206,8 @@ class Results:
         for task, front, settings in self.front_ends(self.lexicon):
             recipe = *LIGHT_MASKS, f"trainer.max_updates={LIBRISPEECH_UPDATES[task]}"
             run = self.last(f"librispeech-{task}-{front}", self.train, *settings, *recipe)
-            found = [rates(run, self.test, *lm).values() for lm in ([], self.lm)]
-            yield task, front, *found[0], *found[1]
+            scores = [rates(run, self.test, *lm).values() for lm in ([], self.lm)]
+            yield task, front, *scores[0], *scores[1]
 
     def published(self) -> Iterator[Row]:
         yield "decoder", "WER", "seconds, launch included", "word starts", "word ends"
@@ -276,10 +276,10 @@ def minutes_of(run: Path) -> str:
     return f"{seconds / 60:.1f}"
 
 
-def _time_errors(found: Path, aligned: Path) -> Iterator[str]:
+def _time_errors(timed: Path, aligned: Path) -> Iterator[str]:
     """For the starts and the ends of the words that are right."""
     sides: list[dict[str, list[Timed]]] = [defaultdict(list) for _ in range(2)]
-    for side, file in zip(sides, (found, aligned), strict=True):
+    for side, file in zip(sides, (timed, aligned), strict=True):
         for name, _, start, length, word in map(str.split, file.read_text().splitlines()):
             side[Path(name).name].append((word, float(start), float(start) + float(length)))
     pairs: list[tuple[Timed, Timed]] = []

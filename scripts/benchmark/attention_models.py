@@ -64,7 +64,7 @@ def transformers(bench: Bench) -> Iterator[Row]:
         {tool: seconds / run().seconds_per_update(job.updates // 3) for tool, run in runs.items()}
         for _ in range(bench.rounds)
     ]
-    speeds = {tool: statistics.median(own[tool] for own in rounds) for tool in runs}
+    speeds = {tool: statistics.median(measured[tool] for measured in rounds) for tool in runs}
     ours = speeds.pop("w2v")
     for tool, speed in speeds.items():
         yield row_of(f"`wav2vec2_base`, audio s/s: {tool}, then w2v", speed, ours, style="{:.2f}")

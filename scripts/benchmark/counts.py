@@ -54,12 +54,12 @@ def counts(bench: Bench) -> Iterator[tuple[str, ...]]:
     theirs = _count(_fairseq_update() if bench.peer == "fairseq" else _w2v_update("plain"))
     ours = _count(_w2v_update("cuda"))
     names = ("ATen calls", "GB read and written by them", "host synchronisations")
-    for name, peer, own in zip(names, theirs, ours, strict=True):
+    for name, peer, count in zip(names, theirs, ours, strict=True):
         yield (
             f"traced `wav2vec_large` update, fp32: {name}",
             f"{peer:.0f}",
-            f"{own:.0f}",
-            f"{own / peer:.2f}",
+            f"{count:.0f}",
+            f"{count / peer:.2f}",
         )
 
 

@@ -32,8 +32,8 @@ def int8(bench: Bench) -> Iterator[Row]:
     with own_process(), open_transcriber(f"hf:{PUBLISHED}", config) as transcriber:
         tools = [_onnx_runtime(bench.scratch), transcriber.waveform]
         seconds = np.zeros((1 + bench.rounds, len(tools)))  # the first round warms up
-        for spent, own in zip(seconds, [clips[:1], *[clips] * bench.rounds], strict=True):
-            for clip in own:
+        for spent, timed in zip(seconds, [clips[:1], *[clips] * bench.rounds], strict=True):
+            for clip in timed:
                 for number, tool in enumerate(tools):
                     started = time.process_time()
                     tool(clip)

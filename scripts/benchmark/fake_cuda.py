@@ -44,13 +44,18 @@ def backward(loss: Tensor) -> None:
     ready = [root]
     while ready:
         node = ready.pop()
-        own = gradients.pop(node, {})
+        incoming = gradients.pop(node, {})
         weight = getattr(node, "variable", None)
-        if own and weight is not None and weight.grad is None and _is_laid_out_as(own[0], weight):
-            weight.grad = own[0]  # the node would copy it, as it cannot know that we drop it
+        if (
+            incoming
+            and weight is not None
+            and weight.grad is None
+            and _is_laid_out_as(incoming[0], weight)
+        ):
+            weight.grad = incoming[0]  # the node would copy it, not knowing that we drop it
             continue
         call = getattr(node, "apply", node)  # which a Function written in Python has
-        results = call(*map(own.get, range(len(node._input_metadata)))) if own else ()
+        results = call(*map(incoming.get, range(len(node._input_metadata)))) if incoming else ()
         results = dict(enumerate(results if isinstance(results, tuple) else [results]))
         for number, (child, slot) in enumerate(node.next_functions):
             if child and (result := results.get(number)) is not None:

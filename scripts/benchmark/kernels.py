@@ -10,11 +10,11 @@ from scripts.benchmark.bench import Bench
 from scripts.benchmark.commands import ONE_GPU_SECONDS
 from scripts.benchmark.fake_cuda import Kernels, backward, move
 from w2v.api import resolve
-from w2v.checkpoints.weights import SkipRandomWeights
 from w2v.commands.check.fake_cuda import fake, fake_cuda
 from w2v.data.batch import Example
 from w2v.data.batcher import Batcher
 from w2v.data.utterance import Utterance
+from w2v.models.limits import SkipRandomWeights
 from w2v.tasks import build_task
 from w2v.tasks.base import Task
 from w2v.training.config import TrainConfig

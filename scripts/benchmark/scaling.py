@@ -146,7 +146,8 @@ def corpus(bench: Bench) -> Iterator[Row]:
 
 def workers(bench: Bench) -> Iterator[Row]:
     """Shared pages count once (PSS), over the trainer and all its workers."""
-    job, found = bench.job("wav2vec_tiny", updates=1), {}
+    job = bench.job("wav2vec_tiny", updates=1)
+    mib = {}
     for count, marks in ((1, (50, 500)), (6, (50,))):
         command = [*W2V, "train", f"data={job.manifest}", f"run_dir={bench.scratch}/pss-{count}"]
         command += [f"loader.workers={count}", "trainer.device=cpu", "trainer.validate_every=10000"]
@@ -156,10 +157,10 @@ def workers(bench: Bench) -> Iterator[Row]:
             for mark in marks:
                 next(line for line in process.stdout if line.startswith(f"update {mark}/"))
                 family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
-                found[count, mark] = sum(p.memory_full_info().pss for p in family) / 2**20
+                mib[count, mark] = sum(p.memory_full_info().pss for p in family) / 2**20
             process.kill()
-    yield row_of("MiB in all processes: 1 worker, then 6", found[1, 50], found[6, 50])
-    yield row_of("MiB in all processes: update 50, then 500", found[1, 50], found[1, 500])
+    yield row_of("MiB in all processes: 1 worker, then 6", mib[1, 50], mib[6, 50])
+    yield row_of("MiB in all processes: update 50, then 500", mib[1, 50], mib[1, 500])
 
 
 def hour(bench: Bench) -> Iterator[Row]:

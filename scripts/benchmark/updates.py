@@ -59,9 +59,9 @@ def updates(bench: Bench) -> Iterator[Row]:
             runs = [stack.enter_context(_training(job, tool)) for tool in bench.tools]
             rounds = [[next(run) for run in runs] for _ in range(job.updates)]
         peer, ours = np.mean(rounds[1:], axis=0)
-        for clock, theirs, mine in zip(_CLOCKS, peer, ours, strict=True):
+        for clock, theirs, spent in zip(_CLOCKS, peer, ours, strict=True):
             work = f"`{preset}`, {clock} seconds an update of {job.batch_seconds:g} s of audio"
-            yield work, f"{theirs:.2f}", f"{mine:.2f}", f"{theirs / mine:.2f} times as fast"
+            yield work, f"{theirs:.2f}", f"{spent:.2f}", f"{theirs / spent:.2f} times as fast"
 
 
 def _make_up_units(job: Job) -> str:

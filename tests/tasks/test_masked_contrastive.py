@@ -173,16 +173,20 @@ def test_a_codebook_that_collapses_raises_the_alarm(w2v, corpus, monkeypatch):
 
 @both_encoders
 def test_every_command_takes_the_run(encoder, w2v, spoken, tmp_path):
-    data, short = f"data={spoken}", "trainer.max_updates=2"
+    data = f"data={spoken}"
+    short = "trainer.max_updates=2"
     w2v("train", data, "run_dir=run", *smallest(encoder), short)
     out = w2v("train", data, "run_dir=more", "init_from=run", "trainer.batch_seconds=2", short)
     assert "Starting from the encoder and heads in run" in out
     w2v("extract", "checkpoint=run", data, "out=features", "layer=block.0", "log_mel=true")
     assert np.load("features/s00.npy").shape[1] == 16 + 80
     labels = spoken.read_text().replace("text", "label").replace("\ns", f"\n{spoken.parent}/s")
-    (tmp_path / "labels.tsv").write_text(labels)
-    assert "random weights" in w2v("probe", "checkpoint=run", "train=labels.tsv", "test=labels.tsv")
-    w2v("finetune", "checkpoint=run", data, "run_dir=asr", "task.unfreeze_after=1", short)
+    header, *rows = labels.splitlines(keepends=True)
+    (tmp_path / "train.tsv").write_text(header + "".join(rows[:3]))
+    (tmp_path / "test.tsv").write_text(header + "".join(rows[9:12]))
+    assert "random weights" in w2v("probe", "checkpoint=run", "train=train.tsv", "test=test.tsv")
+    basic = "recipe=basic", "task.unfreeze_after=1"
+    w2v("finetune", "checkpoint=run", data, "run_dir=asr", *basic, short)
     assert "\nWER " in w2v("transcribe", "checkpoint=asr", data)
     w2v("report", "run_dir=[run,asr]", "out=report.html")
     assert "Word error rate" in (tmp_path / "report.html").read_text()

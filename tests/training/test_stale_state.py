@@ -37,7 +37,7 @@ def test_a_move_and_a_lost_file_together(data, old_place, w2v, micro, spoken):
     w2v(*micro, f"data=old{data}", "trainer.max_updates=2")
     (shutil.move if old_place == "gone" else shutil.copytree)("old", "new")
     os.remove("new/s04.wav")
-    assert "1 utterance went missing" in w2v(*micro, f"data=new{data}", "trainer.max_updates=40")
+    assert "1 utterance went missing" in w2v(*micro, f"data=new{data}", "trainer.max_updates=12")
     assert [where for where, _ in read_rejects(Path("run"))] == [os.path.abspath("new/s04.wav")]
     assert not rows_of(Path("run"))[-1]["skipped_updates"]
 
@@ -130,9 +130,9 @@ def test_a_silent_crop_is_drawn_again_from_the_plan(w2v, micro, gated):
     out = w2v("check", gated, *MICRO)
     assert "rejected: 0" in out and "WARNING" not in out
     assert 66 <= int(out.partition("silence: ")[2].partition("%")[0]) <= 80
-    w2v(*micro, gated, "trainer.max_updates=60", "loader.workers=2")
+    w2v(*micro, gated, "trainer.max_updates=20", "loader.workers=2")
     assert rows_of(Path("run"))[-1]["rejected_files"] == 0
-    w2v(*micro, gated, "trainer.max_updates=60", "loader.workers=0", "run_dir=again")
+    w2v(*micro, gated, "trainer.max_updates=20", "loader.workers=0", "run_dir=again")
     assert_same_run(Path("again"), Path("run"))
 
 
@@ -148,7 +148,8 @@ def test_check_foresees_whether_failed_reads_stop_the_run(fault, hours, w2v, mic
     }[fault]
     write_corpus(Path("audio"), [16000] * 10)
     write_audio(Path("audio/bad.wav"), audio, subtype="FLOAT")
-    data = "data=audio", "valid=audio/u00.wav", "trainer.max_updates=100"
+    data = "data=audio", "valid=audio/u00.wav", "loader.workers=0"
+    data += ("trainer.max_updates=14", "trainer.batch_seconds=15")  # 400 reads, in few updates
     if fault == "one NaN":
         assert "not finite: 1" in w2v("check", *MICRO, *data)
         assert "Finished" in w2v(*micro, *data)

@@ -33,6 +33,7 @@ def test_a_run_folder_holds_what_is_promised(trained):
     assert "update 12/12" in (trained / "train.log").read_text()
 
 
+@pytest.mark.starts_first
 def test_the_demo_learns_reports_its_bad_files_and_raises_no_alarm(w2v, tmp_path):
     out = w2v("train", "data=demo", "trainer.max_updates=300", "trainer.batch_seconds=8")
     folder = tmp_path / "runs" / "wav2vec_tiny-demo"

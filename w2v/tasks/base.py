@@ -177,9 +177,6 @@ class Task(nn.Module, ABC):
         """Which of `alarms` a logged row shows. One that is left out stays as it was."""
         return {}
 
-    def heads(self) -> dict[str, dict[str, Tensor]]:  # OLD: checkpoints/pretrained.py
-        return {name: {} for name in untrained_heads(self, [])}
-
 
 def heads_of(task: Task) -> dict[str, dict[str, Tensor]]:
     """The task's weights outside its encoder, by the attribute that holds them."""

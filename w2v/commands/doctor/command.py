@@ -13,7 +13,7 @@ import torch
 from w2v.commands.doctor import machine
 from w2v.commands.doctor.machine import Finding
 from w2v.commands.doctor.ops import compare_ops
-from w2v.commands.doctor.trial import Disk, try_training
+from w2v.commands.doctor.trial import try_training
 from w2v.data.corpus import open_corpora
 from w2v.errors import W2VError, require
 from w2v.ops.backend import OPS, tuned_for
@@ -130,8 +130,8 @@ class Doctor:
                 resources.enter_context(muted())
             settings = self.job.settings | {"run_dir": scratch, "tracker": None}
             trainer, forecast, _ = set_up(replace(self.job, settings=settings), group, resources)
-            disk = Disk(config.run_dir, free)
-            for measured in try_training(trainer, forecast, self.options.trial_seconds, disk):
+            seconds = self.options.trial_seconds
+            for measured in try_training(trainer, forecast, seconds, config.run_dir, free):
                 findings.add(measured if group.is_main else [])
 
     def _write(self, findings: Findings) -> None:

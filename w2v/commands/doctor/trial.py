@@ -7,7 +7,6 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -41,17 +40,13 @@ _PEAKS = {
 }
 
 
-class Disk(NamedTuple):
-    """Where the real run would write, as the trial has a scratch folder."""
-
-    run_dir: str
-    free: int  # bytes
-
-
 def try_training(
-    trainer: Trainer, forecast: Forecast, seconds: float, disk: Disk
+    trainer: Trainer, forecast: Forecast, seconds: float, run_dir: str, free_disk: int
 ) -> Iterator[list[Finding]]:
-    """Every rank runs it. Each measurement takes about `seconds`, or one example's time if more."""
+    """Every rank runs it. Each measurement takes about `seconds`, or one example's time if more.
+
+    `run_dir` is the real run's, as the trainer has a scratch folder.
+    """
     group = trainer.group
     parts = _parts_of_an_update(trainer, seconds / _BATCHES)
     batches, loader_speed = _time_loader(trainer, parts, seconds / 2)
@@ -83,7 +78,7 @@ def try_training(
     room = f"{memory:.2f} GiB at the peak, in {passes} forward pass{'es' * (passes > 1)} {each}"
     share = group.on_main(lambda: _share_of_peak(trainer, batches, speed / group.size))
     yield [model, Finding("memory", room, {"gib": memory, "micro_batches": passes}), *share]
-    yield _whole_run(forecast, speed, loader_speed, disk)
+    yield _whole_run(forecast, speed, loader_speed, run_dir, free_disk)
 
 
 def _parts_of_an_update(trainer: Trainer, seconds: float) -> int:
@@ -218,7 +213,9 @@ def _share_of_peak(trainer: Trainer, batches: list[LocalBatch], speed: float) ->
     return [Finding("share", text, {"flops": flops, "peak": peak, "share": flops / peak})]
 
 
-def _whole_run(forecast: Forecast, model: float, loader: float, disk: Disk) -> list[Finding]:
+def _whole_run(
+    forecast: Forecast, model: float, loader: float, run_dir: str, free_disk: int
+) -> list[Finding]:
     """`model` and `loader` are their speeds, in audio seconds a second."""
     config = forecast.config
     updates = len(forecast.updates)
@@ -230,9 +227,9 @@ def _whole_run(forecast: Forecast, model: float, loader: float, disk: Disk) -> l
         f"{updates:,} updates take about {duration(seconds)}, and up to {size(needed)} of disk",
         {"updates": updates, "hours": seconds / 3600, "disk": needed},
     )
-    if needed > disk.free:
+    if needed > free_disk:
         whole.problem = (
-            f"The checkpoints need {size(needed)}, and {disk.run_dir} has {size(disk.free)} free. "
+            f"The checkpoints need {size(needed)}, and {run_dir} has {size(free_disk)} free. "
             "Make room, choose another run_dir=, or lower trainer.keep_checkpoints."
         )
     findings = [whole]

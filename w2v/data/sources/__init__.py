@@ -1,8 +1,7 @@
 """What `data=` points at: a folder, an audio file, a list or shards, on a disk or at a URL.
 
 `open_source` works out which it is. A list's row then goes from its format's reader, such as
-`tables`, through `records` to `data.scan`, which is the first to open any audio. `formats` chooses
-the reader of a list, and `shards` the reader of a shard.
+`tables`, through `records` to `data.scan`, which is the first to open any audio.
 """
 
 import contextlib
@@ -235,3 +234,8 @@ def _is_audio(file: Place) -> bool:
 
 def list_files(name: str, config: SourceConfig) -> list[Place]:
     return open_source(name, config).files
+
+
+def validation_list(name: str, config: SourceConfig) -> str | None:
+    validation = open_source(name, config).validation
+    return validation.name if validation else None

@@ -21,8 +21,7 @@ from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser, Valida
 from w2v.models.base import Encoder
 from w2v.ops.lengths import Lengths
 from w2v.registry import TASKS
-from w2v.tasks.asr import alarms
-from w2v.tasks.base import Display, Loss, Row, Sums, Vocabulary, too_short
+from w2v.tasks.base import Alarm, Display, Loss, Row, Sums, Vocabulary, too_short
 from w2v.tasks.downstream import DownstreamConfig, DownstreamTask, Predictions
 from w2v.text.error_rates import Scorer
 from w2v.text.lexicon import Lexicon, by_word, read_entries, read_lexicon
@@ -39,6 +38,36 @@ logger = logging.getLogger(__name__)
 Search = Callable[[np.ndarray, float, float], list[Span]]  # logits, LM weight, word score
 _TUNING_SECONDS = 600  # of validation audio whose logits are kept, for tuning a decoder
 _TUNING_LOGITS = 1 << 22  # 8 MiB
+_USELESS_WER = 95
+_USELESS_CER = 80  # letters at random reach about this
+_FEW_CHARACTERS = 500  # about 100 words, where a WER of 20 is uncertain by 8 either way
+
+_ALARMS = {
+    "no_words": Alarm(
+        "The WER is stuck near 100, with outputs that are blank or unrelated to the audio. "
+        "The usual cause is too low an optim.lr: try 0.002 with Adam, or 0.1 with SGD. "
+        "Otherwise check that the transcripts belong to the audio."
+    ),
+    "no_separators": Alarm(
+        "The WER is stuck near 100 though many tokens are right. Compare the sample outputs with "
+        "their references. If most words have a wrong letter, as long words do after few labels, "
+        "go by the CER and add labels. If they are split otherwise, check task.word_separator "
+        "and any lexicon."
+    ),
+    "overfitting": Alarm(
+        "The run is overfitting: the validation loss rises while the training loss falls. best.pt "
+        "keeps the best weights. For better ones, add labels, mask more, or train for less long."
+    ),
+    "worse_than_start": Alarm(
+        "The WER is worse than before the first update. best.pt is never worse than that start. "
+        "If the run ends so, lower optim.lr, or check that data= is the same kind of speech as "
+        "the validation set."
+    ),
+    "small_validation": Alarm(
+        f"The validation set has under {_FEW_CHARACTERS} characters, so it chooses best.pt largely "
+        "by chance. Give valid= with a few minutes of other speakers."
+    ),
+}
 
 
 @dataclass
@@ -92,7 +121,7 @@ class FinetuningTask(DownstreamTask):
     lm_weights: ClassVar[tuple[float, ...]] = (0.5, 1.0, 1.5)  # what tuning chooses among
     word_scores: ClassVar[tuple[float, ...]] = (0.0,)
     default_layer: ClassVar[str] = "c"  # what `w2v extract` takes from such a recogniser
-    alarms: ClassVar = alarms.ALARMS
+    alarms: ClassVar = _ALARMS
     displays: ClassVar = {
         "valid_wer": Display("Word error rate (%)", "WER {:.2f}", headline=True),
         "valid_cer": Display("Character error rate (%)", "CER {:.2f}", headline=True),
@@ -339,29 +368,59 @@ class FinetuningTask(DownstreamTask):
         return values["wer"] / 4 + values["cer"] + 1e-3 * values["loss"]
 
     def is_worse(self, values: Row, start: Row) -> bool:
-        return "wer" in start and start["wer"] < min(values["wer"], alarms.USELESS_WER)
+        return "wer" in start and start["wer"] < min(values["wer"], _USELESS_WER)
 
     def is_useless(self, values: Row) -> bool:
-        return values.get("cer", 0) >= alarms.USELESS_CER and values["wer"] >= alarms.USELESS_WER
+        return values.get("cer", 0) >= _USELESS_CER and values["wer"] >= _USELESS_WER
 
     @classmethod
     def symptoms(cls, row: Row, patience: int) -> dict[str, bool]:
-        return alarms.symptoms(row, patience)
+        if row.get("valid_wer") is None:
+            return {}
+        stuck = row["valid_wer"] >= _USELESS_WER and row["update"] >= patience
+        spelt = row.get("valid_ter") is not None and row["valid_ter"] < 40
+        return {
+            "no_words": stuck and not spelt,
+            "no_separators": stuck and spelt,
+            "small_validation": row.get("valid_characters", _FEW_CHARACTERS) < _FEW_CHARACTERS,
+        }
 
     @classmethod
     def trends(cls, validations: list[Row]) -> dict[str, bool]:
-        return alarms.trends(validations)
+        rows = [row for row in validations if row.get("valid_wer") is not None]
+        if not rows:
+            return {}
+        first = rows[0]
+        last = rows[-1]
+        start = first["valid_wer"]
+        knew_words = first["update"] == 0 and start < _USELESS_WER
+        return {
+            "worse_than_start": knew_words and last["valid_wer"] > start + max(0.5, 0.05 * start),
+            "overfitting": _is_overfitting([row for row in rows if row["loss"] is not None]),
+        }
 
     @classmethod
     def has_learnt(cls, rows: list[Row]) -> bool:
         rates = [r["valid_wer"] for r in rows if r["update"] and r.get("valid_wer") is not None]
-        return min(rates) < alarms.USELESS_WER if rates else super().has_learnt(rows)
+        return min(rates) < _USELESS_WER if rates else super().has_learnt(rows)
 
 
 def _scored(example: Example, logits: np.ndarray) -> _Scored:
     utterance = example.utterance
     key = stable_hash(f"{utterance.id} {utterance.text}")
     return _Scored(key, logits.clip(-6e4, 6e4).astype(np.float16), utterance.text or "")
+
+
+def _is_overfitting(rows: list[Row]) -> bool:
+    """A rising validation loss alone is not enough: CTC's often rises while its words improve."""
+    if not rows:
+        return False
+    lowest = min(rows, key=lambda row: row["valid_loss"])
+    last = rows[-1]
+    has_risen = last["valid_loss"] > 1.1 * lowest["valid_loss"] + 0.02
+    is_no_better = last["valid_wer"] >= lowest["valid_wer"]
+    knows_by_heart = last["loss"] < 0.05 * last["valid_loss"]
+    return has_risen and last["loss"] < lowest["loss"] and (is_no_better or knows_by_heart)
 
 
 def task_of(recogniser: Recogniser) -> type[FinetuningTask]:
