@@ -13,7 +13,7 @@ import torch
 import torchaudio
 
 from scripts.results import PUBLISHED, Row, print_table, w2v
-from w2v.checkpoints.loading import read_outline
+from w2v.checkpoints import open_checkpoint
 from w2v.data.audio.read import read_audio
 from w2v.data.index import CorpusIndex
 from w2v.data.scan import scan
@@ -36,9 +36,9 @@ def word_starts(speech: Path, scratch: Path) -> Iterator[Row]:
     theirs = dict(_torchaudio(index, scratch / "logits"))
     reference = Alignments([f"{speech}/alignments/test-other.words.ctm"])
     aligners: dict[str, Any] = {"w2v align": ours, "torchaudio's forced_align": theirs}
-    for name, found in aligners.items():
+    for name, times in aligners.items():
         spans = {u.id: [s[:2] for s in reference.of(u) if s[2][0] not in "<["] for u in index}
-        pairs = [(found[key], own) for key, own in spans.items() if len(own) == len(found[key])]
+        pairs = [(times[key], true) for key, true in spans.items() if len(true) == len(times[key])]
         errors = np.concatenate([np.subtract(*pair) for pair in pairs])
         near = 100 * (np.abs(errors) <= _NEAR_SECONDS + 1e-6).mean(0)
         late = 1000 * np.median(errors[:, 0])
@@ -47,7 +47,7 @@ def word_starts(speech: Path, scratch: Path) -> Iterator[Row]:
 
 def _torchaudio(index: CorpusIndex, logits: Path) -> Iterator[tuple[str, list[tuple[float, ...]]]]:
     """As in its tutorial: a word runs from its first token's frame to its last one's."""
-    tokens = Tokens.of(read_outline(f"hf:{PUBLISHED}").vocabulary)
+    tokens = Tokens.of(open_checkpoint(f"hf:{PUBLISHED}").outline.vocabulary)
     shift = json.loads((logits / "features.json").read_text())["frame_shift_seconds"]
     for utterance in index:
         scores = torch.from_numpy(np.load(logits / f"{utterance.id}.npy")).log_softmax(1)

@@ -2,6 +2,8 @@
 
 import contextlib
 import csv
+import errno
+import io
 import json
 import os
 import resource
@@ -11,13 +13,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import soundfile as sf
 import torch
 
 import w2v as package
 from tests.helpers import MICRO, make_task, speech, write_audio
+from w2v.data.scan import scan
 from w2v.inference.transcription import Transcriber
 from w2v.models.asr.recogniser import Recogniser
 from w2v.utils.files import beside
+from w2v.utils.outputs import LEDGER
 
 IDS = ["می\u200cروم", "no\xa0break", "全\u3000角", "=1+1", 'say "a"']
 HOLD_LOCK = """
@@ -30,8 +35,14 @@ TRANSCRIBE = "transcribe", "checkpoint=asr.pt", "data=list.tsv", "workers=0"
 EXTRACT = "extract", "checkpoint=run", "data=list.tsv", "workers=0"
 PROBE = "probe", "checkpoint=run", "train=list.tsv", "test=list.tsv"
 CHECK = "check", "data=list.tsv", *MICRO
+ONE_UPDATE = *MICRO, "trainer.max_updates=1"
 REPORT = "report", "run_dir=run"
 FAIRSEQ = "export", "checkpoint=run", "format=fairseq"
+
+
+class FullDisk(io.BytesIO):
+    def write(self, data):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def save_recogniser(path, bias=0.0):
@@ -97,9 +108,8 @@ def test_no_command_replaces_what_it_reads(w2v, work):
     os.link("audio/1.wav", "hard")
     Path("audio/a.trans.txt").write_text("0 ONE\n")
     Path("words").write_text("one o n e\n")
-    Path("hub").mkdir()
-    Path("hub/config.json").write_text("{}")
-    Path("hub/vocab.json").write_text("{}")
+    package.save(make_task({"name": "ctc"}, "wav2vec2").model, "encoder.pt")
+    w2v("export", "checkpoint=encoder.pt", "format=hf", "out=hub")
     Path("new").mkdir()
     Path("new/config.yaml").write_text("seed: 3\n")
     shutil.copy("list.tsv", "new/train.log")
@@ -110,7 +120,7 @@ def test_no_command_replaces_what_it_reads(w2v, work):
         (*TRANSCRIBE, "data=kaldi", "out=kaldi/text"),
         (*TRANSCRIBE, "data=kaldi/wav.scp", "out=kaldi/recording"),
         (*TRANSCRIBE, "data=audio", "out=audio/a.trans.txt"),
-        (*TRANSCRIBE, "out=symbolic"),
+        (*TRANSCRIBE, "data=symbolic", "out=list.tsv"),
         (*TRANSCRIBE, "out=hard"),
         (*TRANSCRIBE, "lexicon=words", "out=words"),
         (*TRANSCRIBE, "checkpoint=run", "out=run/checkpoints/best.pt"),
@@ -118,15 +128,16 @@ def test_no_command_replaces_what_it_reads(w2v, work):
         (*CHECK, "valid=kaldi", "out=kaldi/text"),
         (*PROBE, "out=list.tsv"),
         (*PROBE, "alignments=words", "out=words"),
-        (*PROBE, "checkpoint=hub", "out=hub/vocab.json"),
+        (*PROBE, "checkpoint=hub", "out=hub/config.json"),
         (*REPORT, "out=run/metrics.jsonl"),
         (*REPORT, "plugins=[own_outputs_plugin.py]", "out=own_outputs_plugin.py"),
         (*FAIRSEQ, "checkpoint=run/checkpoints/best.pt", "out=run/checkpoints/last.pt"),
         (*EXTRACT, "data=new/utterances.tsv", "out=new"),
-        ("train", "data=new/train.log", "run_dir=new"),
-        ("train", "data=audio", "experiment=new/config.yaml", "run_dir=new"),
+        ("train", "data=new/train.log", "run_dir=new", *ONE_UPDATE),
     ]:
         assert "also an input" in w2v.refuses(*command), command
+    train = "train", "data=audio", "experiment=new/config.yaml", "run_dir=new", *ONE_UPDATE
+    assert "config.yaml" in w2v.refuses(*train)
     with pytest.raises(package.W2VError, match="would be lost"):
         package.save(package.load("run"), "run/checkpoints/last.pt")
     assert {k: v for k, v in contents().items() if k.suffix != ".pyc"} == before
@@ -149,8 +160,9 @@ def test_a_command_replaces_its_own_output_inside_an_input_folder(w2v, work):
 def test_a_name_that_promises_another_format_is_refused(w2v, work):
     before = contents()
     for command, possible in {
-        (*TRANSCRIBE, "out=a.ass"): "with times .jsonl, .ctm, .srt and .vtt",
-        (*TRANSCRIBE, "out=a.JSON"): ".jsonl, .ctm",
+        (*TRANSCRIBE, "out=a.ass"): "End the name in .txt or .tsv",
+        (*TRANSCRIBE, "out=a.JSON"): "promises a .json file",
+        (*TRANSCRIBE, "format=jsonl", "out=a.json"): "End the name in .jsonl",
         (*TRANSCRIBE, "out=a.jsonl.gz"): "promises a .gz file",
         (*TRANSCRIBE, "format=ctm", "out=a.jsonl"): "End the name in .ctm",
         (*CHECK, "out=a.csv"): "End the name in .tsv",
@@ -159,13 +171,12 @@ def test_a_name_that_promises_another_format_is_refused(w2v, work):
         (*FAIRSEQ, "out=a.onnx"): "End the name in .pt",
         (*FAIRSEQ, "format=onnx", "out=a.pt"): "End the name in .onnx",
         (*EXTRACT, "out=a.h5"): "writes a folder",
-        ("train", "data=audio", "run_dir=a.pt"): "writes a run's folder",
     }.items():
         assert possible in w2v.refuses(*command)
     with pytest.raises(package.W2VError, match=r"promises a \.safetensors file"):
         package.save(package.load("run"), "a.safetensors")
     assert contents() == before
-    for name in ("a.txt", "a.json"):
+    for name in ("a.txt", "a.dev"):
         w2v(*TRANSCRIBE, "format=jsonl", f"out={name}")
         assert json.loads(Path(name).read_text().splitlines()[0])["id"] == "audio/0"
 
@@ -173,7 +184,7 @@ def test_a_name_that_promises_another_format_is_refused(w2v, work):
 def test_a_link_to_a_redirected_stream_is_not_replaced(w2v, work):
     with open("redirected.txt", "w") as stream:
         Path("stdout").symlink_to(f"/proc/self/fd/{stream.fileno()}")
-        assert "an open stream" in w2v.refuses(*TRANSCRIBE, "out=stdout")
+        assert "a symbolic link" in w2v.refuses(*TRANSCRIBE, "out=stdout")
     assert Path("stdout").is_symlink()
 
 
@@ -182,22 +193,28 @@ def test_a_refused_folder_is_left_as_it_was(w2v, work):
     Path("project/config.yaml").write_text("mine: 1\n")
     Path("project/train.log").write_text("mine\n")
     before = contents()
-    assert "not a w2v run's" in w2v.refuses("train", "data=audio", "run_dir=project")
+    assert "not a w2v run's" in w2v.refuses("train", "data=audio", "run_dir=project", *ONE_UPDATE)
     assert contents() == before
 
 
-def test_different_audio_under_one_id_is_a_warning(w2v, work):
-    assert "both have the id" not in w2v(*TRANSCRIBE, "data=audio")
-    write_audio(Path("audio/0.flac"), speech(8000))
-    assert "both have the id '0'" in w2v(*TRANSCRIBE, "data=audio")
+def test_two_recordings_never_share_an_id(w2v, work):
+    write_audio(Path("more/0.wav"), speech(8000))
+    w2v(*TRANSCRIBE, "data=[audio,more]", "out=a.tsv")
+    ids = [row[0] for row in table("a.tsv")]
+    assert ids[1:4] == list("123") and ids[0][:2] == ids[4][:2] == "0~" and ids[0] != ids[4]
+    assert [t.id for t in package.transcribe("asr.pt", ["audio", "more"], workers=0)] == ids
+    w2v("prepare", "data=[audio,more]", "out=prepared", "workers=1")
+    assert [utterance.id for utterance in scan("prepared")] == ids
 
 
 def test_an_impossible_output_is_found_before_the_checkpoint_is_read(w2v, work):
     os.mkfifo("pipe")
-    for command in (PROBE, TRANSCRIBE, FAIRSEQ, EXTRACT):
+    for command in (TRANSCRIBE, EXTRACT):
         assert "Cannot write" in w2v.refuses(*command, "checkpoint=none", "out=list.tsv/a")
-    assert "a pipe or a device" in w2v.refuses(*PROBE, "checkpoint=none", "out=pipe")
-    assert "is a folder" in w2v.refuses(*PROBE, "checkpoint=none", "out=audio")
+    for command in (PROBE, FAIRSEQ):
+        assert "Cannot write" in w2v.refuses(*command, "out=list.tsv/a")
+    assert "a pipe or a device" in w2v.refuses(*TRANSCRIBE, "checkpoint=none", "out=pipe")
+    assert "is a folder" in w2v.refuses(*TRANSCRIBE, "checkpoint=none", "out=audio")
     assert "is a file" in w2v.refuses(*EXTRACT, "checkpoint=none", "out=list.tsv")
 
 
@@ -209,12 +226,17 @@ def test_a_sweep_keeps_every_result(w2v, work):
     for folder in ("f/z", "f/c", "g/z", "g/c"):
         assert len(table(f"{folder}/utterances.tsv")) == 5
     w2v(*TRANSCRIBE, "-m", "beam=1,2", "word_score=0,1", "out=t/${beam}.txt")
-    assert sorted(os.listdir("t")) == ["1.0.txt", "1.1.txt", "2.2.txt", "2.3.txt"]
+    assert sorted(path.name for path in Path("t").glob("[!.]*")) == [
+        "1.0.txt",
+        "1.1.txt",
+        "2.2.txt",
+        "2.3.txt",
+    ]
 
 
 def test_two_jobs_cannot_share_an_output_but_shards_can(w2v, work, monkeypatch):
     monkeypatch.setattr("w2v.utils.locks._WAIT_SECONDS", 0)
-    with held(beside(Path("a.txt"), "lock")):
+    with held(beside(Path("a.txt"), "words") / "shard-0-of-1" / "lock"):
         assert "in use by another job" in w2v.refuses(*TRANSCRIBE, "out=a.txt")
     with held(Path("f/.journal/shard-0-of-2/lock")):
         for shard in ([], ["shard=0", "shards=2"], ["shard=2", "shards=4"]):
@@ -243,7 +265,7 @@ def test_a_full_disk_leaves_no_part_of_an_export(kind, w2v):
     command = "export", "checkpoint=model.pt", f"format={kind}", "out=o"
     with files_up_to(300 if kind == "fst" else 3000):
         assert "What was saved before is intact" in w2v.refuses(*command)
-    assert list(contents()) == [Path("model.pt")]
+    assert set(contents()) == {Path("model.pt"), Path(LEDGER)}
     w2v(*command)
 
 
@@ -253,11 +275,11 @@ def test_transcribe_goes_on_from_its_own_finished_work_only(out, w2v, work, monk
     decoded = []
 
     def run(*settings, stop_after=None):
-        def counting(self, name, scored):
+        def counting(self, scored):
             if len(decoded) == stop_after:
                 raise KeyboardInterrupt
-            decoded.append(name)
-            return decode(self, name, scored)
+            decoded.append(f"audio/{(scored.samples - 9000) // 500}")
+            return decode(self, scored)
 
         decoded.clear()
         monkeypatch.setattr(Transcriber, "_decode", counting)
@@ -272,7 +294,7 @@ def test_transcribe_goes_on_from_its_own_finished_work_only(out, w2v, work, monk
     assert (run("batch_seconds=5"), len(decoded)) == (whole, 1)
     run(stop_after=3)
     replaced = decoded[0]
-    shutil.copy2("kaldi/recording", f"{replaced}.wav")
+    write_audio(Path(f"{replaced}.wav"), speech(sf.info(f"{replaced}.wav").frames, 9))
     run()
     assert len(decoded) == 2 and replaced in decoded
     run(stop_after=3)
@@ -283,7 +305,7 @@ def test_transcribe_goes_on_from_its_own_finished_work_only(out, w2v, work, monk
     save_recogniser("asr.pt", bias=2.0)
     run()
     assert len(decoded) == 4
-    assert not list(Path().glob(".*"))
+    assert list(Path().glob(".*")) == [Path(LEDGER)]
 
 
 def test_ids_are_exact_and_jsonl_and_ctm_stand_alone_on_standard_output(w2v, work):
@@ -321,7 +343,7 @@ def test_paths_are_exact_in_files_and_only_control_codes_are_escaped_in_the_log(
 
 @pytest.mark.parametrize("command", [TRANSCRIBE, PROBE, CHECK], ids=lambda command: command[0])
 def test_results_that_cannot_be_printed_are_a_failure(command, w2v, work):
-    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+    with contextlib.redirect_stdout(io.TextIOWrapper(FullDisk(), write_through=True)):
         assert "standard output: No space left" in w2v.refuses(*command)
 
 

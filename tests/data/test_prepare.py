@@ -55,7 +55,7 @@ def test_a_compressed_tar_becomes_shards_that_webdataset_reads(mode, w2v, tmp_pa
     assert_holds(contents("in-prepared"))
     for index in Path("in-prepared").glob("*.index"):
         index.unlink()
-    shutil.rmtree(Path(os.environ["W2V_CACHE"], "shards-v1"))
+    shutil.rmtree(os.environ["W2V_CACHE"])
     assert list(scan("in-prepared")) == with_index
 
 
@@ -108,7 +108,7 @@ def test_a_folder_is_never_mixed_or_overwritten(w2v, tmp_path):
     packing.webdataset(tmp_path / "tars")
     w2v("prepare", "data=tars", "out=out")
     assert "shard_hours was 5.0" in w2v.refuses("prepare", "data=tars", "out=out", SMALL)
-    assert "none can lose any" in w2v.refuses("prepare", "data=tars/shard-000.tar", "out=out")
+    assert "would lose 8 of" in w2v.refuses("prepare", "data=tars/shard-000.tar", "out=out")
     assert "also an input" in w2v.refuses("prepare", "data=tars/*.tar", "out=tars")
     assert "lies in tars" in w2v.refuses("prepare", "data=tars", "out=tars/new")
     assert "already holds shard-000.tar" in w2v.refuses("prepare", "data=out", "out=tars")
@@ -180,15 +180,15 @@ def test_a_mended_shard_adds_its_clips_to_a_finished_folder(w2v, corpus, tmp_pat
     shard.write_bytes(whole[: len(whole) // 3])
     command = ["prepare", "data=source", "out=out", "workers=1"]
     assert "and more of unknown length" in w2v(*command)
-    first = (tmp_path / "out" / "shard-000000.tar").stat().st_mtime_ns
     shard.write_bytes(whole)
     for _ in range(2):
         out = w2v(*command)
-        assert "12 utterances\nout:" in out and "12 clips, 2 shards" in out and "reject" not in out
+        assert "12 utterances\nout:" in out and "12 clips, 1 shard" in out and "reject" not in out
     assert sorted(row.id for row in scan("out")) == sorted(row.id for row in scan(str(corpus)))
-    assert (tmp_path / "out" / "shard-000000.tar").stat().st_mtime_ns == first
+    w2v(*command, "out=fresh")
+    assert shard_bytes("out") == shard_bytes("fresh")
     shard.unlink()
-    assert "none can lose any" in w2v.refuses(*command)
+    assert "would lose" in w2v.refuses(*command)
 
 
 def test_a_missing_shard_weighs_as_much_as_the_others(w2v, corpus):

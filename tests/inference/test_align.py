@@ -10,14 +10,14 @@ import webvtt
 from praatio import textgrid
 
 from tests.helpers import FINETUNE, shared, write_audio
-from w2v.checkpoints.convert.ctc_head import ctc_vocabulary
+from w2v.checkpoints.convert.importing import ctc_vocabulary
 from w2v.data.audio.read import read_audio
 from w2v.data.scan import scan
 from w2v.data.utterance import Utterance
 from w2v.decoding.alignment import align
 from w2v.decoding.spelling import CtcSpeller
 from w2v.inference.alignments import Alignments
-from w2v.inference.timed_text import RecordingFiles, Timed, text_of
+from w2v.inference.timed_text import FORMATS, Word, text_of
 from w2v.inference.word_times import time_words, written_words
 
 NAMES = ["<pad>", "|", "'", *"abcdefghijklmnopqrstuvwxyz"]
@@ -193,7 +193,7 @@ def test_transcribe_writes_subtitles_for_each_recording(w2v, recognisers, spoken
 
 
 def subtitles(words, kind, path):
-    RecordingFiles(path, kind).write([(Utterance("a", "a.wav"), words, words[-1].end)])
+    path.write_text(FORMATS[kind].of_recording(words, words[-1].end))
     return path
 
 
@@ -204,7 +204,7 @@ def test_cues_are_short_and_break_at_pauses(seed, tmp_path):
     texts[50] = "字" * 200
     pauses = np.where(np.arange(400) % 7 == 0, 0.5, 0.02)
     starts = np.cumsum(pauses + 0.25)
-    words = [Timed(text, at, at + 0.25) for text, at in zip(texts, starts, strict=True)]
+    words = [Word(text, at, at + 0.25) for text, at in zip(texts, starts, strict=True)]
     cues = list(srt.parse(subtitles(words, "srt", tmp_path / "a.srt").read_text()))
     assert "".join("".join(cue.content for cue in cues).split()) == "".join(texts)
     for cue, following in zip(cues, cues[1:], strict=False):  # noqa: RUF007
@@ -225,7 +225,7 @@ def test_lines_of_unspaced_text_break_between_graphemes(grapheme, part, tmp_path
     for lead in range(3):
         text = "x" * lead + grapheme * 70
         words = [
-            Timed(text[at : at + part], at / 20, min(at + part, len(text)) / 20, is_joined=at > 0)
+            Word(text[at : at + part], at / 20, min(at + part, len(text)) / 20, is_joined=at > 0)
             for at in range(0, len(text), part)
         ]
         cues = list(srt.parse(subtitles(words, "srt", tmp_path / "a.srt").read_text()))
@@ -237,7 +237,7 @@ def test_lines_of_unspaced_text_break_between_graphemes(grapheme, part, tmp_path
 
 def test_users_text_stays_text(tmp_path):
     texts = ["<i>a</i>", "-->", "{\\an8}", "R&amp;D", '"q"']
-    words = [Timed(text, n / 4, n / 4 + 0.2) for n, text in enumerate(texts)]
+    words = [Word(text, n / 4, n / 4 + 0.2) for n, text in enumerate(texts)]
     (cue,) = srt.parse(subtitles(words, "srt", tmp_path / "a.srt").read_text())
     assert cue.content.replace("\u2060", "").split() == texts
     assert not any(markup in cue.content for markup in ("<i>", "-->", "{\\", "&amp;"))

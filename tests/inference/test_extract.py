@@ -24,7 +24,7 @@ from tests.helpers import (
     wait_until,
     write_audio,
 )
-from w2v.data.stores import writers
+from w2v.data.stores import folder
 from w2v.models import Wav2Vec
 from w2v.models.asr.recogniser import Recogniser
 from w2v.models.geometry import Geometry
@@ -33,7 +33,7 @@ from w2v.models.log_mel import LogMel
 
 @pytest.fixture
 def extract(trained):
-    return "extract", f"checkpoint={trained}", "out=out", "device=cpu"
+    return "extract", f"checkpoint={trained}", "out=out", "device=cpu", "workers=0"
 
 
 def alone(trained, path, layer="c"):
@@ -66,7 +66,7 @@ def read_back(kind):
 def test_each_format_holds_what_the_model_gives_alone(
     kind, w2v, extract, corpus, trained, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(writers, "_ARK_BYTES", 20_000)
+    monkeypatch.setattr(folder, "_ARK_BYTES", 20_000)
     shutil.copytree(corpus, tmp_path / "audio" / "a" / "b")
     w2v(*extract, "data=audio", f"format={kind}", "batch_seconds=1.2")  # some go in passes
     found = read_back(kind)
@@ -153,6 +153,8 @@ def test_other_features_or_other_audio_never_mix_in_one_folder(w2v, extract, cor
     assert "layer was c and is now z" in w2v.refuses(*extract, f"data={corpus}/u01.wav", "layer=z")
     write_audio(tmp_path / "u01.wav", speech(999))
     assert "would get the same name" in w2v.refuses(*extract, "data=u01.wav")
+    assert "also keeps and lists 1 utterance" in w2v(*extract, f"data={corpus}/u02.wav")
+    assert set(read_back("npy")) == {"u01", "u02"}
 
 
 def test_shards_and_ranks_divide_the_work(w2v, extract, corpus, tmp_path):
@@ -168,7 +170,7 @@ def test_shards_and_ranks_divide_the_work(w2v, extract, corpus, tmp_path):
         "-m",
         "w2v",
     ]
-    run(*command, "shard=1", program=torchrun, cwd=tmp_path)
+    run(*command, "shard=1", program=torchrun, forked=True, cwd=tmp_path)
     assert 0 < first < len(read_back("kaldi")) == 12
     assert sum(1 for ark in Path("out").glob("*.ark") for _ in kaldi_matrices(ark)) == 12
 
@@ -177,7 +179,7 @@ def test_shards_and_ranks_divide_the_work(w2v, extract, corpus, tmp_path):
 def test_an_interrupted_job_resumes(kind, stop, w2v, extract, corpus, trained, tmp_path):
     rows = "".join(f"{number},{corpus}/u11.wav\n" for number in range(400))
     (tmp_path / "list.csv").write_text("id,path\n" + rows)
-    command = *extract, "data=list.csv", f"format={kind}", "batch_seconds=2"
+    command = *extract, "data=list.csv", f"format={kind}", "batch_seconds=2", "workers=1"
     process = start(*command, cwd=tmp_path)
 
     def under_way():

@@ -12,7 +12,7 @@ import w2v as package
 from tests.helpers import finish, make_task, speech, start
 from w2v.data.utterance import Utterance
 from w2v.decoding import graph_search
-from w2v.inference import long_logits
+from w2v.inference import scoring
 from w2v.models.asr.recogniser import Recogniser
 
 # The last line of standard error is the peak resident memory, in KiB.
@@ -51,8 +51,8 @@ def test_the_words_are_those_of_the_whole_array(task, search, tmp_path, monkeypa
     monkeypatch.setattr(graph_search, "_BLOCK_FRAMES", 10**6)
     (whole,) = package.transcribe(model, audio, **search)
     monkeypatch.setattr(graph_search, "_BLOCK_FRAMES", 300)
-    monkeypatch.setattr(long_logits, "_MOST_LOGITS", 0)
-    assert long_logits.LongLogits.suit(model, len(audio))
+    monkeypatch.setattr(scoring, "_MOST_LOGITS", 0)
+    assert scoring.LongLogits.suit(model, len(audio))
     assert package.transcribe(model, audio, **search) == [whole]
     assert len(whole.words) > 10 or len(whole.text) > 10
 

@@ -12,8 +12,7 @@ import torch
 
 import w2v as package
 from tests.helpers import FINETUNE, assert_near, rows_of, speech, write_audio
-from w2v.data.stores import readers
-from w2v.data.stores.readers import ExtractedFeatures
+from w2v.data.stores.readers import ExtractedFeatures, FeatureFiles
 from w2v.utils.files import as_tsv, read_tsv
 
 both_versions = pytest.mark.parametrize("version", [1, 2])
@@ -60,6 +59,7 @@ def test_fine_tuning_never_gets_another_recordings_features(version, w2v, extrac
     extract(version=version)
     write_clips("dev", 10)
     finetune = "finetune", f"checkpoint={trained}", "valid=dev", *FINETUNE, "trainer.max_updates=1"
+    finetune += ("recipe=basic",)
 
     def compare(data, name):
         out = w2v(*finetune, f"data={data}", "features=f", f"run_dir={name}-stored")
@@ -88,7 +88,7 @@ def test_extract_redoes_a_replaced_file_and_no_other(version, files, extract, tr
     assert len(stored.entries) == 3
     for entry in stored.entries:
         audio = torch.from_numpy(sf.read(entry["source"], dtype="float32")[0])
-        assert_near(stored.load(entry), package.load(trained)(audio[None]).c[0])
+        assert_near(stored.files.load(entry), package.load(trained)(audio[None]).c[0])
 
 
 def test_the_tables_list_no_output_that_is_gone_or_out_of_date(extract):
@@ -108,15 +108,15 @@ def test_damaged_features_are_named_and_none_are_read_once_the_encoder_learns(
 ):
     extract()
     Path("f/1.npy").write_text("damaged")
-    read = readers.read_features
+    read = FeatureFiles.load
 
-    def noting(folder, files, place):
+    def noting(files, entry):
         with open("reads", "a") as file:  # in a worker
-            file.write(place + "\n")
-        return read(folder, files, place)
+            file.write(entry["place"] + "\n")
+        return read(files, entry)
 
-    monkeypatch.setattr(readers, "read_features", noting)
+    monkeypatch.setattr(FeatureFiles, "load", noting)
     finetune = "finetune", "data=train", "valid=train", "features=f", "run_dir=run", *FINETUNE
-    out = w2v(*finetune, "task.unfreeze_after=1", "trainer.max_updates=20")
+    out = w2v(*finetune, "recipe=basic", "task.unfreeze_after=1", "trainer.max_updates=20")
     assert out.count("1.wav in f are damaged") == 1
     assert len(np.loadtxt("reads", str)) <= 3 * 7  # the forecast, the first updates and those ahead

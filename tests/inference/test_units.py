@@ -27,8 +27,8 @@ from w2v.data.piece import Piece
 from w2v.data.scan import scan
 from w2v.data.selection import Limits, select
 from w2v.data.stores import units as store
-from w2v.inference.units.kmeans import Codebook, kmeans, nearest
-from w2v.inference.units.quality import phone_measures
+from w2v.inference.kmeans import Codebook, kmeans, nearest
+from w2v.inference.units import phone_measures
 
 HUBERT = ["train", *smallest("convnet"), "task=hubert_short_spans", "loader.crop_seconds=1"]
 HUBERT += ["trainer.max_updates=4", "optim.decay_updates=4"]

@@ -1,17 +1,107 @@
-"""`w2v align`: time the words of a known transcript."""
+"""`w2v align`: give a known transcript's words their times, or cut it into segments."""
 
-from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from w2v.inference.align import AlignConfig, align_corpus
-from w2v.inference.passes import files_read
+from w2v.checkpoints import open_checkpoint
+from w2v.data.index import CorpusIndex
+from w2v.errors import require
+from w2v.inference.align import Aligner, segment_table, summarise
+from w2v.inference.passes import Work, check_before_work, run_pass, scan_corpus
+from w2v.inference.scoring import RecognitionConfig, open_scorer
+from w2v.inference.transcript_files import TranscriptFilesConfig, TranscriptStore, recipe_of
+from w2v.tasks.asr.finetuning import SearchOptions
+from w2v.utils.lines import read_lines
 from w2v.utils.log import results_on_stdout
-from w2v.utils.outputs import guard
+from w2v.utils.settings import CHECKPOINT_HELP, check_range, free_setting, setting
 
-Config = AlignConfig
+
+@dataclass
+class Config(RecognitionConfig, TranscriptFilesConfig):
+    formats = ("ctm", "jsonl", "tsv", "srt", "vtt", "textgrid")
+
+    checkpoint: str | None = setting(
+        None, f"a recogniser: {CHECKPOINT_HELP}", common=True, role="checkpoint"
+    )
+    data: Any = setting(
+        None, "a list with transcripts, or one recording and text=", common=True, role="corpus"
+    )
+    text: str | None = setting(
+        None, "a plain text file: the one recording's words", common=True, role="input"
+    )
+    format: str | None = free_setting(
+        None, f"{', '.join(formats)}; null: by the extension of out, or ctm", common=True
+    )
+    lexicon: str | None = setting(
+        None, "spellings of more words, in the recogniser's units", role="input"
+    )
+    # Segments are cut from the stored times, so a resume may change these two.
+    segment_seconds: float = free_setting(15.0, "tsv: the longest segment")
+    min_confidence: float = free_setting(0.0, "tsv: leave out segments whose words' mean is lower")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.checkpoint and self.data,
+            "Say what to do: w2v align checkpoint=RUN data=AUDIO text=TRANSCRIPT out=FILE.",
+        )
+        check_range("", self, "segment_seconds", at_least=1, below=1e6)
+        check_range("", self, "min_confidence", at_least=0, below=1)
 
 
 def run(config: Config) -> None:
     output = config.output()
-    guarded = guard(output, files_read(config)) if output else nullcontext()
-    with guarded, results_on_stdout(alone=not config.out):
-        align_corpus(config)
+    checkpoint = open_checkpoint(str(config.checkpoint))
+    with results_on_stdout(alone=not output):
+        check_before_work(output, config, checkpoint)
+        rows = scan_corpus(config, output)
+        require(
+            config.format != "tsv" or not any(utterance.member for utterance in rows.index),
+            "A table of segments cannot name recordings inside shards. Unpack them, or use .jsonl.",
+        )
+        recipe = recipe_of(config, checkpoint)
+        text = _given_text(config, rows.index)
+        store = TranscriptStore(rows, config, output, recipe, lambda store: _publish(config, store))
+        with open_scorer(checkpoint, config) as scorer:
+            aligner = Aligner(scorer, SearchOptions(config.lexicon, encoding=config.encoding), text)
+            work = Work(
+                lambda todo: aligner.corpus(rows.index, todo),
+                doing="aligning",
+                summary=lambda count: f"Aligned {count}",
+            )
+            run_pass(work, store, config.share(), config.max_rejected_share)
+
+
+def _given_text(config: Config, index: CorpusIndex) -> str | None:
+    """The words of `text=`, or None where the corpus has its own."""
+    if not config.text:
+        require(
+            any((utterance.text or "").strip() for utterance in index),
+            "data= has no transcripts. Give a list with a text column, or one recording and "
+            "text=FILE. Without a transcript, use w2v transcribe.",
+        )
+        return None
+    require(
+        len(index) == 1,
+        f"text= is one recording's transcript, and data= has {len(index)}. For several, give a "
+        "list with the columns path and text.",
+    )
+    path = Path(config.text).expanduser()
+    lines = [line.text for line in read_lines(path, encoding=config.encoding)]
+    require(lines, f"{path} is empty. Give the recording's words in it.")
+    require(
+        not any(" --> " in line for line in lines[:5]),
+        f"{path} holds subtitles, whose numbers and times would be taken for words. Give their "
+        "text alone.",
+    )
+    return "\n".join(lines)
+
+
+def _publish(config: Config, store: TranscriptStore) -> None:
+    if config.format == "tsv":
+        limits = config.segment_seconds, config.min_confidence
+        store.write_lines(segment_table(store.rows.index, store.transcripts(), *limits))
+    else:
+        store.write(with_rejects=False)
+    summarise(transcript for _, transcript in store.transcripts())

@@ -48,17 +48,6 @@ def read_rejects(run: Path) -> list[tuple[str, str]]:
     return [(row[0], row[1]) for row in rows if len(row) == 2]
 
 
-def check_enough_done(rejected: list[tuple[str, str]], total: int, limit: float) -> None:
-    """After writing what there is: a script must not go on with next to nothing."""
-    if len(rejected) > limit * total:
-        how_many = f"{len(rejected)} of {total} utterances were"
-        advice = " The rest are written. To accept that, set max_rejected_share=1."
-        if len(rejected) == total:
-            how_many = "Every utterance was"
-            advice = ""
-        raise W2VError(f"{how_many} rejected. {commonest_reason(rejected)}{advice}")
-
-
 class FailedReads:
     """A moving average of the share of planned audio that could not be read."""
 

@@ -1,19 +1,13 @@
 """Frame labels from CTM files: utterance, channel, start, duration, label."""
 
-import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from w2v.data.utterance import Utterance
-from w2v.errors import require
 from w2v.utils.lines import content_lines
-from w2v.utils.log import counted
-
-logger = logging.getLogger(__name__)
 
 Span = tuple[float, float, str]  # start, end, label
 _FIELD = re.compile(r"\S+", re.ASCII)  # a no-break space, say, is part of an id
@@ -53,22 +47,3 @@ class Alignments:
             spans[i][2] if i >= 0 and time < spans[i][1] + 1e-6 else None
             for i, time in zip(positions, times, strict=True)
         ]
-
-
-def check_ctm_ids(index: Iterable[Utterance]) -> None:
-    written: dict[str, str] = {}
-    for utterance in index:
-        name = ctm_id(utterance.id)
-        other = written.setdefault(name, utterance.id)
-        require(
-            other == utterance.id,
-            f"A CTM file's ids cannot hold spaces, so {other!r} and {utterance.id!r} would both "
-            f"be {name}. Rename one, or use format=jsonl.",
-        )
-    if changed := [(name, own) for name, own in written.items() if name != own]:
-        name, own = changed[0]
-        ids = counted(len(changed), "id")
-        logger.warning(
-            f"a CTM file's ids cannot hold spaces, so they become _ in {ids}: "
-            f"{own!r} is {name}. format=jsonl keeps ids exact."
-        )

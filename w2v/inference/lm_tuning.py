@@ -1,6 +1,5 @@
 """Choosing the language model's weight and the word score on a recogniser's own validation set."""
 
-import contextlib
 import functools
 import hashlib
 import json
@@ -9,12 +8,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from w2v.errors import W2VError
 from w2v.models.asr.recogniser import ValidationScores
 from w2v.tasks.asr.finetuning import Search
-from w2v.text.error_rates import Errors
+from w2v.text.error_rates import Scorer
 from w2v.text.normalise import Normaliser
-from w2v.utils.files import cache_folder, write_text
+from w2v.utils.cache import CacheEntry
 from w2v.utils.log import bar, counted
 
 logger = logging.getLogger(__name__)
@@ -32,23 +30,20 @@ def tuned(
     start: Setting,
     identity: object,
 ) -> Setting:
-    """`searches` makes one with the language model and one without.
+    """`searches` makes a search with the language model, and one without.
 
     `identity` is all else that decides their words. The result is cached under it.
     """
-    digest = hashlib.blake2b(validation.logits.numpy().tobytes(), digest_size=12)
-    digest.update(ascii((validation.texts, normalise, axes, start, identity)).encode())
-    path = cache_folder() / "lm" / f"weights-{digest.hexdigest()}.json"
-    try:
-        (weight, score), after, before = json.loads(path.read_bytes())
-    except (OSError, ValueError, TypeError):
+    logits = hashlib.blake2b(validation.logits.numpy().tobytes()).hexdigest()
+    cached = CacheEntry("lm-weights", (logits, validation.texts, normalise, axes, start, identity))
+    if not (tuning := cached.load(lambda path: json.loads(path.read_bytes()))):
         search, plain = searches()
-        pairs = [(x.float().numpy(), normalise.words(text)) for x, text in validation.pairs()]
+        pairs = [(x.float().numpy(), text) for x, text in validation.pairs()]
         rates = functools.partial(_rates, pairs, normalise)
-        (weight, score), after = _descend(functools.partial(rates, search), axes, start)
-        before = rates(plain, (1.0, 0.0))
-        with contextlib.suppress(W2VError):  # then it is tuned again next time
-            write_text(path, json.dumps([(weight, score), after, before]))
+        best, best_rates = _descend(functools.partial(rates, search), axes, start)
+        tuning = [best, best_rates, rates(plain, (1.0, 0.0))]
+        cached.store(lambda path: path.write_text(json.dumps(tuning)))
+    (weight, score), after, before = tuning
     logger.info(
         f"Decoding with lm_weight={weight:g} word_score={score:g}. On "
         f"{counted(len(validation.texts), 'utterance')} of the run's validation set, that takes "
@@ -64,18 +59,12 @@ def tuned(
 
 
 def _rates(
-    pairs: list[tuple[np.ndarray, list[str]]],
-    normalise: Normaliser,
-    search: Search,
-    setting: Setting,
+    pairs: list[tuple[np.ndarray, str]], normalise: Normaliser, search: Search, setting: Setting
 ) -> Rates:
-    words = Errors()
-    characters = Errors()
+    scorer = Scorer(normalise)
     for logits, reference in pairs:
-        found = normalise.words(" ".join(span.text for span in search(logits, *setting)))
-        words.add(reference, found)
-        characters.add(" ".join(reference), " ".join(found))
-    return characters.percent, words.percent
+        scorer.add(reference, " ".join(span.text for span in search(logits, *setting)))
+    return scorer.characters.percent, scorer.words.percent
 
 
 def _descend(
@@ -98,6 +87,7 @@ def _descend(
         while True:
             near = [(weight, here[1]) for weight in beside(axes[0], here[0])]
             near += [(here[0], score) for score in beside(axes[1], here[1])]
-            if (best := min([here, *near], key=lambda s: (sum(rates(s)), rates(s)[1]))) == here:
+            best = min([here, *near], key=lambda pair: (sum(rates(pair)), rates(pair)[1]))
+            if best == here:
                 return here, rates(here)
             here = best

@@ -2,58 +2,41 @@
 
 import contextlib
 import copy
-import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from w2v.checkpoints.loading import load_pretrained
+from w2v.checkpoints import CheckpointSource
 from w2v.data.batch import Example
 from w2v.data.batcher import LocalBatch
-from w2v.data.index import UNUSABLE, CorpusIndex
-from w2v.data.source import SourceConfig
+from w2v.data.index import CorpusIndex
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import W2VError, require
-from w2v.inference.featurizer import PRECISIONS, Featurizer, apply_precision
-from w2v.inference.long_logits import LongLogits
+from w2v.inference.featurizer import Featurizer, InferenceConfig, apply_precision
 from w2v.models.asr.recogniser import LOGITS, Recogniser
 from w2v.models.base import Encoder, evaluating
+from w2v.models.windows import WHOLE_SAMPLES, in_windows
 from w2v.ops.backend import tuned_for
-from w2v.utils.devices import DEVICES, autocast, pick_device
-from w2v.utils.settings import (
-    MOST_WORKERS,
-    SAMPLE_RATE,
-    CommandConfig,
-    check_choice,
-    check_limit,
-    check_range,
-    free_setting,
-    setting,
-)
+from w2v.ops.lengths import Lengths
+from w2v.utils.devices import autocast
+from w2v.utils.settings import SAMPLE_RATE, free_setting
 
-_CPU_BATCH_SECONDS = 20.0  # more would leave its cache
+_CPU_BATCH_SECONDS = 20.0  # a larger batch would not stay in the processor's cache
 _GPU_BATCH_SECONDS = 200.0
+_MOST_LOGITS = 1 << 25  # that are held at once: 128 MiB
+_BLOCK_FRAMES = 1000
 
 
 @dataclass
-class ScoringConfig(CommandConfig, SourceConfig):
-    device: str = free_setting("auto", "auto, cpu or cuda")
-    precision: str = setting("fp32", "fp32, bf16, fp16, or int8 on a CPU")
+class RecognitionConfig(InferenceConfig):
     batch_seconds: float | None = free_setting(
         None, "audio in one forward pass; null: 20 on a CPU, 200 on a GPU"
     )
-    workers: int = free_setting(2, "processes that read audio")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("", self, "precision", PRECISIONS)
-        check_choice("", self, "device", DEVICES)
-        check_range("", self, "batch_seconds", above=0, below=1e6)
-        check_range("", self, "workers", at_least=0)
-        check_limit("", self, "workers", MOST_WORKERS)
 
 
 class Scored(NamedTuple):
@@ -61,8 +44,8 @@ class Scored(NamedTuple):
     samples: int
 
 
-class Scorer:
-    def __init__(self, model: Recogniser, config: ScoringConfig) -> None:
+class FrameScorer:
+    def __init__(self, model: Recogniser, config: RecognitionConfig) -> None:
         self.model = model
         self._workers = config.workers
         seconds = _GPU_BATCH_SECONDS if model.device.type == "cuda" else _CPU_BATCH_SECONDS
@@ -71,40 +54,34 @@ class Scorer:
 
     def corpus(
         self, index: CorpusIndex, rows: np.ndarray
-    ) -> Iterator[tuple[Utterance, Scored | Reject]]:
+    ) -> Generator[tuple[int, Scored | Reject], None, None]:
         """In any order."""
-        usable = index.samples[rows] != UNUSABLE
-        yield from ((index[row], Reject(str(index[row].problem))) for row in rows[~usable])
-        with contextlib.closing(self._featurizer.read(index, rows[usable], self._workers)) as read:
-            for local in read:
-                yield from ((utterance, Reject(reason)) for utterance, reason in local.rejects)
-                for example, logits in self._logits_of(local):
-                    yield example.utterance, _checked(example, logits)
+        return self._featurizer.map(self._score, index, rows, self._workers)
 
     def waveform(self, audio: np.ndarray) -> Scored | Reject:
         example = self._featurizer.prepare(Utterance("", ""), audio)
-        return _checked(*next(self._logits_of(LocalBatch(self._featurizer.batcher([example])))))
+        return next(self._score(LocalBatch(self._featurizer.batcher([example]))))[1]
 
     def seconds_at(self, frame: int, samples: int) -> float:
         """Where that frame begins, in an utterance of this length."""
         return min(max(0, self._featurizer.geometry.centre(frame - 0.5)), samples) / SAMPLE_RATE
 
-    def _logits_of(self, local: LocalBatch) -> Iterator[tuple[Example, Any]]:
+    def _score(self, local: LocalBatch) -> Iterator[tuple[Example, Scored | Reject]]:
         featurizer = self._featurizer
         long = [e for e in local.examples if LongLogits.suit(self.model, len(e.audio))]
         if long:
             rest = [e for e in local.examples if not any(e is other for other in long)]
             local = LocalBatch(featurizer.batcher(rest))
-        yield from featurizer(local)
+        for example, logits in featurizer(local):
+            yield example, _scored(example, logits, bool(np.isfinite(logits).all()))
         for example in long:
             audio = torch.from_numpy(example.audio).to(featurizer.device)
             with autocast(featurizer.device, featurizer.precision):
-                logits = LongLogits.of(self.model, audio)
-            yield example, logits
+                lazy = LongLogits.of(self.model, audio)
+            yield example, _scored(example, lazy, lazy.is_finite())
 
 
-def _checked(example: Example, logits: Any) -> Scored | Reject:
-    is_finite = logits.is_finite() if isinstance(logits, LongLogits) else np.isfinite(logits).all()
+def _scored(example: Example, logits: Any, is_finite: bool) -> Scored | Reject:
     if not is_finite:
         return Reject("not finite: the model's output")
     return Scored(logits, len(example.audio))
@@ -112,26 +89,84 @@ def _checked(example: Example, logits: Any) -> Scored | Reject:
 
 @contextlib.contextmanager
 def open_scorer(
-    source: str | os.PathLike[str] | Encoder, config: ScoringConfig
-) -> Iterator[Scorer]:
-    """A model that the caller gives stays on its device unless `device` is set, and as it was."""
-    given = source if isinstance(source, Encoder) else None
-    stays = given is not None and config.device == "auto"
-    device = given.device if given is not None and stays else pick_device(config.device)
+    source: CheckpointSource | Encoder, config: RecognitionConfig
+) -> Iterator[FrameScorer]:
+    """A model that the caller gives is left as it was. It stays on its device unless one is set."""
+    is_callers = isinstance(source, Encoder)
     model = source if isinstance(source, Encoder) else _load(source)
+    device = model.device if is_callers and config.device == "auto" else config.pick_device()
     if not isinstance(model, Recogniser):
         raise W2VError(
-            f"{source if given is None else 'The model'} is pre-trained only, and has no "
+            f"{'The model' if is_callers else source} is pre-trained only, and has no "
             "vocabulary. Make a recogniser of it first: w2v finetune checkpoint=CHECKPOINT "
             "data=TRANSCRIBED_AUDIO"
         )
     if model.device != device or config.precision == "int8":
-        model = (model if given is None else copy.deepcopy(model)).to(device)
+        model = (copy.deepcopy(model) if is_callers else model).to(device)
     with tuned_for(device), evaluating(model):
-        yield Scorer(model, config)
+        yield FrameScorer(model, config)
 
 
-def _load(checkpoint: str | os.PathLike[str]) -> Encoder:
-    pretrained = load_pretrained(checkpoint)
+def _load(checkpoint: CheckpointSource) -> Encoder:
+    pretrained = checkpoint.load()
     require(not pretrained.head_problem, str(pretrained.head_problem))
     return pretrained.recogniser or pretrained.model
+
+
+@dataclass
+class LongLogits:
+    """Stands for a long recording's [T, tokens], which for thousands of tokens would not fit.
+
+    It keeps the last layer's input, and multiplies on demand. A slice of frames is another such
+    view, so a search that goes in blocks holds one block at a time.
+    """
+
+    hidden: Tensor  # [T, C]
+    weight: Tensor  # [tokens, C]
+    bias: Tensor
+
+    @staticmethod
+    def suit(model: Recogniser, samples: int) -> bool:
+        tokens, width = model.readout.head.output.weight.shape
+        frames = model.layer_geometry(LOGITS).frames(samples)
+        return samples > WHOLE_SAMPLES and tokens > width and frames * tokens > _MOST_LOGITS
+
+    @classmethod
+    def of(cls, model: Recogniser, audio: Tensor) -> "LongLogits":
+        readout = model.readout
+
+        def hidden(window: Tensor) -> Tensor:
+            lengths = Lengths.of(None, window[None])
+            x = readout.mix(model.layers(readout.config.layers, window[None]))
+            return readout(x, window[None], lengths)[0][0].float().cpu()
+
+        output = readout.head.output
+        weight, bias = (x.detach().float().cpu() for x in (output.weight, output.bias))
+        return cls(in_windows(hidden, model.layer_geometry(LOGITS), audio), weight, bias)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.hidden), len(self.weight)
+
+    def __len__(self) -> int:
+        return len(self.hidden)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return LongLogits(self.hidden[key], self.weight, self.bias)
+        return np.asarray(self)[key]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(F.linear(self.hidden, self.weight, self.bias).numpy(), dtype)
+
+    def argmax(self, axis: int) -> np.ndarray:
+        assert axis == 1
+        best = np.empty(len(self), np.int64)
+        for start in range(0, len(self), _BLOCK_FRAMES):
+            block = slice(start, start + _BLOCK_FRAMES)
+            best[block] = np.asarray(self[block]).argmax(1)
+        return best
+
+    def is_finite(self) -> bool:
+        extremes = [torch.stack(x.aminmax()) for x in (self.hidden, self.weight, self.bias)]
+        return bool(torch.cat(extremes).isfinite().all())

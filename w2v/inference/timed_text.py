@@ -1,19 +1,14 @@
-"""Words with times, cut into cues or segments, and written as SRT, WebVTT or a TextGrid."""
+"""Words with times, and the formats in which `transcribe` and `align` write them."""
 
 import html
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from w2v.data.stores.names import Names
-from w2v.data.utterance import Utterance
-from w2v.errors import require
-from w2v.utils.files import write_text
-from w2v.utils.lines import id_from_path
-from w2v.utils.log import counted, print_result
-from w2v.utils.outputs import Output
+from w2v.inference.alignments import ctm_id
+from w2v.utils.files import json_line, tsv_cell
 
 NOT_HEARD = "not heard"  # text that the audio lacks
 NOT_WRITTEN = "not written"  # speech that the text lacks; it has no text
@@ -29,10 +24,9 @@ _ENDS_SENTENCE = re.compile(r"[.!?\u2026\u3002\uff01\uff1f\u061f\u0964\u06d4]\W*
 _ENDS_CLAUSE = re.compile(r"[,;:\u2014\u3001\uff0c\uff1b\u060c]\W*$")
 
 
-@dataclass(frozen=True)
-class Timed:
+class Word(NamedTuple):
     text: str
-    start: float  # seconds
+    start: float  # seconds into the utterance
     end: float
     confidence: float | None = None
     flag: str | None = None
@@ -43,18 +37,35 @@ class Timed:
         """In the text and in the audio."""
         return self.flag not in (NOT_HEARD, NOT_WRITTEN)
 
+    def shifted(self, seconds: float) -> "Word":
+        return self._replace(start=self.start + seconds, end=self.end + seconds)
+
+
+Hypotheses = list[list[Word]]  # an utterance's words, for each setting of a sweep
+
+
+@dataclass
+class Transcript:
+    id: str
+    words: list[Word] = field(default_factory=list)
+    problem: str | None = None  # why the audio could not be used
+
+    @property
+    def text(self) -> str:
+        return text_of([word for word in self.words if word.text])
+
 
 def ends_sentence(word: str) -> bool:
     return bool(_ENDS_SENTENCE.search(word[-8:]))
 
 
-def text_of(words: Sequence[Timed]) -> str:
+def text_of(words: Sequence[Word]) -> str:
     return "".join(word.text if word.is_joined else f" {word.text}" for word in words).strip()
 
 
 def cut_at_pauses(
-    words: Sequence[Timed], fits: Callable[[Sequence[Timed]], bool], longest_pause: float
-) -> Iterator[Sequence[Timed]]:
+    words: Sequence[Word], fits: Callable[[Sequence[Word]], bool], longest_pause: float
+) -> Iterator[Sequence[Word]]:
     """Runs of words that fit, or single ones. Each ends at the best break that it can reach."""
 
     def pause(end: int) -> float:
@@ -109,23 +120,23 @@ def _lines(text: str) -> list[str]:
     return fewest
 
 
-def _with_whole_graphemes(words: Iterable[Timed]) -> list[Timed]:
+def _with_whole_graphemes(words: Iterable[Word]) -> list[Word]:
     """The aligner may part an unspaced word anywhere. Stray marks go back to their letter."""
-    mended: list[Timed] = []
+    mended: list[Word] = []
     for word in words:
         text = word.text
         if mended and word.is_joined:
             before = mended[-1].text
             last = _graphemes(before)[-1]
             stray = len(_graphemes(last + text)[0]) - len(last)
-            mended[-1] = replace(mended[-1], text=before + text[:stray])
+            mended[-1] = mended[-1]._replace(text=before + text[:stray])
             text = text[stray:]
         if text:
-            mended.append(replace(word, text=text))
+            mended.append(word._replace(text=text))
     return mended
 
 
-def _in_pieces(word: Timed) -> Iterator[Timed]:
+def _in_pieces(word: Word) -> Iterator[Word]:
     """A recogniser of a script without spaces gives one long word. Its time is shared evenly."""
     size = _LINE_CHARACTERS // 2 if len(word.text) > _LINE_CHARACTERS else _LINE_CHARACTERS
     texts: list[str] = []
@@ -138,12 +149,12 @@ def _in_pieces(word: Timed) -> Iterator[Timed]:
     at = 0
     for text in texts:
         start = word.start + pace * at
-        yield Timed(text, start, start + pace * len(text), is_joined=word.is_joined or at > 0)
+        yield Word(text, start, start + pace * len(text), is_joined=word.is_joined or at > 0)
         at += len(text)
 
 
-def _cues(words: Sequence[Timed], seconds: float) -> Iterator[tuple[float, float, list[str]]]:
-    def fits(run: Sequence[Timed]) -> bool:
+def _cues(words: Sequence[Word], seconds: float) -> Iterator[tuple[float, float, list[str]]]:
+    def fits(run: Sequence[Word]) -> bool:
         lines = _wrap(text_of(run), _LINE_CHARACTERS)
         return len(lines) <= _CUE_LINES and run[-1].end - run[0].start <= _CUE_SECONDS
 
@@ -161,8 +172,8 @@ def _clock(seconds: float, point: str) -> str:
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{milliseconds:03}"
 
 
-def _srt(words: Sequence[Timed], seconds: float) -> str:
-    """It has no escapes. A word joiner, which is invisible, keeps a player from seeing a tag."""
+def _srt(words: Sequence[Word], seconds: float) -> str:
+    """SRT has no escapes. A word joiner, which is invisible, keeps a player from seeing a tag."""
     return "".join(
         f"{number}\n{_clock(start, ',')} --> {_clock(end, ',')}\n"
         + re.sub(r"[<{\\]|--(?=>)|&(?=#?\w+;)", "\\g<0>\u2060", "\n".join(lines))
@@ -171,7 +182,7 @@ def _srt(words: Sequence[Timed], seconds: float) -> str:
     )
 
 
-def _vtt(words: Sequence[Timed], seconds: float) -> str:
+def _vtt(words: Sequence[Word], seconds: float) -> str:
     return "WEBVTT\n\n" + "".join(
         f"{_clock(start, '.')} --> {_clock(end, '.')}\n"
         + html.escape("\n".join(lines), quote=False)
@@ -180,14 +191,14 @@ def _vtt(words: Sequence[Timed], seconds: float) -> str:
     )
 
 
-def _text_grid(words: Sequence[Timed], seconds: float) -> str:
+def _text_grid(words: Sequence[Word], seconds: float) -> str:
     """In Praat's long text form. A tier's intervals leave no gap, and none is empty."""
     seconds = round(max([seconds, *(word.end for word in words)]), 3)
     tiers = {
         "words": [(word, word.text) for word in words if word.is_said],
         "flags": [(word, word.flag) for word in words if word.flag in (NOT_WRITTEN, GUESSED)],
     }
-    absent: dict[float, list[Timed]] = defaultdict(list)
+    absent: dict[float, list[Word]] = defaultdict(list)
     for word in words:
         if word.flag == NOT_HEARD:
             absent[round(word.start, 3)].append(word)
@@ -197,7 +208,7 @@ def _text_grid(words: Sequence[Timed], seconds: float) -> str:
     for number, (name, labelled) in enumerate(tiers.items(), 1):
         intervals = []
         reached = 0.0
-        for word, label in [*labelled, (Timed("", seconds, seconds), "")]:
+        for word, label in [*labelled, (Word("", seconds, seconds), "")]:
             start = max(reached, round(word.start, 3))
             end = max(start, round(word.end, 3))
             intervals += [(reached, start, ""), (start, end, label)]
@@ -210,8 +221,8 @@ def _text_grid(words: Sequence[Timed], seconds: float) -> str:
             lines.append(f"text = {_quoted(str(label))}")
     lines += ["item [3]:", 'class = "TextTier"', f'name = "{NOT_HEARD}"', *extent]
     lines.append(f"points: size = {len(absent)}")
-    for place, (time, own) in enumerate(absent.items(), 1):
-        lines += [f"points [{place}]:", f"number = {time}", f"mark = {_quoted(text_of(own))}"]
+    for place, (time, unheard) in enumerate(absent.items(), 1):
+        lines += [f"points [{place}]:", f"number = {time}", f"mark = {_quoted(text_of(unheard))}"]
     return "".join(f"{line} \n" if line else "\n" for line in lines)
 
 
@@ -219,65 +230,56 @@ def _quoted(text: str) -> str:
     return '"' + text.replace('"', '""') + '"'
 
 
-# Formats that describe one recording, from its words and its length, with their extensions.
-PER_RECORDING = {
-    "srt": (_srt, ".srt"),
-    "vtt": (_vtt, ".vtt"),
-    "textgrid": (_text_grid, ".TextGrid"),
-}
+def _text(transcript: Transcript) -> str:
+    name = tsv_cell(transcript.id, quoted_for="\t\r\n")
+    return f"{name}\t{transcript.text}\n"
 
 
-@dataclass
-class RecordingFiles:
-    """`out` is one such file, or without its extension a folder of them. None is the terminal."""
+def _json(transcript: Transcript) -> str:
+    words = []
+    not_written = []
+    for word in transcript.words:
+        about: dict[str, Any] = {"start": round(word.start, 3), "end": round(word.end, 3)}
+        if word.flag == NOT_WRITTEN:
+            not_written.append(about)
+            continue
+        if word.confidence is not None:
+            about["confidence"] = round(word.confidence, 3)
+        if word.flag:
+            about["flag"] = word.flag
+        words.append({"text": word.text} | about)
+    row = {"id": transcript.id, "text": transcript.text, "words": words}
+    if any("confidence" in word for word in words):  # the words were aligned
+        row["not_written"] = not_written
+    if transcript.problem:
+        row["problem"] = transcript.problem
+    return json_line(row)
 
-    out: Path | None
-    format: str
 
-    @property
-    def is_folder(self) -> bool:
-        return self.out is not None and (self.out.is_dir() or not self.out.suffix)
-
-    def output(self) -> Output:
-        assert self.out
-        extension = PER_RECORDING[self.format][1]
-        if self.is_folder:
-            return Output(
-                self.out, f"a folder of {extension} files", files=self.out.rglob(f"*{extension}")
-            )
-        return Output(self.out, f"format={self.format}", [extension.lower()])
-
-    def check(self, utterances: Iterable[Utterance]) -> None:
-        count = len(set(map(_recording_of, utterances)))
-        require(
-            self.is_folder or count == 1,
-            f"A file of format={self.format} describes one recording, and data= has {count}. For "
-            f"a file each, give out=FOLDER format={self.format}.",
+def _ctm(transcript: Transcript) -> str:
+    lines = []
+    for word in (word for word in transcript.words if word.is_said):
+        times = f"{word.start:.3f} {word.end - word.start:.3f}"
+        confidence = "" if word.confidence is None else f" {word.confidence:.2f}"
+        lines.append(
+            f"{ctm_id(transcript.id)} 1 {times} {''.join(word.text.split())}{confidence}\n"
         )
-
-    def write(self, found: Iterable[tuple[Utterance, Sequence[Timed], float]]) -> str:
-        """From each utterance's words and length. Returns a line for the log."""
-        words: dict[Utterance, list[Timed]] = defaultdict(list)
-        seconds: dict[Utterance, float] = {}
-        for utterance, own, length in sorted(found, key=lambda row: row[0].offset):
-            recording = _recording_of(utterance)
-            shift = utterance.offset
-            words[recording] += [replace(w, start=w.start + shift, end=w.end + shift) for w in own]
-            seconds[recording] = max(seconds.get(recording, 0), shift + length)
-        writer, extension = PER_RECORDING[self.format]
-        names = Names(list(words), spaces=True)
-        for recording, timed in words.items():
-            text = writer(sorted(timed, key=lambda word: word.start), seconds[recording])
-            if not self.out:
-                print_result(text)
-            elif self.is_folder:
-                write_text(self.out / f"{names(recording)}{extension}", text)
-            else:
-                write_text(self.out, text)
-        return f"Wrote {counted(len(words), 'recording')} to {self.out or 'standard output'}."
+    return "".join(lines)
 
 
-def _recording_of(utterance: Utterance) -> Utterance:
-    name = id_from_path(utterance.member.name if utterance.member else utterance.path)
-    name += "" if utterance.channel is None else f".{utterance.channel}"
-    return Utterance(name, utterance.path, channel=utterance.channel, member=utterance.member)
+class Format(NamedTuple):
+    extensions: tuple[str, ...]
+    # A format either has lines for each utterance, or a whole file for each recording.
+    of_utterance: Callable[[Transcript], str] | None = None
+    of_recording: Callable[[Sequence[Word], float], str] | None = None  # from its length too
+
+
+FORMATS = {
+    "text": Format((".txt", ".tsv"), of_utterance=_text),
+    "ctm": Format((".ctm",), of_utterance=_ctm),
+    "jsonl": Format((".jsonl", ".ndjson"), of_utterance=_json),
+    "srt": Format((".srt",), of_recording=_srt),
+    "vtt": Format((".vtt",), of_recording=_vtt),
+    "textgrid": Format((".TextGrid",), of_recording=_text_grid),
+    "tsv": Format((".tsv",)),  # segments for training, which `align` cuts itself
+}

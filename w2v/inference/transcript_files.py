@@ -1,266 +1,277 @@
-"""`w2v transcribe`: a corpus's transcripts in a file's format, and their error rates."""
+"""The store of `w2v transcribe` and `w2v align`, and the files that it ends in.
 
+Jobs append each utterance's words to a hidden journal. The job that finds the journal complete
+writes the output from it, one utterance at a time, and deletes it.
+"""
+
+import contextlib
 import json
 import logging
-from collections.abc import Callable, Iterable
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
-from w2v.data.index import CorpusIndex
-from w2v.data.rejects import check_enough_done
-from w2v.data.scan import scan
-from w2v.data.selection import commonest_reason
-from w2v.data.stores.identity import weights_digest
-from w2v.data.utterance import Utterance
-from w2v.errors import W2VError, require
-from w2v.inference.alignments import check_ctm_ids, ctm_id
-from w2v.inference.timed_text import RecordingFiles, Timed
-from w2v.inference.transcription import DecodingConfig, Transcriber, Transcript, open_transcriber
-from w2v.inference.unfinished import Unfinished
-from w2v.text.error_rates import Errors
-from w2v.text.normalise import NORMALISE_HELP, Normaliser, is_removable, words_of
-from w2v.text.transcripts import TranscriptStats
-from w2v.utils.files import json_line, tsv_cell, write_text
-from w2v.utils.log import bar, counted, print_result
-from w2v.utils.outputs import Output
+from w2v.checkpoints import CheckpointSource
+from w2v.data.index import stable_hash
+from w2v.data.stores.base import Journal, Names, Rejection, Row, Rows, Store
+from w2v.data.utterance import Reject, Utterance
+from w2v.errors import require
+from w2v.inference.alignments import ctm_id
+from w2v.inference.passes import PassConfig
+from w2v.inference.timed_text import FORMATS, Hypotheses, Transcript, Word
+from w2v.utils.cache import cache_folder, digest_of
+from w2v.utils.files import beside
+from w2v.utils.lines import id_from_path
+from w2v.utils.locks import in_turn
+from w2v.utils.log import counted, exact_bytes, print_result
+from w2v.utils.outputs import Output, check_replaceable, output_path
 from w2v.utils.places import file_stamp
 from w2v.utils.settings import (
-    CHECKPOINT_HELP,
     SAMPLE_RATE,
-    as_paths,
-    check_range,
+    check_choice,
+    deciding_values,
     free_setting,
+    paths_of,
     setting,
 )
 
 logger = logging.getLogger(__name__)
 
-Results = list[tuple[Utterance, Transcript]]
-
-
-def _text(transcript: Transcript) -> str:
-    name = tsv_cell(transcript.id, quoted_for="\t\r\n")
-    return f"{name}\t{transcript.text}\n"
-
-
-def _json(transcript: Transcript) -> str:
-    words = [
-        {"text": word.text, "start": round(word.start, 3), "end": round(word.end, 3)}
-        for word in transcript.words
-    ]
-    row = {"id": transcript.id, "text": transcript.text, "words": words}
-    problem = {"problem": transcript.problem} if transcript.problem else {}
-    return json_line(row | problem)
-
-
-def _ctm(transcript: Transcript) -> str:
-    name = ctm_id(transcript.id)
-    return "".join(
-        f"{name} 1 {w.start:.3f} {w.end - w.start:.3f} {w.text}\n" for w in transcript.words
-    )
-
-
-_FORMATS: dict[str, Callable[[Transcript], str]] = {"text": _text, "jsonl": _json, "ctm": _ctm}
-_EXTENSIONS = {"text": (".txt", ".tsv"), "jsonl": (".jsonl", ".ndjson"), "ctm": (".ctm",)}
-_EXTENSIONS |= {"srt": (".srt",), "vtt": (".vtt",)}
-# These decide how the work is done and where it goes, but no word.
-_NO_SAY = "checkpoint data out format normalise max_rejected_share workers batch_seconds"
-
 
 @dataclass
-class TranscribeConfig(DecodingConfig):
-    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True, role="checkpoint")
-    data: Any = setting(
-        None, "a folder, an audio file, a list, or [several]", common=True, role="corpus"
-    )
+class TranscriptFilesConfig(PassConfig):
+    formats: ClassVar[tuple[str, ...]]  # the first is the default
+
     out: str | None = setting(
         None,
-        "a file, or a folder for several subtitles; null: the terminal",
+        "a file, or a folder for a file a recording; null: the terminal",
         common=True,
         role="output",
     )
-    format: str | None = setting(
-        None, "text, jsonl, ctm, srt or vtt; null: by the extension of out", common=True
-    )
-    normalise: Any = setting(None, f"for scoring, {NORMALISE_HELP}; null: as in training")
-    max_rejected_share: float = free_setting(
-        0.9, "the command fails if more utterances are rejected"
-    )
+    format: str | None = free_setting(None, "null: by the extension of out")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        Normaliser.from_setting(self.normalise)
-        require(
-            self.checkpoint and self.data,
-            "Say what to do: w2v transcribe checkpoint=RUN data=AUDIO.",
-        )
-        check_range("", self, "max_rejected_share", at_least=0)
         extension = Path(self.out or "").suffix.lower()
-        named = [name for name, extensions in _EXTENSIONS.items() if extension in extensions]
-        self.format = self.format or (named[0] if named else "text")
-        require(
-            self.format in _EXTENSIONS,
-            f"format={self.format} is unknown. Choose from: {', '.join(_EXTENSIONS)}.",
-        )
-
-    def subtitles(self) -> RecordingFiles | None:
-        out = Path(self.out).expanduser() if self.out else None
-        return None if self.format in _FORMATS else RecordingFiles(out, str(self.format))
+        named = (name for name in self.formats if extension in _extensions(name))
+        self.format = (self.format or next(named, self.formats[0])).lower()
+        check_choice("", self, "format", self.formats)
 
     def output(self) -> Output | None:
         if not self.out:
             return None
-        if subtitles := self.subtitles():
-            return subtitles.output()
-        advice = "The formats are text (.txt, .tsv), and with times .jsonl, .ctm, .srt and .vtt."
         out = Path(self.out).expanduser()
-        extensions = [*_EXTENSIONS[str(self.format)]]
-        if self.format == "jsonl":
-            extensions.append(".json")  # as NeMo names JSON lines; alone, it chooses no format
-        return Output(out, f"format={self.format}", extensions, advice=advice)
+        name = str(self.format)
+        if FORMATS[name].of_recording and (out.is_dir() or not out.suffix):
+            extension = FORMATS[name].extensions[0]
+            return Output(out, f"a folder of {extension} files", files=out.rglob(f"*{extension}"))
+        return Output(out, f"format={name}", _extensions(name))
 
 
-def transcribe_corpus(config: TranscribeConfig) -> None:
-    out = Path(config.out).expanduser() if config.out else None
-    data = as_paths(config.data) or []
-    with open_transcriber(str(config.checkpoint), config) as transcriber:
-        index = scan(data, config)
-        scored = any(words_of(utterance.text) for utterance in index)
+def _extensions(name: str) -> list[str]:
+    return [extension.lower() for extension in FORMATS[name].extensions]
+
+
+def recipe_of(config: PassConfig, checkpoint: CheckpointSource) -> str:
+    """A digest of all but the rows that decides the words. Call it before the model is loaded."""
+    outline = checkpoint.outline
+    parts = [asdict(outline.config), outline.task, outline.vocabulary]
+    model = json.dumps(parts, default=lambda array: array.tolist())
+    inputs = map(os.path.expanduser, paths_of(config, "input"))
+    stamps = [file_stamp(path) for path in inputs if os.path.isfile(path)]
+    settings = deciding_values(config), config.encoding  # which decides how those files are read
+    return digest_of((checkpoint.digest(), model, stamps, settings, version("w2v")))
+
+
+class TranscriptStore(Store[Hypotheses]):
+    """`publish` is called once every row has an entry. It reads them, and calls `write`."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        config: TranscriptFilesConfig,
+        output: Output | None,
+        recipe: str,
+        publish: Callable[["TranscriptStore"], None],
+    ) -> None:
+        self.rows = rows
+        self._config = config
+        self._output = output
+        self._format = FORMATS[str(config.format)]
+        self._recipe = recipe
+        self._publish = publish
+        self._journal = Journal(self._journal_folder())
+        self.out = output.path if output else self._journal.folder
+        self.lock_folders = [self._journal.folder]
+        self._places: dict[int, tuple[Path, int]] = {}  # of the entries in the journal, by key
+        self._reasons: dict[int, str] = {}  # of the rejects, by key
+        self._recordings: dict[Utterance, list[int]] = defaultdict(list)  # with their rows
+
+    def claim(self) -> None:
+        if self._config.format == "ctm":
+            _check_ctm_ids(map(self.rows.distinct_id, self.rows.index))
+        if self._format.of_recording:
+            for number, utterance in enumerate(self.rows.index):
+                self._recordings[_recording_of(utterance)].append(number)
+            require(
+                len(self._recordings) == 1 or (self._output and self._output.is_folder),
+                f"A file of format={self._config.format} describes one recording, and data= has "
+                f"{len(self._recordings)}. For a file each, give out=FOLDER "
+                f"format={self._config.format}.",
+            )
+        self._check_files()
+
+    def groups(self) -> np.ndarray:
+        return np.arange(len(self.rows))
+
+    def missing(self, share: np.ndarray) -> np.ndarray:
+        """Rejects are tried again."""
+        self._read_journal()
+        is_done = [self._key(row) in self._places for row in self.rows.take(share)]
+        return share[~np.array(is_done, bool)]
+
+    def put(self, row: Row, result: Hypotheses | Reject) -> None:
+        outcome = {"reason": result.reason} if isinstance(result, Reject) else {"words": result}
+        self._journal.append({"key": self._key(row)} | outcome)
+
+    def finish(self) -> list[Rejection]:
+        with in_turn(self._journal.folder / "finish", self.out):
+            self._read_journal()
+            done = 0
+            rejects = []
+            for row in self.rows.take(range(len(self.rows))):
+                if (key := self._key(row)) in self._places:
+                    done += 1
+                elif key in self._reasons:
+                    rejects.append((row.utterance.where, self._reasons[key]))
+            if remaining := len(self.rows) - done - len(rejects):
+                logger.info(
+                    f"Other jobs have {counted(remaining, 'utterance')} left to do. The last of "
+                    "them writes the output."
+                )
+                return rejects
+            if done:
+                self._check_files()  # somebody may have made one while the work went on
+                self._publish(self)
+                for where, reason in rejects:
+                    logger.info(f"no words for {where} ({reason})")
+            for file in self._journal.files():
+                file.unlink()
+        return rejects
+
+    def transcript(self, number: int, choice: int = 0) -> Transcript:
+        """A row's words, with the setting of a sweep that has this number."""
+        row = self.rows[number]
+        name = self.rows.distinct_id(row.utterance)
+        if (key := self._key(row)) not in self._places:
+            return Transcript(name, problem=self._reasons[key])
+        words = self._journal.read(self._places[key])["words"][choice]
+        return Transcript(name, [Word(*fields) for fields in words])
+
+    def transcripts(self, choice: int = 0) -> Iterator[tuple[Row, Transcript]]:
+        for number in range(len(self.rows)):
+            yield self.rows[number], self.transcript(number, choice)
+
+    def write(self, choice: int = 0, with_rejects: bool = True) -> None:
+        if of_utterance := self._format.of_utterance:
+            transcripts = (t for _, t in self.transcripts(choice) if with_rejects or not t.problem)
+            self.write_lines(map(of_utterance, transcripts))
+            return
+        assert self._format.of_recording
+        for path, numbers in self._recording_files():
+            words = []
+            ends = []
+            for row in sorted(self.rows.take(numbers), key=lambda row: row.utterance.offset):
+                if not (transcript := self.transcript(row.number, choice)).problem:
+                    words += [word.shifted(row.utterance.offset) for word in transcript.words]
+                    ends.append(row.utterance.offset + row.samples / SAMPLE_RATE)
+            if ends:
+                words.sort(key=lambda word: word.start)
+                self._write_file(path, [self._format.of_recording(words, max(ends))])
+        logger.info(f"Wrote {self._config.out or 'to standard output'}.")
+
+    def write_lines(self, lines: Iterable[str]) -> None:
+        self._write_file(self._output.path if self._output else None, lines)
+        if self._output:
+            logger.info(f"Wrote {self._output.path}.")
+
+    def _write_file(self, path: Path | None, lines: Iterable[str]) -> None:
+        if not path:
+            for line in lines:
+                print_result(line)
+            return
+        with output_path(path, self.scratch) as partial, partial.open("wb") as file:
+            file.writelines(map(exact_bytes, lines))
+
+    def _recording_files(self) -> Iterator[tuple[Path | None, list[int]]]:
+        """Each one's rows. Rejected recordings count too, so that no name depends on a reject."""
+        names = Names(self._recordings, spaces=True)
+        for recording, numbers in self._recordings.items():
+            path = self._output.path if self._output else None
+            if path and self._output and self._output.is_folder:
+                path = path / (names(recording) + self._format.extensions[0])
+            yield path, numbers
+
+    def _check_files(self) -> None:
+        files = [self._output.path] if self._output else []
+        if self._format.of_recording:
+            files = [
+                path
+                for path, numbers in self._recording_files()
+                if path and any(row.is_usable for row in self.rows.take(numbers))
+            ]
+        check_replaceable(files, self._config.overwrite)
+
+    def _key(self, row: Row) -> int:
+        return stable_hash(f"{self._recipe} {row.fingerprint}")
+
+    def _read_journal(self) -> None:
+        self._places.clear()
+        self._reasons.clear()
+        for entry, place in self._journal.entries():
+            if "words" in entry:
+                self._places[entry["key"]] = place
+            else:
+                self._reasons[entry["key"]] = entry["reason"]
+
+    def _journal_folder(self) -> Path:
+        if output := self._output:
+            return output.path / ".words" if output.is_folder else beside(output.path, "words")
+        config = self._config
+        job = digest_of((self._recipe, os.getcwd(), config.sources(), config.format))
+        folder = cache_folder() / "words"
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder / job
+        return Path(tempfile.mkdtemp(prefix="w2v-"))  # no later job can resume from this one
+
+
+def _recording_of(utterance: Utterance) -> Utterance:
+    name = id_from_path(utterance.member.name if utterance.member else utterance.path)
+    name += "" if utterance.channel is None else f".{utterance.channel}"
+    return Utterance(name, utterance.path, channel=utterance.channel, member=utterance.member)
+
+
+def _check_ctm_ids(ids: Iterable[str]) -> None:
+    originals: dict[str, str] = {}
+    for name in ids:
+        other = originals.setdefault(ctm_id(name), name)
         require(
-            scored or len(transcriber.settings) == 1,
-            "A sweep needs transcripts to score against. Give a list with text as data=.",
+            other == name,
+            f"A CTM file's ids cannot hold spaces, so {other!r} and {name!r} would both be "
+            f"{ctm_id(name)}. Rename one, or use format=jsonl.",
         )
-        normalise = _scoring(config.normalise, transcriber.normalise, index)
-        _warn_of_shared_ids(index)
-        if config.format == "ctm":
-            check_ctm_ids(index)
-        subtitles = config.subtitles()
-        if subtitles:
-            subtitles.check(index)
-        unfinished = Unfinished(out, data, _recipe(transcriber))
-        found = _transcribe(transcriber, index, unfinished)
-    sweep = [[(u, found[u][n]) for u in index] for n in range(len(transcriber.settings))]
-    results = sweep[0] if len(sweep) == 1 else _best(sweep, transcriber.settings, normalise)
-
-    failed = [(utterance.where, t.problem) for utterance, t in results if t.problem]
-    if len(failed) == len(results):
-        raise W2VError(f"Every utterance was rejected. {commonest_reason(failed)}")
-    if subtitles:
-        timed = (
-            (utterance, [Timed(*word) for word in transcript.words], int(samples) / SAMPLE_RATE)
-            for (utterance, transcript), samples in zip(results, index.samples, strict=True)
-            if not transcript.problem
-        )
-        logger.info(subtitles.write(timed))
-    else:
-        text = "".join(_FORMATS[str(config.format)](transcript) for _, transcript in results)
-        if out:
-            write_text(out, text)
-            without = f", {len(failed)} of them rejected and without words" if failed else ""
-            logger.info(f"Wrote {counted(len(results), 'utterance')} to {out}{without}.")
-        else:
-            print_result(text)
-    unfinished.discard()
-    for where, reason in failed:
-        logger.info(f"no words for {where} ({reason})")
-    if scored:
-        words, characters = _errors(results, normalise)
-        if unscored := sum(utterance.text is None for utterance, _ in results):
-            logger.info(f"Not scored, for lack of a reference: {counted(unscored, 'utterance')}.")
-        logger.info(f"CER {characters}\nWER {words}")
-    check_enough_done(failed, len(results), config.max_rejected_share)
-
-
-def _transcribe(
-    transcriber: Transcriber, index: CorpusIndex, unfinished: Unfinished
-) -> dict[Utterance, list[Transcript]]:
-    found = {utterance: earlier for utterance in index if (earlier := unfinished.find(utterance))}
-    if found:
-        logger.info(
-            f"Going on after {counted(len(found), 'utterance')} that an earlier job finished."
-        )
-    rows = np.flatnonzero([utterance not in found for utterance in index])
-    with bar("transcribing", "file", len(index), len(index) - len(rows)) as progress:
-        for utterance, transcripts in transcriber.corpus(index, rows):
-            found[utterance] = transcripts
-            unfinished.add(utterance, transcripts)
-            progress.update()
-    return found
-
-
-def _recipe(transcriber: Transcriber) -> dict[str, Any]:
-    """All but the audio that decides a transcript."""
-    model = transcriber.model
-    config = transcriber.config
-    files = [Path(name).expanduser() for name in (config.lexicon, config.lm) if name]
-    return {
-        "settings": {
-            key: value for key, value in asdict(config).items() if key not in _NO_SAY.split()
-        },
-        "files": [file_stamp(file) for file in files],
-        "model": [weights_digest(model.state_dict()), asdict(model.config), model.task_settings],
-        "vocabulary": json.dumps(model.vocabulary, default=_plain),
-        "version": version("w2v"),
-    }
-
-
-def _plain(array: Any) -> Any:
-    return array.tolist()
-
-
-def _warn_of_shared_ids(index: CorpusIndex) -> None:
-    """A list's own ids are checked as it is read. These were made from paths, or span corpora."""
-    first: dict[str, Utterance] = {}
-    clashes = [u for u in index if first.setdefault(u.id, u).source != u.source]
-    if clashes:
-        other = first[clashes[0].id]
+    if changed := [name for written, name in originals.items() if written != name]:
         logger.warning(
-            f"the output cannot tell {counted(len(clashes), 'utterance')} from an earlier one: "
-            f"{other.where} and {clashes[0].where} both have the id {other.id!r}. Rename one, or "
-            "give a table with an id column."
+            f"a CTM file's ids cannot hold spaces, so they become _ in "
+            f"{counted(len(changed), 'id')}: {changed[0]!r} is {ctm_id(changed[0])}. format=jsonl "
+            "keeps ids exact."
         )
-
-
-def _scoring(chosen: Any, remembered: Normaliser, utterances: Iterable[Utterance]) -> Normaliser:
-    if chosen is not None:
-        return Normaliser.from_setting(chosen)
-    characters = {c for utterance in utterances for c in remembered(utterance.text or "")}
-    if marks := sorted(filter(is_removable, characters - set(remembered.kept))):
-        advice = "punctuation" if remembered.keeps_case else "all"
-        logger.warning(
-            f"The references have punctuation ({' '.join(marks[:20])}), which is scored as letters "
-            f"are. Add normalise={advice} to score without it."
-        )
-    for doubt in TranscriptStats.of(utterances, remembered).doubts() if characters else []:
-        logger.warning(doubt)
-    return remembered
-
-
-def _best(
-    sweep: list[Results], settings: list[tuple[float, float]], normalise: Normaliser
-) -> Results:
-    rates = [_errors(results, normalise)[0].percent for results in sweep]
-    for (weight, score), rate in zip(settings, rates, strict=True):
-        logger.info(f"lm_weight={weight:g} word_score={score:g}: {rate:.2f}% of words wrong")
-    weight, score = settings[best := rates.index(min(rates))]
-    logger.info(
-        f"The best is lm_weight={weight:g} word_score={score:g}; the results below are with it."
-    )
-    return sweep[best]
-
-
-def _errors(results: Results, normalise: Normaliser) -> tuple[Errors, Errors]:
-    """Of words and of characters. Audio that could not be read has no words, so all are deleted."""
-    words = Errors()
-    characters = Errors()
-    for utterance, transcript in results:
-        if utterance.text is not None:
-            reference = normalise.words(utterance.text)
-            hypothesis = normalise.words(transcript.text)
-            words.add(reference, hypothesis)
-            characters.add(" ".join(reference), " ".join(hypothesis))
-    return words, characters

@@ -4,22 +4,26 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from w2v.checkpoints import CheckpointSource, open_checkpoint
 from w2v.data.index import CorpusIndex
 from w2v.data.scan import scan
-from w2v.data.utterance import Reject, Utterance
+from w2v.data.sources import open_source
+from w2v.data.stores.base import Rows
+from w2v.data.utterance import Reject
 from w2v.decoding.beam_search import UNKNOWN_SCORE, BeamSearch
 from w2v.decoding.language_model import without_sentences
 from w2v.errors import require
 from w2v.inference.lm_tuning import tuned
-from w2v.inference.scoring import Scored, Scorer, ScoringConfig, open_scorer
+from w2v.inference.scoring import FrameScorer, RecognitionConfig, Scored, open_scorer
+from w2v.inference.timed_text import Hypotheses, Transcript, Word
 from w2v.models.asr.recogniser import Recogniser
 from w2v.models.base import Encoder
 from w2v.tasks.asr.finetuning import Search, SearchOptions, task_of
@@ -27,34 +31,13 @@ from w2v.text.normalise import Normaliser
 from w2v.text.tokens import Span
 from w2v.utils.log import muted
 from w2v.utils.places import file_stamp
-from w2v.utils.settings import (
-    as_paths,
-    check_range,
-    setting,
-)
+from w2v.utils.settings import as_paths, check_range, setting
 
 _MOST_SETTINGS = 400
 
 
-class Word(NamedTuple):
-    text: str
-    start: float  # seconds into the utterance
-    end: float
-
-
 @dataclass
-class Transcript:
-    id: str
-    words: list[Word] = field(default_factory=list)
-    problem: str | None = None  # why the audio could not be used
-
-    @property
-    def text(self) -> str:
-        return " ".join(word.text for word in self.words)
-
-
-@dataclass
-class DecodingConfig(ScoringConfig):
+class DecodingConfig(RecognitionConfig):
     lexicon: str | None = setting(
         None, "the words to search for; null: the language model's", role="input"
     )
@@ -92,14 +75,15 @@ class DecodingConfig(ScoringConfig):
 
 
 class Transcriber:
-    def __init__(self, scorer: Scorer, config: DecodingConfig) -> None:
+    def __init__(self, scorer: FrameScorer, config: DecodingConfig) -> None:
         self.model = model = scorer.model
         task = task_of(model)
-        self.config = config
         self._scorer = scorer
         defaults = task.search_defaults(model)
         self.settings = config.settings(defaults.lm_weight)
         self.normalise = Normaliser.of(model.vocabulary)
+        # A mark that the model has no token for is no error of the model's.
+        self.scoring = self.normalise.for_scoring(task.token_names(model.vocabulary))
         self._upper_case = model.vocabulary.get("upper_case", False)
         options = SearchOptions(
             config.lexicon,
@@ -117,22 +101,24 @@ class Transcriber:
             files = [file_stamp(os.path.expanduser(f)) for f in (config.lm, config.lexicon) if f]
             identity = options, files, version("w2v")
             searches = functools.partial(self._tuning_searches, options, model.validation.texts)
-            best = tuned(searches, model.validation, self.normalise, axes, start, identity)
+            best = tuned(searches, model.validation, self.scoring, axes, start, identity)
             self.settings = config.settings(*best)
 
     def corpus(
-        self, index: CorpusIndex, rows: np.ndarray | None = None
-    ) -> Iterator[tuple[Utterance, list[Transcript]]]:
-        """Every utterance, or these rows, in any order, with a transcript for each setting."""
-        rows = np.arange(len(index)) if rows is None else rows
-        for utterance, scored in self._scorer.corpus(index, rows):
-            yield utterance, self._decode(utterance.id, scored)
+        self, index: CorpusIndex, rows: np.ndarray
+    ) -> Generator[tuple[int, Hypotheses | Reject], None, None]:
+        """In any order."""
+        with contextlib.closing(self._scorer.corpus(index, rows)) as results:
+            yield from ((row, self._decode(scored)) for row, scored in results)
 
-    def waveform(self, audio: np.ndarray) -> list[Transcript]:
-        return self._decode("", self._scorer.waveform(audio))
+    def waveform(self, audio: np.ndarray) -> Hypotheses | Reject:
+        return self._decode(self._scorer.waveform(audio))
 
     def _tuning_searches(self, options: SearchOptions, texts: list[str]) -> tuple[Search, Search]:
-        """With a language model that has not seen `texts`, or it would weigh too much; and none."""
+        """A search with the language model, and one without.
+
+        The language model must not have seen `texts`, or tuning would give it too much weight.
+        """
         assert options.lm
         decoder = functools.partial(task_of(self.model).decoder, self.model.vocabulary)
         search = self._search
@@ -141,23 +127,21 @@ class Transcriber:
             plain = decoder(SearchOptions())
         return search.narrowed() if isinstance(search, BeamSearch) else search, plain
 
-    def _decode(self, name: str, scored: Scored | Reject) -> list[Transcript]:
+    def _decode(self, scored: Scored | Reject) -> Hypotheses | Reject:
         if isinstance(scored, Reject):
-            return [Transcript(name, problem=scored.reason)] * len(self.settings)
-        logits, samples = scored
+            return scored
+        seconds_at = functools.partial(self._scorer.seconds_at, samples=scored.samples)
 
         def word(span: Span) -> Word:
-            start, end = (self._scorer.seconds_at(at, samples) for at in (span.start, span.end))
             text = self.normalise.upper(span.text) if self._upper_case else span.text
-            return Word(text, start, end)
+            return Word(text, seconds_at(span.start), seconds_at(span.end))
 
-        found = (self._search(logits, *setting) for setting in self.settings)
-        return [Transcript(name, list(map(word, spans))) for spans in found]
+        return [list(map(word, self._search(scored.logits, *pair))) for pair in self.settings]
 
 
 def _prior_offsets(model: Recogniser, config: DecodingConfig, default: float) -> np.ndarray | float:
-    """Without them the blank is so likely that a search drops letters to reach a commoner word."""
-    if not (config.lm and model.validation):
+    """Without priors, the blank is so likely that a search drops letters for a commoner word."""
+    if not config.lm or model.log_prior is None:
         require(
             not config.prior_weight,
             "prior_weight needs lm=, and a recogniser that w2v fine-tuned with a validation set, "
@@ -165,13 +149,15 @@ def _prior_offsets(model: Recogniser, config: DecodingConfig, default: float) ->
         )
         return 0.0
     weight = default if config.prior_weight is None else config.prior_weight
-    return -weight * model.validation.log_prior().numpy()
+    return -weight * model.log_prior.numpy()
 
 
 @contextlib.contextmanager
 def open_transcriber(
-    source: str | os.PathLike[str] | Encoder, config: DecodingConfig
+    source: str | os.PathLike[str] | CheckpointSource | Encoder, config: DecodingConfig
 ) -> Iterator[Transcriber]:
+    if not isinstance(source, CheckpointSource | Encoder):
+        source = open_checkpoint(source)
     with open_scorer(source, config) as scorer:
         yield Transcriber(scorer, config)
 
@@ -179,14 +165,22 @@ def open_transcriber(
 def transcribe_audio(
     source: str | os.PathLike[str] | Encoder, audio: Any, config: DecodingConfig
 ) -> list[Transcript]:
+    """For `w2v.transcribe`, which returns its transcripts and so needs no store."""
     with open_transcriber(source, config) as transcriber:
         require(len(transcriber.settings) == 1, "Give one lm_weight and one word_score.")
         waveforms = audio if isinstance(audio, list | tuple) else [audio]
         if waveforms and all(hasattr(waveform, "shape") for waveform in waveforms):
-            return [transcriber.waveform(_samples(waveform))[0] for waveform in waveforms]
-        index = scan(as_paths(audio) or [], config)
-        found = dict(transcriber.corpus(index))
-    return [found[utterance][0] for utterance in index]
+            return [_transcript("", transcriber.waveform(_samples(one))) for one in waveforms]
+        index = scan([open_source(name, config) for name in as_paths(audio) or []])
+        results = dict(transcriber.corpus(index, np.arange(len(index))))
+    names = map(Rows(index).distinct_id, index)
+    return [_transcript(name, results[row]) for row, name in enumerate(names)]
+
+
+def _transcript(name: str, result: Hypotheses | Reject) -> Transcript:
+    if isinstance(result, Reject):
+        return Transcript(name, problem=result.reason)
+    return Transcript(name, result[0])
 
 
 def _samples(waveform: Any) -> np.ndarray:

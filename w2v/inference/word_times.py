@@ -4,14 +4,13 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from w2v.decoding.alignment import Placed, align
 from w2v.decoding.spelling import Speller, Spelt
-from w2v.inference.timed_text import GUESSED, NOT_HEARD, NOT_WRITTEN, Timed, ends_sentence
+from w2v.inference.timed_text import GUESSED, NOT_HEARD, NOT_WRITTEN, Word, ends_sentence
 
 _LONGEST_WORD = 100  # characters; the search's band is at least a word wide
 # CTC marks a moment within a sound. So a word takes this share of the gap before its first mark
@@ -71,7 +70,7 @@ def _stands_alone(character: str) -> bool:
 
 def time_words(
     logits: Any, words: list[Written], speller: Speller, seconds_at: Callable[[int], float]
-) -> list[Timed]:
+) -> list[Word]:
     """In order, with one more for each stretch of speech that they lack."""
     # Nothing tells where one unknown word ends and the next begins, so they are sought as one.
     groups: list[list[Written]] = []
@@ -81,52 +80,53 @@ def time_words(
         else:
             groups.append([word])
     firsts = [group[0] for group in groups]
-    found = align(logits, [w.units for w in firsts], [w.begins_sentence for w in firsts], speller)
+    units = [word.units for word in firsts]
+    alignment = align(logits, units, [word.begins_sentence for word in firsts], speller)
 
     timed = []
-    for number, extra in enumerate(found.extra):
+    for number, extra in enumerate(alignment.extra):
         if extra:
-            timed.append(Timed("", seconds_at(extra[0]), seconds_at(extra[1]), flag=NOT_WRITTEN))
+            timed.append(Word("", seconds_at(extra[0]), seconds_at(extra[1]), flag=NOT_WRITTEN))
         if number < len(groups):
-            timed += _timed(groups[number], found.words[number], seconds_at)
+            timed += _timed(groups[number], alignment.words[number], seconds_at)
     if speller.is_peaky:
-        timed = _widened(timed, seconds_at(len(logits)))
+        timed = widened(timed, seconds_at(len(logits)))
     reached = 0.0
-    for number, own in enumerate(timed):  # text that is not heard stands where it would have been
-        if own.flag == NOT_HEARD:
-            timed[number] = replace(own, start=reached, end=reached)
+    for number, placed in enumerate(timed):
+        if placed.flag == NOT_HEARD:  # it stands where it would have been said
+            timed[number] = placed._replace(start=reached, end=reached)
         reached = timed[number].end
     return timed
 
 
 def _timed(
     group: list[Written], placed: Placed | None, seconds_at: Callable[[int], float]
-) -> Iterator[Timed]:
+) -> Iterator[Word]:
     if placed is None:
-        yield from (Timed(word.text, 0, 0, 0, NOT_HEARD, word.is_joined) for word in group)
+        yield from (Word(word.text, 0, 0, 0, NOT_HEARD, word.is_joined) for word in group)
         return
 
     def span(frames: np.ndarray) -> tuple[float, float]:
         return seconds_at(int(frames[0])), seconds_at(int(frames[-1]) + 1)
 
-    before, own, after = _without_excess(group, placed.frames, seconds_at)
+    before, spoken, after = _without_excess(group, placed.frames, seconds_at)
     if len(before):
-        yield Timed("", *span(before), flag=NOT_WRITTEN)
-    start, end = span(own)
+        yield Word("", *span(before), flag=NOT_WRITTEN)
+    start, end = span(spoken)
     pace = (end - start) / sum(len(word.text) for word in group)
     for word in group:
         end = start + pace * len(word.text)
         flag = None if any(word.units) else GUESSED
-        yield Timed(word.text, start, end, placed.confidence, flag, word.is_joined)
+        yield Word(word.text, start, end, placed.confidence, flag, word.is_joined)
         start = end
     if len(after):
-        yield Timed("", *span(after), flag=NOT_WRITTEN)
+        yield Word("", *span(after), flag=NOT_WRITTEN)
 
 
 def _without_excess(
     group: list[Written], frames: np.ndarray, seconds_at: Callable[[int], float]
 ) -> list[np.ndarray]:
-    """The frames before these words' own, those, and the frames after them.
+    """The frames before these words, the words' frames, and the frames after them.
 
     What cannot be spelt takes any speech, also a sentence beside it that the text lacks. It keeps
     what is next to the rest of its own sentence, up to the longest pause within its reach.
@@ -142,14 +142,15 @@ def _without_excess(
     return np.split(frames, [cut, len(frames)] if keeps_end else [0, cut])
 
 
-def _widened(timed: list[Timed], seconds: float) -> list[Timed]:
+def widened(timed: list[Word], seconds: float) -> list[Word]:
+    """From the moments that CTC marks to where the words really start and end."""
     heard = [number for number, word in enumerate(timed) if word.flag != NOT_HEARD]
-    widened = list(timed)
+    wider = list(timed)
     for before, number, after in zip([None, *heard], heard, [*heard[1:], None], strict=False):
         word = timed[number]
         lead = word.start if before is None else _START_SHARE * (word.start - timed[before].end)
         gap = (seconds if after is None else timed[after].start) - word.end
         tail = gap if after is None else gap - min(_MOST_BEFORE, _START_SHARE * gap)
         start = word.start - min(_MOST_BEFORE, lead)
-        widened[number] = replace(word, start=start, end=word.end + min(_MOST_AFTER, tail))
-    return widened
+        wider[number] = word._replace(start=start, end=word.end + min(_MOST_AFTER, tail))
+    return wider

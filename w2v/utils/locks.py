@@ -35,16 +35,17 @@ def locked(
     key: str = "out",
     noun: str = "job",
     on_loss: Callable[[], None] | None = None,
+    waits: bool = False,
 ) -> Iterator[None]:
     """A POSIX lock: NFS honours it, forked workers do not inherit it, and death releases it.
 
     `lock` is the file that stands for `output`, which the setting `key` names. With `on_loss`,
-    another machine may take it over once this process falls silent. Should it wake again, that is
-    called from a thread.
+    another machine may take the lock over once this process falls silent, and `on_loss` is called
+    from a thread if this one wakes again. A lock that stays held is an error, unless it `waits`.
     """
     started = time.monotonic()
     is_announced = False
-    beats: dict[int, float] = {}  # when each time stamp was first seen: clocks may differ
+    beats: dict[int, float] = {}  # when this process first saw each beat, as clocks may differ
     while True:
         with _opened(lock, output) as file:
             if _try_lock(file):
@@ -75,27 +76,46 @@ def locked(
             logger.info(f"{output} is locked by {holder}. Waiting, in case that machine is gone.")
             is_announced = True
         dead = f" If that machine has failed, delete {lock}." if is_elsewhere else ""
+        patience = _WAIT_FOR_OTHER_HOST if is_elsewhere else _WAIT_SECONDS
         require(
-            time.monotonic() - started < (_WAIT_FOR_OTHER_HOST if is_elsewhere else _WAIT_SECONDS),
+            waits or time.monotonic() - started < patience,
             f"{output} is in use by another {noun} ({holder}). "
             f"Stop that one, or choose another {key}=.{dead}",
         )
         time.sleep(0.1)
 
 
+def in_turn(lock: Path, output: Path) -> contextlib.AbstractContextManager[None]:
+    """For a step that the jobs which share `output` must take one after another."""
+    return locked(lock, output, on_loss=lambda: None, waits=True)
+
+
 @contextlib.contextmanager
 def locked_share(folder: Path, output: Path, shard: int, shards: int) -> Iterator[Path]:
-    """Jobs may share `output` if nothing can fall to two of them. Yields this one's own folder."""
-    own = folder / f"shard-{shard}-of-{shards}"
-    with locked(own / "lock", output):
-        for lock in folder.glob("shard-*-of-*/lock"):
-            _, other, _, others = lock.parent.name.split("-")
-            overlaps = (int(other) - shard) % math.gcd(int(others), shards) == 0
-            if overlaps and lock.parent != own:
-                with locked(lock, output):
-                    pass
-        remove_partial_files(own)
-        yield own
+    """Jobs may share `output` if no row can fall to two of them. Yields a scratch folder."""
+    scratch = folder / f"shard-{shard}-of-{shards}"
+    try:
+        with locked(scratch / "lock", output):
+            for other in folder.glob("shard-*-of-*"):
+                _, other_shard, _, other_shards = other.name.split("-")
+                overlaps = (int(other_shard) - shard) % math.gcd(int(other_shards), shards) == 0
+                if overlaps and other != scratch:
+                    with locked(other / "lock", output):
+                        remove_partial_files(other)
+                    _remove_if_empty(other)
+            remove_partial_files(scratch)
+            try:
+                yield scratch
+            finally:
+                remove_partial_files(scratch)
+    finally:
+        _remove_if_empty(scratch)
+        _remove_if_empty(folder)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 @contextlib.contextmanager
@@ -103,10 +123,10 @@ def _beating(file: IO[bytes], lock: Path, on_loss: Callable[[], None]) -> Iterat
     ended = threading.Event()
 
     def beat() -> None:
-        own = os.fstat(file.fileno())
+        held = os.fstat(file.fileno())
         while not ended.wait(_BEAT_SECONDS):
             with contextlib.suppress(OSError):  # a file system that stutters has taken nothing
-                if not os.path.samestat(own, lock.stat()):
+                if not os.path.samestat(held, lock.stat()):
                     on_loss()
                 os.utime(file.fileno())
 
@@ -135,6 +155,10 @@ def _is_earlier_attempt(holder: str) -> bool:
 
 def _opened(lock: Path, output: Path) -> IO[bytes]:
     try:
+        # A job that is ending may remove the folder between these two steps, so try twice.
+        with contextlib.suppress(FileNotFoundError):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            return lock.open("a+b", buffering=0)
         lock.parent.mkdir(parents=True, exist_ok=True)
         return lock.open("a+b", buffering=0)
     except OSError as error:

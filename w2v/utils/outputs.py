@@ -1,31 +1,37 @@
-"""The guard that every output passes before any work."""
+"""What a command may write: never one of its inputs, and never a file that is not w2v's own.
+
+A hidden ledger in each folder holds a seal for each file that w2v wrote there. A file that matches
+none of its seals was written or edited by somebody else.
+"""
 
 import contextlib
 import functools
+import json
 import os
 import re
 import stat
 import tempfile
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from w2v.errors import W2VError, require
-from w2v.utils.files import beside, write_error
+from w2v.utils.files import append_text, atomic_path, beside, whole_lines, write_error
 from w2v.utils.locks import locked
+from w2v.utils.places import file_stamp
 
 Paths = Iterable[str | Path]
 
 TORCH_EXTENSIONS = (".pt", ".pth", ".ckpt")
-_DESCRIPTORS = re.compile(r"/proc/[^/]+/(task/[^/]+/)?fd")
-_MOST_LINKS = 40  # as in Linux
-# Each promises a format. Any other, such as .txt, .log or none, promises nothing.
-_FORMATS = """
-    json jsonl ndjson ctm stm srt vtt ass ttml textgrid eaf rttm csv tsv xls xlsx parquet
-    yaml yml toml xml html htm pdf doc docx png jpg jpeg svg
-    pt pth ckpt onnx safetensors gguf tflite pkl npy npz h5 hdf5 ark scp fst arpa
-    gz bz2 xz zst zip tar tgz wav flac mp3 m4a aac ogg opus sph aiff wma webm mp4 mkv py
-"""
+LEDGER = ".w2v-outputs"
+# People choose a program by these extensions, so a file that has one must be in that format.
+_KNOWN_EXTENSIONS = (
+    ".json .jsonl .csv .tsv .ctm .srt .vtt .ass .textgrid .eaf .html .pdf .png "
+    ".docx .xlsx .gz .zip .pt .onnx .safetensors .npy .h5"
+)
+_BYTES_AT_ONCE = 1 << 20
 
 
 @dataclass
@@ -35,82 +41,53 @@ class Output:
     path: Path
     holds: str  # what is written, in words
     extensions: Sequence[str] = ()  # those that name its format
-    files: Iterable[Path] | None = None  # in a folder, those that may be replaced
+    files: Iterable[Path] | None = None  # in a folder, those that may be replaced; None for a file
     key: str = "out"  # the setting that names it
-    advice: str = ""  # on the other formats that the command writes
-    overwrite: bool = False  # the user lets it replace a file that w2v did not write
+    overwrite: bool = False  # the user lets it replace a file that is not w2v's own
+
+    def __post_init__(self) -> None:
+        if self.files is not None:
+            self.files = list(self.files)  # each check of inputs goes through them again
+
+    @property
+    def is_folder(self) -> bool:
+        return self.files is not None
 
 
 @contextlib.contextmanager
 def guard(output: Output, inputs: Paths) -> Iterator[Callable[[Paths], None]]:
-    """Refuse an output that misleads, cannot be written or would replace an input.
+    """Check an output, and keep a file locked while the block writes it.
 
-    A file stays locked during the block. A folder's writer locks it, as it knows who may share
-    it. `inputs` is consumed only if there is something to replace. The block gets a function that
-    checks further inputs, such as the audio that a scan finds.
+    The block gets a function that checks further inputs, such as the audio that a scan finds.
+    A folder's writer does its own locking, because it knows who may share the folder.
     """
     path = output.path
-    is_folder = output.files is not None
-    if output.files is not None:
-        output.files = list(output.files)
-    _check_kind(output, is_folder)
-    _check_inputs(output, inputs)
-    if not path.is_dir():  # a folder that is there already promises nothing new
-        _check_extension(output)
-    _check_writable(path if is_folder else path.parent, path)
-    with contextlib.nullcontext() if is_folder else locked(beside(path, "lock"), path, output.key):
-        yield functools.partial(_check_inputs, output)
-
-
-def _check_kind(output: Output, is_folder: bool) -> None:
-    path = output.path
-    given = f"{output.key}={path}"
-    require(
-        not re.match(r"(s3|gs|https?):/", str(path)),
-        f"{output.key}= is a URL, and w2v writes only to disks. Give a path, and upload later.",
-    )
-    require(
-        not _names_a_stream(path),
-        f"{given} stands for an open stream. Give the name of a file, or leave {output.key}= out.",
-    )
-    try:
-        mode = path.stat().st_mode
-    except FileNotFoundError:
-        mode = None
-    except OSError as error:
-        raise write_error(path, error) from error
-    if mode and stat.S_ISDIR(mode):
-        require(is_folder, f"{given} is a folder. Give the name of a file.")
+    check_output(output, inputs)
+    add_inputs = functools.partial(check_inputs, output)
+    if output.is_folder:
+        yield add_inputs
         return
-    require(not (mode and is_folder), f"{given} is a file. Give the name of a folder.")
-    require(
-        not mode or stat.S_ISREG(mode), f"{given} is a pipe or a device. Give the name of a file."
-    )
+    with locked(beside(path, "lock"), path, output.key):
+        stamp_before = file_stamp(path)
+        try:
+            yield add_inputs
+        finally:  # a command may write its output and then fail
+            if file_stamp(path) not in (None, stamp_before):
+                remember(path, seal_of(path))
 
 
-def _names_a_stream(path: Path) -> bool:
-    """As /dev/stdout does, which looks like a file if the shell has redirected it to one."""
-    for _ in range(_MOST_LINKS):
-        if not os.path.islink(path):
-            break
-        if _DESCRIPTORS.fullmatch(os.path.realpath(path.parent)):
-            return True
-        path = path.parent / os.readlink(path)
-    return False
+def check_output(output: Output, inputs: Paths) -> None:
+    """Refuse an output that cannot be written, would replace an input, or misleads by its name."""
+    path = output.path
+    _check_kind(output)
+    _check_writable(path if output.is_folder else path.parent, path)
+    check_inputs(output, inputs)
+    if not path.is_dir():
+        _check_extension(output)
 
 
-def _check_extension(output: Output) -> None:
-    given = f"{output.key}={output.path}"
-    extension = output.path.suffix.lower()
-    if extension[1:] in _FORMATS.split() and extension not in output.extensions:
-        fix = f"End the name in {' or '.join(output.extensions)}."
-        raise W2VError(
-            f"{given} promises a {extension} file, and this writes {output.holds}. "
-            f"{fix if output.extensions else 'Leave the extension out.'} {output.advice}".rstrip()
-        )
-
-
-def _check_inputs(output: Output, inputs: Iterable[str | Path]) -> None:
+def check_inputs(output: Output, inputs: Paths) -> None:
+    """`inputs` may be slow to list, so it is consumed only if there is something to replace."""
     files = [output.path] if output.files is None else output.files
     replaced = {identity: file for file in files if (identity := _identity(file))}
     for path in inputs if replaced else ():
@@ -123,6 +100,115 @@ def _check_inputs(output: Output, inputs: Iterable[str | Path]) -> None:
             )
 
 
+def check_replaceable(files: Iterable[Path], overwrite: bool, key: str = "out") -> None:
+    """Refuse to replace a file unless the ledger beside it shows that it is as w2v wrote it."""
+    ledger_of = functools.cache(_read_ledger)
+    for file in () if overwrite else filter(has_contents, files):
+        seals = ledger_of(file.parent)[file.name]
+        if not any(is_intact(file, seal) for seal in reversed(seals)):
+            raise not_replaceable(file, was_written=bool(seals), key=key)
+
+
+def not_replaceable(file: Path, was_written: bool, key: str = "out") -> W2VError:
+    problem = "is there already, and w2v has no record of writing it"
+    if was_written:
+        problem = "was edited or damaged after w2v wrote it"
+    return W2VError(
+        f"{file} {problem}. Move it away, choose another {key}=, or give overwrite=true to "
+        "replace it."
+    )
+
+
+@contextlib.contextmanager
+def output_path(path: Path, scratch: Path) -> Iterator[Path]:
+    """As `atomic_path`. The ledger is written first, so that a kill leaves no unknown file."""
+    with atomic_path(path, via=scratch) as partial:
+        yield partial
+        remember(path, seal_of(partial))
+
+
+def remember(path: Path, seal: str) -> None:
+    # The line break comes first too, to end any line that a kill cut short.
+    append_text(path.parent / LEDGER, f"\n{json.dumps([path.name, seal])}\n")
+
+
+def seal_of(path: Path) -> str:
+    """What `is_intact` needs to tell whether the file has changed since."""
+    status = path.stat()
+    return f"{status.st_size}:{status.st_mtime_ns}:{_checksum(path)}"
+
+
+def is_intact(path: Path, seal: str) -> bool:
+    """The file is read only if its time has changed and its size has not, as after a copy."""
+    try:
+        size, modified, checksum = map(int, seal.split(":"))
+        status = path.stat()
+        if status.st_size != size:
+            return False
+        return status.st_mtime_ns == modified or _checksum(path) == checksum
+    except (OSError, ValueError):
+        return False
+
+
+def has_contents(path: Path) -> bool:
+    """An empty file, as a power cut or `mktemp` leaves, counts as absent."""
+    try:
+        return path.stat().st_size > 0
+    except OSError:
+        return False
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while data := file.read(_BYTES_AT_ONCE):
+            checksum = zlib.crc32(data, checksum)
+    return checksum
+
+
+def _read_ledger(folder: Path) -> dict[str, list[str]]:
+    seals = defaultdict(list)
+    for line in whole_lines(folder / LEDGER):
+        with contextlib.suppress(ValueError, TypeError):
+            name, seal = json.loads(line)
+            seals[name].append(seal)
+    return seals
+
+
+def _check_kind(output: Output) -> None:
+    path = output.path
+    given = f"{output.key}={path}"
+    require(
+        not re.match(r"(s3|gs|https?):/", str(path)),
+        f"{output.key}= is a URL, and w2v writes only to disks. Give a path, and upload later.",
+    )
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise write_error(path, error) from error
+    if stat.S_ISDIR(mode):
+        require(output.is_folder, f"{given} is a folder. Give the name of a file.")
+        return
+    require(not output.is_folder, f"{given} is a file. Give the name of a folder.")
+    require(stat.S_ISREG(mode), f"{given} is a pipe or a device. Give the name of a file.")
+    # Writing would replace the link itself, which may be the system's, as /dev/stdout is.
+    require(not path.is_symlink(), f"{given} is a symbolic link. Give the file's own name.")
+
+
+def _check_extension(output: Output) -> None:
+    extension = output.path.suffix.lower()
+    if extension in _KNOWN_EXTENSIONS.split() and extension not in output.extensions:
+        fix = "Leave the extension out."
+        if output.extensions:
+            fix = f"End the name in {' or '.join(output.extensions)}."
+        raise W2VError(
+            f"{output.key}={output.path} promises a {extension} file, and this writes "
+            f"{output.holds}. {fix}"
+        )
+
+
 def _identity(path: str | Path) -> tuple[int, int] | None:
     """The same for every name of a file, through symbolic and hard links."""
     try:
@@ -133,7 +219,7 @@ def _identity(path: str | Path) -> tuple[int, int] | None:
 
 
 def _check_writable(folder: Path, path: Path) -> None:
-    """In the nearest folder that exists, so that a refusal leaves none behind."""
+    """This tries the nearest folder that exists, so that a refusal leaves no new one behind."""
     folder = folder.absolute()
     nearest = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
     try:

@@ -1,22 +1,31 @@
-"""Features on disk that spare a frozen encoder its work. A miss is None, never an error."""
+"""Features on disk: their file formats, and finding them again by the audio that they came from."""
 
 import contextlib
+import hashlib
+import io
 import logging
 import mmap
-import os
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from w2v.data.stores.identity import audio_digest
-from w2v.data.stores.writers import write_npy
-from w2v.data.utterance import Utterance
+from w2v.data.audio.read import read_or_reject
+from w2v.data.batch import Example
+from w2v.data.stores.base import Entry
+from w2v.data.utterance import Reject, Utterance
+from w2v.data.workers import WorkerPool, available_cores
 from w2v.errors import W2VError, import_extra, require
-from w2v.utils.files import atomic_file, read_tsv
-from w2v.utils.log import EVERY_RANK
+from w2v.migrations import FeatureTools, migrate_feature_entry, migrate_features
+from w2v.utils.files import read_tsv
+from w2v.utils.heartbeat import heartbeat
+from w2v.utils.log import EVERY_RANK, bar
+from w2v.utils.outputs import has_contents
+from w2v.utils.places import file_stamp
 from w2v.utils.stored import read_description
 
 logger = logging.getLogger(__name__)
@@ -25,14 +34,111 @@ FORMAT = "w2v features"
 VERSION = 2
 DESCRIPTION = "features.json"
 TABLE = "utterances.tsv"
-JOURNALS = ".journal"
+EXTENSIONS = {"npy": ".npy", "h5": ".h5context", "kaldi": ".ark"}
+_READ_TIMEOUT = 60.0
 
-# name, id and source. Then place, frames and note, and from version 2 on the `audio` digest and
-# the file's `stamp`; or a reason for its rejection.
-Entry = dict[str, Any]
+
+def write_npy(file: IO[bytes], features: np.ndarray) -> None:
+    """`np.save` bypasses Python's file object, and so loses the cause when the disk is full."""
+    features = np.ascontiguousarray(features)
+    np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(features))
+    file.write(features.data)
+
+
+def write_h5(file: IO[bytes], features: np.ndarray, frame_rate: float) -> None:
+    """In fairseq's .h5context layout."""
+    image = io.BytesIO()  # HDF5 crashes the process when a disk fills under it
+    with import_extra("h5py", "h5").File(image, "w") as h5:
+        h5["features"] = features.ravel()
+        h5["info"] = np.array([frame_rate, *np.atleast_2d(features).shape], np.float64)
+    file.write(image.getbuffer())
+
+
+def write_kaldi(file: IO[bytes], features: np.ndarray) -> None:
+    """A binary float matrix or vector."""
+    file.write(b"\0BFM " if features.ndim == 2 else b"\0BFV ")
+    file.write(b"".join(struct.pack("<bi", 4, size) for size in features.shape))
+    file.write(np.ascontiguousarray(features, "<f4").data)
+
+
+class FeatureFiles(NamedTuple):
+    """The files of one folder. An entry's `place` names a file, and for Kaldi a byte in it."""
+
+    folder: Path
+    format: str
+
+    def file_of(self, entry: Entry) -> Path:
+        place = entry["place"]
+        return self.folder / (place.rpartition(":")[0] if self.format == "kaldi" else place)
+
+    def holds(self, entry: Entry) -> bool:
+        return bool(entry.get("place")) and has_contents(self.file_of(entry))
+
+    def load(self, entry: Entry) -> np.ndarray | None:
+        """[frames, channels], or None if the file is damaged."""
+        path = self.file_of(entry)
+        with contextlib.suppress(OSError, ValueError, EOFError, KeyError, struct.error):
+            if self.format == "npy":
+                return np.atleast_2d(np.load(path))
+            if self.format == "h5":
+                with import_extra("h5py", "h5").File(path, locking=False) as h5:
+                    return h5["features"][:].reshape(int(h5["info"][1]), -1)
+            with path.open("rb") as file:
+                file.seek(int(entry["place"].rpartition(":")[2]))
+                is_matrix = file.read(5) == b"\0BFM "
+                frames = struct.unpack("<bi", file.read(5))[1] if is_matrix else 1
+                width = struct.unpack("<bi", file.read(5))[1]
+                return np.fromfile(file, "<f4", frames * width).reshape(frames, width)
+        return None
+
+    def migration_tools(
+        self, weights: str, corpus: Iterable[Utterance], encode: Callable[[Example], np.ndarray]
+    ) -> FeatureTools:
+        def compute(utterance: Utterance) -> np.ndarray | None:
+            heartbeat()
+            audio = Reject(utterance.problem) if utterance.problem else read_or_reject(utterance)
+            return None if isinstance(audio, Reject) else encode(Example(utterance, audio))
+
+        return FeatureTools(weights, corpus, Utterance, compute, self.load, self.file_of, identify)
+
+
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for tensor in weights.values():
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def audio_digest(audio: np.ndarray) -> str:
+    """Of the samples that the encoder is given, so it is the same wherever the file lies."""
+    return hashlib.blake2b(np.ascontiguousarray(audio).data, digest_size=12).hexdigest()
+
+
+def identify(utterances: list[Utterance]) -> Iterator[Entry]:
+    """The part of an entry that ties it to each utterance. Unreadable audio has an empty digest."""
+    workers = min(8, available_cores(), len(utterances))
+    with (
+        WorkerPool(_stamp_and_digest, workers, _READ_TIMEOUT) as pool,
+        bar("comparing audio", "file", len(utterances)) as progress,
+    ):
+        for utterance, result in pool.map(utterances):
+            heartbeat()
+            progress.update()
+            stamp, digest = ("", "") if isinstance(result, Reject) else result
+            yield {"source": utterance.source, "audio": digest, "stamp": stamp}
+
+
+def _stamp_and_digest(utterance: Utterance) -> tuple[str | None, str] | Reject:
+    if utterance.problem:
+        return Reject(utterance.problem)
+    stamp = file_stamp(utterance.path)
+    audio = read_or_reject(utterance)
+    return audio if isinstance(audio, Reject) else (stamp, audio_digest(audio))
 
 
 class StoredFeatures(ABC):
+    """Features that spare a frozen encoder its work. A miss is None, and never an error."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._retired = mmap.mmap(-1, 1)  # shared with the workers that are forked later
@@ -41,106 +147,62 @@ class StoredFeatures(ABC):
         return None if self._retired[0] else self._read(utterance, audio)
 
     def retire(self) -> None:
-        """Once the encoder learns, they are of no use, and not worth reading."""
+        """Stop reading, because the features are of no use once the encoder learns."""
         self._retired[0] = 1
 
     @abstractmethod
     def _read(self, utterance: Utterance, audio: np.ndarray) -> np.ndarray | None: ...
 
 
-class FeatureCache(StoredFeatures):
-    """Named by the audio's samples, so a file that changes or moves cannot get wrong ones."""
-
-    def write(self, audio: np.ndarray, features: np.ndarray) -> None:
-        with atomic_file(self._path(audio), durable=False) as file:
-            write_npy(file, features)
-
-    def _read(self, utterance: Utterance, audio: np.ndarray) -> np.ndarray | None:
-        with contextlib.suppress(OSError, ValueError, EOFError):
-            return np.load(self._path(audio))
-        return None
-
-    def _path(self, audio: np.ndarray) -> Path:
-        name = audio_digest(audio)
-        return self.folder / name[:2] / f"{name[2:]}.npy"
-
-
 class ExtractedFeatures(StoredFeatures):
-    """A folder that `w2v extract` wrote, in any of its formats, looked up by the samples."""
+    """A folder that `w2v extract` wrote, in any of its formats."""
 
     def __init__(self, folder: str) -> None:
         super().__init__(Path(folder).expanduser())
         self.description = describe_features(folder)
-        self._files = self.description["files"]
-        if self._files == "h5":
+        self.files = FeatureFiles(self.folder, self.description["files"])
+        if self.files.format == "h5":
             import_extra("h5py", "h5")
         header, *rows = read_tsv(self.folder / TABLE) or [[]]
         require(rows, f"{folder} has no {TABLE} yet. Run `w2v extract` to its end.")
-        listed = (dict(zip(header, row, strict=False)) for row in rows)
-        self.entries = [entry for entry in listed if holds(self.folder, self._files, entry)]
-        self.by_audio = {entry["audio"]: entry for entry in self.entries if entry.get("audio")}
-        self.expected: dict[str, Entry] = {}  # by source; the caller matches them
+        listed = (migrate_feature_entry(dict(zip(header, row, strict=False))) for row in rows)
+        self.entries = list(filter(self.files.holds, listed))
+        self._by_audio = {entry["audio"]: entry for entry in self.entries}
+        self._expected: set[str] = set()  # the sources whose features were there at the start
 
-    def load(self, entry: Entry) -> np.ndarray | None:
-        return read_features(self.folder, self._files, entry["place"])
+    def migrate(
+        self, weights: str, corpus: list[Utterance], encode: Callable[[Example], np.ndarray]
+    ) -> None:
+        tools = self.files.migration_tools(weights, corpus, encode)
+        self.description, self.entries = migrate_features(self.description, self.entries, tools)
+        self._by_audio = {entry["audio"]: entry for entry in self.entries}
 
-    def predates(self, entry: Entry, utterance: Utterance) -> bool:
-        return predates(self.folder, self._files, entry, utterance)
+    def lacking(self, corpus: list[Utterance]) -> list[Utterance]:
+        """Those that `read` will not find. Only the files that may have changed are decoded."""
+        known = {(entry["source"], entry["stamp"]) for entry in self.entries if entry["audio"]}
+        unsure = []
+        for utterance in corpus:
+            heartbeat()
+            if (utterance.source, file_stamp(utterance.path)) in known:
+                self._expected.add(utterance.source)
+            else:
+                unsure.append(utterance)
+        for identity in identify(unsure):
+            if identity["audio"] and identity["audio"] in self._by_audio:
+                self._expected.add(identity["source"])
+        return [utterance for utterance in corpus if utterance.source not in self._expected]
 
     def _read(self, utterance: Utterance, audio: np.ndarray) -> np.ndarray | None:
-        expected = self.expected.get(utterance.source)
-        entry = self.by_audio.get(audio_digest(audio))
-        if not entry and expected and not expected.get("audio"):
-            entry = expected
-        features = self.load(entry) if entry else None
-        if features is None and expected:  # the others were counted at the start
-            del self.expected[utterance.source]
+        entry = self._by_audio.get(audio_digest(audio))
+        features = self.files.load(entry) if entry else None
+        if features is None and utterance.source in self._expected:
+            self._expected.remove(utterance.source)
             logger.warning(
                 f"the features of {utterance.where} in {self.folder} are damaged, or its audio "
                 "has changed. The encoder computes them.",
                 extra=EVERY_RANK,
             )
         return features
-
-
-def file_of(folder: Path, files: str, entry: Entry) -> Path:
-    return folder / (entry["place"].rpartition(":")[0] if files == "kaldi" else entry["place"])
-
-
-def holds(folder: Path, files: str, entry: Entry) -> bool:
-    """Whether the entry's file is still there. A power cut can leave an empty one."""
-    try:
-        return bool(entry.get("place")) and file_of(folder, files, entry).stat().st_size > 0
-    except OSError:
-        return False
-
-
-def predates(folder: Path, files: str, entry: Entry, utterance: Utterance) -> bool:
-    """Whether the audio was written after its features: all that version 1 lets us know."""
-    try:
-        return file_of(folder, files, entry).stat().st_mtime < os.stat(utterance.path).st_mtime
-    except (OSError, ValueError):
-        return False
-
-
-def is_feature_folder(folder: Path) -> bool:
-    return os.path.isfile(folder / DESCRIPTION) and os.path.isdir(folder / JOURNALS)
-
-
-def read_features(folder: Path, files: str, place: str) -> np.ndarray | None:
-    with contextlib.suppress(OSError, ValueError, EOFError, KeyError, struct.error):
-        if files == "npy":
-            return np.atleast_2d(np.load(folder / place))
-        if files == "h5":
-            with import_extra("h5py", "h5").File(folder / place, locking=False) as file:
-                return file["features"][:].reshape(int(file["info"][1]), -1)
-        archive, _, start = place.rpartition(":")
-        with (folder / archive).open("rb") as file:
-            file.seek(int(start))
-            frames = struct.unpack("<bi", file.read(5))[1] if file.read(5) == b"\0BFM " else 1
-            width = struct.unpack("<bi", file.read(5))[1]
-            return np.fromfile(file, "<f4", frames * width).reshape(frames, width)
-    return None
 
 
 def describe_features(folder: str) -> dict[str, Any]:

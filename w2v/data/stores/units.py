@@ -5,10 +5,9 @@ stored beside them, so that any crop shows whether it is of the audio that was l
 """
 
 import itertools
-import os
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +15,17 @@ import numpy as np
 import torch
 
 from w2v.data.index import stable_hash
+from w2v.data.rejects import FILE_NAME as REJECTS
+from w2v.data.rejects import rejects_table
+from w2v.data.stores.base import Entry, Rejection, Row, Rows, Store, require_same, write_description
 from w2v.data.utterance import Reject, Utterance
-from w2v.errors import W2VError
-from w2v.utils.files import atomic_file
+from w2v.errors import W2VError, require
+from w2v.migrations import migrate_units
+from w2v.utils.files import atomic_path, read_tsv, write_text
+from w2v.utils.locks import in_turn
+from w2v.utils.outputs import check_replaceable
 from w2v.utils.settings import SAMPLE_RATE
-from w2v.utils.stored import read_description, read_stored, write_stored
+from w2v.utils.stored import DamagedFile, read_description, read_stored, verify_stored, write_stored
 
 FORMAT = "w2v units"
 VERSION = 1
@@ -33,12 +38,13 @@ _QUIETEST = 1e-7  # -70 dB
 _SAME_WITHIN_DB = 1.0  # on average; lossy coding moves a level by less
 _SAME_AT_SPEED_DB = 3.0  # a higher speed takes the top off loud sibilants
 _PART_SECONDS = 60.0  # of work, which is the most that a kill loses
+_NOTHING = np.empty(0, np.int16)
 
 
 class Labelled(NamedTuple):
     labels: np.ndarray  # [frames]; empty if the audio could not be labelled
     levels: np.ndarray  # [samples // _BLOCK], in half decibels
-    version: int  # a number that changes with the utterance's file
+    version: int = 0  # changes with the utterance's file; 0 until the store sets it
 
 
 class Units:
@@ -68,14 +74,21 @@ class Units:
     def candidates(self, utterance: Utterance, samples: int) -> Iterator[Labelled]:
         """What is stored under this name and length: more than one if folders repeat a name."""
         key = _key(utterance, samples)
-        for row in self._order[
-            self._keys.searchsorted(key) : self._keys.searchsorted(key, "right")
-        ]:
-            number = int(self._starts.searchsorted(row, "right")) - 1
-            part, own = self._parts[number], row - self._starts[number]
-            yield Labelled(
-                _run(part, "label", own), _run(part, "level", own), part["versions"][own]
-            )
+        first = self._keys.searchsorted(key)
+        end = self._keys.searchsorted(key, "right")
+        for position in self._order[first:end].tolist():
+            number = int(self._starts.searchsorted(position, "right")) - 1
+            part = self._parts[number]
+            row = position - int(self._starts[number])
+            labels = _values_of(part, "label", row)
+            yield Labelled(labels, _values_of(part, "level", row), part["versions"][row])
+
+    def labels_of(self, row: Row) -> np.ndarray:
+        """Empty unless the row's file was labelled as it is now."""
+        for candidate in self.candidates(row.utterance, row.samples):
+            if candidate.version == _version(row) and len(candidate.labels):
+                return candidate.labels
+        return _NOTHING
 
     def check_corpus(self, sample: Iterable[tuple[Utterance, int]]) -> None:
         tried = list(sample)
@@ -91,61 +104,120 @@ class Units:
     def at(self, utterance: Utterance, audio: np.ndarray, times: np.ndarray) -> np.ndarray | Reject:
         """The label nearest to each of `times`, in samples of the crop that `prepare` was given."""
         samples = utterance.whole_samples or len(audio)
-        found = [c for c in self.candidates(utterance, samples) if len(c.labels)]
-        if not found:
+        candidates = [c for c in self.candidates(utterance, samples) if len(c.labels)]
+        if not candidates:
             return Reject(f"no units: {self.folder} has none for it. Run `w2v units` on it")
         first, levels = _levels(audio, utterance.crop_start, utterance.speed)
 
         def distance(candidate: Labelled) -> float:
-            stored = candidate.levels[first : first + len(levels)].astype(int)
-            return np.abs(stored - levels[: len(stored)]).sum() / 2 / max(1, len(stored))
+            stored: np.ndarray = candidate.levels[first : first + len(levels)].astype(int)
+            gaps: np.ndarray = stored - levels[: len(stored)]
+            half_decibels = int(np.abs(gaps).sum())
+            return half_decibels / 2 / max(1, len(stored))
 
-        nearest = min(found, key=distance)
+        nearest = min(candidates, key=distance)
         if distance(nearest) > (_SAME_WITHIN_DB if utterance.speed == 1 else _SAME_AT_SPEED_DB):
             return Reject(
                 f"units of other audio: {self.folder} labels a recording of this name and length "
                 "that sounds different. Run `w2v units` on it again"
             )
         places = (utterance.crop_start + utterance.speed * times - self._centre) / self._shift
-        # Of two equally near, the earlier.
-        return nearest.labels.take(np.ceil(places - 0.5).astype(int), mode="clip").astype(np.int64)
+        frames = np.ceil(places - 0.5).astype(int)  # of two equally near, this takes the earlier
+        return nearest.labels.take(frames, mode="clip").astype(np.int64)
 
     def _column(self, name: str) -> np.ndarray:
         return np.concatenate([np.empty(0, np.int64), *(part[name] for part in self._parts)])
 
 
-class UnitsWriter:
-    """Adds parts to such a folder. Each is whole or absent, and no two jobs write the same one."""
+class UnitsStore(Store[Labelled]):
+    """Adds parts to such a folder. Each is whole or absent, and no two jobs write the same one.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._rows: list[tuple[int, Labelled]] = []
+    `begin` runs once for a new folder, however many jobs share it. It writes any codebook, and
+    returns what it adds to the description.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        out: Path,
+        description: Entry,
+        begin: Callable[[Path], Entry],
+        share: tuple[int, int],
+        overwrite: bool,
+    ) -> None:
+        self.rows = rows
+        self.out = out
+        self.lock_folders = [out / ".locks"]
+        self._description = {"format": FORMAT, "version": VERSION} | description
+        self._begin = begin
+        self._shard, self._shards = share
+        self._overwrite = overwrite
+        self._rejects: list[Rejection] = []
+        self._unwritten: list[tuple[int, Labelled]] = []
         self._written_at = time.monotonic()
 
-    def add(self, utterance: Utterance, samples: int, labelled: Labelled) -> None:
-        self._rows.append((_key(utterance, samples), labelled))
+    def claim(self) -> None:
+        out = self.out
+        with in_turn(out / ".locks" / "codebook", out):
+            if not is_units_folder(out):
+                require(
+                    not part_files(out), f"{out} has another job's labels. Choose another out=."
+                )
+                files = [out / DESCRIPTION, out / CODEBOOK, *out.glob("rejected*.tsv")]
+                check_replaceable(files, self._overwrite)
+                description = self._description | self._begin(self.scratch)
+                write_description(out / DESCRIPTION, description, self.scratch)
+            for part in part_files(out):
+                try:
+                    verify_stored(part)
+                except DamagedFile:  # its utterances are labelled again
+                    part.unlink()
+        require_same(out, "units", describe_units(out), self._description)
+
+    def missing(self, share: np.ndarray) -> np.ndarray:
+        versions = np.fromiter(map(_version, self.rows.take(share)), np.int64, len(share))
+        is_labelled = np.isin(versions, Units(self.out).versions())
+        return share[~is_labelled]
+
+    def put(self, row: Row, result: Labelled | Reject) -> None:
+        if isinstance(result, Reject):
+            self._rejects.append((row.utterance.where, result.reason))
+            result = Labelled(_NOTHING, _NOTHING)  # so that training knows that it was tried
+        if row.is_usable:
+            key = _key(row.utterance, row.samples)
+            self._unwritten.append((key, result._replace(version=_version(row))))
         if time.monotonic() - self._written_at > _PART_SECONDS:
             self.close()
 
     def close(self) -> None:
         """Ends a part. More may be added afterwards."""
-        if self._rows:
-            keys, labelled = zip(*self._rows, strict=True)
-            labels, levels, versions = zip(*labelled, strict=True)
-            columns: dict[str, np.ndarray] = {
-                "keys": np.array(keys, np.int64),
-                "versions": np.array(versions, np.int64),
-                "labels": np.concatenate(labels).astype(np.int16),
-                "label_ends": np.cumsum([len(own) for own in labels]),
-                "levels": np.concatenate(levels).astype(np.int16),
-                "level_ends": np.cumsum([len(own) for own in levels]),
-            }
-            name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.part"
-            with atomic_file(self._folder / "labels" / name) as file:
-                tensors = {key: torch.from_numpy(column) for key, column in columns.items()}
-                write_stored(file, _PART, VERSION, tensors)
-        self._rows = []
+        unwritten, self._unwritten = self._unwritten, []
         self._written_at = time.monotonic()
+        if not unwritten:
+            return
+        keys, labelled = zip(*unwritten, strict=True)
+        labels, levels, versions = zip(*labelled, strict=True)
+        columns: dict[str, np.ndarray] = {
+            "keys": np.array(keys, np.int64),
+            "versions": np.array(versions, np.int64),
+            "labels": np.concatenate(labels).astype(np.int16),
+            "label_ends": np.cumsum(list(map(len, labels))),
+            "levels": np.concatenate(levels).astype(np.int16),
+            "level_ends": np.cumsum(list(map(len, levels))),
+        }
+        tensors = {name: torch.from_numpy(column) for name, column in columns.items()}
+        path = self.out / "labels" / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.part"
+        with atomic_path(path, via=self.scratch) as partial, partial.open("wb") as file:
+            write_stored(file, _PART, VERSION, tensors)
+
+    def finish(self) -> list[Rejection]:
+        if self._shards == 1:
+            write_text(self.out / REJECTS, rejects_table(self._rejects))
+            return self._rejects
+        table = self.out / f"rejected-{self._shard}-of-{self._shards}.tsv"
+        write_text(table, rejects_table(self._rejects))
+        tables = self.out.glob(f"rejected-*-of-{self._shards}.tsv")
+        return [(where, reason) for table in tables for where, reason in read_tsv(table)[1:]]
 
 
 def levels_of(audio: np.ndarray) -> np.ndarray:
@@ -157,12 +229,8 @@ def part_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("labels/[0-9]*.part"))
 
 
-def units_files(folder: Path) -> list[Path]:
-    return [folder / DESCRIPTION, folder / CODEBOOK, *part_files(folder)]
-
-
 def is_units_folder(folder: Path) -> bool:
-    return os.path.isfile(folder / DESCRIPTION)
+    return read_description(folder / DESCRIPTION, FORMAT, VERSION) is not None
 
 
 def describe_units(folder: Path) -> dict[str, Any]:
@@ -172,7 +240,14 @@ def describe_units(folder: Path) -> dict[str, Any]:
             f"{folder} has no {DESCRIPTION} of w2v's. Give the out= of `w2v units`, which also "
             "converts fairseq's .km files."
         )
-    return description
+    return migrate_units(description)
+
+
+def _version(row: Row) -> int:
+    """Changes with the audio. It leaves out the path, because a corpus may move."""
+    utterance = row.utterance
+    cut = f"{utterance.offset} {utterance.channel} {row.samples}"
+    return stable_hash(f"{utterance.id} {cut} {row.stamp}")
 
 
 def _key(utterance: Utterance, samples: int) -> int:
@@ -194,6 +269,9 @@ def _read_part(path: Path) -> dict[str, np.ndarray]:
     return {name: value.numpy() for name, value in contents.items() if torch.is_tensor(value)}
 
 
-def _run(part: dict[str, np.ndarray], kind: str, row: int) -> np.ndarray:
+def _values_of(part: dict[str, np.ndarray], kind: str, row: int) -> np.ndarray:
+    """One row's labels or levels."""
     ends = part[f"{kind}_ends"]
-    return part[f"{kind}s"][ends[row - 1] if row else 0 : ends[row]]
+    start = int(ends[row - 1]) if row else 0
+    end = int(ends[row])
+    return part[f"{kind}s"][start:end]

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from w2v.data.stores.readers import weights_digest
 from w2v.errors import W2VError, require
-from w2v.utils.files import atomic_file
 from w2v.utils.log import bar
+from w2v.utils.outputs import output_path
 from w2v.utils.stored import read_stored, write_stored
 
 STANDARDISATIONS = ("utterance", "corpus", "none")
 _FORMAT = "w2v codebook"
 _VERSION = 1
 _PASSES = 40
-_SETTLED = 0.005  # of the frames change cluster in a pass
+_SETTLED = 0.005  # the fit ends once only this share of the frames changes cluster in a pass
 _SEEDING_FRAMES = 40  # for each cluster
 _DISTANCES_AT_ONCE = 1 << 22
 
@@ -59,8 +60,13 @@ class Codebook:
         require(is_table, f"{path} does not hold two or more finite centres. {advice}")
         return cls(centres, torch.ones(centres.shape[1]), False)
 
-    def write(self, path: Path) -> None:
-        with atomic_file(path) as file:
+    @property
+    def identity(self) -> int:
+        """Equal for codebooks whose labels mean the same."""
+        return int(weights_digest({"centres": self.centres}), 16) >> 1
+
+    def write(self, path: Path, scratch: Path) -> None:
+        with output_path(path, scratch) as partial, partial.open("wb") as file:
             write_stored(file, _FORMAT, _VERSION, vars(self))
 
     def label(self, features: np.ndarray, device: torch.device) -> np.ndarray:
@@ -107,7 +113,8 @@ def kmeans(x: Tensor, clusters: int, generator: torch.Generator, starts: int = 1
     labels = torch.full((len(x),), -1, device=x.device)
     with bar("k-means", "pass", _PASSES) as progress:
         for _ in range(_PASSES):
-            before, labels = labels, nearest(x, centres)
+            before = labels
+            labels = nearest(x, centres)
             counts = labels.bincount(minlength=clusters)[:, None]
             sums = torch.zeros_like(centres).index_add_(0, labels, x)
             centres = torch.where(counts > 0, sums / counts, centres)

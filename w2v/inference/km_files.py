@@ -1,5 +1,6 @@
 """fairseq's label files: a line of integers for each row of a manifest."""
 
+import contextlib
 import hashlib
 import logging
 import tempfile
@@ -12,14 +13,13 @@ from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.stores.units import MOST_CLUSTERS
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
-from w2v.utils.files import atomic_file, write_text
 from w2v.utils.lines import Line, read_lines
 from w2v.utils.log import counted, exact_bytes
+from w2v.utils.outputs import output_path
 from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)
 
-DICTIONARY = "dict.km.txt"
 _USUAL_RATES = (100.0, 50.0, 25.0)  # of MFCCs, a Transformer's layer, and a Conformer's
 _SLACK_SECONDS = 0.1  # fairseq's
 
@@ -68,7 +68,7 @@ class KmLabels:
 
     def _read(self) -> Iterator[np.ndarray]:
         for path in self._paths:
-            blank = 0  # held back, as those at the end stand for no row
+            blank = 0  # blank lines are held back, because those at the end stand for no row
             for line in read_lines(path, keep_blank=True):
                 if not line.text.strip():
                     blank += 1
@@ -86,10 +86,18 @@ def _labels(line: Line) -> np.ndarray:
     return np.array(words, np.int16)
 
 
-def write_km(path: Path, labelled: Iterable[tuple[Utterance, np.ndarray]], clusters: int) -> None:
-    """With each line's utterance in PATH.ids, for a corpus that is not a fairseq manifest."""
-    with atomic_file(path) as file, atomic_file(path.with_name(f"{path.name}.ids")) as ids:
+def km_files(path: Path) -> list[Path]:
+    """The labels, each line's utterance for a corpus that is no manifest, and the dictionary."""
+    return [path, path.with_name(f"{path.name}.ids"), path.with_name("dict.km.txt")]
+
+
+def write_km(
+    path: Path, labelled: Iterable[tuple[Utterance, np.ndarray]], clusters: int, scratch: Path
+) -> None:
+    with contextlib.ExitStack() as stack:
+        partials = [stack.enter_context(output_path(file, scratch)) for file in km_files(path)]
+        lines, ids, dictionary = (stack.enter_context(file.open("wb")) for file in partials)
         for utterance, labels in labelled:
-            file.write(" ".join(map(str, labels.tolist())).encode() + b"\n")
+            lines.write(" ".join(map(str, labels.tolist())).encode() + b"\n")
             ids.write(exact_bytes(" ".join(utterance.id.splitlines())) + b"\n")
-    write_text(path.with_name(DICTIONARY), "".join(f"{label} 1\n" for label in range(clusters)))
+        dictionary.writelines(b"%d 1\n" % label for label in range(clusters))
