@@ -107,15 +107,6 @@ def read_tsv(path: Path) -> list[list[str]]:
         raise W2VError(f"{path} is damaged ({error}). Restore it, or delete it.") from error
 
 
-def escaped_as_in_v1(text: str) -> str:
-    """How the first release wrote a cell, to match its tables' rows. Twice is the same as once."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    )
-
-
 def whole_lines(path: Path) -> list[str]:
     """The lines of a log, without one that a kill cut short. An absent file has none."""
     if not path.is_file():
@@ -144,12 +135,6 @@ def remove_partial_files(folder: Path) -> None:
     for path in folder.glob(".*.partial"):
         if _PARTIAL.fullmatch(path.name):
             path.unlink(missing_ok=True)
-
-
-def cache_folder() -> Path:
-    from w2v.utils import cache
-
-    return cache.cache_folder()
 
 
 def _sync(path: Path) -> None:

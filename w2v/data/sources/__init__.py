@@ -230,12 +230,3 @@ def _is_audio(file: Place) -> bool:
             return bool(_AUDIO_START.match(raw.read(16)))
     except OSError:  # reading it as a list says why
         return False
-
-
-def list_files(name: str, config: SourceConfig) -> list[Place]:
-    return open_source(name, config).files
-
-
-def validation_list(name: str, config: SourceConfig) -> str | None:
-    validation = open_source(name, config).validation
-    return validation.name if validation else None

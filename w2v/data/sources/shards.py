@@ -20,7 +20,7 @@ from w2v.data.sources.archives import (
 )
 from w2v.data.sources.list_file import ListFile
 from w2v.data.sources.parquet import read_parquet
-from w2v.data.sources.prepared import INDEX_SUFFIX, index_path  # noqa: F401
+from w2v.data.sources.prepared import index_path
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.utils.lines import Line
