@@ -18,10 +18,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from w2v.data.audio.containers import BadAudio, check_regular, unreadable
+from w2v.data.audio.containers import OUT_OF_RANGE, BadAudio, Header, check_regular, unreadable
 from w2v.data.audio.opener import OpenFile, open_file
 from w2v.data.audio.read import header_of, read_header
-from w2v.data.audio.recording import OUT_OF_RANGE, Header
 from w2v.data.index import CACHE_KIND, UNUSABLE, CorpusIndex, IndexBuilder, stable_hash
 from w2v.data.source import ColumnsConfig, SourceConfig
 from w2v.data.sources import Source, open_source, prepared

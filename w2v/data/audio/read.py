@@ -9,9 +9,17 @@ from typing import TypeVar
 import numpy as np
 import soundfile as sf
 
-from w2v.data.audio.containers import BadAudio, Container, corrupt, inspect, unreadable
+from w2v.data.audio.containers import (
+    BadAudio,
+    Container,
+    Header,
+    Recording,
+    Understated,
+    corrupt,
+    inspect,
+    unreadable,
+)
 from w2v.data.audio.opener import AudioFile, open_audio
-from w2v.data.audio.recording import Header, Recording, Understated
 from w2v.data.audio.resample import ratio, resample_span
 from w2v.data.audio.sndfile import SoundRecording, open_sound
 from w2v.data.utterance import Member, Reject, Utterance

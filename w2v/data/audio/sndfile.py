@@ -8,9 +8,8 @@ from typing import BinaryIO
 import numpy as np
 import soundfile as sf
 
-from w2v.data.audio.containers import Container, bytes_at, corrupt
+from w2v.data.audio.containers import Container, Header, Understated, bytes_at, check_rate, corrupt
 from w2v.data.audio.opener import AudioFile
-from w2v.data.audio.recording import Header, Understated, check_rate
 from w2v.utils.heartbeat import heartbeat
 
 _BLOCK = 1 << 18  # frames per read, so that a false length cannot exhaust memory

@@ -10,9 +10,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from w2v.data.audio.containers import AUDIO_SUFFIXES, BadAudio, corrupt
+from w2v.data.audio.containers import AUDIO_SUFFIXES, BadAudio, Header, corrupt
 from w2v.data.audio.opener import DAMAGED_STREAM, OpenFile, check_unpackable, unpack
-from w2v.data.audio.recording import Header
 from w2v.data.utterance import DEFLATED, IN_STREAM, Member, Utterance
 from w2v.utils.heartbeat import heartbeat
 

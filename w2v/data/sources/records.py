@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from w2v.data.audio.recording import Header
+from w2v.data.audio.containers import Header
 from w2v.data.source import SourceConfig
 from w2v.data.sources.columns import UNIT_NAMES, USUAL_NAMES, ColumnFinder, Columns, span_per_second
 from w2v.data.sources.list_file import SAME_ID, ListFile, Repeats
