@@ -166,7 +166,7 @@ def test_a_codebook_that_collapses_raises_the_alarm(w2v, corpus, monkeypatch):
 
     monkeypatch.setattr(MaskedContrastiveTask, "after_update", favour_one_code)
     arguments = f"data={corpus}", "trainer.max_updates=110", "loader.crop_seconds=0.3"
-    assert MaskedContrastiveTask.alarms["collapse"].advice in w2v(
+    assert MaskedContrastiveTask.alarms["collapse"].advice in w2v.refuses(
         "train", *smallest("wav2vec2"), *arguments, "model.layers=1"
     )
 

@@ -13,6 +13,7 @@ import yaml
 
 import w2v as package
 from tests.helpers import FINETUNE, MICRO, assert_same_run, checkpoint_of, rows_of, run
+from w2v.checkpoints import open_checkpoint
 from w2v.evaluation.probe import Probe
 from w2v.tasks import CtcTask, Wav2VecTask
 from w2v.training.run_folder import RunFolder
@@ -143,3 +144,19 @@ def test_only_a_training_setting_may_differ_from_the_starting_models(w2v, corpus
     check = "check", f"data={corpus}", f"init_from={trained}", "decode=false"
     assert "Starting from" in w2v(*check, "model.dropout=0.3")
     assert "model.prediction_steps is 12 there" in w2v.refuses(*check, "model.prediction_steps=3")
+
+
+def test_a_failed_run_exits_with_an_error_and_stands_for_its_best(w2v, micro, monkeypatch):
+    def collapse(task, update):
+        if update > 2:
+            task.model.encoder.blocks[-1].norm_bias.fill_(-100)
+
+    monkeypatch.setattr(Wav2VecTask, "after_update", collapse)
+    alarm = Wav2VecTask.alarms["collapse"]
+    monkeypatch.setitem(Wav2VecTask.alarms, "collapse", alarm._replace(lasts=2))
+    arguments = [*micro, "trainer.validate_every=2", "loader.workers=0"]
+    assert "Finished" in w2v(*arguments, "trainer.max_updates=4")  # too soon to judge
+    for _ in range(2):  # the same command again gives the same verdict
+        assert alarm.advice in w2v.refuses(*arguments, "trainer.max_updates=8")
+    assert checkpoint_of(Path("run"))["update"] == 8
+    assert open_checkpoint("run").load().update == 2

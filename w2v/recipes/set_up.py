@@ -225,6 +225,7 @@ def set_up(
         weights={},
         optimizer=None,
         finished=False,
+        stands_for_best=template.stands_for_best and task.keeps_best,  # a failure may have set it
         plugins=plugin_modules(job.settings),
         corpus={name: index.digest() for name, index in corpus.indexes.items()},
         defaults=job.defaults,

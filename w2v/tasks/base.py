@@ -32,6 +32,7 @@ class Loss:
 class Alarm(NamedTuple):
     advice: str
     lasts: int = 0  # updates for which its symptom must hold
+    is_fatal: bool = False  # a run that ends with it has failed
 
 
 class Display(NamedTuple):

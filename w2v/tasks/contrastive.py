@@ -23,6 +23,7 @@ class ContrastiveTask(Task):
             "Lower optim.lr or lengthen optim.warmup_updates, and start from an earlier "
             "checkpoint.",
             lasts=100,
+            is_fatal=True,
         )
     }
     displays: ClassVar = {

@@ -8,12 +8,14 @@ from w2v.tasks.downstream import DownstreamTask
 ALARMS = {
     "stuck": Alarm(
         "The loss is still at chance, so the model is learning nothing. Listen to the audio, then "
-        "try another optim.lr or a larger trainer.batch_seconds."
+        "try another optim.lr or a larger trainer.batch_seconds.",
+        is_fatal=True,
     ),
     "divergence": Alarm(
         "The loss is diverging. Lower optim.lr or set optim.clip_norm, and start a new run with "
         "init_from= the best checkpoint.",
         lasts=50,  # because even a healthy loss is noisy
+        is_fatal=True,
     ),
     "loss_scale": Alarm(
         "The fp16 loss scale has shrunk far, so gradients are exploding or losing precision. Lower "

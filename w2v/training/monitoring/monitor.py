@@ -45,6 +45,7 @@ class Monitor:
     def record(self, report: Report, always_log: bool) -> None: ...
     def record_start(self, row: Row) -> None: ...
     def flush(self) -> None: ...
+    def failure(self) -> str | None: ...
     def close(self) -> None: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
@@ -71,6 +72,7 @@ class MainMonitor(Monitor):
         self.health = Health(type(task), config.trainer.patience)
         for row in self.metrics.earlier:
             self.health.observe(row)
+        self._last_row = self.metrics.earlier[-1] if self.metrics.earlier else {}
         self._sums: Sums = {}  # the task's metrics, since the last row
         self._totals: dict[str, float] = {}  # times and counts, since the last row
         self._counters = {"skipped_updates": 0, "fp32_redos": 0}
@@ -115,6 +117,17 @@ class MainMonitor(Monitor):
             torch.cuda.synchronize(self.device)
         self._add_pending()
         self.metrics.sync()
+
+    def failure(self) -> str | None:
+        """For a run that has ended: what went wrong with it, if its last weights are of no use."""
+        row = self._last_row
+        for name, alarm in self.health.alarms.items():
+            if alarm.is_fatal and name in row.get("alarms", []):
+                return alarm.advice
+        best = {name: value for name, value in row.get("best", {}).items() if value is not None}
+        if best and self.task.is_useless(best) and row["update"] >= self.health.patience:
+            return f"It learnt nothing usable in {row['update']} updates. See train.log's warnings."
+        return None
 
     def close(self) -> None:
         self._bar.close()
@@ -173,6 +186,7 @@ class MainMonitor(Monitor):
         )
         row["alarms"] = self.health.observe(row)
         self.metrics.write(row)
+        self._last_row = row
         if self._tracker:
             self._tracker.warn_if_failed()
         if row["loss"] is not None:
