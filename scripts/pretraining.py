@@ -16,6 +16,7 @@ import numpy as np
 import soundfile as sf
 
 from scripts.results import W2V_BERT, Row, print_table, probe_rows, rates, w2v
+from w2v.checkpoints import open_checkpoint
 from w2v.data.audio.read import read_audio
 from w2v.data.augment import NOISE, ROOMS, AugmentConfig, Augmenter
 from w2v.data.batch import Example
@@ -23,6 +24,7 @@ from w2v.data.piece import Piece
 from w2v.data.scan import scan
 from w2v.data.selection import Selection
 from w2v.inference.extract import load_featurizer
+from w2v.inference.featurizer import InferenceConfig
 from w2v.ops.backend import tuned_for
 from w2v.utils.cache import cache_folder
 from w2v.utils.settings import SAMPLE_RATE
@@ -113,11 +115,12 @@ class Study:
         example = Example(utterance := scan(str(self.dev))[0], read_audio(utterance))
         teacher = f"hf:{W2V_BERT}", "block.13"
         student = str(self.pretrained("teacher")), "c"
-        for model, precision in (teacher, "fp32"), (teacher, "int8"), (student, "fp32"):
-            featurizer = load_featurizer(*model, "cpu", precision, 60.0)
+        for (name, layer), precision in (teacher, "fp32"), (teacher, "int8"), (student, "fp32"):
+            config = InferenceConfig(device="cpu", precision=precision)
+            featurizer = load_featurizer(open_checkpoint(name), layer, config)
             with tuned_for(featurizer.device):
                 seconds = min(timeit.repeat(partial(featurizer.one, example), number=1, repeat=3))
-            yield f"{model[0]} in {precision}", f"{len(example.audio) / SAMPLE_RATE / seconds:.1f}"
+            yield f"{name} in {precision}", f"{len(example.audio) / SAMPLE_RATE / seconds:.1f}"
 
     def noise(self, name: str) -> Iterator[Row]:
         """Every third kind of noise, and every third room, is kept for the test."""

@@ -89,19 +89,21 @@ class Job:
 
     def __call__(self, group: ProcessGroup) -> bool:
         """True when the run is finished, and False when a signal stopped it."""
+        logger.info(f"The run's folder is {self.config.run_dir}.")
         with contextlib.ExitStack() as resources:
             trainer, forecast, cache = set_up(self, group, resources)
             resources.enter_context(on_stop_signals(trainer.request_stop))
-            logger.info(f"The run's folder is {trainer.config.run_dir}.")
             if trainer.has_work:
                 if cache and not _fill(cache, trainer, forecast):
                     logger.info("Stopped by a signal. Run the same command to resume.")
                     return False
                 forecast.announce(trainer.plan.pieces(trainer.updates.start, 0, group.size))
-            finished = trainer.train()
-            if finished and cache:
+            if not trainer.train():
+                return False
+            if cache:
                 group.on_main(cache.discard)
-            return finished
+            trainer.raise_if_failed()
+            return True
 
 
 class Run(NamedTuple):
@@ -276,7 +278,6 @@ def inherit_head(trial: Task, source: CheckpointSource | None, resumed: Checkpoi
     if not isinstance(trial, DownstreamTask):
         return
     if resumed:
-        resumed.kept_head |= resumed.vocabulary.pop("known_share", None) is not None  # OLD
         trial.inherited = resumed.vocabulary if resumed.kept_head else None
     elif source and trial.can_keep_head(source.outline.task, source.outline.vocabulary):
         trial.inherited = source.outline.vocabulary
@@ -390,21 +391,6 @@ def _load_encoder(task: Task, start: Pretrained) -> None:
 def _fill(cache: FrozenFeatures, trainer: Trainer, forecast: Forecast) -> bool:
     """False if a signal stopped it."""
     step = trainer.step
-    if not hasattr(cache, "encode_corpus"):  # OLD
-        from w2v.utils.devices import autocast
-
-        if trainer.group.on_main(cache.needs_filling):
-            for plan in cache.plans:
-                epoch = range(
-                    1 + trainer.group.rank, plan.updates_per_epoch + 1, trainer.group.size
-                )
-                for local in trainer.loader.local_batches(map(plan.pieces, epoch)):
-                    for batch in local.batches:
-                        with autocast(step.device, step.precision):
-                            cache.fill(step.to_device(batch))
-            trainer.group.gather([])
-            trainer.group.on_main(cache.mark_full)
-        return True
     workers = _workers(trainer.config, trainer.group, step.device, trainer.plan)
     return cache.encode_corpus(
         trainer.group,

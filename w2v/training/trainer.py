@@ -65,7 +65,6 @@ class Trainer:
             if self.template.frozen_id:
                 done = self.updates.start - 1
                 self._finish(done, Standing(), self._average(done))
-            self._raise_if_failed()
             limit = "early_stop" if self.updates else "max_updates"
             logger.info(f"The run is finished. To train on, raise trainer.{limit}.")
             return True
@@ -101,6 +100,12 @@ class Trainer:
                     break
         logger.info(f"Stopped by a signal at update {update}. Run the same command to resume.")
         return False
+
+    def raise_if_failed(self) -> None:
+        """For a finished run, which may have collapsed, diverged or learnt nothing."""
+        if failure := self.group.on_main(self.monitor.failure):
+            kept = " The folder stands for its best.pt." if self.ranking.best else ""
+            raise W2VError(f"The run in {self.config.run_dir} has failed. {failure}{kept}")
 
     def _pieces_to_read(self) -> Iterator[list[Piece]]:
         """This rank's part of the largest possible batch, and then of each update."""
@@ -202,13 +207,7 @@ class Trainer:
         self.group.watchdog.begin(f"the save after update {update}")
         self.group.on_main(save)
         self.ranking.announce(self.task, stopped_early=update < self.last_update)
-        self._raise_if_failed()
         logger.info(f"Finished. The checkpoints are in {self.writer.folder}")
-
-    def _raise_if_failed(self) -> None:
-        if failure := self.group.on_main(self.monitor.failure):
-            kept = " The folder stands for its best.pt." if self.ranking.best else ""
-            raise W2VError(f"The run in {self.config.run_dir} has failed. {failure}{kept}")
 
     def _checkpoint(self, update: int, outputs: dict[str, Any]) -> Checkpoint:
         ranking = asdict(self.ranking)
