@@ -24,8 +24,10 @@ from w2v.errors import require
 from w2v.inference.lm_tuning import tuned
 from w2v.inference.scoring import FrameScorer, RecognitionConfig, Scored, open_scorer
 from w2v.inference.timed_text import Hypotheses, Transcript, Word
+from w2v.inference.word_times import widened
 from w2v.models.asr.recogniser import Recogniser
 from w2v.models.base import Encoder
+from w2v.tasks.asr.ctc import CtcTask
 from w2v.tasks.asr.finetuning import Search, SearchOptions, task_of
 from w2v.text.normalise import Normaliser
 from w2v.text.tokens import Span
@@ -84,6 +86,7 @@ class Transcriber:
         self.normalise = Normaliser.of(model.vocabulary)
         # A mark that the model has no token for is no error of the model's.
         self.scoring = self.normalise.for_scoring(task.token_names(model.vocabulary))
+        self._is_peaky = issubclass(task, CtcTask)
         self._upper_case = model.vocabulary.get("upper_case", False)
         options = SearchOptions(
             config.lexicon,
@@ -136,7 +139,9 @@ class Transcriber:
             text = self.normalise.upper(span.text) if self._upper_case else span.text
             return Word(text, seconds_at(span.start), seconds_at(span.end))
 
-        return [list(map(word, self._search(scored.logits, *pair))) for pair in self.settings]
+        marked = [list(map(word, self._search(scored.logits, *pair))) for pair in self.settings]
+        end = seconds_at(len(scored.logits))
+        return [widened(words, end) for words in marked] if self._is_peaky else marked
 
 
 def _prior_offsets(model: Recogniser, config: DecodingConfig, default: float) -> np.ndarray | float:
