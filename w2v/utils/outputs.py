@@ -6,6 +6,7 @@ none of its seals was written or edited by somebody else.
 
 import contextlib
 import functools
+import glob
 import json
 import os
 import re
@@ -68,6 +69,10 @@ def guard(output: Output, inputs: Paths) -> Iterator[Callable[[Paths], None]]:
         yield add_inputs
         return
     with locked(beside(path, "lock"), path, output.key):
+        check_replaceable([path], output.overwrite, output.key)
+        leftovers = glob.escape(beside(path, "").name) + "*.partial"  # of a job that was killed
+        for partial in path.parent.glob(leftovers):
+            partial.unlink(missing_ok=True)
         stamp_before = file_stamp(path)
         try:
             yield add_inputs
