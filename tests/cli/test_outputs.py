@@ -33,6 +33,7 @@ sys.stdin.read()
 """
 TRANSCRIBE = "transcribe", "checkpoint=asr.pt", "data=list.tsv", "workers=0"
 EXTRACT = "extract", "checkpoint=run", "data=list.tsv", "workers=0"
+UNITS = "units", "data=list.tsv", "clusters=2", "workers=0"
 PROBE = "probe", "checkpoint=run", "train=list.tsv", "test=list.tsv"
 CHECK = "check", "data=list.tsv", *MICRO
 ONE_UPDATE = *MICRO, "trainer.max_updates=1"
@@ -155,6 +156,52 @@ def test_a_command_replaces_its_own_output_inside_an_input_folder(w2v, work):
         files = set(contents())
         w2v(*command)
         assert set(contents()) == files
+
+
+@pytest.mark.parametrize(
+    ("command", "file"),
+    [
+        ((*TRANSCRIBE, "out=o/a.txt"), "o/a.txt"),
+        ((*TRANSCRIBE, "out=o", "format=srt"), "o/2.srt"),
+        ((*EXTRACT, "out=o"), "o/audio/2.npy"),
+        ((*UNITS, "out=o"), "o/codebook.pt"),
+        ((*UNITS, "out=o", "write_km=true"), "o/list.km"),
+        ((*FAIRSEQ, "out=o/a.pt"), "o/a.pt"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value[0],
+)
+def test_only_what_w2v_wrote_and_nobody_edited_is_replaced(command, file, w2v, work):
+    Path(file).parent.mkdir(parents=True)
+    Path(file).write_text("made by hand")
+    assert f"{file} is there already" in w2v.refuses(*command)
+    assert Path(file).read_text() == "made by hand"
+    w2v(*command, "overwrite=true")
+    os.utime(file, (0, 0))  # as after a copy
+    w2v(*command)
+    with open(file, "a") as edited:
+        edited.write("a correction")
+    if file != "o/codebook.pt":  # which is never written again
+        assert f"{file} was edited" in w2v.refuses(*command)
+    assert Path(file).read_bytes().endswith(b"a correction")
+
+
+def test_a_subtitle_files_name_does_not_depend_on_a_reject(w2v, work):
+    write_audio(Path("videos/extras/talk.wav"), speech(8000))
+    Path("videos/talk.wav").touch()
+    Path("videos/talk.srt").write_text("made by hand")
+    w2v(*TRANSCRIBE, "data=videos", "out=videos", "format=srt", "max_rejected_share=1")
+    assert Path("videos/talk.srt").read_text() == "made by hand"
+    assert Path("videos/extras/talk.srt").exists()
+
+
+def test_a_url_that_only_a_list_names_gets_no_request(w2v, work, monkeypatch):
+    asked = []
+    monkeypatch.setattr("w2v.utils.remote.status", asked.append)
+    monkeypatch.setattr("w2v.utils.remote.read_range", lambda url, *_: asked.append(url))
+    Path("list.tsv").write_text("audio/0.wav\nhttp://127.0.0.1/a.wav\n")
+    for command in (TRANSCRIBE, (*EXTRACT, "out=f"), (*UNITS, "out=u")):
+        assert "not fetched" in w2v(*command, "max_rejected_share=1")
+    assert not asked
 
 
 def test_a_name_that_promises_another_format_is_refused(w2v, work):
@@ -331,9 +378,10 @@ def test_paths_are_exact_in_files_and_only_control_codes_are_escaped_in_the_log(
     for updates in (1, 2):  # the second reads the table, and writes it again
         w2v(*train, f"trainer.max_updates={updates}")
         assert sorted(row[0] for row in table("new/rejected.tsv")[1:]) == sorted(paths)
-    w2v(*TRANSCRIBE, "data=audio", "out=a.tsv")
+    transcribe = *TRANSCRIBE, "data=audio", "max_rejected_share=1"
+    w2v(*transcribe, "out=a.tsv")
     assert {row[0] for row in table("a.tsv")} == {*names, *"0123"}
-    printed = w2v(*TRANSCRIBE, "data=audio", "out=a.jsonl")
+    printed = w2v(*transcribe, "out=a.jsonl")
     assert f"{IDS[0]}.wav" in printed and "\\x1b[2J" in printed and "\x1b" not in printed
     lines = Path("a.jsonl").read_text().splitlines()
     assert {json.loads(line)["id"] for line in lines} == {*names, *"0123"}
@@ -347,9 +395,22 @@ def test_results_that_cannot_be_printed_are_a_failure(command, w2v, work):
         assert "standard output: No space left" in w2v.refuses(*command)
 
 
-@pytest.mark.parametrize("command", [(*TRANSCRIBE, "out=a.txt"), (*EXTRACT, "out=f")])
-def test_a_corpus_that_is_nearly_all_missing_is_a_failure(command, w2v, work):
-    Path("list.tsv").write_text("audio/0.wav\n" + "".join(f"gone/{n}.wav\n" for n in range(19)))
-    assert "19 of 20 utterances were rejected" in w2v.refuses(*command)
-    assert Path("a.txt").exists() or Path("f/audio/0.npy").exists()
-    w2v(*command, "max_rejected_share=1")
+@pytest.mark.parametrize(
+    ("command", "written"),
+    [
+        ((*TRANSCRIBE, "out=a.txt"), "a.txt"),
+        ((*EXTRACT, "out=f"), "f/0.npy"),
+        ((*UNITS, "out=u", "write_km=true"), "u/list.km"),
+        (("prepare", "data=list.tsv", "out=p", "workers=1"), "p/shard-000000.tar"),
+    ],
+    ids=["transcribe", "extract", "units", "prepare"],
+)
+def test_a_pass_that_loses_over_a_twentieth_writes_the_rest_and_fails(command, written, w2v, work):
+    rows = [f"{number}\taudio/{number % 4}.wav\n" for number in range(18)]
+    Path("list.tsv").write_text("id\tpath\n" + "".join(rows) + "gone\tgone.wav\n")
+    for _ in range(2):  # the failure is not forgotten once the rest is there
+        assert "1 of 19 utterances were rejected" in w2v.refuses(*command)
+    assert Path(written).stat().st_size
+    with open("list.tsv", "a") as file:
+        file.write("more\taudio/0.wav\n")
+    assert "rejected 1 of 20" in w2v(*command)

@@ -26,6 +26,7 @@ from w2v.data.utterance import Utterance
 from w2v.inference import prepare
 
 SMALL = "shard_hours=0.0005"  # 1.8 s
+LENIENT = "max_rejected_share=1"
 
 
 def through_webdataset(folder):
@@ -44,7 +45,7 @@ def shard_bytes(folder):
 def test_a_compressed_tar_becomes_shards_that_webdataset_reads(mode, w2v, tmp_path):
     write_tar(tmp_path / f"in.tar.{mode}", samples() | {"bad.flac": "x"}, f"w:{mode}")
     command = w2v.refuses("train", f"data=in.tar.{mode}").partition("w2v prepare ")[2]
-    out = w2v("prepare", *shlex.split(command), SMALL)
+    out = w2v("prepare", *shlex.split(command), SMALL, LENIENT)
     assert "in:      7.4 seconds, 13 utterances\nout:     7.4 seconds, 12 clips, 4 shards" in out
     assert "not audio: 1 utterance" in out and len(read_rejects(Path("in-prepared"))) == 1
     assert_holds({a["id"]: (a["text"], audio) for a, audio in through_webdataset("in-prepared")})
@@ -68,7 +69,7 @@ def test_segments_rates_and_scales_keep_their_sound_source_and_times(w2v, monkey
     rows = ["call.wav,1.5,2.5,B,a.b", "loud.wav,,,,", "faint.wav,0,1,,", "zeros.wav,,,,"]
     Path("list.csv").write_text("\n".join(["path,start,end,channel,text", *rows]))
     monkeypatch.setattr(prepare, "_STRETCH", 30000)
-    out = w2v("prepare", "data=list.csv", "out=out")
+    out = w2v("prepare", "data=list.csv", "out=out", LENIENT)
     assert "dropped: 0.5 seconds\n  constant: 1 utterance, 0.5 seconds" in out
     found = list(through_webdataset("out"))
     spans = [(about["id"], about["source_start"], about["source_end"]) for about, _ in found]
@@ -102,6 +103,15 @@ def test_jobs_that_share_the_work_or_are_killed_write_the_same_shards(w2v, tmp_p
     assert os.stat("killed/shard-000000.tar").st_ino == first.st_ino
     assert shard_bytes("whole") == shard_bytes("split") == shard_bytes("killed")
     assert not list(Path("killed").rglob("*.partial"))
+
+
+def test_shards_hold_no_absolute_path(w2v, corpus, tmp_path):
+    write_audio(Path("lists/day/a.wav"), speech(8000))
+    Path("lists/list.txt").write_text(f"{tmp_path}/lists/day/a.wav\n{corpus}/u01.wav\n")
+    w2v("prepare", "data=lists/list.txt", "out=out", "workers=1")
+    assert [about["source"] for about, _ in through_webdataset("out")] == ["day/a.wav", "u01.wav"]
+    assert str(tmp_path.parent).encode() not in shard_bytes("out")["shard-000000.tar"]
+    assert not any(utterance.id.startswith("/") for utterance in scan("out"))
 
 
 def test_a_folder_is_never_mixed_or_overwritten(w2v, tmp_path):
@@ -178,7 +188,7 @@ def test_a_mended_shard_adds_its_clips_to_a_finished_folder(w2v, corpus, tmp_pat
     shard = tmp_path / "source" / "shard-000000.tar"
     whole = shard.read_bytes()
     shard.write_bytes(whole[: len(whole) // 3])
-    command = ["prepare", "data=source", "out=out", "workers=1"]
+    command = ["prepare", "data=source", "out=out", "workers=1", LENIENT]
     assert "and more of unknown length" in w2v(*command)
     shard.write_bytes(whole)
     for _ in range(2):

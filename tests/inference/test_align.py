@@ -175,6 +175,8 @@ def test_mistakes_are_refused_with_their_fix(w2v, recognisers, spoken, talk, tra
     assert "pre-trained only" in w2v.refuses(*one, "text=talk.txt", f"checkpoint={trained}")
     Path("other.txt").write_text("Привет, мир")
     assert "another script" in w2v.refuses(*one, "text=other.txt")
+    Path("other.txt").write_text("Exit the north, to the next nine tin rests")
+    assert "not heard: only" in w2v.refuses(*one, "text=other.txt", "out=other.srt")
     Path("long.tsv").write_text("path\ttext\ntalk.wav\tone six\n")
     too_long = "finetune", "data=long.tsv", *FINETUNE, "task.longest_seconds=3"
     assert "w2v align" in w2v.refuses(*too_long)
@@ -190,6 +192,15 @@ def test_transcribe_writes_subtitles_for_each_recording(w2v, recognisers, spoken
     w2v(*command, "data=parts.tsv", "out=talk.srt")
     cues = list(srt.parse(Path("talk.srt").read_text()))
     assert talk[-1][0] < cues[-1].end.total_seconds() <= talk[-1][1]
+
+
+def test_transcribe_and_align_give_the_same_times(w2v, recognisers, spoken):
+    times = []
+    for command in ("transcribe", "align"):
+        inputs = f"checkpoint={recognisers('ctc')}", f"data={spoken}", "workers=0"
+        lines = w2v(command, *inputs, "format=ctm").splitlines()
+        times.append([list(map(float, line.split()[2:4])) for line in lines])
+    np.testing.assert_allclose(*times, atol=0.021)
 
 
 def subtitles(words, kind, path):

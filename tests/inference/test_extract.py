@@ -111,6 +111,7 @@ def test_bad_files_are_listed_and_short_clips_padded(w2v, extract, tmp_path):
     write_audio(tmp_path / "audio" / "short.wav", speech(100))
     write_audio(tmp_path / "audio" / "nan.wav", np.full(4000, np.nan), subtype="FLOAT")
     (tmp_path / "audio" / "empty.wav").touch()
+    extract = *extract, "max_rejected_share=1"
     out = w2v(*extract, "data=audio")
     assert {name: len(x) for name, x in read_back("npy").items()} == {"good": 23, "short": 1}
     assert [row["note"] for row in table("out/utterances.tsv")] == ["", "padded to one frame"]

@@ -97,7 +97,7 @@ def test_the_tables_list_no_output_that_is_gone_or_out_of_date(extract):
     Path("f/train/0.npy").unlink()
     Path("train/0.wav").unlink()
     Path("train/1.wav").write_text("no longer audio")
-    assert "rejected 2 of 3 utterances" in extract("data=list.txt")
+    assert "rejected 2 of 3 utterances" in extract("data=list.txt", "max_rejected_share=1")
     assert [row[0] for row in read_tsv(Path("f/utterances.tsv"))[1:]] == ["train/2"]
     assert len(read_tsv(Path("f/rejected.tsv"))[1:]) == 2
     assert os.listdir("f/train") == ["2.npy"]

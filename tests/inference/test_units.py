@@ -259,7 +259,7 @@ def test_bad_audio_is_rejected_by_name_and_the_rest_trains(w2v, corpus, tmp_path
     (tmp_path / "audio" / "text.wav").write_text("no audio")
     write_audio(tmp_path / "audio" / "silent.wav", np.zeros(16_000))
     write_audio(tmp_path / "audio" / "tiny.wav", speech(100, 1))
-    w2v("units", "data=audio", "out=units", "clusters=6")
+    w2v("units", "data=audio", "out=units", "clusters=6", "max_rejected_share=1")
     table = (tmp_path / "units" / "rejected.tsv").read_text()
     assert sorted(re.findall(r"(\w+)\.wav\t", table)) == ["silent", "text"]
     w2v(*HUBERT, "data=audio", "units=units")

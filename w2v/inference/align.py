@@ -82,10 +82,24 @@ class Aligner:
                     continue
                 seconds_at = functools.partial(self._scorer.seconds_at, samples=scored.samples)
                 words = self._words_of(index, row)
-                yield row, [time_words(scored.logits, words, self._speller, seconds_at)]
+                timed = time_words(scored.logits, words, self._speller, seconds_at)
+                yield row, _mismatch(timed) or [timed]
 
     def _words_of(self, index: CorpusIndex, row: int) -> list[Written]:
         return written_words(self._text or index[row].text or "", self._speller)
+
+
+def _mismatch(words: list[Word]) -> Reject | None:
+    """A text that is mostly not heard may still be right, as a book is for one of its chapters."""
+    written = sum(bool(word.text) for word in words)
+    said = [word.end - word.start for word in words if word.is_said]
+    unwritten_seconds = sum(word.end - word.start for word in words if word.flag == NOT_WRITTEN)
+    if 2 * len(said) >= written or sum(said) > unwritten_seconds:
+        return None
+    return Reject(
+        f"{NOT_HEARD}: only {len(said)} of its {counted(written, 'word')} are in the audio. Check "
+        "that the text belongs to it, and that the recogniser knows its language"
+    )
 
 
 def segment_table(

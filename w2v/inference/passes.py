@@ -58,7 +58,7 @@ class PassConfig(CommandConfig, SourceConfig):
     shard: int | None = free_setting(None, "this job's part of the corpus, from 0")
     shards: int | None = free_setting(None, "the number of parts, for array jobs")
     max_rejected_share: float = free_setting(
-        0.9, "the command writes the rest and fails if more utterances are rejected"
+        0.05, "the command writes the rest and fails if more utterances are rejected"
     )
 
     def __post_init__(self) -> None:
