@@ -111,10 +111,9 @@ def test_scoring_with_and_without_punctuation(w2v, recognisers, spoken):
     Path("list.tsv").write_text(f"path\ttext\n{spoken.with_name('s03.wav')}\t“One, six”\n")
     transcribe = "transcribe", f"checkpoint={recognisers('ctc')}", "data=list.tsv", "workers=0"
     out = w2v(*transcribe)
-    assert "WER 100.00" in out and "Add normalise=all" in out
-    out = w2v(*transcribe, "normalise=all")
     assert "WER 0.00" in out and "\tONE SIX\n" in out
-    assert "set normalise=turkish" in w2v(*transcribe, listed("İnce Irmak"))
+    assert "WER 100.00" in w2v(*transcribe, "normalise=case")
+    assert "set normalise=turkish" in w2v.refuses(*transcribe, listed("İnce Irmak"))
 
 
 @pytest.mark.beam

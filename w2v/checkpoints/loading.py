@@ -190,11 +190,3 @@ def _reading(name: str) -> Iterator[None]:
             f"{name} is damaged, or is not laid out as its kind should be ({cause}). Use another "
             "copy of it."
         ) from error
-
-
-def load_pretrained(checkpoint: str | os.PathLike[str]) -> Pretrained:
-    return open_checkpoint(checkpoint).load()
-
-
-def read_outline(checkpoint: str | os.PathLike[str]) -> Outline:
-    return open_checkpoint(checkpoint).outline
