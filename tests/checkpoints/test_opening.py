@@ -97,3 +97,14 @@ def test_an_export_clears_what_a_killed_one_left(w2v, tmp_path):
     w2v("export", f"checkpoint={RUN}", "format=hf", "out=exported")
     assert not left.exists()
     assert package.load("exported").layer_names() == package.load(RUN).layer_names()
+
+
+def test_a_graph_replaces_only_files_that_w2v_wrote(w2v, tmp_path):
+    export = "export", f"checkpoint={RUN.with_name('lfmmi')}", "format=fst", "out=graph"
+    w2v(*export)
+    w2v(*export)
+    (tmp_path / "graph" / "pdfs.txt").write_text("my notes")
+    assert "pdfs.txt was edited" in w2v.refuses(*export)
+    assert (tmp_path / "graph" / "pdfs.txt").read_text() == "my notes"
+    w2v(*export, "overwrite=true")
+    assert (tmp_path / "graph" / "pdfs.txt").read_text().startswith("<eps> 0")

@@ -1,6 +1,8 @@
 """`w2v export`: a checkpoint in another tool's format."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +15,8 @@ from w2v.errors import W2VError, require
 from w2v.tasks.asr.finetuning import task_of
 from w2v.utils.files import beside
 from w2v.utils.locks import locked
-from w2v.utils.outputs import TORCH_EXTENSIONS, Output, guard
+from w2v.utils.outputs import TORCH_EXTENSIONS, Output, check_replaceable, guard, remember, seal_of
+from w2v.utils.places import file_stamp
 from w2v.utils.settings import CHECKPOINT_HELP, CommandConfig, check_choice, paths_of, setting
 
 logger = logging.getLogger(__name__)
@@ -45,7 +48,7 @@ class Config(CommandConfig):
         if self.format == "hf":  # the folder must be new, so it replaces no file
             output = Output(out, "a Hugging Face folder", files=[])
         elif self.format == "fst":
-            output = Output(out, "a folder with den.fst", files=[out / "den.fst", out / "pdfs.txt"])
+            output = Output(out, "a folder with den.fst", files=_graph_files(out))
         elif self.format == "onnx":
             output = Output(out, "an ONNX model", [".onnx"])
         else:
@@ -67,29 +70,45 @@ def _export(pretrained: Pretrained, config: Config) -> None:
         with locked(beside(out.absolute(), "lock"), out):
             logger.info(f"Wrote {out}, for transformers' {export_hf(pretrained, out)}.")
     elif config.format == "fst":
-        _export_graph(pretrained, out)
+        _export_graph(pretrained, out, config.overwrite)
     elif config.format == "onnx":
-        _export_onnx(pretrained, out, int8=config.precision == "int8")
+        _export_onnx(pretrained, out, config.precision == "int8", config.overwrite)
     else:
         export_fairseq(pretrained, out)
         logger.info(f"Wrote {out}.")
 
 
-def _export_graph(pretrained: Pretrained, out: Path) -> None:
+def _export_graph(pretrained: Pretrained, out: Path, overwrite: bool) -> None:
     recogniser = pretrained.recogniser
     if not recogniser:
         raise W2VError("format=fst writes the denominator graph of a task=lfmmi run. Give one.")
-    with locked(beside(out / "den.fst", "lock"), out):
+    with locked(beside(out / "den.fst", "lock"), out), _replacing(_graph_files(out), overwrite):
         task_of(recogniser).export_graph(recogniser.vocabulary, out)
     logger.info(f"Wrote den.fst and pdfs.txt, which names its labels, to {out}.")
 
 
-def _export_onnx(pretrained: Pretrained, out: Path, int8: bool) -> None:
+def _export_onnx(pretrained: Pretrained, out: Path, int8: bool, overwrite: bool) -> None:
     require(not pretrained.head_problem, str(pretrained.head_problem))
-    error = export_onnx(pretrained.recogniser or pretrained.model, out, int8)
+    with _replacing([weights_file(out)], overwrite) as written:
+        error = export_onnx(pretrained.recogniser or pretrained.model, out, int8)
     logger.info(f"Wrote {out}. In fp32, onnxruntime agrees with the model to {error:.0e}.")
     if int8:
         logger.info("int8 changes some outputs, so check its error rate on your dev set.")
-    is_bare_graph = out.stat().st_size < 2**27  # or the other file is from an earlier export
-    if is_bare_graph and weights_file(out).exists():
+    if written:
         logger.info(f"Its weights are in {weights_file(out)}. Keep the two together.")
+
+
+def _graph_files(out: Path) -> list[Path]:
+    return [out / "den.fst", out / "pdfs.txt"]
+
+
+@contextlib.contextmanager
+def _replacing(files: list[Path], overwrite: bool) -> Iterator[list[Path]]:
+    """For files that out= does not name itself. The list then has those that were written."""
+    check_replaceable(files, overwrite)
+    stamps = {file: file_stamp(file) for file in files}
+    written: list[Path] = []
+    yield written
+    written += [file for file in files if file_stamp(file) != stamps[file]]
+    for file in written:
+        remember(file, seal_of(file))
