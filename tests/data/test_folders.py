@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import speech, write_audio
+from w2v.data.scan import scan
 from w2v.data.source import SourceConfig
 from w2v.data.sources import open_source
 from w2v.errors import W2VError
@@ -47,7 +48,6 @@ def test_a_metadata_table_gives_transcripts_and_changes_no_id(files, corpus):
 @pytest.mark.parametrize(
     ("files", "why"),
     [
-        ({"metadata.csv": "path,text\none.wav,hi\n"}, "names one.wav, which is not there"),
         ({"metadata.parquet": "PAR1\x15\0"}, "save it as metadata.csv"),
         ({"labels.csv": "path,text\ntrain/data/one.wav,hi\n"}, "give that table"),
     ],
@@ -55,6 +55,44 @@ def test_a_metadata_table_gives_transcripts_and_changes_no_id(files, corpus):
 def test_the_audio_is_usable_and_lost_transcripts_are_explained(files, why, corpus, capsys):
     assert texts(corpus(files)) == BARE
     assert why in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train/data/one.lab": "hi there\n", "train/data/one.txt": "notes"},
+        {"train/data/one.txt": "hi\nthere", "train/data/TWO.txt": "another recording's"},
+        {"train/data/one.normalized.txt": "hi there", "train/data/one.original.txt": "Hi!"},
+        {"train/data/one.TXT": "0 46797 hi there"},
+        {"train/transcripts.txt": "one\thi there\n"},
+    ],
+)
+def test_transcripts_beside_or_above_their_audio(files, corpus):
+    source = open_source(corpus(files))
+    assert [row.text for row in scan(source)] == ["hi there", None]
+    assert [file.relative_to(source.name) for file in source.files] == [Path(next(iter(files)))]
+
+
+def test_a_transcript_that_cannot_be_read_stops_and_offers_the_audio_alone(corpus, tmp_path):
+    (tmp_path / "train/data/one.txt").write_text("été", "cp1252")
+    with pytest.raises(W2VError, match=r"one.txt, line 1: .*encoding=.*list_format=folder"):
+        scan(str(tmp_path))
+    assert scan(str(tmp_path), SourceConfig(encoding="cp1252"))[0].text == "été"
+    assert scan(str(tmp_path), SourceConfig(list_format="folder"))[0].text is None
+
+
+def test_ljspeech_reads_as_it_unpacks(tmp_path):
+    write_audio(tmp_path / "wavs" / "LJ001-0001.wav", speech(900))
+    (tmp_path / "metadata.csv").write_text('LJ001-0001|"No. 2|"number two\n')
+    assert texts(str(tmp_path)) == {"wavs/LJ001-0001": '"number two'}
+
+
+def test_a_metadata_row_without_audio_is_a_reject(corpus):
+    folder = corpus({"train/metadata.csv": "path,text\ndata/one.wav,hi\ndata/gone.wav,bye\n"})
+    *present, gone = scan(folder)
+    assert [row.problem for row in present] == [None, None]
+    assert (gone.id, gone.text, gone.problem[:7]) == ("train/data/gone", "bye", "missing")
+    assert len(texts(folder, list_format="folder")) == 2
 
 
 def test_a_video_is_read_unless_its_audio_lies_beside_it(corpus, capsys):

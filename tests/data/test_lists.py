@@ -169,6 +169,17 @@ def test_relative_paths_try_audio_root_then_the_list_then_clips_then_here(tmp_pa
     assert kind_of(scan(source)[0].problem) == "missing"
 
 
+def test_a_missing_file_is_not_replaced_by_its_namesake_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("dev/clips/1.wav", "clips/1.wav", "clips/2.wav", "dev/2.wav"):
+        write_audio(tmp_path / name, speech(1000))
+    relative = scan(listed(tmp_path / "dev", "clips/2.wav\nclips/1.wav\n"))
+    moved = listed(tmp_path, "/old/clips/2.wav\n/old/clips/1.wav\n")
+    for missing, present in (relative, scan(moved, SourceConfig(audio_root="dev"))):
+        assert kind_of(missing.problem) == "missing"
+        assert present.path == str(tmp_path / "dev/clips/1.wav")
+
+
 def test_absolute_paths_follow_a_corpus_that_moved(folder):
     source = listed(folder.parent, f"/old/disk/{FIRST}\nD:\\old\\wav\\two.FLAC\n")
     assert scan(source, SourceConfig(audio_root=str(folder))).samples.tolist() == [8000, 16000]

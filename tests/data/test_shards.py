@@ -47,6 +47,7 @@ from w2v.data.rejects import read_rejects
 from w2v.data.scan import scan
 from w2v.data.selection import Limits, select
 from w2v.data.utterance import Utterance
+from w2v.errors import W2VError
 
 AUDIO = {f"{name}.flac": data for name, data in CLIPS.items()}
 TABLE = "file_name,text\n" + "".join(f"{name}.flac,{text}\n" for name, text in TEXTS.items())
@@ -186,7 +187,22 @@ def test_a_transcript_goes_only_to_its_own_audio(tmp_path):
     members += [("s.left.flac", a), ("s.right.flac", b), ("s.txt", "both"), ("s.norm.txt", "norm")]
     path = write_tar(tmp_path / "a.tar", members)
     assert [row.text for row in scan(str(path))] == ["first", "second", "own", None, "both", "both"]
-    assert contents(path, columns={"text": "norm.txt"})["s.left"][0] == "norm"
+    named = contents(path, columns={"text": "norm.txt"})
+    assert (named["s.left"][0], named["r.1"][0]) == ("norm", None)
+
+
+def test_a_parquet_id_that_numbers_the_sentence_gives_way_to_the_files_name(tmp_path):
+    audio = [{"bytes": CLIPS[name], "path": f"{name}.flac"} for name in ("u00", "u01", "u02")]
+    pq.write_table(pa.table({"id": [7, 7, 8], "audio": audio}), tmp_path / "a.parquet")
+    assert list(contents(tmp_path)) == ["u00", "u01", "u02"]
+    assert list(contents(tmp_path, columns={"id": "id"})) == ["7", "8"]
+
+
+def test_parquet_with_decoded_samples_is_refused_as_such(tmp_path):
+    audio = [{"array": [0.0, 0.5], "sampling_rate": 16000}]
+    pq.write_table(pa.table({"audio": audio}), tmp_path / "a.parquet")
+    with pytest.raises(W2VError, match="decoded samples in audio"):
+        scan(str(tmp_path))
 
 
 def test_damage_rejects_its_rows_by_name_and_the_run_goes_on(w2v, tmp_path):

@@ -13,7 +13,7 @@ from tests.helpers import speech, write_audio
 from w2v.data.scan import scan
 from w2v.data.source import SourceConfig
 from w2v.data.sources import json_lines, open_source
-from w2v.data.sources.records import Draft
+from w2v.data.sources.records import RecordDraft
 from w2v.errors import W2VError
 
 
@@ -27,7 +27,7 @@ def read(tmp_path):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         source = open_source(str(tmp_path / name), SourceConfig(**settings))
         rows = list(source.rows())
-        return list(scan(source)) if any(isinstance(row, Draft) for row in rows) else rows
+        return list(scan(source)) if any(isinstance(row, RecordDraft) for row in rows) else rows
 
     return read
 
@@ -88,6 +88,11 @@ def test_other_columns_are_named_as_ignored(read, capsys):
     assert "columns.label=emotion does not apply" in capsys.readouterr().out
 
 
+def test_a_mistyped_column_is_refused_and_no_other_is_read(read):
+    with pytest.raises(W2VError, match=r"line 2: columns.text=claen .* Did you mean clean"):
+        read("path,text,clean\nmono.wav,Hi!,hi\n", columns={"text": "claen"})
+
+
 def test_rows_that_share_a_recording_need_times(read):
     table = "path,debut,fin\ncall.wav,0,1\nmono.wav,0,1\ncall.wav,1,2\n"
     with pytest.raises(W2VError, match=r"line 4: .* recording with line 2.*not read: debut, fin"):
@@ -138,6 +143,13 @@ def test_channels(values, settings, read):
     rows = read(table, **settings)
     assert [row.channel for row in rows] == [1, 0]
     assert [row.id for row in rows] == [f"call-{value}" for value in reversed(values)]
+
+
+def test_an_id_has_the_start_and_the_channel_even_if_the_file_is_lost(read):
+    table = "path,start,end,channel\n{0},{1},9000,A\n{0},{1},9000,B\n"
+    for name, start, unit in [("call", 4000, "samples"), ("call", 500, "ms"), ("gone", 500, "ms")]:
+        rows = read(table.format(f"{name}.wav", start), time_unit=unit)
+        assert [row.id for row in rows] == [f"{name}-00000500-A", f"{name}-00000500-B"]
 
 
 def test_channels_that_are_ambiguous_or_mean_something_else(read):

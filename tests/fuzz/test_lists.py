@@ -17,7 +17,7 @@ from w2v.data.audio.containers import Header
 from w2v.data.index import encode_record, stable_hash
 from w2v.data.source import LIST_FORMATS, TIME_UNITS, SourceConfig
 from w2v.data.sources import open_source
-from w2v.data.sources.records import Draft
+from w2v.data.sources.records import RecordDraft
 from w2v.errors import W2VError
 
 SOURCE = {"type": "file", "channels": [0, 1], "source": "call.wav"}
@@ -90,7 +90,7 @@ def read_everything(name, config):
     source = open_source(name, config)
     validation = source.validation.rows() if source.validation else ()
     for row in itertools.chain(source.rows(), validation):
-        if isinstance(row, Draft):
+        if isinstance(row, RecordDraft):
             row = row.complete(Header(24000, 8000, 2, True))
         assert isinstance(row.id, str)
         assert isinstance(row.path, str)

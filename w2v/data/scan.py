@@ -26,7 +26,7 @@ from w2v.data.source import ColumnsConfig, SourceConfig
 from w2v.data.sources import Source, open_source, prepared
 from w2v.data.sources.archives import is_compressed_tar
 from w2v.data.sources.paths import Roots, roots_of
-from w2v.data.sources.records import Draft, Listed
+from w2v.data.sources.records import Listed, utterance_of
 from w2v.data.sources.shards import PARQUET, Shard, read_shard, shared_lines
 from w2v.data.utterance import IN_STREAM, Member, Reject, Utterance, kind_of
 from w2v.data.workers import TIMED_OUT, WorkerPool, available_cores
@@ -78,6 +78,11 @@ class _Row(NamedTuple):
     fit: _Fit = _Fit.NO_TIMES
 
 
+class _RowsJob(NamedTuple):
+    rows: list[Listed]
+    roots: Roots
+
+
 class _ShardJob(NamedTuple):
     shard: Shard
     stamps: list[str | None]  # of the shard and its manifest
@@ -90,7 +95,7 @@ class _Part(NamedTuple):
     was_read: bool = False  # a shard had to be read
 
 
-_Job = list[Listed] | _ShardJob
+_Job = _RowsJob | _ShardJob
 _Inspect = Callable[[str, Member | None], _Recording]
 
 
@@ -137,12 +142,10 @@ def scan(
 
 def _add_rows(builder: IndexBuilder, corpus: int, scanner: "_Scanner") -> None:
     source = scanner.source
-    rows = iter(source.rows())
-    size = _REMOTE_ROWS_PER_JOB if source.roots.may_fetch else _ROWS_PER_JOB
     packed = bytearray()
     late = []
     with bar("scanning", "file") as progress:
-        for part in scanner.run(iter(lambda: list(itertools.islice(rows, size)), [])):
+        for part in scanner.run(_rows_jobs(source)):
             builder.add(part.index, corpus)
             packed += part.details
             progress.update(len(part.index))
@@ -159,6 +162,20 @@ def _add_rows(builder: IndexBuilder, corpus: int, scanner: "_Scanner") -> None:
     logger.info(f"{source.name}: {source.format}, {utterances}, {headers} read")
     _report_segments(source.name, details["fit"])
     _report_delays(late)
+
+
+def _rows_jobs(source: Source) -> Iterator[_RowsJob]:
+    """The first rows whose audio is found decide where all the relative paths start."""
+    rows = iter(source.rows())
+    roots = source.roots
+    size = _REMOTE_ROWS_PER_JOB if roots.may_fetch else _ROWS_PER_JOB
+    while job := list(itertools.islice(rows, size)):
+        if len(roots.folders) > 1:
+            heartbeat()
+            roots = roots.narrowed(utterance_of(row).path for row in job)
+            if len(roots.folders) == 1:
+                logger.info(f"{source.name}: its paths start at {roots.folders[0]}")
+        yield _RowsJob(job, roots)
 
 
 def _add_shards(
@@ -208,9 +225,8 @@ class _Scanner:
     def _work(self, attempt: tuple[_Job, bool]) -> _Part:
         """An isolated job opens its recordings in a further process, so a bad one is lost alone."""
         job, is_isolated = attempt
-        roots = self.source.roots
-        if isinstance(job, _ShardJob):
-            roots = roots_of(job.shard.path, self.source.config)
+        config = self.source.config
+        roots = job.roots if isinstance(job, _RowsJob) else roots_of(job.shard.path, config)
         inspect: _Inspect = functools.partial(self._inspect, roots)
         with contextlib.ExitStack() as stack:
             if is_isolated:
@@ -218,7 +234,7 @@ class _Scanner:
             inspect = functools.cache(inspect)  # segments of one recording come together
             if isinstance(job, _ShardJob):
                 return self._index_shard(job, inspect, is_isolated)
-            return _part_of([_scan_row(row, inspect) for row in job])
+            return _part_of([_scan_row(row, inspect) for row in job.rows])
 
     def _inspect(self, roots: Roots, listed: str, member: Member | None) -> _Recording:
         heartbeat()
@@ -311,13 +327,13 @@ def _isolated(inspect: _Inspect, timeout: float) -> Iterator[_Inspect]:
 
 
 def _scan_row(listed: Listed, inspect: _Inspect) -> _Row:
-    utterance = listed.utterance if isinstance(listed, Draft) else listed
+    utterance = utterance_of(listed)
     if utterance.problem:
         return _unusable(utterance, utterance.problem)
     recording = inspect(utterance.path, utterance.member)
     if recording.problem:
         return _unusable(utterance._replace(path=recording.path), recording.problem)
-    if isinstance(listed, Draft):
+    if not isinstance(listed, Utterance):
         utterance = listed.complete(recording.header)
     return _measure(utterance._replace(path=recording.path), recording)
 
@@ -359,7 +375,7 @@ def _lost(job: _Job, reason: str) -> _Part:
         index = _index_of([_unusable(Utterance(job.shard.path.name, path), reason)], path)
         return _Part(replace(index, notes=[f"{path} is left out ({reason})."]))
     return _part_of(
-        [_scan_row(row, lambda path, _: _Recording(path, problem=reason)) for row in job]
+        [_scan_row(row, lambda path, _: _Recording(path, problem=reason)) for row in job.rows]
     )
 
 

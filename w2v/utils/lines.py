@@ -19,11 +19,13 @@ _ANY_EXPANSION = 1 << 23  # up to this many characters, the ratio does not matte
 _SAMPLE_BYTES = 1 << 24  # a file's encoding is judged by its start, so that it can be streamed
 _GZIP = b"\x1f\x8b"
 _NOT_TEXT = (
-    "this is not {} text. Save the file as UTF-8, or name its code page, as in encoding=cp1252. "
-    "Save a workbook or a Parquet table as CSV, and unpack an archive"
+    "this is not {} text, as it has the byte {:#04x}. Save the file as UTF-8, or name its code "
+    "page, as in encoding=cp1252. Save a workbook or a Parquet table as CSV, and unpack an "
+    "archive"
 )
 _CLOCK = re.compile(r"(?:(\d{1,4}):(?=[0-5]\d:))?(\d{1,4}):([0-5]\d(?:[.,]\d{1,9})?)")
-_STRAY_BYTE = re.compile("[\0\x1b\udc80-\udcff]")  # ISO 2022 is valid UTF-8, but for its escapes
+# ISO 2022 is valid UTF-8, and only its escapes give it away.
+_STRAY_BYTE = re.compile("[\0\udc80-\udcff]|\x1b[$(]")
 
 
 class Line(NamedTuple):
@@ -74,18 +76,21 @@ def read_lines(
     check_encoding(encoding)
     try:
         with file.open("rb") as stored:
-            raw: Any = gzip.open(stored) if stored.peek(2).startswith(_GZIP) else stored  # noqa: SIM115
+            is_gzip = stored.read(2) == _GZIP
+            stored.seek(0)
+            raw: Any = gzip.GzipFile(fileobj=stored, mode="rb") if is_gzip else stored
             stream = _as_text(raw, encoding)
             characters = 0
             for number, text in enumerate(iter(lambda: stream.readline(LONGEST_LINE), ""), 1):
                 # Joining files leaves a byte-order mark at the start of each.
                 line = Line(file, number, text.rstrip("\n\x1a").lstrip("\ufeff"))
-                if _STRAY_BYTE.search(text):
-                    raise line.error(_NOT_TEXT.format(stream.encoding.upper().replace("_", "-")))
+                if stray := _STRAY_BYTE.search(text):
+                    name = stream.encoding.upper().replace("_", "-")
+                    raise line.error(_NOT_TEXT.format(name, ord(stray[0][0]) % 256))
                 if len(text) == LONGEST_LINE:
                     raise line.error(f"a line may have {LONGEST_LINE} characters; split it up")
                 characters += len(text)
-                if raw is not stored and characters > _ANY_EXPANSION:
+                if is_gzip and characters > _ANY_EXPANSION:
                     _check_expansion(file, characters / stored.tell())
                 if keep_blank or line.text.strip():
                     yield line
@@ -120,10 +125,9 @@ def is_comment(line: Line) -> bool:
     return text.startswith("#") and not re.match(r"#[^\s#].*\.[a-z]\w{1,4}\b", text, re.I)
 
 
-def id_from_path(path: str, offset: float | None = None) -> str:
+def id_from_path(path: str) -> str:
     """The id of a row that has none: its path as listed, without the extension."""
-    stem = os.path.splitext(path.replace("\\", "/"))[0].removeprefix("./")
-    return stem if offset is None else stem + start_suffix(offset)
+    return os.path.splitext(path.replace("\\", "/"))[0].removeprefix("./")
 
 
 def start_suffix(seconds: float) -> str:
@@ -148,7 +152,9 @@ def _as_text(raw: IO[bytes], encoding: str | None) -> io.TextIOWrapper:
     named = encoding or "utf_8"
     unicode_forms = ["utf_8", "utf_16", "utf_32", named if "utf" in named.lower() else "utf_8"]
     # A token file looks like noise, so there is no threshold for that.
-    match = from_bytes(sample, cp_isolation=unicode_forms, threshold=math.inf).best()
+    match = from_bytes(
+        sample, cp_isolation=unicode_forms, threshold=math.inf, preemptive_behaviour=False
+    ).best()
     return io.TextIOWrapper(raw, match.encoding if match else named, errors="surrogateescape")
 
 

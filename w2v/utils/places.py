@@ -10,7 +10,7 @@ import stat
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import IO, Any
 
 from w2v.errors import W2VError
 from w2v.utils import remote
@@ -104,7 +104,7 @@ class Url:
     def is_dir(self) -> bool:
         return stat.S_ISDIR(self._mode())
 
-    def open(self, mode: str = "rb") -> io.BufferedReader:
+    def open(self, mode: str = "rb") -> IO[bytes]:
         size = remote.status(self.text).st_size
         return io.BufferedReader(Window(in_blocks(self.text), size, name=self.text))
 
@@ -132,10 +132,8 @@ class InMemory(Url):
     def _mode(self) -> int:
         return 0
 
-    def open(self, mode: str = "rb") -> io.BufferedReader:
-        data = self.data
-        window = Window(lambda start, size: data[start : start + size], len(data), name=self.text)
-        return io.BufferedReader(window)
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        return io.BytesIO(self.data)
 
 
 Place = Path | Url

@@ -1,7 +1,8 @@
 """What `data=` points at: a folder, an audio file, a list or shards, on a disk or at a URL.
 
 `open_source` works out which it is. A list's row then goes from its format's reader, such as
-`tables`, through `records` to `data.scan`, which is the first to open any audio.
+`tables`, through `records` to `data.scan`, which is the first to open any audio. `formats` chooses
+the reader of a list, and `shards` the reader of a shard.
 """
 
 import contextlib

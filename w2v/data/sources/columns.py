@@ -92,6 +92,13 @@ class Columns:
         self.config = config
         self.names = [typeable(name) or f"column {n}" for n, name in enumerate(names, 1)]
         self.positions = find_columns(list(map(plain_name, names)), config.columns, usual)
+        # Where a setting names a column that is absent, a usual name must not stand in for it.
+        self.misnamed = [
+            field
+            for field in self.positions
+            if (name := getattr(config.columns, field)) is not None
+            and typeable(name) not in self.names
+        ]
         self._drop_unusable_times()
         self.units = {
             field: self._unit(self.names[position], first_cells)
@@ -109,6 +116,7 @@ class Columns:
         may_pick = "channel" in usual and "channel" not in self.positions
         channels = (i for i in self.unexplained if _CHANNEL_NAME.fullmatch(self.names[i]))
         self.unread_channel = next(channels, None) if may_pick else None
+        self.has_channels = "channel" in self.positions or self.unread_channel is not None
 
     def fields(self, cells: Sequence[Any]) -> dict[str, Any]:
         """A table's row may have fewer cells than there are names."""
@@ -199,8 +207,10 @@ class ColumnFinder:
         """A shard's row, with the id, transcript, speaker and label that are among `values`."""
         cells = list(values.values())
         labels: dict[str, Any] = {}
-        for field, value in self.columns(tuple(values), cells, LABEL_NAMES).fields(cells).items():
-            if isinstance(value, str | int | float) and (str(value).strip() or field == "text"):
+        columns = self.columns(tuple(values), cells, LABEL_NAMES)
+        for field, value in columns.fields(cells).items():
+            is_given = isinstance(value, str | int | float) and field not in columns.misnamed
+            if is_given and (str(value).strip() or field == "text"):
                 labels[field] = str(value).strip()
         return row._replace(**labels)
 

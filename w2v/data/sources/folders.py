@@ -1,4 +1,4 @@
-"""Folders of audio, with the transcripts of LibriSpeech's files or of a metadata table."""
+"""Folders of audio, with the transcripts that lie beside each file or in a table."""
 
 import functools
 import itertools
@@ -12,26 +12,31 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from w2v.data.audio.containers import AUDIO_SUFFIXES, FALLBACK_SUFFIXES, unreadable
-from w2v.data.source import SourceConfig
+from w2v.data.source import ColumnsConfig, SourceConfig
 from w2v.data.sources.archives import is_cuts_name, is_shard_name
 from w2v.data.sources.formats import open_list
 from w2v.data.sources.kaldi import read_by_id
 from w2v.data.sources.list_file import ListFile
 from w2v.data.sources.prepared import INDEX_SUFFIX
-from w2v.data.sources.records import Draft
+from w2v.data.sources.records import Listed, RecordDraft, utterance_of
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.utils import remote
 from w2v.utils.heartbeat import heartbeat
+from w2v.utils.lines import id_from_path, read_lines
 from w2v.utils.log import counted
-from w2v.utils.places import Place, Url, as_place, is_file
+from w2v.utils.places import Place, Url, as_place, is_file, join
 
 logger = logging.getLogger(__name__)
 
 _TABLE = r"\.(csv|tsv|jsonl|parquet|xlsx)(\.gz)?"
 _METADATA = re.compile(r"metadata\.(csv|tsv|jsonl?)(\.gz)?", re.I)
-_OTHER_TABLE = re.compile(rf".*{_TABLE}|transcripts?\.txt", re.I)
-_TRANSCRIPTS = ".trans.txt"
+_OTHER_TABLE = re.compile(rf".*{_TABLE}|transcript\.txt", re.I)
+_IDS_AND_WORDS = re.compile(r".*\.trans\.txt|transcripts\.txt")  # of LibriSpeech and MLS
+_LJSPEECH_ROW = re.compile(r"[\w-]*\d[\w-]*\|[^|]*\|[^|]*")  # a clip, its text, and that spelt out
+_BESIDE = (".lab", ".normalized.txt", ".txt")  # a transcript with its audio's name, the best first
+# TIMIT, HTK and Audacity start each line with the times of its words.
+_TIMES = re.compile(r"^\s*((0|\d{4,})\s+\d{4,}|\d+\.\d+\s+\d+\.\d+)\s")
 _PREFERRED_SUFFIXES = AUDIO_SUFFIXES - FALLBACK_SUFFIXES
 _FILE, _FOLDER, _LINKED_FOLDER = range(3)
 
@@ -49,10 +54,29 @@ class _AudioFiles(NamedTuple):
     folder: str
     prefix: str
     names: str  # joined by slashes, since millions of separate strings would take gigabytes
+    transcripts: str  # likewise: for each, the text file beside it or an empty name
+
+
+class _TranscriptDraft(NamedTuple):
+    """A row whose transcript is a file beside its audio. The scan's workers read those."""
+
+    utterance: Utterance
+    file: Place
+    encoding: str | None
+    is_optional: bool
+
+    def complete(self, header: object) -> Utterance:
+        try:
+            lines = read_lines(self.file, encoding=self.encoding)
+            text = " ".join(_TIMES.sub("", line.text).strip() for line in lines)
+        except W2VError as error:
+            _give_up_on(self.file, error, "folder", self.is_optional)
+            return self.utterance
+        return self.utterance._replace(text=text)
 
 
 def is_read_table(name: str) -> bool:
-    return name.endswith(_TRANSCRIPTS) or bool(_METADATA.fullmatch(name))
+    return bool(_IDS_AND_WORDS.fullmatch(name) or _METADATA.fullmatch(name))
 
 
 def is_audio_name(name: str) -> bool:
@@ -96,9 +120,14 @@ class Folder:
     @property
     def files(self) -> list[Place]:
         """Those that give the transcripts."""
-        return [item.path for item in self._contents if isinstance(item, _Table)]
+        files = [item.path for item in self._contents if isinstance(item, _Table)]
+        for item in self._contents:
+            if isinstance(item, _AudioFiles):
+                folder = as_place(item.folder)
+                files += [folder / name for name in item.transcripts.split("/") if name]
+        return files
 
-    def rows(self, config: SourceConfig) -> Iterator[Utterance]:
+    def rows(self, config: SourceConfig) -> Iterator[Listed]:
         """An id is the path in the folder, whatever a table says."""
         tables = Tables(config, remedy="folder")
         has_text = False
@@ -108,13 +137,19 @@ class Folder:
             elif isinstance(item, Utterance):
                 yield item
             else:
-                for name in item.names.split("/"):
-                    stem = _stem(name)
+                folder = as_place(item.folder)
+                for name, beside in zip(
+                    item.names.split("/"), item.transcripts.split("/"), strict=True
+                ):
                     path = os.path.join(item.folder, name)
-                    row = tables.added_to(Utterance(item.prefix + stem, path))
-                    has_text |= row.text is not None
-                    yield row
-        tables.report()
+                    row = tables.added_to(Utterance(item.prefix + _stem(name), path))
+                    has_text |= row.text is not None or bool(beside)
+                    if beside and row.text is None:
+                        is_optional = config.list_format == "folder"
+                        yield _TranscriptDraft(row, folder / beside, config.encoding, is_optional)
+                    else:
+                        yield row
+        yield from tables.without_audio()
         self._report_unread(has_text)
 
     def _walk(self, folder: str, prefix: str) -> None:
@@ -129,9 +164,10 @@ class Folder:
             if is_read_table(name) and is_file(path := as_place(os.path.join(folder, name))):
                 self._contents.append(_Table(path, prefix))
         preferred = {_stem(name) for name in names if _suffix(name) in _PREFERRED_SUFFIXES}
+        by_lower_name = {name.lower(): name for name in names if kinds[name] == _FILE}
         for kind, group in itertools.groupby(names, kinds.get):
             if kind == _FILE:
-                self._add_files(folder, prefix, group, preferred)
+                self._add_files(folder, prefix, group, preferred, by_lower_name)
                 continue
             for name in group:
                 inner = (os.path.join(folder, name), f"{prefix}{name}/")
@@ -141,7 +177,12 @@ class Folder:
                     self._linked.append(inner)
 
     def _add_files(
-        self, folder: str, prefix: str, names: Iterator[str], preferred: set[str]
+        self,
+        folder: str,
+        prefix: str,
+        names: Iterator[str],
+        preferred: set[str],
+        by_lower_name: dict[str, str],
     ) -> None:
         """A video is left out if its stem is that of a file in a `preferred` format."""
         audio = []
@@ -160,7 +201,10 @@ class Folder:
             elif suffix and _may_hold_speech(suffix):
                 self._unknown_suffixes[suffix] += 1
         if audio:
-            self._contents.append(_AudioFiles(folder, prefix, "/".join(audio)))
+            transcripts = (_transcript_beside(name, by_lower_name) for name in audio)
+            self._contents.append(
+                _AudioFiles(folder, prefix, "/".join(audio), "/".join(transcripts))
+            )
 
     def _list(self, folder: str) -> dict[str, int]:
         """The kind of each name in a folder. One that was visited already counts as empty."""
@@ -207,16 +251,13 @@ class Tables:
 
     def read(self, table: Place, prefix: str) -> None:
         try:
-            if table.name.endswith(_TRANSCRIPTS):
+            if _IDS_AND_WORDS.fullmatch(table.name):
                 for name, text in read_by_id(ListFile(table, self._config)).items():
                     self._texts[prefix + name] = " ".join(text.split())
             else:
                 self._rows |= self._metadata(table, prefix)
         except W2VError as error:
-            if self._config.list_format != self._remedy:
-                hint = f"To read the audio without this file, give list_format={self._remedy}."
-                raise W2VError(f"{str(error).rstrip('.')}. {hint}") from error
-            logger.warning(f"the audio is read without the transcripts of {table}. {error}")
+            _give_up_on(table, error, self._remedy, self._config.list_format == self._remedy)
 
     def added_to(self, audio: Utterance) -> Utterance:
         if self._rows:
@@ -225,25 +266,35 @@ class Tables:
             if listed := listed or self._rows.pop(_key(audio.id), None):
                 _, row = listed
                 audio = audio._replace(text=row.text, label=row.label, speaker=row.speaker)
-        if audio.id in self._texts:
-            audio = audio._replace(text=self._texts[audio.id])
-        return audio
+        # An id is a path from its table's folder, or a bare name at any depth below it.
+        folder, _, name = audio.id.rpartition("/")
+        key = audio.id
+        while self._texts and key not in self._texts and folder:
+            folder = folder.rpartition("/")[0]
+            key = f"{folder}/{name}".lstrip("/")
+        return audio._replace(text=self._texts[key]) if key in self._texts else audio
 
-    def report(self) -> None:
-        if self._rows:
-            table, row = next(iter(self._rows.values()))
-            others = f" (one of {len(self._rows)} such rows)" if len(self._rows) > 1 else ""
-            logger.warning(
-                f"a row of {table} names {row.path}, which is not there{others}. Paths start at "
-                "the table's folder. For others, give the table itself, with audio_root=."
-            )
+    def without_audio(self) -> Iterator[Utterance]:
+        """The rows of metadata tables that no recording has taken, as rejects."""
+        if self._config.list_format == self._remedy:
+            return
+        for key, (table, row) in self._rows.items():
+            path = join(str(table.parent), row.path)
+            problem = f"missing: {table.name} lists it, but it is not among the audio there"
+            yield Utterance(id_from_path(key), path, row.text, problem=problem)
 
     def _metadata(self, table: Place, prefix: str) -> dict[str, tuple[Place, Utterance]]:
-        file, format = open_list(table, self._config)
+        config = self._config
+        first = next(read_lines(table, encoding=config.encoding), None)
+        if first and _LJSPEECH_ROW.fullmatch(first.text) and config.columns.path is None:
+            columns = ColumnsConfig(path="1", text=config.columns.text or "3")
+            config = SourceConfig(encoding=config.encoding, columns=columns)
+            prefix += "wavs/"
+        file, format = open_list(table, config)
         rows = {}
         for listed in format.read(file):
-            row = listed.utterance if isinstance(listed, Draft) else listed
-            is_part = isinstance(listed, Draft) and listed.is_part
+            row = utterance_of(listed)
+            is_part = isinstance(listed, RecordDraft) and listed.is_part
             if is_part or row.offset or row.duration is not None or row.channel is not None:
                 raise W2VError(
                     f"The rows of {table} are parts of recordings. Give that file itself"
@@ -256,6 +307,22 @@ class Tables:
                 raise W2VError(f"{table} and {earlier[0]} disagree on {row.path}. Give one of them")
             rows[key] = (table, row)
         return rows
+
+
+def _give_up_on(file: Place, error: W2VError, remedy: str, is_optional: bool) -> None:
+    if not is_optional:
+        hint = f"To read the audio without this file, give list_format={remedy}."
+        raise W2VError(f"{str(error).rstrip('.')}. {hint}") from error
+    logger.warning(f"the audio is read without the transcripts of {file}. {error}")
+
+
+def _transcript_beside(audio: str, by_lower_name: dict[str, str]) -> str:
+    stem = _stem(audio)
+    for suffix in _BESIDE:
+        name = by_lower_name.get(stem.lower() + suffix, "")
+        if name.startswith(stem):  # only the extension may be in another case
+            return name
+    return ""
 
 
 def _key(path: str) -> str:
@@ -292,4 +359,6 @@ def _tree_of(root: Url) -> dict[str, dict[str, int]]:
 def _may_hold_speech(suffix: str) -> bool:
     kind = mimetypes.guess_type(f"name{suffix}")[0]
     is_known_otherwise = kind and not kind.startswith(("audio/", "video/"))
-    return not (is_known_otherwise or suffix == INDEX_SUFFIX or _OTHER_TABLE.fullmatch(suffix))
+    return not (
+        is_known_otherwise or suffix in (INDEX_SUFFIX, *_BESIDE) or _OTHER_TABLE.fullmatch(suffix)
+    )

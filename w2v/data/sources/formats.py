@@ -121,7 +121,8 @@ def _read_fairseq_root(file: ListFile, line: Line) -> None:
     if _has_cells(line) and "/" not in root:
         raise _unknown(file, line)
     folders = [root] if is_url(root) else [str(file.path.parent / root), str(Path.cwd() / root)]
-    file.roots = replace(file.roots, folders=(*folders, *file.roots.folders))
+    in_order = filter(None, (file.roots.audio_root, *folders, *file.roots.folders))
+    file.roots = replace(file.roots, folders=tuple(dict.fromkeys(in_order)))
     if not any(is_url(folder) or os.path.isdir(folder) for folder in folders):
         file.say(f"line {line.number} is taken as a root, but is no folder here: {root[:100]!r}")
 

@@ -28,7 +28,9 @@ def read_manifest(file: ListFile, first_pass: Entries) -> Iterator[Listed]:
 
 def as_record(line: Line, entry: Entry) -> Record:
     is_nemo = "audio_filepath" in entry or "audio_file" in entry
-    given = {key: value for key, value in entry.items() if value is not None}
+    given = entry
+    if None in entry.values():
+        given = {key: value for key, value in entry.items() if value is not None}
     if is_nemo and given.get("offset") == "":
         del given["offset"]
     if is_nemo and given.get("duration") in (0, "0"):  # NeMo's way to say "to the end"

@@ -9,7 +9,8 @@ from w2v.data.sources import json_lines
 from w2v.data.sources.archives import Archive, ShardRow
 from w2v.data.sources.columns import LABEL_NAMES, NEMO_NAMES
 from w2v.data.sources.list_file import ListFile
-from w2v.data.sources.records import Draft, RecordReader
+from w2v.data.sources.records import RecordReader
+from w2v.data.utterance import Utterance
 from w2v.utils.lines import Line
 from w2v.utils.places import Place, as_place, is_file
 
@@ -55,7 +56,7 @@ def read_tarred(
         record = json_lines.as_record(line, entry)._replace(usual=_NAMES)
         columns = reader.columns(record)
         row = reader.row(record, columns, columns.fields(record.cells))
-        if isinstance(row, Draft):
+        if not isinstance(row, Utterance):
             raise line.error("the times of a tarred set must be seconds")
         stem = os.path.splitext(row.path)[0]
         first_stem = re.sub(r"-sub\d+$", "", stem)  # NeMo names a recording's further rows so

@@ -1,6 +1,7 @@
 """Parquet with a column of audio files, as Hugging Face's datasets and Omnilingual ASR write it."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -34,6 +35,7 @@ def read_parquet(
     has_path = str(kind).startswith("struct") and kind.get_field_index("path") >= 0
     stem = as_place(shard.path).stem
     rows: list[ShardRow] = []
+    file_ids = []
     for group in range(parquet.num_row_groups):
         count = parquet.metadata.row_group(group).num_rows
         described: list[dict[str, Any]] = [{}] * count
@@ -52,6 +54,7 @@ def read_parquet(
             heartbeat()
             path = (about.get(column) or {}).get("path") or ""
             name = id_from_path(path) or f"{stem}/{len(rows)}"
+            file_ids.append(name)
             member = member._replace(name=f"row {len(rows)}{path and f', {path}'}")
             row = Utterance(name, shard.path, problem=problem, member=member)
             row = finder.labelled(row, {key: about.get(key) for key in others})
@@ -61,6 +64,14 @@ def read_parquet(
                 rows.append((row, None))
             else:
                 rows.append(_with_header(shard, member, data or b"", read_header).as_row(row))
+    # FLEURS numbers its sentences, so all the readers of one sentence share an id.
+    different_ids = len({row.id for row, _ in rows})
+    if config.columns.id is None and different_ids < len(set(file_ids)):
+        say("the id column repeats, so ids come from the audio's file names (see columns.id=)")
+        return [
+            (row._replace(id=name), header)
+            for (row, header), name in zip(rows, file_ids, strict=True)
+        ]
     return rows
 
 
@@ -80,6 +91,10 @@ def _audio_column(path: str, schema: Any, config: SourceConfig) -> str:
     if len(chosen) == 1:
         return chosen[0]
     problem = "has no column of audio files' bytes. Save a table of paths as CSV, and give that"
+    if decoded := [
+        field.name for field in schema if re.search("list<.*(float|double)", str(field.type))
+    ]:
+        problem = f"has decoded samples in {decoded[0]}, and no audio files. Save them as files"
     if with_files:
         problem = (
             f"has files in {', '.join(with_files)}. Name the audio's column with columns.path="

@@ -4,8 +4,8 @@ import errno
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from w2v.data.source import SourceConfig
@@ -20,7 +20,7 @@ BYTE_RANGE = re.compile(r"(.+\.(?:zip|tar)):(\d{1,15}):(\d{1,15})", re.I)
 @dataclass(frozen=True)
 class Roots:
     audio_root: str | None = None  # where the user says the corpus is now
-    folders: tuple[str, ...] = ()  # tried next, in order
+    folders: tuple[str, ...] = ()  # where relative paths may start, in order
     fetches_urls: bool = False  # any that the list names, and not only those under `audio_root`
 
     @property
@@ -51,6 +51,18 @@ class Roots:
             return False
         return True
 
+    def narrowed(self, listed: Iterable[str]) -> "Roots":
+        """With only the first folder that has any of these paths, if one has.
+
+        A file that a list's own folder lacks must not be replaced by its namesake elsewhere.
+        """
+        relative = [path for path in dict.fromkeys(listed) if _is_relative(_portable(path))]
+        for folder in self.folders if relative else ():
+            roots = replace(self, folders=(folder,))
+            if any(map(roots.has, relative)):
+                return roots
+        return self
+
     def _status(self, path: str) -> os.stat_result | Status:
         if not is_url(path):
             return os.stat(path)
@@ -61,22 +73,28 @@ class Roots:
         return status_of(path)
 
     def _places(self, path: str) -> Iterator[str]:
-        if not os.path.isabs(path) and not is_url(path) and not re.match("[A-Za-z]:/", path):
-            roots = (self.audio_root, *self.folders) if self.audio_root else self.folders
-            yield from (join(root, path) for root in roots)
+        if _is_relative(path):
+            yield from (join(folder, path) for folder in self.folders)
             return
         yield path
-        if self.audio_root:  # a corpus that moved: keep as much of the old path as fits
-            parts = path.split("/")
-            tails = ("/".join(parts[i:]).lstrip("/") for i in range(1, len(parts)))
-            yield from (join(self.audio_root, tail) for tail in tails)
+        if not self.audio_root:
+            return
+        # The corpus has moved: keep as much of the old path as leads to a folder.
+        parts = path.split("/")
+        for first in range(1, len(parts)):
+            moved = join(self.audio_root, "/".join(parts[first:]).lstrip("/"))
+            yield moved
+            if os.path.isdir(os.path.dirname(moved)):
+                return
 
 
 def roots_of(path: Place, config: SourceConfig) -> Roots:
     """For the paths in the list at `path`."""
     audio_root = config.audio_root and str(as_place(config.audio_root))
-    folders = (path.parent, path.parent / "clips", Path.cwd())
-    return Roots(audio_root, tuple(map(str, folders)), config.allow_urls or is_url(str(path)))
+    folders = filter(None, (audio_root, path.parent, path.parent / "clips", Path.cwd()))
+    return Roots(
+        audio_root, tuple(dict.fromkeys(map(str, folders))), config.allow_urls or is_url(str(path))
+    )
 
 
 def with_byte_range(row: Utterance, has_id: bool = False) -> Utterance:
@@ -87,6 +105,10 @@ def with_byte_range(row: Utterance, has_id: bool = False) -> Utterance:
     member = Member(f"{start}:{size}", int(start), int(size))
     name = row.id if has_id else f"{id_from_path(path)}/{start}"
     return row._replace(id=name, path=path, member=member)
+
+
+def _is_relative(path: str) -> bool:
+    return not os.path.isabs(path) and not is_url(path) and not re.match("[A-Za-z]:/", path)
 
 
 def _portable(path: str) -> str:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from w2v.data.audio.containers import Header
 from w2v.data.source import SourceConfig
@@ -11,6 +11,7 @@ from w2v.data.sources.columns import UNIT_NAMES, USUAL_NAMES, ColumnFinder, Colu
 from w2v.data.sources.list_file import SAME_ID, ListFile, Repeats
 from w2v.data.sources.paths import with_byte_range
 from w2v.data.utterance import Utterance
+from w2v.errors import suggest
 from w2v.utils.lines import Line, id_from_path, start_suffix
 
 _TIME = re.compile(r"[\d.,:]*[1-9][\d.,:]*(e[-+]?\d+)? ?[a-z]{0,4}", re.I)
@@ -43,13 +44,13 @@ class _Channel(NamedTuple):
     has_rival: bool = False  # another row takes another channel of the same whole recording
 
 
-class Draft(NamedTuple):
+class RecordDraft(NamedTuple):
     """A row that needs its recording's header: it picks a channel, or counts time in samples."""
 
     utterance: Utterance
     line: Line
     has_id: bool
-    times: dict[str, tuple[float, str]]  # by field: an amount and its unit
+    times: dict[str, tuple[float, str]]  # by field, an amount and its unit, if any is in samples
     channel: _Channel
 
     @property
@@ -58,9 +59,13 @@ class Draft(NamedTuple):
         return bool(self.times) or self.channel.has_rival
 
     def complete(self, header: Header) -> Utterance:
-        row = _timed(self.utterance, self.times, self.has_id, header.rate)
+        row = self.utterance
         channel = self.channel
-        if not self.has_id:
+        if self.times and self.has_id:
+            row = _timed(row, self.times, True, header.rate)
+        elif self.times:  # the start goes into the id before the channel
+            row = row._replace(id=row.id.removesuffix(channel.id_suffix))
+            row = _timed(row, self.times, False, header.rate)
             row = row._replace(id=row.id + channel.id_suffix)
         if header.channels == 1 and channel.has_rival:
             return row._replace(problem="no such channel: the list gives this mono file several")
@@ -72,7 +77,20 @@ class Draft(NamedTuple):
         return row._replace(channel=channel.number)
 
 
+class Draft(Protocol):
+    """A row that the scan's workers complete, once they have found its recording."""
+
+    @property
+    def utterance(self) -> Utterance: ...
+
+    def complete(self, header: Header) -> Utterance: ...
+
+
 Listed = Utterance | Draft
+
+
+def utterance_of(listed: Listed) -> Utterance:
+    return listed if isinstance(listed, Utterance) else listed.utterance
 
 
 def read_records(
@@ -103,8 +121,9 @@ def read_records(
         if not _is_bounded(fields) and file.config.time_unit != "none":
             # Rows that differ in nothing but their ids only repeat the recording.
             labels = (fields.get("text"), fields.get("label"), fields.get("speaker"))
-            others = tuple(cells[i] for i in columns.unexplained if i < len(cells))
-            recordings.add(line, (fields["path"], _channel_in(fields).lower()), (labels, others))
+            others = [cells[i] for i in columns.unexplained if i < len(cells)]
+            channel = _channel_in(fields).lower() if columns.has_channels else ""
+            recordings.add(line, (fields["path"], channel), (*labels, *others))
         yield row
     recordings.check()
     ids.check()
@@ -127,24 +146,37 @@ class RecordReader:
         return self._finder.columns(record.names, record.cells, record.usual)
 
     def row(self, record: Record, columns: Columns, fields: dict[str, str]) -> Listed:
+        if columns.misnamed:
+            field = columns.misnamed[0]
+            name = str(getattr(self._config.columns, field))
+            raise record.line.error(
+                f"columns.{field}={name} names no column here. {suggest(name, columns.names)} "
+                "If it describes another list, name that one with list_settings_for="
+            )
         if record.values:
             _check_json_types(record, columns)
         if not (path := fields.get("path")):
             raise record.line.error("the path is empty; fill it in or delete the row")
         has_id = bool(fields.get("id"))
-        utterance = Utterance(
-            id=fields["id"] if has_id else id_from_path(path),
-            path=path,
-            text=fields.get("text"),
-            label=fields.get("label") or None,
-            speaker=fields.get("speaker") or None,
-        )
+        name = fields["id"] if has_id else id_from_path(path)
+        label = fields.get("label") or None
+        speaker = fields.get("speaker") or None
+        utterance = Utterance(name, path, fields.get("text"), label=label, speaker=speaker)
         utterance = with_byte_range(utterance, has_id)
-        times = self._times(record.line, columns, fields) if columns.units else {}
+        if not columns.units and not columns.has_channels:
+            return utterance
+
+        times = self._times(record.line, columns, fields)
+        if "samples" not in columns.units.values():
+            utterance = _timed(utterance, times, has_id)
+            times = {}
         channel = self._channel(record, columns, fields)
-        if channel or "samples" in columns.units.values():
-            return Draft(utterance, record.line, has_id, times, channel or _Channel())
-        return _timed(utterance, times, has_id) if times else utterance
+        if not channel and not times:
+            return utterance
+        channel = channel or _Channel()
+        if not has_id:
+            utterance = utterance._replace(id=utterance.id + channel.id_suffix)
+        return RecordDraft(utterance, record.line, has_id, times, channel)
 
     def _times(
         self, line: Line, columns: Columns, fields: dict[str, str]
@@ -234,14 +266,15 @@ def _timed(
 
 
 def _check_json_types(record: Record, columns: Columns) -> None:
-    values = columns.fields(record.values)
-    if not isinstance(values.get("path"), str):
+    path = columns.positions.get("path")
+    text = columns.positions.get("text")
+    if path is None or not isinstance(record.values[path], str):
         raise record.line.error(
             "expected a path, under a key such as audio_filepath or one named with columns.path=, "
             "or a manifest of Lhotse's recordings, supervisions or cuts"
         )
-    if isinstance(values.get("text"), list | dict):
-        key = columns.names[columns.positions["text"]]
+    if text is not None and isinstance(record.values[text], (list, dict)):
+        key = columns.names[text]
         raise record.line.error(
             f"{key} is not a string; give columns.text=KEY or columns.ignore=[{key}]"
         )

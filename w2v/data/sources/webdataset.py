@@ -11,7 +11,7 @@ from w2v.data.source import SourceConfig
 from w2v.data.sources import folders
 from w2v.data.sources.archives import Archive, Item, ShardRow
 from w2v.data.sources.columns import LABEL_NAMES, ColumnFinder
-from w2v.data.utterance import Utterance
+from w2v.data.utterance import Member, Utterance
 from w2v.errors import W2VError
 from w2v.utils.lines import read_lines
 from w2v.utils.places import InMemory
@@ -72,7 +72,9 @@ def read_samples(
             member = next(iter(anywhere[key].values())).member
             problem = "missing: its sample has no audio"
             rows.append((Utterance(key, path, problem=problem, member=member), None))
-    tables.report()
+    for row in tables.without_audio():
+        member = Member(row.path.removeprefix(f"{path}/"), 0, 0)
+        rows.append((row._replace(path=path, member=member), None))
     if suffixes := sorted(filter(None, archive.other_suffixes))[:50]:
         say(f"ignoring the members that end in {', '.join(suffix[:60] for suffix in suffixes)}")
     return rows
