@@ -16,7 +16,7 @@ from typing import IO
 from w2v.errors import W2VError
 from w2v.utils.log import exact_bytes
 
-_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
+_PARTIAL = re.compile(r".*\.[0-9a-f]{32}\.partial")
 
 
 @contextlib.contextmanager
@@ -26,7 +26,7 @@ def atomic_path(path: Path, durable: bool = True, via: Path | None = None) -> It
     `durable` also waits for the disk, so that the file survives a power cut. `via` is the
     folder for the scratch file, on the same file system.
     """
-    scratch = (via or path.parent) / f".{uuid.uuid4().hex}.partial"
+    scratch = (via or path.parent) / beside(path, f"{uuid.uuid4().hex}.partial").name
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
