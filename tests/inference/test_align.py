@@ -203,6 +203,14 @@ def test_transcribe_and_align_give_the_same_times(w2v, recognisers, spoken):
     np.testing.assert_allclose(*times, atol=0.021)
 
 
+def test_segments_of_one_channel_read_back(w2v, recognisers, spoken):
+    audio = read_audio(scan(str(spoken))[3])
+    write_audio(Path("call.wav"), np.stack([audio[::-1], audio], 1))
+    Path("list.tsv").write_text("path\tchannel\ttext\ncall.wav\tB\tone six\n")
+    w2v("align", f"checkpoint={recognisers('ctc')}", "data=list.tsv", "out=cut.tsv", "workers=0")
+    assert [(row.channel, row.problem) for row in scan("cut.tsv")] == [(1, None)]
+
+
 def subtitles(words, kind, path):
     path.write_text(FORMATS[kind].of_recording(words, words[-1].end))
     return path

@@ -42,6 +42,7 @@ _SEGMENT_MARGIN_SECONDS = 0.2
 _FEWEST_WORDS = 3  # between two disagreements; fewer may have matched by chance
 _DOUBTFUL_SHARE = 0.3  # of the words
 _PLACES_SHOWN = 5
+_CHANNEL_NAMES = {None: "", 0: "A", 1: "B"}  # a reader cannot tell which channel a lone 1 means
 _MEANINGS = {
     NOT_HEARD: "text that the audio lacks",
     NOT_WRITTEN: "speech that the text lacks",
@@ -131,7 +132,7 @@ def segment_table(
                 "path": absolute(utterance.path),
                 "start": f"{utterance.offset + start:.3f}",
                 "end": f"{utterance.offset + end:.3f}",
-                "channel": "" if utterance.channel is None else utterance.channel,
+                "channel": _CHANNEL_NAMES.get(utterance.channel, utterance.channel),
                 "speaker": utterance.speaker or "",
                 "confidence": f"{confidence:.3f}",
                 "text": text_of(words),
