@@ -15,7 +15,7 @@ import soundfile as sf
 import torch
 
 import w2v as package
-from tests.helpers import kaldi_matrices, make_task, write_audio
+from tests.helpers import REPO, kaldi_matrices, make_task, write_audio
 from w2v.data.audio.read import read_audio
 from w2v.data.batcher import Batcher
 from w2v.data.plan import Plan
@@ -81,7 +81,7 @@ def timed_words(name):
     return run
 
 
-def cache(out, layer="c", rank=0, ranks=1):
+def cache(out, layer="c", rank=0, ranks=1, stops=False):
     task = make_task({"name": "ctc", "layer": layer})
     task.model.load_state_dict(package.load("encoder.pt").state_dict())
     index = scan("list.tsv")
@@ -91,7 +91,8 @@ def cache(out, layer="c", rank=0, ranks=1):
     features = FrozenFeatures(task, Path(out), [plan], augments=False)
     features.attach(features.choose_folder(range(1, 99)), range(1, 99))
     group = SimpleNamespace(rank=rank, size=ranks, sum=dict, watchdog=mock.Mock())
-    assert features.encode_corpus(group, Batcher(30_000), "fp32", 0, lambda: False, mock.Mock())
+    filled = features.encode_corpus(group, Batcher(30_000), "fp32", 0, lambda: stops, mock.Mock())
+    assert filled != stops
     return {row.id: task.stored.read(row, read_audio(row)) for row in index}
 
 
@@ -230,3 +231,36 @@ def test_the_caches_features_do_not_depend_on_the_number_of_ranks(inputs):
     whole = cache("out")
     assert any(features is None for features in cache("ranks", rank=1, ranks=2).values())
     np.testing.assert_equal(cache("ranks", rank=0, ranks=2), whole)
+
+
+def test_a_signal_stops_the_cache_after_one_batch_and_it_goes_on(inputs):
+    stopped = cache("out", stops=True)
+    assert 0 < sum(features is not None for features in stopped.values()) < len(ROWS)
+    np.testing.assert_equal(cache("out"), cache("fresh"))
+
+
+def test_align_goes_on_after_a_kill(inputs, capfd):
+    settings = {"out": "words.ctm", **MODEL}
+    put = TranscriptStore.put
+
+    def put_one(store, row, result):
+        put(store, row, result)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(TranscriptStore, "put", put_one), pytest.raises(KeyboardInterrupt):
+        command("align", **settings)
+    command("align", **settings)
+    assert "Aligned 3 utterances; 1 was there already" in capfd.readouterr().out
+    assert len(Path("words.ctm").read_text().splitlines()) == 6
+
+
+def test_a_corpus_that_the_last_release_prepared_is_brought_up_to_date(tmp_path, monkeypatch):
+    for name in ("audio", "prepared"):
+        shutil.copytree(REPO / "tests" / "released" / "v3" / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    settings = {"data": "audio/list.tsv", "shard_hours": 5.0}
+    with pytest.raises(package.W2VError, match="would lose utterances"):
+        prepare("prepared", **settings | {"data": "audio/half.tsv"})
+    with pytest.raises(package.W2VError, match=r"shard_hours was 5\.0"):
+        prepare("prepared", data="audio/list.tsv")
+    assert_same(prepare("prepared", **settings), prepare("fresh", **settings))

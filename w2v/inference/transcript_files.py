@@ -142,22 +142,24 @@ class TranscriptStore(Store[Hypotheses]):
         self._journal.append({"key": self._key(row)} | outcome)
 
     def finish(self) -> list[Rejection]:
+        self._read_journal()
+        done = 0
+        rejects = []
+        for row in self.rows.take(range(len(self.rows))):
+            if (key := self._key(row)) in self._places:
+                done += 1
+            elif key in self._reasons:
+                rejects.append((row.utterance.where, self._reasons[key]))
+        if remaining := len(self.rows) - done - len(rejects):
+            logger.info(
+                f"Other jobs have {counted(remaining, 'utterance')} of this corpus. The job that "
+                "finishes last writes the output."
+            )
+            return rejects
         with in_turn(self._journal.folder / "finish", self.out):
-            self._read_journal()
-            done = 0
-            rejects = []
-            for row in self.rows.take(range(len(self.rows))):
-                if (key := self._key(row)) in self._places:
-                    done += 1
-                elif key in self._reasons:
-                    rejects.append((row.utterance.where, self._reasons[key]))
-            if remaining := len(self.rows) - done - len(rejects):
-                logger.info(
-                    f"Other jobs have {counted(remaining, 'utterance')} left to do. The last of "
-                    "them writes the output."
-                )
-                return rejects
-            if done:
+            # Two jobs may finish together. The second then finds the journal deleted.
+            files = {file for file, _ in self._places.values()}
+            if files and all(file.exists() for file in files):
                 self._check_files()  # somebody may have made one while the work went on
                 self._publish(self)
                 for where, reason in rejects:
