@@ -33,7 +33,7 @@ def figures(path):
 def test_the_forecast_follows_from_the_measurements_and_nothing_is_left(w2v, doctor, tmp_path):
     out = w2v(*doctor, "trainer.max_updates=36000", "run_dir=runs/long")
     assert out.endswith("Nothing is wrong.\n")
-    assert os.listdir(tmp_path) == ["figures.json"]
+    assert sorted(os.listdir(tmp_path)) == [".w2v-outputs", "figures.json"]
     measured = figures(tmp_path / "figures.json")
     speed = min(measured[part]["audio_s_per_s"] for part in ("model", "loader"))
     an_update = 10.3 / 6  # seconds of audio

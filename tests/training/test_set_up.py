@@ -122,13 +122,13 @@ def test_a_resume_from_other_starting_weights_is_refused(w2v, finetune, trained)
     package.save(encoder, "retrained.pt")
     shutil.move("retrained.pt", "moved.pt")
     message = w2v.refuses(*finetune, "checkpoint=moved.pt", "trainer.max_updates=4")
-    assert "did not start from the encoder in moved.pt" in message and "run_dir=" in message
+    assert "started from an earlier state of moved.pt" in message and "run_dir=" in message
     assert "Resuming after update 3" in w2v(*finetune, "checkpoint=run", "trainer.max_updates=4")
 
 
 def test_a_run_from_random_weights_takes_no_starting_weights_later(w2v, micro, trained):
     w2v(*micro, *QUICK)
-    assert "first weights were random" in w2v.refuses(*micro, f"init_from={trained}")
+    assert "started from random weights" in w2v.refuses(*micro, f"init_from={trained}")
 
 
 def test_a_run_without_a_digest_resumes_from_any_source(w2v, micro, trained):

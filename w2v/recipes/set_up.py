@@ -163,7 +163,7 @@ def set_up(
 
     # 4. The final settings, the task with its first weights, and the plan of every update.
     machine = Machine(device, precision, group.on_main)
-    encoder_mode = SkipRandomWeights if config.init_from else nullcontext
+    encoder_mode: EncoderMode = SkipRandomWeights if config.init_from else nullcontext
     run = plan_run(job, trial, vocabulary, corpus, not resumed, encoder_mode, machine)
     config, task, plan, valid_plan = run
     if resumed:

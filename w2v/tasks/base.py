@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -197,8 +197,12 @@ def untrained_heads(task: Task, loaded: list[str]) -> list[str]:
 
 
 def call_after_update(task: Task, update: int, sums: Sums) -> None:
-    wants_sums = "sums" in inspect.signature(task.after_update).parameters
-    task.after_update(update, **({"sums": sums} if wants_sums else {}))
+    """The sums are passed only to a task whose `after_update` has a parameter for them."""
+    after_update: Callable[..., None] = task.after_update
+    if "sums" in inspect.signature(after_update).parameters:
+        after_update(update, sums=sums)
+    else:
+        after_update(update)
 
 
 def is_waiting(task: Task, update: int, last_update: int) -> bool:

@@ -147,12 +147,14 @@ def check_same_run(
         if config.init_from != before["init_from"]:
             logger.warning(f"this run has begun, so it does not start from {source}.")
         return
-    began_from = f"those that {before['init_from']} had then" if before["init_from"] else "random"
+    origin = before["init_from"] or "random weights"
+    if origin == str(source):
+        origin = f"an earlier state of {source}"
     require(
         source.digest() == stored.start_digest,
-        f"{config.run_dir} holds a run that did not start from the encoder in {source}: its first "
-        f"weights were {began_from}. To start from {source}, give a new run_dir=. To resume the "
-        f"run that is there, give {config.run_dir} in place of {source}.",
+        f"The run in {config.run_dir} started from {origin}, and the encoder in {source} has other "
+        f"weights. To start from those, give a new run_dir=. To resume the run that is there, give "
+        f"{config.run_dir} in place of {source}.",
     )
 
 
