@@ -7,8 +7,6 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from hydra.types import RunMode
-
 from w2v.commands import COMMANDS
 from w2v.commands.train import Run
 from w2v.config.composer import Composer, private_hydra
@@ -66,10 +64,7 @@ def resolve(command: str, settings: Mapping[str, Any]) -> Resolved:
     with private_hydra():
         composer = Composer(command, COMMANDS[command].load().Config, config_dir)
         with explained(composer):
-            words = from_keywords(keywords)
-            composer.load_configuration(command, words, RunMode.RUN, from_shell=False)
-            _ = composer.resolved.values  # now, while Hydra's own resolvers are registered
-            return composer.resolved
+            return composer.resolve_one(from_keywords(keywords))
 
 
 def run(command: str, resolved: Resolved, in_sweep: bool = False) -> Any:

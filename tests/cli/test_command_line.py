@@ -66,6 +66,7 @@ def test_a_mistake_is_one_paragraph_without_a_traceback(tmp_path):
         ("trainer.batch_seconds=-1", "must be above 0"),
         ("optim.lr=nan", "must be above 0"),
         ("optim.betas=[0.9]", "two numbers"),
+        ("run_dir=model.pt", "promises a .pt file"),
         ("seed=1,2", "--multirun"),
         ("loader.crop_seconds=0.05", "needs 945"),
         ("model.conv_aggregator_layers=[[8,2,2]]", "stride 1"),

@@ -165,11 +165,11 @@ def test_a_run_stops_early_and_averages_its_best(w2v, spoken, tmp_path):
         "trainer.early_stop=2",
         "trainer.max_updates=9",
     )
-    assert "Stopped early" in said and rows_of(tmp_path / "stalled")[-1]["update"] == 6
+    assert "Stopped early" in said and rows_of(tmp_path / "stalled")[-1]["update"] == 4
     assert "small_validation" in rows_of(tmp_path / "stalled")[-1]["alarms"]
 
     with pytest.MonkeyPatch.context() as patch:  # a mean wins only by its score, so give it one
-        scores = iter([2, 3, 4, 1])
+        scores = iter([5, 2, 3, 4, 1])
         seen = {}
         patch.setattr(
             FinetuningTask,

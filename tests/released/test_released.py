@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 import soundfile as sf
 import torch
-from hydra.types import RunMode
 
 import w2v as package
 from tests.helpers import REPO, assert_near, kaldi_matrices, rows_of, run
@@ -170,8 +169,7 @@ def test_released_units_prepared_corpora_and_onnx_files_still_serve(w2v, record)
 def settings_of(command, *words):
     with private_hydra():
         composer = Composer(command, COMMANDS[command].load().Config)
-        composer.load_configuration(command, list(words), RunMode.RUN)
-        return flatten(composer.resolved.values)
+        return flatten(composer.resolve_one(list(words)).values)
 
 
 @each("line", SURFACES, "settings")

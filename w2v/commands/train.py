@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from w2v.checkpoints.folder import is_run, run_files
+from w2v.checkpoints.folder import is_run, latest_checkpoint, run_files
 from w2v.data.sources import locate
+from w2v.data.sources.patterns import corpus_name
 from w2v.recipes.set_up import Job
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.launch import launch
@@ -47,9 +48,14 @@ def run(job: Job) -> Run:
     inputs: list[str | Path] = [*paths_of(config, "corpus"), *paths_of(config, "input")]
     if job.source and not is_run(folder):  # a run that resumes may name its own checkpoint
         inputs += job.source.files
-    output = Output(folder, "a run's folder", [folder.suffix.lower()], run_files(folder), "run_dir")
+    # A default folder is named after the corpus, whose own name may seem to have an extension.
+    extensions = (
+        [folder.suffix.lower()] if folder.name.endswith(corpus_name(config.data[0])) else []
+    )
+    output = Output(folder, "a run's folder", extensions, run_files(folder), "run_dir")
     with contextlib.nullcontext() if RankInfo.current().rank else guard(output, inputs):
         finished = launch(job, config)
     if not finished:
         raise Interrupted(f"A signal stopped the run in {folder}. The same call resumes it.")
-    return Run(folder, config)
+    stored = latest_checkpoint(folder)  # it has the settings that `fit` chose
+    return Run(folder, TrainConfig.from_dict(stored.config) if stored else config)

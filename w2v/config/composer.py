@@ -148,6 +148,12 @@ class Composer(ConfigLoaderImpl):
         config.hydra.overrides.task = [word for word in words if not _is_hydras(word)]
         return config
 
+    def resolve_one(self, overrides: list[str]) -> Resolved:
+        """For a call from Python, which is no job of Hydra's."""
+        self.load_configuration(self.command, overrides, RunMode.RUN, from_shell=False)
+        _ = self.resolved.values  # they are read now, while Hydra's resolvers are registered
+        return self.resolved
+
     def for_job(self, hydra: Any) -> Resolved:
         """A sweep's job learns its number, and `${hydra:...}` its value, only once it has begun."""
         is_sweep = hydra.mode == RunMode.MULTIRUN
