@@ -192,8 +192,11 @@ class _FromCodebook:
             about["clusters"] = config.clusters or (100 if about["layer"] == MFCC else 500)
             about["standardise"] = config.standardise or "utterance"
             if is_units_folder(config.folder):
-                logger.info(f"{config.folder} keeps the codebook that its first seed and fit gave.")
-        # The description has these three as they turned out, however they were given.
+                logger.info(
+                    f"{config.folder} keeps its codebook. To fit a new one, as with another seed "
+                    "or more audio, choose a new out=."
+                )
+        # The description already has what these settings came to, however they were given.
         unresolved = replace(config, checkpoint=None, layer=None, clusters=None, standardise=None)
         about["settings"] = deciding_values(unresolved)
 

@@ -110,6 +110,7 @@ class TranscriptStore(Store[Hypotheses]):
         self._journal = Journal(self._journal_folder())
         self.out = output.path if output else self._journal.folder
         self.lock_folders = [self._journal.folder]
+        self._keys = np.zeros(len(rows), np.int64)  # of the rows' entries; 0 until first needed
         self._places: dict[int, tuple[Path, int]] = {}  # of the entries in the journal, by key
         self._reasons: dict[int, str] = {}  # of the rejects, by key
         self._recordings: dict[Utterance, list[int]] = defaultdict(list)  # with their rows
@@ -168,9 +169,8 @@ class TranscriptStore(Store[Hypotheses]):
                 file.unlink()
         return rejects
 
-    def transcript(self, number: int, choice: int = 0) -> Transcript:
+    def transcript(self, row: Row, choice: int = 0) -> Transcript:
         """A row's words, with the setting of a sweep that has this number."""
-        row = self.rows[number]
         name = self.rows.distinct_id(row.utterance)
         if (key := self._key(row)) not in self._places:
             return Transcript(name, problem=self._reasons[key])
@@ -178,8 +178,8 @@ class TranscriptStore(Store[Hypotheses]):
         return Transcript(name, [Word(*fields) for fields in words])
 
     def transcripts(self, choice: int = 0) -> Iterator[tuple[Row, Transcript]]:
-        for number in range(len(self.rows)):
-            yield self.rows[number], self.transcript(number, choice)
+        for row in self.rows.take(range(len(self.rows))):
+            yield row, self.transcript(row, choice)
 
     def write(self, choice: int = 0, with_rejects: bool = True) -> None:
         if of_utterance := self._format.of_utterance:
@@ -191,7 +191,7 @@ class TranscriptStore(Store[Hypotheses]):
             words = []
             ends = []
             for row in sorted(self.rows.take(numbers), key=lambda row: row.utterance.offset):
-                if not (transcript := self.transcript(row.number, choice)).problem:
+                if not (transcript := self.transcript(row, choice)).problem:
                     words += [word.shifted(row.utterance.offset) for word in transcript.words]
                     ends.append(row.utterance.offset + row.samples / SAMPLE_RATE)
             if ends:
@@ -232,7 +232,9 @@ class TranscriptStore(Store[Hypotheses]):
         check_replaceable(files, self._config.overwrite)
 
     def _key(self, row: Row) -> int:
-        return stable_hash(f"{self._recipe} {row.fingerprint}")
+        if not self._keys[row.number]:
+            self._keys[row.number] = stable_hash(f"{self._recipe} {row.fingerprint}")
+        return int(self._keys[row.number])
 
     def _read_journal(self) -> None:
         self._places.clear()
