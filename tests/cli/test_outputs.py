@@ -21,8 +21,8 @@ from tests.helpers import MICRO, make_task, speech, write_audio
 from w2v.data.scan import scan
 from w2v.inference.transcription import Transcriber
 from w2v.models.asr.recogniser import Recogniser
-from w2v.utils.files import beside
-from w2v.utils.outputs import LEDGER
+from w2v.utils.files import atomic_path, beside
+from w2v.utils.outputs import LEDGER, Output, guard
 
 IDS = ["می\u200cروم", "no\xa0break", "全\u3000角", "=1+1", 'say "a"']
 HOLD_LOCK = """
@@ -183,6 +183,15 @@ def test_only_what_w2v_wrote_and_nobody_edited_is_replaced(command, file, w2v, w
     if file != "o/codebook.pt":  # which is never written again
         assert f"{file} was edited" in w2v.refuses(*command)
     assert Path(file).read_bytes().endswith(b"a correction")
+
+
+def test_a_killed_writers_part_of_a_file_is_cleared(tmp_path):
+    out = tmp_path / "a[1].json"
+    with atomic_path(out) as partial:
+        partial.touch()
+    partial.write_text("half of it")
+    with guard(Output(out, "JSON", [".json"]), []):
+        assert not partial.exists()
 
 
 def test_a_subtitle_files_name_does_not_depend_on_a_reject(w2v, work):

@@ -17,7 +17,7 @@ import numpy as np
 from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import require
-from w2v.utils.files import append_text, atomic_path
+from w2v.utils.files import append_text, atomic_path, beside
 from w2v.utils.heartbeat import heartbeat
 from w2v.utils.places import file_stamp, is_url
 from w2v.utils.settings import changes
@@ -158,7 +158,7 @@ def _parsed(line: bytes) -> Entry | None:
 
 def partial_file(scratch: Path) -> Path:
     """A name for a file that grows over many results. It is deleted if the job ends first."""
-    return scratch / f".{uuid.uuid4().hex}.partial"
+    return beside(scratch / "growing", f"{uuid.uuid4().hex}.partial")
 
 
 def write_description(path: Path, description: Entry, scratch: Path) -> None:
