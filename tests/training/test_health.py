@@ -10,9 +10,11 @@ from w2v.tasks import Wav2VecTask
 from w2v.training.monitoring.alarms import alarms_of
 
 
-def assert_alarm(name, out, run_dir):
+def assert_alarm(name, run_dir):
     assert name in rows_of(run_dir)[-1]["alarms"]
-    assert out.count(alarms_of(Wav2VecTask)[name].advice) == 1
+    lines = (run_dir / "train.log").read_text().splitlines()
+    warnings = "".join(line for line in lines if line.startswith("WARNING"))
+    assert warnings.count(alarms_of(Wav2VecTask)[name].advice) == 1
 
 
 def test_collapse_warns_and_is_never_best(w2v, micro, monkeypatch, tmp_path):
@@ -26,7 +28,8 @@ def test_collapse_warns_and_is_never_best(w2v, micro, monkeypatch, tmp_path):
 
     monkeypatch.setattr(Wav2VecTask, "after_update", kill_the_encoder)
     arguments = "trainer.max_updates=110", "trainer.validate_every=2", "task.num_negatives=1"
-    assert_alarm("collapse", w2v(*micro, *arguments), tmp_path / "run")
+    w2v.refuses(*micro, *arguments)
+    assert_alarm("collapse", tmp_path / "run")
     losses = [row["valid_loss"] for row in rows_of(tmp_path / "run") if "valid_loss" in row]
     assert losses[-1] < losses[0]  # so by its loss alone, the collapsed model would win
     assert checkpoint_of(tmp_path / "run", "best.pt")["update"] == 2
@@ -34,17 +37,17 @@ def test_collapse_warns_and_is_never_best(w2v, micro, monkeypatch, tmp_path):
 
 def test_noise_leaves_the_loss_at_chance(w2v, micro, tmp_path):
     write_audio(tmp_path / "noise.wav", np.random.default_rng(0).uniform(-1, 1, 2_000_000))
-    out = w2v(*micro, "data=noise.wav", "trainer.max_updates=120", "trainer.patience=100")
-    assert_alarm("stuck", out, tmp_path / "run")
+    w2v.refuses(*micro, "data=noise.wav", "trainer.max_updates=120", "trainer.patience=100")
+    assert_alarm("stuck", tmp_path / "run")
 
 
 def test_a_rate_far_too_high_diverges(w2v, micro, tmp_path):
-    out = w2v(*micro, "optim.lr=300", "optim.warmup_updates=20000", "trainer.max_updates=250")
-    assert_alarm("divergence", out, tmp_path / "run")
+    w2v.refuses(*micro, "optim.lr=300", "optim.warmup_updates=20000", "trainer.max_updates=250")
+    assert_alarm("divergence", tmp_path / "run")
 
 
 def test_slow_reads_are_noticed(w2v, micro, monkeypatch, tmp_path):
     prepare = Wav2VecTask.prepare
     monkeypatch.setattr(Wav2VecTask, "prepare", lambda *a: time.sleep(0.05) or prepare(*a))
-    out = w2v(*micro, "trainer.max_updates=30", "trainer.log_every=10")
-    assert_alarm("slow_data", out, tmp_path / "run")
+    w2v(*micro, "trainer.max_updates=30", "trainer.log_every=10")
+    assert_alarm("slow_data", tmp_path / "run")
