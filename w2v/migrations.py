@@ -94,6 +94,8 @@ def _checkpoint_from_v3(old: Stored) -> Stored:
         group, name = key.split(".")
         config.get(group, {}).pop(name, None)
 
+    # Earlier releases guessed at some lists that are now refused, and such a run must still resume.
+    new["falls_back_on_index"] = True
     # The first release read some lists and lexicons otherwise, so a new scan cannot show whether
     # the corpus of one of its runs has changed.
     new["trusts_index"] = new.pop("first_version", None) == 1

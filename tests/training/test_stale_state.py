@@ -87,6 +87,18 @@ def test_an_older_run_keeps_the_lengths_that_it_stored(w2v, micro):
     assert "has changed" in w2v.refuses(*resume, "data=other", "trainer.max_updates=5")
 
 
+def test_an_older_run_resumes_although_its_list_is_now_refused(w2v, micro, corpus):
+    listing = Path("list.tsv")
+    listing.write_text("path\ttext\n" + "".join(f"{p}\tone\n" for p in sorted(corpus.glob("*"))))
+    w2v(*micro, "data=list.tsv", "trainer.max_updates=2")
+    listing.write_bytes(listing.read_text().encode("utf-16-le"))  # with no byte-order mark
+    resume = *micro, "data=list.tsv", "trainer.max_updates=3"
+    assert "list.tsv" in w2v.refuses(*resume)
+    stored = checkpoint_of(Path("run")) | {"version": 3}
+    torch.save(stored, "run/checkpoints/update_00000002.pt")
+    assert "Resuming after update 2" in w2v(*resume)
+
+
 def test_held_out_transcripts_stay_out_of_lfmmis_counts(w2v, tmp_path):
     words = ["ZERO", "ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX", "SEVEN", "EIGHT", "NINE"]
     finetune = "finetune", "task=lfmmi", f"data={write_spoken(tmp_path, words)}", "run_dir=run"

@@ -54,6 +54,7 @@ class Checkpoint:
     corpus: dict[str, str] = field(default_factory=dict)  # each index's digest
     # The `keys` that were left to their `presets`, and the `model` preset if w2v chose it.
     defaults: dict[str, Any] = field(default_factory=dict)
+    falls_back_on_index: bool = False  # a resume keeps the stored index if a new scan is refused
     trusts_index: bool = False  # a resume keeps the stored index and vocabulary, unchecked
     start_digest: str | None = None  # of the weights that the run started from, if it is known
     kept_head: bool = False  # the run went on with the head of the recogniser that it started from

@@ -75,11 +75,12 @@ class RunFolder:
         """Scan the corpus again, and refuse it if the run's plan cannot go on with it."""
         digests = checkpoint.corpus
         sources = [checkpoint.config[name] for name in ("data", "valid")]
-        trusted = checkpoint.trusts_index and sources == [self.config.data, self.config.valid]
+        has_same_sources = sources == [self.config.data, self.config.valid]
+        trusted = checkpoint.trusts_index and has_same_sources
         try:
             indexes = scan_corpora(open_corpora(self.config), self.config)
         except W2VError as error:
-            if not trusted:
+            if not (checkpoint.falls_back_on_index and has_same_sources):
                 raise
             logger.warning(f"This run keeps its own index. A new run would be refused: {error}")
             return {name: self._stored_index(name) for name in digests}
