@@ -11,7 +11,7 @@ from typing import Any
 
 from scripts.benchmark.commands import W2V
 from w2v.tasks.base import loss_has_fallen
-from w2v.training.monitoring.metrics import read_rows
+from w2v.training.metrics import read_rows
 
 
 def learning_run(speech: str, updates: int, scratch: Path) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from w2v.checkpoints import open_checkpoint
 from w2v.data.audio.read import read_audio
 from w2v.data.augment import NOISE, ROOMS, AugmentConfig, Augmenter
 from w2v.data.batch import Example
-from w2v.data.piece import Piece
+from w2v.data.plan import Piece
 from w2v.data.scan import scan
 from w2v.data.selection import Selection
 from w2v.inference.extract import load_featurizer

@@ -10,7 +10,7 @@ import w2v.models
 import w2v.tasks  # noqa: F401 - they register themselves
 from w2v.commands import COMMANDS
 from w2v.config.composer import RUN_COMMANDS, run_schema
-from w2v.data.source import SourceConfig
+from w2v.data.sources.config import SourceConfig
 from w2v.registry import MODELS, TASKS
 from w2v.training.config import TrainConfig
 from w2v.utils.settings import declarations

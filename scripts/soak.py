@@ -27,7 +27,7 @@ from w2v.checkpoints.native import Checkpoint
 from w2v.data.audio.read import read_audio
 from w2v.data.rejects import read_rejects
 from w2v.data.scan import scan
-from w2v.training.monitoring.metrics import read_rows
+from w2v.training.metrics import read_rows
 from w2v.utils.settings import SAMPLE_RATE
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)

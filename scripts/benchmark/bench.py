@@ -16,8 +16,8 @@ from scripts.benchmark.commands import Job
 from w2v.checkpoints.convert.fairseq import export_fairseq
 from w2v.checkpoints.pretrained import Pretrained
 from w2v.commands.doctor.machine import product_rate
-from w2v.data.audio.containers import BadAudio
 from w2v.data.audio.read import read_audio
+from w2v.data.audio.recording import BadAudio
 from w2v.data.index import CorpusIndex, stable_hash
 from w2v.data.scan import scan
 from w2v.data.utterance import Utterance

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from w2v.commands.check.fake_cuda import fake
+from w2v.commands.check.memory import fake
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 _FREE = ("empty", "unsafe_view", "prim::", "profiler::", "lift_fresh")

@@ -10,9 +10,8 @@ from scripts.benchmark.bench import Bench
 from scripts.benchmark.commands import ONE_GPU_SECONDS
 from scripts.benchmark.fake_cuda import Kernels, backward, move
 from w2v.api import resolve
-from w2v.commands.check.fake_cuda import fake, fake_cuda
-from w2v.data.batch import Example
-from w2v.data.batcher import Batcher
+from w2v.commands.check.memory import fake, fake_cuda
+from w2v.data.batch import Batcher, Example
 from w2v.data.utterance import Utterance
 from w2v.models.limits import SkipRandomWeights
 from w2v.tasks import build_task

@@ -19,8 +19,7 @@ import yaml
 from scripts.benchmark.bench import Bench, join_recordings
 from scripts.benchmark.commands import W2V, timed
 from scripts.namespaces import ADDRESSES, LINK, two_nodes
-from w2v.data.batch import Example, collate
-from w2v.data.batcher import Batcher
+from w2v.data.batch import Batcher, Example, collate
 from w2v.data.corpus import Corpus
 from w2v.data.index import CorpusIndex, IndexBuilder
 from w2v.data.loader import Loader, LoaderConfig, read_piece
@@ -29,7 +28,7 @@ from w2v.data.selection import Limits, select
 from w2v.data.utterance import Utterance
 from w2v.models import Wav2VecConfig, model_config
 from w2v.tasks import Wav2VecTaskConfig, build_task, task_config
-from w2v.tasks.asr.finetuning import FinetuningTask
+from w2v.tasks.asr.recognition import FinetuningTask
 from w2v.training.config import TrainConfig
 from w2v.utils.settings import SAMPLE_RATE
 

@@ -25,15 +25,14 @@ from scripts.benchmark.commands import W2V
 from scripts.benchmark.pauses import joined_recording, score_pieces
 from scripts.benchmark.scaling import Row, row_of
 from w2v.data.audio.read import read_audio
-from w2v.data.batch import Example
-from w2v.data.batcher import Batcher
+from w2v.data.batch import Batcher, Example
 from w2v.data.index import CorpusIndex
 from w2v.data.loader import Loader, LoaderConfig
 from w2v.data.plan import Plan
 from w2v.data.scan import scan
 from w2v.data.selection import Limits, select
 from w2v.data.utterance import Accept, Utterance
-from w2v.training.monitoring.metrics import read_rows
+from w2v.training.metrics import read_rows
 from w2v.utils.log import muted
 from w2v.utils.settings import SAMPLE_RATE
 

@@ -13,8 +13,7 @@ import torch
 from tests.helpers import assert_near, speech
 from w2v.api import resolve
 from w2v.checkpoints import open_checkpoint
-from w2v.data.batch import collate
-from w2v.data.batcher import Batcher, LocalBatch
+from w2v.data.batch import Batcher, LocalBatch, collate
 from w2v.data.utterance import Utterance
 from w2v.ops.backend import use_backend
 from w2v.tasks import build_task

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.helpers import make_task, pretrained, start
-from w2v.checkpoints.convert.hugging_face import export_hf
+from w2v.checkpoints.convert.hugging_face_export import export_hf
 
 OLD, NEW = "a" * 40, "b" * 40
 COMMITS = {"main": NEW, "v1": OLD, NEW: NEW, OLD: OLD}

@@ -20,7 +20,7 @@ from tests.helpers import (
     speech,
 )
 from w2v.checkpoints import open_checkpoint
-from w2v.checkpoints.convert.hugging_face import their_name
+from w2v.checkpoints.convert.hugging_face_export import their_name
 from w2v.errors import W2VError
 from w2v.models.quantizers import GumbelQuantizer
 from w2v.tasks import MaskedContrastiveConfig, MaskedContrastiveTask

@@ -11,7 +11,7 @@ import w2v as package
 from tests.helpers import REPO, make_task, pretrained
 from w2v.checkpoints import open_checkpoint
 from w2v.checkpoints.convert.fairseq import export_fairseq
-from w2v.checkpoints.convert.hugging_face import export_hf
+from w2v.checkpoints.convert.hugging_face_export import export_hf
 from w2v.checkpoints.folder import latest_checkpoint
 from w2v.errors import W2VError
 from w2v.utils.files import beside

@@ -23,8 +23,8 @@ from tests.helpers import (
 )
 from w2v.data.rejects import read_rejects
 from w2v.models import Wav2Vec
-from w2v.tasks.asr.finetuning import FinetuningTask
-from w2v.training.monitoring.alarms import Health
+from w2v.tasks.asr.recognition import FinetuningTask
+from w2v.training.alarms import Health
 
 both_tasks = pytest.mark.parametrize("task", ["ctc", "lfmmi"])
 PHONES = "ONE W AH N\nONE HH W AH N\nSIX S IH K S\nTHREE TH R IY\n"

@@ -10,7 +10,7 @@ import torch
 
 from tests.helpers import make_task, pretrained, run
 from w2v.checkpoints.convert.fairseq import export_fairseq
-from w2v.checkpoints.convert.hugging_face import export_hf
+from w2v.checkpoints.convert.hugging_face_export import export_hf
 from w2v.checkpoints.loading import save
 from w2v.errors import W2VError
 from w2v.models import build_model, limits, model_config

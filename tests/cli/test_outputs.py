@@ -20,7 +20,7 @@ import w2v as package
 from tests.helpers import MICRO, make_task, speech, write_audio
 from w2v.data.scan import scan
 from w2v.inference.transcription import Transcriber
-from w2v.models.asr.recogniser import Recogniser
+from w2v.models.recogniser import Recogniser
 from w2v.utils.files import atomic_path, beside
 from w2v.utils.outputs import LEDGER, Output, guard
 

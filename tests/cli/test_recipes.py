@@ -24,7 +24,7 @@ from tests.helpers import (
     speech,
     write_spoken,
 )
-from w2v.tasks.asr.finetuning import FinetuningTask
+from w2v.tasks.asr.recognition import FinetuningTask
 
 AUDIO = torch.from_numpy(speech(6000))[None]
 SHORT = [*FINETUNE[1:], "trainer.max_updates=6", "trainer.validate_every=2", "loader.workers=0"]

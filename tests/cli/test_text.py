@@ -11,7 +11,7 @@ import transformers
 
 import w2v as package
 from tests.helpers import FINETUNE, checkpoint_of, rows_of, speech, write_audio
-from w2v.checkpoints.convert.hugging_face import tokenizer_files
+from w2v.checkpoints.convert.hugging_face_export import tokenizer_files
 from w2v.checkpoints.convert.hugging_face_import import ModelFolder, read_vocabulary
 from w2v.checkpoints.native import Checkpoint
 from w2v.decoding.beam_search import BeamSearch

@@ -22,8 +22,7 @@ from tests.helpers import (
 from tests.ops.test_forward_backward import random_graph, scores_of, total  # noqa: F401
 from tests.tasks.test_conformance import BEST_RQ, every_task
 from w2v.commands.doctor.machine import precisions_of
-from w2v.data.batch import Example
-from w2v.data.batcher import Batcher, LocalBatch
+from w2v.data.batch import Batcher, Example, LocalBatch
 from w2v.data.utterance import Utterance
 from w2v.models.quantizers import GumbelQuantizer
 from w2v.ops.attention import Padding, attention

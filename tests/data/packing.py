@@ -14,7 +14,7 @@ import soundfile as sf
 from tests.helpers import speech
 from w2v.data.audio.read import read_audio
 from w2v.data.scan import scan
-from w2v.data.source import SourceConfig
+from w2v.data.sources.config import SourceConfig
 
 
 def encoded(audio, format="FLAC", rate=16000):

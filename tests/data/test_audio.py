@@ -13,8 +13,8 @@ import torchaudio
 from tests.helpers import assert_near, need, run, shared, speech, write_audio
 from w2v.data.audio import ffmpeg, resample
 from w2v.data.audio.read import read_audio, read_header, read_or_reject
-from w2v.data.audio.silence import constant_crop_share, silent_share
 from w2v.data.audio.stream import Stream
+from w2v.data.audio.vad import constant_crop_share, silent_share
 from w2v.data.scan import scan
 from w2v.data.utterance import Reject, Utterance, kind_of
 

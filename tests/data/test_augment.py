@@ -16,7 +16,7 @@ from tests.helpers import (
 from w2v.data.audio.read import read_audio
 from w2v.data.augment import NOISE, ROOMS, AugmentConfig, Augmenter, reverberate
 from w2v.data.loader import read_piece
-from w2v.data.piece import Piece
+from w2v.data.plan import Piece
 from w2v.data.scan import scan
 from w2v.data.selection import Limits, select
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests.helpers import speech, write_audio
 from w2v.data.scan import scan
-from w2v.data.source import SourceConfig
 from w2v.data.sources import open_source
+from w2v.data.sources.config import SourceConfig
 from w2v.errors import W2VError
 
 

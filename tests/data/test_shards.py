@@ -40,7 +40,7 @@ from tests.helpers import (
 from w2v.data import scan as scanning
 from w2v.data.audio import row_groups
 from w2v.data.audio.read import read_audio, read_or_reject
-from w2v.data.batcher import Batcher
+from w2v.data.batch import Batcher
 from w2v.data.loader import Loader, LoaderConfig
 from w2v.data.plan import Plan
 from w2v.data.rejects import read_rejects

@@ -15,7 +15,7 @@ import pytest
 from tests.data.packing import CLIPS, TEXTS, assert_holds, contents
 from w2v.data.workers import WorkerPool
 from w2v.utils import remote
-from w2v.utils.heartbeat import on_heartbeat
+from w2v.utils.process import on_heartbeat
 
 NOW = "Sun, 06 Nov 1994 08:49:37 GMT"  # the server's clock
 PAGE = 2  # objects

@@ -9,7 +9,7 @@ from tests.helpers import assert_all_gone, speech, write_audio
 from w2v.data import scan
 from w2v.data.utterance import Reject, kind_of
 from w2v.data.workers import WorkerPool
-from w2v.utils.heartbeat import heartbeat
+from w2v.utils.process import heartbeat
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from tests.checkpoints.published import TOKENS, as_fairseq, labels_of, save_vari
 from tests.helpers import REPO, make_task, pretrained, speech
 from w2v.checkpoints import open_checkpoint
 from w2v.checkpoints.convert.fairseq import export_fairseq
-from w2v.checkpoints.convert.hugging_face import export_hf
+from w2v.checkpoints.convert.hugging_face_export import export_hf
 
 RELEASED = REPO / "tests" / "released" / "v1" / "runs"
 PLAIN = [None, True, False, 0, 1, 2, 3, -1, 7, 999, 4096, 16384, 10**6, 10**30, 0.5, -0.0, 1e308]

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 from tests.helpers import speech, write_audio
-from w2v.data.audio.containers import Header
+from w2v.data.audio.recording import Header
 from w2v.data.index import encode_record, stable_hash
-from w2v.data.source import LIST_FORMATS, TIME_UNITS, SourceConfig
 from w2v.data.sources import open_source
+from w2v.data.sources.config import LIST_FORMATS, TIME_UNITS, SourceConfig
 from w2v.data.sources.records import RecordDraft
 from w2v.errors import W2VError
 

@@ -24,11 +24,11 @@ from tests.helpers import (
     wait_until,
     write_audio,
 )
-from w2v.data.stores import folder
+from w2v.data.stores import feature_store as folder
 from w2v.models import Wav2Vec
-from w2v.models.asr.recogniser import Recogniser
 from w2v.models.geometry import Geometry
 from w2v.models.log_mel import LogMel
+from w2v.models.recogniser import Recogniser
 
 
 @pytest.fixture

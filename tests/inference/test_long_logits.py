@@ -13,7 +13,7 @@ from tests.helpers import finish, make_task, speech, start
 from w2v.data.utterance import Utterance
 from w2v.decoding import graph_search
 from w2v.inference import scoring
-from w2v.models.asr.recogniser import Recogniser
+from w2v.models.recogniser import Recogniser
 
 # The last line of standard error is the peak resident memory, in KiB.
 MEASURED = """

@@ -17,7 +17,7 @@ import torch
 import w2v as package
 from tests.helpers import REPO, kaldi_matrices, make_task, write_audio
 from w2v.data.audio.read import read_audio
-from w2v.data.batcher import Batcher
+from w2v.data.batch import Batcher
 from w2v.data.plan import Plan
 from w2v.data.scan import scan
 from w2v.data.selection import Limits, select

@@ -12,7 +12,7 @@ import torch
 
 import w2v as package
 from tests.helpers import FINETUNE, assert_near, rows_of, speech, write_audio
-from w2v.data.stores.readers import ExtractedFeatures, FeatureFiles
+from w2v.data.stores.features import ExtractedFeatures, FeatureFiles
 from w2v.utils.files import as_tsv, read_tsv
 
 both_versions = pytest.mark.parametrize("version", [1, 2])

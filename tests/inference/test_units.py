@@ -23,7 +23,7 @@ from tests.helpers import (
 from w2v.data.augment import AugmentConfig, Augmenter
 from w2v.data.batch import Example
 from w2v.data.loader import read_piece
-from w2v.data.piece import Piece
+from w2v.data.plan import Piece
 from w2v.data.scan import scan
 from w2v.data.selection import Limits, select
 from w2v.data.stores import units as store

@@ -4,7 +4,7 @@ import torch
 from tests.helpers import assert_near, batch_for, make_task, speech
 from w2v.errors import W2VError
 from w2v.models import Wav2VecConfig
-from w2v.models.wav2vec.long_audio import long_layer
+from w2v.models.wav2vec import long_layer
 from w2v.tasks import Wav2VecTaskConfig, build_task
 
 VARIANTS = [

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.helpers import make_task
-from w2v.models.asr.recogniser import Recogniser
+from w2v.models.recogniser import Recogniser
 from w2v.models.windows import windowed_layers
 
 

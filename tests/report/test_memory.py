@@ -11,7 +11,7 @@ import torch
 from tests.helpers import MICRO, SMALLEST, batch_for, make_task, run, smallest, write_spoken
 from w2v.checkpoints.loading import save
 from w2v.commands.check.memory import estimate_memory
-from w2v.data.batcher import Batcher
+from w2v.data.batch import Batcher
 from w2v.errors import W2VError
 from w2v.models import model_config
 from w2v.models.base import Recomputable

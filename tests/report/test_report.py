@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 from tests.helpers import rows_of
-from w2v.training.monitoring.alarms import ALARMS
+from w2v.training.alarms import ALARMS
 
 
 class Page(HTMLParser):

@@ -10,7 +10,7 @@ from scripts.benchmark import kernels
 from scripts.benchmark.fake_cuda import Kernels, backward, move
 from tests.helpers import SMALLEST, assert_near, batch_for, make_task
 from tests.tasks.test_conformance import BEST_RQ, CASES, COUPLED, CTC
-from w2v.commands.check.fake_cuda import A100, V100, fake, fake_cuda
+from w2v.commands.check.memory import A100, V100, fake, fake_cuda
 from w2v.ops import attention
 from w2v.ops.backend import use_backend
 from w2v.ops.lengths import Lengths

@@ -7,7 +7,7 @@ import torch
 
 from tests.helpers import checkpoint_of, rows_of, write_audio
 from w2v.tasks import Wav2VecTask
-from w2v.training.monitoring.alarms import alarms_of
+from w2v.training.alarms import alarms_of
 
 
 def assert_alarm(name, run_dir):

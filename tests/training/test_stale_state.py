@@ -22,10 +22,10 @@ from tests.helpers import (
     write_spoken,
 )
 from w2v.commands.check import command as check
-from w2v.data.batcher import Batcher
+from w2v.data.batch import Batcher
 from w2v.data.index import CorpusIndex
 from w2v.data.loader import Loader, LoaderConfig
-from w2v.data.piece import Piece
+from w2v.data.plan import Piece
 from w2v.data.rejects import read_rejects
 from w2v.data.utterance import Utterance
 

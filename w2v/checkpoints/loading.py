@@ -20,8 +20,8 @@ from w2v.checkpoints.folder import chosen_checkpoint, files_of, files_of_run_aro
 from w2v.checkpoints.native import Checkpoint, NativeReader, is_native, plugin_modules
 from w2v.checkpoints.pretrained import Outline, Pretrained, Reader
 from w2v.errors import W2VError, require
-from w2v.models.asr.recogniser import Recogniser
 from w2v.models.base import Encoder
+from w2v.models.recogniser import Recogniser
 from w2v.registry import MODELS
 from w2v.utils.files import atomic_file
 from w2v.utils.outputs import TORCH_EXTENSIONS, Output, guard

@@ -21,10 +21,10 @@ from w2v.checkpoints.pretrained import (
 from w2v.errors import W2VError, require
 from w2v.migrations import migrate_checkpoint
 from w2v.models import build_model
-from w2v.models.asr.recogniser import ValidationScores
 from w2v.models.base import Encoder
 from w2v.models.limits import SkipRandomWeights, shapes_only
 from w2v.models.lora import merge_adapters
+from w2v.models.recogniser import ValidationScores
 from w2v.registry import MODELS, TASKS
 from w2v.tasks.downstream import is_downstream
 from w2v.utils.settings import map_nested

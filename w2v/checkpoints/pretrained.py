@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from w2v.errors import W2VError, require
 from w2v.models import model_config
-from w2v.models.asr.recogniser import Recogniser
 from w2v.models.base import Encoder
+from w2v.models.recogniser import Recogniser
 from w2v.registry import MODELS
 from w2v.tasks.base import Task, untrained_heads
 from w2v.tasks.downstream import DownstreamTask

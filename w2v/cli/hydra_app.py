@@ -2,22 +2,24 @@
 
 import argparse
 import itertools
+import json
 import logging
 import os
 import shlex
 import signal
 import sys
+import textwrap
 from pathlib import Path
+from typing import Any
 
 from hydra import __version__ as hydra_version
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from w2v import api
-from w2v.cli.help import help_text
 from w2v.cli.sweeps import separate_output
 from w2v.commands import COMMANDS
 from w2v.commands.train import Run
@@ -26,11 +28,17 @@ from w2v.config.given import CONFIGS
 from w2v.config.mistakes import explained
 from w2v.data.sources.archives import is_cuts_name, is_shard_name
 from w2v.errors import W2VError, require
+from w2v.registry import MODELS, TASKS
 from w2v.training.distributed.signals import INTERRUPTED, Interrupted
 from w2v.utils.process import RankInfo, own_process
-from w2v.utils.settings import as_typed
+from w2v.utils.settings import Declaration, as_typed, declarations, flatten
 
 logger = logging.getLogger(__name__)
+_WIDTH = 100
+_KEY_WIDTH = 36
+_FOOTER = """\
+Set any of these as key=value. `--cfg job` prints the result, `--multirun` sweeps key=a,b,
+`--config-dir DIR` adds your own presets, and `--hydra-help` has the rest."""
 
 
 def run_command(command: str, arguments: list[str]) -> None:
@@ -166,3 +174,33 @@ def _suggest_next(run: Run, is_recogniser: bool) -> None:
 
 def _data(placeholder: str, is_demo: bool) -> str:
     return f"data={'demo' if is_demo else placeholder}"
+
+
+def help_text(composer: Composer, config: DictConfig) -> str:
+    values: Any = OmegaConf.to_container(config)
+    header = values.pop("hydra")["help"]["header"].strip()
+    declared = declarations(composer.schema)
+    for registry in (TASKS, MODELS) if composer.is_run else ():
+        kind = registry.kind
+        declared |= declarations(registry[values[kind]["name"]].schema(), kind)
+        declared[f"{kind}.name"] = Declaration(f"the kind; {kind}= sets it")
+
+    common: list[str] = []
+    rest: list[str] = []
+    for key, value in flatten(values).items():
+        about = declared.get(key, Declaration())
+        is_common = about.common and not key.startswith("probe.")  # those are, in `w2v probe`
+        (common if is_common else rest).append(_line(key, value, about.help))
+    presets = [
+        textwrap.fill(f"  {group}: {', '.join(options)}", _WIDTH, subsequent_indent="      ")
+        for group, options in composer.presets().items()
+    ]
+    sections = {"Common settings": common, "Presets, as in model=NAME": presets, "Settings": rest}
+    parts = [f"== {title} ==\n" + "\n".join(lines) for title, lines in sections.items() if lines]
+    return "\n\n".join([header, *parts, _FOOTER])
+
+
+def _line(key: str, value: Any, about: str) -> str:
+    text = value if isinstance(value, str) and value else json.dumps(value, separators=(",", ":"))
+    typed = f"{key}={text if len(text) <= 20 else text[:17] + '...'}"
+    return f"  {typed:{_KEY_WIDTH}}  {about}".rstrip()

@@ -11,7 +11,7 @@ from w2v.inference.align import Aligner, segment_table, summarise
 from w2v.inference.passes import Work, check_before_work, run_pass, scan_corpus
 from w2v.inference.scoring import RecognitionConfig, open_scorer
 from w2v.inference.transcript_files import TranscriptFilesConfig, TranscriptStore, recipe_of
-from w2v.tasks.asr.finetuning import SearchOptions
+from w2v.tasks.asr.recognition import SearchOptions
 from w2v.utils.lines import read_lines
 from w2v.utils.log import results_on_stdout
 from w2v.utils.settings import CHECKPOINT_HELP, check_range, free_setting, setting

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from w2v.checkpoints import open_checkpoint
 from w2v.checkpoints.convert.fairseq import export_fairseq
-from w2v.checkpoints.convert.hugging_face import export_hf
+from w2v.checkpoints.convert.hugging_face_export import export_hf
 from w2v.checkpoints.convert.onnx import export_onnx, weights_file
 from w2v.checkpoints.pretrained import Pretrained
 from w2v.errors import W2VError, require
-from w2v.tasks.asr.finetuning import task_of
+from w2v.tasks.asr.recognition import task_of
 from w2v.utils.files import beside
 from w2v.utils.locks import locked
 from w2v.utils.outputs import TORCH_EXTENSIONS, Output, check_replaceable, guard, remember, seal_of

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from w2v.checkpoints import open_checkpoint
-from w2v.data.stores.folder import TABLES, FeatureStore, Layer
-from w2v.data.stores.readers import DESCRIPTION, EXTENSIONS
+from w2v.data.stores.feature_store import TABLES, FeatureStore, Layer
+from w2v.data.stores.features import DESCRIPTION, EXTENSIONS
 from w2v.errors import import_extra, require
 from w2v.inference.extract import ALL, Extractor, describe_layer, load_featurizer
 from w2v.inference.featurizer import Featurizer, InferenceConfig

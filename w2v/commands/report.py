@@ -28,9 +28,9 @@ from w2v.models.log_mel import LogMel
 from w2v.registry import TASKS
 from w2v.tasks.base import Task, loss_has_fallen
 from w2v.tasks.downstream import DownstreamTask
+from w2v.training.alarms import alarms_of
 from w2v.training.best import describe_best
-from w2v.training.monitoring.alarms import alarms_of
-from w2v.training.monitoring.metrics import NUMBERED, PHASES, Row, is_task_metric, read_rows
+from w2v.training.metrics import NUMBERED, PHASES, Row, is_task_metric, read_rows
 from w2v.utils.files import write_text
 from w2v.utils.log import counted, duration
 from w2v.utils.outputs import Output, guard

@@ -12,7 +12,7 @@ from w2v.recipes.set_up import Job
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.launch import launch
 from w2v.training.distributed.signals import Interrupted
-from w2v.training.monitoring.metrics import read_rows
+from w2v.training.metrics import read_rows
 from w2v.utils.outputs import Output, guard
 from w2v.utils.process import RankInfo
 from w2v.utils.settings import paths_of

@@ -26,10 +26,18 @@ from w2v.data.stores.units import (
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import require
 from w2v.inference.alignments import Alignments
-from w2v.inference.km_files import KmLabels, km_files, write_km
 from w2v.inference.kmeans import STANDARDISATIONS, Codebook
 from w2v.inference.passes import PassConfig, Work, check_before_work, run_pass, scan_corpus
-from w2v.inference.units import MFCC, FitConfig, FrameSource, fit_codebook, report_quality
+from w2v.inference.units import (
+    MFCC,
+    FitConfig,
+    FrameSource,
+    KmLabels,
+    fit_codebook,
+    km_files,
+    report_quality,
+    write_km,
+)
 from w2v.ops.backend import tuned_for
 from w2v.utils.log import counted
 from w2v.utils.outputs import Output, check_replaceable

@@ -7,7 +7,7 @@ import yaml
 
 from w2v.checkpoints.pretrained import Outline
 from w2v.config.given import CONFIGS, Given
-from w2v.data.stores.readers import describe_features
+from w2v.data.stores.features import describe_features
 from w2v.errors import require, suggest
 from w2v.models.masked import MaskedConfig
 from w2v.registry import MODELS, TASKS

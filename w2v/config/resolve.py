@@ -21,9 +21,9 @@ from w2v.checkpoints.pretrained import Outline
 from w2v.config import implied
 from w2v.config.given import SHORTHANDS, Given
 from w2v.data.sources.patterns import corpus_name
-from w2v.data.stores.readers import describe_features
+from w2v.data.stores.features import describe_features
 from w2v.errors import W2VError, require
-from w2v.models.asr.recogniser import AUTO
+from w2v.models.recogniser import AUTO
 from w2v.recipes.fit import CPU_MODEL, DEMO_MODEL, GPU_MODEL
 from w2v.recipes.set_up import Job
 from w2v.registry import MODELS, TASKS

@@ -10,7 +10,7 @@ import torch
 
 from w2v.data.audio.resample import resample
 from w2v.data.index import UNUSABLE, CorpusIndex
-from w2v.data.piece import Piece, read_crop
+from w2v.data.plan import Piece, read_crop
 from w2v.data.selection import Selection, commonest_reason
 from w2v.data.utterance import Reject
 from w2v.errors import W2VError, require

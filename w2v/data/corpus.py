@@ -23,8 +23,8 @@ from w2v.data.selection import (
     rejections,
     select,
 )
-from w2v.data.source import SourceConfig
 from w2v.data.sources import Source, open_source
+from w2v.data.sources.config import SourceConfig
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import W2VError, require
 from w2v.utils.log import counted, duration

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 
 from w2v.data.augment import Augmenter
-from w2v.data.batch import Example
-from w2v.data.batcher import Batcher, LocalBatch
-from w2v.data.piece import Piece, read_crop
+from w2v.data.batch import Batcher, Example, LocalBatch
+from w2v.data.plan import Piece, read_crop
 from w2v.data.utterance import Accept, Reject, Utterance, kind_of
 from w2v.data.workers import TIMED_OUT, WorkerPool
 from w2v.utils.settings import (

@@ -18,13 +18,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from w2v.data.audio.containers import OUT_OF_RANGE, BadAudio, Header, check_regular, unreadable
 from w2v.data.audio.opener import OpenFile, open_file
 from w2v.data.audio.read import header_of, read_header
+from w2v.data.audio.recording import OUT_OF_RANGE, BadAudio, Header, check_regular, unreadable
 from w2v.data.index import CACHE_KIND, UNUSABLE, CorpusIndex, IndexBuilder, stable_hash
-from w2v.data.source import ColumnsConfig, SourceConfig
 from w2v.data.sources import Source, open_source, prepared
 from w2v.data.sources.archives import is_compressed_tar
+from w2v.data.sources.config import ColumnsConfig, SourceConfig
 from w2v.data.sources.paths import Roots, roots_of
 from w2v.data.sources.records import Listed, utterance_of
 from w2v.data.sources.shards import PARQUET, Shard, read_shard, shared_lines
@@ -33,10 +33,10 @@ from w2v.data.workers import TIMED_OUT, WorkerPool, available_cores
 from w2v.errors import W2VError, require, require_extra
 from w2v.utils import remote
 from w2v.utils.cache import CacheEntry, digest_of
-from w2v.utils.heartbeat import heartbeat
 from w2v.utils.lines import Line
 from w2v.utils.log import bar, counted, without_credentials
 from w2v.utils.places import Place, absolute, cannot_read, is_url, stamp_of, status_of
+from w2v.utils.process import heartbeat
 
 logger = logging.getLogger(__name__)
 

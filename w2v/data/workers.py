@@ -26,7 +26,7 @@ import torch
 
 from w2v.data.utterance import Reject
 from w2v.errors import W2VError
-from w2v.utils.heartbeat import heartbeat, on_heartbeat
+from w2v.utils.process import heartbeat, on_heartbeat
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")

@@ -17,7 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from rapidfuzz.distance import Levenshtein
 
 from w2v.decoding.spelling import Outputs, Speller, Spelt
-from w2v.utils.heartbeat import heartbeat
+from w2v.utils.process import heartbeat
 
 PAUSE, EXTRA, FIRST, REST, UNKNOWN = range(5)  # the kinds of state
 _LONGEST_STEP = 4  # from a word's last unit to the next word's first

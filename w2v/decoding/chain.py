@@ -19,7 +19,7 @@ from w2v.errors import require
 from w2v.ops.forward_backward import Graph
 from w2v.text.lexicon import Lexicon
 from w2v.text.transcripts import TranscriptStats
-from w2v.utils.heartbeat import heartbeat
+from w2v.utils.process import heartbeat
 
 # EDGE stands before the first phone and after the last.
 SILENCE = 0

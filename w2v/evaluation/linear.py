@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.utils.heartbeat import heartbeat
+from w2v.utils.process import heartbeat
 
 _PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
 _TUNING_ROWS = 20_000

@@ -12,22 +12,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.data.batch import Example
-from w2v.data.batcher import LocalBatch
+from w2v.data.batch import Example, LocalBatch
 from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
-from w2v.data.source import SourceConfig
 from w2v.data.sources import Source, open_source
+from w2v.data.sources.config import SourceConfig
 from w2v.errors import W2VError, require
 from w2v.evaluation import linear
 from w2v.inference.alignments import Alignments
 from w2v.inference.extract import ALL
 from w2v.inference.featurizer import Featurizer, Found
-from w2v.models.asr.recogniser import layers_like_c
 from w2v.models.base import Encoder, evaluating
 from w2v.models.geometry import Geometry
 from w2v.models.log_mel import LogMel
+from w2v.models.recogniser import layers_like_c
 from w2v.utils.log import bar, counted
 from w2v.utils.settings import (
     SAMPLE_RATE,

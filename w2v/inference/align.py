@@ -27,8 +27,8 @@ from w2v.inference.timed_text import (
 )
 from w2v.inference.word_times import Written, time_words, written_words
 from w2v.tasks.asr.ctc import CtcTask
-from w2v.tasks.asr.finetuning import SearchOptions, task_of
 from w2v.tasks.asr.lfmmi import LfmmiTask
+from w2v.tasks.asr.recognition import SearchOptions, task_of
 from w2v.text.normalise import Normaliser
 from w2v.utils.files import as_tsv
 from w2v.utils.log import counted, duration

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 
 from w2v.checkpoints import CheckpointSource
-from w2v.data.batch import Example
-from w2v.data.batcher import LocalBatch
+from w2v.data.batch import Example, LocalBatch
 from w2v.data.index import CorpusIndex
-from w2v.data.stores.folder import Features
-from w2v.data.stores.readers import audio_digest, weights_digest
+from w2v.data.stores.feature_store import Features
+from w2v.data.stores.features import audio_digest, weights_digest
 from w2v.data.utterance import Reject
 from w2v.inference.featurizer import Featurizer, InferenceConfig, apply_precision
 from w2v.models.log_mel import LogMel
-from w2v.tasks.asr.finetuning import task_of
+from w2v.tasks.asr.recognition import task_of
 from w2v.utils.settings import SAMPLE_RATE, as_paths
 
 ALL = "all"  # as `layer`

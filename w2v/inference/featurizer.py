@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from w2v.data.audio.row_groups import LANES
-from w2v.data.batch import Batch, Example, collate
-from w2v.data.batcher import Batcher, LocalBatch, group_by_size
+from w2v.data.batch import Batch, Batcher, Example, LocalBatch, collate, group_by_size
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.loader import Loader, LoaderConfig
-from w2v.data.piece import Piece
-from w2v.data.source import SourceConfig
+from w2v.data.plan import Piece
+from w2v.data.sources.config import SourceConfig
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import require
 from w2v.models.base import Encoder
@@ -27,8 +26,7 @@ from w2v.ops.cpu.int8 import use_int8
 from w2v.ops.cpu.products import Kernels, reusing
 from w2v.ops.cpu.tuning import recycled_memory
 from w2v.utils.devices import DEVICES, DTYPES, autocast, capability_of, pick_device, pick_precision
-from w2v.utils.heartbeat import heartbeat
-from w2v.utils.process import RankInfo
+from w2v.utils.process import RankInfo, heartbeat
 from w2v.utils.settings import (
     MOST_WORKERS,
     SAMPLE_RATE,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from w2v.data.stores.readers import weights_digest
+from w2v.data.stores.features import weights_digest
 from w2v.errors import W2VError, require
 from w2v.utils.log import bar
 from w2v.utils.outputs import output_path

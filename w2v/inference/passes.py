@@ -16,8 +16,8 @@ import numpy as np
 from w2v.checkpoints import CheckpointSource
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
-from w2v.data.source import SourceConfig
 from w2v.data.sources import open_source
+from w2v.data.sources.config import SourceConfig
 from w2v.data.stores.base import NOT_WANTED, Rejection, Result, Rows, Store
 from w2v.data.utterance import Reject
 from w2v.errors import W2VError, require

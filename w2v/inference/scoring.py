@@ -12,14 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from w2v.checkpoints import CheckpointSource
-from w2v.data.batch import Example
-from w2v.data.batcher import LocalBatch
+from w2v.data.batch import Example, LocalBatch
 from w2v.data.index import CorpusIndex
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import W2VError, require
 from w2v.inference.featurizer import Featurizer, InferenceConfig, apply_precision
-from w2v.models.asr.recogniser import LOGITS, Recogniser
 from w2v.models.base import Encoder, evaluating
+from w2v.models.recogniser import LOGITS, Recogniser
 from w2v.models.windows import WHOLE_SAMPLES, in_windows
 from w2v.ops.backend import tuned_for
 from w2v.ops.lengths import Lengths

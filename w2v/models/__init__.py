@@ -11,8 +11,7 @@ from w2v.models.convnet import ConvNet, ConvNetConfig
 from w2v.models.limits import build_within_limits
 from w2v.models.log_mel import LogMelConfig, LogMelModel
 from w2v.models.w2v_bert import W2vBert, W2vBertConfig
-from w2v.models.wav2vec.config import Wav2VecConfig
-from w2v.models.wav2vec.model import Wav2Vec
+from w2v.models.wav2vec import Wav2Vec, Wav2VecConfig
 from w2v.models.wav2vec2 import Wav2Vec2, Wav2Vec2Config
 from w2v.models.wav2vec2_variants import (
     Data2Vec,

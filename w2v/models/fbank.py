@@ -1,8 +1,12 @@
-"""Log-mel filterbanks with Kaldi's conventions, standardised as w2v-BERT 2.0 takes them."""
+"""Features with Kaldi's conventions: w2v-BERT 2.0's filterbanks, and HuBERT's first MFCCs."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
+from w2v.errors import import_torchaudio
+from w2v.models.base import Encoder, Request
 from w2v.models.geometry import Geometry, centred_windows
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import SAMPLE_RATE
@@ -63,3 +67,27 @@ def _mel_filters(bins: int) -> Tensor:
     step = (points[-1] - lowest) / (bins + 1)
     centres = lowest + step * torch.arange(1, bins + 1)
     return (1 - (points[:, None] - centres).abs() / step).clamp(min=0)
+
+
+class Mfcc(Encoder):
+    """Kaldi's 13 cepstra, their deltas, and the deltas of those. Rows must hold a whole window."""
+
+    geometry = FBANK
+
+    def layer_widths(self) -> dict[str, int]:
+        return dict.fromkeys("zc", 39)
+
+    def encode(
+        self, waveforms: Tensor, lengths: Lengths, request: Request
+    ) -> Iterator[tuple[str, Tensor]]:
+        torchaudio = import_torchaudio()
+        rows = []
+        for audio, samples in zip(waveforms, lengths.each.tolist(), strict=True):
+            cepstra = torchaudio.compliance.kaldi.mfcc(audio[None, :samples]).T  # [13, T]
+            deltas = torchaudio.functional.compute_deltas(cepstra)
+            rows.append(
+                torch.cat([cepstra, deltas, torchaudio.functional.compute_deltas(deltas)]).T
+            )
+        x = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        yield "z", x
+        yield "c", x

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from w2v.models.base import Encoder
 from w2v.models.geometry import Geometry
-from w2v.utils.heartbeat import heartbeat
+from w2v.utils.process import heartbeat
 from w2v.utils.settings import SAMPLE_RATE
 
 WHOLE_SAMPLES = 40 * SAMPLE_RATE  # up to here a recording is one window

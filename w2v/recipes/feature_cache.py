@@ -11,14 +11,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from w2v.data.batch import Batch, Example, collate
-from w2v.data.batcher import Batcher, LocalBatch
+from w2v.data.batch import Batch, Batcher, Example, LocalBatch, collate
 from w2v.data.index import stable_hash
-from w2v.data.piece import Piece
-from w2v.data.plan import Plan
+from w2v.data.plan import Piece, Plan
 from w2v.data.selection import Selection
 from w2v.data.stores.base import JOURNALS, NOT_WANTED, Journal, Rejection, Row, Rows, Store
-from w2v.data.stores.readers import (
+from w2v.data.stores.features import (
     ExtractedFeatures,
     StoredFeatures,
     audio_digest,
@@ -33,9 +31,9 @@ from w2v.tasks.downstream import DownstreamTask
 from w2v.training.distributed.process_group import ProcessGroup
 from w2v.utils.devices import autocast
 from w2v.utils.files import atomic_file
-from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import counted
 from w2v.utils.outputs import is_intact, seal_of
+from w2v.utils.process import heartbeat
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from w2v.checkpoints.pretrained import Pretrained
 from w2v.data.corpus import Corpus, Indexes
 from w2v.data.plan import Plan
 from w2v.data.utterance import Utterance
-from w2v.models.asr.recogniser import AUTO
+from w2v.models.recogniser import AUTO
 from w2v.recipes.layer_search import Machine, Survey, starting_cer, survey_encoder
 from w2v.tasks.base import Task, untrained_heads
 from w2v.tasks.downstream import DownstreamTask

@@ -17,18 +17,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from w2v.data.batch import Batch
-from w2v.data.batcher import Batcher
+from w2v.data.batch import Batch, Batcher
 from w2v.data.loader import Loader, LoaderConfig
-from w2v.data.piece import Piece
-from w2v.data.plan import Plan
+from w2v.data.plan import Piece, Plan
 from w2v.errors import require
-from w2v.models.asr.recogniser import AUTO, layers_like_c
 from w2v.models.base import evaluating
+from w2v.models.recogniser import AUTO, layers_like_c
 from w2v.tasks.downstream import DownstreamTask
 from w2v.utils.devices import autocast
-from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import bar, counted, duration
+from w2v.utils.process import heartbeat
 from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)

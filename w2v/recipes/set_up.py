@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 
 from w2v.checkpoints import CheckpointSource
-from w2v.checkpoints.convert.hugging_face import hf_problem
+from w2v.checkpoints.convert.hugging_face_export import hf_problem
 from w2v.checkpoints.native import Checkpoint, plugin_modules
 from w2v.checkpoints.pretrained import Pretrained
-from w2v.data.batcher import Batcher
+from w2v.data.batch import Batcher
 from w2v.data.corpus import (
     Corpora,
     Corpus,
@@ -49,11 +49,11 @@ from w2v.training.distributed.process_group import ProcessGroup, cores_of_rank
 from w2v.training.distributed.reduction import Reducer
 from w2v.training.distributed.signals import on_stop_signals
 from w2v.training.evaluators import Evaluator, Probing, Validation
-from w2v.training.monitoring.monitor import MainMonitor, Monitor
-from w2v.training.monitoring.trackers import check_installed
+from w2v.training.monitor import MainMonitor, Monitor
 from w2v.training.optim import LossScale, Optimizer, learning_rate
 from w2v.training.run_folder import RunFolder, check_vocabulary
 from w2v.training.step import Step
+from w2v.training.trackers import check_installed
 from w2v.training.trainer import Trainer
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.log import counted, size, start_file_log

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from w2v.data.batch import Batch, Example
-from w2v.data.stores.readers import StoredFeatures
+from w2v.data.stores.features import StoredFeatures
 from w2v.data.utterance import Utterance
 from w2v.errors import require
-from w2v.models.asr.recogniser import Readout, ReadoutConfig
 from w2v.models.base import Encoder, Mask, evaluating
 from w2v.models.lora import attach_adapters
+from w2v.models.recogniser import Readout, ReadoutConfig
 from w2v.ops.lengths import Lengths
 from w2v.registry import TASKS
 from w2v.tasks.base import Metrics, Row, Task, Vocabulary, loss_has_fallen

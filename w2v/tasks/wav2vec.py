@@ -14,8 +14,7 @@ from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import require
 from w2v.models.base import Encoder, Features
 from w2v.models.limits import MOST_FRAMES, MOST_NEGATIVES
-from w2v.models.wav2vec.blocks import build_aggregator
-from w2v.models.wav2vec.config import Wav2VecConfig
+from w2v.models.wav2vec import Wav2VecConfig, build_aggregator
 from w2v.ops.lengths import Lengths
 from w2v.ops.scores import step_scores
 from w2v.tasks.base import Loss, Sums, too_short

@@ -10,8 +10,8 @@ from w2v.data.index import stable_hash
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.text.normalise import TAG, Normaliser, fold, is_removable
-from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import counted
+from w2v.utils.process import heartbeat
 
 _SENTENCES_KEPT = 20_000
 _TOKENS_SHOWN = 500

@@ -13,8 +13,8 @@ from w2v.tasks.base import Display, Row, Task, is_waiting
 from w2v.tasks.downstream import DownstreamTask
 from w2v.training.distributed.process_group import ProcessGroup
 from w2v.training.evaluators import Evaluation
-from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import counted
+from w2v.utils.process import heartbeat
 
 logger = logging.getLogger(__name__)
 

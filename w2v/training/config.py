@@ -14,8 +14,8 @@ from w2v.evaluation.probe import ProbeConfig
 from w2v.models import Wav2VecConfig, model_config
 from w2v.ops.backend import OPS
 from w2v.tasks import Wav2VecTaskConfig, task_config
-from w2v.training.monitoring.trackers import TRACKERS
 from w2v.training.optim import OptimConfig
+from w2v.training.trackers import TRACKERS
 from w2v.utils.devices import DEVICES
 from w2v.utils.settings import (
     SAMPLE_RATE,

@@ -13,10 +13,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from w2v.data.batcher import LocalBatch
+from w2v.data.batch import LocalBatch
 from w2v.data.loader import Loader
-from w2v.data.piece import Piece
-from w2v.data.plan import Plan
+from w2v.data.plan import Piece, Plan
 from w2v.errors import require
 from w2v.models.limits import shapes_only
 from w2v.registry import MODELS, TASKS

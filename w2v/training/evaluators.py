@@ -16,7 +16,7 @@ from w2v.tasks.base import summary_of
 from w2v.tasks.downstream import DownstreamTask, Predictions
 from w2v.training.step import Step, to_host
 from w2v.utils.devices import autocast
-from w2v.utils.heartbeat import heartbeat
+from w2v.utils.process import heartbeat
 
 _SAMPLES_SHOWN = 3
 

@@ -24,9 +24,9 @@ from w2v.tasks.base import Vocabulary
 from w2v.training.config import TrainConfig
 from w2v.utils import places
 from w2v.utils.files import remove_partial_files, write_text
-from w2v.utils.heartbeat import heartbeat
 from w2v.utils.locks import locked
 from w2v.utils.log import counted
+from w2v.utils.process import heartbeat
 from w2v.utils.settings import changes, deciding_values, escaped, flatten
 from w2v.utils.stored import DamagedFile
 

@@ -12,15 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from w2v.data.batch import Batch, collate
-from w2v.data.batcher import Batcher, LocalBatch
+from w2v.data.batch import Batch, Batcher, LocalBatch, collate
 from w2v.tasks.base import Metrics, Sums, Task, call_after_update
 from w2v.training.distributed.process_group import ProcessGroup, unpack
 from w2v.training.distributed.reduction import Reducer
-from w2v.training.monitoring.metrics import PHASES
+from w2v.training.metrics import PHASES
 from w2v.training.optim import LossScale, Optimizer, encoder_rate
 from w2v.utils.devices import autocast
-from w2v.utils.heartbeat import heartbeat
+from w2v.utils.process import heartbeat
 
 logger = logging.getLogger(__name__)
 

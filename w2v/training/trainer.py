@@ -8,17 +8,16 @@ from typing import Any
 
 from w2v.checkpoints.folder import CheckpointWriter
 from w2v.checkpoints.native import Checkpoint
-from w2v.data.batcher import LocalBatch
+from w2v.data.batch import LocalBatch
 from w2v.data.loader import Loader
-from w2v.data.piece import Piece
-from w2v.data.plan import Plan
+from w2v.data.plan import Piece, Plan
 from w2v.data.rejects import FailedReads
 from w2v.errors import W2VError
 from w2v.training.best import Ranking, Standing, mean_of_best
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.process_group import ProcessGroup
 from w2v.training.evaluators import Evaluator, evaluate
-from w2v.training.monitoring.monitor import Monitor, Report
+from w2v.training.monitor import Monitor, Report
 from w2v.training.optim import LossScale, learning_rate
 from w2v.training.step import Outcome, PhaseTimes, Step, Votes, profiler
 from w2v.utils.log import list_files

@@ -9,13 +9,14 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
 from w2v.utils.log import console_log, printable
 
 _owned = ContextVar("owned", default=False)
+_listeners: list[Callable[[], None]] = []
 
 
 @dataclass(frozen=True)
@@ -73,3 +74,18 @@ def own_process() -> Iterator[None]:
             yield
     finally:
         _owned.reset(token)
+
+
+def heartbeat() -> None:
+    """Long work calls this now and then, so that slow is not taken for stuck."""
+    if _listeners:
+        _listeners[-1]()
+
+
+@contextlib.contextmanager
+def on_heartbeat(listener: Callable[[], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)

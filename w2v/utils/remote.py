@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from w2v.errors import W2VError, import_extra, require
 from w2v.utils.cache import CacheEntry, cache_folder
-from w2v.utils.heartbeat import heartbeat
+from w2v.utils.process import heartbeat
 
 Reply = TypeVar("Reply")
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from w2v.checkpoints.pretrained import Outline, Pretrained, assign
 from w2v.errors import W2VError, require
 from w2v.models import build_model
-from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser
 from w2v.models.limits import shapes_only
 from w2v.models.masked import MaskedEncoder
+from w2v.models.recogniser import Readout, ReadoutConfig, Recogniser
 from w2v.models.w2v_bert import ADAPTER
 from w2v.tasks.masked_contrastive import MaskedContrastiveConfig, MaskedContrastiveTask
 from w2v.text.lexicon import MOST_TOKENS

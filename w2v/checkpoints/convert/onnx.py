@@ -15,15 +15,15 @@ from torch import Tensor, nn
 
 from w2v.decoding.chain import ChainUnits
 from w2v.errors import W2VError, import_extra, require
-from w2v.models.asr.recogniser import LOGITS, Recogniser
 from w2v.models.base import Encoder
-from w2v.models.wav2vec.blocks import GruAggregator
+from w2v.models.recogniser import LOGITS, Recogniser
+from w2v.models.wav2vec import GruAggregator
 from w2v.models.windows import CONTEXT_SAMPLES, KEPT_SAMPLES, WHOLE_SAMPLES
 from w2v.ops.backend import use_backend
 from w2v.ops.cpu.int8 import NARROWEST
 from w2v.ops.lengths import Lengths
 from w2v.tasks.asr.ctc import CtcTask
-from w2v.tasks.asr.finetuning import task_of
+from w2v.tasks.asr.recognition import task_of
 from w2v.text.tokens import Tokens
 from w2v.utils.files import scratch_folder
 from w2v.utils.settings import SAMPLE_RATE

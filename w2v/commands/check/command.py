@@ -26,14 +26,14 @@ from w2v.errors import W2VError, require
 from w2v.models.limits import SkipRandomWeights, shapes_only
 from w2v.recipes import set_up
 from w2v.registry import MODELS, TASKS
-from w2v.tasks.asr.finetuning import FinetuningTask
+from w2v.tasks.asr.recognition import FinetuningTask
 from w2v.tasks.base import Task
 from w2v.tasks.downstream import is_downstream
 from w2v.text.transcripts import difference
 from w2v.training.config import TrainConfig
 from w2v.training.costs import task_outline
-from w2v.training.monitoring.trackers import check_installed
 from w2v.training.run_folder import check_same_run
+from w2v.training.trackers import check_installed
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.files import write_text
 from w2v.utils.log import counted, duration, results_on_stdout

@@ -9,6 +9,7 @@ import logging
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -16,10 +17,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from w2v.commands.check.fake_cuda import A100, V100, fake, fake_cuda
 from w2v.data.batch import Batch, Example, collate
 from w2v.data.plan import Plan
 from w2v.errors import W2VError
@@ -34,12 +34,63 @@ from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)
 
+V100, A100 = (7, 0), (8, 0)
 CARDS = (16, 32, 40, 80)  # in GiB, which is what a card's GB means
 # For what holds no tensor: CUDA's context, the libraries' workspaces, and fragments.
 _MARGIN_BYTES = 2 * 2**30
 _MARGIN_SHARE = 0.05
 
 Parts = dict[str, int]  # bytes, by what they hold
+
+
+@contextlib.contextmanager
+def fake_cuda(capability: tuple[int, int] = A100) -> Iterator[None]:
+    """Inside it, `device="cuda"` works, but for reading a value and for `Tensor.backward`."""
+    properties = SimpleNamespace(major=capability[0], minor=capability[1])
+    card: dict[str, Any] = {
+        "is_available": lambda: True,
+        "is_bf16_supported": lambda *_: capability >= A100,
+        "get_device_capability": lambda *_: capability,
+        "get_device_properties": lambda *_: properties,
+    }
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        mock.patch("torch._subclasses.fake_tensor.init_gpu_context"),
+        # It would compute small constants for real, on the device.
+        mock.patch.object(FakeTensorMode, "may_turn_const", lambda *_: False),
+        mock.patch.multiple(torch.cuda, **card),
+        mock.patch.object(F, "scaled_dot_product_attention", _attention),
+    ):
+        yield
+
+
+def fake(x: Tensor, device: str = "cuda:0") -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
+) -> Tensor:
+    """torch's own choice of kernel asks the driver. This follows its rules, in sdp_utils.cpp."""
+    ops = torch.ops.aten
+    inputs = query, key, value
+    is_half = query.element_size() == 2
+    if not query.numel() or query.shape[3] % (8 if is_half else 4):
+        return ops._scaled_dot_product_attention_math(*inputs, attn_mask, dropout_p, scale=scale)[0]
+    if attn_mask is None and is_half and torch.cuda.get_device_capability() >= A100:
+        return ops._scaled_dot_product_flash_attention(*inputs, dropout_p, scale=scale)[0]
+    if attn_mask is not None:
+        frames = attn_mask.shape[3]
+        if any(stride % 8 for stride in attn_mask.stride()[:3]):  # it copies such a bias
+            attn_mask = F.pad(attn_mask, (0, 8 - frames % 8))[..., :frames]
+        attn_mask = attn_mask.expand(*query.shape[:3], frames)
+    efficient = ops._scaled_dot_product_efficient_attention
+    return efficient(*inputs, attn_mask, True, dropout_p, scale=scale)[0]
 
 
 def describe_sizes(config: TrainConfig, task: Task, plan: Plan, last_update: int) -> None:

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from w2v.data.audio.read import read_or_reject
-from w2v.data.audio.silence import constant_crop_share, silent_share
-from w2v.data.piece import CROP_DRAWS, Piece
-from w2v.data.plan import Plan
+from w2v.data.audio.vad import constant_crop_share, silent_share
+from w2v.data.plan import CROP_DRAWS, Piece, Plan
 from w2v.data.selection import Selection
 from w2v.data.utterance import Reject, kind_of
 from w2v.data.workers import WorkerPool, available_cores

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 
 from w2v.commands.doctor.machine import Finding, product_rate
-from w2v.data.batch import collate
-from w2v.data.batcher import LocalBatch
-from w2v.data.piece import Piece
+from w2v.data.batch import LocalBatch, collate
+from w2v.data.plan import Piece
 from w2v.ops.backend import use_backend
 from w2v.training.costs import FORWARD_SHARE, Forecast, checkpoint_bytes, seconds_a_sample
 from w2v.training.optim import learning_rate

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import av
 import numpy as np
 
-from w2v.data.audio.containers import BadAudio, Container, Header, check_rate, corrupt, joined
 from w2v.data.audio.opener import AudioFile
+from w2v.data.audio.recording import BadAudio, Container, Header, check_rate, corrupt, joined
 from w2v.data.audio.stream import UNKNOWN_FORMAT, Converter, Stream
 from w2v.utils.cache import CacheEntry
 

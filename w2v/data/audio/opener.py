@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import IO, Any, BinaryIO, cast
 
 from w2v.data.audio import row_groups
-from w2v.data.audio.containers import AUDIO_SUFFIXES, BadAudio, corrupt
+from w2v.data.audio.recording import AUDIO_SUFFIXES, BadAudio, corrupt
 from w2v.data.utterance import DEFLATED, IN_ROW_GROUP, IN_STREAM, Member
 from w2v.utils import remote
-from w2v.utils.heartbeat import heartbeat
 from w2v.utils.places import ReadAt, Window, in_blocks, is_url, stamp_of, status_of
+from w2v.utils.process import heartbeat
 
 LARGEST_UNPACKED = 1 << 30  # bytes of a compressed member, which is held in memory
 DAMAGED_STREAM = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)

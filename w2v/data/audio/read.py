@@ -9,7 +9,8 @@ from typing import TypeVar
 import numpy as np
 import soundfile as sf
 
-from w2v.data.audio.containers import (
+from w2v.data.audio.opener import AudioFile, open_audio
+from w2v.data.audio.recording import (
     BadAudio,
     Container,
     Header,
@@ -19,7 +20,6 @@ from w2v.data.audio.containers import (
     inspect,
     unreadable,
 )
-from w2v.data.audio.opener import AudioFile, open_audio
 from w2v.data.audio.resample import ratio, resample_span
 from w2v.data.audio.sndfile import SoundRecording, open_sound
 from w2v.data.utterance import Member, Reject, Utterance

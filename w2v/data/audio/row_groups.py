@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from w2v.data.audio.containers import corrupt
+from w2v.data.audio.recording import corrupt
 from w2v.data.utterance import Member
 from w2v.errors import import_extra
-from w2v.utils.heartbeat import heartbeat
+from w2v.utils.process import heartbeat
 
 LANES = 8  # row groups that training reads from at a time; each lane holds one in memory
 _ROWS_AT_ONCE = 64

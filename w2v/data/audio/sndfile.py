@@ -8,9 +8,9 @@ from typing import BinaryIO
 import numpy as np
 import soundfile as sf
 
-from w2v.data.audio.containers import Container, Header, Understated, bytes_at, check_rate, corrupt
 from w2v.data.audio.opener import AudioFile
-from w2v.utils.heartbeat import heartbeat
+from w2v.data.audio.recording import Container, Header, Understated, bytes_at, check_rate, corrupt
+from w2v.utils.process import heartbeat
 
 _BLOCK = 1 << 18  # frames per read, so that a false length cannot exhaust memory
 _UNKNOWN_LENGTH = 2**62

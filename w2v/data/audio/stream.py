@@ -8,9 +8,9 @@ from typing import Any
 import av
 import numpy as np
 
-from w2v.data.audio.containers import BadAudio, Container, corrupt, is_tag
 from w2v.data.audio.opener import AudioFile
-from w2v.utils.heartbeat import heartbeat
+from w2v.data.audio.recording import BadAudio, Container, corrupt, is_tag
+from w2v.utils.process import heartbeat
 
 # Containers that hold their own audio. Playlists name other files or hosts, so none is here.
 _FORMATS = (

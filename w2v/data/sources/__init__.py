@@ -17,8 +17,8 @@ from pathlib import Path
 
 from w2v.data.audio import opener
 from w2v.data.demo import demo_corpus
-from w2v.data.source import SourceConfig
 from w2v.data.sources import folders, patterns, plain
+from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.formats import open_list
 from w2v.data.sources.paths import Roots
 from w2v.data.sources.records import Listed

@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from w2v.data.audio.containers import AUDIO_SUFFIXES, BadAudio, Header, corrupt
 from w2v.data.audio.opener import DAMAGED_STREAM, OpenFile, check_unpackable, unpack
+from w2v.data.audio.recording import AUDIO_SUFFIXES, BadAudio, Header, corrupt
 from w2v.data.utterance import DEFLATED, IN_STREAM, Member, Utterance
-from w2v.utils.heartbeat import heartbeat
+from w2v.utils.process import heartbeat
 
 # From a shard, a member and its bytes if those are at hand. It raises BadAudio.
 ReadHeader = Callable[[OpenFile, Member, bytes | None], Header]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from w2v.data.source import ColumnsConfig, SourceConfig
+from w2v.data.sources.config import ColumnsConfig, SourceConfig
 from w2v.data.utterance import Utterance
 from w2v.utils.settings import as_paths
 

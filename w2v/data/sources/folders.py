@@ -11,9 +11,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from w2v.data.audio.containers import AUDIO_SUFFIXES, FALLBACK_SUFFIXES, unreadable
-from w2v.data.source import ColumnsConfig, SourceConfig
+from w2v.data.audio.recording import AUDIO_SUFFIXES, FALLBACK_SUFFIXES, unreadable
 from w2v.data.sources.archives import is_cuts_name, is_shard_name
+from w2v.data.sources.config import ColumnsConfig, SourceConfig
 from w2v.data.sources.formats import open_list
 from w2v.data.sources.kaldi import read_by_id
 from w2v.data.sources.list_file import ListFile
@@ -22,10 +22,10 @@ from w2v.data.sources.records import Listed, RecordDraft, utterance_of
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.utils import remote
-from w2v.utils.heartbeat import heartbeat
 from w2v.utils.lines import id_from_path, read_lines
 from w2v.utils.log import counted
 from w2v.utils.places import Place, Url, as_place, is_file, join
+from w2v.utils.process import heartbeat
 
 logger = logging.getLogger(__name__)
 

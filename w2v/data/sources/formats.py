@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from w2v.data.source import SourceConfig
 from w2v.data.sources import json_lines, kaldi, lhotse, plain, tables
+from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.list_file import NAMES_AUDIO, ListFile
 from w2v.data.sources.paths import BYTE_RANGE, roots_of
 from w2v.data.sources.records import Listed

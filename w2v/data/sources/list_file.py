@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from w2v.data.audio.containers import AUDIO_SUFFIXES
-from w2v.data.source import SourceConfig
+from w2v.data.audio.recording import AUDIO_SUFFIXES
+from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.paths import Roots
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError

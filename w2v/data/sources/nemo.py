@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from w2v.data.source import SourceConfig
 from w2v.data.sources import json_lines
 from w2v.data.sources.archives import Archive, ShardRow
 from w2v.data.sources.columns import LABEL_NAMES, NEMO_NAMES
+from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.list_file import ListFile
 from w2v.data.sources.records import RecordReader
 from w2v.data.utterance import Utterance

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from w2v.data.audio.containers import BadAudio
 from w2v.data.audio.opener import OpenFile
+from w2v.data.audio.recording import BadAudio
 from w2v.data.audio.row_groups import open_parquet, parquet_errors, read_group
-from w2v.data.source import SourceConfig
 from w2v.data.sources.archives import Item, ReadHeader, ShardRow
 from w2v.data.sources.columns import LABEL_NAMES, ColumnFinder, typeable
+from w2v.data.sources.config import SourceConfig
 from w2v.data.utterance import IN_ROW_GROUP, Member, Utterance
 from w2v.errors import W2VError, import_extra
-from w2v.utils.heartbeat import heartbeat
 from w2v.utils.lines import id_from_path
 from w2v.utils.places import as_place
+from w2v.utils.process import heartbeat
 
 _PROBE_BYTES = 256  # of a value, by which it is looked for
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from w2v.data.source import SourceConfig
+from w2v.data.sources.config import SourceConfig
 from w2v.data.utterance import Member, Utterance
 from w2v.utils.lines import id_from_path
 from w2v.utils.places import Place, Refused, as_place, is_url, join, status_of

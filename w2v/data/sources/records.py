@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from w2v.data.audio.containers import Header
-from w2v.data.source import SourceConfig
+from w2v.data.audio.recording import Header
 from w2v.data.sources.columns import UNIT_NAMES, USUAL_NAMES, ColumnFinder, Columns, span_per_second
+from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.list_file import SAME_ID, ListFile, Repeats
 from w2v.data.sources.paths import with_byte_range
 from w2v.data.utterance import Utterance

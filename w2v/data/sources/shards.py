@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from w2v.data.audio.containers import BadAudio
 from w2v.data.audio.opener import DAMAGED_STREAM, OpenFile, decompressed, open_file
-from w2v.data.source import SourceConfig
+from w2v.data.audio.recording import BadAudio
 from w2v.data.sources import lhotse, nemo, webdataset
 from w2v.data.sources.archives import SHAR_CUTS, Archive, ReadHeader, ShardRow, is_shard_name
+from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.list_file import ListFile
 from w2v.data.sources.parquet import read_parquet
 from w2v.data.sources.prepared import index_path

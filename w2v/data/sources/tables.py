@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from w2v.data.source import SourceConfig
 from w2v.data.sources.columns import find_columns, plain_name
+from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.list_file import NAMES_AUDIO, SUFFIX, ListFile
 from w2v.data.sources.records import Listed, Record, read_records
 from w2v.utils.lines import Line, is_comment, unquote

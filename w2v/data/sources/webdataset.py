@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from w2v.data.source import SourceConfig
 from w2v.data.sources import folders
 from w2v.data.sources.archives import Archive, Item, ShardRow
 from w2v.data.sources.columns import LABEL_NAMES, ColumnFinder
+from w2v.data.sources.config import SourceConfig
 from w2v.data.utterance import Member, Utterance
 from w2v.errors import W2VError
 from w2v.utils.lines import read_lines

@@ -18,8 +18,8 @@ from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import require
 from w2v.utils.files import append_text, atomic_path, beside
-from w2v.utils.heartbeat import heartbeat
 from w2v.utils.places import file_stamp, is_url
+from w2v.utils.process import heartbeat
 from w2v.utils.settings import changes
 
 Result = TypeVar("Result")

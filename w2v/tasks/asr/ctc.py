@@ -15,9 +15,9 @@ from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Reject, Utterance
 from w2v.decoding.beam_search import BeamSearch
 from w2v.errors import require
-from w2v.models.asr.recogniser import Recogniser
+from w2v.models.recogniser import Recogniser
 from w2v.ops.lengths import Lengths
-from w2v.tasks.asr.finetuning import (
+from w2v.tasks.asr.recognition import (
     FinetuningConfig,
     FinetuningTask,
     Search,

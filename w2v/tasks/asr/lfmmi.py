@@ -17,10 +17,10 @@ from w2v.decoding.chain import ChainUnits, denominator_of
 from w2v.decoding.graph_search import GraphSearch
 from w2v.decoding.openfst import read_graph, write_graph
 from w2v.errors import require
-from w2v.models.asr.recogniser import LOGITS
+from w2v.models.recogniser import LOGITS
 from w2v.ops.forward_backward import Graph, SharedGraph, each_log_total
 from w2v.ops.lengths import Lengths
-from w2v.tasks.asr.finetuning import FinetuningConfig, FinetuningTask, Search, SearchOptions
+from w2v.tasks.asr.recognition import FinetuningConfig, FinetuningTask, Search, SearchOptions
 from w2v.tasks.base import Loss, Sums, Vocabulary
 from w2v.text.normalise import Normaliser
 from w2v.text.transcripts import TranscriptStats, commonest, listing, unspoken

@@ -7,8 +7,8 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 
-from w2v.utils.heartbeat import on_heartbeat
 from w2v.utils.log import list_files
+from w2v.utils.process import on_heartbeat
 
 _START_UP_SECONDS = 120.0  # start-up gets at least this, as slow imports show no progress
 

@@ -22,9 +22,9 @@ from typing import Any
 import yaml
 
 from w2v.errors import require_extra
-from w2v.training.monitoring.metrics import read_rows, scalars
+from w2v.training.metrics import read_rows, scalars
 from w2v.utils.files import append_text, write_text
-from w2v.utils.heartbeat import heartbeat
+from w2v.utils.process import heartbeat
 from w2v.utils.settings import flatten
 
 logger = logging.getLogger(__name__)

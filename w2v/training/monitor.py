@@ -11,11 +11,11 @@ import torch
 
 from w2v.data.rejects import RejectLog
 from w2v.tasks.base import Sums, Task, summary_of
+from w2v.training.alarms import Health
 from w2v.training.config import TrainConfig
-from w2v.training.monitoring.alarms import Health
-from w2v.training.monitoring.metrics import PHASES, MetricsLog, Row, json_safe
-from w2v.training.monitoring.trackers import Tracker
+from w2v.training.metrics import PHASES, MetricsLog, Row, json_safe
 from w2v.training.step import Outcome, PhaseTimes
+from w2v.training.trackers import Tracker
 from w2v.utils.devices import peak_memory_gib
 from w2v.utils.log import Bar, bar, list_files
 from w2v.utils.settings import SAMPLE_RATE, flatten

@@ -16,7 +16,7 @@ from w2v.data.batch import Example
 from w2v.data.index import stable_hash
 from w2v.data.rejects import FILE_NAME as REJECTS
 from w2v.data.rejects import rejects_table
-from w2v.data.stores import readers
+from w2v.data.stores import features
 from w2v.data.stores.base import (
     JOURNALS,
     Entry,
@@ -30,7 +30,7 @@ from w2v.data.stores.base import (
     require_same,
     write_description,
 )
-from w2v.data.stores.readers import DESCRIPTION, EXTENSIONS, FORMAT, TABLE, VERSION, FeatureFiles
+from w2v.data.stores.features import DESCRIPTION, EXTENSIONS, FORMAT, TABLE, VERSION, FeatureFiles
 from w2v.data.utterance import Reject
 from w2v.errors import W2VError, require
 from w2v.migrations import migrate_feature_entry, migrate_features
@@ -269,7 +269,7 @@ class _Folder:
     def _with_other_audio(self, unsure: list[Row]) -> list[Row]:
         """Audio that only moved, or was copied, keeps its features."""
         stale = []
-        identities = list(readers.identify([row.utterance for row in unsure]))
+        identities = list(features.identify([row.utterance for row in unsure]))
         for row, identity in zip(unsure, identities, strict=True):
             entry = self._entry_of(row)
             if identity["audio"] and identity["audio"] == entry["audio"]:
@@ -299,10 +299,10 @@ class _Folder:
         with atomic_path(self._path / place, durable=False, via=self._store.scratch) as partial:
             with partial.open("wb") as file:
                 if self._files.format == "npy":
-                    readers.write_npy(file, values)
+                    features.write_npy(file, values)
                 else:
                     stride = round(SAMPLE_RATE * self._layer.description["frame_shift_seconds"])
-                    readers.write_h5(file, values, SAMPLE_RATE / stride)
+                    features.write_h5(file, values, SAMPLE_RATE / stride)
             # The journal comes first, so that a kill leaves no file that it does not know.
             self._record(entry | {"place": place, "seal": seal_of(partial)})
 
@@ -313,7 +313,7 @@ class _Folder:
         with archive.partial.open("ab") as file:
             file.write(entry["name"].encode() + b" ")
             start = file.tell()
-            readers.write_kaldi(file, values)
+            features.write_kaldi(file, values)
             end = file.tell()
         archive.whole_bytes = end
         archive.entries.append((entry, start))

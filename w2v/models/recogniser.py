@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.models.asr.heads import Head, HeadConfig
 from w2v.models.base import Encoder, Request
 from w2v.models.geometry import Geometry
+from w2v.models.heads import Head, HeadConfig
 from w2v.models.limits import build_within_limits
 from w2v.models.log_mel import LogMelConfig, LogMelModel
 from w2v.ops.lengths import Lengths

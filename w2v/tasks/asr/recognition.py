@@ -17,8 +17,8 @@ from w2v.data.index import stable_hash
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.decoding.beam_search import UNKNOWN_SCORE
 from w2v.errors import W2VError, require
-from w2v.models.asr.recogniser import Readout, ReadoutConfig, Recogniser, ValidationScores
 from w2v.models.base import Encoder
+from w2v.models.recogniser import Readout, ReadoutConfig, Recogniser, ValidationScores
 from w2v.ops.lengths import Lengths
 from w2v.registry import TASKS
 from w2v.tasks.base import Alarm, Display, Loss, Row, Sums, Vocabulary, too_short
@@ -28,9 +28,9 @@ from w2v.text.lexicon import Lexicon, by_word, read_entries, read_lexicon
 from w2v.text.normalise import NORMALISE_HELP, Normaliser
 from w2v.text.tokens import Span, is_by_letters
 from w2v.text.transcripts import TranscriptStats, listing
-from w2v.utils.heartbeat import heartbeat
 from w2v.utils.lines import check_encoding
 from w2v.utils.log import counted, muted
+from w2v.utils.process import heartbeat
 from w2v.utils.settings import SAMPLE_RATE, check_types, free_setting, from_dict, setting
 
 logger = logging.getLogger(__name__)

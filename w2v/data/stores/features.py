@@ -22,10 +22,10 @@ from w2v.data.workers import WorkerPool, available_cores
 from w2v.errors import W2VError, import_extra, require
 from w2v.migrations import FeatureTools, migrate_feature_entry, migrate_features
 from w2v.utils.files import read_tsv
-from w2v.utils.heartbeat import heartbeat
 from w2v.utils.log import EVERY_RANK, bar
 from w2v.utils.outputs import has_contents
 from w2v.utils.places import file_stamp
+from w2v.utils.process import heartbeat
 from w2v.utils.stored import read_description
 
 logger = logging.getLogger(__name__)

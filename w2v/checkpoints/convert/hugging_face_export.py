@@ -17,8 +17,8 @@ from w2v.checkpoints.convert.hugging_face_import import PHONEME_TOKENIZER
 from w2v.checkpoints.convert.importing import are_capitals, last_layer, renamed
 from w2v.checkpoints.pretrained import Pretrained, flat_weights
 from w2v.errors import W2VError, import_extra, require
-from w2v.models.asr.recogniser import ReadoutConfig, Recogniser
 from w2v.models.base import Encoder
+from w2v.models.recogniser import ReadoutConfig, Recogniser
 from w2v.models.w2v_bert import ADAPTER, BINS, JOINED
 from w2v.tasks.masked_contrastive import MaskedContrastiveConfig, MaskedContrastiveTask
 from w2v.text.tokens import Tokens

@@ -1,1 +1,0 @@
-"""Acoustic heads, and the recogniser that joins one to an encoder."""

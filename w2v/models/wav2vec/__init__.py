@@ -1,1 +1,0 @@
-"""wav2vec and vq-wav2vec."""

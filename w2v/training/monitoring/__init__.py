@@ -1,1 +1,0 @@
-"""What a run tells its user: metrics, alarms and trackers."""
