@@ -128,6 +128,7 @@ def _run_jobs(
     launcher = os.getpid()
 
     def job(_config: DictConfig) -> None:
+        """Hydra has called `composer.load_configuration`, which kept more than Hydra's config."""
         try:
             with own_process(), explained(composer):  # a launcher may have started a new process
                 resolved = composer.for_job(HydraConfig.get())

@@ -54,7 +54,7 @@ def run(job: Job) -> Run:
     )
     output = Output(folder, "a run's folder", extensions, run_files(folder), "run_dir")
     with contextlib.nullcontext() if RankInfo.current().rank else guard(output, inputs):
-        finished = launch(job, config)
+        finished = launch(job, config)  # each rank runs `Job.__call__`
     if not finished:
         raise Interrupted(f"A signal stopped the run in {folder}. The same call resumes it.")
     stored = latest_checkpoint(folder)  # it has the settings that `fit` chose

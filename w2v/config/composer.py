@@ -73,6 +73,8 @@ def private_hydra() -> Iterator[None]:
 class Composer(ConfigLoaderImpl):
     """`settings` is the command's dataclass. A command about a run takes a run's settings too."""
 
+    resolved: Resolved  # by the latest `load_configuration`
+
     def __init__(
         self, command: str, settings: type, config_dir: str | None = None, main: Path = CONFIGS
     ) -> None:

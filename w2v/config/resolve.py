@@ -1,7 +1,7 @@
 """A run's settings, in four layers: the presets, the source checkpoint, the stored run, the user.
 
-Each layer overrules those before it. The stored run is read last, because the other layers name its
-folder. After `resolve`, only `recipes.fit` changes a setting, and only for a new run.
+Each layer overrules those before it: no layer sets a key that the user gave. After `resolve`, only
+`recipes.fit` changes a setting, and only for a new run.
 """
 
 import functools
@@ -85,7 +85,7 @@ def resolve(given: Given, compose: Compose, finetunes: bool, sweep_job: int | No
     start = _starting_checkpoint(given, finetunes)
     source, outline = _open_source(start, given, stored_in, sweep_job) if start else (None, None)
 
-    # 1. The presets. A stored run keeps those that w2v chose for it, whatever it chooses today.
+    # The presets, in configs/. Hydra composes them, and puts the user's words on top.
     choices = implied.presets(given, outline, finetunes) | given.choices
     if "model" not in choices and not finetunes:
         choices["model"] = _default_model(given, stored_in)
@@ -97,34 +97,31 @@ def resolve(given: Given, compose: Compose, finetunes: bool, sweep_job: int | No
     config = compose(chosen)
     presets = _presets_of(config)
     task = config.task.name
-    require(
-        finetunes or not is_downstream(task),
-        f"task={task} trains a recogniser. Use `w2v finetune`.",
-    )
+    is_right_command = finetunes or not is_downstream(task)
+    require(is_right_command, f"task={task} trains a recogniser. Use `w2v finetune`.")
+    user_keys = given.values.keys() | _expand_short_forms(config, given)
 
-    # 2. The source checkpoint: its architecture, its head, and what the recipe adds for its kind.
+    # The source checkpoint: its architecture, its head, and what the recipe adds for its kind.
     layer = implied.values(given, outline, presets, finetunes)
-    known = flatten(_plain(config))
+    keys = flatten(_plain(config)).keys() - user_keys
     for key, value in (layer.fixed | layer.defaults).items():
-        if key in known and key not in given.values:
+        if key in keys:
             OmegaConf.update(config, key, escaped(value), merge=False)
-
-    # 3. The user's words. Hydra has set them, so only their short forms remain.
-    decided = {*given.values, *layer.fixed, *_expand_short_forms(config, given)}
     if not start and (start := _select(config, "checkpoint") or _select(config, "init_from")):
         source = open_checkpoint(start)  # a primary file named it, or it needed a preset's value
     if start:
         config.init_from = escaped(start)
-    if _plain(config)["run_dir"] is None:
-        config.run_dir = escaped(default_folder)
+    left_out = keys - layer.fixed.keys() - {"plugins", "run_dir", "init_from"}
     defaults = {
-        "keys": sorted(known.keys() - decided - {"plugins", "run_dir", "init_from"}),
+        "keys": sorted(left_out),
         "presets": presets,
         "chosen": sorted(presets.keys() - given.choices.keys()),
         "model": None if finetunes else chosen.get("model"),
     }
 
-    # 4. The stored run, for the settings that the user left out.
+    # The stored run, for the settings that were left out.
+    if _plain(config)["run_dir"] is None:
+        config.run_dir = escaped(default_folder)
     folder = _select(config, "run_dir")
     stored = stored_in(folder)
     kept = _keep_stored_values(config, defaults, stored) if stored else []
@@ -164,9 +161,9 @@ def _default_folder(preset: str, given: Given) -> str | None:
 
 
 def _stored_run(folder: object, sweep_job: int | None) -> Checkpoint | None:
-    stored = (
-        latest_checkpoint(Path(_job_folder(folder, sweep_job)).expanduser()) if folder else None
-    )
+    if not folder:
+        return None
+    stored = latest_checkpoint(Path(_job_folder(folder, sweep_job)).expanduser())
     # A model that `w2v.save` wrote there is no run, and the run's folder will refuse it.
     return stored if stored and stored.optimizer is not None else None
 
@@ -196,7 +193,10 @@ def _default_model(given: Given, stored_in: StoredIn) -> str:
 
 
 def _stored_presets(stored: Checkpoint, choices: dict[str, str], finetunes: bool) -> dict[str, str]:
-    """Nothing if it is another kind of run, which will be refused with its differences."""
+    """Those that w2v chose for the run, which it keeps whatever w2v would choose today.
+
+    Another kind of run gives none. It will be refused, with its differences.
+    """
     for registry in (MODELS, TASKS):  # so that a missing plug-in is named
         registry.find(stored.config[registry.kind]["name"], stored.plugins)
     presets = stored.defaults["presets"]

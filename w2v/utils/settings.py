@@ -108,12 +108,16 @@ def declarations(config: Any, group: str = "") -> dict[str, Declaration]:
         if dataclasses.is_dataclass(inner):
             declared |= declarations(inner, key)
             continue
-        versions = [
-            vars(base).get("__dataclass_fields__", {}).get(field.name) for base in kind.mro()
-        ]
-        with_metadata = (version for version in versions if version and "w2v" in version.metadata)
-        declared[key] = next(with_metadata, field).metadata.get("w2v", Declaration())
+        declared[key] = _declaration(kind, field.name)
     return declared
+
+
+def _declaration(kind: type, name: str) -> Declaration:
+    for base in kind.__mro__:
+        field = vars(base).get("__dataclass_fields__", {}).get(name)
+        if field and "w2v" in field.metadata:
+            return field.metadata["w2v"]
+    return Declaration()
 
 
 def value_of(config: Any, key: str) -> Any:
