@@ -71,13 +71,12 @@ def _count(update: Callable[[], None]) -> tuple[float, ...]:
 
 
 def _w2v_update(backend: str) -> Callable[[], None]:
-    task, rng = (
-        build_task(Wav2VecTaskConfig(), Wav2VecConfig()).to("meta"),
-        np.random.default_rng(0),
-    )
+    task = build_task(Wav2VecTaskConfig(), Wav2VecConfig()).to("meta")
+    rng = np.random.default_rng(0)
     example = task.prepare(Utterance("", ""), np.zeros(SAMPLES, np.float32), rng)
     assert isinstance(example, Example)
-    batch, optimizer = collate([example] * ROWS).to("meta"), Optimizer(OptimConfig(), task)
+    batch = collate([example] * ROWS).to("meta")
+    optimizer = Optimizer(OptimConfig(), task, last_update=1)
 
     def update() -> None:
         optimizer.zero_grad()
@@ -85,7 +84,7 @@ def _w2v_update(backend: str) -> Callable[[], None]:
             loss = task(batch, 1)
         (loss.sum * 1e-5).backward()
         to_host({"sum": loss.sum, "norm": optimizer.grad_norm(), **loss.metrics})
-        optimizer.step(1e-3, 1.0, dict.fromkeys(optimizer.groups, 1.0)).to("cpu", non_blocking=True)
+        optimizer.step(update=1, factor=1.0).to("cpu", non_blocking=True)
 
     return update
 

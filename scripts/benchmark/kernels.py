@@ -84,14 +84,14 @@ def after_backward(task: Task, config: OptimConfig) -> tuple[Kernels, int]:
     """The real reducer and optimiser on the CPU, in a group of one. Also gives the buckets."""
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        optimizer = Optimizer(config, task)
+        optimizer = Optimizer(config, task, last_update=1)
         reducer = Reducer(optimizer.weights, ProcessGroup(RankInfo(), Watchdog(60)), half=False)
         for weight in optimizer.weights:
             weight.grad = torch.zeros_like(weight)
         with Kernels("cpu") as counted:
             reducer.send_rest()
             reducer.wait()
-            optimizer.step(1e-3, 1.0, dict.fromkeys(optimizer.groups, 1.0))
+            optimizer.step(update=1, factor=1.0)
         reducer.close()
     finally:
         dist.destroy_process_group()

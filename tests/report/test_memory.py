@@ -45,11 +45,11 @@ def real_peak(build, samples, precision, recompute):
         for module in task.modules():
             if isinstance(module, Recomputable):
                 module.recompute = recompute
-        optimizer = Optimizer(config_of(task).optim, task)
+        optimizer = Optimizer(config_of(task).optim, task, last_update=1)
         group = SimpleNamespace(rank=0)
         step = Step(task, optimizer, LossScale(1), group, Batcher(samples), CPU, precision, 0)
         step.forward_backward([batch_for(task, [samples])] * 2, 1, precision, 1, PhaseTimes(CPU))
-        optimizer.step(1e-3, 1, dict.fromkeys(optimizer.groups, 1))
+        optimizer.step(update=1, factor=1)
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return int(torch.tensor(sizes).cumsum(0).max())

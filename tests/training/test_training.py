@@ -161,6 +161,13 @@ def test_schedules():
     assert rates("tri_stage") == pytest.approx([0.01, 0.505, 1, 0.05**0.25, 0.05, 0.05])
 
 
+def test_only_a_schedule_that_uses_the_floor_refuses_a_peak_below_it():
+    with pytest.raises(W2VError, match="is above the peak"):
+        OptimConfig(lr=1e-7, schedule="cosine")
+    config = OptimConfig(lr=1e-7, schedule="tri_stage", warmup_updates=0)
+    assert learning_rate(config, 11, 10) == pytest.approx(5e-9, rel=1e-6, abs=0)
+
+
 def test_the_loss_scale_grows_back():
     scale = LossScale(4.0)
     for overflowed in [True] + [False] * GROWTH_INTERVAL:

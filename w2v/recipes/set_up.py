@@ -196,7 +196,7 @@ def set_up(
     if compiles:
         task.compile(fullgraph=False, dynamic=True)
     _describe_task(task, group, device, precision, plan)
-    optimizer = Optimizer(config.optim, task)
+    optimizer = Optimizer(config.optim, task, run.last_update)
     scale = LossScale(config.trainer.loss_scale)
     step = Step(task, optimizer, scale, group, batcher, device, precision, config.seed)
     if group.size > 1:

@@ -1,7 +1,6 @@
 """The learning-rate schedules, Adam as fairseq computes it, SGD, and fp16's loss scale."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,12 +21,19 @@ _SCHEDULES = ("cosine", "polynomial", "inverse_sqrt", "tri_stage")
 
 @dataclass
 class OptimConfig(Settings):
+    """The defaults are wav2vec's. Those of fine-tuning are in configs/recipe/."""
+
     name: str = setting("adam", "adam or sgd")
-    lr: float = setting(0.005, "the peak learning rate", common=True)
+    lr: float = setting(
+        0.005,
+        "the peak learning rate; fine-tuning multiplies it by task.encoder_lr_ratio or "
+        "task.head_lr_ratio",
+        common=True,
+    )
     schedule: str = setting("cosine", "cosine, polynomial, inverse_sqrt or tri_stage")
     warmup_updates: int | None = setting(500, "updates of linear warm-up; null: a tenth of the run")
-    warmup_init_lr: float = setting(1e-7, "the rate of the first update")
-    min_lr: float = setting(1e-6, "the floor of the schedule")
+    warmup_init_lr: float = setting(1e-7, "the first update's rate; tri_stage uses 1% of the peak")
+    min_lr: float = setting(1e-6, "the floor of the schedule; tri_stage uses 5% of the peak")
     decay_updates: int | None = setting(None, "the update that reaches the floor; null: the last")
     power: float = setting(1.0, "of the polynomial schedule")
     betas: list[float] = setting([0.9, 0.999], "Adam's two decay rates")
@@ -36,7 +42,7 @@ class OptimConfig(Settings):
     weight_decay: float = setting(0.0, "decoupled with Adam; L2 with SGD")
     clip_norm: float = setting(0.0, "the largest gradient norm; 0: no clipping")
     head_updates: int = setting(0, "first updates, in which only the task's heads learn")
-    encoder_ratio: float = setting(1.0, "the encoder's rate over the heads', in pre-training")
+    encoder_ratio: float = setting(1.0, "multiplies the encoder's learning rate, in any task")
 
     def __post_init__(self) -> None:
         check_choice("optim", self, "schedule", _SCHEDULES)
@@ -50,7 +56,7 @@ class OptimConfig(Settings):
             f"optim.betas={self.betas} is impossible: give two numbers from 0 to below 1.",
         )
         require(
-            self.min_lr <= self.lr,
+            self.min_lr <= self.lr or self.schedule == "tri_stage",
             f"optim.min_lr={self.min_lr} is above the peak, optim.lr={self.lr}. Lower it.",
         )
 
@@ -69,12 +75,6 @@ def learning_rate(config: OptimConfig, update: int, last_update: int) -> float:
     cosine = config.schedule == "cosine"
     height = (1 + math.cos(math.pi * decayed)) / 2 if cosine else (1 - decayed) ** config.power
     return config.min_lr + (config.lr - config.min_lr) * height
-
-
-def encoder_rate(config: OptimConfig, update: int) -> float:
-    """The encoder's share of the learning rate: 0 for `head_updates`, then rising for as long."""
-    risen = (update - config.head_updates) / config.head_updates if config.head_updates else 1
-    return config.encoder_ratio * min(1, max(0, risen))
 
 
 def _tri_stage(updates_done: int, warmup: int, end: int) -> float:
@@ -101,8 +101,10 @@ class Optimizer:
     the time of a launch. A weight that backward did not reach steps with a gradient of zero.
     """
 
-    def __init__(self, config: OptimConfig, task: Task) -> None:
+    def __init__(self, config: OptimConfig, task: Task, last_update: int) -> None:
         self.config = config
+        self.task = task
+        self.last_update = last_update  # where the schedule ends
         self.steps = 0
         names = {weight: name for name, weight in task.named_parameters()}
         moments = 2 if config.name == "adam" else 1
@@ -129,9 +131,7 @@ class Optimizer:
         return nn.utils.get_total_norm(gradients).to(self.weights[0].device)
 
     @torch.no_grad()
-    def step(
-        self, lr: float, factor: float, group_rates: Mapping[str, float], norm: Tensor | None = None
-    ) -> Tensor:
+    def step(self, update: int, factor: float, norm: Tensor | None = None) -> Tensor:
         """Multiply the gradients by `factor`, clip and step. Returns the norm before clipping.
 
         `norm` is `grad_norm()`, if the caller has it already.
@@ -140,10 +140,12 @@ class Optimizer:
         clip = self.config.clip_norm
         clipping = ((norm + 1e-6) / clip).clamp(min=1) if clip else torch.ones_like(norm)
         self.steps += 1
+        lr = learning_rate(self.config, update, self.last_update)
         for name, group in self.groups.items():
-            if group_rates[name]:  # a frozen group's moments and step count stay as they are
+            # A frozen group has a ratio of 0, and its moments and step count stay as they are.
+            if ratio := self._lr_ratio(name, update):
                 group.steps += 1
-                self._step(group, lr * group_rates[name], divisor=clipping / factor)
+                self._step(group, lr * ratio, divisor=clipping / factor)
         return norm
 
     def state_dict(self) -> dict[str, Any]:
@@ -165,6 +167,16 @@ class Optimizer:
                 count.fill_(group.steps)
                 for moment, values in zip(moments, stored["state"][name]["moments"], strict=True):
                     moment.copy_(values)
+
+    def _lr_ratio(self, group: str, update: int) -> float:
+        """A group's learning rate over the schedule's."""
+        ratio = self.task.group_rate(group, update)  # in fine-tuning, one of task.*_lr_ratio
+        if group != "encoder":
+            return ratio
+        # The encoder waits for `head_updates`, and its rate then rises for as many again.
+        waiting = self.config.head_updates
+        risen = min(1, max(0, (update - waiting) / waiting)) if waiting else 1
+        return ratio * (self.config.encoder_ratio * risen)
 
     def _step(self, group: _Group, lr: float, divisor: Tensor) -> None:
         config = self.config

@@ -17,7 +17,7 @@ from w2v.tasks.base import Metrics, Sums, Task, call_after_update
 from w2v.training.distributed.process_group import ProcessGroup, unpack
 from w2v.training.distributed.reduction import Reducer
 from w2v.training.metrics import PHASES
-from w2v.training.optim import LossScale, Optimizer, encoder_rate
+from w2v.training.optim import LossScale, Optimizer
 from w2v.utils.devices import autocast
 from w2v.utils.process import heartbeat
 
@@ -116,13 +116,7 @@ class Step:
         self._zeros = {name: torch.zeros_like(v, dtype=torch.float64) for name, v in empty.items()}
 
     def __call__(
-        self,
-        update: int,
-        local: LocalBatch,
-        planned_terms: int,
-        lr: float,
-        votes: Votes,
-        times: PhaseTimes,
+        self, update: int, local: LocalBatch, planned_terms: int, votes: Votes, times: PhaseTimes
     ) -> Outcome:
         precision = self.precision
         while True:  # again only if a rank abandons it, or fp16 overflows at its lowest scale
@@ -171,14 +165,10 @@ class Step:
         if not count:
             return outcome
 
-        # 3. Divide the gradients by the count of all ranks, and step.
+        # 3. Divide the gradients by the count of all ranks, and step at the schedule's rate.
         with times.device("optimizer"), torch.no_grad():
-            rates = {name: self.task.group_rate(name, update) for name in self.optimizer.groups}
-            if "encoder" in rates:
-                rates["encoder"] *= encoder_rate(self.optimizer.config, update)
-            norm = self.optimizer.step(
-                lr, 1 / (factor * count), rates, None if self.reducer else norm
-            )
+            # With several ranks, `norm` is only that of this rank's gradients.
+            norm = self.optimizer.step(update, 1 / (factor * count), None if self.reducer else norm)
             call_after_update(self.task, update, outcome.sums)
         outcome.applied = True
         outcome.grad_norm = norm.to("cpu", non_blocking=True)

@@ -122,10 +122,9 @@ class Trainer:
         with times.host("data_wait"):
             local = next(batches)
 
-        lr = learning_rate(self.config.optim, update, self.last_update)
         is_overdue = started - self._saved_at > 60 * self.config.trainer.save_every_minutes
         votes = Votes(stop=self.stop_requested, save=is_overdue)
-        outcome = self.step(update, local, self.plan.terms(update), lr, votes, times)
+        outcome = self.step(update, local, self.plan.terms(update), votes, times)
         self._failures = 0 if outcome.applied else self._failures + outcome.failed
 
         rejects = self.group.gather(local.named_rejects()) if outcome.rejects else []
@@ -133,6 +132,7 @@ class Trainer:
         failed_share = outcome.failed_samples / max(1, outcome.failed_samples + outcome.samples)
         self._failed_reads.record(len(self.plan.members(update)), failed_share, rejects)
 
+        lr = learning_rate(self.config.optim, update, self.last_update)  # only for the log
         row = {"update": update, "epoch": self.plan.epoch_of(update), "lr": lr}
         if self.step.precision == "fp16":
             row["loss_scale"] = self.step.scale.value

@@ -7,6 +7,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from w2v.data.batch import LocalBatch, collate
 from w2v.data.plan import Piece
 from w2v.ops.backend import use_backend
 from w2v.training.costs import FORWARD_SHARE, Forecast, checkpoint_bytes, seconds_a_sample
-from w2v.training.optim import learning_rate
 from w2v.training.step import PhaseTimes, Votes
 from w2v.training.trainer import Trainer
 from w2v.utils.devices import peak_memory_gib
@@ -150,6 +150,8 @@ def _time_model(
     """Audio seconds a second in whole updates, the updates timed, and whether any was applied."""
     step = trainer.step
     trainer.group.watchdog.begin("the trial of the model")
+    # The last update is timed, since all weights learn in it. New ones might diverge at its rate.
+    step.optimizer.config = replace(step.optimizer.config, lr=1e-7, min_lr=0.0)
     applied = False
     latest = 0.0  # the seconds that the latest update took
 
@@ -163,8 +165,7 @@ def _time_model(
             before = time.monotonic()
             votes = Votes(stop=before + latest - started > seconds)
             terms = round(timed_share * trainer.plan.terms(number + 1))
-            lr = learning_rate(trainer.config.optim, 1, trainer.last_update)
-            outcome = step(trainer.last_update, local, terms, lr, votes, times)
+            outcome = step(trainer.last_update, local, terms, votes, times)
             latest = time.monotonic() - before
             samples.append(outcome.samples)
             applied |= outcome.applied
