@@ -1,7 +1,9 @@
 """Setting a run up on one rank, in the order that it happens.
 
-A trial task reads the corpus and lets `fit` settle the settings. The task that trains is built only
-then. `w2v doctor` uses all of `set_up`, and `w2v check` its steps up to `plan_run`.
+Each rank calls `Job`, which calls `set_up` and then trains. `set_up` has seven numbered stages, and
+their parts follow it under the same numbers. A trial task reads the corpus and lets `fit` settle
+the settings. The task that trains is built only then. `w2v doctor` uses all of `set_up`, and
+`w2v check` the parts of stages 1, 3 and 4.
 """
 
 import contextlib
@@ -31,7 +33,7 @@ from w2v.data.corpus import (
 from w2v.data.loader import Loader
 from w2v.data.plan import Plan
 from w2v.data.rejects import RejectLog
-from w2v.errors import require
+from w2v.errors import require, require_extra
 from w2v.evaluation.probe import Probe
 from w2v.models import build_model
 from w2v.models.base import Recomputable
@@ -52,8 +54,8 @@ from w2v.training.evaluators import Evaluator, Probing, Validation
 from w2v.training.monitor import MainMonitor, Monitor
 from w2v.training.optim import LossScale, Optimizer, learning_rate
 from w2v.training.run_folder import RunFolder, check_vocabulary
+from w2v.training.saving import Saver
 from w2v.training.step import Step
-from w2v.training.trackers import check_installed
 from w2v.training.trainer import Trainer
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.log import counted, size, start_file_log
@@ -94,7 +96,7 @@ class Job:
             trainer, forecast, cache = set_up(self, group, resources)
             resources.enter_context(on_stop_signals(trainer.request_stop))
             if trainer.has_work:
-                if cache and not _fill(cache, trainer, forecast):
+                if cache and not _fill_cache(cache, trainer, forecast):
                     logger.info("Stopped by a signal. Run the same command to resume.")
                     return False
                 forecast.announce(trainer.plan.pieces(trainer.updates.start, 0, group.size))
@@ -104,19 +106,6 @@ class Job:
                 group.on_main(cache.discard)
             trainer.raise_if_failed()
             return True
-
-
-class Run(NamedTuple):
-    """A run with its final settings, and its task on the host."""
-
-    config: TrainConfig
-    task: Task
-    plan: Plan
-    valid_plan: Plan | None
-
-    @property
-    def last_update(self) -> int:
-        return self.config.trainer.last_update(self.plan.updates_per_epoch)
 
 
 def set_up(
@@ -138,7 +127,7 @@ def set_up(
     if probe:
         group.on_main(probe.check)
     if config.tracker:
-        check_installed(config.tracker)
+        require_extra(config.tracker, extra=config.tracker)
 
     # 2. The run's folder. Rank 0 locks it, and refuses to resume a different run.
     folder = RunFolder(config)
@@ -157,9 +146,7 @@ def set_up(
         folder.writer.continue_from(resume_from, resumed)
     trial.set_vocabulary(vocabulary)
     corpus = Corpus(config, trial, folder.load_indexes(index_names))
-    rejects = RejectLog(folder.path, corpus.rejections(), bool(resumed)) if group.is_main else None
-    if rejects:
-        logger.info(f"{counted(len(rejects), 'utterance')} cannot be used; see {rejects.path}")
+    rejects = _log_rejects(folder, corpus, bool(resumed)) if group.is_main else None
 
     # 4. The final settings, the task with its first weights, and the plan of every update.
     machine = Machine(device, precision, group.on_main)
@@ -177,14 +164,7 @@ def set_up(
     if cache:
         cache.attach(group.on_main(lambda: cache.choose_folder(updates)), updates)
     compiles = _compiles(config, device)
-    length_limit = "task.longest_seconds" if cache else "loader.crop_seconds"
-    batcher = Batcher(
-        config.trainer.micro_batch_samples(device),
-        standard_up_to=plan.longest if device.type == "cuda" or compiles else None,
-        pin_memory_for=device if device.type == "cuda" else None,
-        who=f"rank {group.rank}",
-        advice=f"Lower {length_limit}, or set trainer.recompute=true.",
-    )
+    batcher = _batcher(run, group, device, compiles)
     workers = _workers(config, group, device, plan)
     stride = task.model.geometry.stride
     loader = Loader(task, config.loader, workers, batcher, stride, corpus.augmenter(plan))
@@ -209,54 +189,30 @@ def set_up(
     if valid_plan:
         evaluators.append(Validation(step, loader, valid_plan))
     monitor = Monitor()
-    if rejects is not None:
+    if rejects is not None:  # on rank 0
         monitor = MainMonitor(config, task, device, resumed.update if resumed else -1, rejects)
         resources.callback(monitor.close)
     folder.writer.shared = set(shared_weights(config, task))
-    template = resumed or Checkpoint(
-        {},
-        {},
-        vocabulary,
-        start_digest=start_digest,
-        kept_head=isinstance(task, DownstreamTask) and bool(task.inherited),
-        stands_for_best=task.keeps_best,
-    )
-    template = replace(
-        template,
-        config=config.to_dict(),
-        weights={},
-        optimizer=None,
-        finished=False,
-        stands_for_best=template.stands_for_best and task.keeps_best,  # a failure may have set it
-        plugins=plugin_modules(job.settings),
-        corpus={name: index.digest() for name, index in corpus.indexes.items()},
-        defaults=job.defaults,
-    )
-    trainer = Trainer(
-        config=config,
-        group=group,
-        plan=plan,
-        updates=updates,
-        loader=loader,
-        step=step,
-        evaluators=evaluators,
-        validates_start=bool(valid_plan) and task.validates_start() and not resumed,
-        monitor=monitor,
-        writer=folder.writer,
-        template=template,
-    )
+    template = _checkpoint_template(job, run, corpus, vocabulary, start_digest, resumed)
+    saver = Saver(config.trainer, step, monitor, folder.writer, template)
     if resumed:
-        trainer.restore(resumed)
+        saver.restore(resumed)
         _describe_resume(resumed, config, plan, updates)
 
-    forecast = Forecast(
-        config, step, loader, plan, valid_plan, updates, cache.size() if cache else 0
+    validates_start = bool(valid_plan) and task.validates_start() and not resumed
+    trainer = Trainer(
+        config, plan, updates, loader, step, evaluators, validates_start, monitor, saver
     )
-    w2v_chose_length = isinstance(task, DownstreamTask) or bool(job.defaults["model"])
-    forecast.is_due = w2v_chose_length and group.is_main
-    if not w2v_chose_length:
+    cache_bytes = cache.size() if cache else 0
+    forecast = Forecast(config, step, loader, plan, valid_plan, updates, cache_bytes)
+    if isinstance(task, DownstreamTask) or job.defaults["model"]:  # w2v chose the run's length
+        forecast.is_due = group.is_main
+    else:
         logger.info(f"Its checkpoints take up to {size(checkpoint_bytes(config, task))} of disk.")
     return trainer, forecast, cache
+
+
+# 1. The trial task
 
 
 def new_task(config: TrainConfig, encoder_mode: EncoderMode) -> Task:
@@ -273,6 +229,9 @@ def probe_of(config: TrainConfig) -> Probe | None:
     return Probe(config.probe) if config.probe.train or config.probe.test else None
 
 
+# 3. The corpus. The parts of stage 2 are in training/run_folder.py.
+
+
 def inherit_head(trial: Task, source: CheckpointSource | None, resumed: Checkpoint | None) -> None:
     """Decide whether the run goes on with its source's head, which its vocabulary must extend."""
     if not isinstance(trial, DownstreamTask):
@@ -281,6 +240,23 @@ def inherit_head(trial: Task, source: CheckpointSource | None, resumed: Checkpoi
         trial.inherited = resumed.vocabulary if resumed.kept_head else None
     elif source and trial.can_keep_head(source.outline.task, source.outline.vocabulary):
         trial.inherited = source.outline.vocabulary
+
+
+def _index_corpus(
+    folder: RunFolder, trial: Task, resumed: Checkpoint | None
+) -> tuple[list[str], Vocabulary]:
+    """Save the indexes for all ranks to map. Returns their names, and the vocabulary."""
+    config = folder.config
+    if resumed:
+        indexes = folder.indexes_to_resume(resumed)
+        vocabulary = resumed.vocabulary
+        if not resumed.trusts_index:
+            check_vocabulary(vocabulary, build_vocabulary(config, trial, indexes, vocabulary))
+    else:
+        indexes = scan_corpora(open_corpora(config), config)
+        vocabulary = build_vocabulary(config, trial, indexes)
+    folder.save_indexes(indexes)
+    return list(indexes), vocabulary
 
 
 def build_vocabulary(
@@ -304,6 +280,29 @@ def build_vocabulary(
     return trial.recount(vocabulary, (train.index[row] for row in train.rows))
 
 
+def _log_rejects(folder: RunFolder, corpus: Corpus, is_resumed: bool) -> RejectLog:
+    rejects = RejectLog(folder.path, corpus.rejections(), is_resumed)
+    if count := len(rejects):
+        logger.info(f"{counted(count, 'utterance')} cannot be used; see {rejects.path}")
+    return rejects
+
+
+# 4. The final settings, the task and the plans
+
+
+class PlannedRun(NamedTuple):
+    """A run with its final settings, and its task on the host."""
+
+    config: TrainConfig
+    task: Task
+    plan: Plan
+    valid_plan: Plan | None
+
+    @property
+    def last_update(self) -> int:
+        return self.config.trainer.last_update(self.plan.updates_per_epoch)
+
+
 def plan_run(
     job: Job,
     trial: Task,
@@ -312,7 +311,7 @@ def plan_run(
     is_new: bool,
     encoder_mode: EncoderMode,
     machine: Machine | None,
-) -> Run:
+) -> PlannedRun:
     """Fit a new run's settings, then build its task and its plans, and log what it will do."""
     config = job.config
     corpus.check_enough_left()
@@ -338,33 +337,9 @@ def plan_run(
         _describe_start(config, start.give_heads_to(task))
 
     task.check_corpus(corpus.sample())
-    run = Run(config, task, *corpus.plans(config.trainer.batch_seconds))
+    run = PlannedRun(config, task, *corpus.plans(config.trainer.batch_seconds))
     _describe_run(run, is_new)
     return run
-
-
-def feature_cache(run: Run) -> FrozenFeatures | None:
-    if not isinstance(run.task, DownstreamTask):
-        return None
-    plans = [plan for plan in (run.plan, run.valid_plan) if plan]
-    return FrozenFeatures(run.task, run.config.run_path, plans, run.config.augment.is_on)
-
-
-def _index_corpus(
-    folder: RunFolder, trial: Task, resumed: Checkpoint | None
-) -> tuple[list[str], Vocabulary]:
-    """Save the indexes for all ranks to map. Returns their names, and the vocabulary."""
-    config = folder.config
-    if resumed:
-        indexes = folder.indexes_to_resume(resumed)
-        vocabulary = resumed.vocabulary
-        if not resumed.trusts_index:
-            check_vocabulary(vocabulary, build_vocabulary(config, trial, indexes, vocabulary))
-    else:
-        indexes = scan_corpora(open_corpora(config), config)
-        vocabulary = build_vocabulary(config, trial, indexes)
-    folder.save_indexes(indexes)
-    return list(indexes), vocabulary
 
 
 def _check_architecture(config: TrainConfig, start: Pretrained) -> None:
@@ -388,51 +363,13 @@ def _load_encoder(task: Task, start: Pretrained) -> None:
     task.model.load_state_dict(start.model.state_dict(), assign=takes_tensors)
 
 
-def _fill(cache: FrozenFeatures, trainer: Trainer, forecast: Forecast) -> bool:
-    """False if a signal stopped it."""
-    step = trainer.step
-    workers = _workers(trainer.config, trainer.group, step.device, trainer.plan)
-    return cache.encode_corpus(
-        trainer.group,
-        step.batcher,
-        step.precision,
-        workers,
-        lambda: trainer.stop_requested,
-        forecast.announce,
-    )
-
-
-def _compiles(config: TrainConfig, device: torch.device) -> bool:
-    is_too_old = (capability_of(device) or (8, 0)) < (8, 0)
-    if config.trainer.compile and is_too_old:
-        logger.info("trainer.compile is off: Triton does not use this GPU's tensor cores.")
-    return config.trainer.compile and not is_too_old
-
-
-def _workers(config: TrainConfig, group: ProcessGroup, device: torch.device, plan: Plan) -> int:
-    if config.loader.workers is not None:
-        return config.loader.workers
-    if plan.selection.index.is_remote():  # the workers mostly wait for the object store
-        return 16 if device.type == "cuda" else 4
-    spare_cores = cores_of_rank(group.info) - 1
-    return min(6, max(2, spare_cores)) if device.type == "cuda" else 1
-
-
-def _set_recompute(config: TrainConfig, task: Task) -> None:
-    recomputable = [module for module in task.modules() if isinstance(module, Recomputable)]
-    for module in recomputable:
-        module.recompute = config.trainer.recompute
-    if config.trainer.recompute and not recomputable:
-        logger.warning(f"trainer.recompute has no effect on a {config.model.name} encoder.")
-
-
 def _describe_start(config: TrainConfig, heads: list[str]) -> None:
     taken = f"encoder and head{'s' if len(heads) > 1 else ''}" if heads else "encoder"
     named = f": {', '.join(heads)}" if heads else ""
     logger.info(f"Starting from the {taken} in {config.init_from}{named}.")
 
 
-def _describe_run(run: Run, is_new: bool) -> None:
+def _describe_run(run: PlannedRun, is_new: bool) -> None:
     config, task, plan, valid_plan = run
     for line in describe_plans(plan, valid_plan, run.last_update, config.data):
         logger.info(line)
@@ -444,6 +381,56 @@ def _describe_run(run: Run, is_new: bool) -> None:
         logger.info(
             "The run ends within its warm-up. To shorten that, set optim.warmup_updates=null."
         )
+
+
+# 5. The loader
+
+
+def feature_cache(run: PlannedRun) -> FrozenFeatures | None:
+    if not isinstance(run.task, DownstreamTask):
+        return None
+    plans = [plan for plan in (run.plan, run.valid_plan) if plan]
+    return FrozenFeatures(run.task, run.config.run_path, plans, run.config.augment.is_on)
+
+
+def _compiles(config: TrainConfig, device: torch.device) -> bool:
+    is_too_old = (capability_of(device) or (8, 0)) < (8, 0)
+    if config.trainer.compile and is_too_old:
+        logger.info("trainer.compile is off: Triton does not use this GPU's tensor cores.")
+    return config.trainer.compile and not is_too_old
+
+
+def _batcher(run: PlannedRun, group: ProcessGroup, device: torch.device, compiles: bool) -> Batcher:
+    on_gpu = device.type == "cuda"
+    is_uncropped = isinstance(run.task, DownstreamTask)
+    length_limit = "task.longest_seconds" if is_uncropped else "loader.crop_seconds"
+    return Batcher(
+        run.config.trainer.micro_batch_samples(device),
+        standard_up_to=run.plan.longest if on_gpu or compiles else None,
+        pin_memory_for=device if on_gpu else None,
+        who=f"rank {group.rank}",
+        advice=f"Lower {length_limit}, or set trainer.recompute=true.",
+    )
+
+
+def _workers(config: TrainConfig, group: ProcessGroup, device: torch.device, plan: Plan) -> int:
+    if config.loader.workers is not None:
+        return config.loader.workers
+    if plan.selection.index.is_remote():  # the workers mostly wait for the object store
+        return 16 if device.type == "cuda" else 4
+    spare_cores = cores_of_rank(group.info) - 1
+    return min(6, max(2, spare_cores)) if device.type == "cuda" else 1
+
+
+# 6. The task on its device
+
+
+def _set_recompute(config: TrainConfig, task: Task) -> None:
+    recomputable = [module for module in task.modules() if isinstance(module, Recomputable)]
+    for module in recomputable:
+        module.recompute = config.trainer.recompute
+    if config.trainer.recompute and not recomputable:
+        logger.warning(f"trainer.recompute has no effect on a {config.model.name} encoder.")
 
 
 def _describe_task(
@@ -464,6 +451,40 @@ def _describe_task(
         )
 
 
+# 7. What the run saves
+
+
+def _checkpoint_template(
+    job: Job,
+    run: PlannedRun,
+    corpus: Corpus,
+    vocabulary: Vocabulary,
+    start_digest: str | None,
+    resumed: Checkpoint | None,
+) -> Checkpoint:
+    """What all checkpoints of this launch share. A resume keeps what describes the run's start."""
+    task = run.task
+    start = resumed or Checkpoint(
+        config={},
+        weights={},
+        vocabulary=vocabulary,
+        start_digest=start_digest,
+        kept_head=isinstance(task, DownstreamTask) and bool(task.inherited),
+        stands_for_best=task.keeps_best,
+    )
+    return replace(
+        start,
+        config=run.config.to_dict(),
+        weights={},
+        optimizer=None,
+        finished=False,
+        stands_for_best=start.stands_for_best and task.keeps_best,  # a failure may have set it
+        plugins=plugin_modules(job.settings),
+        corpus={name: index.digest() for name, index in corpus.indexes.items()},
+        defaults=job.defaults,
+    )
+
+
 def _describe_resume(resumed: Checkpoint, config: TrainConfig, plan: Plan, updates: range) -> None:
     logger.info(f"Resuming after update {resumed.update}.")
     old_end = TrainConfig.from_dict(resumed.config).trainer.last_update(plan.updates_per_epoch)
@@ -474,3 +495,19 @@ def _describe_resume(resumed: Checkpoint, config: TrainConfig, plan: Plan, updat
             f"The schedule now ends at update {new_end}: the rate goes from {before:.2e} to "
             f"{now:.2e}."
         )
+
+
+# Between the set-up and the first update
+
+
+def _fill_cache(cache: FrozenFeatures, trainer: Trainer, forecast: Forecast) -> bool:
+    """False if a signal stopped it."""
+    step = trainer.step
+    return cache.encode_corpus(
+        trainer.group,
+        step.batcher,
+        step.precision,
+        _workers(trainer.config, trainer.group, step.device, trainer.plan),
+        stop_requested=lambda: trainer.stop_requested,
+        on_pace=forecast.announce,
+    )

@@ -1,1 +1,1 @@
-"""A run: build.py sets it up, trainer.py loops, and step.py makes one update."""
+"""A run, once recipes/set_up.py has built it: trainer.py loops, and step.py makes one update."""

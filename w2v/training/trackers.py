@@ -21,7 +21,6 @@ from typing import Any
 
 import yaml
 
-from w2v.errors import require_extra
 from w2v.training.metrics import read_rows, scalars
 from w2v.utils.files import append_text, write_text
 from w2v.utils.process import heartbeat
@@ -77,10 +76,6 @@ class _Mlflow:
 
 
 TRACKERS: dict[str, type[_Wandb] | type[_Mlflow]] = {"wandb": _Wandb, "mlflow": _Mlflow}
-
-
-def check_installed(name: str) -> None:
-    require_extra(name, extra=name)
 
 
 class Tracker:

@@ -3,10 +3,9 @@
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from w2v.checkpoints.folder import CheckpointWriter
 from w2v.checkpoints.native import Checkpoint
 from w2v.data.batch import LocalBatch
 from w2v.data.loader import Loader
@@ -15,10 +14,10 @@ from w2v.data.rejects import FailedReads
 from w2v.errors import W2VError
 from w2v.training.best import Ranking, Standing, mean_of_best
 from w2v.training.config import TrainConfig
-from w2v.training.distributed.process_group import ProcessGroup
 from w2v.training.evaluators import Evaluator, evaluate
 from w2v.training.monitor import Monitor, Report
-from w2v.training.optim import LossScale, learning_rate
+from w2v.training.optim import learning_rate
+from w2v.training.saving import Saver
 from w2v.training.step import Outcome, PhaseTimes, Step, Votes, profiler
 from w2v.utils.log import list_files
 
@@ -28,7 +27,6 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Trainer:
     config: TrainConfig
-    group: ProcessGroup
     plan: Plan
     updates: range  # those still to do
     loader: Loader
@@ -36,24 +34,25 @@ class Trainer:
     evaluators: list[Evaluator]
     validates_start: bool
     monitor: Monitor  # does nothing except on rank 0
-    writer: CheckpointWriter
-    template: Checkpoint  # what all of the run's checkpoints share
+    saver: Saver
 
     def __post_init__(self) -> None:
         self.task = self.step.task
+        self.group = self.step.group
         self.last_update = self.updates.stop - 1
-        self.ranking = Ranking()
         self.stop_requested = False  # by a signal to this rank
         self._failed_reads = FailedReads(self.config.loader.max_rejected_share)
         self._failures = 0  # updates in a row that were not finite
-        self._saved_at = time.monotonic()
-        self._save_due = False
+
+    @property
+    def ranking(self) -> Ranking:
+        return self.saver.ranking
 
     @property
     def has_work(self) -> bool:
         return bool(self.updates) and not self.ranking.has_stalled(self.config.trainer.early_stop)
 
-    def request_stop(self, _signal: int) -> None:
+    def request_stop(self) -> None:
         self.stop_requested = True
 
     def train(self) -> bool:
@@ -61,7 +60,7 @@ class Trainer:
         settings = self.config.trainer
         if not self.has_work:
             # If the end was moved back to this checkpoint, it must take in its frozen weights.
-            if self.template.frozen_id:
+            if self.saver.template.frozen_id:
                 done = self.updates.start - 1
                 self._finish(done, Standing(), self._average(done))
             limit = "early_stop" if self.updates else "max_updates"
@@ -76,7 +75,7 @@ class Trainer:
             row: dict[str, Any] = {"update": 0}
             standing = self._validate(0, row)
             self.monitor.record_start(row)
-            self._save(0, standing)
+            self.saver.save(0, standing)
 
         trace = self.config.run_path / f"trace-rank{self.group.rank}.json"
         with profiler(trace if settings.profile else None) as profiler_step:
@@ -94,7 +93,7 @@ class Trainer:
                 if is_final:
                     self._finish(update, standing, mean)
                     return True
-                self._save_if_due(update, report.outcome, standing)
+                self.saver.save_if_due(update, report.outcome, standing, self._failures)
                 if report.outcome.votes.stop:
                     break
         logger.info(f"Stopped by a signal at update {update}. Run the same command to resume.")
@@ -122,8 +121,7 @@ class Trainer:
         with times.host("data_wait"):
             local = next(batches)
 
-        is_overdue = started - self._saved_at > 60 * self.config.trainer.save_every_minutes
-        votes = Votes(stop=self.stop_requested, save=is_overdue)
+        votes = Votes(stop=self.stop_requested, save=self.saver.is_overdue)
         outcome = self.step(update, local, self.plan.terms(update), votes, times)
         self._failures = 0 if outcome.applied else self._failures + outcome.failed
 
@@ -151,13 +149,14 @@ class Trainer:
 
     def _average(self, update: int) -> Checkpoint | None:
         """The mean of the best checkpoints, if it validates better than any of them."""
-        with mean_of_best(self.ranking, self.task, self.group, self.writer, update) as members:
+        writer = self.saver.writer
+        with mean_of_best(self.ranking, self.task, self.group, writer, update) as members:
             if not members:
                 return None
             evaluation = evaluate(self.evaluators, update)
             if not self.ranking.offer(self.task, members, evaluation.scores()):
                 return None
-            return self.writer.snapshot(self._checkpoint(update, evaluation.outputs))
+            return writer.snapshot(self.saver.checkpoint(update, evaluation.outputs))
 
     def _stop_if_failing(self, update: int, outcome: Outcome) -> None:
         """Stop a run whose updates keep failing, or that would end without having made one."""
@@ -175,58 +174,7 @@ class Trainer:
         if is_last and never_stepped and not outcome.samples:
             raise self._failed_reads.error("All of the audio read")
 
-    def _save_if_due(self, update: int, outcome: Outcome, standing: Standing) -> None:
-        self.writer.finish(wait=False)  # raises if the last background write has failed
-        self._save_due |= outcome.votes.save or update % self.config.trainer.save_every == 0
-        # While updates are failing, a save waits, so that it cannot push good checkpoints out.
-        is_healthy = not (self._failures or outcome.culprits)
-        is_stopping = outcome.votes.stop and self._failures < 2
-        if standing.is_best or standing.is_top or is_stopping or (self._save_due and is_healthy):
-            self._save(update, standing, wait=outcome.votes.stop)
-
-    def _save(self, update: int, standing: Standing, wait: bool = False) -> None:
-        def save() -> None:
-            self.monitor.flush()
-            self.writer.save(self._checkpoint(update, standing.outputs), standing.is_best)
-            self.writer.finish(wait)
-
-        self.group.watchdog.begin(f"the save after update {update}")
-        self.group.on_main(save)
-        self._saved_at = time.monotonic()
-        self._save_due = False
-
     def _finish(self, update: int, standing: Standing, mean: Checkpoint | None) -> None:
-        def save() -> None:
-            self.monitor.flush()
-            last = self._checkpoint(update, standing.outputs)
-            if self.monitor.failure():
-                last.stands_for_best = True
-            self.writer.save_last(last, standing.is_best, mean)
-
-        self.group.watchdog.begin(f"the save after update {update}")
-        self.group.on_main(save)
+        self.saver.save_last(update, standing, mean)
         self.ranking.announce(self.task, stopped_early=update < self.last_update)
-        logger.info(f"Finished. The checkpoints are in {self.writer.folder}")
-
-    def _checkpoint(self, update: int, outputs: dict[str, Any]) -> Checkpoint:
-        ranking = asdict(self.ranking)
-        return replace(
-            self.template,
-            update=update,
-            weights=dict(self.task.state_dict()),
-            optimizer=self.step.optimizer.state_dict(),
-            loss_scale=asdict(self.step.scale),
-            best_loss=ranking.pop("best_score"),
-            ranking=ranking,
-            validation=outputs,
-            monitor=self.monitor.state_dict(),
-            frozen_id=None,
-        )
-
-    def restore(self, resumed: Checkpoint) -> None:
-        """The reverse of `_checkpoint`, but for the weights, which the set-up has loaded."""
-        assert resumed.optimizer and resumed.loss_scale and resumed.monitor
-        self.step.optimizer.load_state_dict(resumed.optimizer)
-        self.step.scale = LossScale(**resumed.loss_scale)
-        self.ranking = Ranking(resumed.best_loss, **resumed.ranking)
-        self.monitor.load_state_dict(resumed.monitor)
+        logger.info(f"Finished. The checkpoints are in {self.saver.writer.folder}")

@@ -22,7 +22,7 @@ from w2v.data.plan import Plan
 from w2v.data.rejects import rejects_table
 from w2v.data.selection import commonest_reason
 from w2v.data.utterance import kind_of
-from w2v.errors import W2VError, require
+from w2v.errors import W2VError, require, require_extra
 from w2v.models.limits import SkipRandomWeights, shapes_only
 from w2v.recipes import set_up
 from w2v.registry import MODELS, TASKS
@@ -33,7 +33,6 @@ from w2v.text.transcripts import difference
 from w2v.training.config import TrainConfig
 from w2v.training.costs import task_outline
 from w2v.training.run_folder import check_same_run
-from w2v.training.trackers import check_installed
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.files import write_text
 from w2v.utils.log import counted, duration, results_on_stdout
@@ -231,7 +230,7 @@ def _warn_of_this_machine(job: set_up.Job, stored: Checkpoint | None) -> None:
         pick_precision(config.trainer.precision, capability_of(device))
     with as_warning():
         if config.tracker:
-            check_installed(config.tracker)
+            require_extra(config.tracker, extra=config.tracker)
     with as_warning():
         if stored:
             check_same_run(stored, config, job.source)

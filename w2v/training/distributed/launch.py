@@ -20,15 +20,17 @@ from w2v.data.workers import available_cores, watch_parent
 from w2v.errors import AlreadyReported, W2VError, require
 from w2v.registry import MODELS, TASKS, load_plugins, outside_registrations
 from w2v.training.config import TrainConfig
-from w2v.training.distributed.process_group import PeerLost, ProcessGroup, RankInfo
+from w2v.training.distributed.process_group import PeerLost, ProcessGroup
 from w2v.training.distributed.signals import INTERRUPTED, on_stop_signals, raising_elsewhere
 from w2v.training.distributed.watchdog import Watchdog
 from w2v.utils.log import console_log, muted
-from w2v.utils.process import own_process, owns_process, tuned_environment
+from w2v.utils.process import RankInfo, own_process, owns_process, tuned_environment
 
 logger = logging.getLogger(__name__)
 
-Job = Callable[[ProcessGroup], bool]  # True when finished, and False when a signal stopped it
+# What each rank runs; in training, `recipes.set_up.Job.__call__`. It returns True when it is
+# finished, and False when a signal stopped it.
+RankWork = Callable[[ProcessGroup], bool]
 _COMPILE_SECONDS = 3000.0  # a compilation shows no progress, and may come at any update
 _GRACE_SECONDS = 5.0  # for the other ranks to report, once one has failed
 # Each rank is a new interpreter, because multiprocessing would run the caller's script again.
@@ -39,7 +41,7 @@ _RANK_PROGRAM = (
 )
 
 
-def launch(job: Job, config: TrainConfig) -> bool:
+def launch(job: RankWork, config: TrainConfig) -> bool:
     """Run the job on every rank: here, in new local processes, or where torchrun put us."""
     info = RankInfo.from_environment()
     devices = config.trainer.devices
@@ -60,7 +62,7 @@ def _stall_seconds(config: TrainConfig) -> float:
     return config.trainer.stall_seconds + (_COMPILE_SECONDS if config.trainer.compile else 0.0)
 
 
-def _run_rank(job: Job, info: RankInfo, stall_seconds: float) -> bool:
+def _run_rank(job: RankWork, info: RankInfo, stall_seconds: float) -> bool:
     watchdog = Watchdog(stall_seconds)
     group = ProcessGroup(info, watchdog)
 
@@ -112,14 +114,14 @@ def _blame(group: ProcessGroup, error: PeerLost) -> str:
     return "\n".join([*lines, f"Run the same command to resume. Rank {group.rank} saw: {error}"])
 
 
-def _supervise(job: Job, config: TrainConfig) -> bool:
+def _supervise(job: RankWork, config: TrainConfig) -> bool:
     size = config.trainer.devices
     environment = os.environ | tuned_environment()
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
     environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     ranks: list[subprocess.Popen[bytes]] = []
 
-    def forward(_signal: int) -> None:
+    def forward() -> None:
         for rank in ranks:
             rank.terminate()
 
@@ -149,7 +151,7 @@ def _supervise(job: Job, config: TrainConfig) -> bool:
     raise AlreadyReported(cause.removeprefix("error: "))
 
 
-def _write_job(path: Path, job: Job, config: TrainConfig) -> None:
+def _write_job(path: Path, job: RankWork, config: TrainConfig) -> None:
     with path.open("wb") as file:
         pickle.dump((config.plugins, _stall_seconds(config)), file)
         if registered := outside_registrations():

@@ -45,13 +45,13 @@ def raising_elsewhere() -> Iterator[Callable[[str], None]]:
 
 
 @contextlib.contextmanager
-def on_stop_signals(callback: Callable[[int], None]) -> Iterator[None]:
+def on_stop_signals(callback: Callable[[], None]) -> Iterator[None]:
     numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means carry on
         numbers.append(signal.SIGHUP)
     if not _may_handle_signals():
         numbers = []
-    previous = [signal.signal(number, lambda got, _: callback(got)) for number in numbers]
+    previous = [signal.signal(number, lambda *_: callback()) for number in numbers]
     try:
         yield
     finally:
