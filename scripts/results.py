@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
+from w2v.training.metrics import PHASES, read_rows
 from w2v.utils.cache import cache_folder
 
 Row = tuple[object, ...]
@@ -268,10 +269,11 @@ def print_table(rows: Iterator[Row]) -> None:
 
 def minutes_of(run: Path) -> str:
     """Of updates, without the launch or validation."""
-    seconds, done = 0.0, 0
-    for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
-        phases = ("data_wait", "forward", "backward", "reduce", "optimizer")
-        seconds += (row["update"] - done) * sum(row[f"{phase}_seconds"] for phase in phases)
+    seconds = 0.0
+    done = 0
+    for row in read_rows(run):
+        if row["update"]:  # the row of update 0 has only a validation
+            seconds += (row["update"] - done) * sum(row[f"{phase}_seconds"] for phase in PHASES)
         done = row["update"]
     return f"{seconds / 60:.1f}"
 
