@@ -17,11 +17,12 @@ from w2v.models.limits import SkipRandomWeights
 from w2v.tasks import build_task
 from w2v.tasks.base import Task
 from w2v.training.config import TrainConfig
-from w2v.training.distributed.process_group import ProcessGroup, RankInfo
+from w2v.training.distributed.process_group import ProcessGroup
 from w2v.training.distributed.reduction import Reducer
 from w2v.training.distributed.watchdog import Watchdog
 from w2v.training.optim import OptimConfig, Optimizer
 from w2v.utils.devices import autocast
+from w2v.utils.process import RankInfo
 from w2v.utils.settings import SAMPLE_RATE
 
 PRESETS = ("wav2vec_large", "wav2vec2_base", "conformer_large")

@@ -15,10 +15,11 @@ from w2v.ops import norm
 from w2v.ops.backend import OPS
 from w2v.tasks.wav2vec import Wav2VecTask
 from w2v.training import costs, step
-from w2v.training.distributed.process_group import ProcessGroup, RankInfo
+from w2v.training.distributed.process_group import ProcessGroup
 from w2v.training.distributed.watchdog import Watchdog
 from w2v.training.optim import Optimizer
 from w2v.training.step import Step
+from w2v.utils.process import RankInfo
 
 
 @pytest.fixture

@@ -20,9 +20,9 @@ from w2v.tasks import task_config
 from w2v.training import costs
 from w2v.training.config import TrainConfig, TrainerConfig
 from w2v.training.costs import check_fits
-from w2v.training.distributed.process_group import RankInfo
 from w2v.training.optim import LossScale, Optimizer
 from w2v.training.step import PhaseTimes, Step
+from w2v.utils.process import RankInfo
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 GIB = 2**30

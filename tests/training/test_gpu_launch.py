@@ -15,10 +15,11 @@ from w2v.errors import W2VError
 from w2v.ops.backend import tuned_for
 from w2v.training.config import TrainerConfig
 from w2v.training.distributed import process_group
-from w2v.training.distributed.process_group import PeerLost, ProcessGroup, RankInfo
+from w2v.training.distributed.process_group import PeerLost, ProcessGroup
 from w2v.training.distributed.watchdog import Watchdog
 from w2v.utils import locks
 from w2v.utils.devices import is_out_of_memory, pick_device
+from w2v.utils.process import RankInfo
 
 HOLD = """
 import fcntl, sys

@@ -1,7 +1,7 @@
 """A layer's output for a recording of any length, from overlapping windows.
 
-Attention's cost grows with the square of the length, so unlike `long_audio` this is not exact: a
-frame sees its window alone, with at least the context below on either side.
+Attention's cost grows with the square of the length, so each frame sees only its window, with at
+least the context below on either side. Unlike `Encoder.layer_in_chunks`, this is not exact.
 """
 
 import itertools
