@@ -133,7 +133,7 @@ def test_the_gpu_check_runs_every_step_on_a_cpu(tmp_path):
     check = start(program=["-m", "scripts.gpu_check"], cwd=tmp_path, env=env, forked=True)
     done = finish(check, timeout=1800)
     print(done.stdout)
-    assert os.listdir(tmp_path) == ["gpu_check.json"]
+    assert sorted(os.listdir(tmp_path)) == [".w2v-outputs", "gpu_check.json"]
     steps = json.loads((tmp_path / "gpu_check.json").read_text())["steps"]
     tests, doctor, learning, benchmark = steps
     assert ["\n".join(step["output"]) for step in steps if step["status"] != "passed"] == []
