@@ -1,7 +1,8 @@
 """From sources to the index: each recording is found, and its header is read or taken from a cache.
 
 Workers take jobs, each a few hundred rows of a list or one shard, and give back parts of the index.
-Unusable rows are kept, each with its reason.
+Unusable rows are kept, each with its reason. The sections follow a list's row in order, and what
+only shards need comes after them.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -83,20 +84,16 @@ class _RowsJob(NamedTuple):
     roots: Roots
 
 
-class _ShardJob(NamedTuple):
-    shard: Shard
-    stamps: list[str | None]  # of the shard and its manifest
-    lines: list[Line] | None  # its part of a manifest of many shards
-
-
 class _Part(NamedTuple):
-    index: CorpusIndex  # a shard's has a stamp if it holds for as long as the shard is unchanged
+    """What a worker makes of one job."""
+
+    index: CorpusIndex  # a shard's index has a stamp if it may be cached
     details: bytes = b""  # the _DETAILS of a list's rows
-    was_read: bool = False  # a shard had to be read
+    was_read: bool = False  # whether the shard itself had to be read
 
 
-_Job = _RowsJob | _ShardJob
-_Inspect = Callable[[str, Member | None], _Recording]
+_Job = TypeVar("_Job")
+_Inspect = Callable[[str, Member | None], _Recording]  # from a path as listed to what is there
 
 
 def scan(
@@ -115,12 +112,12 @@ def scan(
         remote.remember(source.statuses)
     stamps = [_stamps_of(source.shards) for source in sources]
 
-    # The index of unchanged shards is only mapped again, however many rows it has.
+    # The whole index of unchanged shards comes from the cache. A list is read again at each launch.
     subject = ([absolute(source.name) for source in sources], in_order)
     state = digest_of([stamps, [(source.shards, _settings_of(source)) for source in sources]])
     entry = CacheEntry(CACHE_KIND, subject, state)
-    is_lasting = all(source.shards for source in sources)
-    if is_lasting and (index := entry.load(_load_index)):
+    is_cacheable = all(source.shards for source in sources)
+    if is_cacheable and (index := entry.load(_load_index)):
         for source, rows in zip(sources, np.diff(index.corpus_starts()).tolist(), strict=True):
             _report_shards(source, rows, newly_read=0)
         _report_notes(index)
@@ -128,24 +125,34 @@ def scan(
 
     builder = IndexBuilder()
     for corpus, source in enumerate(sources):
-        scanner = _Scanner(source, timeout, in_order)
         if source.shards:
-            is_lasting &= _add_shards(builder, corpus, scanner, stamps[corpus])
+            scanner = _ShardScanner(source, timeout, in_order)
+            is_cacheable &= scanner.add_shards(builder, corpus, stamps[corpus])
         else:
-            _add_rows(builder, corpus, scanner)
-    index = builder.finish(digest_of((subject, state)) if is_lasting else None)
+            _add_rows(builder, corpus, source, timeout)
+    index = builder.finish(digest_of((subject, state)) if is_cacheable else None)
     _report_notes(index)
-    if is_lasting and entry.store(index.save):
+    if is_cacheable and entry.store(index.save):
         return entry.load(_load_index) or index
     return index
 
 
-def _add_rows(builder: IndexBuilder, corpus: int, scanner: "_Scanner") -> None:
-    source = scanner.source
+# A list or a folder
+
+
+def _add_rows(builder: IndexBuilder, corpus: int, source: Source, timeout: float) -> None:
+    headers = _HeaderCache(source.name)
+
+    def scan_rows(job: _RowsJob, is_isolated: bool) -> _Part:  # runs in a worker
+        with _inspector(job.roots, headers, timeout, is_isolated) as inspect:
+            return _part_of([_scan_row(row, inspect) for row in job.rows])
+
     packed = bytearray()
     late = []
     with bar("scanning", "file") as progress:
-        for part in scanner.run(_rows_jobs(source)):
+        for job, part in _in_workers(scan_rows, _rows_jobs(source), source, timeout):
+            if isinstance(part, Reject):
+                part = _part_of([_unusable(utterance_of(row), part.reason) for row in job.rows])
             builder.add(part.index, corpus)
             packed += part.details
             progress.update(len(part.index))
@@ -158,14 +165,14 @@ def _add_rows(builder: IndexBuilder, corpus: int, scanner: "_Scanner") -> None:
         f"{source.name} holds no audio files. Give a folder that has some, or a list.",
     )
     utterances = counted(len(details), "utterance")
-    headers = counted(scanner.headers.replace(details["header"]), "new header")
-    logger.info(f"{source.name}: {source.format}, {utterances}, {headers} read")
+    new_headers = counted(headers.replace(details["header"]), "new header")
+    logger.info(f"{source.name}: {source.format}, {utterances}, {new_headers} read")
     _report_segments(source.name, details["fit"])
     _report_delays(late)
 
 
 def _rows_jobs(source: Source) -> Iterator[_RowsJob]:
-    """The first rows whose audio is found decide where all the relative paths start."""
+    """Read the list, in this process. The first files found decide where relative paths start."""
     rows = iter(source.rows())
     roots = source.roots
     size = _REMOTE_ROWS_PER_JOB if roots.may_fetch else _ROWS_PER_JOB
@@ -178,76 +185,223 @@ def _rows_jobs(source: Source) -> Iterator[_RowsJob]:
         yield _RowsJob(job, roots)
 
 
-def _add_shards(
-    builder: IndexBuilder, corpus: int, scanner: "_Scanner", stamps: list[list[str | None]]
-) -> bool:
-    """Returns whether their index holds for as long as they are unchanged."""
-    source = scanner.source
-    if any(shard.kind == PARQUET for shard in source.shards):
-        require_extra("pyarrow", "parquet")
-    jobs = map(_ShardJob, source.shards, stamps, shared_lines(source.shards, source.config))
-    rows = newly_read = 0
-    is_lasting = True
-    with bar("indexing", "shard", len(source.shards)) as progress:
-        for part in scanner.run(jobs):
-            builder.add(part.index, corpus)
-            rows += len(part.index)
-            newly_read += part.was_read
-            is_lasting &= part.index.stamp is not None
-            progress.update()
-    require(rows, f"{source.name} holds no audio. Give shards that have some.")
-    _report_shards(source, rows, newly_read)
-    return is_lasting
+def _in_workers(
+    work: Callable[[_Job, bool], _Part], jobs: Iterator[_Job], source: Source, timeout: float
+) -> Iterator[tuple[_Job, _Part | Reject]]:
+    """Each job with its part. A job that hangs or crashes its worker is done again, isolated."""
+    # A store's readers mostly wait for it, so there may be more of them than cores.
+    most_workers = min(16, max(8 if source.roots.may_fetch else 2, available_cores()))
+    first_jobs = list(itertools.islice(jobs, most_workers))
+    pool: WorkerPool[tuple[_Job, bool], _Part]
+    with WorkerPool(lambda attempt: work(*attempt), len(first_jobs), timeout) as pool:
+        attempts = ((job, False) for job in itertools.chain(first_jobs, jobs))
+        for (job, _), part in pool.map(attempts):
+            yield job, pool.submit((job, True)).result() if isinstance(part, Reject) else part
+
+
+@contextlib.contextmanager
+def _inspector(
+    roots: Roots, headers: "_HeaderCache", timeout: float, is_isolated: bool
+) -> Iterator[_Inspect]:
+    """`_inspect` for one job. It remembers its answers, as segments share their recording.
+
+    An isolated job opens its recordings in a further process, so that a bad one is lost alone.
+    """
+    inspect = functools.partial(_inspect, roots, headers)
+    if not is_isolated:
+        yield functools.cache(inspect)
+        return
+
+    def inspect_apart(listed: str, member: Member | None) -> _Recording:
+        result = pool.submit((listed, member)).result()
+        return _Recording(listed, problem=result.reason) if isinstance(result, Reject) else result
+
+    pool: WorkerPool[tuple[str, Member | None], _Recording]
+    with WorkerPool(lambda place: inspect(*place), 1, timeout / 4) as pool:
+        yield functools.cache(inspect_apart)
+
+
+# One row
+
+
+def _scan_row(listed: Listed, inspect: _Inspect) -> _Row:
+    """Find the row's recording, and work out how many samples the row has at 16 kHz."""
+    utterance = utterance_of(listed)
+    if utterance.problem:
+        return _unusable(utterance, utterance.problem)
+    recording = inspect(utterance.path, utterance.member)
+    if recording.problem:
+        return _unusable(utterance._replace(path=recording.path), recording.problem)
+    if not isinstance(listed, Utterance):  # a draft, which waited for the header
+        utterance = listed.complete(recording.header)
+    return _measure(utterance._replace(path=recording.path), recording)
+
+
+def _inspect(
+    roots: Roots, headers: "_HeaderCache", listed: str, member: Member | None
+) -> _Recording:
+    heartbeat()
+    path = listed
+    try:
+        path, status = roots.locate(listed)
+        check_regular(status.st_mode)
+        key = stable_hash(f"{path}\0{stamp_of(status)}\0{member}")
+        return _Recording(path, headers.get(key) or read_header(path, member), key)
+    except OSError as error:
+        return _Recording(error.filename, problem=str(unreadable(error)))
+    except BadAudio as error:
+        return _Recording(path, problem=str(error))
+
+
+def _measure(utterance: Utterance, recording: _Recording) -> _Row:
+    if utterance.problem:
+        return _unusable(utterance, utterance.problem)
+    header = recording.header
+    fit = _fit(utterance, header)
+    try:
+        samples = header.samples(utterance)
+    except BadAudio as error:
+        return _Row(utterance._replace(problem=str(error)), recording, fit=fit)
+    if fit != _Fit.OUTSIDE:
+        return _Row(utterance, recording, samples, fit)
+    end = utterance.offset + (utterance.duration or 0)
+    reason = f"{OUT_OF_RANGE}: it ends at {end:.2f} s, and the file ends at {header.seconds:.2f} s"
+    return _Row(utterance._replace(problem=reason), recording, fit=fit)
+
+
+def _fit(utterance: Utterance, header: Header) -> _Fit:
+    if not header.frames or (not utterance.offset and utterance.duration is None):
+        return _Fit.NO_TIMES
+    overshoot = utterance.offset + (utterance.duration or 0) - header.seconds
+    if overshoot >= LONGEST_OVERSHOOT or header.starts_past_the_end(utterance):
+        return _Fit.OUTSIDE
+    return _Fit.CLIPPED if overshoot * header.rate > 0.5 else _Fit.INSIDE
+
+
+def _unusable(utterance: Utterance, problem: str) -> _Row:
+    """A URL with credentials is never fetched, so it ends up here, where they are taken out."""
+    name, path, reason = map(without_credentials, (utterance.id, utterance.path, problem))
+    return _Row(utterance._replace(id=name, path=path, problem=reason), _Recording(path))
+
+
+def _part_of(rows: list[_Row]) -> _Part:
+    details = [((row.recording.key, *row.recording.header), row.fit) for row in rows]
+    return _Part(_index_of(rows), np.array(details, _DETAILS).tobytes())
+
+
+def _index_of(rows: list[_Row], shard: str | None = None) -> CorpusIndex:
+    return CorpusIndex.of(
+        utterances=[row.utterance for row in rows],
+        samples=[row.samples for row in rows],
+        rates=[row.recording.header.rate for row in rows],
+        seekable=[row.recording.header.seekable for row in rows],
+        shard=shard,
+    )
+
+
+class _HeaderCache:
+    """The headers of one source's recordings, sorted by key."""
+
+    def __init__(self, name: str) -> None:
+        def read(path: Path) -> np.ndarray:
+            with np.load(path, allow_pickle=False) as stored:
+                return stored["headers"].astype(_CACHED_HEADER, copy=False)
+
+        self._entry = CacheEntry("headers-v2", absolute(name))
+        headers = self._entry.load(read)
+        self._headers = np.empty(0, _CACHED_HEADER) if headers is None else headers
+        self._keys = self._headers["key"].copy()
+
+    def get(self, key: int) -> Header | None:
+        position = self._keys.searchsorted(key)
+        if position < len(self._keys) and self._keys[position] == key:
+            return Header(*self._headers[position].item()[1:])
+        return None
+
+    def replace(self, headers: np.ndarray) -> int:
+        """Store the headers that are now in use, and return how many are new."""
+
+        def write(path: Path) -> None:
+            with path.open("wb") as file:
+                np.savez(file, headers=headers[first[keys != 0]])
+
+        keys, first = np.unique(headers["key"], return_index=True)
+        readable: np.ndarray = keys[keys != 0]
+        if not np.array_equal(readable, self._keys):
+            self._entry.store(write)
+        return len(np.setdiff1d(readable, self._keys, assume_unique=True))
+
+
+def _report_segments(name: str, fits: np.ndarray) -> None:
+    counts = np.bincount(fits, minlength=len(_Fit)).tolist()
+    segments = len(fits) - counts[_Fit.NO_TIMES]
+    if clipped := counts[_Fit.CLIPPED]:
+        what = "1 segment that passes" if clipped == 1 else f"{clipped} segments that pass"
+        logger.info(f"{name}: clipped {what} the end of the audio by under {LONGEST_OVERSHOOT} s")
+    outside = counts[_Fit.OUTSIDE]
+    if outside and outside >= min(segments, max(3, segments / 10)):
+        what = "its only segment does" if segments == 1 else f"{outside} of {segments} segments do"
+        logger.warning(
+            f"{name}: {what} not fit in the audio, so the times may be in another unit than was "
+            "assumed. Name it with time_unit=s, time_unit=ms or time_unit=samples."
+        )
+
+
+def _report_delays(late: list[tuple[str, float]]) -> None:
+    if late:
+        path, seconds = late[0]
+        logger.warning(
+            f"the sound starts after the picture in the video of {counted(len(late), 'utterance')}"
+            f": by {seconds:.2f} s in {path}. Times of segments and words count from the start of "
+            "the sound. For the video's clock, convert it with ffmpeg -i IN -af "
+            "aresample=first_pts=0 OUT.flac."
+        )
+
+
+# Shards
+
+
+class _ShardJob(NamedTuple):
+    shard: Shard
+    stamps: list[str | None]  # of the shard and its manifest
+    lines: list[Line] | None  # its part of a manifest of many shards
 
 
 @dataclass
-class _Scanner:
-    """Does one source's jobs in worker processes."""
-
+class _ShardScanner:
     source: Source
     timeout: float
     in_order: bool
 
-    def __post_init__(self) -> None:
-        self.headers = _HeaderCache(self.source.name)
+    def add_shards(
+        self, builder: IndexBuilder, corpus: int, stamps: list[list[str | None]]
+    ) -> bool:
+        """Returns whether their index holds for as long as the shards are unchanged."""
+        source = self.source
+        if any(shard.kind == PARQUET for shard in source.shards):
+            require_extra("pyarrow", "parquet")
+        headers = _HeaderCache(source.name)
 
-    def run(self, jobs: Iterator[_Job]) -> Iterator[_Part]:
-        # A store's readers mostly wait for it, so there may be more of them than cores.
-        most_workers = min(16, max(8 if self.source.roots.may_fetch else 2, available_cores()))
-        first_jobs = list(itertools.islice(jobs, most_workers))
-        with WorkerPool(self._work, len(first_jobs), self.timeout) as pool:
-            attempts = ((job, False) for job in itertools.chain(first_jobs, jobs))
-            for (job, _), part in pool.map(attempts):
-                if isinstance(part, Reject):  # one of its recordings hangs or crashes a decoder
-                    part = pool.submit((job, True)).result()
-                yield _lost(job, part.reason) if isinstance(part, Reject) else part
-
-    def _work(self, attempt: tuple[_Job, bool]) -> _Part:
-        """An isolated job opens its recordings in a further process, so a bad one is lost alone."""
-        job, is_isolated = attempt
-        config = self.source.config
-        roots = job.roots if isinstance(job, _RowsJob) else roots_of(job.shard.path, config)
-        inspect: _Inspect = functools.partial(self._inspect, roots)
-        with contextlib.ExitStack() as stack:
-            if is_isolated:
-                inspect = stack.enter_context(_isolated(inspect, self.timeout / 4))
-            inspect = functools.cache(inspect)  # segments of one recording come together
-            if isinstance(job, _ShardJob):
+        def scan_shard(job: _ShardJob, is_isolated: bool) -> _Part:  # runs in a worker
+            roots = roots_of(job.shard.path, source.config)
+            with _inspector(roots, headers, self.timeout, is_isolated) as inspect:
                 return self._index_shard(job, inspect, is_isolated)
-            return _part_of([_scan_row(row, inspect) for row in job.rows])
 
-    def _inspect(self, roots: Roots, listed: str, member: Member | None) -> _Recording:
-        heartbeat()
-        path = listed
-        try:
-            path, status = roots.locate(listed)
-            check_regular(status.st_mode)
-            key = stable_hash(f"{path}\0{stamp_of(status)}\0{member}")
-            return _Recording(path, self.headers.get(key) or read_header(path, member), key)
-        except OSError as error:
-            return _Recording(error.filename, problem=str(unreadable(error)))
-        except BadAudio as error:
-            return _Recording(path, problem=str(error))
+        jobs = map(_ShardJob, source.shards, stamps, shared_lines(source.shards, source.config))
+        rows = newly_read = 0
+        is_cacheable = True
+        with bar("indexing", "shard", len(source.shards)) as progress:
+            for job, part in _in_workers(scan_shard, jobs, source, self.timeout):
+                if isinstance(part, Reject):
+                    part = _lost_shard(job.shard, part.reason)
+                builder.add(part.index, corpus)
+                rows += len(part.index)
+                newly_read += part.was_read
+                is_cacheable &= part.index.stamp is not None
+                progress.update()
+        require(rows, f"{source.name} holds no audio. Give shards that have some.")
+        _report_shards(source, rows, newly_read)
+        return is_cacheable
 
     def _index_shard(self, job: _ShardJob, inspect: _Inspect, is_isolated: bool) -> _Part:
         """From the cache, from the index beside a prepared shard, or else from the shard itself."""
@@ -273,9 +427,11 @@ class _Scanner:
                     return _Part(index)
             index = self._read_shard(job, shipped, inspect, is_isolated)
         except FileNotFoundError as error:
-            return _Part(replace(_lost(job, str(unreadable(error))).index, stamp=stamp, notes=[]))
+            # `_report_notes` counts missing shards in one warning, so this one needs no note.
+            index = _lost_shard(job.shard, str(unreadable(error))).index
+            return _Part(replace(index, stamp=stamp, notes=[]))
         except OSError as error:
-            return _lost(job, str(unreadable(error)))
+            return _lost_shard(job.shard, str(unreadable(error)))
         problems = (index[row].problem for row in np.flatnonzero(index.samples == UNUSABLE))
         may_pass = any(kind_of(str(problem)) in _PASSING for problem in problems)
         if not may_pass and set(index.audio_files()) == {path}:  # other files may change
@@ -315,83 +471,10 @@ class _Scanner:
         return replace(_index_of(rows, path), notes=contents.notes)
 
 
-@contextlib.contextmanager
-def _isolated(inspect: _Inspect, timeout: float) -> Iterator[_Inspect]:
-    def inspect_apart(listed: str, member: Member | None) -> _Recording:
-        result = pool.submit((listed, member)).result()
-        return _Recording(listed, problem=result.reason) if isinstance(result, Reject) else result
-
-    pool: WorkerPool[tuple[str, Member | None], _Recording]
-    with WorkerPool(lambda place: inspect(*place), 1, timeout) as pool:
-        yield inspect_apart
-
-
-def _scan_row(listed: Listed, inspect: _Inspect) -> _Row:
-    utterance = utterance_of(listed)
-    if utterance.problem:
-        return _unusable(utterance, utterance.problem)
-    recording = inspect(utterance.path, utterance.member)
-    if recording.problem:
-        return _unusable(utterance._replace(path=recording.path), recording.problem)
-    if not isinstance(listed, Utterance):
-        utterance = listed.complete(recording.header)
-    return _measure(utterance._replace(path=recording.path), recording)
-
-
-def _measure(utterance: Utterance, recording: _Recording) -> _Row:
-    if utterance.problem:
-        return _unusable(utterance, utterance.problem)
-    header = recording.header
-    fit = _fit(utterance, header)
-    try:
-        samples = header.samples(utterance)
-    except BadAudio as error:
-        return _Row(utterance._replace(problem=str(error)), recording, fit=fit)
-    if fit != _Fit.OUTSIDE:
-        return _Row(utterance, recording, samples, fit)
-    end = utterance.offset + (utterance.duration or 0)
-    reason = f"{OUT_OF_RANGE}: it ends at {end:.2f} s, and the file ends at {header.seconds:.2f} s"
-    return _Row(utterance._replace(problem=reason), recording, fit=fit)
-
-
-def _fit(utterance: Utterance, header: Header) -> _Fit:
-    if not header.frames or (not utterance.offset and utterance.duration is None):
-        return _Fit.NO_TIMES
-    overshoot = utterance.offset + (utterance.duration or 0) - header.seconds
-    if overshoot >= LONGEST_OVERSHOOT or header.starts_past_the_end(utterance):
-        return _Fit.OUTSIDE
-    return _Fit.CLIPPED if overshoot * header.rate > 0.5 else _Fit.INSIDE
-
-
-def _unusable(utterance: Utterance, problem: str) -> _Row:
-    """Only such a row can name a URL with credentials, as none is fetched."""
-    name, path, reason = map(without_credentials, (utterance.id, utterance.path, problem))
-    return _Row(utterance._replace(id=name, path=path, problem=reason), _Recording(path))
-
-
-def _lost(job: _Job, reason: str) -> _Part:
-    if isinstance(job, _ShardJob):
-        path = str(job.shard.path)
-        index = _index_of([_unusable(Utterance(job.shard.path.name, path), reason)], path)
-        return _Part(replace(index, notes=[f"{path} is left out ({reason})."]))
-    return _part_of(
-        [_scan_row(row, lambda path, _: _Recording(path, problem=reason)) for row in job.rows]
-    )
-
-
-def _part_of(rows: list[_Row]) -> _Part:
-    details = [((row.recording.key, *row.recording.header), row.fit) for row in rows]
-    return _Part(_index_of(rows), np.array(details, _DETAILS).tobytes())
-
-
-def _index_of(rows: list[_Row], shard: str | None = None) -> CorpusIndex:
-    return CorpusIndex.of(
-        utterances=[row.utterance for row in rows],
-        samples=[row.samples for row in rows],
-        rates=[row.recording.header.rate for row in rows],
-        seekable=[row.recording.header.seekable for row in rows],
-        shard=shard,
-    )
+def _lost_shard(shard: Shard, reason: str) -> _Part:
+    path = str(shard.path)
+    index = _index_of([_unusable(Utterance(shard.path.name, path), reason)], path)
+    return _Part(replace(index, notes=[f"{path} is left out ({reason})."]))
 
 
 def _needs_preparing(name: str, shard: Shard) -> W2VError:
@@ -404,48 +487,12 @@ def _needs_preparing(name: str, shard: Shard) -> W2VError:
     )
 
 
-# The cache
-
-
-class _HeaderCache:
-    """The headers of one source's recordings, sorted by key."""
-
-    def __init__(self, name: str) -> None:
-        def read(path: Path) -> np.ndarray:
-            with np.load(path, allow_pickle=False) as stored:
-                return stored["headers"].astype(_CACHED_HEADER, copy=False)
-
-        self._entry = CacheEntry("headers-v2", absolute(name))
-        headers = self._entry.load(read)
-        self._headers = np.empty(0, _CACHED_HEADER) if headers is None else headers
-        self._keys = self._headers["key"].copy()
-
-    def get(self, key: int) -> Header | None:
-        position = self._keys.searchsorted(key)
-        if position < len(self._keys) and self._keys[position] == key:
-            return Header(*self._headers[position].item()[1:])
-        return None
-
-    def replace(self, headers: np.ndarray) -> int:
-        """Store the headers that are now in use, and return how many are new."""
-
-        def write(path: Path) -> None:
-            with path.open("wb") as file:
-                np.savez(file, headers=headers[first[keys != 0]])
-
-        keys, first = np.unique(headers["key"], return_index=True)
-        readable: np.ndarray = keys[keys != 0]
-        if not np.array_equal(readable, self._keys):
-            self._entry.store(write)
-        return len(np.setdiff1d(readable, self._keys, assume_unique=True))
-
-
 def _load_index(path: Path) -> CorpusIndex:
     return CorpusIndex.load(path, verify=None)
 
 
 def _settings_of(source: Source) -> object:
-    """Those that decide the rows of a shard."""
+    """The settings that decide the rows of a shard."""
     config = source.config
     is_lenient = config.list_format == "shards"
     return asdict(config.columns), config.encoding, config.audio_root, config.allow_urls, is_lenient
@@ -475,9 +522,6 @@ def _stamps_of(shards: Sequence[Shard]) -> list[list[str | None]]:
         threads.shutdown(cancel_futures=True)
 
 
-# The log
-
-
 def _report_shards(source: Source, rows: int, newly_read: int) -> None:
     shards = f"{counted(len(source.shards), 'shard')} ({newly_read} newly read)"
     logger.info(f"{source.name}: {source.format}, {counted(rows, 'utterance')} in {shards}")
@@ -495,29 +539,3 @@ def _report_notes(index: CorpusIndex) -> None:
             logger.warning(note)
         else:
             logger.info(f"in the shards: {note}")
-
-
-def _report_segments(name: str, fits: np.ndarray) -> None:
-    counts = np.bincount(fits, minlength=len(_Fit)).tolist()
-    segments = len(fits) - counts[_Fit.NO_TIMES]
-    if clipped := counts[_Fit.CLIPPED]:
-        what = "1 segment that passes" if clipped == 1 else f"{clipped} segments that pass"
-        logger.info(f"{name}: clipped {what} the end of the audio by under {LONGEST_OVERSHOOT} s")
-    outside = counts[_Fit.OUTSIDE]
-    if outside and outside >= min(segments, max(3, segments / 10)):
-        what = "its only segment does" if segments == 1 else f"{outside} of {segments} segments do"
-        logger.warning(
-            f"{name}: {what} not fit in the audio, so the times may be in another unit than was "
-            "assumed. Name it with time_unit=s, time_unit=ms or time_unit=samples."
-        )
-
-
-def _report_delays(late: list[tuple[str, float]]) -> None:
-    if late:
-        path, seconds = late[0]
-        logger.warning(
-            f"the sound starts after the picture in the video of {counted(len(late), 'utterance')}"
-            f": by {seconds:.2f} s in {path}. Times of segments and words count from the start of "
-            "the sound. For the video's clock, convert it with ffmpeg -i IN -af "
-            "aresample=first_pts=0 OUT.flac."
-        )

@@ -1,8 +1,8 @@
 """What `data=` points at: a folder, an audio file, a list or shards, on a disk or at a URL.
 
-`open_source` works out which it is. A list's row then goes from its format's reader, such as
-`tables`, through `records` to `data.scan`, which is the first to open any audio. `formats` chooses
-the reader of a list, and `shards` the reader of a shard.
+`open_source` works out which it is, and chooses a reader: `formats` does so for a list, and
+`shards` for a shard. The rows are read later, when `data.scan` calls `Source.rows`. For a CSV that
+is `tables.read_table`, which hands each row to `records` to become an `Utterance`.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ from w2v.utils.places import (
 logger = logging.getLogger(__name__)
 
 _AUDIO_START = re.compile(rb"RIF[FX]....WAVE|RF64|fLaC\0|OggS\0|NIST_1A|ID3[\2-\4]|....ftyp", re.S)
-_TRIED_FILES = 1000  # of a pattern, before it is said to match none
+_TRIED_FILES = 1000  # a pattern matches nothing if none of its first files exists
 _SPLIT = re.compile(r"(?<![a-z])(train|dev|valid|test)(?:ation|ing)?(?![a-z])")
 
 
@@ -53,12 +53,14 @@ class Source:
     given_config: SourceConfig
     config: SourceConfig  # the same, without the settings that describe other lists
     format: str = ""  # for the log
-    files: list[Place] = field(default_factory=list)  # all that it reads, but for loose audio
-    rows: Callable[[], Iterable[Listed]] = tuple  # their paths are as listed
+    files: list[Place] = field(default_factory=list)  # all that it reads, except audio files
+    rows: Callable[[], Iterable[Listed]] = tuple  # reads the list; paths are as written there
     roots: Roots = field(default_factory=Roots)  # where those paths lead
     shards: Sequence[Shard] = ()
     validation_files: Sequence[Place] = ()
-    statuses: dict[str, remote.Status] = field(default_factory=dict)  # what a store said already
+    statuses: dict[str, remote.Status] = field(
+        default_factory=dict
+    )  # of objects in a store, by URL
 
     @functools.cached_property
     def validation(self) -> "Source | None":
@@ -88,54 +90,6 @@ def open_source(name: str, config: SourceConfig | None = None) -> Source:
     else:
         source = _open_file(source, place)
     return replace(source, statuses=remote.known_statuses())
-
-
-def locate(name: str) -> Place:
-    """Where a source lies, without opening it. For a pattern, its first file that exists."""
-    return _first_that_exists(name, _expand(name))
-
-
-def _expand(name: str) -> list[Place]:
-    if name == "demo":
-        return [demo_corpus()]
-    require(
-        not name.lstrip().startswith("pipe:") or os.path.exists(name),
-        "A pipe: address is a command, and w2v runs none. Give the shards' own paths or URLs.",
-    )
-    if is_url(name):
-        require_fetchable(name)
-    if not patterns.is_pattern(name):
-        return [as_place(name)] if name else []
-    try:
-        return list(map(as_place, patterns.expand(name)))
-    except OSError as error:
-        raise cannot_read(error) from error
-
-
-def _first_that_exists(name: str, places: list[Place]) -> Place:
-    is_pattern = patterns.is_pattern(name)
-    for place in places[:_TRIED_FILES]:
-        if _exists(place) and (not is_pattern or is_file(place)):
-            return place
-    problem = "matches no file" if is_pattern else "does not exist"
-    advice = "Check the bucket or server, the path, and for S3 any AWS_ENDPOINT_URL."
-    if not is_url(name):
-        problem += f" (from {Path.cwd()})"
-        advice = "Give a folder of audio, an audio file, a list, shards, or demo."
-    if is_pattern and places:
-        advice = f"The first is {places[0]}; a range needs the names' own leading zeros. {advice}"
-    raise W2VError(f"{name or 'An empty path'} {problem}. {advice}")
-
-
-def _exists(place: Place) -> bool:
-    if isinstance(place, Path):
-        return os.path.exists(place)
-    try:
-        return bool(status_of(place))
-    except FileNotFoundError:
-        return False
-    except OSError as error:
-        raise cannot_read(error) from error
 
 
 def _open_file(source: Source, file: Place) -> Source:
@@ -231,3 +185,54 @@ def _is_audio(file: Place) -> bool:
             return bool(_AUDIO_START.match(raw.read(16)))
     except OSError:  # reading it as a list says why
         return False
+
+
+# From a name to its files
+
+
+def locate(name: str) -> Place:
+    """Where a source lies, without opening it. For a pattern, its first file that exists."""
+    return _first_that_exists(name, _expand(name))
+
+
+def _expand(name: str) -> list[Place]:
+    if name == "demo":
+        return [demo_corpus()]
+    require(
+        not name.lstrip().startswith("pipe:") or os.path.exists(name),
+        "A pipe: address is a command, and w2v runs none. Give the shards' own paths or URLs.",
+    )
+    if is_url(name):
+        require_fetchable(name)
+    if not patterns.is_pattern(name):
+        return [as_place(name)] if name else []
+    try:
+        return list(map(as_place, patterns.expand(name)))
+    except OSError as error:
+        raise cannot_read(error) from error
+
+
+def _first_that_exists(name: str, places: list[Place]) -> Place:
+    is_pattern = patterns.is_pattern(name)
+    for place in places[:_TRIED_FILES]:
+        if _exists(place) and (not is_pattern or is_file(place)):
+            return place
+    problem = "matches no file" if is_pattern else "does not exist"
+    advice = "Check the bucket or server, the path, and for S3 any AWS_ENDPOINT_URL."
+    if not is_url(name):
+        problem += f" (from {Path.cwd()})"
+        advice = "Give a folder of audio, an audio file, a list, shards, or demo."
+    if is_pattern and places:
+        advice = f"The first is {places[0]}; a range needs the names' own leading zeros. {advice}"
+    raise W2VError(f"{name or 'An empty path'} {problem}. {advice}")
+
+
+def _exists(place: Place) -> bool:
+    if isinstance(place, Path):
+        return os.path.exists(place)
+    try:
+        return bool(status_of(place))
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise cannot_read(error) from error

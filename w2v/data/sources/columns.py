@@ -79,8 +79,53 @@ def find_columns(
     return positions
 
 
+class ColumnFinder:
+    """Works out the `Columns` once for each set of names. A table has one set, and JSON many."""
+
+    def __init__(self, config: SourceConfig, say: Callable[[str], object]) -> None:
+        self._config = config
+        self._say = say
+        self._by_names: dict[tuple[str, ...], Columns] = {}
+        self._described: set[str] = set()
+
+    def columns(
+        self, names: tuple[str, ...], cells: Sequence[Any], usual: Mapping[str, str]
+    ) -> "Columns":
+        if names not in self._by_names:
+            if len(self._by_names) > 1000:
+                self._by_names.popitem()
+            self._by_names[names] = Columns(names, cells, self._config, usual)
+            if not set(names) <= self._described:
+                self._described.update(names)
+                self._describe(self._by_names[names], usual)
+        return self._by_names[names]
+
+    def labelled(self, row: Utterance, values: Mapping[str, Any]) -> Utterance:
+        """A shard's row, with the id, transcript, speaker and label that are among `values`."""
+        cells = list(values.values())
+        labels: dict[str, Any] = {}
+        columns = self.columns(tuple(values), cells, LABEL_NAMES)
+        for field, value in columns.fields(cells).items():
+            is_given = isinstance(value, str | int | float) and field not in columns.misnamed
+            if is_given and (str(value).strip() or field == "text"):
+                labels[field] = str(value).strip()
+        return row._replace(**labels)
+
+    def _describe(self, columns: "Columns", usual: Mapping[str, str]) -> None:
+        if description := columns.describe():
+            self._say(description)
+        for field in usual:
+            name = getattr(self._config.columns, field)
+            if name is not None and typeable(name) not in columns.names:
+                self._say(f"columns.{field}={name} does not apply where there is no such column")
+
+
 class Columns:
-    """How the records that have one set of names are read."""
+    """How the records that have one set of names are read.
+
+    `positions` says which cell gives each field, and `fields` picks those cells. The other
+    attributes serve to refuse a list whose unread columns may change which audio it means.
+    """
 
     def __init__(
         self,
@@ -119,7 +164,7 @@ class Columns:
         self.has_channels = "channel" in self.positions or self.unread_channel is not None
 
     def fields(self, cells: Sequence[Any]) -> dict[str, Any]:
-        """A table's row may have fewer cells than there are names."""
+        """The cells by field. A short row lacks the fields whose cells it leaves off."""
         return {field: cells[i] for field, i in self.positions.items() if i < len(cells)}
 
     def listed(self, positions: Sequence[int]) -> str:
@@ -158,11 +203,9 @@ class Columns:
             return self.config.time_unit
         # SpeechBrain's start and stop count samples, beside a duration in seconds.
         is_speechbrain = name in ("start", "stop") and set(self.names) >= _SPEECHBRAIN
-        return (
-            "samples"
-            if is_speechbrain and span_per_second(self.fields(first_cells)) > 2000
-            else "s"
-        )
+        if is_speechbrain and span_per_second(self.fields(first_cells)) > 2000:
+            return "samples"
+        return "s"
 
     def _unread_times(self) -> dict[str, int]:
         """By field, the unread columns that may give an edge which no other column gives."""
@@ -180,47 +223,6 @@ class Columns:
             has_start = "start" in self.positions or "start" in likely
             lacking |= {"end", "duration"} if has_start else {"end"}
         return {field: position for field, position in likely.items() if field in lacking}
-
-
-class ColumnFinder:
-    """The `Columns` for each set of names, which in JSON can differ from record to record."""
-
-    def __init__(self, config: SourceConfig, say: Callable[[str], object]) -> None:
-        self._config = config
-        self._say = say
-        self._by_names: dict[tuple[str, ...], Columns] = {}
-        self._described: set[str] = set()
-
-    def columns(
-        self, names: tuple[str, ...], cells: Sequence[Any], usual: Mapping[str, str]
-    ) -> Columns:
-        if names not in self._by_names:
-            if len(self._by_names) > 1000:
-                self._by_names.popitem()
-            self._by_names[names] = Columns(names, cells, self._config, usual)
-            if not set(names) <= self._described:
-                self._described.update(names)
-                self._describe(self._by_names[names], usual)
-        return self._by_names[names]
-
-    def labelled(self, row: Utterance, values: Mapping[str, Any]) -> Utterance:
-        """A shard's row, with the id, transcript, speaker and label that are among `values`."""
-        cells = list(values.values())
-        labels: dict[str, Any] = {}
-        columns = self.columns(tuple(values), cells, LABEL_NAMES)
-        for field, value in columns.fields(cells).items():
-            is_given = isinstance(value, str | int | float) and field not in columns.misnamed
-            if is_given and (str(value).strip() or field == "text"):
-                labels[field] = str(value).strip()
-        return row._replace(**labels)
-
-    def _describe(self, columns: Columns, usual: Mapping[str, str]) -> None:
-        if description := columns.describe():
-            self._say(description)
-        for field in usual:
-            name = getattr(self._config.columns, field)
-            if name is not None and typeable(name) not in columns.names:
-                self._say(f"columns.{field}={name} does not apply where there is no such column")
 
 
 def span_per_second(fields: Mapping[str, str]) -> float:

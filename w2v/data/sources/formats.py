@@ -27,8 +27,10 @@ _SCP_ROW = re.compile(
 @dataclass
 class Format:
     name: str
-    read: Callable[[ListFile], Iterator[Listed]]
+    read: Callable[[ListFile], Iterator[Listed]]  # the scan calls this for the rows
+    # The files that are read with the list, such as Kaldi's `text`.
     companions: Callable[[Place], list[Place]] = field(default=lambda _: [])
+    has_header: bool = False
 
 
 def _read_json(file: ListFile) -> Iterator[Listed]:
@@ -52,9 +54,10 @@ _FORMATS = {
 def open_list(path: Place, config: SourceConfig) -> tuple[ListFile, Format]:
     """The first line that is a header or a row decides the format."""
     file = ListFile(path, config, roots_of(path, config))
-    above: list[Line] = []
+    above: list[Line] = []  # titles, or the root line of a fairseq list
     for line in itertools.islice(file.lines(), _SNIFFED_LINES):
         if format := _recognise(file, line):
+            file.preamble = line.number if format.has_header else line.number - 1
             _read_preamble(file, format, above)
             return file, format
         if is_comment(line):
@@ -73,23 +76,20 @@ def open_list(path: Place, config: SourceConfig) -> tuple[ListFile, Format]:
 
 
 def _recognise(file: ListFile, line: Line) -> Format | None:
-    """For a header or a first row. It also sets where the rows start."""
+    """The format that has this line as its header or its first row."""
     named = file.config.list_format
     is_guessed = named in _GUESSED
-    format = None
     if (is_guessed or named == "json") and json_lines.JSON_START.match(line.text):
-        format = _FORMATS["json"]
-    elif (is_guessed or named == "table") and (header := tables.header_in(line, file.config)):
-        file.preamble = line.number if header.line else line.number - 1
-        return Format("table", functools.partial(tables.read_table, header=header))
-    elif not is_comment(line) and named not in ("json", "table"):
-        name = _guess(line) if is_guessed else named
-        is_root = name == "fairseq" and not plain.FAIRSEQ_ROW.fullmatch(line.text)
-        is_title = name == "kaldi" and _is_title(line) and len(line.text.split()) > 2
-        format = None if is_root or is_title else _FORMATS.get(name)
-    if format:
-        file.preamble = line.number - 1
-    return format
+        return _FORMATS["json"]
+    if (is_guessed or named == "table") and (header := tables.header_in(line, file.config)):
+        read = functools.partial(tables.read_table, header=header)
+        return Format("table", read, has_header=header.line is not None)
+    if is_comment(line) or named in ("json", "table"):
+        return None
+    name = _guess(line) if is_guessed else named
+    is_root = name == "fairseq" and not plain.FAIRSEQ_ROW.fullmatch(line.text)
+    is_title = name == "kaldi" and _is_title(line) and len(line.text.split()) > 2
+    return None if is_root or is_title else _FORMATS.get(name)
 
 
 def _guess(line: Line) -> str:

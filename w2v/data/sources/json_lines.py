@@ -19,11 +19,11 @@ Entry = dict[str, Any]
 Entries = Iterator[tuple[Line, Entry]]
 
 
-def read_manifest(file: ListFile, first_pass: Entries) -> Iterator[Listed]:
-    def records() -> Iterator[Record]:
+def read_manifest(file: ListFile, objects: Entries) -> Iterator[Listed]:
+    def read_again() -> Iterator[Record]:
         return itertools.starmap(as_record, entries(file.content()))
 
-    return read_records(file, records, first_pass=itertools.starmap(as_record, first_pass))
+    return read_records(file, itertools.starmap(as_record, objects), read_again)
 
 
 def as_record(line: Line, entry: Entry) -> Record:

@@ -21,14 +21,16 @@ logger = logging.getLogger(__name__)
 SUFFIX = "(?i:" + "|".join(re.escape(suffix) for suffix in sorted(AUDIO_SUFFIXES)) + ")"
 NAMES_AUDIO = re.compile(rf"{SUFFIX}(?![\w/.-])")
 SAME_ID = "has the same id as {}, and differs from it; delete one, or give each its own id"
-_MOST_MESSAGES = 20  # of each level, about one list
+_MOST_MESSAGES = 20  # logged about one list, at each level
 
 
 @dataclass
 class ListFile:
+    """What every format's reader is given."""
+
     path: Place
     config: SourceConfig
-    roots: Roots = field(default_factory=Roots)
+    roots: Roots = field(default_factory=Roots)  # where the list's paths may lead
     preamble: int = 0  # the number of the last line of the title, root or header
     _said: dict[int, set[str]] = field(default_factory=dict)  # by level
 
@@ -36,7 +38,7 @@ class ListFile:
         return replace(self, path=self.path.with_name(name), preamble=0)
 
     def lines(self, keep_blank: bool = False) -> Iterator[Line]:
-        """Those after the preamble."""
+        """The lines after the preamble."""
         lines = read_lines(self.path, keep_blank, self.config.encoding)
         return (line for line in lines if line.number > self.preamble)
 
@@ -55,7 +57,7 @@ class ListFile:
         self.say(f"line {line.number} is skipped as a {kind}: {line.text[:100]!r}", level)
 
     def say(self, message: str, level: int = logging.INFO) -> None:
-        """Log it once, however many times the list is read."""
+        """Log the message once, however many times the list is read."""
         said = self._said.setdefault(level, set())
         if message not in said and len(said) < _MOST_MESSAGES:
             said.add(message)

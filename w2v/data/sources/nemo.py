@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from w2v.data.sources import json_lines
 from w2v.data.sources.archives import Archive, ShardRow
-from w2v.data.sources.columns import LABEL_NAMES, NEMO_NAMES
+from w2v.data.sources.columns import LABEL_NAMES, NEMO_NAMES, ColumnFinder
 from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.list_file import ListFile
-from w2v.data.sources.records import RecordReader
+from w2v.data.sources.records import row_of
 from w2v.data.utterance import Utterance
 from w2v.utils.lines import Line
 from w2v.utils.places import Place, as_place, is_file
@@ -19,7 +19,7 @@ _NAMES = {field: NEMO_NAMES[field] for field in ("path", *LABEL_NAMES, "start", 
 
 
 def tars_of(manifest: ListFile) -> dict[int, Place]:
-    """By shard_id. There are none for any other list, or where the audio was unpacked."""
+    """The tars by shard_id. Any other list has none, and nor has a set that was unpacked."""
     first = next(manifest.content(), None)
     if not first or not first.text.lstrip().startswith("{") or not _SHARD_ID.search(first.text):
         return {}
@@ -49,13 +49,13 @@ def read_tarred(
     by_name = {item.member.name: item for item in archive.audio()}
     # With force_codec, the manifest keeps the old extension.
     by_stem = {os.path.splitext(name)[0]: item for name, item in by_name.items()}
-    reader = RecordReader(SourceConfig(columns=config.columns, time_unit="s"), say)
+    finder = ColumnFinder(SourceConfig(columns=config.columns, time_unit="s"), say)
     for line, entry in json_lines.entries(lines):
         if entry.get("_skipme"):
             continue
-        record = json_lines.as_record(line, entry)._replace(usual=_NAMES)
-        columns = reader.columns(record)
-        row = reader.row(record, columns, columns.fields(record.cells))
+        record = json_lines.as_record(line, entry)
+        columns = finder.columns(record.names, record.cells, _NAMES)
+        row = row_of(record, columns, columns.fields(record.cells))
         if not isinstance(row, Utterance):
             raise line.error("the times of a tarred set must be seconds")
         stem = os.path.splitext(row.path)[0]

@@ -1,8 +1,12 @@
-"""From records with named cells to utterances, for tables and JSON manifests alike."""
+"""From records with named cells to utterances, for tables and JSON manifests alike.
+
+`columns` says which cell gives which field. No audio is opened here: `data.scan` does that next.
+"""
 
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from w2v.data.audio.recording import Header
@@ -27,11 +31,175 @@ _SHARED_RECORDING = (
 
 
 class Record(NamedTuple):
+    """One row of a table or one JSON object, with a name for each cell."""
+
     line: Line
     names: tuple[str, ...]
     cells: list[str]
-    usual: Mapping[str, str] = USUAL_NAMES
+    usual: Mapping[str, str] = USUAL_NAMES  # the names that each field has in this kind of list
     values: Sequence[object] = ()  # in JSON, what the cells were before they became text
+    decimal_comma: bool = False  # 1,234 is known to be a fraction, and not over a thousand
+
+
+class Draft(Protocol):
+    """A row that the scan's workers complete, once they have found its recording."""
+
+    @property
+    def utterance(self) -> Utterance: ...
+
+    def complete(self, header: Header) -> Utterance: ...
+
+
+Listed = Utterance | Draft  # what the reader of a list or a folder yields
+_Times = dict[str, tuple[float, str]]  # an amount and its unit, for "start", "end" or "duration"
+
+
+def utterance_of(listed: Listed) -> Utterance:
+    return listed if isinstance(listed, Utterance) else listed.utterance
+
+
+def read_records(
+    file: ListFile, records: Iterable[Record], read_again: Callable[[], Iterable[Record]]
+) -> Iterator[Listed]:
+    """The rows of a list. The list is refused if it could mean other audio than would be read.
+
+    `read_again` gives the records from the start. Only a list with channels needs that.
+    """
+    finder = ColumnFinder(file.config, file.say)
+
+    def all_fields() -> Iterator[dict[str, str]]:
+        for record in read_again():
+            yield finder.columns(record.names, record.cells, record.usual).fields(record.cells)
+
+    channels = _ChannelReader(file.config, all_fields)
+    ids = Repeats(f"{SAME_ID}, or leave the ids unread, as in columns.ignore=[id]")
+    recordings = Repeats(_SHARED_RECORDING)
+    for number, record in enumerate(records):
+        cells = record.cells
+        columns = finder.columns(record.names, cells, record.usual)
+        fields = columns.fields(cells)  # such as {"path": "a.wav", "text": "hello"}
+        if columns.unread_times:
+            _refuse_unread_times(record, columns)
+        channel = channels.read(record, columns, fields) if columns.has_channels else None
+        row = row_of(record, columns, fields, channel)
+
+        # Two rows that differ may share neither an id nor a whole recording.
+        if not number and columns.unexplained:
+            recordings.problem += f" (not read: {columns.listed(columns.unexplained)})"
+        if fields.get("id"):
+            ids.add(record.line, fields["id"], tuple(fields.values()))
+        if not _is_bounded(fields) and file.config.time_unit != "none":
+            # Rows that differ in nothing but their ids only repeat the recording.
+            labels = (fields.get("text"), fields.get("label"), fields.get("speaker"))
+            others = [cells[i] for i in columns.unexplained if i < len(cells)]
+            side = _channel_in(fields).lower() if channel else ""
+            recordings.add(record.line, (fields["path"], side), (*labels, *others))
+        yield row
+    recordings.check()
+    ids.check()
+
+
+def row_of(
+    record: Record, columns: Columns, fields: dict[str, str], channel: "_Channel | None" = None
+) -> Listed:
+    """The record's utterance. It is a draft if it picks a channel or counts time in samples."""
+    if columns.misnamed:
+        field = columns.misnamed[0]
+        name = str(getattr(columns.config.columns, field))
+        raise record.line.error(
+            f"columns.{field}={name} names no column here. {suggest(name, columns.names)} "
+            "If it describes another list, name that one with list_settings_for="
+        )
+    if record.values:
+        _check_json_types(record, columns)
+    if not (path := fields.get("path")):
+        raise record.line.error("the path is empty; fill it in or delete the row")
+    has_id = bool(fields.get("id"))
+    name = fields["id"] if has_id else id_from_path(path)
+    label = fields.get("label") or None
+    speaker = fields.get("speaker") or None
+    utterance = Utterance(name, path, fields.get("text"), label=label, speaker=speaker)
+    utterance = with_byte_range(utterance, has_id)
+
+    times = _times(record, columns, fields) if columns.units else {}
+    if times and "samples" not in columns.units.values():
+        utterance = _timed(utterance, times, has_id)
+        times = {}
+    if not channel and not times:
+        return utterance
+    channel = channel or _Channel()
+    if not has_id:
+        utterance = utterance._replace(id=utterance.id + channel.id_suffix)
+    return RecordDraft(utterance, record.line, has_id, times, channel)
+
+
+def _check_json_types(record: Record, columns: Columns) -> None:
+    path = columns.positions.get("path")
+    text = columns.positions.get("text")
+    if path is None or not isinstance(record.values[path], str):
+        raise record.line.error(
+            "expected a path, under a key such as audio_filepath or one named with columns.path=, "
+            "or a manifest of Lhotse's recordings, supervisions or cuts"
+        )
+    if text is not None and isinstance(record.values[text], (list, dict)):
+        key = columns.names[text]
+        raise record.line.error(
+            f"{key} is not a string; give columns.text=KEY or columns.ignore=[{key}]"
+        )
+
+
+# Segments
+
+
+def _times(record: Record, columns: Columns, fields: dict[str, str]) -> _Times:
+    line = record.line
+    is_assumed = columns.config.time_unit == "auto" and set(columns.units.values()) == {"s"}
+    if is_assumed and "duration" in fields and span_per_second(fields) > 200:
+        raise line.error(
+            "beside its duration, the start and end are too large for seconds; give "
+            "time_unit=ms or time_unit=samples, or insist with time_unit=s"
+        )
+    times = {}
+    for field in ("start", "end" if fields.get("end") else "duration"):
+        if text := fields.get(field):
+            unit = columns.units[field]
+            if unit == "s":
+                amount = line.seconds(text, _TIME_NAMES[field], record.decimal_comma)
+            else:
+                amount = line.amount(text, _TIME_NAMES[field], UNIT_NAMES[unit])
+            times[field] = (amount, unit)
+    return times
+
+
+def _timed(row: Utterance, times: _Times, has_id: bool, rate: int = 0) -> Utterance:
+    per_second = {"s": 1, "ms": 1000, "samples": rate}
+    seconds = {field: amount / per_second[unit] for field, (amount, unit) in times.items()}
+    offset = seconds.get("start", 0.0)
+    duration = max(0.0, seconds["end"] - offset) if "end" in seconds else seconds.get("duration")
+    name = row.id + start_suffix(offset) if offset and not has_id else row.id
+    return row._replace(id=name, offset=offset, duration=duration)
+
+
+def _is_bounded(fields: dict[str, str]) -> bool:
+    """Whether the row says both where it starts and where it ends."""
+    return "start" in fields and bool(fields.get("end") or fields.get("duration"))
+
+
+def _refuse_unread_times(record: Record, columns: Columns) -> None:
+    times = columns.unread_times
+    # A duration alone is no sign of segments.
+    signs = (i for field, i in times.items() if field != "duration" or columns.units)
+    if any(i < len(record.cells) and _TIME.fullmatch(record.cells[i]) for i in signs):
+        settings = " ".join(f"columns.{field}={columns.names[i]}" for field, i in times.items())
+        names = columns.listed(list(times.values()))
+        raise record.line.error(
+            f"what is under {names} looks like a segment's times, and would be ignored; give "
+            f"{settings} to read it, with time_unit=ms or time_unit=samples if need be, or "
+            f"columns.ignore=[{names.replace(', ', ',')}] to leave it out"
+        )
+
+
+# Channels, and times in samples. Both need the recording's header.
 
 
 class _Channel(NamedTuple):
@@ -50,7 +218,7 @@ class RecordDraft(NamedTuple):
     utterance: Utterance
     line: Line
     has_id: bool
-    times: dict[str, tuple[float, str]]  # by field, an amount and its unit, if any is in samples
+    times: _Times  # empty unless a time is in samples
     channel: _Channel
 
     @property
@@ -77,128 +245,12 @@ class RecordDraft(NamedTuple):
         return row._replace(channel=channel.number)
 
 
-class Draft(Protocol):
-    """A row that the scan's workers complete, once they have found its recording."""
+@dataclass
+class _ChannelReader:
+    config: SourceConfig
+    all_fields: Callable[[], Iterable[dict[str, str]]]  # reads the whole list again
 
-    @property
-    def utterance(self) -> Utterance: ...
-
-    def complete(self, header: Header) -> Utterance: ...
-
-
-Listed = Utterance | Draft
-
-
-def utterance_of(listed: Listed) -> Utterance:
-    return listed if isinstance(listed, Utterance) else listed.utterance
-
-
-def read_records(
-    file: ListFile,
-    records: Callable[[], Iterable[Record]],
-    decimal_comma: bool = False,
-    first_pass: Iterable[Record] | None = None,
-) -> Iterator[Listed]:
-    """The rows of a list, which is refused where it could mean other audio than is read.
-
-    `records` reads the list from its start. It is called again only for a list with channels.
-    """
-    reader = RecordReader(file.config, file.say, records, decimal_comma)
-    ids = Repeats(f"{SAME_ID}, or leave the ids unread, as in columns.ignore=[id]")
-    recordings = Repeats(_SHARED_RECORDING)
-    for number, record in enumerate(first_pass or records()):
-        line = record.line
-        cells = record.cells
-        columns = reader.columns(record)
-        if not number and columns.unexplained:
-            recordings.problem += f" (not read: {columns.listed(columns.unexplained)})"
-        if columns.unread_times:
-            _refuse_unread_times(record, columns)
-        fields = columns.fields(cells)
-        row = reader.row(record, columns, fields)
-        if fields.get("id"):
-            ids.add(line, fields["id"], tuple(fields.values()))
-        if not _is_bounded(fields) and file.config.time_unit != "none":
-            # Rows that differ in nothing but their ids only repeat the recording.
-            labels = (fields.get("text"), fields.get("label"), fields.get("speaker"))
-            others = [cells[i] for i in columns.unexplained if i < len(cells)]
-            channel = _channel_in(fields).lower() if columns.has_channels else ""
-            recordings.add(line, (fields["path"], channel), (*labels, *others))
-        yield row
-    recordings.check()
-    ids.check()
-
-
-class RecordReader:
-    def __init__(
-        self,
-        config: SourceConfig,
-        say: Callable[[str], object],
-        records: Callable[[], Iterable[Record]] = tuple,
-        decimal_comma: bool = False,
-    ) -> None:
-        self._config = config
-        self._finder = ColumnFinder(config, say)
-        self._records = records
-        self._decimal_comma = decimal_comma
-
-    def columns(self, record: Record) -> Columns:
-        return self._finder.columns(record.names, record.cells, record.usual)
-
-    def row(self, record: Record, columns: Columns, fields: dict[str, str]) -> Listed:
-        if columns.misnamed:
-            field = columns.misnamed[0]
-            name = str(getattr(self._config.columns, field))
-            raise record.line.error(
-                f"columns.{field}={name} names no column here. {suggest(name, columns.names)} "
-                "If it describes another list, name that one with list_settings_for="
-            )
-        if record.values:
-            _check_json_types(record, columns)
-        if not (path := fields.get("path")):
-            raise record.line.error("the path is empty; fill it in or delete the row")
-        has_id = bool(fields.get("id"))
-        name = fields["id"] if has_id else id_from_path(path)
-        label = fields.get("label") or None
-        speaker = fields.get("speaker") or None
-        utterance = Utterance(name, path, fields.get("text"), label=label, speaker=speaker)
-        utterance = with_byte_range(utterance, has_id)
-        if not columns.units and not columns.has_channels:
-            return utterance
-
-        times = self._times(record.line, columns, fields)
-        if "samples" not in columns.units.values():
-            utterance = _timed(utterance, times, has_id)
-            times = {}
-        channel = self._channel(record, columns, fields)
-        if not channel and not times:
-            return utterance
-        channel = channel or _Channel()
-        if not has_id:
-            utterance = utterance._replace(id=utterance.id + channel.id_suffix)
-        return RecordDraft(utterance, record.line, has_id, times, channel)
-
-    def _times(
-        self, line: Line, columns: Columns, fields: dict[str, str]
-    ) -> dict[str, tuple[float, str]]:
-        is_assumed = self._config.time_unit == "auto" and set(columns.units.values()) == {"s"}
-        if is_assumed and "duration" in fields and span_per_second(fields) > 200:
-            raise line.error(
-                "beside its duration, the start and end are too large for seconds; give "
-                "time_unit=ms or time_unit=samples, or insist with time_unit=s"
-            )
-        times = {}
-        for field in ("start", "end" if fields.get("end") else "duration"):
-            if text := fields.get(field):
-                unit = columns.units[field]
-                if unit == "s":
-                    amount = line.seconds(text, _TIME_NAMES[field], self._decimal_comma)
-                else:
-                    amount = line.amount(text, _TIME_NAMES[field], UNIT_NAMES[unit])
-                times[field] = (amount, unit)
-        return times
-
-    def _channel(self, record: Record, columns: Columns, fields: dict[str, str]) -> _Channel | None:
+    def read(self, record: Record, columns: Columns, fields: dict[str, str]) -> _Channel | None:
         unread = columns.unread_channel
         if unread is not None and unread < len(record.cells) and record.cells[unread]:
             name = columns.names[unread]
@@ -216,13 +268,13 @@ class RecordReader:
             return _Channel(objection=objection)
 
         shared, has_zero = self._channel_use
-        may_clash = not _is_bounded(fields) and self._config.time_unit != "none"
+        may_clash = not _is_bounded(fields) and self.config.time_unit != "none"
         channel = _Channel(
             id_suffix=f"-{value}" if shared else "",
-            has_rival=may_clash and hash(fields["path"]) in shared,
+            has_rival=may_clash and hash(fields.get("path")) in shared,
         )
         numbers = _channel_numbers(value)
-        first = 0 if name == "channel_selector" else self._config.first_channel
+        first = 0 if name == "channel_selector" else self.config.first_channel
         if not numbers:
             return channel._replace(number=_SIDES.get(value.lower()))
         if len(numbers) > 1:
@@ -240,48 +292,17 @@ class RecordReader:
 
     @functools.cached_property
     def _channel_use(self) -> tuple[set[int], bool]:
-        """The hashes of the paths that are listed with two channels, and whether any has a 0."""
+        """The hashes of the paths listed with two channels, and whether a row has channel 0."""
         first_channels: dict[int, str] = {}
         shared = set()
         has_zero = False
-        for record in self._records():
-            fields = self.columns(record).fields(record.cells)
+        for fields in self.all_fields():
             if value := _channel_in(fields):
                 path = hash(fields.get("path"))
                 if first_channels.setdefault(path, value) != value:
                     shared.add(path)
                 has_zero |= _channel_numbers(value) == {0}
         return shared, has_zero
-
-
-def _timed(
-    row: Utterance, times: dict[str, tuple[float, str]], has_id: bool, rate: int = 0
-) -> Utterance:
-    per_second = {"s": 1, "ms": 1000, "samples": rate}
-    seconds = {field: amount / per_second[unit] for field, (amount, unit) in times.items()}
-    offset = seconds.get("start", 0.0)
-    duration = max(0.0, seconds["end"] - offset) if "end" in seconds else seconds.get("duration")
-    name = row.id + start_suffix(offset) if offset and not has_id else row.id
-    return row._replace(id=name, offset=offset, duration=duration)
-
-
-def _check_json_types(record: Record, columns: Columns) -> None:
-    path = columns.positions.get("path")
-    text = columns.positions.get("text")
-    if path is None or not isinstance(record.values[path], str):
-        raise record.line.error(
-            "expected a path, under a key such as audio_filepath or one named with columns.path=, "
-            "or a manifest of Lhotse's recordings, supervisions or cuts"
-        )
-    if text is not None and isinstance(record.values[text], (list, dict)):
-        key = columns.names[text]
-        raise record.line.error(
-            f"{key} is not a string; give columns.text=KEY or columns.ignore=[{key}]"
-        )
-
-
-def _is_bounded(fields: dict[str, str]) -> bool:
-    return "start" in fields and bool(fields.get("end") or fields.get("duration"))
 
 
 def _channel_in(fields: dict[str, str]) -> str:
@@ -291,17 +312,3 @@ def _channel_in(fields: dict[str, str]) -> str:
 
 def _channel_numbers(value: str) -> set[int]:
     return {int(number) for number in re.findall(r"\d{1,9}", value.removesuffix(".0"))}
-
-
-def _refuse_unread_times(record: Record, columns: Columns) -> None:
-    times = columns.unread_times
-    # A duration alone is no sign of segments.
-    signs = (i for field, i in times.items() if field != "duration" or columns.units)
-    if any(i < len(record.cells) and _TIME.fullmatch(record.cells[i]) for i in signs):
-        settings = " ".join(f"columns.{field}={columns.names[i]}" for field, i in times.items())
-        names = columns.listed(list(times.values()))
-        raise record.line.error(
-            f"what is under {names} looks like a segment's times, and would be ignored; give "
-            f"{settings} to read it, with time_unit=ms or time_unit=samples if need be, or "
-            f"columns.ignore=[{names.replace(', ', ',')}] to leave it out"
-        )

@@ -39,6 +39,7 @@ def header_in(line: Line, config: SourceConfig) -> Header | None:
             raise line.error("two columns give the path; keep one")
         return Header(line, delimiter if len(names) > 1 else "\t", names, columns["path"])
 
+    # The line names no audio column. It is a first row if columns.path= numbers one of its cells.
     delimiter = next((mark for mark in "\t|;," if mark in line.text), "\t")
     cells = line.text.split(delimiter) if delimiter in "\t|" else _split(line, delimiter)
     numbers = tuple(str(number) for number in range(1, len(cells) + 1))
@@ -48,7 +49,8 @@ def header_in(line: Line, config: SourceConfig) -> Header | None:
 
 
 def read_table(file: ListFile, header: Header) -> Iterator[Listed]:
-    return read_records(file, lambda: _records(file, header), header.delimiter == ";")
+    """`_records` cuts the lines into named cells, and `read_records` makes utterances of them."""
+    return read_records(file, _records(file, header), read_again=lambda: _records(file, header))
 
 
 def _records(file: ListFile, header: Header) -> Iterator[Record]:
@@ -56,7 +58,8 @@ def _records(file: ListFile, header: Header) -> Iterator[Record]:
     path_title = header.line and _split(header.line, header.delimiter)[header.path].strip()
     # Common Voice and LJSpeech quote nothing, and their sentences have quotes of their own.
     has_stray_quotes = header.delimiter == "\t" or (header.delimiter == "|" and not header.line)
-    for line, row in (_rows_by_line if has_stray_quotes else _csv_rows)(file.lines(), header):
+    split_rows = _rows_by_line if has_stray_quotes else _csv_rows
+    for line, row in split_rows(file.lines(), header):
         cells = [cell.strip() for cell in row]
         if len(cells) < max(2, width) and is_comment(line):
             file.skip(line)
@@ -70,7 +73,7 @@ def _records(file: ListFile, header: Header) -> Iterator[Record]:
                 f"that contains {header.delimiter!r}"
             )
         elif any(cells):
-            yield Record(line, header.names, cells)
+            yield Record(line, header.names, cells, decimal_comma=header.delimiter == ";")
 
 
 def _csv_rows(lines: Iterator[Line], header: Header) -> _Rows:
