@@ -105,11 +105,18 @@ def test_rows_that_share_a_recording_need_times(read):
     assert len(read(",path,text\n0,call.wav,one\n1,call.wav,one\n")) == 2
 
 
+def test_a_row_that_stops_before_a_time_is_refused_and_an_empty_cell_is_not(read):
+    for row, column in [("call.wav,1.0", "end"), ("call.wav", "start")]:
+        with pytest.raises(W2VError, match=f"line 3: the row stops before its {column} column"):
+            read(f"path,start,end\nmono.wav,0,1\n{row}\n")
+    assert spans(read("path,start,end,text\ncall.wav,1.0,\n")) == [(1.0, None)]
+
+
 def test_units_of_time(read):
     assert spans(read("path,start,end\ncall.wav,500,2000\n", time_unit="ms")) == [(0.5, 1.5)]
     table = "path,start,end\ncall.wav,4000,16000\nmono.wav,4000,16000\ngone.wav,1,2\n"
-    *found, gone = read(table, time_unit="samples")
-    assert spans(found) == [(0.5, 1.5), (0.25, 0.75)]
+    *rows, gone = read(table, time_unit="samples")
+    assert spans(rows) == [(0.5, 1.5), (0.25, 0.75)]
     assert gone.problem.startswith("missing")
     for end, unit in [(1500, "ms"), (12000, "samples")]:
         with pytest.raises(W2VError, match=f"line 2: .*time_unit={unit}"):
@@ -388,7 +395,7 @@ def test_random_tables_are_read_exactly_or_refused(write, read):
         names, rows = random_table(rng)
         text = write(rng, names, rows)
         try:
-            found = read(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
+            utterances = read(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
         except W2VError:
             assert write is as_csv, text
             cells = [str(cell) for row in rows for cell in row.values()]
@@ -396,8 +403,8 @@ def test_random_tables_are_read_exactly_or_refused(write, read):
             assert any("\n" in cell and (is_tsv or ".wav" in cell) for cell in cells), text
             refused += not is_tsv
             continue
-        assert [row.path for row in found] == [row["path"] for row in rows], text
-        for got, row in zip(found, rows, strict=True):
+        assert [row.path for row in utterances] == [row["path"] for row in rows], text
+        for got, row in zip(utterances, rows, strict=True):
             assert got.id == row.get("id", got.id), text
             assert (got.offset, got.duration) == (
                 row.get("start", 0),

@@ -153,6 +153,12 @@ def _check_json_types(record: Record, columns: Columns) -> None:
 
 def _times(record: Record, columns: Columns, fields: dict[str, str]) -> _Times:
     line = record.line
+    if lacking := [field for field in columns.units if field not in fields]:
+        name = columns.names[columns.positions[lacking[0]]]
+        raise line.error(
+            f"the row stops before its {name} column, so it may be cut off; complete it, or leave "
+            "that cell empty, with its delimiter"
+        )
     is_assumed = columns.config.time_unit == "auto" and set(columns.units.values()) == {"s"}
     if is_assumed and "duration" in fields and span_per_second(fields) > 200:
         raise line.error(
