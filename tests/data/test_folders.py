@@ -73,6 +73,15 @@ def test_transcripts_beside_or_above_their_audio(files, corpus):
     assert [file.relative_to(source.name) for file in source.files] == [Path(next(iter(files)))]
 
 
+def test_names_that_differ_only_in_case_keep_their_transcripts(tmp_path):
+    for name in ("aB", "Ab"):
+        write_audio(tmp_path / f"{name}.wav", speech(900))
+        (tmp_path / f"{name}.txt").write_text(name)
+    if len(list(tmp_path.glob("*.wav"))) == 1:
+        pytest.skip("this file system ignores case")
+    assert {row.id: row.text for row in scan(str(tmp_path))} == {"aB": "aB", "Ab": "Ab"}
+
+
 def test_a_transcript_that_cannot_be_read_stops_and_offers_the_audio_alone(corpus, tmp_path):
     (tmp_path / "train/data/one.txt").write_text("été", "cp1252")
     with pytest.raises(W2VError, match=r"one.txt, line 1: .*encoding=.*list_format=folder"):
@@ -97,8 +106,8 @@ def test_a_metadata_row_without_audio_is_a_reject(corpus):
 
 def test_a_video_is_read_unless_its_audio_lies_beside_it(corpus, capsys):
     names = ["one.mov", "talk.MKV", "a.rec", "b.rec", "notes.txt", "cover.png"]
-    found = texts(corpus({f"train/data/{name}": "" for name in names}))
-    assert list(found) == ["train/data/one", "train/data/talk", "train/data/two"]
+    by_id = texts(corpus({f"train/data/{name}": "" for name in names}))
+    assert list(by_id) == ["train/data/one", "train/data/talk", "train/data/two"]
     assert "left out files ending in .rec (2), .mov (1), which" in capsys.readouterr().out
 
 

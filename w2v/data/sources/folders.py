@@ -49,7 +49,7 @@ class _Table(NamedTuple):
 
 
 class _AudioFiles(NamedTuple):
-    """Neighbours in one folder."""
+    """Audio files of one folder, which follow each other in name order."""
 
     folder: str
     prefix: str
@@ -119,7 +119,7 @@ class Folder:
 
     @property
     def files(self) -> list[Place]:
-        """Those that give the transcripts."""
+        """The tables and text files that give the transcripts."""
         files = [item.path for item in self._contents if isinstance(item, _Table)]
         for item in self._contents:
             if isinstance(item, _AudioFiles):
@@ -164,10 +164,10 @@ class Folder:
             if is_read_table(name) and is_file(path := as_place(os.path.join(folder, name))):
                 self._contents.append(_Table(path, prefix))
         preferred = {_stem(name) for name in names if _suffix(name) in _PREFERRED_SUFFIXES}
-        by_lower_name = {name.lower(): name for name in names if kinds[name] == _FILE}
+        transcripts = _transcripts_by_stem([name for name in names if kinds[name] == _FILE])
         for kind, group in itertools.groupby(names, kinds.get):
             if kind == _FILE:
-                self._add_files(folder, prefix, group, preferred, by_lower_name)
+                self._add_files(folder, prefix, group, preferred, transcripts)
                 continue
             for name in group:
                 inner = (os.path.join(folder, name), f"{prefix}{name}/")
@@ -182,7 +182,7 @@ class Folder:
         prefix: str,
         names: Iterator[str],
         preferred: set[str],
-        by_lower_name: dict[str, str],
+        transcripts: dict[str, str],
     ) -> None:
         """A video is left out if its stem is that of a file in a `preferred` format."""
         audio = []
@@ -201,10 +201,8 @@ class Folder:
             elif suffix and _may_hold_speech(suffix):
                 self._unknown_suffixes[suffix] += 1
         if audio:
-            transcripts = (_transcript_beside(name, by_lower_name) for name in audio)
-            self._contents.append(
-                _AudioFiles(folder, prefix, "/".join(audio), "/".join(transcripts))
-            )
+            beside = (transcripts.get(_stem(name), "") for name in audio)
+            self._contents.append(_AudioFiles(folder, prefix, "/".join(audio), "/".join(beside)))
 
     def _list(self, folder: str) -> dict[str, int]:
         """The kind of each name in a folder. One that was visited already counts as empty."""
@@ -316,13 +314,14 @@ def _give_up_on(file: Place, error: W2VError, remedy: str, is_optional: bool) ->
     logger.warning(f"the audio is read without the transcripts of {file}. {error}")
 
 
-def _transcript_beside(audio: str, by_lower_name: dict[str, str]) -> str:
-    stem = _stem(audio)
-    for suffix in _BESIDE:
-        name = by_lower_name.get(stem.lower() + suffix, "")
-        if name.startswith(stem):  # only the extension may be in another case
-            return name
-    return ""
+def _transcripts_by_stem(names: list[str]) -> dict[str, str]:
+    """For each stem, the best of the text files that could be its audio's transcript."""
+    return {
+        name[: -len(suffix)]: name
+        for suffix in reversed(_BESIDE)
+        for name in names
+        if name.lower().endswith(suffix)
+    }
 
 
 def _key(path: str) -> str:
