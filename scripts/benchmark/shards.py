@@ -225,9 +225,11 @@ def _launch(data: Path, run: Path, workers: int) -> _Launch:
         seconds = time.perf_counter() - started
         next(itertools.islice(updates, 98, None))
         status = Path(f"/proc/{process.pid}/status").read_text()
-        own = [child.memory_full_info().uss for child in psutil.Process(process.pid).children()]
+        unshared = [
+            child.memory_full_info().uss for child in psutil.Process(process.pid).children()
+        ]
         process.kill()
-    return _Launch(seconds, int(status.split("VmHWM:")[1].split()[0]) / 1024, max(own) / 2**20)
+    return _Launch(seconds, int(status.split("VmHWM:")[1].split()[0]) / 1024, max(unshared) / 2**20)
 
 
 def _prepared(bench: Bench) -> Path:

@@ -93,11 +93,15 @@ def nemo(folder, sharded=False):
     rows = []
     for number, names in thirds():
         write_tar(folder / f"audio_{number}.tar", {f"{name}.flac": CLIPS[name] for name in names})
-        own = [{"audio_filepath": f"{n}.wav", "text": TEXTS[n], "shard_id": number} for n in names]
-        own.append(own[0] | {"_skipme": 1})
-        rows += own
+        shard_rows = [
+            {"audio_filepath": f"{n}.wav", "text": TEXTS[n], "shard_id": number} for n in names
+        ]
+        shard_rows.append(shard_rows[0] | {"_skipme": 1})
+        rows += shard_rows
         if sharded:
-            (folder / f"sharded_manifests/manifest_{number}.json").write_text(json_lines(own))
+            (folder / f"sharded_manifests/manifest_{number}.json").write_text(
+                json_lines(shard_rows)
+            )
     (folder / "tarred_audio_manifest.json").write_text(json_lines(rows))
     return folder
 
@@ -128,8 +132,8 @@ def contents(source, **settings):
     return {row.id: row.problem or (row.text, read_audio(row)) for row in index}
 
 
-def assert_holds(found, names=CLIPS):
-    assert [name for name in found if not isinstance(found[name], str)] == list(names), found
+def assert_holds(clips, names=CLIPS):
+    assert [name for name in clips if not isinstance(clips[name], str)] == list(names), clips
     for name in names:
-        assert found[name][0] == TEXTS[name]
-        assert np.array_equal(found[name][1], decoded(name))
+        assert clips[name][0] == TEXTS[name]
+        assert np.array_equal(clips[name][1], decoded(name))

@@ -83,15 +83,15 @@ def test_real_rooms_keep_a_click_in_its_place():
 
 def test_speed_moves_the_pitch_and_never_lengthens_a_crop(tmp_path, clips):
     write_audio(tmp_path / "tone.wav", 0.5 * np.sin(np.arange(40_000) * 2 * np.pi / 16))
-    found = set()
+    speeds = set()
     for played, _ in examples(tmp_path, clips, speeds=[0.8, 1.25]):
         speed = played.utterance.speed
-        found.add(speed)
+        speeds.add(speed)
         assert len(played.audio) == min(16_000, 16_000 / speed)
         hertz = np.abs(np.fft.rfft(played.audio, 16_000)).argmax()
         assert hertz == pytest.approx(1000 * speed, abs=2)
         assert len(played.extras["mask"]) == (len(played.audio) + 159) // 640
-    assert found == {0.8, 1.25}
+    assert speeds == {0.8, 1.25}
 
 
 def test_an_augmented_run_is_the_same_after_a_resume_on_two_ranks(w2v, corpus, clips, tmp_path):

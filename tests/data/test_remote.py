@@ -94,8 +94,8 @@ def test_a_store_that_stays_broken_rejects_with_the_cause(
     row = scan(url)[1]
     store.behave(0, faults)
     monkeypatch.setenv("W2V_REMOTE_TIMEOUT", "0.05" if faults == "hang" else "20")
-    found = read_or_reject(row).reason
-    assert reason in found and KEY_ID not in found
+    message = read_or_reject(row).reason
+    assert reason in message and KEY_ID not in message
     if faults != "whole":
         with pytest.raises(W2VError, match=re.escape(reason.partition(": ")[2])):
             scan(url)

@@ -175,8 +175,8 @@ def test_fairseqs_byte_ranges_are_read_with_their_words(tmp_path):
     rows.append(f"a:b/pack.zip:{len(data)}:99\t1\n")
     (tmp_path / "train.tsv").write_text(f"{tmp_path}\n{''.join(rows)}")
     (tmp_path / "train.wrd").write_text("\n".join([*TEXTS.values(), "lost"]))
-    *found, lost = contents(tmp_path / "train.tsv").values()
-    assert_holds(dict(zip(CLIPS, found, strict=True)))
+    *clips, lost = contents(tmp_path / "train.tsv").values()
+    assert_holds(dict(zip(CLIPS, clips, strict=True)))
     assert lost.startswith("truncated or corrupt: its shard ends")
 
 
@@ -255,9 +255,9 @@ def test_no_damage_gives_other_audio_or_a_traceback(form, tmp_path):
 def test_a_manifest_names_the_rows_that_a_cut_has_lost(make, tar, tmp_path):
     path = getattr(packing, make)(tmp_path) / f"{tar}.tar"
     os.truncate(path, path.read_bytes().index(CLIPS["u06"]) + 10)
-    found = contents(tmp_path)
-    assert_holds(found, [name for name in CLIPS if name not in ("u06", "u07")])
-    assert found["u06"].startswith("truncated") and found["u07"].startswith("truncated")
+    clips = contents(tmp_path)
+    assert_holds(clips, [name for name in CLIPS if name not in ("u06", "u07")])
+    assert clips["u06"].startswith("truncated") and clips["u07"].startswith("truncated")
 
 
 @pytest.mark.parametrize("is_packed", [True, False])
@@ -290,9 +290,9 @@ def test_a_prepared_shards_index_serves_its_copies_and_no_edited_shard(prepared,
     assert contents(prepared)["u07"][0] == "café new"
 
     packing.repack(whole, prepared, lambda name, data: None if "-000002." in name else data)
-    found = contents(prepared)
-    assert len(found) == 11
-    assert_holds(found, [name for name in CLIPS if name != "u02"])
+    clips = contents(prepared)
+    assert len(clips) == 11
+    assert_holds(clips, [name for name in CLIPS if name != "u02"])
 
 
 def test_a_missing_transcript_is_rejected_by_name_in_fine_tuning(w2v, tmp_path):

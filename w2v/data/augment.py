@@ -10,7 +10,8 @@ import torch
 
 from w2v.data.audio.resample import resample
 from w2v.data.index import UNUSABLE, CorpusIndex
-from w2v.data.plan import Piece, read_crop
+from w2v.data.loader import read_crop
+from w2v.data.plan import Piece
 from w2v.data.selection import Selection, commonest_reason
 from w2v.data.utterance import Reject
 from w2v.errors import W2VError, require

@@ -159,12 +159,15 @@ class Batcher:
     advice: str = "Use a device with more memory."
     _successes: int = field(default=_BETWEEN_RETRIES, init=False)  # since the last retry
 
-    def __call__(self, examples: Sequence[Example]) -> list[Batch]:
+    def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
+        """Group the examples by length, and pad each group into a batch."""
         groups = group_by_size([len(example.audio) for example in examples], self.max_samples)
         batches = [collate([examples[i] for i in group], self.standard_up_to) for group in groups]
         if self.pin_memory_for:
             return [batch.map(torch.Tensor.pin_memory) for batch in batches]
         return batches
+
+    __call__ = micro_batches
 
     def attempts(self, local: LocalBatch) -> Iterator[Attempt]:
         """Repeat a block of work, on ever smaller `local.batches`, until it fits in memory:
@@ -174,8 +177,9 @@ class Batcher:
                 result = work(local.batches)
         """
         divisible = (batch for batch in local.batches if len(batch.examples) > 1)
+        # Batches that were read ahead may be over a limit that has fallen since.
         if any(_size(batch) > self.max_samples for batch in divisible):
-            local.batches = self(local.examples)  # they were read ahead, before the limit fell
+            local.batches = self.micro_batches(local.examples)
         while True:
             attempt = Attempt()
             yield attempt
@@ -190,7 +194,7 @@ class Batcher:
                 self._shrink(local, attempt.out_of_memory)
             gc.collect()
             torch.cuda.empty_cache()
-            local.batches = self(local.examples)
+            local.batches = self.micro_batches(local.examples)
 
     def _shrink(self, local: LocalBatch, cause: str) -> None:
         sizes = [batch.waveforms.numel() for batch in local.batches if len(batch.examples) > 1]

@@ -58,7 +58,7 @@ class CorpusIndex:
     file: Path | None = None  # where it is mapped from
 
     def __post_init__(self) -> None:
-        self._latest: tuple[int, list[bytes]] = (NONE, [])  # rows are often read in order
+        self._latest: tuple[int, list[bytes]] = (NONE, [])  # the last block read
 
     @classmethod
     def of(
@@ -69,7 +69,7 @@ class CorpusIndex:
         seekable: Sequence[bool],
         shard: str | None = None,
     ) -> "CorpusIndex":
-        """For one corpus. Rows that lie in `shard` store no path, so that the shard can move."""
+        """An index of one corpus. Rows in `shard` store no path, so that the shard can move."""
         keys = [stable_hash(utterance.id) for utterance in utterances]
         values = (keys, samples, rates, seekable, [0] * len(keys))
         rows: dict[str, Any] = {
@@ -99,7 +99,7 @@ class CorpusIndex:
         return bool((self.block_groups != NONE).any())
 
     def is_remote(self) -> bool:
-        """Judged by the first row of each corpus."""
+        """Whether any corpus lies at a URL, to judge by its first row."""
         return any(is_url(self[row].path) for row in self.corpus_starts()[:-1])
 
     def corpus_starts(self) -> np.ndarray:

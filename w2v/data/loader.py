@@ -1,18 +1,22 @@
-"""Reading a plan's audio in worker processes, a few updates ahead of its use."""
+"""Reading a plan's audio in worker processes, a few updates ahead of its use.
+
+`Loader` deals each update's pieces to workers. There `read_piece` makes an `Example` of each, and
+back in this process `Batcher.micro_batches` pads the examples into batches.
+"""
 
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
 
-from w2v.data.augment import Augmenter
+from w2v.data.audio.read import read_or_reject
 from w2v.data.batch import Batcher, Example, LocalBatch
-from w2v.data.plan import Piece, read_crop
+from w2v.data.plan import CROP_DRAWS, Piece
 from w2v.data.utterance import Accept, Reject, Utterance, kind_of
 from w2v.data.workers import TIMED_OUT, WorkerPool
 from w2v.utils.settings import (
@@ -25,10 +29,14 @@ from w2v.utils.settings import (
     setting,
 )
 
+if TYPE_CHECKING:  # the augmenter reads its noise with `read_crop`, so it imports this module
+    from w2v.data.augment import Augmenter
+
 _MOST_SAMPLES_AHEAD = 3600 * SAMPLE_RATE  # 230 MB; one rank's update may hold many minutes
 _FIRST_REST = 4  # timeouts for which a stalled file is left alone; it doubles at each stall
 
-# Places in an update, with their results to come; or one place, and why it is not read.
+# An update's reads. Each has some pieces' places in the update, and their results to come. A piece
+# whose file has stalled is not read, and has its Reject at once.
 _Reads = list[tuple[list[int], "Future[list[Example | Reject]] | Reject"]]
 
 
@@ -63,32 +71,6 @@ class Preparer(Protocol):
     ) -> Example | Reject: ...
 
 
-def read_piece(
-    task: Preparer, piece: Piece, stride: int = 1, augmenter: Augmenter | None = None
-) -> Example | Reject:
-    """The task prepares the clean audio, at its new speed. Only then is anything added to it."""
-    rng = np.random.default_rng(piece.seed)
-    audio, start = read_crop(piece, rng, stride)
-    if isinstance(audio, Reject):
-        return audio
-    utterance = piece.utterance
-    if piece.crop or augmenter:
-        utterance = utterance._replace(crop_start=start, whole_samples=piece.samples)
-    if isinstance(verdict := task.admit(utterance, len(audio)), Reject):
-        return verdict
-    if augmenter:
-        played, speed = augmenter.change_speed(piece, audio)
-        if isinstance(task.admit(utterance, len(played)), Accept):
-            audio = played
-            utterance = utterance._replace(speed=speed)
-    example = task.prepare(utterance, audio, rng)
-    if augmenter and isinstance(example, Example):
-        corrupted = augmenter.corrupt(piece, example.audio)
-        if corrupted is not example.audio:
-            return replace(example, audio=corrupted, clean=example.audio)
-    return example
-
-
 @dataclass
 class _Stall:
     reject: Reject
@@ -104,7 +86,7 @@ class Loader:
         workers: int,
         batcher: Batcher,
         stride: int = 1,
-        augmenter: Augmenter | None = None,
+        augmenter: "Augmenter | None" = None,
     ) -> None:
         def read(job: tuple[Piece, bool]) -> Example | Reject:
             piece, augments = job
@@ -123,6 +105,7 @@ class Loader:
     def local_batches(
         self, planned: Iterable[list[Piece]], augments: bool = False
     ) -> Iterator[LocalBatch]:
+        """One for each list of pieces, in order."""
         pending: deque[Future[LocalBatch]] = deque()
         for pieces in planned:
             reads = self._submit(pieces, augments)
@@ -197,4 +180,49 @@ class Loader:
                 continue
             rejects.append((piece.utterance, result.reason))
             failed_samples += piece.crop or piece.samples
-        return LocalBatch(self._batcher(examples), rejects, failed_samples)
+        return LocalBatch(self._batcher.micro_batches(examples), rejects, failed_samples)
+
+
+# In a worker
+
+
+def read_piece(
+    task: Preparer, piece: Piece, stride: int = 1, augmenter: "Augmenter | None" = None
+) -> Example | Reject:
+    """The task prepares the clean audio, at its new speed. Only then is anything added to it."""
+    rng = np.random.default_rng(piece.seed)
+    audio, start = read_crop(piece, rng, stride)
+    if isinstance(audio, Reject):
+        return audio
+    utterance = piece.utterance
+    if piece.crop or augmenter:
+        utterance = utterance._replace(crop_start=start, whole_samples=piece.samples)
+    if isinstance(verdict := task.admit(utterance, len(audio)), Reject):
+        return verdict
+    if augmenter:
+        played, speed = augmenter.change_speed(piece, audio)
+        if isinstance(task.admit(utterance, len(played)), Accept):
+            audio = played
+            utterance = utterance._replace(speed=speed)
+    example = task.prepare(utterance, audio, rng)
+    if augmenter and isinstance(example, Example):
+        corrupted = augmenter.corrupt(piece, example.audio)
+        if corrupted is not example.audio:
+            return replace(example, audio=corrupted, clean=example.audio)
+    return example
+
+
+def read_crop(
+    piece: Piece, rng: np.random.Generator, stride: int = 1
+) -> tuple[np.ndarray | Reject, int]:
+    """The audio, and its start: a multiple of `stride`. Digital silence is drawn again."""
+    located = piece.utterance
+    if located.member and piece.lane:
+        located = located._replace(member=located.member._replace(lane=piece.lane))
+    starts = max(0, piece.samples - (piece.crop or piece.samples)) // stride + 1
+    for _ in range(CROP_DRAWS if starts > 1 else 1):
+        start = int(rng.random() * starts) * stride
+        audio = read_or_reject(located, piece.crop, start)
+        if not isinstance(audio, Reject) or kind_of(audio.reason) != "constant":
+            break
+    return audio, start

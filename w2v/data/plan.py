@@ -16,13 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from w2v.data.audio.read import read_or_reject
 from w2v.data.audio.row_groups import LANES
 from w2v.data.index import NONE, CorpusIndex, in_parts, stable_hash
 from w2v.data.selection import Selection
-from w2v.data.utterance import Reject, Utterance, kind_of
+from w2v.data.utterance import Utterance
 
-CROP_DRAWS = 32
+CROP_DRAWS = 32  # starts that a piece's crop may try, while it meets only digital silence
 MOST_SHUFFLED = 1 << 24  # draws of an epoch; a longer epoch gets a `ComputedOrder`
 _BUCKET_RATIO = 1.02
 _LARGEST_AMONG = 1000  # crops from the longest buckets, to build the largest batch from
@@ -39,7 +38,7 @@ class Piece:
     crop: int | None  # the most to read
     seed: tuple[int, ...]
     lane: int | None = None  # of its Parquet row group; no two groups in a window share a lane
-    row: int = NONE  # in its index
+    row: int = NONE  # in the index
 
     @classmethod
     def of(
@@ -48,22 +47,6 @@ class Piece:
         group = int(index.groups(row)) if index.has_groups else NONE
         lane = None if group == NONE else group % LANES
         return cls(index[row], int(index.samples[row]), crop, seed, lane, int(row))
-
-
-def read_crop(
-    piece: Piece, rng: np.random.Generator, stride: int = 1
-) -> tuple[np.ndarray | Reject, int]:
-    """The audio, and its start: a multiple of `stride`. Digital silence is drawn again."""
-    located = piece.utterance
-    if located.member and piece.lane:
-        located = located._replace(member=located.member._replace(lane=piece.lane))
-    starts = max(0, piece.samples - (piece.crop or piece.samples)) // stride + 1
-    for _ in range(CROP_DRAWS if starts > 1 else 1):
-        start = int(rng.random() * starts) * stride
-        audio = read_or_reject(located, piece.crop, start)
-        if not isinstance(audio, Reject) or kind_of(audio.reason) != "constant":
-            break
-    return audio, start
 
 
 class Plan:

@@ -13,7 +13,7 @@ _MEMORY_READS = 200  # the share of failed audio is averaged over about this man
 
 
 class RejectLog:
-    """Each utterance once, with its first reason."""
+    """A run's rejected.tsv, which has each utterance once, with its first reason."""
 
     def __init__(self, run: Path, rejected: Iterable[tuple[str, str]], resumed: bool) -> None:
         self.path = run / FILE_NAME
@@ -25,7 +25,7 @@ class RejectLog:
         return len(self._seen)
 
     def add(self, rejected: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-        """Returns those that are new."""
+        """Log the rejects, and return those that are new."""
         if new := self._unseen(rejected):
             append_text(self.path, as_tsv(new))
         return new

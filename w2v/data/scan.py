@@ -173,7 +173,7 @@ def _add_rows(builder: IndexBuilder, corpus: int, source: Source, timeout: float
 
 def _rows_jobs(source: Source) -> Iterator[_RowsJob]:
     """Read the list, in this process. The first files found decide where relative paths start."""
-    rows = iter(source.rows())
+    rows = iter(source.rows())  # the format's reader: for a CSV, `sources.tables.read_table`
     roots = source.roots
     size = _REMOTE_ROWS_PER_JOB if roots.may_fetch else _ROWS_PER_JOB
     while job := list(itertools.islice(rows, size)):

@@ -79,7 +79,7 @@ class Selection:
         return self.rows.searchsorted(self.index.corpus_starts().astype("i4")).astype("i4")
 
     def hold_out(self) -> tuple["Selection", "Selection"]:
-        """(train, validation), chosen by a hash of the id, so order and seed have no say."""
+        """(train, validation), chosen by a hash of the id, whatever the order and the seed."""
         held = np.zeros(len(self), bool)
         if len(self) >= HELD_OUT_MIN_ROWS:
             keys = self._holding_keys()
@@ -144,7 +144,7 @@ def _groups_up_to(keys: np.ndarray, seconds: np.ndarray, wanted: float, most: fl
 
 
 def select(index: CorpusIndex, task: UtteranceFilter, limits: Limits) -> Selection:
-    """The rows that the task admits. One that goes by length alone is asked once a length."""
+    """The rows that the task admits. A task that goes by length alone is asked once a length."""
     unlimited = Limits(limits.crop)  # `usable` applies the range, to many rows at once
 
     def answer(utterance: Utterance, samples: int) -> tuple[int, bool]:

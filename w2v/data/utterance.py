@@ -39,7 +39,7 @@ class Utterance(NamedTuple):
 
     @property
     def source(self) -> str:
-        """Tells apart any two utterances whose audio differs."""
+        """A key that differs between any two utterances whose audio differs."""
         cut = (self.offset or None, self.duration, self.channel, self.via_rate)
         inside = f" [{self.member.name} at {self.member.start}]" if self.member else ""
         return self.path + inside + ("" if cut == (None,) * 4 else f" {list(cut)}")

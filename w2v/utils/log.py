@@ -40,7 +40,7 @@ _stdout = _StandardOutput()
 
 def printable(text: str) -> str:
     """For log lines: escape control codes, which could drive a terminal, and stray bytes."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], without_credentials(text))
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], without_credentials(text))
 
 
 def without_credentials(text: str) -> str:
@@ -50,7 +50,7 @@ def without_credentials(text: str) -> str:
 
 def exact_bytes(text: str) -> bytes:
     """UTF-8, in which a file name that is not UTF-8 has its own bytes again."""
-    text = _NOT_A_BYTE.sub(lambda found: ascii(found[0])[1:-1], text)
+    text = _NOT_A_BYTE.sub(lambda match: ascii(match[0])[1:-1], text)
     return text.encode("utf-8", "surrogateescape")
 
 
@@ -65,14 +65,14 @@ def list_files(files: list[str]) -> str:
 
 
 def duration(seconds: float) -> str:
-    """In the largest unit that it fills."""
+    """In seconds, minutes or hours, whichever is the largest that fits."""
     if seconds >= 3600:
         return f"{seconds / 3600:.2f} hours"
     return f"{seconds / 60:.1f} minutes" if seconds >= 60 else f"{seconds:.1f} seconds"
 
 
 def size(count: float) -> str:
-    """Of bytes."""
+    """A number of bytes, in MB or GB."""
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{math.ceil(count / 1e6)} MB"
 
 
@@ -158,7 +158,7 @@ class _Forward(logging.Handler):
 
 @contextlib.contextmanager
 def console_log(always: bool = False) -> Iterator[None]:
-    """Print the log during a call, unless the caller has set up logging or `always` is true.
+    """Print the log during a call, if `always` is true or the caller has not set up logging.
 
     Either way the logger passes every record meanwhile, so that a run's log file is whole.
     """
@@ -188,7 +188,8 @@ def start_file_log(path: Path) -> None:
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """For the ranks after the first, which would repeat its lines. Errors still pass."""
-    handlers = [own for own in _logger.handlers if _is_heard not in own.filters]  # calls may nest
+    # Calls may nest, and each removes only the filters that it added.
+    handlers = [handler for handler in _logger.handlers if _is_heard not in handler.filters]
     token = _muted.set(True)
     for handler in handlers:
         handler.addFilter(_is_heard)

@@ -221,7 +221,7 @@ def stamp_of(status: os.stat_result | remote.Status) -> str:
 
 
 def in_blocks(url: str, block: int = 1 << 20, keep: bool = True) -> ReadAt:
-    """Small reads of an object share a request."""
+    """Reads an object block by block, so that small reads share a request."""
 
     @functools.lru_cache(maxsize=4)
     def fetch(number: int) -> bytes:

@@ -19,7 +19,7 @@ from w2v.data.audio import opener
 from w2v.data.demo import demo_corpus
 from w2v.data.sources import folders, patterns, plain
 from w2v.data.sources.config import SourceConfig
-from w2v.data.sources.formats import open_list
+from w2v.data.sources.formats import FORMATS, open_list
 from w2v.data.sources.paths import Roots
 from w2v.data.sources.records import Listed
 from w2v.data.sources.shards import Shard, as_shards, has_tar_inside, plain_shard, shards_listed_in
@@ -105,13 +105,13 @@ def _open_file(source: Source, file: Place) -> Source:
 
 def _open_list(source: Source, path: Place) -> Source:
     file, format = open_list(path, source.config)
-    if shards := shards_listed_in(file):
+    if format is FORMATS["json"] and (shards := shards_listed_in(file)):
         return _with_shards(source, shards)
     return replace(
         source,
         format=format.name,
         files=[path, *format.companions(path)],
-        rows=lambda: format.read(file),
+        rows=functools.partial(format.read, file),
         roots=file.roots,
     )
 

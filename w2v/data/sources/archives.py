@@ -15,7 +15,7 @@ from w2v.data.audio.recording import AUDIO_SUFFIXES, BadAudio, Header, corrupt
 from w2v.data.utterance import DEFLATED, IN_STREAM, Member, Utterance
 from w2v.utils.process import heartbeat
 
-# From a shard, a member and its bytes if those are at hand. It raises BadAudio.
+# Takes a shard, a member, and the member's bytes if they were read already. Raises BadAudio.
 ReadHeader = Callable[[OpenFile, Member, bytes | None], Header]
 # A row without a header either has a problem, or names a file outside its shard.
 ShardRow = tuple[Utterance, Header | None]
@@ -216,5 +216,5 @@ def is_compressed_tar(shard: OpenFile) -> bool:
 
 
 def _clean(name: str) -> str:
-    """A name is only ever a label. No path to read or write is made from it."""
+    """A member's name is only a label. No path to read or write is made from it."""
     return re.sub(r"^(\.?/)+", "", name)

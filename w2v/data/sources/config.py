@@ -90,7 +90,10 @@ class SourceConfig(Settings):
         return SourceConfig(encoding=self.encoding, allow_urls=self.allow_urls)
 
     def for_source(self, source: Place) -> "SourceConfig":
-        """Without the settings that describe other lists. A folder stands for the lists in it."""
+        """The settings for one source, which `list_settings_for` may leave out.
+
+        A folder in `list_settings_for` stands for the lists in it.
+        """
         described = as_paths(self.list_settings_for) or []
         for name in described:
             require(

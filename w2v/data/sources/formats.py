@@ -1,6 +1,5 @@
 """Telling a list's format from its first lines, unless list_format= names it."""
 
-import functools
 import itertools
 import os
 import re
@@ -30,7 +29,6 @@ class Format:
     read: Callable[[ListFile], Iterator[Listed]]  # the scan calls this for the rows
     # The files that are read with the list, such as Kaldi's `text`.
     companions: Callable[[Place], list[Place]] = field(default=lambda _: [])
-    has_header: bool = False
 
 
 def _read_json(file: ListFile) -> Iterator[Listed]:
@@ -42,7 +40,8 @@ def _read_json(file: ListFile) -> Iterator[Listed]:
         yield from read(file, itertools.chain([(line, first)], entries))
 
 
-_FORMATS = {
+FORMATS = {
+    "table": Format("table", tables.read_table),
     "json": Format("JSON manifest", _read_json, lhotse.companions),
     "kaldi": Format("Kaldi", kaldi.read_kaldi, kaldi.companions),
     "fairseq": Format("fairseq", plain.read_fairseq, plain.fairseq_companions),
@@ -57,7 +56,7 @@ def open_list(path: Place, config: SourceConfig) -> tuple[ListFile, Format]:
     above: list[Line] = []  # titles, or the root line of a fairseq list
     for line in itertools.islice(file.lines(), _SNIFFED_LINES):
         if format := _recognise(file, line):
-            file.preamble = line.number if format.has_header else line.number - 1
+            file.preamble = line.number - 1
             _read_preamble(file, format, above)
             return file, format
         if is_comment(line):
@@ -80,16 +79,15 @@ def _recognise(file: ListFile, line: Line) -> Format | None:
     named = file.config.list_format
     is_guessed = named in _GUESSED
     if (is_guessed or named == "json") and json_lines.JSON_START.match(line.text):
-        return _FORMATS["json"]
-    if (is_guessed or named == "table") and (header := tables.header_in(line, file.config)):
-        read = functools.partial(tables.read_table, header=header)
-        return Format("table", read, has_header=header.line is not None)
+        return FORMATS["json"]
+    if (is_guessed or named == "table") and tables.header_in(line, file.config):
+        return FORMATS["table"]
     if is_comment(line) or named in ("json", "table"):
         return None
     name = _guess(line) if is_guessed else named
     is_root = name == "fairseq" and not plain.FAIRSEQ_ROW.fullmatch(line.text)
     is_title = name == "kaldi" and _is_title(line) and len(line.text.split()) > 2
-    return None if is_root or is_title else _FORMATS.get(name)
+    return None if is_root or is_title else FORMATS.get(name)
 
 
 def _guess(line: Line) -> str:
@@ -107,11 +105,11 @@ def _guess(line: Line) -> str:
 
 
 def _read_preamble(file: ListFile, format: Format, above: list[Line]) -> None:
-    if above and format is _FORMATS["fairseq"]:
+    if above and format is FORMATS["fairseq"]:
         _read_fairseq_root(file, above.pop())
     for line in above:
         # Where rows are bare words, any other line may be a row or a header that would be lost.
-        if format.name not in ("table", "JSON manifest") and not _is_title(line):
+        if format not in (FORMATS["table"], FORMATS["json"]) and not _is_title(line):
             raise _unknown(file, line)
         file.skip(line)
 

@@ -31,7 +31,7 @@ class ListFile:
     path: Place
     config: SourceConfig
     roots: Roots = field(default_factory=Roots)  # where the list's paths may lead
-    preamble: int = 0  # the number of the last line of the title, root or header
+    preamble: int = 0  # how many lines lie above the header or the first row
     _said: dict[int, set[str]] = field(default_factory=dict)  # by level
 
     def beside(self, name: str) -> "ListFile":

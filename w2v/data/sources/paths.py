@@ -52,7 +52,7 @@ class Roots:
         return True
 
     def narrowed(self, listed: Iterable[str]) -> "Roots":
-        """With only the first folder that has any of these paths, if one has.
+        """These roots with only the first folder that has any of the paths, if there is one.
 
         A file that a list's own folder lacks must not be replaced by its namesake elsewhere.
         """
@@ -89,7 +89,7 @@ class Roots:
 
 
 def roots_of(path: Place, config: SourceConfig) -> Roots:
-    """For the paths in the list at `path`."""
+    """Where the paths in the list at `path` may lead."""
     audio_root = config.audio_root and str(as_place(config.audio_root))
     folders = filter(None, (audio_root, path.parent, path.parent / "clips", Path.cwd()))
     return Roots(

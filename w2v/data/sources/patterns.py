@@ -23,13 +23,13 @@ _LISTED_FROM = 100  # objects; fewer are asked for one by one
 
 
 def is_pattern(source: str) -> bool:
-    """A file that really has such a name is none."""
+    """A name with wildcards or braces is a pattern, unless a file has that very name."""
     has_marks = _BRACES.search(source) or _WILDCARD.search(source)
     return bool(has_marks) and not os.path.lexists(os.path.expanduser(source))
 
 
 def fixed_folder(pattern: str) -> str:
-    """The part that all its files share."""
+    """The folder before the first wildcard or brace, which holds all the pattern's files."""
     marks = filter(None, (_BRACES.search(pattern), _WILDCARD.search(pattern)))
     return pattern[: min(mark.start() for mark in marks)].rpartition("/")[0]
 
@@ -93,5 +93,5 @@ def _under(prefix: str) -> list[str]:
 
 
 def corpus_name(source: str) -> str:
-    """For naming what is made from it."""
+    """A short name for the corpus, after which runs and outputs are named."""
     return Path(fixed_folder(source) if is_pattern(source) else source).expanduser().absolute().stem

@@ -5,12 +5,14 @@ is then read like any other tar.
 """
 
 import os
+import re
 import tarfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +26,16 @@ from w2v.utils.settings import SAMPLE_RATE
 
 INDEX_SUFFIX = ".index"
 _HEAD_BYTES = 4096
+_MARK = re.compile(r"(-?\d{1,20}:){3}\d{1,20}")
+
+
+class _Mark(NamedTuple):
+    """What a shard was like when its index was written. The index stores it as its stamp."""
+
+    size: int
+    head_checksum: int
+    modified_ns: int
+    checksum: int
 
 
 def index_path(shard: Place) -> Place:
@@ -44,7 +56,8 @@ def write_index(shard: Path, clips: Sequence[tuple[Utterance, int]], written: Pa
         shard=str(shard),
     )
     with open_file(str(written)) as file:
-        mark = (file.size, _head_checksum(file), written.stat().st_mtime_ns, _checksum(file, index))
+        modified_ns = written.stat().st_mtime_ns
+        mark = _Mark(file.size, _head_checksum(file), modified_ns, _checksum(file, index))
     index = replace(index, shards=[""], stamp=":".join(map(str, mark)))
     index.save(shard.with_name(shard.name + INDEX_SUFFIX))
 
@@ -52,8 +65,9 @@ def write_index(shard: Path, clips: Sequence[tuple[Utterance, int]], written: Pa
 def read_index(shard: Place, file: OpenFile) -> CorpusIndex | None:
     """The index beside `shard`, if it was made for a shard that starts as this one does."""
     index = _load(index_path(shard))
-    mark = _mark_of(index) if index else []
-    if not index or len(mark) != 4 or mark[1] != str(_head_checksum(file)):
+    if not index or not _MARK.fullmatch(str(index.stamp)):
+        return None
+    if _mark_of(index).head_checksum != _head_checksum(file):
         return None
     # Whatever the index says, its rows lie in this shard.
     return replace(index, shards=[file.path], block_shards=np.zeros_like(index.block_shards))
@@ -61,20 +75,19 @@ def read_index(shard: Place, file: OpenFile) -> CorpusIndex | None:
 
 def is_untouched(file: OpenFile, index: CorpusIndex) -> bool:
     """A quick proof that the index holds. An object in a store cannot be edited in place."""
-    size, _, modified, _ = _mark_of(index)
-    has_same_time = is_url(file.path) or modified == str(os.stat(file.path).st_mtime_ns)
-    return size == str(file.size) and has_same_time
+    mark = _mark_of(index)
+    has_same_time = is_url(file.path) or mark.modified_ns == os.stat(file.path).st_mtime_ns
+    return mark.size == file.size and has_same_time
 
 
 def is_a_copy(file: OpenFile, index: CorpusIndex) -> bool:
     """A slower proof, for a shard that was copied without its time."""
-    size, _, _, checksum = _mark_of(index)
-    return size == str(file.size) and checksum == str(_checksum(file, index))
+    mark = _mark_of(index)
+    return mark.size == file.size and mark.checksum == _checksum(file, index)
 
 
 def is_shorter(file: OpenFile, index: CorpusIndex) -> bool:
-    size = _mark_of(index)[0]
-    return size.isdecimal() and file.size < int(size)
+    return file.size < _mark_of(index).size
 
 
 def with_lost_clips(rows: list[ShardRow], index: CorpusIndex) -> list[ShardRow]:
@@ -85,9 +98,8 @@ def with_lost_clips(rows: list[ShardRow], index: CorpusIndex) -> list[ShardRow]:
     return whole + [(row._replace(problem=LOST), None) for row in index if row.id in ids]
 
 
-def _mark_of(index: CorpusIndex) -> list[str]:
-    """The shard's size, the checksum of its head, its time, and its `_checksum`."""
-    return str(index.stamp).split(":")
+def _mark_of(index: CorpusIndex) -> _Mark:
+    return _Mark(*map(int, str(index.stamp).split(":")))
 
 
 def _head_checksum(file: OpenFile) -> int:
@@ -95,7 +107,7 @@ def _head_checksum(file: OpenFile) -> int:
 
 
 def _checksum(file: OpenFile, index: CorpusIndex) -> int:
-    """Of all that lies between the clips' audio: the tar's headers, and the JSON."""
+    """The checksum of all that lies between the clips' audio: the tar's headers, and the JSON."""
     checksum = 0
     position = 0
     for member in (row.member for row in index if row.member):

@@ -38,7 +38,7 @@ class Shard:
     number: int | None = None  # its rows' shard_id, in a manifest of many shards
 
     def files(self) -> list[Place]:
-        """All that reading it opens."""
+        """The files that are opened to read this shard."""
         return [self.path, self.manifest or index_path(self.path)]
 
 
@@ -50,7 +50,7 @@ class Contents:
 
 
 def as_shards(files: Iterable[Place]) -> list[Shard]:
-    """Those of the files that are shards, or the cuts of one."""
+    """The shards among the files. A Lhotse Shar cuts file stands for its tar."""
     beside = _Beside()
     shards = {}
     for file in files:
@@ -80,7 +80,7 @@ def shards_listed_in(manifest: ListFile) -> list[Shard]:
 
 
 def has_tar_inside(path: Place) -> bool:
-    """Whatever its name, and compressed or not."""
+    """Whether the file is a tar, compressed or not, whatever its name."""
     with contextlib.suppress(*DAMAGED_STREAM, OSError), open_file(str(path)) as file:
         stream = decompressed(file)
         stream.seek(257)
@@ -89,7 +89,7 @@ def has_tar_inside(path: Place) -> bool:
 
 
 def shared_lines(shards: Iterable[Shard], config: SourceConfig) -> Iterator[list[Line] | None]:
-    """Each shard's part of a manifest of many shards, which is so read only once."""
+    """Each shard's part of a manifest of many shards, so that the manifest is read once."""
     read = functools.lru_cache(maxsize=1)(lambda path: nemo.lines_by_shard(ListFile(path, config)))
     for shard in shards:
         yield None if shard.number is None else read(shard.manifest).get(shard.number, [])
@@ -102,7 +102,7 @@ def read_shard(
     lines: list[Line] | None,
     read_header: ReadHeader,
 ) -> Contents:
-    """`lines` is from `shared_lines`."""
+    """The shard's rows with their headers. `lines` is its item of `shared_lines`."""
     contents = Contents()
     if shard.kind == PARQUET:
         try:

@@ -1,6 +1,7 @@
 """CSV and TSV tables, Common Voice's among them: from lines to records with named cells."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from w2v.data.sources.columns import find_columns, plain_name
 from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.list_file import NAMES_AUDIO, SUFFIX, ListFile
 from w2v.data.sources.records import Listed, Record, read_records
+from w2v.errors import W2VError
 from w2v.utils.lines import Line, is_comment, unquote
 
 _DELIMITERS = "\t,;|"
@@ -17,14 +19,14 @@ _Rows = Iterator[tuple[Line, list[str]]]
 
 
 @dataclass
-class Header:
+class TableHeader:
     line: Line | None  # None where the columns are given by number
     delimiter: str
     names: tuple[str, ...]
     path: int  # the position of the audio's column
 
 
-def header_in(line: Line, config: SourceConfig) -> Header | None:
+def header_in(line: Line, config: SourceConfig) -> TableHeader | None:
     """The table's header, if this line names the audio's column or has it by number."""
     for delimiter in sorted(_DELIMITERS, key=line.text.count, reverse=True):
         names = tuple(map(plain_name, _split(line, delimiter)))
@@ -37,7 +39,7 @@ def header_in(line: Line, config: SourceConfig) -> Header | None:
             continue  # this is a row, one of whose cells is the number in columns.path
         if names.count(path_name) > 1:
             raise line.error("two columns give the path; keep one")
-        return Header(line, delimiter if len(names) > 1 else "\t", names, columns["path"])
+        return TableHeader(line, delimiter if len(names) > 1 else "\t", names, columns["path"])
 
     # The line names no audio column. It is a first row if columns.path= numbers one of its cells.
     delimiter = next((mark for mark in "\t|;," if mark in line.text), "\t")
@@ -45,21 +47,27 @@ def header_in(line: Line, config: SourceConfig) -> Header | None:
     numbers = tuple(str(number) for number in range(1, len(cells) + 1))
     if str(config.columns.path) not in numbers or is_comment(line):
         return None
-    return Header(None, delimiter, numbers, numbers.index(str(config.columns.path)))
+    return TableHeader(None, delimiter, numbers, numbers.index(str(config.columns.path)))
 
 
-def read_table(file: ListFile, header: Header) -> Iterator[Listed]:
+def read_table(file: ListFile) -> Iterator[Listed]:
     """`_records` cuts the lines into named cells, and `read_records` makes utterances of them."""
-    return read_records(file, _records(file, header), read_again=lambda: _records(file, header))
+    return read_records(file, _records(file), read_again=lambda: _records(file))
 
 
-def _records(file: ListFile, header: Header) -> Iterator[Record]:
+def _records(file: ListFile) -> Iterator[Record]:
+    lines = file.lines()
+    first = next(lines, None)
+    if not first or not (header := header_in(first, file.config)):
+        raise W2VError(f"{file.path} changed while it was being read. Run the command again.")
+    if not header.line:
+        lines = itertools.chain([first], lines)
     width = len(header.names)
     path_title = header.line and _split(header.line, header.delimiter)[header.path].strip()
     # Common Voice and LJSpeech quote nothing, and their sentences have quotes of their own.
     has_stray_quotes = header.delimiter == "\t" or (header.delimiter == "|" and not header.line)
     split_rows = _rows_by_line if has_stray_quotes else _csv_rows
-    for line, row in split_rows(file.lines(), header):
+    for line, row in split_rows(lines, header):
         cells = [cell.strip() for cell in row]
         if len(cells) < max(2, width) and is_comment(line):
             file.skip(line)
@@ -76,7 +84,7 @@ def _records(file: ListFile, header: Header) -> Iterator[Record]:
             yield Record(line, header.names, cells, decimal_comma=header.delimiter == ";")
 
 
-def _csv_rows(lines: Iterator[Line], header: Header) -> _Rows:
+def _csv_rows(lines: Iterator[Line], header: TableHeader) -> _Rows:
     """Each row with its first line. A line break in a quoted cell becomes a space."""
     taken: list[Line] = []
 
@@ -97,7 +105,7 @@ def _csv_rows(lines: Iterator[Line], header: Header) -> _Rows:
         raise taken[0].error(f"its quotes do not match ({error}); double inner quotes") from error
 
 
-def _check_swallows_no_rows(line: Line, cells: list[str], header: Header) -> None:
+def _check_swallows_no_rows(line: Line, cells: list[str], header: TableHeader) -> None:
     ends_in_audio = rf'{SUFFIX}"? *([{re.escape(header.delimiter)}\n]|$)'
     for cell in (cell for cell in cells if "\n" in cell):
         # Where paths have no extension, only the number of delimiters tells.
@@ -111,7 +119,7 @@ def _check_swallows_no_rows(line: Line, cells: list[str], header: Header) -> Non
             )
 
 
-def _rows_by_line(lines: Iterator[Line], header: Header) -> _Rows:
+def _rows_by_line(lines: Iterator[Line], header: TableHeader) -> _Rows:
     """A line is a row, and a quote is text unless it encloses a whole cell."""
     for line in lines:
         cells = line.text.split(header.delimiter)
@@ -136,5 +144,5 @@ def _split(line: Line, delimiter: str) -> list[str]:
         return [unquote(cell) for cell in line.text.split(delimiter)]
 
 
-def _has_audio(cells: list[str], header: Header) -> bool:
+def _has_audio(cells: list[str], header: TableHeader) -> bool:
     return header.path < len(cells) and bool(NAMES_AUDIO.search(cells[header.path]))
