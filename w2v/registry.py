@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +102,7 @@ def outside_registrations() -> list[tuple[str, Registration]]:
 
 def load_plugins(plugins: Iterable[str] = ()) -> None:
     """Import the installed plug-ins, then these modules or .py files."""
-    for entry in entry_points(group=ENTRY_POINT_GROUP):
+    for entry in _installed(tuple(sys.path)):
         try:
             loaded: Any = entry.load()
         except ImportError as error:
@@ -114,6 +114,12 @@ def load_plugins(plugins: Iterable[str] = ()) -> None:
             loaded()
     for plugin in plugins:
         _import(plugin)
+
+
+@functools.cache
+def _installed(_search_path: tuple[str, ...]) -> list[EntryPoint]:
+    """Looking reads every installed package's metadata, so it is done once for a search path."""
+    return list(entry_points(group=ENTRY_POINT_GROUP))
 
 
 def _import(plugin: str) -> None:

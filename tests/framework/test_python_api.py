@@ -121,7 +121,7 @@ with hydra.initialize(version_base=None), torch.no_grad():
     warning, untrained, first_info = done.stderr.splitlines()[:3]
     assert warning.startswith("mine: at update 1: The validation set has under")
     assert untrained.startswith("mine: ") and "Nothing usable has been learnt" in untrained
-    assert first_info.startswith(f"mine: {spoken}: table")
+    assert first_info.startswith(f"mine: {spoken}: its paths start at")
 
 
 def test_a_signal_or_a_stall_ends_the_call_and_not_the_program(w2v, corpus, monkeypatch):

@@ -86,6 +86,7 @@ class Composer(ConfigLoaderImpl):
         super().__init__(search_path)
         self.command = command
         self.settings = settings
+        self.has_config_dir = bool(config_dir)
         self.is_run = command in RUN_COMMANDS
         self.finetunes = command == "finetune"  # `check` finds out from its words
         self._sweep_job: int | None = None
@@ -107,7 +108,7 @@ class Composer(ConfigLoaderImpl):
         declared = declarations(self.settings) | {"experiment": Declaration(role="input")}
         declared |= declarations(TrainConfig) if self.is_run else {}
         words = [from_shell(word, declared, sweeps) for word in words]
-        self._load_plugins([self._experiment_as_option(word) for word in words])
+        self._load_plugins(words)
         declared = self.declared()
         if self.command == "check":
             declared |= declarations(run_schema(self.settings, finetunes=True))
@@ -169,8 +170,7 @@ class Composer(ConfigLoaderImpl):
 
     def asks_for_sweep(self, overrides: list[str]) -> bool:
         """An experiment file can, as `--multirun` does."""
-        words = [self._experiment_as_option(override) for override in overrides]
-        return read_given(self.repository, words).values.get("hydra.mode") == "MULTIRUN"
+        return self._given_early(overrides).values.get("hydra.mode") == "MULTIRUN"
 
     def presets(self) -> dict[str, list[str]]:
         """The options that this command can take, by group."""
@@ -198,15 +198,20 @@ class Composer(ConfigLoaderImpl):
             given.fallbacks["data"] = "demo"
         return given
 
-    def _load_plugins(self, words: list[str]) -> None:
-        """They may be named in a word of their own, or in the file that a word chooses."""
-        naming = [
-            word
-            for word in words
-            if key_of(word) in ("plugins", "hydra.searchpath")
-            or self.repository.group_exists(key_of(word))
+    def _given_early(self, words: list[str]) -> Given:
+        """What is needed before the other words can be read: `plugins=`, and the user's files."""
+        keys = [key_of(word) for word in words]
+        has_own_presets = self.has_config_dir or "hydra.searchpath" in keys
+        early = [
+            self._experiment_as_option(word)
+            for word, key in zip(words, keys, strict=True)
+            if key in ("plugins", "experiment", "hydra.searchpath")
+            or (has_own_presets and self.repository.group_exists(key))
         ]
-        load_plugins(as_paths(self._read_given(naming).get("plugins")) or [])
+        return self._read_given(early)
+
+    def _load_plugins(self, words: list[str]) -> None:
+        load_plugins(as_paths(self._given_early(words).get("plugins")) or [])
         if not self.is_run:
             return
         for registry in (TASKS, MODELS):

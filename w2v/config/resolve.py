@@ -57,7 +57,9 @@ class Resolved:
     @functools.cached_property
     def values(self) -> dict[str, Any]:
         """Plain and nested. Read them inside the job, where `${hydra:...}` has its value."""
-        return _plain(self.config, resolve=True, throw_on_missing=True)
+        settings = OmegaConf.masked_copy(self.config, list(_plain(self.config)))
+        values: Any = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
+        return values
 
     @property
     def awaits_job(self) -> bool:
@@ -281,7 +283,8 @@ def _select(config: DictConfig, key: str) -> Any:
     return OmegaConf.select(config, key, throw_on_resolution_failure=False)
 
 
-def _plain(config: DictConfig, **options: bool) -> dict[str, Any]:
-    settings = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    values: Any = OmegaConf.to_container(settings, **options)  # type: ignore[arg-type]
+def _plain(config: DictConfig) -> dict[str, Any]:
+    """With its interpolations as they are written."""
+    values: Any = OmegaConf.to_container(config)
+    del values["hydra"]
     return values

@@ -101,7 +101,7 @@ def freeze(config: Config) -> Config:
 def declarations(config: Any, group: str = "") -> dict[str, Declaration]:
     """By dotted key, for a dataclass or an instance. A new default keeps the declaration."""
     kind = config if isinstance(config, type) else type(config)
-    declared = {}
+    declared: dict[str, Declaration] = {}
     for field in dataclasses.fields(config):
         key = _key(group, field.name)
         inner = field.default_factory if config is kind else getattr(config, field.name)
