@@ -69,7 +69,9 @@ def forward_and_backward(task: Task, config: TrainConfig) -> Kernels:
         for samples in [*[crop] * (rows - 1), crop - crop // 10]
     ]
     batcher = Batcher(config.trainer.micro_batch_samples(_GPU), crop)
-    batches = batcher([example for example in examples if isinstance(example, Example)])
+    batches = batcher.micro_batches(
+        [example for example in examples if isinstance(example, Example)]
+    )
     with fake_cuda():
         move(task)
         batches = [batch.map(fake) for batch in batches]

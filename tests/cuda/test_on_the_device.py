@@ -148,7 +148,7 @@ def test_a_real_lack_of_memory_shrinks_the_micro_batches():
     model = make_task(conv_feature_layers=[[512, 10, 5], [512, 8, 4], [512, 4, 2]]).model.cuda()
     batcher = Batcher(10**9)
     examples = [Example(Utterance("u", "u.wav"), np.random.rand(80_000).astype("f"))] * 128
-    local = LocalBatch(batcher(examples))  # whose first layer alone takes 4 GB
+    local = LocalBatch(batcher.micro_batches(examples))  # whose first layer alone takes 4 GB
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info()[1])
     try:
