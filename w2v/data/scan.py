@@ -84,7 +84,8 @@ class _RowsJob(NamedTuple):
     roots: Roots
 
 
-class _Part(NamedTuple):
+@dataclass
+class _Part:
     """What a worker makes of one job."""
 
     index: CorpusIndex  # a shard's index has a stamp if it may be cached

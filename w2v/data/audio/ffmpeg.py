@@ -115,7 +115,7 @@ def address(packet: av.Packet, format: str) -> int | None:
 def survey(audio: AudioFile, container: Container) -> Survey:
     """One pass over a stream, for its true length and the points that a reader may seek to."""
     key = (audio.stamp, container)
-    _recent[key] = _recent.pop(key, None) or _stored_or_measured(audio, container)
+    _recent[key] = _recent.pop(key) if key in _recent else _stored_or_measured(audio, container)
     if len(_recent) > _REMEMBERED:
         del _recent[next(iter(_recent))]
     return _recent[key]

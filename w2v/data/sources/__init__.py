@@ -138,7 +138,7 @@ def _open_folders_list(source: Source, path: Place) -> Source:
         hint = "To read the folder's audio without this list, give list_format=folder."
         raise W2VError(f"{str(error).rstrip('.')}. {hint}") from error
     names = ["valid.tsv", "dev.tsv"] if path.name == "train.tsv" else []
-    lists = [file for file in map(path.with_name, names) if file.is_file()]
+    lists: list[Place] = [path.with_name(name) for name in names if path.with_name(name).is_file()]
     transcripts = [file for one in lists for file in plain.fairseq_companions(one)]
     return replace(source, files=[*source.files, *lists, *transcripts], validation_files=lists)
 

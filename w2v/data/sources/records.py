@@ -212,7 +212,7 @@ class _Channel(NamedTuple):
     """What a row says of channels. It matters only if the recording has several."""
 
     number: int | None = None  # from 0
-    count: int = 0  # how many the row names
+    how_many: int = 0  # how many channels the row names
     objection: str | None = None  # why the row cannot be read from such a recording
     id_suffix: str = ""
     has_rival: bool = False  # another row takes another channel of the same whole recording
@@ -244,7 +244,7 @@ class RecordDraft(NamedTuple):
         if header.channels == 1 and channel.has_rival:
             return row._replace(problem="no such channel: the list gives this mono file several")
         # Beside a mono file, the column only says which side that file was taken from.
-        if header.channels in (1, channel.count):
+        if header.channels in (1, channel.how_many):
             return row
         if channel.objection:
             raise self.line.error(channel.objection)
@@ -294,7 +294,7 @@ class _ChannelReader:
             objection = "there is no channel 0 with first_channel=1; give first_channel=0"
         else:
             return channel._replace(number=numbers.pop() - (first or 0))
-        return channel._replace(count=len(numbers), objection=objection)
+        return channel._replace(how_many=len(numbers), objection=objection)
 
     @functools.cached_property
     def _channel_use(self) -> tuple[set[int], bool]:
