@@ -5,12 +5,13 @@ writes the output from it, one utterance at a time, and deletes it.
 """
 
 import contextlib
+import itertools
 import json
 import logging
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -43,6 +44,8 @@ from w2v.utils.settings import (
 )
 
 logger = logging.getLogger(__name__)
+
+_PRINTED_AT_ONCE = 1000  # utterances; standard output is flushed after each such group
 
 
 @dataclass
@@ -135,22 +138,22 @@ class TranscriptStore(Store[Hypotheses]):
     def missing(self, share: np.ndarray) -> np.ndarray:
         """Rejects are tried again."""
         self._read_journal()
-        is_done = [self._key(row) in self._places for row in self.rows.take(share)]
+        is_done = [self._key(number) in self._places for number in share.tolist()]
         return share[~np.array(is_done, bool)]
 
     def put(self, row: Row, result: Hypotheses | Reject) -> None:
         outcome = {"reason": result.reason} if isinstance(result, Reject) else {"words": result}
-        self._journal.append({"key": self._key(row)} | outcome)
+        self._journal.append({"key": self._key(row.number)} | outcome)
 
     def finish(self) -> list[Rejection]:
         self._read_journal()
         done = 0
         rejects = []
-        for row in self.rows.take(range(len(self.rows))):
-            if (key := self._key(row)) in self._places:
+        for number in range(len(self.rows)):
+            if (key := self._key(number)) in self._places:
                 done += 1
             elif key in self._reasons:
-                rejects.append((row.utterance.where, self._reasons[key]))
+                rejects.append((self.rows.index[number].where, self._reasons[key]))
         if remaining := len(self.rows) - done - len(rejects):
             logger.info(
                 f"Other jobs have {counted(remaining, 'utterance')} of this corpus. The job that "
@@ -169,17 +172,20 @@ class TranscriptStore(Store[Hypotheses]):
                 file.unlink()
         return rejects
 
-    def transcript(self, row: Row, choice: int = 0) -> Transcript:
-        """A row's words, with the setting of a sweep that has this number."""
-        name = self.rows.distinct_id(row.utterance)
-        if (key := self._key(row)) not in self._places:
-            return Transcript(name, problem=self._reasons[key])
-        words = self._journal.read(self._places[key])["words"][choice]
-        return Transcript(name, [Word(*fields) for fields in words])
-
-    def transcripts(self, choice: int = 0) -> Iterator[tuple[Row, Transcript]]:
-        for row in self.rows.take(range(len(self.rows))):
-            yield row, self.transcript(row, choice)
+    def transcripts(
+        self, choice: int = 0, numbers: Sequence[int] | None = None
+    ) -> Iterator[tuple[Row, Transcript]]:
+        """Of all rows, or of those with these `numbers`. `choice` picks one setting of a sweep."""
+        numbers = range(len(self.rows)) if numbers is None else numbers
+        keys = map(self._key, numbers)
+        entries = self._journal.read(self._places[key] for key in keys if key in self._places)
+        for row in self.rows.take(numbers):
+            name = self.rows.distinct_id(row.utterance)
+            if (key := self._key(row.number)) in self._places:
+                words = next(entries)["words"][choice]
+                yield row, Transcript(name, [Word(*fields) for fields in words])
+            else:
+                yield row, Transcript(name, problem=self._reasons[key])
 
     def write(self, choice: int = 0, with_rejects: bool = True) -> None:
         if of_utterance := self._format.of_utterance:
@@ -190,8 +196,9 @@ class TranscriptStore(Store[Hypotheses]):
         for path, numbers in self._recording_files():
             words = []
             ends = []
-            for row in sorted(self.rows.take(numbers), key=lambda row: row.utterance.offset):
-                if not (transcript := self.transcript(row, choice)).problem:
+            in_order = sorted(numbers, key=lambda number: self.rows.index[number].offset)
+            for row, transcript in self.transcripts(choice, in_order):
+                if not transcript.problem:
                     words += [word.shifted(row.utterance.offset) for word in transcript.words]
                     ends.append(row.utterance.offset + row.samples / SAMPLE_RATE)
             if ends:
@@ -206,8 +213,9 @@ class TranscriptStore(Store[Hypotheses]):
 
     def _write_file(self, path: Path | None, lines: Iterable[str]) -> None:
         if not path:
-            for line in lines:
-                print_result(line)
+            lines = iter(lines)
+            while group := list(itertools.islice(lines, _PRINTED_AT_ONCE)):
+                print_result("".join(group))
             return
         with output_path(path, self.scratch) as partial, partial.open("wb") as file:
             file.writelines(map(exact_bytes, lines))
@@ -231,10 +239,10 @@ class TranscriptStore(Store[Hypotheses]):
             ]
         check_replaceable(files, self._config.overwrite)
 
-    def _key(self, row: Row) -> int:
-        if not self._keys[row.number]:
-            self._keys[row.number] = stable_hash(f"{self._recipe} {row.fingerprint}")
-        return int(self._keys[row.number])
+    def _key(self, number: int) -> int:
+        if not self._keys[number]:
+            self._keys[number] = stable_hash(f"{self._recipe} {self.rows[number].fingerprint}")
+        return int(self._keys[number])
 
     def _read_journal(self) -> None:
         self._places.clear()

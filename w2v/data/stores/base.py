@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import re
@@ -136,11 +137,13 @@ class Journal:
                         yield entry, (path, start)
                     start += len(line)
 
-    def read(self, place: tuple[Path, int]) -> Entry:
-        path, start = place
-        with path.open("rb") as file:
-            file.seek(start)
-            return json.loads(file.readline())
+    def read(self, places: Iterable[tuple[Path, int]]) -> Iterator[Entry]:
+        """A file stays open between its entries, because opening it costs more than reading one."""
+        for path, in_file in itertools.groupby(places, lambda place: place[0]):
+            with path.open("rb") as file:
+                for _, start in in_file:
+                    file.seek(start)
+                    yield json.loads(file.readline())
 
 
 def _modified_at(path: Path) -> int:
