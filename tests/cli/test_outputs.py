@@ -227,6 +227,7 @@ def test_a_name_that_promises_another_format_is_refused(w2v, work):
         (*FAIRSEQ, "out=a.onnx"): "End the name in .pt",
         (*FAIRSEQ, "format=onnx", "out=a.pt"): "End the name in .onnx",
         (*EXTRACT, "out=a.h5"): "writes a folder",
+        ("train", "data=audio", "run_dir=a.pt", *ONE_UPDATE): "writes a run's folder",
     }.items():
         assert possible in w2v.refuses(*command)
     with pytest.raises(package.W2VError, match=r"promises a \.safetensors file"):
@@ -261,6 +262,11 @@ def test_two_recordings_never_share_an_id(w2v, work):
     assert [t.id for t in package.transcribe("asr.pt", ["audio", "more"], workers=0)] == ids
     w2v("prepare", "data=[audio,more]", "out=prepared", "workers=1")
     assert [utterance.id for utterance in scan("prepared")] == ids
+
+
+def test_a_recording_that_is_given_twice_keeps_its_id(w2v, work):
+    transcripts = package.transcribe("asr.pt", ["audio/0.wav", "audio/0.wav"], workers=0)
+    assert [transcript.id for transcript in transcripts] == ["0", "0"]
 
 
 def test_an_impossible_output_is_found_before_the_checkpoint_is_read(w2v, work):

@@ -72,13 +72,17 @@ class Rows:
         return map(self.__getitem__, numbers)
 
     def distinct_id(self, utterance: Utterance) -> str:
-        """Its id, with a hash of its source if another row has the same id."""
+        """Its id, with a hash of its source if other audio has the same id."""
         is_shared = stable_hash(utterance.id) in self._shared_keys
         return f"{utterance.id}~{_hex(utterance.source)}" if is_shared else utterance.id
 
     @functools.cached_property
     def _shared_keys(self) -> set[int]:
-        return _repeated(self.index.keys)
+        keys = self.index.keys
+        repeats = np.flatnonzero(np.isin(keys, list(_repeated(keys))))
+        # Audio that is merely listed twice shares its id with nothing else.
+        distinct = {(int(keys[row]), self.index[row].source) for row in repeats}
+        return _repeated(np.array([key for key, _ in distinct], np.int64))
 
 
 class Store(ABC, Generic[Result]):
