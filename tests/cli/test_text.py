@@ -197,8 +197,8 @@ def test_a_tokenizer_decodes_as_in_transformers_both_ways(names, spoken, setting
     tokens = Tokens.of(vocabulary)
     words = tokens.normalise.words(theirs.decode(path))
     lexicon = {word: tokens.spellings(word) for word in words}
-    found = BeamSearch(tokens, lexicon, None, 10)(20 * np.eye(len(names))[path], 1.0, 0.0)
-    assert [span.text for span in found] == words
+    spans = BeamSearch(tokens, lexicon, None, 10)(20 * np.eye(len(names))[path], 1.0, 0.0)
+    assert [span.text for span in spans] == words
 
     (out := tmp_path / "exported").mkdir()
     for name, contents in tokenizer_files(vocabulary).items():

@@ -56,11 +56,11 @@ def test_rates_equal_jiwers_and_unreadable_audio_counts_as_deletions(w2v, recogn
         for rows in (table("test/list.tsv")[1:], table("out.txt"))
     ]
     for name, process in (("WER", jiwer.process_words), ("CER", jiwer.process_characters)):
-        found = process(*texts)
-        edits = f"{found.substitutions} substitutions, {found.insertions} insertions, "
-        edits += f"{found.deletions} deletions"
-        assert f"{name} {100 * getattr(found, name.lower()):.2f} ({edits}" in out
-        assert min(found.substitutions, found.insertions, found.deletions) > 0
+        measures = process(*texts)
+        edits = f"{measures.substitutions} substitutions, {measures.insertions} insertions, "
+        edits += f"{measures.deletions} deletions"
+        assert f"{name} {100 * getattr(measures, name.lower()):.2f} ({edits}" in out
+        assert min(measures.substitutions, measures.insertions, measures.deletions) > 0
 
 
 @pytest.mark.parametrize("task", [pytest.param("ctc", marks=pytest.mark.beam), "lfmmi"])

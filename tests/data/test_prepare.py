@@ -71,15 +71,15 @@ def test_segments_rates_and_scales_keep_their_sound_source_and_times(w2v, monkey
     monkeypatch.setattr(prepare, "_STRETCH", 30000)
     out = w2v("prepare", "data=list.csv", "out=out", LENIENT)
     assert "dropped: 0.5 seconds\n  constant: 1 utterance, 0.5 seconds" in out
-    found = list(through_webdataset("out"))
-    spans = [(about["id"], about["source_start"], about["source_end"]) for about, _ in found]
+    clips = list(through_webdataset("out"))
+    spans = [(about["id"], about["source_start"], about["source_end"]) for about, _ in clips]
     assert spans == [
         ("call-00001500", 1.5, 2.5),
         ("loud-00000000", 0, 1.5),
         ("loud-00001500", 1.5, 3),
         ("faint", 0, 1),
     ]
-    for (about, written), (_, begin, end) in zip(found, spans, strict=True):
+    for (about, written), (_, begin, end) in zip(clips, spans, strict=True):
         source = Utterance(
             "", about["source"], None, begin, end - begin, about.get("source_channel")
         )
@@ -127,9 +127,9 @@ def test_a_folder_is_never_mixed_or_overwritten(w2v, tmp_path):
 def test_a_prepared_shards_index_names_what_is_lost_and_serves_no_other_shard(w2v, tmp_path):
     w2v("prepare", f"data={packing.webdataset(tmp_path / 'tars')}", "out=out")
     os.truncate("out/shard-000000.tar", scan("out")[10].member.start)
-    found = contents("out")
-    assert_holds(found, list(CLIPS)[:10])
-    assert found["u11"].startswith("truncated or corrupt")
+    members = contents("out")
+    assert_holds(members, list(CLIPS)[:10])
+    assert members["u11"].startswith("truncated or corrupt")
     write_tar(Path("out/shard-000000.tar"), samples(["u05"]))
     assert_holds(contents("out"), ["u05"])
 

@@ -52,12 +52,12 @@ def test_what_only_one_side_has_is_flagged_and_shifts_nothing(seed, wrong):
     logits, starts = logits_of(said, rng, wrong)
     kept = [*range(30, 200), *range(210, 400), *range(1000, 1480)]
     rows = [None] * 20 + kept[:100] + [None] * 900 + kept[100:] + [None] * 8
-    found = aligned(logits, [random_words(rng, 1)[0] if r is None else said[r] for r in rows])
-    pairs = list(zip(rows, found.words, strict=True))
+    alignment = aligned(logits, [random_words(rng, 1)[0] if r is None else said[r] for r in rows])
+    pairs = list(zip(rows, alignment.words, strict=True))
     right = [word is not None and abs(word.frames[0] - starts[r]) <= 2 for r, word in pairs if r]
     assert np.mean(right) > 0.97
     assert np.mean([word is None for row, word in pairs if row is None]) > 0.98
-    unwritten = sum(end - start for start, end in filter(None, found.extra))
+    unwritten = sum(end - start for start, end in filter(None, alignment.extra))
     expected = starts[30] + starts[210] - starts[200] + starts[1000] - starts[400]
     assert unwritten == pytest.approx(expected + len(logits) - starts[1480], rel=0.03)
 
@@ -70,10 +70,10 @@ def test_memory_grows_with_the_length_alone(belongs):
         words = random_words(rng, count)
         logits, _ = logits_of(words if belongs else random_words(rng, count), rng)
         tracemalloc.start()
-        found = aligned(logits, words)
+        alignment = aligned(logits, words)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-        assert np.mean([word is not None for word in found.words]) == pytest.approx(
+        assert np.mean([word is not None for word in alignment.words]) == pytest.approx(
             float(belongs), abs=0.1
         )
     assert peaks[1] < 3.5 * peaks[0]
@@ -140,13 +140,13 @@ def test_every_format_is_read_back_and_the_segments_train(task, w2v, recognisers
     command = "align", f"checkpoint={recognisers(task)}", "data=talk.wav", "text=talk.txt"
     for extension in ("jsonl", "ctm", "srt", "vtt", "TextGrid"):
         assert "15 of 15 words have times" in w2v(*command, f"out=a.{extension}")
-    found = json.loads(Path("a.jsonl").read_text())
+    transcript = json.loads(Path("a.jsonl").read_text())
     written = Path("talk.txt").read_text("utf-16").split()
-    assert [word["text"] for word in found["words"]] == written
-    for word, (start, end) in zip(found["words"], talk, strict=True):
+    assert [word["text"] for word in transcript["words"]] == written
+    for word, (start, end) in zip(transcript["words"], talk, strict=True):
         assert start - 0.1 <= word["start"] < word["end"] <= end
 
-    times = [(word["start"], word["end"]) for word in found["words"]]
+    times = [(word["start"], word["end"]) for word in transcript["words"]]
     ctm = Alignments(["a.ctm"]).of(Utterance("talk", ""))
     grid = textgrid.openTextgrid("a.TextGrid", False).getTier("words").entries
     for spans in (ctm, grid):

@@ -49,17 +49,17 @@ def table(path):
 def read_back(kind):
     if kind == "kaldi":
         return dict(kaldi_matrices("out/feats.scp"))
-    found = {}
+    stored = {}
     for path in Path("out").rglob("*.npy" if kind == "npy" else "*.h5context"):
         name = str(path.relative_to("out").with_suffix(""))
         if kind == "npy":
-            found[name] = np.load(path)
+            stored[name] = np.load(path)
             continue
         with h5py.File(path) as file:
             rate, frames, channels = file["info"][:].astype(int)
             assert rate == 100
-            found[name] = file["features"][:].reshape(frames, channels)
-    return found
+            stored[name] = file["features"][:].reshape(frames, channels)
+    return stored
 
 
 @pytest.mark.parametrize("kind", ["npy", "h5", "kaldi"])
@@ -69,16 +69,16 @@ def test_each_format_holds_what_the_model_gives_alone(
     monkeypatch.setattr(folder, "_ARK_BYTES", 20_000)
     shutil.copytree(corpus, tmp_path / "audio" / "a" / "b")
     w2v(*extract, "data=audio", f"format={kind}", "batch_seconds=1.2")  # some go in passes
-    found = read_back(kind)
-    assert set(found) == {f"a/b/u{number:02d}" for number in range(12)}
-    for name, features in found.items():
+    stored = read_back(kind)
+    assert set(stored) == {f"a/b/u{number:02d}" for number in range(12)}
+    for name, features in stored.items():
         assert features.dtype == np.float32
         assert_near(features.copy(), alone(trained, f"audio/{name}.wav"), 1e-5)
     if kind == "kaldi":
         counts = [line.split() for line in Path("out/utt2num_frames").read_text().splitlines()]
-        assert counts == [[name, str(len(found[name]))] for name in sorted(found)]
+        assert counts == [[name, str(len(stored[name]))] for name in sorted(stored)]
         archived = [name for ark in Path("out").glob("*.ark") for name, _ in kaldi_matrices(ark)]
-        assert sorted(archived) == sorted(found)
+        assert sorted(archived) == sorted(stored)
 
 
 def test_a_block_with_log_mel_in_half_precision_and_its_frame_times(w2v, extract, corpus, trained):
@@ -143,10 +143,10 @@ def test_ids_neither_clash_nor_leave_the_folder(kind, w2v, extract, corpus, trai
     (tmp_path / "list.csv").write_text("id,path\n" + rows)
     w2v(*extract, "data=list.csv", f"format={kind}")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["list.csv", "out"]
-    found, listed = read_back(kind), table("out/utterances.tsv")
-    assert len(found) == len(listed) == len(ids)
+    stored, listed = read_back(kind), table("out/utterances.tsv")
+    assert len(stored) == len(listed) == len(ids)
     for row in listed:
-        assert_near(found[row["name"]].copy(), alone(trained, row["source"]), 1e-5)
+        assert_near(stored[row["name"]].copy(), alone(trained, row["source"]), 1e-5)
 
 
 def test_other_features_or_other_audio_never_mix_in_one_folder(w2v, extract, corpus, tmp_path):
@@ -198,9 +198,9 @@ def test_an_interrupted_job_resumes(kind, stop, w2v, extract, corpus, trained, t
     assert all(np.load(path).shape == expected.shape for path in Path("out").glob("*.npy"))
     kept = int(w2v(*command).split("; ")[1].split()[0])
     assert 0 < kept < 400
-    found = read_back(kind)
-    assert len(found) == 400
-    assert_near(np.stack(list(found.values())), expected.expand(400, -1, -1), 1e-5)
+    stored = read_back(kind)
+    assert len(stored) == 400
+    assert_near(np.stack(list(stored.values())), expected.expand(400, -1, -1), 1e-5)
     assert not list(Path("out").rglob("*.partial"))
 
 

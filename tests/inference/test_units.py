@@ -56,8 +56,9 @@ def test_kmeans_finds_separate_clusters():
     truth = torch.arange(12).repeat(50)
     x = 20 * torch.randn(12, 5, generator=generator)[truth]
     x += 0.1 * torch.randn(x.shape, generator=generator)
-    found = nearest(x, kmeans(x, 12, generator))
-    assert len(set(zip(truth.tolist(), found.tolist(), strict=True))) == len(found.unique()) == 12
+    clustered = nearest(x, kmeans(x, 12, generator))
+    pairs = set(zip(truth.tolist(), clustered.tolist(), strict=True))
+    assert len(pairs) == len(clustered.unique()) == 12
 
 
 def test_the_best_of_many_starts_finds_clusters_that_one_start_misses():
@@ -273,5 +274,5 @@ def test_a_sibilant_speaker_keeps_labels_at_a_higher_speed(w2v):
     index = scan(f"{chapter}/1737-146161-0012.flac")
     augmenter = Augmenter(AugmentConfig(speeds=[1.15]), {}, select(index, task, Limits(128_000)))
     for seed in range(20):
-        found = read_piece(task, Piece.of(index, 0, 128_000, (seed,)), 640, augmenter)
-        assert isinstance(found, Example), found
+        prepared = read_piece(task, Piece.of(index, 0, 128_000, (seed,)), 640, augmenter)
+        assert isinstance(prepared, Example), prepared

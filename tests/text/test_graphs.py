@@ -116,8 +116,8 @@ def lm(tmp_path):
 def test_the_graph_search_lets_the_language_model_choose_and_times_the_words(lm, biphones):
     units = ChainUnits.build(CENSUS, LEXICON, 3, biphones)
     search = GraphSearch(units, {}, lm, beam=20)
-    found = search(scores_along(units, "<sil> T UW EY <sil> T UW T EY T"), 1.0, 0.0)
-    assert found == [("to", 2, 6), ("a", 6, 8), ("two", 10, 14), ("tate", 14, 20)]
+    spans = search(scores_along(units, "<sil> T UW EY <sil> T UW T EY T"), 1.0, 0.0)
+    assert spans == [("to", 2, 6), ("a", 6, 8), ("two", 10, 14), ("tate", 14, 20)]
 
 
 @pytest.mark.beam
@@ -127,8 +127,8 @@ def test_the_beam_search_lets_the_language_model_choose_and_times_the_words(lm):
         tokens.names.index(name)
         for name in ["<blank>", "T", "T", "UW", "|", "EY", "|", "<blank>", "T", "UW"]
     ]
-    found = BeamSearch(tokens, LEXICON, lm, 20)(20 * np.eye(len(tokens.names))[path], 1.0, 0.0)
-    assert found == [("to", 1, 4), ("a", 5, 6), ("two", 8, 10)]
+    spans = BeamSearch(tokens, LEXICON, lm, 20)(20 * np.eye(len(tokens.names))[path], 1.0, 0.0)
+    assert spans == [("to", 1, 4), ("a", 5, 6), ("two", 8, 10)]
 
 
 @pytest.mark.parametrize(

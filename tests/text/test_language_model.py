@@ -151,8 +151,8 @@ def test_a_word_outside_the_model_needs_clear_evidence(arpa, saved):
 def test_a_long_recording_is_cut_between_words(saved):
     logits = heard(" ".join(["green bell table"] * 1000))
     assert len(logits) > 30_000
-    found = BeamSearch(TOKENS, {}, saved(ARPA), 5)(logits, 1.5, 0.0)
-    assert found == TOKENS.words(logits.argmax(1))
+    spans = BeamSearch(TOKENS, {}, saved(ARPA), 5)(logits, 1.5, 0.0)
+    assert spans == TOKENS.words(logits.argmax(1))
 
 
 @pytest.mark.beam
@@ -238,12 +238,12 @@ def test_a_bigram_model_equals_chen_and_goodmans_formulas():
         spare = sum(discount[min(count, 3)] for count in counts.values())
         return (counts[word] - discount[min(counts[word], 3)] + spare * lower) / counts.total()
 
-    for words, found, _ in KneserNey((s[1:-1] for s in sentences), 2).ngrams():
+    for words, log_probability, _ in KneserNey((s[1:-1] for s in sentences), 2).ngrams():
         expected = smoothed(continued, words[-1], continued, 1 / (len(continued) + 1))
         if len(words) == 2:
             after = Counter({b: n for (a, b), n in pairs.items() if a == words[0]})
             expected = smoothed(after, words[1], pairs, expected)
-        assert found == pytest.approx(-99 if words == ("<s>",) else math.log10(expected))
+        assert log_probability == pytest.approx(-99 if words == ("<s>",) else math.log10(expected))
 
 
 @pytest.mark.beam

@@ -218,9 +218,9 @@ def test_only_the_marks_that_a_model_can_write_are_scored(tokens, wer, cer):
 def test_punctuation_takes_no_time(text, tmp_path):
     tokens = tokens_for("no.")
     path = [tokens.label(name) if name != "_" else tokens.blank for name in "_no______._"]
-    found = tokens.words(path)
+    spans = tokens.words(path)
     if text:  # a word of the language model, and then one outside it
         (tmp_path / "lm.txt").write_text(text)
         search = BeamSearch(tokens, {}, str(tmp_path / "lm.txt"), 20)
-        found = search(30 * np.eye(len(tokens.names))[path], 0.5, 0.0)
-    assert found == [("no.", 1, 3)]
+        spans = search(30 * np.eye(len(tokens.names))[path], 0.5, 0.0)
+    assert spans == [("no.", 1, 3)]

@@ -129,7 +129,7 @@ class CheckpointWriter:
             return False
 
     def snapshot(self, checkpoint: Checkpoint) -> Checkpoint:
-        """With a copy of the weights that change, and without those that are shared."""
+        """The checkpoint with a copy of the weights that change, and without the shared ones."""
         changing = {name: w for name, w in checkpoint.weights.items() if name not in self.shared}
         return dataclasses.replace(checkpoint, weights=map_nested(_host_copy, changing))
 

@@ -52,7 +52,7 @@ class CheckpointSource:
         return self._reader.files
 
     def digest(self) -> str:
-        """Of the weights alone, wherever they lie. After `load`, this opens the files again."""
+        """A hash of the weights alone. If first asked for after `load`, it reopens the files."""
         return self._digest
 
     def load(self) -> Pretrained:

@@ -52,7 +52,9 @@ class Checkpoint:
     best_loss: float = math.inf  # the lowest selection score so far
     monitor: dict[str, Any] | None = None  # what is summed for the next row of metrics
     corpus: dict[str, str] = field(default_factory=dict)  # each index's digest
-    # The `keys` that were left to their `presets`, and the `model` preset if w2v chose it.
+    # What the user left to w2v, so that a resume decides it in the same way. `keys` lists the
+    # settings that were left out, `presets` has each group's preset, `chosen` lists the groups
+    # whose preset w2v chose, and `model` is the model's preset if w2v chose it.
     defaults: dict[str, Any] = field(default_factory=dict)
     falls_back_on_index: bool = False  # a resume keeps the stored index if a new scan is refused
     trusts_index: bool = False  # a resume keeps the stored index and vocabulary, unchecked

@@ -61,7 +61,7 @@ def run(config: Config) -> Path:
 
 
 def _report(config: Config, store: ShardStore) -> None:
-    """On the shards of all jobs so far."""
+    """Log how much audio the shards of all jobs so far have kept, and why the rest is dropped."""
     tallies = store.tallies
     dropped = sum((Counter(tally.dropped) for tally in tallies), Counter[str]())
     kinds = Counter(kind_of(reason) for tally in tallies for _, reason in tally.rejects)

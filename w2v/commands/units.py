@@ -175,7 +175,9 @@ class _FromKm:
         return {}
 
     def label(self, rows: np.ndarray) -> Generator[tuple[int, Labelled | Reject], None, None]:
-        return self._source.label(self._index, rows, lambda row, _: self._km.of(row), True)
+        return self._source.label(
+            self._index, rows, lambda row, _: self._km.of(row), audio_only=True
+        )
 
 
 class _FromCodebook:
@@ -246,7 +248,7 @@ def _given_codebook(
 
 
 def _report(config: Config, store: UnitsStore, alignments: Alignments | None) -> None:
-    """On all of this corpus that the folder holds so far."""
+    """Measure the labels that the folder has for this corpus so far, and write any .km files."""
     units = Units(store.out)
 
     def labelled() -> Iterator[tuple[Utterance, np.ndarray]]:

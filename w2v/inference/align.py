@@ -65,7 +65,7 @@ class Aligner:
     def corpus(
         self, index: CorpusIndex, rows: np.ndarray
     ) -> Generator[tuple[int, Hypotheses | Reject], None, None]:
-        """In any order. The texts are checked before any audio goes through the model."""
+        """Each row's number with its words, in any order. All texts are checked first."""
         spelt = []
         for row in rows.tolist():
             words = self._words_of(index, row)

@@ -72,7 +72,7 @@ class Converter:
         self._folders = [name if os.path.isdir(name) else os.path.dirname(name) for name in given]
 
     def corpus(self, rows: np.ndarray) -> Generator[tuple[int, list[Clip] | Reject], None, None]:
-        """In the order of the rows."""
+        """Each row's number with its clips, in order. A long recording comes in several parts."""
         config = self._config
         stretches = (one for row in self._rows.take(rows) for one in self._stretches(row))
         convert = functools.partial(_convert, config)

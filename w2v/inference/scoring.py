@@ -54,7 +54,7 @@ class FrameScorer:
     def corpus(
         self, index: CorpusIndex, rows: np.ndarray
     ) -> Generator[tuple[int, Scored | Reject], None, None]:
-        """In any order."""
+        """Each row's number with its logits, in any order."""
         return self._featurizer.map(self._score, index, rows, self._workers)
 
     def waveform(self, audio: np.ndarray) -> Scored | Reject:

@@ -34,7 +34,7 @@ class Word(NamedTuple):
 
     @property
     def is_said(self) -> bool:
-        """In the text and in the audio."""
+        """Whether the word is both in the text and in the audio."""
         return self.flag not in (NOT_HEARD, NOT_WRITTEN)
 
     def shifted(self, seconds: float) -> "Word":
@@ -111,7 +111,7 @@ def _wrap(text: str, width: int) -> list[str]:
 
 
 def _lines(text: str) -> list[str]:
-    """As few as it takes, and of about equal length."""
+    """The text in as few lines as possible, all of about the same length."""
     fewest = _wrap(text, _LINE_CHARACTERS)
     for width in range(len(text) // max(1, len(fewest)) + 1, _LINE_CHARACTERS):
         lines = _wrap(text, width)

@@ -136,7 +136,7 @@ class TranscriptStore(Store[Hypotheses]):
         return np.arange(len(self.rows))
 
     def missing(self, share: np.ndarray) -> np.ndarray:
-        """Rejects are tried again."""
+        """A row that was rejected counts as missing, so it is tried again."""
         self._read_journal()
         is_done = [self._key(number) in self._places for number in share.tolist()]
         return share[~np.array(is_done, bool)]
@@ -221,7 +221,7 @@ class TranscriptStore(Store[Hypotheses]):
             file.writelines(map(exact_bytes, lines))
 
     def _recording_files(self) -> Iterator[tuple[Path | None, list[int]]]:
-        """Each one's rows. Rejected recordings count too, so that no name depends on a reject."""
+        """Each file with its rows. Rejects are included, so that no name depends on them."""
         names = Names(self._recordings, spaces=True)
         for recording, numbers in self._recordings.items():
             path = self._output.path if self._output else None

@@ -119,7 +119,7 @@ class Transcriber:
     def corpus(
         self, index: CorpusIndex, rows: np.ndarray
     ) -> Generator[tuple[int, Hypotheses | Reject], None, None]:
-        """In any order."""
+        """Each row's number with its words, in any order."""
         with contextlib.closing(self._scorer.corpus(index, rows)) as results:
             yield from ((row, self._decode(scored)) for row, scored in results)
 

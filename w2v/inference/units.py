@@ -34,15 +34,14 @@ from w2v.utils.settings import SAMPLE_RATE, check_limit, check_range, setting
 
 logger = logging.getLogger(__name__)
 
-
 MFCC = "MFCC"
 _DESCRIBED = ("checkpoint", "weights", "layer", "frame_shift_seconds", "first_frame_centre_seconds")
 _FEWEST_FITTED = 20  # recordings, however long they are
 _FRAMES_A_CLUSTER = 10
+_USUAL_RATES = (100.0, 50.0, 25.0)  # labels a second: of MFCCs, a Transformer, and a Conformer
+_SLACK_SECONDS = 0.1  # fairseq lets labels and audio differ in length by this much
 
 Frames = tuple[np.ndarray, np.ndarray]  # an utterance's audio, and its [frames, width] features
-_USUAL_RATES = (100.0, 50.0, 25.0)  # of MFCCs, a Transformer's layer, and a Conformer's
-_SLACK_SECONDS = 0.1  # fairseq's
 
 
 @dataclass
@@ -118,7 +117,7 @@ class FrameSource:
                 yield row, Labelled(labels_of(row, features), levels_of(audio))
 
     def width(self, index: CorpusIndex) -> int | None:
-        """Of the first utterance's features, if it has any."""
+        """The number of channels in the first usable utterance's features, if it has any."""
         first = np.flatnonzero(index.samples != UNUSABLE)[:1]
         results = [result for _, result in self.read(index, first)]
         return next((r[1].shape[1] for r in results if not isinstance(r, Reject)), None)
@@ -233,7 +232,10 @@ def _entropy(counts: np.ndarray) -> float:
 
 
 class KmLabels:
-    """Checked against the corpus as they are read. They wait in a temporary file, not in memory."""
+    """The labels of fairseq's .km files, checked against the corpus.
+
+    They are kept in a temporary file, because those of a large corpus would not fit in memory.
+    """
 
     def __init__(self, files: list[str], index: CorpusIndex, rate: float | None) -> None:
         self._paths = [Path(file).expanduser() for file in files]

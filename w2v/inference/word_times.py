@@ -71,7 +71,7 @@ def _stands_alone(character: str) -> bool:
 def time_words(
     logits: Any, words: list[Written], speller: Speller, seconds_at: Callable[[int], float]
 ) -> list[Word]:
-    """In order, with one more for each stretch of speech that they lack."""
+    """The words in order, with an empty one for each stretch of speech that the text lacks."""
     # Nothing tells where one unknown word ends and the next begins, so they are sought as one.
     groups: list[list[Written]] = []
     for word in words:

@@ -303,7 +303,7 @@ def _refuse_prose(rows: list[_Row], tokens: list[list[str]]) -> None:
 
 
 def _separator(texts: list[str]) -> str:
-    """It follows the first cell of most lines. Where there are semicolons, commas are decimal."""
+    """The sign after most lines' first cell. Semicolons come first, as commas may be decimal."""
     texts = [text for text in texts if text.strip(",;\t")]
     if 2 * sum("\t" in text.strip() for text in texts) > len(texts):
         return "\t"

@@ -48,6 +48,7 @@ class Tokens:
         """Their part of a vocabulary."""
         values = asdict(self)
         del values["normalise"]
+        # A resume compares vocabularies, and a flag that is off must equal one that is absent.
         for flag in ("spaced", "longest_first"):
             if not values[flag]:
                 del values[flag]

@@ -226,7 +226,7 @@ class _Folder:
             self._record(entry | {"place": f"{name}:{start}", "seal": seal})
 
     def write_tables(self) -> dict[str, Entry]:
-        """For all jobs so far. If another job finishes meanwhile, they are written again."""
+        """List the work of all jobs so far. If another job adds more meanwhile, do it again."""
         written = None
         while written != (entries := self._latest_entries()):
             done = [entries[name] for name in sorted(entries) if self._files.holds(entries[name])]

@@ -110,7 +110,7 @@ def weights_digest(weights: Mapping[str, Tensor]) -> str:
 
 
 def audio_digest(audio: np.ndarray) -> str:
-    """Of the samples that the encoder is given, so it is the same wherever the file lies."""
+    """A hash of the samples that the encoder gets, which is the same wherever the file lies."""
     return hashlib.blake2b(np.ascontiguousarray(audio).data, digest_size=12).hexdigest()
 
 
@@ -178,7 +178,7 @@ class ExtractedFeatures(StoredFeatures):
         self._by_audio = {entry["audio"]: entry for entry in self.entries}
 
     def lacking(self, corpus: list[Utterance]) -> list[Utterance]:
-        """Those that `read` will not find. Only the files that may have changed are decoded."""
+        """The utterances that `read` will not find. Only files that may have changed are read."""
         known = {(entry["source"], entry["stamp"]) for entry in self.entries if entry["audio"]}
         unsure = []
         for utterance in corpus:

@@ -67,7 +67,7 @@ class Units:
         return self  # nothing in it changes
 
     def versions(self) -> np.ndarray:
-        """Of the utterances that have labels."""
+        """The `version` of each utterance that has labels."""
         has_labels = [np.diff(part["label_ends"], prepend=0) > 0 for part in self._parts]
         return self._column("versions")[np.concatenate([np.empty(0, bool), *has_labels])]
 
