@@ -252,7 +252,7 @@ def _report(config: Config, store: UnitsStore, alignments: Alignments | None) ->
     units = Units(store.out)
 
     def labelled() -> Iterator[tuple[Utterance, np.ndarray]]:
-        for row in store.rows.take(range(len(store.rows))):
+        for row in store.rows:
             yield row.utterance, units.labels_of(row)
 
     report_quality(units, labelled(), alignments)

@@ -176,10 +176,9 @@ class TranscriptStore(Store[Hypotheses]):
         self, choice: int = 0, numbers: Sequence[int] | None = None
     ) -> Iterator[tuple[Row, Transcript]]:
         """Of all rows, or of those with these `numbers`. `choice` picks one setting of a sweep."""
-        numbers = range(len(self.rows)) if numbers is None else numbers
-        keys = map(self._key, numbers)
+        keys = map(self._key, range(len(self.rows)) if numbers is None else numbers)
         entries = self._journal.read(self._places[key] for key in keys if key in self._places)
-        for row in self.rows.take(numbers):
+        for row in self.rows if numbers is None else self.rows.take(numbers):
             name = self.rows.distinct_id(row.utterance)
             if (key := self._key(row.number)) in self._places:
                 words = next(entries)["words"][choice]

@@ -1,6 +1,5 @@
 """Word and character error rates, counted as jiwer counts them."""
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -17,14 +16,15 @@ class Errors:
     length: int = 0  # of the references
 
     def add(self, reference: Sequence[Hashable], hypothesis: Sequence[Hashable]) -> None:
-        # Each item gets a number, because the library would take two with one hash for the same.
-        numbers: dict[Hashable, int] = {}
-        expected = [numbers.setdefault(item, len(numbers)) for item in reference]
-        written = [numbers.setdefault(item, len(numbers)) for item in hypothesis]
-        edits = Counter(edit.tag for edit in Levenshtein.editops(expected, written))
-        self.substitutions += edits["replace"]
-        self.insertions += edits["insert"]
-        self.deletions += edits["delete"]
+        if not (isinstance(reference, str) and isinstance(hypothesis, str)):
+            # Words get numbers, because the library would take two with one hash for the same.
+            numbers: dict[Hashable, int] = {}
+            reference = [numbers.setdefault(item, len(numbers)) for item in reference]
+            hypothesis = [numbers.setdefault(item, len(numbers)) for item in hypothesis]
+        edits = [edit[0] for edit in Levenshtein.editops(reference, hypothesis).as_list()]
+        self.substitutions += edits.count("replace")
+        self.insertions += edits.count("insert")
+        self.deletions += edits.count("delete")
         self.length += len(reference)
 
     @property

@@ -61,20 +61,26 @@ class Rows:
         return len(self.index)
 
     def __getitem__(self, number: int | np.integer) -> Row:
-        heartbeat()
-        utterance = self.index[number]
-        # The scan may have refused to fetch this URL, and a stamp would be a request too.
-        is_off_limits = utterance.problem and is_url(utterance.path)
-        stamp = None if is_off_limits else self._stamp_of(utterance.path)
-        return Row(int(number), utterance, int(self.index.samples[number]), stamp)
+        return self._row(int(number), self.index[number])
+
+    def __iter__(self) -> Iterator[Row]:
+        """This is quicker than `take`, because the index then parses a block of rows at once."""
+        return itertools.starmap(self._row, enumerate(self.index))
 
     def take(self, numbers: Iterable[int] | np.ndarray) -> Iterator[Row]:
         return map(self.__getitem__, numbers)
 
     def distinct_id(self, utterance: Utterance) -> str:
         """Its id, with a hash of its source if other audio has the same id."""
-        is_shared = stable_hash(utterance.id) in self._shared_keys
+        is_shared = self._shared_keys and stable_hash(utterance.id) in self._shared_keys
         return f"{utterance.id}~{_hex(utterance.source)}" if is_shared else utterance.id
+
+    def _row(self, number: int, utterance: Utterance) -> Row:
+        heartbeat()
+        # The scan may have refused to fetch this URL, and a stamp would be a request too.
+        is_off_limits = utterance.problem and is_url(utterance.path)
+        stamp = None if is_off_limits else self._stamp_of(utterance.path)
+        return Row(number, utterance, int(self.index.samples[number]), stamp)
 
     @functools.cached_property
     def _shared_keys(self) -> set[int]:
