@@ -80,8 +80,7 @@ def test_twenty_updates(name):
     settings = json.loads(str(expected["config"]))
     task, last = task_of(settings.pop("start").removesuffix(".pt")), settings.pop("max_update")
     config = OptimConfig(**{key.removeprefix("adam_"): value for key, value in settings.items()})
-    optimizer = Optimizer(config, task)
-    rates = dict.fromkeys(optimizer.groups, 1.0)
+    optimizer = Optimizer(config, task, last)
     for done in range(last):
         optimizer.zero_grad()
         _, loss = loss_with(task, expected[f"waveform/{done}"], expected[f"negatives/{done}"])
@@ -89,7 +88,7 @@ def test_twenty_updates(name):
         lr = learning_rate(config, done + 1, last)
         assert_near(lr, expected["lr"][done])
         assert_near(loss.sum, expected["loss"][done])
-        assert_near(optimizer.step(lr, 1 / int(loss.count), rates), expected["grad_norm"][done])
+        assert_near(optimizer.step(done + 1, 1 / int(loss.count)), expected["grad_norm"][done])
     for key, weight in to_fairseq_weights(task.model.config, task.state_dict()).items():
         assert_near(weight, expected[f"final/{key}"])
 

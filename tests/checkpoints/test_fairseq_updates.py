@@ -133,7 +133,8 @@ def test_twenty_updates_give_fairseqs_losses_and_weights(peer, monkeypatch):
     optim = replace(peer.config.optim, warmup_updates=WARMUP_UPDATES)
     alone = ProcessGroup(RankInfo(), Watchdog(600))
     batcher = Batcher(ROWS * SAMPLES)
-    step = Step(task, Optimizer(optim, task), LossScale(1), alone, batcher, CPU, "fp32", seed=1)
+    optimizer = Optimizer(optim, task, UPDATES)
+    step = Step(task, optimizer, LossScale(1), alone, batcher, CPU, "fp32", seed=1)
     passes = [draws for update in peer.updates for draws in update["passes"]]
     if peer.config.task.layerdrop:
         assert sum(min(draws["layerdrop"]) < peer.config.task.layerdrop for draws in passes) > 2
@@ -146,7 +147,7 @@ def test_twenty_updates_give_fairseqs_losses_and_weights(peer, monkeypatch):
         lr = learning_rate(optim, update, UPDATES)
         assert lr == pytest.approx(theirs["lr"], rel=1e-9)
         with use_backend("auto", ["attention"]):  # the fused kernel draws its own dropout
-            outcome = step(update, local, 100, lr, Votes(), PhaseTimes(CPU))
+            outcome = step(update, local, 100, Votes(), PhaseTimes(CPU))
         loss = sum(draws["loss"] for draws in theirs["passes"])
         errors["loss"] = max(errors["loss"], abs(outcome.sums["sum"] / loss - 1))
         errors["norm"] = max(errors["norm"], abs(outcome.grad_norm / theirs["norm"] - 1))

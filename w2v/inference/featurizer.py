@@ -194,7 +194,9 @@ class Featurizer(BatchReader):
 
     def one(self, example: Example, name: str | None = None) -> np.ndarray:
         example = self.prepare(example.utterance, example.audio)
-        return next(self.of_layers(LocalBatch(self.batcher([example])), [name or self.layer]))[2]
+        return next(
+            self.of_layers(LocalBatch(self.batcher.micro_batches([example])), [name or self.layer])
+        )[2]
 
     def _passes(self, local: LocalBatch, names: Sequence[str]) -> Iterator[list[str]]:
         """The layers take one pass, unless a recording is so long that they would not fit."""

@@ -59,7 +59,7 @@ class FrameScorer:
 
     def waveform(self, audio: np.ndarray) -> Scored | Reject:
         example = self._featurizer.prepare(Utterance("", ""), audio)
-        return next(self._score(LocalBatch(self._featurizer.batcher([example]))))[1]
+        return next(self._score(LocalBatch(self._featurizer.batcher.micro_batches([example]))))[1]
 
     def seconds_at(self, frame: int, samples: int) -> float:
         """Where that frame begins, in an utterance of this length."""
@@ -70,7 +70,7 @@ class FrameScorer:
         long = [e for e in local.examples if LongLogits.suit(self.model, len(e.audio))]
         if long:
             rest = [e for e in local.examples if not any(e is other for other in long)]
-            local = LocalBatch(featurizer.batcher(rest))
+            local = LocalBatch(featurizer.batcher.micro_batches(rest))
         for example, logits in featurizer(local):
             yield example, _scored(example, logits, bool(np.isfinite(logits).all()))
         for example in long:
