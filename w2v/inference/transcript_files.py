@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -21,7 +22,7 @@ import numpy as np
 
 from w2v.checkpoints import CheckpointSource
 from w2v.data.index import stable_hash
-from w2v.data.stores.base import Journal, Names, Rejection, Row, Rows, Store
+from w2v.data.stores.base import Entry, Journal, Names, Rejection, Row, Rows, Store
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import require
 from w2v.inference.alignments import ctm_id
@@ -45,6 +46,7 @@ from w2v.utils.settings import (
 
 logger = logging.getLogger(__name__)
 
+_UNWRITTEN_SECONDS = 1.0  # results that come this soon after a write wait for the next one
 _PRINTED_AT_ONCE = 1000  # utterances; standard output is flushed after each such group
 
 
@@ -113,7 +115,9 @@ class TranscriptStore(Store[Hypotheses]):
         self._journal = Journal(self._journal_folder())
         self.out = output.path if output else self._journal.folder
         self.lock_folders = [self._journal.folder]
-        self._keys = np.zeros(len(rows), np.int64)  # of the rows' entries; 0 until first needed
+        self._keys: list[int] = []  # of each row's entry
+        self._unwritten: list[Entry] = []
+        self._written_at = time.monotonic()
         self._places: dict[int, tuple[Path, int]] = {}  # of the entries in the journal, by key
         self._reasons: dict[int, str] = {}  # of the rejects, by key
         self._recordings: dict[Utterance, list[int]] = defaultdict(list)  # with their rows
@@ -137,20 +141,31 @@ class TranscriptStore(Store[Hypotheses]):
 
     def missing(self, share: np.ndarray) -> np.ndarray:
         """A row that was rejected counts as missing, so it is tried again."""
+        self._keys = [stable_hash(f"{self._recipe} {row.fingerprint}") for row in self.rows]
         self._read_journal()
-        is_done = [self._key(number) in self._places for number in share.tolist()]
+        is_done = [self._keys[number] in self._places for number in share.tolist()]
         return share[~np.array(is_done, bool)]
 
     def put(self, row: Row, result: Hypotheses | Reject) -> None:
         outcome = {"reason": result.reason} if isinstance(result, Reject) else {"words": result}
-        self._journal.append({"key": self._key(row.number)} | outcome)
+        self._unwritten.append({"key": self._keys[row.number]} | outcome)
+        # Short clips come in bursts, and a write for each would take a good part of their time.
+        if time.monotonic() - self._written_at > _UNWRITTEN_SECONDS:
+            self.close()
+
+    def close(self) -> None:
+        """Add the waiting entries to the journal. More may be put afterwards."""
+        unwritten, self._unwritten = self._unwritten, []
+        self._written_at = time.monotonic()
+        if unwritten:
+            self._journal.append(*unwritten)
 
     def finish(self) -> list[Rejection]:
         self._read_journal()
         done = 0
         rejects = []
-        for number in range(len(self.rows)):
-            if (key := self._key(number)) in self._places:
+        for number, key in enumerate(self._keys):
+            if key in self._places:
                 done += 1
             elif key in self._reasons:
                 rejects.append((self.rows.index[number].where, self._reasons[key]))
@@ -176,11 +191,11 @@ class TranscriptStore(Store[Hypotheses]):
         self, choice: int = 0, numbers: Sequence[int] | None = None
     ) -> Iterator[tuple[Row, Transcript]]:
         """Of all rows, or of those with these `numbers`. `choice` picks one setting of a sweep."""
-        keys = map(self._key, range(len(self.rows)) if numbers is None else numbers)
+        keys = self._keys if numbers is None else [self._keys[number] for number in numbers]
         entries = self._journal.read(self._places[key] for key in keys if key in self._places)
         for row in self.rows if numbers is None else self.rows.take(numbers):
             name = self.rows.distinct_id(row.utterance)
-            if (key := self._key(row.number)) in self._places:
+            if (key := self._keys[row.number]) in self._places:
                 words = next(entries)["words"][choice]
                 yield row, Transcript(name, [Word(*fields) for fields in words])
             else:
@@ -237,11 +252,6 @@ class TranscriptStore(Store[Hypotheses]):
                 if path and any(row.is_usable for row in self.rows.take(numbers))
             ]
         check_replaceable(files, self._config.overwrite)
-
-    def _key(self, number: int) -> int:
-        if not self._keys[number]:
-            self._keys[number] = stable_hash(f"{self._recipe} {self.rows[number].fingerprint}")
-        return int(self._keys[number])
 
     def _read_journal(self) -> None:
         self._places.clear()

@@ -129,8 +129,8 @@ class Journal:
         self.folder = folder
         self._path = folder / f"{uuid.uuid4().hex}.jsonl"
 
-    def append(self, entry: Entry) -> None:
-        append_text(self._path, json.dumps(entry) + "\n")
+    def append(self, *entries: Entry) -> None:
+        append_text(self._path, "".join(json.dumps(entry) + "\n" for entry in entries))
 
     def files(self) -> list[Path]:
         """Oldest first."""
