@@ -167,8 +167,6 @@ class Batcher:
             return [batch.map(torch.Tensor.pin_memory) for batch in batches]
         return batches
 
-    __call__ = micro_batches
-
     def attempts(self, local: LocalBatch) -> Iterator[Attempt]:
         """Repeat a block of work, on ever smaller `local.batches`, until it fits in memory:
 
