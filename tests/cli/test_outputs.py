@@ -370,6 +370,21 @@ def test_transcribe_goes_on_from_its_own_finished_work_only(out, w2v, work, monk
     assert list(Path().glob(".*")) == [Path(LEDGER)]
 
 
+def test_a_slow_jobs_words_are_on_disk_while_it_goes_on(w2v, work, monkeypatch):
+    decode = Transcriber._decode
+    entries = []
+
+    def counting(self, scored):
+        journals = beside(Path("a.txt"), "words").glob("*.jsonl")
+        entries.append(sum(len(journal.read_text().splitlines()) for journal in journals))
+        return decode(self, scored)
+
+    monkeypatch.setattr(Transcriber, "_decode", counting)
+    monkeypatch.setattr("w2v.inference.transcript_files._UNWRITTEN_SECONDS", -1)
+    w2v(*TRANSCRIBE, "out=a.txt")
+    assert entries == [0, 1, 2, 3]
+
+
 def test_ids_are_exact_and_jsonl_and_ctm_stand_alone_on_standard_output(w2v, work):
     data = list_ids(IDS)
     lines = w2v(*TRANSCRIBE, data, "format=jsonl").splitlines()
