@@ -135,10 +135,16 @@ def test_no_command_replaces_what_it_reads(w2v, work):
         (*FAIRSEQ, "checkpoint=run/checkpoints/best.pt", "out=run/checkpoints/last.pt"),
         (*EXTRACT, "data=new/utterances.tsv", "out=new"),
         ("train", "data=new/train.log", "run_dir=new", *ONE_UPDATE),
+        ("train", "data=audio", "experiment=new/config.yaml", "run_dir=new", *ONE_UPDATE),
+        (
+            "check",
+            "data=audio",
+            "experiment=new/config.yaml",
+            "out=new/config.yaml",
+            "overwrite=true",
+        ),
     ]:
         assert "also an input" in w2v.refuses(*command), command
-    train = "train", "data=audio", "experiment=new/config.yaml", "run_dir=new", *ONE_UPDATE
-    assert "config.yaml" in w2v.refuses(*train)
     with pytest.raises(package.W2VError, match="would be lost"):
         package.save(package.load("run"), "run/checkpoints/last.pt")
     assert {k: v for k, v in contents().items() if k.suffix != ".pyc"} == before

@@ -122,6 +122,7 @@ def test_a_command_cannot_change_its_settings(w2v):
         ("train", {"model": "wav2vec_tiny", "units": "u"}, "task=wav2vec has no use for units="),
         ("finetune", {"den_graph": "g"}, "task=ctc has no use for den_graph="),
         ("finetune", {"task": "wav2vec"}, "task=wav2vec is not for fine-tuning"),
+        ("finetune", {"checkpoint": "a", "init_from": "b"}, "Give only one"),
         ("finetune", {"recipe": "lora"}, "Give checkpoint="),
     ],
 )

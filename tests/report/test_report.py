@@ -3,7 +3,7 @@ import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
-from tests.helpers import rows_of
+from tests.helpers import FINETUNE, rows_of
 from w2v.training.alarms import ALARMS
 
 
@@ -43,7 +43,7 @@ def test_one_page_compares_runs_and_keeps_names_as_text(w2v, micro, corpus, trai
         "<script>alert(1).wav",
         "optim.lr0.010.003",
         "Lengths: 13 utterances",
-        f"Features of {corpus}",
+        "Features of u",
     ):
         assert expected in page.text
 
@@ -55,3 +55,18 @@ def test_a_run_without_a_checkpoint_or_a_whole_last_line(w2v, trained, tmp_path)
     assert "At update 12" in w2v("report", "run_dir=run", "out=page.html")
     assert "No feature picture" in Page("page.html").text
     assert "not a run folder" in w2v.refuses("report", "run_dir=.")
+
+
+def test_the_page_holds_no_absolute_path_and_says_that_it_quotes_transcripts(w2v, spoken, tmp_path):
+    rows = [*spoken.read_text().splitlines()[1:], "gone.wav\tONE"]
+    listing = tmp_path / "my lists" / "all.tsv"
+    listing.parent.mkdir()
+    listing.write_text("path\ttext\n" + "".join(f"{spoken.parent}/{row}\n" for row in rows))
+    w2v(
+        "finetune", f"data={listing}", f"run_dir={tmp_path}/run", *FINETUNE, "trainer.max_updates=1"
+    )
+    w2v("report", f"run_dir={tmp_path}/run")
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert "gone.wav" in page and "all.tsv" in page and "my lists" not in page
+    assert str(tmp_path.parent) not in page and str(spoken.parent) not in page
+    assert page.index("quotes transcripts") < page.index("<h2>")

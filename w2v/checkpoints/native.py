@@ -26,7 +26,7 @@ from w2v.models.limits import SkipRandomWeights, shapes_only
 from w2v.models.lora import merge_adapters
 from w2v.models.recogniser import ValidationScores
 from w2v.registry import MODELS, TASKS
-from w2v.tasks.downstream import is_downstream
+from w2v.tasks.downstream import DownstreamTask, is_downstream
 from w2v.utils.settings import map_nested
 from w2v.utils.stored import DamagedFile, read_stored, write_stored
 
@@ -75,7 +75,7 @@ class Checkpoint:
     def shareable(self) -> "Checkpoint":
         """Without transcripts, and with only the last part of each absolute path or URL."""
         # The encoder's settings stay whole, because a plug-in may need a path to be built at all.
-        config = map_nested(_without_folders, self.config) | {"model": self.config["model"]}
+        config = map_nested(without_folders, self.config) | {"model": self.config["model"]}
         shared = replace(self, config=config, validation={})
         if "logits" in self.validation:
             shared.log_prior = ValidationScores(**self.validation).log_prior()
@@ -158,7 +158,7 @@ class NativeReader:
         """The model that the checkpoint's task builds around its encoder."""
         checkpoint = self.checkpoint
         settings = self.outline.task
-        task = TASKS[settings["name"]].module
+        task: type[DownstreamTask] = TASKS[settings["name"]].module
         with settings_in(self.path), shapes_only():
             model = task.inference_model(
                 encoder, settings, checkpoint.vocabulary, checkpoint.validation
@@ -220,7 +220,8 @@ def _private_part(checkpoint: Path, name: str | None) -> dict[str, Any]:
     return {}
 
 
-def _without_folders(value: Any) -> Any:
+def without_folders(value: Any) -> Any:
+    """An absolute path or a URL becomes its last part. Any other value stays as it is."""
     if isinstance(value, str) and (value.startswith(("/", "~")) or "://" in value):
         without_query = value.partition("?")[0]  # a URL's signature
         return os.path.basename(without_query.rstrip("/")).rpartition("@")[2] or value

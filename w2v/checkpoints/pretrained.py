@@ -56,8 +56,8 @@ class Pretrained:
         elif self.recogniser and not taken:
             logger.warning(
                 "The checkpoint is a recogniser, but its head and tokens are dropped, so this run "
-                "starts without knowing any words. To keep them, use w2v finetune, and leave out "
-                "recipe=basic, task=, head=, tokens= and the head's settings."
+                "starts without knowing any words. To keep them, leave out task=, head=, tokens=, "
+                "features= and the head's settings."
             )
         if fresh := untrained_heads(task, taken):
             has_others = {name.partition(".")[0] for name in self.heads} >= set(fresh)

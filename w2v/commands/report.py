@@ -5,6 +5,8 @@ import functools
 import html
 import io
 import logging
+import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ import yaml
 
 from w2v.checkpoints import open_checkpoint
 from w2v.checkpoints.folder import run_files
+from w2v.checkpoints.native import without_folders
 from w2v.data.audio.read import read_or_reject
 from w2v.data.corpus import length_histogram
 from w2v.data.index import CorpusIndex
@@ -34,11 +37,12 @@ from w2v.training.metrics import NUMBERED, PHASES, Row, is_task_metric, read_row
 from w2v.utils.files import write_text
 from w2v.utils.log import counted, duration
 from w2v.utils.outputs import Output, guard
-from w2v.utils.settings import SAMPLE_RATE, CommandConfig, as_paths, flatten, setting
+from w2v.utils.settings import SAMPLE_RATE, CommandConfig, as_paths, flatten, map_nested, setting
 
 logger = logging.getLogger(__name__)
 
 _REJECTS_SHOWN = 200
+_FOLDERS = re.compile(r"(?<![\w.])/[^,;]*/")  # of an absolute path inside a message
 _STATE_COLOURS = {"Healthy": "#e3f4e8", "Needs attention": "#fde4e1"}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 75rem; margin: 2rem auto; padding: 0 1rem;
@@ -99,7 +103,7 @@ def run(config: Config) -> None:
     plugins = [Path(path).expanduser() for path in as_paths(config.plugins) or []]
     inputs = [file for folder in folders for file in run_files(folder)]
     with guard(config.output(), [*plugins, *inputs]) as add_inputs:
-        runs = [read_run(folder) for folder in folders]
+        runs = list(map(read_run, folders, _names_of(folders)))
         indexes = [record.index for record in runs if record.index is not None]
         add_inputs(path for index in indexes for path in (*index.shards, *index.audio_files()))
         write_text(out, render(runs))
@@ -121,6 +125,7 @@ class Picture:
 @dataclass
 class RunRecord:
     path: Path
+    name: str  # for the page
     rows: list[Row]
     settings: dict[str, Any]
     rejects: list[tuple[str, str]]
@@ -180,15 +185,27 @@ class RunRecord:
         return text + advice
 
 
-def read_run(path: Path) -> RunRecord:
-    settings = flatten(yaml.safe_load((path / "config.yaml").read_text(encoding="utf-8")))
+def _names_of(folders: list[Path]) -> list[str]:
+    """As much of each folder's path as tells it from the others."""
+    paths = [Path(os.path.abspath(folder)) for folder in folders]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(shared)) for path in paths]
+
+
+def read_run(path: Path, name: str) -> RunRecord:
+    """People pass the page on, so what it shows of a run has no absolute path."""
+    stored = yaml.safe_load((path / "config.yaml").read_text(encoding="utf-8"))
+    settings = flatten(map_nested(without_folders, stored))
+    rejects = [
+        (without_folders(where), _FOLDERS.sub("", reason)) for where, reason in read_rejects(path)
+    ]
     index = None
     try:
         index = CorpusIndex.load(path / "data.index", verify=False)
         picture = _picture(path, index)
     except W2VError as error:  # the curves are worth having without it
-        picture = str(error)
-    return RunRecord(path, read_rows(path), settings, read_rejects(path), index, picture)
+        picture = _FOLDERS.sub("", str(error))
+    return RunRecord(path, name, read_rows(path), settings, rejects, index, picture)
 
 
 @torch.no_grad()
@@ -208,7 +225,7 @@ def _picture(folder: Path, index: CorpusIndex) -> Picture | str:
                 for name, x in (("z", out.z[0]), ("c", out.c[0])):
                     panels[name] = (x - x.amin(0)) / (x.amax(0) - x.amin(0) + 1e-6)
                 arrays = {name: panel.numpy() for name, panel in panels.items()}
-                return Picture(index[row].where, len(audio) / SAMPLE_RATE, arrays)
+                return Picture(without_folders(index[row].where), len(audio) / SAMPLE_RATE, arrays)
     return "The run's audio cannot be read from this machine."
 
 
@@ -224,11 +241,13 @@ def render(runs: list[RunRecord]) -> str:
             _figure(f"Latest {family.replace('_', ' by ')}", _family_chart(runs, family))
         )
     figures.append(_figure("Where the time goes", _phases_chart(runs)))
+    has_transcripts = any("samples" in row for record in runs for row in record.rows)
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>w2v: {_text(', '.join(record.path.name for record in runs))}</title>",
+        f"<title>w2v: {_text(', '.join(record.name for record in runs))}</title>",
         f"<style>{_STYLE}</style><h1>w2v training report</h1>",
+        "<p>This page quotes transcripts from the validation set.</p>" if has_transcripts else "",
         *(_verdict(record, number) for number, record in enumerate(runs)),
         f'<h2>Curves</h2><div class="grid">{"".join(figures)}</div>',
         _differences(runs),
@@ -247,7 +266,7 @@ def _verdict(record: RunRecord, number: int) -> str:
     )
     background = _STATE_COLOURS.get(record.state(), "#f1f1f1")
     style = f"border-color: {_colour(number)}; background: {background}"
-    name = _text(record.path)
+    name = _text(record.name)
     verdict = _text(record.verdict())
     return f'<div class="verdict" style="{style}"><b>{name}</b><p>{verdict}</p>{history}</div>'
 
@@ -256,12 +275,12 @@ def _differences(runs: list[RunRecord]) -> str:
     keys = dict.fromkeys(key for record in runs for key in record.settings if key != "run_dir")
     rows = [[key, *(record.settings.get(key) for record in runs)] for key in keys]
     differing = [row for row in rows if any(value != row[1] for value in row[2:])]
-    header = ["setting", *(record.path for record in runs)]
+    header = ["setting", *(record.name for record in runs)]
     return f"<h2>Settings that differ</h2>{_table(header, differing)}" if differing else ""
 
 
 def _details(record: RunRecord, number: int) -> str:
-    parts = [f"<h2>{_text(record.path)}</h2>"]
+    parts = [f"<h2>{_text(record.name)}</h2>"]
     if isinstance(record.picture, Picture):
         parts.append(
             _figure(f"Features of {record.picture.where}", _features_chart(record.picture))

@@ -46,8 +46,8 @@ def run(job: Job) -> Run:
         locate(corpus)
 
     inputs: list[str | Path] = [*paths_of(config, "corpus"), *paths_of(config, "input")]
-    if job.source and not is_run(folder):  # a run that resumes may name its own checkpoint
-        inputs += job.source.files
+    if not is_run(folder):  # a run that resumes may name its own checkpoint and config.yaml
+        inputs += [*job.settings_files, *(job.source.files if job.source else [])]
     # A default folder is named after the corpus, whose own name may seem to have an extension.
     extensions = (
         [folder.suffix.lower()] if folder.name.endswith(corpus_name(config.data[0])) else []

@@ -90,6 +90,7 @@ class Composer(ConfigLoaderImpl):
         self.is_run = command in RUN_COMMANDS
         self.finetunes = command == "finetune"  # `check` finds out from its words
         self._sweep_job: int | None = None
+        self._users_files = set(folder.glob("*/*.yaml") if config_dir else [])
 
     @property
     def schema(self) -> type:
@@ -142,6 +143,7 @@ class Composer(ConfigLoaderImpl):
             self.resolved = resolve(given, compose, self.finetunes, self._sweep_job)
         else:
             self.resolved = Resolved(compose({}))
+        self.resolved.files = sorted(self._users_files)
         config = self.resolved.config
         # Hydra lets `+key=` add any key. Those inside a group are refused by the group's dataclass.
         known = [field.name for field in fields(self.schema)]
@@ -254,6 +256,7 @@ class Composer(ConfigLoaderImpl):
         require(isinstance(contents, DictConfig), f"{path} must hold settings, as `key: value`.")
         name = re.sub(r"\W", "_", path.stem) + "_file"
         _store("experiment", name, contents)
+        self._users_files.add(path)
         return f"experiment={name}"
 
 

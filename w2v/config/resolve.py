@@ -53,6 +53,7 @@ class Resolved:
     defaults: dict[str, Any] = field(default_factory=dict)  # see `Checkpoint.defaults`
     source: CheckpointSource | None = None  # what `init_from` names, unless it is gone
     kept: list[str] = field(default_factory=list)  # lines for the log, on what a resume keeps
+    files: list[Path] = field(default_factory=list)  # the user's own YAML files
 
     @functools.cached_property
     def values(self) -> dict[str, Any]:
@@ -76,7 +77,7 @@ class Resolved:
 
     def job(self) -> Job:
         settings = TrainConfig.from_dict(self._values_for(TrainConfig)).to_dict()
-        return Job(settings, self.defaults, self.source)
+        return Job(settings, self.defaults, self.source, self.files)
 
     def _values_for(self, kind: type) -> dict[str, Any]:
         return {field.name: self.values[field.name] for field in fields(kind)}
@@ -134,7 +135,13 @@ def resolve(given: Given, compose: Compose, finetunes: bool, sweep_job: int | No
 
 
 def _starting_checkpoint(given: Given, finetunes: bool) -> str | None:
-    start = given.get("checkpoint") or given.get("init_from")
+    checkpoint, init_from = given.get("checkpoint"), given.get("init_from")
+    require(
+        not (finetunes and checkpoint and init_from and checkpoint != init_from),
+        f"checkpoint={checkpoint} and init_from={init_from} both name the weights to start from. "
+        "Give only one.",
+    )
+    start = checkpoint or init_from
     if finetunes and not start and (features := given.get("features")):
         start = describe_features(str(features)).get("checkpoint")
     return str(start) if start else None
@@ -275,7 +282,9 @@ def _keep_stored_values(
     for key in sorted(keys & before.keys()):
         if before[key] != now[key]:
             OmegaConf.update(config, key, escaped(before[key]), merge=False)
-            kept.append(f"This run keeps its {key}={before[key]}; the default is {now[key]}.")
+            kept.append(
+                f"The stored run keeps its {key}={before[key]}, where the preset has {now[key]}."
+            )
     return kept
 
 

@@ -193,8 +193,11 @@ def _in_workers(
     # A store's readers mostly wait for it, so there may be more of them than cores.
     most_workers = min(16, max(8 if source.roots.may_fetch else 2, available_cores()))
     first_jobs = list(itertools.islice(jobs, most_workers))
-    pool: WorkerPool[tuple[_Job, bool], _Part]
-    with WorkerPool(lambda attempt: work(*attempt), len(first_jobs), timeout) as pool:
+
+    def try_once(attempt: tuple[_Job, bool]) -> _Part:
+        return work(*attempt)
+
+    with WorkerPool(try_once, len(first_jobs), timeout) as pool:
         attempts = ((job, False) for job in itertools.chain(first_jobs, jobs))
         for (job, _), part in pool.map(attempts):
             yield job, pool.submit((job, True)).result() if isinstance(part, Reject) else part

@@ -115,7 +115,7 @@ def segment_table(
         if all(getattr(utterance, name) is None for utterance in index):
             columns.remove(name)
     confidences = []
-    lengths = []
+    lengths: list[float] = []
     for row, transcript in aligned:
         utterance = row.utterance
         segments = _cut(transcript.words, row.samples / SAMPLE_RATE, longest_seconds)

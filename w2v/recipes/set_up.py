@@ -8,7 +8,7 @@ the settings. The task that trains is built only then. `w2v doctor` uses all of 
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -73,6 +73,7 @@ class Job:
     settings: dict[str, Any]
     defaults: dict[str, Any]  # see `Checkpoint.defaults`
     source: CheckpointSource | None = None  # of the starting weights; a resume may lack it
+    settings_files: Sequence[Path] = ()  # the user's own YAML files
 
     @property
     def config(self) -> TrainConfig:
@@ -82,6 +83,7 @@ class Job:
     def inputs(self, corpora: Corpora) -> Iterator[str | Path]:
         """The files that it reads, for an output's guard. The scan finds the audio later."""
         config = self.config
+        yield from self.settings_files
         yield from (Path(path).expanduser() for path in paths_of(config, "input"))
         yield from self.source.files if self.source else ()
         sources = [source for sources in corpora.values() for source in sources]

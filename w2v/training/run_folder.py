@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 _ADVICE = (
     "Undo that to resume. To carry the weights into a new run, give a new run_dir= and "
-    "init_from= this one."
+    "init_from= this one. In fine-tuning, also leave out checkpoint= and head=."
 )
 
 

@@ -165,7 +165,7 @@ class _Folder:
         self._entries = self._latest_entries()
         held = list(filter(self._files.holds, self._entries.values()))
         corpus = self._store.rows.index
-        tools = self._files.migration_tools(wanted["weights"], corpus, self._layer.encode)
+        tools = self._files.migration_tools(str(wanted["weights"]), corpus, self._layer.encode)
         stored, held = migrate_features(stored, held, tools)
         require_same(self._path, "features", stored, wanted)
         self._entries |= {entry["name"]: entry for entry in held}
