@@ -33,8 +33,8 @@ def suggest(word: str, known: Iterable[str], otherwise: str | None = None) -> st
     group, _, leaf = word.rpartition(".")
 
     def nearness(name: str) -> tuple[float, float]:
-        own = name if leaf.isdigit() else name.rpartition(".")[2]
-        part = difflib.SequenceMatcher(None, word if leaf.isdigit() else leaf, own).ratio()
+        last_part = name if leaf.isdigit() else name.rpartition(".")[2]
+        part = difflib.SequenceMatcher(None, word if leaf.isdigit() else leaf, last_part).ratio()
         whole = difflib.SequenceMatcher(None, word, name).ratio()
         # Another group's key must match better to be what was meant.
         return part - (0.1 if group and not name.startswith(f"{group}.") else 0), whole
