@@ -1,8 +1,6 @@
 """`w2v export`: a checkpoint in another tool's format."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +13,7 @@ from w2v.errors import W2VError, require
 from w2v.tasks.asr.recognition import task_of
 from w2v.utils.files import beside
 from w2v.utils.locks import locked
-from w2v.utils.outputs import TORCH_EXTENSIONS, Output, check_replaceable, guard, remember, seal_of
-from w2v.utils.places import file_stamp
+from w2v.utils.outputs import TORCH_EXTENSIONS, Output, guard, replacing
 from w2v.utils.settings import CHECKPOINT_HELP, CommandConfig, check_choice, paths_of, setting
 
 logger = logging.getLogger(__name__)
@@ -82,14 +79,14 @@ def _export_graph(pretrained: Pretrained, out: Path, overwrite: bool) -> None:
     recogniser = pretrained.recogniser
     if not recogniser:
         raise W2VError("format=fst writes the denominator graph of a task=lfmmi run. Give one.")
-    with locked(beside(out / "den.fst", "lock"), out), _replacing(_graph_files(out), overwrite):
+    with locked(beside(out / "den.fst", "lock"), out), replacing(_graph_files(out), overwrite):
         task_of(recogniser).export_graph(recogniser.vocabulary, out)
     logger.info(f"Wrote den.fst and pdfs.txt, which names its labels, to {out}.")
 
 
 def _export_onnx(pretrained: Pretrained, out: Path, int8: bool, overwrite: bool) -> None:
     require(not pretrained.head_problem, str(pretrained.head_problem))
-    with _replacing([weights_file(out)], overwrite) as written:
+    with replacing([weights_file(out)], overwrite) as written:
         error = export_onnx(pretrained.recogniser or pretrained.model, out, int8)
     logger.info(f"Wrote {out}. In fp32, onnxruntime agrees with the model to {error:.0e}.")
     if int8:
@@ -100,15 +97,3 @@ def _export_onnx(pretrained: Pretrained, out: Path, int8: bool, overwrite: bool)
 
 def _graph_files(out: Path) -> list[Path]:
     return [out / "den.fst", out / "pdfs.txt"]
-
-
-@contextlib.contextmanager
-def _replacing(files: list[Path], overwrite: bool) -> Iterator[list[Path]]:
-    """For files that out= does not name itself. The list then has those that were written."""
-    check_replaceable(files, overwrite)
-    stamps = {file: file_stamp(file) for file in files}
-    written: list[Path] = []
-    yield written
-    written += [file for file in files if file_stamp(file) != stamps[file]]
-    for file in written:
-        remember(file, seal_of(file))

@@ -63,7 +63,7 @@ class Config(CommandConfig, ProbeConfig):
 def run(config: Config, in_sweep: bool = False) -> None:
     probe = Probe(config)
     checkpoint = open_checkpoint(str(config.checkpoint))
-    inputs = [Path(path).expanduser() for path in paths_of(config, "input")] + checkpoint.files
+    inputs: list[str | Path] = [*paths_of(config, "input"), *checkpoint.files]
     lists = [str(file) for source in probe.sources() for file in source.files]
     with contextlib.ExitStack() as guards, results_on_stdout():
         for output in filter(None, (config.output(), config.plot_output())):

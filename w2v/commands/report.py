@@ -37,7 +37,15 @@ from w2v.training.metrics import NUMBERED, PHASES, Row, is_task_metric, read_row
 from w2v.utils.files import write_text
 from w2v.utils.log import counted, duration
 from w2v.utils.outputs import Output, guard
-from w2v.utils.settings import SAMPLE_RATE, CommandConfig, as_paths, flatten, map_nested, setting
+from w2v.utils.settings import (
+    SAMPLE_RATE,
+    CommandConfig,
+    as_paths,
+    flatten,
+    map_nested,
+    paths_of,
+    setting,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -99,17 +107,16 @@ class Config(CommandConfig):
 
 def run(config: Config) -> None:
     folders = config.folders()
-    out = config.output().path
-    plugins = [Path(path).expanduser() for path in as_paths(config.plugins) or []]
+    output = config.output()
     inputs = [file for folder in folders for file in run_files(folder)]
-    with guard(config.output(), [*plugins, *inputs]) as add_inputs:
+    with guard(output, [*paths_of(config, "input"), *inputs]) as add_inputs:
         runs = list(map(read_run, folders, _names_of(folders)))
         indexes = [record.index for record in runs if record.index is not None]
         add_inputs(path for index in indexes for path in (*index.shards, *index.audio_files()))
-        write_text(out, render(runs))
+        write_text(output.path, render(runs))
     for record in runs:
         logger.info(f"{record.path}: {record.verdict()}")
-    logger.info(f"Wrote {out}")
+    logger.info(f"Wrote {output.path}")
 
 
 # What is known of a run, while it trains or afterwards

@@ -147,8 +147,8 @@ class Composer(ConfigLoaderImpl):
         config = self.resolved.config
         # Hydra lets `+key=` add any key. Those inside a group are refused by the group's dataclass.
         known = [field.name for field in fields(self.schema)]
-        for key in map(str, config.keys() - {"hydra", *known}):
-            raise W2VError(f"{key} is not a setting. {suggest(key, known)}")
+        if unknown := [str(key) for key in config if key not in ("hydra", *known)]:
+            raise W2VError(f"{unknown[0]} is not a setting. {suggest(unknown[0], known)}")
         # A sweep's jobs start from these words, without the presets that its first job implied.
         config.hydra.overrides.task = [word for word in words if not _is_hydras(word)]
         return config

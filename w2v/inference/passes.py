@@ -5,7 +5,6 @@ A command supplies the `Work`, which turns rows into results, and a `Store`, whi
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -154,7 +153,7 @@ def check_before_work(
     """This comes first, so that a mistake in `out=` costs no time."""
 
     def inputs() -> Iterator[str | Path]:
-        yield from map(os.path.expanduser, paths_of(config, "input"))
+        yield from paths_of(config, "input")
         yield from checkpoint.files if checkpoint else []
 
     if output:

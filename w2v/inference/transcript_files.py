@@ -89,7 +89,7 @@ def recipe_of(config: PassConfig, checkpoint: CheckpointSource) -> str:
     outline = checkpoint.outline
     parts = [asdict(outline.config), outline.task, outline.vocabulary]
     model = json.dumps(parts, default=lambda array: array.tolist())
-    inputs = map(os.path.expanduser, paths_of(config, "input"))
+    inputs = paths_of(config, "input")
     stamps = [file_stamp(path) for path in inputs if os.path.isfile(path)]
     settings = deciding_values(config), config.encoding  # which decides how those files are read
     return digest_of((checkpoint.digest(), model, stamps, settings, version("w2v")))

@@ -84,7 +84,7 @@ class Job:
         """The files that it reads, for an output's guard. The scan finds the audio later."""
         config = self.config
         yield from self.settings_files
-        yield from (Path(path).expanduser() for path in paths_of(config, "input"))
+        yield from paths_of(config, "input")
         yield from self.source.files if self.source else ()
         sources = [source for sources in corpora.values() for source in sources]
         if probe := probe_of(config):

@@ -68,17 +68,28 @@ def guard(output: Output, inputs: Paths) -> Iterator[Callable[[Paths], None]]:
     if output.is_folder:
         yield add_inputs
         return
-    with locked(beside(path, "lock"), path, output.key):
-        check_replaceable([path], output.overwrite, output.key)
+    with (
+        locked(beside(path, "lock"), path, output.key),
+        replacing([path], output.overwrite, output.key),
+    ):
         leftovers = glob.escape(beside(path, "").name) + "*.partial"  # of a job that was killed
         for partial in path.parent.glob(leftovers):
             partial.unlink(missing_ok=True)
-        stamp_before = file_stamp(path)
-        try:
-            yield add_inputs
-        finally:  # a command may write its output and then fail
-            if file_stamp(path) not in (None, stamp_before):
-                remember(path, seal_of(path))
+        yield add_inputs
+
+
+@contextlib.contextmanager
+def replacing(files: list[Path], overwrite: bool, key: str = "out") -> Iterator[list[Path]]:
+    """Refuse files that are not w2v's own, then seal and list those that the block writes."""
+    check_replaceable(files, overwrite, key)
+    stamps = {file: file_stamp(file) for file in files}
+    written: list[Path] = []
+    try:
+        yield written
+    finally:  # a command may write its output and then fail
+        written += [file for file in files if file_stamp(file) not in (None, stamps[file])]
+        for file in written:
+            remember(file, seal_of(file))
 
 
 def check_output(output: Output, inputs: Paths) -> None:

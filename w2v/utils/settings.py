@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
+import os
 import reprlib
 import types
 import typing
@@ -131,9 +132,10 @@ def deciding_values(config: Any) -> dict[str, Any]:
 
 
 def paths_of(config: Any, role: Role) -> list[str]:
-    """All that the settings with this role name."""
+    """All that the settings with this role name, with `~` expanded."""
     keys = [key for key, declared in declarations(config).items() if declared.role == role]
-    return [path for key in keys for path in as_paths(value_of(config, key)) or []]
+    paths = (path for key in keys for path in as_paths(value_of(config, key)) or [])
+    return [os.path.expanduser(path) for path in paths]
 
 
 def check_range(
