@@ -23,3 +23,18 @@ def effective_rank(features: Tensor, lengths: Lengths) -> Tensor:
     gram = centred @ centred.mT
     variance = centred.square().sum((1, 2))
     return (variance.square() / (gram.square().sum((1, 2)) + floor.square())).float()
+
+
+def rank_me(frames: Tensor) -> float:
+    """The effective rank of frames [N, C]: exp of the entropy of their singular values' shares.
+
+    The frames are not centred, as in the RankMe paper, so one repeated vector scores 1.
+    """
+    if not frames.isfinite().all():
+        return torch.nan
+    if not frames.any():
+        return 1.0
+    # The Gram matrix is quicker than an SVD. It squares the singular values, and so needs float64.
+    x = frames.double()
+    singular_values = torch.linalg.eigvalsh(x.T @ x).clamp(min=0).sqrt()
+    return float(torch.special.entr(singular_values / singular_values.sum()).sum().exp())
