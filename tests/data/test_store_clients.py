@@ -24,11 +24,17 @@ SECRET = "a-secret-in-a-reply"
 
 
 class Handler(BaseHTTPRequestHandler):
-    """`server.fault(query)` gives None, or a status and a Retry-After."""
+    """`server.fault(query)` gives None, or a status and a Retry-After.
+
+    gcsfs asks for a status with several requests at once, and the slower ones may arrive at any
+    later time. So a read has "range" in its query, and tests that count requests count only reads.
+    """
 
     def do_GET(self):
         address = urlsplit(self.path)
         query = dict(parse_qsl(address.query))
+        if wanted := self.headers["Range"]:
+            query["range"] = wanted
         self.server.queries.append(query)
         if fault := self.server.fault(query):
             status, retry_after = fault
@@ -44,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(self.resource(key)).encode())
         if data is TEXT and "gzip" in self.headers.get("Accept-Encoding", ""):
             return self.reply(200, gzip.compress(data), {"Content-Encoding": "gzip"})
-        if wanted := self.headers["Range"]:
+        if wanted:
             first, last = map(int, wanted.removeprefix("bytes=").split("-"))
             return self.reply(206, data[first : last + 1])
         return self.reply(200, data, {"ETag": "v1"})
@@ -148,12 +154,10 @@ def test_forked_readers_read_googles_store_after_their_parent_has(store):
 def test_a_refusal_blames_the_credentials_and_is_not_retried(scheme, status, store, sleeps):
     url = f"{store.roots[scheme]}/list.txt"
     remote.status(url)
-    store.queries.clear()
     store.fault = lambda query: (status, None)
     with pytest.raises(PermissionError, match="check the credentials") as refusal:
         remote.read_range(url, 0, 6)
-    # gcsfs sends a listing beside each request for a status, and that one may arrive late.
-    reads = [query for query in store.queries if "maxResults" not in query]
+    reads = [query for query in store.queries if "range" in query]
     assert len(reads) == 1 and SECRET not in str(refusal.value)
     remote.forget()
     with pytest.raises(PermissionError):
@@ -182,7 +186,7 @@ def test_a_busy_store_is_given_the_time_that_it_asks_for(
 
     sleeps.clear()
     faults = [(status, retry_after)] * 7  # more than the attempts that other failures get
-    store.fault = lambda query: faults.pop() if faults and "maxResults" not in query else None
+    store.fault = lambda query: faults.pop() if faults and "range" in query else None
     beats = [0.0]
     with on_heartbeat(lambda: beats.append(sum(sleeps))):
         assert remote.read_range(url, 3, 6) == TEXT[3:9]
