@@ -115,7 +115,8 @@ def test_case_is_kept_only_where_it_tells_tokens_apart():
 @pytest.mark.parametrize(
     ("setting", "text", "expected"),
     [
-        (None, "İnce, Irmak!", "ince, irmak!"),
+        (None, "İnce, Irmak!", "ince irmak"),
+        ("case", "İnce, Irmak!", "ince, irmak!"),
         ("turkish", "İnce, Irmak!", "ince, \u0131rmak!"),
         ("none", "Cafe\u0301  l\u2019Été.", "Café l'Été."),
         ("punctuation", "“Well-known”, isn\u2019t 'it'?", "Well known isn't it"),
@@ -132,6 +133,10 @@ def test_each_normalisation(setting, text, expected):
     normalise = Normaliser.from_setting(setting)
     assert normalise(text) == expected == normalise(expected)
     assert Normaliser.of(normalise.stored()) == normalise
+
+
+def test_by_default_a_lexicons_words_stay_whole():
+    assert Normaliser.from_setting(None, has_lexicon=True)("Well-known [x]") == "well-known [x]"
 
 
 def test_a_stored_normalisation_keeps_its_meaning_and_its_run_resumes():
@@ -173,7 +178,8 @@ def test_what_lower_casing_may_lose_is_said():
         return " ".join(stats.doubts())
 
     assert "normalise=none" in doubts("SbAH Alxyr") and not doubts("SbAH Alxyr", "none")
-    assert "normalise=turkish" in doubts("İnce Irmak") and not doubts("İnce Irmak", "turkish")
+    assert "normalise=[turkish,punctuation,tags]" in doubts("İnce Irmak")
+    assert not doubts("İnce Irmak", ["turkish", "punctuation", "tags"])
     assert not doubts("I met Mr. McCoy at the door of his house in the town")
     assert not doubts("I flew to İstanbul " + "and then we went home again " * 5)
     with pytest.raises(W2VError, match=r"normalise=turkish.*normalise=case"):

@@ -45,10 +45,11 @@ class Normaliser:
     kept_tags: tuple[str, ...] = ()  # likewise, the tags that are tokens
 
     @classmethod
-    def from_setting(cls, value: Any) -> "Normaliser":
-        """From `normalise=`: a name or a list of names. None is the default."""
+    def from_setting(cls, value: Any, has_lexicon: bool = False) -> "Normaliser":
+        """From `normalise=`: a name, a list of names, or None for the default."""
         if value is None:
-            return cls()
+            # A lexicon says what the words are, and "well-known" or "[noise]" may be among them.
+            value = "case" if has_lexicon else "all"
         names = list(map(str, value if isinstance(value, list | tuple) else [value]))
         steps = {step for name in names for step in _SHORT_FOR.get(name, [name])}
         require(

@@ -66,7 +66,8 @@ class TranscriptStats:
     def check_case(self) -> None:
         """For a user who chose no normalisation: refuse text that the default would falsify."""
         if doubts := self.doubts():
-            raise W2VError(f"{' '.join(doubts)} To lower-case it as it is, set normalise=case.")
+            insist = f"To lower-case it as it is, set normalise={self.normalise.name}."
+            raise W2VError(" ".join([*doubts, insist]))
 
     def doubts(self) -> list[str]:
         """Sentences on what lower-casing may have lost."""
@@ -85,9 +86,10 @@ class TranscriptStats:
         letters = self.letters()
         is_turkish = capitals["\u0130"] + letters["\u0131"] > _TURKISH_SHARE * letters.total()
         if is_turkish and capitals["I"] and "turkish" not in self.normalise.steps:
+            turkish = Normaliser.from_setting([*self.normalise.steps, "turkish"])
             doubts.append(
                 "The capital I is lowered to i, but the text also has Turkish letters. If it is "
-                "Turkish or Azerbaijani, set normalise=turkish."
+                f"Turkish or Azerbaijani, set normalise={turkish.name}."
             )
         return doubts
 
