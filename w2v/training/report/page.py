@@ -1,0 +1,117 @@
+"""One self-contained HTML page about one run or several."""
+
+import html
+from collections import Counter
+from collections.abc import Iterable
+
+from w2v.data.corpus import length_histogram
+from w2v.data.utterance import kind_of
+from w2v.training.report import charts
+from w2v.training.report.records import Picture, RunRecord
+from w2v.utils.log import counted, duration
+
+_REJECTS_SHOWN = 200
+_STATE_COLOURS = {"Healthy": "#e3f4e8", "Needs attention": "#fde4e1"}
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 75rem; margin: 2rem auto; padding: 0 1rem;
+       color: #1c1c1c; background: #fff; overflow-wrap: anywhere }
+.verdict { border-left: 6px solid; padding: .6rem 1rem; margin: .6rem 0 }
+.verdict p { margin: .2rem 0 }
+.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(20rem, 1fr)); gap: 1rem }
+figure { margin: 0 } figcaption { font-weight: 600 } img { width: 100% }
+table { border-collapse: collapse; margin: .5rem 0 }
+td, th { text-align: left; padding: .15rem 1.2rem .15rem 0; border-bottom: 1px solid #ddd }
+"""
+
+
+def render(runs: list[RunRecord]) -> str:
+    figures = [
+        _figure(title, charts.curves_chart(runs, names))
+        for title, names in charts.charts_to_draw(runs).items()
+    ]
+    for family in charts.families(runs):
+        figures.append(
+            _figure(f"Latest {family.replace('_', ' by ')}", charts.family_chart(runs, family))
+        )
+    figures.append(_figure("Where the time goes", charts.phases_chart(runs)))
+    has_transcripts = any("samples" in row for record in runs for row in record.rows)
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>w2v: {_text(', '.join(record.name for record in runs))}</title>",
+        f"<style>{_STYLE}</style><h1>w2v training report</h1>",
+        "<p>This page quotes transcripts from the validation set.</p>" if has_transcripts else "",
+        *(_verdict(record, number) for number, record in enumerate(runs)),
+        f'<h2>Curves</h2><div class="grid">{"".join(figures)}</div>',
+        _differences(runs),
+        *(_details(record, number) for number, record in enumerate(runs)),
+    ]
+    return "\n".join(parts) + "\n</html>\n"
+
+
+def _verdict(record: RunRecord, number: int) -> str:
+    current = record.rows[-1].get("alarms", []) if record.rows else []
+    history = "".join(
+        f"<p>Alarm <b>{_text(name)}</b> from update {_text(first)} to {_text(last)}."
+        + ("" if name in current else f" It has cleared. It said: {_text(record.advice(name))}")
+        + "</p>"
+        for name, (first, last) in record.alarms().items()
+    )
+    background = _STATE_COLOURS.get(record.state(), "#f1f1f1")
+    style = f"border-color: {charts.colour(number)}; background: {background}"
+    name = _text(record.name)
+    verdict = _text(record.verdict())
+    return f'<div class="verdict" style="{style}"><b>{name}</b><p>{verdict}</p>{history}</div>'
+
+
+def _differences(runs: list[RunRecord]) -> str:
+    keys = dict.fromkeys(key for record in runs for key in record.settings if key != "run_dir")
+    rows = [[key, *(record.settings.get(key) for record in runs)] for key in keys]
+    differing = [row for row in rows if any(value != row[1] for value in row[2:])]
+    header = ["setting", *(record.name for record in runs)]
+    return f"<h2>Settings that differ</h2>{_table(header, differing)}" if differing else ""
+
+
+def _details(record: RunRecord, number: int) -> str:
+    parts = [f"<h2>{_text(record.name)}</h2>"]
+    if isinstance(record.picture, Picture):
+        parts.append(
+            _figure(f"Features of {record.picture.where}", charts.features_chart(record.picture))
+        )
+    else:
+        parts.append(f"<p>No feature picture: {_text(record.picture)}</p>")
+    if samples := next((row["samples"] for row in reversed(record.rows) if "samples" in row), None):
+        parts.append(_table(samples[0], (sample.values() for sample in samples)))
+    parts.append('<div class="grid">')
+    if record.index is not None:
+        length = duration(3600 * record.index.hours())
+        title = f"Lengths: {counted(len(record.index), 'utterance')}, {length}"
+        parts.append(_figure(title, charts.lengths_chart(length_histogram(record.index), number)))
+    kinds = Counter(kind_of(reason) for _, reason in record.rejects).most_common()
+    table = _table(["reason", "count"], kinds) if kinds else ""
+    parts.append(f"<div><b>Rejected: {len(record.rejects)}</b>{table}</div></div>")
+    if record.rejects:
+        shown = record.rejects[:_REJECTS_SHOWN]
+        title = f"{len(shown)} of {len(record.rejects)} rejects (rejected.tsv has all)"
+        parts.append(
+            f"<details><summary>{title}</summary>{_table(['path', 'reason'], shown)}</details>"
+        )
+    settings = _table(["setting", "value"], record.settings.items())
+    return "\n".join([*parts, f"<details><summary>Settings</summary>{settings}</details>"])
+
+
+def _figure(title: str, uri: str) -> str:
+    title = _text(title)
+    return f'<figure><figcaption>{title}</figcaption><img alt="{title}" src="{uri}"></figure>'
+
+
+def _table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    head = "".join(f"<th>{_text(cell)}</th>" for cell in header)
+    body = ("".join(f"<td>{_text(cell)}</td>" for cell in row) for row in rows)
+    return "<table>" + "".join(f"<tr>{row}</tr>" for row in [head, *body]) + "</table>"
+
+
+def _text(value: object) -> str:
+    """Every value goes through this, so that a file's name is never taken for markup."""
+    text = str(value).encode("utf-8", "backslashreplace").decode()
+    return html.escape(text).replace("\r", "&#13;")
