@@ -340,6 +340,7 @@ def plan_run(
 
     task.check_corpus(corpus.sample())
     run = PlannedRun(config, task, *corpus.plans(config.trainer.batch_seconds))
+    task.last_update = run.last_update
     _describe_run(run, is_new)
     return run
 

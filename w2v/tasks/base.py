@@ -1,6 +1,7 @@
 """All that the trainer knows of an objective. Updates count from 1."""
 
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -51,10 +52,13 @@ class Task(nn.Module, ABC):
 
     config: Any
     model: Encoder
+    last_update: int = 1  # the run's; it is set before training, for schedules that need it
     # `admit` reads only the length, so it is asked once for each length and not for each row.
     admits_by_length: ClassVar[bool] = True
     counts_transcripts: ClassVar[bool] = False  # its vocabulary has statistics; see `recount`
     keeps_best: ClassVar[bool] = False  # a finished run's folder stands for its best.pt
+    # With a teacher, the loss may rise in a good run, so losses of two updates are not compared.
+    has_moving_targets: ClassVar[bool] = False
     alarms: ClassVar[dict[str, Alarm]] = {}
     displays: ClassVar[dict[str, Display]] = {}  # by name in metrics.jsonl
 
@@ -163,6 +167,8 @@ class Task(nn.Module, ABC):
 
     def selection_score(self, values: Row) -> float:
         """From validation's and the probe's values. The lowest finite score becomes best.pt."""
+        if self.has_moving_targets and values["loss"] < values.get("chance", math.inf):
+            return -values["update"]  # the latest
         return values["loss"]
 
     def validates_start(self) -> bool:

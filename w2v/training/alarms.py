@@ -86,9 +86,10 @@ class Health:
         relapsed = chance is not None and lowest < 0.9 * chance < 0.98 * chance < loss
         # A loss without a chance level may come near 0, where its ratios are noise.
         margin = 0.0 if chance else 0.5
+        has_risen = loss > lowest + 0.5 * abs(lowest) + margin
         return {
             "stuck": update - self._last_below_chance >= self.patience,
-            "divergence": relapsed or loss > lowest + 0.5 * abs(lowest) + margin,
+            "divergence": relapsed or (has_risen and not self.task.has_moving_targets),
         }
 
     def _scale_has_shrunk(self, row: Row) -> bool:

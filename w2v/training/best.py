@@ -46,6 +46,7 @@ class Ranking:
             return Standing()
         if not update:
             self.start = values
+        values["update"] = update
         is_best = self.offer(task, [update], values)
         is_improving = task.is_useless(values) and values["loss"] < self.lowest_loss
         self.lowest_loss = min(self.lowest_loss, values["loss"])

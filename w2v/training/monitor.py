@@ -136,11 +136,11 @@ class MainMonitor(Monitor):
         self.metrics.close()
 
     def state_dict(self) -> dict[str, Any]:
-        sums = {name: np.asarray(value).tolist() for name, value in self._sums.items()}
+        sums = {name: torch.tensor(value) for name, value in self._sums.items()}
         return {"sums": sums, "totals": dict(self._totals), "counters": dict(self._counters)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sums = {name: np.array(value) for name, value in state["sums"].items()}
+        self._sums = {name: np.asarray(value) for name, value in state["sums"].items()}
         self._totals = state["totals"]
         self._counters = state["counters"]
 

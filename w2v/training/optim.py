@@ -33,7 +33,8 @@ class OptimConfig(Settings):
     schedule: str = setting("cosine", "cosine, polynomial, inverse_sqrt or tri_stage")
     warmup_updates: int | None = setting(500, "updates of linear warm-up; null: a tenth of the run")
     warmup_init_lr: float = setting(1e-7, "the first update's rate; tri_stage uses 1% of the peak")
-    min_lr: float = setting(1e-6, "the floor of the schedule; tri_stage uses 5% of the peak")
+    min_lr: float = setting(1e-6, "the floor of the schedule; tri_stage uses final_share")
+    final_share: float = setting(0.05, "of the peak, at which tri_stage ends")
     decay_updates: int | None = setting(None, "the update that reaches the floor; null: the last")
     power: float = setting(1.0, "of the polynomial schedule")
     betas: list[float] = setting([0.9, 0.999], "Adam's two decay rates")
@@ -48,7 +49,7 @@ class OptimConfig(Settings):
         check_choice("optim", self, "schedule", _SCHEDULES)
         check_choice("optim", self, "name", ("adam", "sgd"))
         check_range("optim", self, "momentum", at_least=0, below=1)
-        check_range("optim", self, "lr eps power decay_updates encoder_ratio", above=0)
+        check_range("optim", self, "lr eps power decay_updates encoder_ratio final_share", above=0)
         optional = "warmup_updates warmup_init_lr min_lr weight_decay clip_norm head_updates"
         check_range("optim", self, optional, at_least=0)
         require(
@@ -66,7 +67,7 @@ def learning_rate(config: OptimConfig, update: int, last_update: int) -> float:
     end = config.decay_updates or last_update
     warmup = end // 10 if config.warmup_updates is None else config.warmup_updates
     if config.schedule == "tri_stage":
-        return config.lr * _tri_stage(updates_done, warmup, end)
+        return config.lr * _tri_stage(updates_done, warmup, end, config.final_share)
     if updates_done < warmup:
         return config.warmup_init_lr + (config.lr - config.warmup_init_lr) * updates_done / warmup
     if config.schedule == "inverse_sqrt":
@@ -77,12 +78,12 @@ def learning_rate(config: OptimConfig, update: int, last_update: int) -> float:
     return config.min_lr + (config.lr - config.min_lr) * height
 
 
-def _tri_stage(updates_done: int, warmup: int, end: int) -> float:
-    """The share of the peak: up from 1%, level until half way, then exponentially down to 5%."""
+def _tri_stage(updates_done: int, warmup: int, end: int, final_share: float) -> float:
+    """The share of the peak: up from 1%, level until half way, then exponentially down."""
     if updates_done < warmup:
         return 0.01 + 0.99 * updates_done / warmup
     level_until = max(warmup, end // 2)
-    return 0.05 ** min(1, max(0, updates_done - level_until) / max(1, end - level_until))
+    return final_share ** min(1, max(0, updates_done - level_until) / max(1, end - level_until))
 
 
 @dataclass
@@ -171,7 +172,7 @@ class Optimizer:
     def _lr_ratio(self, group: str, update: int) -> float:
         """A group's learning rate over the schedule's."""
         ratio = self.task.group_rate(group, update)  # in fine-tuning, one of task.*_lr_ratio
-        if group != "encoder":
+        if not group.startswith("encoder"):
             return ratio
         # The encoder waits for `head_updates`, and its rate then rises for as many again.
         waiting = self.config.head_updates

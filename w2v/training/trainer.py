@@ -154,7 +154,7 @@ class Trainer:
             if not members:
                 return None
             evaluation = evaluate(self.evaluators, update)
-            if not self.ranking.offer(self.task, members, evaluation.scores()):
+            if not self.ranking.offer(self.task, members, evaluation.scores() | {"update": update}):
                 return None
             return writer.snapshot(self.saver.checkpoint(update, evaluation.outputs))
 
