@@ -310,7 +310,7 @@ def test_a_name_does_not_make_audio(suffix, tmp_path, capfd):
 
 
 @pytest.mark.parametrize("name", ["video.mp4", "video.mkv"])
-def test_a_sound_track_that_starts_late_is_announced(name, talk, tmp_path, capsys):
+def test_a_sound_track_that_starts_late_has_its_delay_measured(name, talk, tmp_path):
     need(shutil.which("ffmpeg"), "needs ffmpeg on PATH")
     picture = ["-nostdin", "-v", "error", "-f", "lavfi", "-i", "color=size=16x16:rate=5:duration=8"]
     for delay, is_late in (("0", False), ("1.5", True)):
@@ -318,8 +318,7 @@ def test_a_sound_track_that_starts_late_is_announced(name, talk, tmp_path, capsy
         sound = ["-itsoffset", delay, "-i", talk, "-c:v", "mpeg4", "-c:a", "aac"]
         subprocess.run(["ffmpeg", *picture, *sound, path], check=True)
         assert scan(str(path)).samples[0] == pytest.approx(100_037, abs=2048)
-        assert ("starts after the picture" in capsys.readouterr().out) == is_late
-        assert read_header(str(path)).delay_ms == pytest.approx(1500 * is_late, abs=70)
+        assert scan(str(path))[0].delay == pytest.approx(1.5 * is_late, abs=0.07)
 
 
 def test_a_format_without_a_header_is_known_by_its_name(tmp_path):

@@ -1,12 +1,26 @@
 """Segments whose times do not fit their audio."""
 
+import shutil
+import subprocess
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from tests.helpers import speech, write_audio
+from tests.helpers import need, speech, write_audio
 from w2v.data.audio.read import read_audio
-from w2v.data.index import UNUSABLE
+from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.scan import scan
+from w2v.data.sources.config import SourceConfig
+from w2v.data.utterance import Utterance
+from w2v.errors import W2VError
+
+
+def write_late_video(path, sound, delay):
+    need(shutil.which("ffmpeg"), "needs ffmpeg on PATH")
+    picture = ["-nostdin", "-v", "error", "-f", "lavfi", "-i", "color=size=16x16:rate=5:duration=5"]
+    late = ["-itsoffset", str(delay), "-i", sound, "-c:v", "mpeg4", "-c:a", "pcm_s16le"]
+    subprocess.run(["ffmpeg", *picture, *late, path], check=True)
 
 
 @pytest.fixture
@@ -43,10 +57,30 @@ def test_a_larger_overshoot_is_rejected_by_row_but_can_still_be_read(scan_times)
     np.testing.assert_array_equal(read_audio(index[2]), read_audio(index[0]._replace(offset=2)))
 
 
-@pytest.mark.parametrize("times", [[(0, 1500)], [(0, 900), (900, 2000), (2000, 3000)]])
-def test_many_misfits_point_to_the_unit_of_time(times, scan_times):
-    index, printed = scan_times(*times)
-    assert (index.samples == UNUSABLE).all()
-    assert printed.count("WARNING") == 1
-    assert "time_unit=ms" in printed
-    assert "0 new headers" in scan_times(*times)[1]
+def test_a_list_that_mostly_does_not_fit_is_refused_for_its_unit_of_time(scan_times, tmp_path):
+    with pytest.raises(W2VError, match=r"3 of its 4 rows do not fit.*time_unit=ms"):
+        scan_times((0, 2), (2, 900), (900, 2000), (2000, 3000))
+    path = str(tmp_path / "list.tsv")
+    assert scan(path, SourceConfig(time_unit="ms")).samples.tolist() == [32, 14368, 17600, 16000]
+    assert scan(path, SourceConfig(time_unit="s")).samples.tolist() == [32000, *[UNUSABLE] * 3]
+
+
+def test_a_lists_times_are_on_the_clock_of_a_video_whose_sound_starts_late(tmp_path):
+    sound = read_audio(Utterance("", str(write_audio(tmp_path / "a.wav", speech(48000)))))
+    write_late_video(tmp_path / "a.mkv", tmp_path / "a.wav", delay=2)
+    rows = "a.mkv\t3\t5\na.mkv\t1.5\t2.5\na.mkv\t0.5\t1\na.mkv\t4\t6\n"
+    (tmp_path / "list.tsv").write_text("path\tstart\tend\n" + rows)
+    scanned = scan(str(tmp_path / "list.tsv"))
+    scanned.save(tmp_path / "stored.index")
+    index = CorpusIndex.load(tmp_path / "stored.index")
+    np.testing.assert_array_equal(read_audio(index[0]), sound[16000:])
+    np.testing.assert_array_equal(read_audio(index[1]), sound[:8000])
+    assert index.samples.tolist() == [32000, 8000, UNUSABLE, UNUSABLE]
+    assert index[2].problem.endswith("the sound starts later, at 2.00 s")
+    assert index[3].problem.endswith("the file ends at 5.00 s")
+
+    # A row that was stored without a delay keeps its sound, and is told from today's row.
+    stored = index[0]._replace(offset=1.0, delay=0.0)
+    np.testing.assert_array_equal(read_audio(stored), sound[16000:])
+    assert stored._replace(offset=3).source != index[0].source == stored.source
+    assert replace(index, has_delayed_segments=False).digest() != index.digest() == scanned.digest()

@@ -32,10 +32,11 @@ NONE = -1  # in `block_shards` and `block_groups`
 LARGE_BYTES = 1 << 28  # beyond this, records are collected on disk and not checked on loading
 _BLOCK_ROWS = 32
 _BLANK = Utterance("", "")
-_MEMBER = Utterance._fields.index("member")  # the last field that is stored
+_MEMBER = Utterance._fields.index("member")
 _ROW_COLUMNS = {"keys": "i8", "samples": "i8", "rates": "i4", "seekable": "?", "corpus": "i2"}
 _BLOCK_COLUMNS = {"ends": "i8", "block_starts": "i8", "block_shards": "i4", "block_groups": "i4"}
 _COLUMNS = _ROW_COLUMNS | _BLOCK_COLUMNS
+_ABOUT = ("shards", "notes", "stamp", "has_delayed_segments")
 
 
 @dataclass
@@ -55,6 +56,7 @@ class CorpusIndex:
     shards: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what its readers assumed, for the log
     stamp: str | None = None  # of the shards and the settings that it was made from
+    has_delayed_segments: bool = False  # whether a delay decides which sound a row has
     file: Path | None = None  # where it is mapped from
 
     def __post_init__(self) -> None:
@@ -76,7 +78,12 @@ class CorpusIndex:
             name: np.array(column, kind)
             for (name, kind), column in zip(_ROW_COLUMNS.items(), values, strict=True)
         }
-        return cls(**rows, **_blocks(utterances, shard), shards=[shard] if shard else [])
+        return cls(
+            **rows,
+            **_blocks(utterances, shard),
+            shards=[shard] if shard else [],
+            has_delayed_segments=any(one.delay and one.is_segment for one in utterances),
+        )
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -132,7 +139,7 @@ class CorpusIndex:
 
     def digest(self) -> str:
         """Changes when anything that a plan depends on does."""
-        digest = hashlib.blake2b(digest_size=16)
+        digest = hashlib.blake2b(b"delayed" if self.has_delayed_segments else b"", digest_size=16)
         groups = (self.block_starts, self.block_groups) if self.has_groups else ()
         for column in (self.keys, self.samples, self.corpus, *groups):
             digest.update(np.ascontiguousarray(column).data)
@@ -171,7 +178,7 @@ class CorpusIndex:
                 return link_or_copy(self.file, path)
         columns = {name: torch.from_numpy(getattr(self, name)) for name in (*_COLUMNS, "records")}
         # JSON can hold the stray bytes of a file's name, and torch's strings cannot.
-        about = json.dumps({"shards": self.shards, "notes": self.notes, "stamp": self.stamp})
+        about = json.dumps({name: getattr(self, name) for name in _ABOUT})
         with atomic_file(path, durable) as file:
             write_stored(file, FORMAT, VERSION, {"columns": columns, "about": about})
 
@@ -215,6 +222,7 @@ class IndexBuilder:
         self._shards: list[str] = []
         self._notes: dict[str, None] = {}
         self._groups = 0
+        self._has_delayed_segments = False
 
     def add(self, part: CorpusIndex, corpus: int) -> None:
         moved = {
@@ -229,6 +237,7 @@ class IndexBuilder:
         self._records.add(part.records.data)
         self.rows += len(part)
         self._shards += part.shards
+        self._has_delayed_segments |= part.has_delayed_segments
         self._notes |= dict.fromkeys(part.notes)
         self._groups += int(part.block_groups.max(initial=NONE)) + 1
 
@@ -238,9 +247,8 @@ class IndexBuilder:
         }
         records = self._records.finish()
         notes = list(self._notes)
-        return CorpusIndex(
-            **columns, records=records, shards=self._shards, notes=notes, stamp=stamp
-        )
+        index = CorpusIndex(**columns, records=records, shards=self._shards, notes=notes)
+        return replace(index, stamp=stamp, has_delayed_segments=self._has_delayed_segments)
 
 
 class _Records:
@@ -287,7 +295,7 @@ def encode_record(utterance: Utterance) -> bytes:
     while fields > 2 and utterance[fields - 1] == _BLANK[fields - 1]:
         fields -= 1
     member = utterance.member
-    if member and not member.packing:
+    if member and not member.packing and not utterance.delay:
         return json.dumps([*utterance[:_MEMBER], member[:3]], separators=(",", ":")).encode()
     return json.dumps(utterance[:fields]).encode()
 

@@ -45,7 +45,6 @@ LONGEST_OVERSHOOT = 0.5  # seconds that a segment may pass the end of its audio
 _ROWS_PER_JOB = 256
 _REMOTE_ROWS_PER_JOB = 32
 _REQUESTS_AT_ONCE = 32
-_NOTABLE_DELAY_MS = 100
 # These reasons may pass without the shard changing, so an index that has one is not cached.
 _PASSING = ("unreadable", TIMED_OUT, "crashes the reader", "needs PyAV", "not fetched")
 _NO_HEADER = Header(0, 0, 0, False)
@@ -149,7 +148,6 @@ def _add_rows(builder: IndexBuilder, corpus: int, source: Source, timeout: float
             return _part_of([_scan_row(row, inspect) for row in job.rows])
 
     packed = bytearray()
-    late = []
     with bar("scanning", "file") as progress:
         for job, part in _in_workers(scan_rows, _rows_jobs(source), source, timeout):
             if isinstance(part, Reject):
@@ -157,9 +155,6 @@ def _add_rows(builder: IndexBuilder, corpus: int, source: Source, timeout: float
             builder.add(part.index, corpus)
             packed += part.details
             progress.update(len(part.index))
-            delays = np.frombuffer(part.details, _DETAILS)["header"]["delay_ms"]
-            for row in np.flatnonzero(delays >= _NOTABLE_DELAY_MS):
-                late.append((part.index[row].path, delays[row] / 1000))
     details = np.frombuffer(packed, _DETAILS)
     require(
         len(details),
@@ -168,8 +163,7 @@ def _add_rows(builder: IndexBuilder, corpus: int, source: Source, timeout: float
     utterances = counted(len(details), "utterance")
     new_headers = counted(headers.replace(details["header"]), "new header")
     logger.info(f"{source.name}: {source.format}, {utterances}, {new_headers} read")
-    _report_segments(source.name, details["fit"])
-    _report_delays(late)
+    _check_segments(source, details["fit"])
 
 
 def _rows_jobs(source: Source) -> Iterator[_RowsJob]:
@@ -261,6 +255,8 @@ def _measure(utterance: Utterance, recording: _Recording) -> _Row:
     if utterance.problem:
         return _unusable(utterance, utterance.problem)
     header = recording.header
+    if header.delay_ms:
+        utterance = utterance._replace(delay=header.delay_ms / 1000)
     fit = _fit(utterance, header)
     try:
         samples = header.samples(utterance)
@@ -269,14 +265,15 @@ def _measure(utterance: Utterance, recording: _Recording) -> _Row:
     if fit != _Fit.OUTSIDE:
         return _Row(utterance, recording, samples, fit)
     end = utterance.offset + (utterance.duration or 0)
-    reason = f"{OUT_OF_RANGE}: it ends at {end:.2f} s, and the file ends at {header.seconds:.2f} s"
+    file_end = utterance.delay + header.seconds
+    reason = f"{OUT_OF_RANGE}: it ends at {end:.2f} s, and the file ends at {file_end:.2f} s"
     return _Row(utterance._replace(problem=reason), recording, fit=fit)
 
 
 def _fit(utterance: Utterance, header: Header) -> _Fit:
-    if not header.frames or (not utterance.offset and utterance.duration is None):
+    if not header.frames or not utterance.is_segment:
         return _Fit.NO_TIMES
-    overshoot = utterance.offset + (utterance.duration or 0) - header.seconds
+    overshoot = utterance.sound_offset + (utterance.sound_duration or 0) - header.seconds
     if overshoot >= LONGEST_OVERSHOOT or header.starts_past_the_end(utterance):
         return _Fit.OUTSIDE
     return _Fit.CLIPPED if overshoot * header.rate > 0.5 else _Fit.INSIDE
@@ -336,30 +333,20 @@ class _HeaderCache:
         return len(np.setdiff1d(readable, self._keys, assume_unique=True))
 
 
-def _report_segments(name: str, fits: np.ndarray) -> None:
+def _check_segments(source: Source, fits: np.ndarray) -> None:
+    """With the wrong unit of time, the few segments that do fit would be cut in the wrong place."""
+    name = source.name
     counts = np.bincount(fits, minlength=len(_Fit)).tolist()
-    segments = len(fits) - counts[_Fit.NO_TIMES]
     if clipped := counts[_Fit.CLIPPED]:
         what = "1 segment that passes" if clipped == 1 else f"{clipped} segments that pass"
         logger.info(f"{name}: clipped {what} the end of the audio by under {LONGEST_OVERSHOOT} s")
     outside = counts[_Fit.OUTSIDE]
-    if outside and outside >= min(segments, max(3, segments / 10)):
-        what = "its only segment does" if segments == 1 else f"{outside} of {segments} segments do"
-        logger.warning(
-            f"{name}: {what} not fit in the audio, so the times may be in another unit than was "
-            "assumed. Name it with time_unit=s, time_unit=ms or time_unit=samples."
-        )
-
-
-def _report_delays(late: list[tuple[str, float]]) -> None:
-    if late:
-        path, seconds = late[0]
-        logger.warning(
-            f"the sound starts after the picture in the video of {counted(len(late), 'utterance')}"
-            f": by {seconds:.2f} s in {path}. Times of segments and words count from the start of "
-            "the sound. For the video's clock, convert it with ffmpeg -i IN -af "
-            "aresample=first_pts=0 OUT.flac."
-        )
+    require(
+        source.config.time_unit != "auto" or outside <= max(2, len(fits) / 2),
+        f"{name}: {outside} of its {len(fits)} rows do not fit in their audio, so the times may be "
+        "in another unit than was assumed. Name it with time_unit=s, time_unit=ms or "
+        "time_unit=samples.",
+    )
 
 
 # Shards
@@ -496,10 +483,11 @@ def _load_index(path: Path) -> CorpusIndex:
 
 
 def _settings_of(source: Source) -> object:
-    """The settings that decide the rows of a shard."""
+    """The settings that decide the rows of a shard, and the fields that a row has."""
     config = source.config
     is_lenient = config.list_format == "shards"
-    return asdict(config.columns), config.encoding, config.audio_root, config.allow_urls, is_lenient
+    settings = config.encoding, config.audio_root, config.allow_urls, is_lenient
+    return asdict(config.columns), settings, Utterance._fields
 
 
 def _stamps_of(shards: Sequence[Shard]) -> list[list[str | None]]:

@@ -25,7 +25,7 @@ class Utterance(NamedTuple):
     id: str
     path: str  # a file or a URL: the recording, or the shard that holds it
     text: str | None = None
-    offset: float = 0.0  # seconds into the file
+    offset: float = 0.0  # seconds on the recording's clock, which for a video is its picture's
     duration: float | None = None  # seconds; None reads to the end
     channel: int | None = None  # from 0; None mixes all down
     via_rate: int | None = None  # a rate that the list says to resample through
@@ -36,11 +36,31 @@ class Utterance(NamedTuple):
     member: Member | None = None
     whole_samples: int = 0  # in `Task.prepare`: its length, if `audio` may have another
     speed: float = 1.0  # in `Task.prepare`: how much faster the crop is played
+    delay: float = 0.0  # where the sound starts on the recording's clock; the scan sets it
+
+    @property
+    def is_segment(self) -> bool:
+        return bool(self.offset) or self.duration is not None
+
+    @property
+    def lead(self) -> float:
+        """The seconds of it that pass before the sound starts. They have no samples."""
+        return max(0.0, self.delay - self.offset)
+
+    @property
+    def sound_offset(self) -> float:
+        """The seconds of sound that come before it."""
+        return max(0.0, self.offset - self.delay)
+
+    @property
+    def sound_duration(self) -> float | None:
+        """Its duration without its lead."""
+        return None if self.duration is None else max(0.0, self.duration - self.lead)
 
     @property
     def source(self) -> str:
         """A key that differs between any two utterances whose audio differs."""
-        cut = (self.offset or None, self.duration, self.channel, self.via_rate)
+        cut = (self.sound_offset or None, self.sound_duration, self.channel, self.via_rate)
         inside = f" [{self.member.name} at {self.member.start}]" if self.member else ""
         return self.path + inside + ("" if cut == (None,) * 4 else f" {list(cut)}")
 
@@ -50,7 +70,7 @@ class Utterance(NamedTuple):
         where = f"{self.path} [{self.member.name}]" if self.member else self.path
         if self.channel is not None:
             where += f" [channel {self.channel}]"
-        if self.duration is None and not self.offset:
+        if not self.is_segment:
             return where
         end = "the end" if self.duration is None else f"{self.offset + self.duration:.2f} s"
         return f"{where} [{self.offset:.2f} s to {end}]"

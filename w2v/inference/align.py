@@ -33,7 +33,6 @@ from w2v.text.normalise import Normaliser
 from w2v.utils.files import as_tsv
 from w2v.utils.log import counted, duration
 from w2v.utils.places import absolute
-from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +80,7 @@ class Aligner:
                 if isinstance(scored, Reject):
                     yield row, scored
                     continue
-                seconds_at = functools.partial(self._scorer.seconds_at, samples=scored.samples)
+                seconds_at = functools.partial(self._scorer.seconds_at, scored=scored)
                 words = self._words_of(index, row)
                 timed = time_words(scored.logits, words, self._speller, seconds_at)
                 yield row, _mismatch(timed) or [timed]
@@ -118,7 +117,7 @@ def segment_table(
     lengths: list[float] = []
     for row, transcript in aligned:
         utterance = row.utterance
-        segments = _cut(transcript.words, row.samples / SAMPLE_RATE, longest_seconds)
+        segments = _cut(transcript.words, row.seconds, longest_seconds)
         for number, (start, end, words) in enumerate(segments, 1):
             confidence = float(np.mean([word.confidence or 0 for word in words]))
             confidences.append(confidence)

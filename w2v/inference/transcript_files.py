@@ -36,7 +36,6 @@ from w2v.utils.log import counted, exact_bytes, print_result
 from w2v.utils.outputs import Output, check_replaceable, output_path
 from w2v.utils.places import file_stamp
 from w2v.utils.settings import (
-    SAMPLE_RATE,
     check_choice,
     deciding_values,
     free_setting,
@@ -214,7 +213,7 @@ class TranscriptStore(Store[Hypotheses]):
             for row, transcript in self.transcripts(choice, in_order):
                 if not transcript.problem:
                     words += [word.shifted(row.utterance.offset) for word in transcript.words]
-                    ends.append(row.utterance.offset + row.samples / SAMPLE_RATE)
+                    ends.append(row.utterance.offset + row.seconds)
             if ends:
                 words.sort(key=lambda word: word.start)
                 self._write_file(path, [self._format.of_recording(words, max(ends))])

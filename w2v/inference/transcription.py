@@ -142,7 +142,7 @@ class Transcriber:
     def _decode(self, scored: Scored | Reject) -> Hypotheses | Reject:
         if isinstance(scored, Reject):
             return scored
-        seconds_at = functools.partial(self._scorer.seconds_at, samples=scored.samples)
+        seconds_at = functools.partial(self._scorer.seconds_at, scored=scored)
 
         def word(span: Span) -> Word:
             text = self.normalise.upper(span.text) if self._upper_case else span.text

@@ -118,7 +118,7 @@ def _read(recording: Recording, utterance: Utterance, crop: int | None, start: i
     scale = float(ratio(header.rate))
     total = header.samples(Utterance("", ""))
     # `first` and `wanted` count samples at 16 kHz. `core` is that span in the file's frames.
-    first = min(round(utterance.offset * header.rate * scale), total - samples)
+    first = min(round(utterance.sound_offset * header.rate * scale), total - samples)
     first += min(start, samples - wanted)
     core = (round(first / scale), round((first + wanted) / scale))
     read: Callable[[int, int], np.ndarray]

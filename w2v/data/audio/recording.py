@@ -200,15 +200,17 @@ class Header(NamedTuple):
         if self.starts_past_the_end(utterance):
             raise BadAudio(
                 f"{OUT_OF_RANGE}: it starts at {utterance.offset:.2f} s, "
-                f"and the file ends at {self.seconds:.2f} s"
+                f"and the file ends at {utterance.delay + self.seconds:.2f} s"
             )
-        first = round(utterance.offset * self.rate)
-        if utterance.duration is None:
+        if utterance.lead and utterance.sound_duration == 0:
+            raise BadAudio(f"{OUT_OF_RANGE}: the sound starts later, at {utterance.delay:.2f} s")
+        first = round(utterance.sound_offset * self.rate)
+        if utterance.sound_duration is None:
             return first, self.frames - first
-        return first, round(min(utterance.duration * self.rate, self.frames - first))
+        return first, round(min(utterance.sound_duration * self.rate, self.frames - first))
 
     def starts_past_the_end(self, utterance: Utterance) -> bool:
-        return round(min(utterance.offset * self.rate, self.frames)) == self.frames
+        return round(min(utterance.sound_offset * self.rate, self.frames)) == self.frames
 
     def samples(self, utterance: Utterance) -> int:
         """The utterance's length at 16 kHz."""

@@ -21,7 +21,7 @@ from w2v.errors import require
 from w2v.utils.files import append_text, atomic_path, beside
 from w2v.utils.places import file_stamp, is_url
 from w2v.utils.process import heartbeat
-from w2v.utils.settings import changes
+from w2v.utils.settings import SAMPLE_RATE, changes
 
 Result = TypeVar("Result")
 Entry = dict[str, Any]
@@ -43,6 +43,11 @@ class Row(NamedTuple):
     @property
     def is_usable(self) -> bool:
         return self.samples != UNUSABLE
+
+    @property
+    def seconds(self) -> float:
+        """From its start on the recording's clock to its last sample."""
+        return self.utterance.lead + self.samples / SAMPLE_RATE
 
     @property
     def fingerprint(self) -> int:

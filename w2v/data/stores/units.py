@@ -246,7 +246,7 @@ def describe_units(folder: Path) -> dict[str, Any]:
 def _version(row: Row) -> int:
     """Changes with the audio. It leaves out the path, because a corpus may move."""
     utterance = row.utterance
-    cut = f"{utterance.offset} {utterance.channel} {row.samples}"
+    cut = f"{utterance.sound_offset} {utterance.channel} {row.samples}"
     return stable_hash(f"{utterance.id} {cut} {row.stamp}")
 
 
