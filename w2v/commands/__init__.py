@@ -31,6 +31,7 @@ COMMANDS = {
     ),
     "report": Command("report", "write a run's curves and verdict as one HTML page"),
     "extract": Command("extract", "write features for a corpus"),
+    "evaluate": Command("evaluate", "score every layer of an encoder, beside two baselines"),
     "probe": Command("probe", "fit a linear classifier on frozen features, beside two baselines"),
     "export": Command("export", "convert a checkpoint for fairseq, Hugging Face, ONNX or Kaldi"),
 }

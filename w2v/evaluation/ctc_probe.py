@@ -1,13 +1,15 @@
 """A linear CTC probe on frozen layers, which the layer search and `w2v evaluate` both fit."""
 
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from w2v.text.error_rates import Errors
 from w2v.utils.process import heartbeat
 from w2v.utils.settings import SAMPLE_RATE
 
@@ -15,8 +17,6 @@ PROBE_STRIDE = SAMPLE_RATE // 50  # finer frames are skipped
 _LEAST_DEVIATION = 1e-2  # of the layer's mean one, so that a nearly dead channel stays quiet
 
 Spoken = tuple[Tensor, str]  # standardised features [layers, T, C], and their text
-_FOLDS = 3
-_UPDATES = 150
 _WEIGHT_LR, _BIAS_LR = 3e-3, 3e-2
 _BATCH_FRAMES = 150
 _DROPOUT = 0.5
@@ -24,6 +24,11 @@ _BLANK_BIAS = 3.0  # without it, the alignments smear each letter over many fram
 _PAIRED_FROM = 2.5  # with this many frames a letter, each two frames are averaged
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.98, "eps": 1e-8, "weight_decay": 0.0}
 _ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
+
+
+class ProbeScores(NamedTuple):
+    losses: Tensor  # [layers]: nats a letter
+    cers: list[float]  # per cent, decoded greedily
 
 
 def moments(features: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -38,6 +43,7 @@ def moments(features: list[Tensor]) -> tuple[Tensor, Tensor]:
 class _Probes(nn.Module):
     def __init__(self, layers: int, channels: int, letters: list[str]) -> None:
         super().__init__()
+        self.letters = ["", *letters]
         self.label_of = {letter: label for label, letter in enumerate(letters, 1)}
         self.weight = nn.Parameter(torch.zeros(layers, channels, len(letters) + 1))
         bias = torch.zeros(layers, 1, len(letters) + 1)
@@ -46,7 +52,7 @@ class _Probes(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """[layers, T, labels]"""
         heartbeat()
-        kept = F.dropout(torch.ones_like(self.weight[0, :, :1]), _DROPOUT, self.training)
+        kept = F.dropout(torch.ones(x.shape[2], 1), _DROPOUT, self.training).to(x.device)
         return (x @ (self.weight * kept).to(x.dtype)).float() + self.bias
 
     def ctc(self, logits: Tensor, text: str) -> Tensor:
@@ -58,12 +64,17 @@ class _Probes(nn.Module):
         targets = labels.expand(layers, -1)
         return F.ctc_loss(scores, targets, *lengths, reduction="none", zero_infinity=True)
 
-    def fit(self, sample: list[Spoken]) -> None:
+    def decode(self, logits: Tensor) -> Iterator[str]:
+        for labels in logits.argmax(2).tolist():
+            text = "".join(self.letters[label] for label, _ in itertools.groupby(labels))
+            yield " ".join(text.split())
+
+    def fit(self, sample: list[Spoken], updates: int) -> None:
         """All probes learn their mean's alignment, as one alone goes astray on so little audio."""
         # The functional Adam, as the class would import torch's compiler.
         weights: list[Tensor] = [self.weight, self.bias]
         states = [(torch.zeros_like(w), torch.zeros_like(w), w.new_zeros(())) for w in weights]
-        for update, (x, text) in zip(range(_UPDATES), _joined_batches(sample), strict=False):
+        for update, (x, text) in zip(range(updates), _joined_batches(sample), strict=False):
             logits = self(x)
             mean = logits.detach().mean(0, keepdim=True).requires_grad_()
             # CTC's gradient is the output less the labels' occupancy.
@@ -71,26 +82,35 @@ class _Probes(nn.Module):
             occupancy = mean.detach().softmax(2) - gradient
             loss = -(occupancy * logits.log_softmax(2)).sum() / len(text)
             gradients = torch.autograd.grad(loss, weights)
-            rates = _WEIGHT_LR * min(1, 2 - 2 * update / _UPDATES), _BIAS_LR
+            rates = _WEIGHT_LR * min(1, 2 - 2 * update / updates), _BIAS_LR
             for weight, grad, state, lr in zip(weights, gradients, states, rates, strict=True):
                 first, second, steps = ([tensor] for tensor in state)
                 adamw([weight.data], [grad.contiguous()], first, second, [], steps, lr=lr, **_ADAM)
 
 
-def probe_losses(sample: list[Spoken]) -> Tensor:
-    """[layers]: nats a letter, by cross-validation. Products are in the features' precision."""
+@torch.enable_grad()
+def fit_probes(sample: list[Spoken], folds: Sequence[int], updates: int) -> ProbeScores:
+    """Each fold's utterances are scored by probes that were fitted on the other folds.
+
+    Products are in the features' precision. It draws from torch's generator for the CPU.
+    """
     text = "".join(text for _, text in sample)
     if sum(x.shape[1] for x, _ in sample) >= _PAIRED_FROM * len(text):
         sample = [(_paired(x), text) for x, text in sample]
     layers, _, channels = sample[0][0].shape
     losses = []
-    for fold in range(min(_FOLDS, len(sample))):
+    errors = [Errors() for _ in range(layers)]
+    for fold in sorted(set(folds)):
         probes = _Probes(layers, channels, sorted({" ", *text})).to(sample[0][0].device)
-        probes.fit([one for i, one in enumerate(sample) if i % _FOLDS != fold] or sample)
-        probes.eval()
-        with torch.no_grad():
-            losses += [probes.ctc(probes(x), text) for x, text in sample[fold::_FOLDS]]
-    return torch.stack(losses).sum(0).cpu() / len(text)
+        others = [one for one, its_fold in zip(sample, folds, strict=True) if its_fold != fold]
+        probes.fit(others or sample, updates)
+        probes.eval().requires_grad_(False)
+        for x, reference in itertools.compress(sample, (its_fold == fold for its_fold in folds)):
+            logits = probes(x)
+            losses.append(probes.ctc(logits, reference))
+            for counts, hypothesis in zip(errors, probes.decode(logits), strict=True):
+                counts.add(reference, hypothesis)
+    return ProbeScores(torch.stack(losses).sum(0).cpu() / len(text), [e.percent for e in errors])
 
 
 def _paired(x: Tensor) -> Tensor:

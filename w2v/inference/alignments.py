@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,26 +19,38 @@ def ctm_id(name: str) -> str:
     return re.sub(r"\s", "_", name, flags=re.ASCII)
 
 
+def ctm_names(utterance: Utterance) -> tuple[str, str]:
+    """A CTM file may give an utterance's id, or its last part, which is a folder's file name."""
+    name = ctm_id(utterance.id)
+    return name, name.rpartition("/")[2]
+
+
+def read_ctm(files: list[str]) -> Iterator[tuple[str, Span]]:
+    for file in files:
+        for line in content_lines(Path(file).expanduser()):
+            if line.text.startswith(";;"):  # CTM's own comments
+                continue
+            fields = _FIELD.findall(line.text)
+            if len(fields) < 5:
+                raise line.error(
+                    "expected an utterance, a channel, a start, a duration and a label"
+                )
+            start = line.seconds(fields[2], "the start", decimal_comma=True)
+            duration = line.seconds(fields[3], "the duration", decimal_comma=True)
+            yield fields[0], (start, start + duration, fields[4])
+
+
 class Alignments:
-    def __init__(self, files: list[str]) -> None:
+    def __init__(self, files: list[str], only: Container[str] | None = None) -> None:
+        """With `only`, other utterances' lines take no memory."""
         self._spans: dict[str, list[Span]] = defaultdict(list)
-        for file in files:
-            for line in content_lines(Path(file).expanduser()):
-                if line.text.startswith(";;"):  # CTM's own comments
-                    continue
-                fields = _FIELD.findall(line.text)
-                if len(fields) < 5:
-                    raise line.error(
-                        "expected an utterance, a channel, a start, a duration and a label"
-                    )
-                start = line.seconds(fields[2], "the start", decimal_comma=True)
-                duration = line.seconds(fields[3], "the duration", decimal_comma=True)
-                self._spans[fields[0]].append((start, start + duration, fields[4]))
+        for name, span in read_ctm(files):
+            if only is None or name in only:
+                self._spans[name].append(span)
 
     def of(self, utterance: Utterance) -> list[Span]:
-        """By the utterance's id, or by its last part, which for a folder is the file's name."""
-        name = ctm_id(utterance.id)
-        return self._spans.get(name) or self._spans.get(name.rpartition("/")[2], [])
+        whole_id, last_part = ctm_names(utterance)
+        return self._spans.get(whole_id) or self._spans.get(last_part, [])
 
     def labels_at(self, utterance: Utterance, times: np.ndarray) -> list[str | None]:
         """None where no span covers the time."""

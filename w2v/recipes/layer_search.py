@@ -19,7 +19,7 @@ from w2v.data.batch import Batch, Batcher
 from w2v.data.loader import Loader, LoaderConfig
 from w2v.data.plan import Piece, Plan
 from w2v.errors import require
-from w2v.evaluation.ctc_probe import PROBE_STRIDE, Spoken, moments, probe_losses
+from w2v.evaluation.ctc_probe import PROBE_STRIDE, Spoken, fit_probes, moments
 from w2v.models.base import evaluating
 from w2v.models.recogniser import AUTO, layers_like_c
 from w2v.tasks.downstream import DownstreamTask
@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 _SURVEY_SECONDS = 150
 _CER_SECONDS = 60
 _BATCH_SECONDS = 20
+_FOLDS = 3
+_UPDATES = 150
 
 
 class Machine(NamedTuple):
@@ -95,7 +97,7 @@ def survey_encoder(
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         for i, (x, text) in enumerate(sample):
             sample[i] = ((x - mean) / deviation).to(dtype), text
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng(devices=[]):
             losses = probe_losses(sample)
         chosen = best_layers(losses)
         scores = (f"{name} {loss:.2f}" for name, loss in zip(names, losses.tolist(), strict=True))
@@ -151,6 +153,11 @@ def _encoded(
             heartbeat()
             progress.update()
     model.cpu()  # the run's workers are forked later, and must not inherit a GPU's tensors
+
+
+def probe_losses(sample: list[Spoken]) -> Tensor:
+    """[layers]: nats a letter, by cross-validation."""
+    return fit_probes(sample, [row % _FOLDS for row in range(len(sample))], _UPDATES).losses
 
 
 def best_layers(losses: Tensor) -> list[int]:

@@ -1,0 +1,121 @@
+"""`w2v evaluate`: its table, its JSON, and a picture of the scores by layer."""
+
+import contextlib
+import json
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from w2v.checkpoints import open_checkpoint
+from w2v.errors import require
+from w2v.evaluation.scores import SCORES, EvaluationConfig, LabelledSet, Scores, best_layer
+from w2v.inference.featurizer import InferenceConfig
+from w2v.ops.backend import tuned_for
+from w2v.utils.files import atomic_file, write_text
+from w2v.utils.log import results_on_stdout
+from w2v.utils.outputs import Output, guard
+from w2v.utils.settings import CHECKPOINT_HELP, paths_of, setting
+
+logger = logging.getLogger(__name__)
+
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+@dataclass
+class Config(InferenceConfig, EvaluationConfig):
+    checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True, role="checkpoint")
+    out: str | None = setting(None, "a JSON file for the scores", common=True, role="output")
+    plot: str | None = setting(None, "a picture of them by layer", common=True, role="output")
+    baselines: bool = setting(True, "also score log-mel and random weights, in as much time again")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.checkpoint and self.data,
+            "Say what to score: w2v evaluate checkpoint=RUN data=AUDIO.",
+        )
+        require(
+            not self.plot or Path(self.plot).suffix.lower() in _PICTURES,
+            f"plot={self.plot} must end in one of {', '.join(_PICTURES)}.",
+        )
+
+
+def run(config: Config) -> None:
+    checkpoint = open_checkpoint(str(config.checkpoint))
+    labelled = LabelledSet(config, config)
+    lists = [str(file) for source in labelled.sources for file in source.files]
+    inputs: list[str | Path] = [*paths_of(config, "input"), *checkpoint.files, *lists]
+    kinds = {"out": ("JSON", [".json"]), "plot": ("a picture", list(_PICTURES))}
+    paths = {key: Path(name).expanduser() for key in kinds if (name := getattr(config, key))}
+    with contextlib.ExitStack() as guards, results_on_stdout():
+        for key, path in paths.items():
+            output = Output(path, *kinds[key], key=key, overwrite=config.overwrite)
+            guards.enter_context(guard(output, inputs))(labelled.index.audio_files())
+        device = config.pick_device()
+        model = checkpoint.load().model.to(device)
+        with tuned_for(device):
+            layers = labelled.score(model)
+            baselines = labelled.baselines(model) if config.baselines else {}
+        _print(labelled, layers, baselines)
+        if "out" in paths:
+            write_text(paths["out"], _as_json(layers | baselines))
+        if "plot" in paths:
+            _draw(labelled.names, layers, baselines, paths["plot"])
+        for path in paths.values():
+            logger.info(f"Wrote {path}.")
+
+
+def _print(labelled: LabelledSet, layers: dict[str, Scores], baselines: dict[str, Scores]) -> None:
+    names = labelled.names
+    best = {name: best_layer(layers, name) for name in names if name != "rank" and len(layers) > 1}
+    table = {
+        "": [f"{SCORES[name].title} " for name in names],
+        "better is": ["lower " if SCORES[name].lower_is_better else "higher " for name in names],
+    }
+    for row, scores in (layers | baselines).items():
+        marks = {name: "*" if best.get(name) == row else " " for name in names}
+        table[row] = [f"{scores[name]:.{SCORES[name].digits}f}{marks[name]}" for name in names]
+    width = max(map(len, table))
+    for row, cells in table.items():
+        logger.info((row.ljust(width) + "".join(cell.rjust(13) for cell in cells)).rstrip())
+    if best:
+        logger.info(f"The best layer is {best[names[0]]}, by {SCORES[names[0]].title}.")
+    if names == ["rank"]:
+        logger.info(
+            "Rank shows a collapse, but not which layer is best or whether it is useful. For that, "
+            "give data= with transcripts, or words= or phones=."
+        )
+    for caution in labelled.cautions:
+        logger.warning(caution)
+
+
+def _as_json(rows: dict[str, Scores]) -> str:
+    """JSON has no nan, which is the score of features that are not finite."""
+    plain = {
+        row: {name: None if math.isnan(value) else value for name, value in scores.items()}
+        for row, scores in rows.items()
+    }
+    return json.dumps(plain, indent=2) + "\n"
+
+
+def _draw(
+    names: list[str], layers: dict[str, Scores], baselines: dict[str, Scores], path: Path
+) -> None:
+    from matplotlib.figure import Figure  # slow to import
+
+    columns = min(2, len(names))
+    rows = math.ceil(len(names) / columns)
+    size = columns * max(4.5, 0.2 * len(layers)), 0.4 + 2.8 * rows
+    figure = Figure(figsize=size, layout="constrained")
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, columns, place)
+        axes.plot(list(layers), [one[name] for one in layers.values()], "o-", label="each layer")
+        for (baseline, scores), style in zip(baselines.items(), ("--", ":"), strict=False):
+            axes.axhline(scores[name], color="grey", linestyle=style, label=baseline)
+        better = "lower" if SCORES[name].lower_is_better else "higher"
+        axes.set_title(f"{SCORES[name].title} ({better} is better)")
+        axes.tick_params("x", labelrotation=90)
+    figure.legend(handles=list(axes.lines), loc="outside upper center", ncols=3, frameon=False)
+    with atomic_file(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
