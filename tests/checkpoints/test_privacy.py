@@ -1,38 +1,61 @@
 """What people share holds no transcript and no absolute path. The run's folder keeps both."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import torch
 
 import w2v as package
-from tests.helpers import FINETUNE, speech, write_audio
+from tests.checkpoints.published import save_variant
+from tests.helpers import REPO, speech, write_audio
 from w2v.checkpoints.folder import CheckpointWriter, latest_checkpoint
 from w2v.checkpoints.native import Checkpoint
 
 SECRET = "anna has flu"
 
 
-def test_checkpoints_and_saved_models_hold_no_transcript_and_no_path(w2v, tmp_path):
+def test_nothing_that_a_user_would_share_holds_a_transcript_or_a_path(w2v, trained, tmp_path):
     rows = [f"{write_audio(tmp_path / f'{n}.wav', speech(24000, n))}\t{SECRET}\n" for n in (0, 1)]
     Path("train.tsv").write_text("path\ttext\n" + rows[0])
     Path("dev.tsv").write_text("path\ttext\n" + rows[1])
     Path("lexicon.txt").write_text("flu f l u\n")
-    files = {"data": "train.tsv", "valid": "dev.tsv", "lexicon": "lexicon.txt", "run_dir": "run"}
+    save_variant("xls-r", tmp_path / "encoder", head="Model", num_hidden_layers=1)
+    files = {"data": "train.tsv", "valid": "dev.tsv", "checkpoint": "encoder", "run_dir": "run"}
     paths = [f"{key}={tmp_path / name}" for key, name in files.items()]
-    w2v("finetune", *paths, *FINETUNE, "trainer.max_updates=2", "trainer.save_every=1")
-    trained = package.load("run")
-    assert trained.validation.texts == [SECRET]
+    short = "trainer.max_updates=2", "trainer.save_every=1", "trainer.device=cpu"
+    w2v("finetune", *paths, f"lexicon={tmp_path}/lexicon.txt", "recipe=full", *short)
+    recogniser = package.load("run")
+    assert recogniser.validation.texts == [SECRET]
     assert latest_checkpoint(Path("run")).config["task"]["lexicon"] == str(tmp_path / "lexicon.txt")
 
-    package.save(trained, "saved.pt")
-    for file in [Path("saved.pt"), *Path("run/checkpoints").glob("*.pt")]:
+    shared = tmp_path / "shared"
+    shutil.copytree("run/checkpoints", shared)
+    shutil.copy(trained / "checkpoints" / "last.pt", shared / "pretrained.pt")
+    package.save(recogniser, shared / "saved.pt")
+    w2v("export", f"checkpoint={tmp_path}/run", "format=hf", f"out={shared}/hf")
+    w2v("export", f"checkpoint={tmp_path}/run", "format=onnx", f"out={shared}/model.onnx")
+    w2v("export", f"checkpoint={trained}", "format=fairseq", f"out={shared}/fairseq.pt")
+    Path("all.tsv").write_text("path\ttext\n" + rows[0] + f"{tmp_path}/gone.wav\t{SECRET}\n")
+    lenient = "max_rejected_share=1", "workers=1"
+    w2v("prepare", f"data={tmp_path}/all.tsv", f"out={shared}/shards", *lenient)
+    assert "gone.wav" in (shared / "shards" / "rejected.tsv").read_text()
+    w2v("report", f"run_dir={tmp_path}/run", f"out={shared}/report.html")
+
+    folders = [tmp_path.parent, trained.parent, REPO, Path(sys.prefix)]
+    quoting = set()
+    for file in filter(Path.is_file, shared.rglob("*")):
         contents = file.read_bytes()
-        assert SECRET.encode() not in contents and bytes(tmp_path) not in contents, file
-    for file in ("saved.pt", shutil.copy("run/checkpoints/best.pt", "copied.pt")):
-        shared = package.load(file)
-        assert shared.validation is None
-        assert torch.equal(shared.log_prior, trained.validation.log_prior())
+        assert not [folder for folder in folders if bytes(folder) in contents], file
+        if SECRET.encode() in contents:
+            quoting.add(file.name)
+    # A corpus is its transcripts, and the report says at its top that it quotes some.
+    assert quoting == {"shard-000000.tar", "report.html"}
+
+    for name in ("saved.pt", "best.pt"):
+        copy = package.load(shared / name)
+        assert copy.validation is None
+        assert torch.equal(copy.log_prior, recogniser.validation.log_prior())
 
 
 def test_a_private_part_lives_as_long_as_its_checkpoint(tmp_path):

@@ -69,11 +69,14 @@ def encode(audio: np.ndarray, about: dict[str, Any]) -> Clip:
 
 @dataclass
 class Tally:
-    """What became of the rows of one shard. Amounts of audio are in samples."""
+    """What became of the rows of one shard. Amounts of audio are in samples.
+
+    People share the whole folder, so a row is named here as in its clips, with no absolute path.
+    """
 
     fingerprint: str  # of those rows
     seals: dict[str, str]  # of the shard and its index, by name
-    ids: list[str]  # of the rows that gave clips
+    keys: dict[str, int]  # the index's key for each row that gave clips, by its id
     rows: int
     clips: int
     written: int
@@ -90,10 +93,10 @@ class ShardStore(Store[list[Clip]]):
         out: Path,
         settings: Entry,
         shard_hours: float,
-        origin_of: Callable[[Utterance], object],
+        origin_of: Callable[[Utterance], Entry],
         overwrite: bool,
     ) -> None:
-        """`origin_of` gives what an utterance's clips say of it, beyond what its row does."""
+        """`origin_of` gives the `id` and the `source` that an utterance has in its clips."""
         self.rows = rows
         self.out = out
         self.lock_folders = [out / JOURNALS]
@@ -172,7 +175,7 @@ class ShardStore(Store[list[Clip]]):
         if not writer:
             return
         self._delete(writer.number)
-        tally = writer.finish(self._fingerprint(writer.number))
+        tally = writer.finish(self._fingerprint(writer.number), self._origin_of)
         with atomic_path(self._tally_path(writer.number), via=self.scratch) as partial:
             partial.write_text(json.dumps(asdict(tally)))
 
@@ -181,7 +184,7 @@ class ShardStore(Store[list[Clip]]):
         index = self.rows.index
         usable = set(index.keys[index.samples != UNUSABLE].tolist())
         tallies = filter(None, map(self._read_tally, self._numbers_on_disk()))
-        lost = [name for tally in tallies for name in tally.ids if stable_hash(name) not in usable]
+        lost = [name for tally in tallies for name, key in tally.keys.items() if key not in usable]
         if lost:
             fix = "Give overwrite=true to drop them, or choose another out=."
             raise self._loss(f"{len(lost)} of its utterances, such as {lost[0]}", fix)
@@ -251,7 +254,7 @@ class _ShardWriter:
             self._clips.append((utterance, clip.samples))
             self._written[row.number] += clip.samples
 
-    def finish(self, fingerprint: str) -> Tally:
+    def finish(self, fingerprint: str, origin_of: Callable[[Utterance], Entry]) -> Tally:
         files = [self._path, _index_path(self._path)] if self._clips else []
         if self._clips:
             with output_path(self._path, self._partial.parent) as whole:
@@ -265,15 +268,20 @@ class _ShardWriter:
             if row.is_usable:
                 kind = kind_of(self._reasons.get(number, _NO_SPEECH))
                 dropped[kind] += row.samples - self._written[number]
+        converted = [self._rows[number].utterance for number in self._written]
+        rejects = []
+        for number, reason in self._reasons.items():
+            utterance = self._rows[number].utterance
+            rejects.append((utterance._replace(path=origin_of(utterance)["source"]).where, reason))
         return Tally(
             fingerprint,
             seals={file.name: seal_of(file) for file in files},
-            ids=[self._rows[number].utterance.id for number in self._written],
+            keys={origin_of(each)["id"]: stable_hash(each.id) for each in converted},
             rows=len(self._rows),
             clips=len(self._clips),
             written=self._written.total(),
             dropped=dict(dropped),
-            rejects=[(self._rows[n].utterance.where, why) for n, why in self._reasons.items()],
+            rejects=rejects,
         )
 
     def _append(self, name: str, data: bytes) -> Member:
