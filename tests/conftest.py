@@ -132,7 +132,7 @@ def recognisers(spoken, made_once):
     clean = ["task.time_mask_share=0", "task.channel_mask_share=0", "task.head.bottleneck=0"]
 
     def finetune(task, folder):
-        data = [f"data={spoken}", f"valid={spoken}", f"run_dir={folder}"]
+        data = [f"data={spoken}", f"valid={spoken}", "allow_overlap=true", f"run_dir={folder}"]
         run("finetune", f"task={task}", *data, *FINETUNE, *recipe, *clean)
 
     return lambda task: made_once(f"{task}", functools.partial(finetune, task))

@@ -223,7 +223,7 @@ def _write_index(path: Path, rows: int) -> None:
 
 
 def _plan_an_epoch(path: Path, rows: int) -> tuple[float, float]:
-    config = TrainConfig(data="synthetic")
+    config = TrainConfig(data="synthetic", allow_overlap=True)  # its rows have no audio
     task, started = build_task(config.task, config.model), time.perf_counter()
     index = CorpusIndex.load(path, verify=False)
     assert len(index) == rows and index.digest()

@@ -135,8 +135,9 @@ def test_probing_works_and_what_is_lacking_is_refused(w2v, spoken, tmp_path):
     save_variant("w2v-bert", tmp_path / "bert", "Model")
     save_variant("hubert", tmp_path / "hubert", "Model")
     rows = [f"{spoken.parent}/s{n:02d}.wav\t{n % 9}\n" for n in (0, 1, 9, 10, 18, 19)]
-    (tmp_path / "labels.tsv").write_text("path\tlabel\n" + "".join(rows))
-    probe = "probe", "checkpoint=bert", "train=labels.tsv", "test=labels.tsv", "layer=block.0"
+    (tmp_path / "train.tsv").write_text("path\tlabel\n" + "".join(rows[:4]))
+    (tmp_path / "test.tsv").write_text("path\tlabel\n" + "".join(rows[4:]))
+    probe = "probe", "checkpoint=bert", "train=train.tsv", "test=test.tsv", "layer=block.0"
     assert "100" in w2v(*probe)
     export = "export", "checkpoint=hubert", "format=fairseq", "out=new"
     assert "format=fairseq is for" in w2v.refuses(*export)

@@ -100,6 +100,7 @@ def test_paths_need_only_the_shells_quoting(name, w2v, corpus, tmp_path):
         "train",
         f"data={name}",
         f"valid=[{name},{name}]",
+        "allow_overlap=true",
         f"run_dir={run_dir}",
         *MICRO,
         "trainer.max_updates=1",
@@ -153,7 +154,8 @@ def test_check_describes_the_corpus_and_the_plan(w2v, corpus, tmp_path):
     write_audio(tmp_path / "more" / "phone.wav", speech(40000), 8000)
     write_audio(tmp_path / "more" / "blip.wav", speech(900))
     write_audio(tmp_path / "more" / "silence.wav", 0 * speech(9000))
-    out = w2v("check", f"data=[{corpus},more]", f"valid={corpus}", *MICRO, "out=rejects.tsv")
+    write_audio(tmp_path / "dev.wav", speech(10000, 20))
+    out = w2v("check", f"data=[{corpus},more]", "valid=dev.wav", *MICRO, "out=rejects.tsv")
     for expected in (
         "data: 15 utterances",
         "4-6 s         1 #",

@@ -34,7 +34,7 @@ sys.stdin.read()
 TRANSCRIBE = "transcribe", "checkpoint=asr.pt", "data=list.tsv", "workers=0"
 EXTRACT = "extract", "checkpoint=run", "data=list.tsv", "workers=0"
 UNITS = "units", "data=list.tsv", "clusters=2", "workers=0"
-PROBE = "probe", "checkpoint=run", "train=list.tsv", "test=list.tsv"
+PROBE = "probe", "checkpoint=run", "train=list.tsv", "test=other.tsv"
 CHECK = "check", "data=list.tsv", *MICRO
 ONE_UPDATE = *MICRO, "trainer.max_updates=1"
 REPORT = "report", "run_dir=run"
@@ -62,6 +62,8 @@ def work(w2v, trained, tmp_path):
         write_audio(tmp_path / "audio" / f"{number}.wav", speech(9000 + 500 * number, number))
     rows = "".join(f"audio/{number}.wav\tONE\t{number % 2}\n" for number in range(4))
     Path("list.tsv").write_text("path\ttext\tlabel\n" + rows)
+    write_audio(tmp_path / "other.wav", speech(8000, 4))
+    Path("other.tsv").write_text("path\tlabel\nother.wav\t0\n")
     Path("kaldi").mkdir()
     shutil.copy("audio/0.wav", "kaldi/recording")
     Path("kaldi/wav.scp").write_text(f"a {tmp_path}/kaldi/recording\n")

@@ -35,6 +35,7 @@ def finetune(*arguments):
     return (
         "finetune",
         "valid=list.tsv",
+        "allow_overlap=true",
         "run_dir=run",
         *FINETUNE,
         "trainer.max_updates=1",
@@ -70,23 +71,23 @@ def saved_recogniser(folder, names, **settings):
 @both_tasks
 def test_check_lists_the_tokens_and_warns_of_punctuation_and_digits(task, w2v):
     check = "check", listed("No, 42 no!", "On, on"), f"task={task}"
-    out = w2v(*check)
+    out = w2v(*check, "normalise=case")
     assert "! , 2 4 n o" in out and "(normalise=case)" in out
     assert "2 punctuation marks, learnt and scored as letters are: ',' (2), '!' (1)" in out
     assert "WARNING: The tokens include 2 digits: '4' (1), '2' (1)" in out
-    out = w2v(*check, "normalise=all")
-    assert "punctuation marks" not in out and "2 digits" in out
+    out = w2v(*check)
+    assert "(normalise=all)" in out and "punctuation marks" not in out and "2 digits" in out
     assert "2 4 N O n o" in w2v(*check, "normalise=punctuation")
     assert "normalise=true is unknown" in w2v.refuses(*check, "normalise=true").lower()
 
 
 def test_check_compares_a_checkpoints_vocabulary(w2v, recognisers, spoken):
     check = "check", f"checkpoint={recognisers('ctc')}"
-    assert "It gains 2, which start untrained: . w" in w2v(*check, listed("one two.", "six"))
+    assert "It gains 1, which start untrained: w" in w2v(*check, listed("one two.", "six"))
     check += ("task.keep_head=false",)
     assert "has the same tokens" in w2v(*check, f"data={spoken}")
     out = w2v(*check, listed("one two.", "six"))
-    assert "It lacks 2 tokens: . w\n" in out and "It has 2 tokens that they lack: h r\n" in out
+    assert "It lacks 1 token: w\n" in out and "It has 2 tokens that they lack: h r\n" in out
 
 
 @pytest.mark.parametrize("task", [pytest.param("ctc", marks=pytest.mark.beam), "lfmmi"])
@@ -113,7 +114,7 @@ def test_scoring_with_and_without_punctuation(w2v, recognisers, spoken):
     out = w2v(*transcribe)
     assert "WER 0.00" in out and "\tONE SIX\n" in out
     assert "WER 100.00" in w2v(*transcribe, "normalise=case")
-    assert "set normalise=turkish" in w2v.refuses(*transcribe, listed("İnce Irmak"))
+    assert "set normalise=[turkish," in w2v.refuses(*transcribe, listed("İnce Irmak"))
 
 
 @pytest.mark.beam

@@ -95,7 +95,13 @@ def test_speed_moves_the_pitch_and_never_lengthens_a_crop(tmp_path, clips):
 
 
 def test_an_augmented_run_is_the_same_after_a_resume_on_two_ranks(w2v, corpus, clips, tmp_path):
-    plain = ["train", f"data={corpus}", f"valid={corpus}", *smallest("convnet")]
+    plain = [
+        "train",
+        f"data={corpus}",
+        f"valid={corpus}",
+        "allow_overlap=true",
+        *smallest("convnet"),
+    ]
     plain += ["trainer.max_updates=6", "optim.decay_updates=6"]
     added = [f"augment.noise={clips}/noise", f"augment.rooms={clips}/rooms"]
     added += ["augment.speaker_prob=0.5", "augment.speeds=[0.9,1.1]"]

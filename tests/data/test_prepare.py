@@ -162,12 +162,15 @@ def test_pieces_are_apart_short_enough_and_hold_all_clear_speech(runs):
 
 def test_vad_keeps_transcribed_clips_whole_and_says_what_it_dropped(w2v, tmp_path):
     quiet = np.random.default_rng(0).normal(0, 0.01, 16000 * 6)
-    members = samples(["u03"]) | {"hum.flac": packing.encoded(quiet), "hum.txt": "too long"}
-    write_tar(tmp_path / "a.tar", members)
-    out = w2v("prepare", "data=a.tar", "out=out", "vad=true", "piece_seconds=5")
-    assert "no speech: 6.0 seconds" in out and "1 transcribed utterance longer" in out
+    write_tar(tmp_path / "a.tar", samples(["u03"]) | {"hum.flac": packing.encoded(quiet)})
+    assert "no speech: 6.0 seconds" in w2v("prepare", "data=a.tar", "out=out", "vad=true")
     assert_holds(contents("out"), ["u03"])
     assert TEXTS["u03"] in json.dumps(next(through_webdataset("out"))[0], ensure_ascii=False)
+
+    write_tar(tmp_path / "b.tar", {"long.flac": packing.encoded(quiet), "long.txt": "all of it"})
+    w2v("prepare", "data=b.tar", "out=long", "vad=true", "piece_seconds=5")
+    index = scan("long")
+    assert ([row.text for row in index], index.samples.tolist()) == (["all of it"], [len(quiet)])
 
 
 def test_vad_keeps_real_words_and_drops_pauses_and_noise(w2v):
@@ -206,4 +209,5 @@ def test_a_missing_shard_weighs_as_much_as_the_others(w2v, corpus):
     message = w2v.refuses("check", "data=out/shard-{000000..000001}.tar")
     assert "50% of the audio" in message and "Check the range of shards" in message
     assert "leading zeros" in w2v.refuses("check", "data=out/shard-{0..1}.tar")
-    assert "If the corpora overlap" in w2v("check", f"data=[out,{corpus}]", "decode=false")
+    out = w2v("check", f"data=[out,{corpus}]", "decode=false")
+    assert "left out of training: 1 utterance" in out

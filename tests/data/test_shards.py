@@ -432,6 +432,7 @@ def test_the_log_gives_each_corpus_its_share(mix, share, w2v, tmp_path):
     clip = encoded(speech(8000))
     for name, count in (("large", 90), ("small", 10)):
         write_tar(tmp_path / f"{name}.tar", {f"{name}{n}.flac": clip for n in range(count)})
-    out = w2v("check", "data=[large.tar,small.tar]", "valid=small.tar", mix, "decode=false")
+    write_tar(tmp_path / "dev.tar", {"dev.flac": encoded(speech(9000))})
+    out = w2v("check", "data=[large.tar,small.tar]", "valid=dev.tar", mix, "decode=false")
     assert f"{share:6.1%} from small.tar: 5.0 seconds" in out
     assert "not both" in w2v.refuses("check", "data=small.tar", "weights=[1]", "temperature=2")

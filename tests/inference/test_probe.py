@@ -46,6 +46,17 @@ def test_utterance_labels_beside_two_baselines(w2v, trained, words):
     assert scores()["log-mel"] == pytest.approx(1 / 3)
 
 
+def test_what_is_tested_on_is_not_trained_on(w2v, trained, words):
+    probe = "probe", f"checkpoint={trained}", "out=scores.json"
+    w2v(*probe, "train=train.csv", "test=test.csv")
+    apart = scores()
+    assert "not train on 18 utterances" in w2v(
+        *probe, "train=[test.csv,train.csv]", "test=test.csv"
+    )
+    assert scores() == apart
+    assert "different audio" in w2v.refuses(*probe, "train=test.csv", "test=test.csv")
+
+
 def test_frame_labels_from_alignments(w2v, trained, tmp_path):
     rng, lines = np.random.default_rng(0), [";; made by the test"]
     for name in ("train/a", "train/b", "test/c"):
@@ -124,10 +135,11 @@ def test_the_weighted_sum_finds_the_layer_that_tells():
 @pytest.mark.parametrize("frames", [False, True])
 def test_all_layers_give_what_each_gives_alone_and_a_plot(frames, w2v, trained, spoken, tmp_path):
     rows = [f"s{n}\t{spoken.parent}/s{n:02d}.wav\t{n % 9}\n" for n in (0, 1, 9, 10, 18, 19)]
-    (tmp_path / "labels.tsv").write_text("id\tpath\tlabel\n" + "".join(rows))
+    (tmp_path / "train.tsv").write_text("id\tpath\tlabel\n" + "".join(rows[:4]))
+    (tmp_path / "test.tsv").write_text("id\tpath\tlabel\n" + "".join(rows[4:]))
     spans = (f"s{n} 1 0 0.12 sil\ns{n} 1 0.12 0.3 w{n % 9}\n" for n in (0, 1, 9, 10, 18, 19))
     (tmp_path / "a.ctm").write_text("".join(spans))
-    command = ["probe", f"checkpoint={trained}", "train=labels.tsv", "test=labels.tsv"]
+    command = ["probe", f"checkpoint={trained}", "train=train.tsv", "test=test.tsv"]
     command += ["alignments=a.ctm"] * frames
     w2v(*command, "out=one.json")
     assert w2v(*command, "layer=all", "out=all.json").count("log-mel") == 1

@@ -117,6 +117,7 @@ def test_damaged_features_are_named_and_none_are_read_once_the_encoder_learns(
 
     monkeypatch.setattr(FeatureFiles, "load", noting)
     finetune = "finetune", "data=train", "valid=train", "features=f", "run_dir=run", *FINETUNE
+    finetune += ("allow_overlap=true",)  # so that validation reads the damaged file too
     out = w2v(*finetune, "recipe=basic", "task.unfreeze_after=1", "trainer.max_updates=20")
     assert out.count("1.wav in f are damaged") == 1
     assert len(np.loadtxt("reads", str)) <= 3 * 7  # the forecast, the first updates and those ahead

@@ -142,6 +142,7 @@ def test_nemos_failing_case_on_two_ranks_in_fp16(encoder, tmp_path):
     write_audio(tmp_path / "audio/quiet.wav", 1e-7 * speech(48000), subtype="FLOAT")
     write_audio(tmp_path / "audio/narrow.wav", resample(speech(80000), 16000, 8000), 8000)
     arguments = "data=audio valid=audio run_dir=run loader.crop_seconds=20 trainer.devices=2"
+    arguments += " allow_overlap=true"  # validation meets the same batch
     arguments += " trainer.batch_seconds=160 trainer.precision=fp16 trainer.max_updates=3"
     arguments += " task.masking=patch task.patch_size=16 task.num_negatives=12"
     arguments += " model.vq_type=gumbel model.layers=1 trainer.loss_scale=64 task.layerdrop=0.5"

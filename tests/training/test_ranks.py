@@ -41,7 +41,8 @@ def test_two_ranks_and_accumulation_give_one_ranks_updates(w2v, micro, trained, 
 def test_utterances_around_every_length_limit(devices, tmp_path):
     write_corpus(tmp_path / "audio", [0, 1, 464, 465, 624, 625, 944, 945, 2704, 30000])
     arguments = "trainer.batch_seconds=0.5", "trainer.max_epochs=2", f"trainer.devices={devices}"
-    run("train", "data=audio", "valid=audio", "run_dir=run", *MICRO, *arguments, cwd=tmp_path)
+    data = "data=audio", "valid=audio", "allow_overlap=true"  # validation meets every length too
+    run("train", *data, "run_dir=run", *MICRO, *arguments, cwd=tmp_path)
     rows = rows_of(tmp_path / "run")  # most updates have one utterance, so a rank has none
     assert len(rows) == 10
     assert all(0 < row["loss"] < 10 and not row["skipped_updates"] for row in rows)

@@ -160,7 +160,8 @@ def test_check_foresees_whether_failed_reads_stop_the_run(fault, hours, w2v, mic
     }[fault]
     write_corpus(Path("audio"), [16000] * 10)
     write_audio(Path("audio/bad.wav"), audio, subtype="FLOAT")
-    data = "data=audio", "valid=audio/u00.wav", "loader.workers=0"
+    write_audio(Path("dev.wav"), speech(16000, 10))
+    data = "data=audio", "valid=dev.wav", "loader.workers=0"
     data += ("trainer.max_updates=14", "trainer.batch_seconds=15")  # 400 reads, in few updates
     if fault == "one NaN":
         assert "not finite: 1" in w2v("check", *MICRO, *data)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from w2v.data.rejects import FILE_NAME as REJECTS
+from w2v.data.sources import open_source
 from w2v.data.stores.shards import DESCRIPTION, ShardStore
 from w2v.data.utterance import kind_of
 from w2v.errors import require, require_extra
@@ -43,6 +44,12 @@ def run(config: Config) -> Path:
             not out.resolve().is_relative_to(str(as_place(source).resolve())),
             f"out={out} lies in {source}, which it would become part of. Choose another out=.",
         )
+        splits = sorted(set(open_source(source, config).splits.values()))
+        require(
+            config.split == "all" or not splits,
+            f"{source} holds several splits, which the shards would mix. Prepare each into an out= "
+            f"of its own, with split={' and split='.join(splits)}. To mix them, give split=all.",
+        )
     rows = scan_corpus(config, output, timeout=config.timeout_seconds, in_order=True)
 
     converter = Converter(config, rows)
@@ -54,13 +61,13 @@ def run(config: Config) -> Path:
         converter.corpus,
         doing="converting",
         summary=lambda count: f"Converted {count}",
-        report=lambda: _report(config, store),
+        report=lambda: _report(store),
     )
     run_pass(work, store, config.share(), config.max_rejected_share)
     return out
 
 
-def _report(config: Config, store: ShardStore) -> None:
+def _report(store: ShardStore) -> None:
     """Log how much audio the shards of all jobs so far have kept, and why the rest is dropped."""
     tallies = store.tallies
     dropped = sum((Counter(tally.dropped) for tally in tallies), Counter[str]())
@@ -77,13 +84,6 @@ def _report(config: Config, store: ShardStore) -> None:
         amount = _length(dropped[kind]) if kind in dropped else "of unknown length"
         count = f"{counted(kinds[kind], 'utterance')}, " if kind in kinds else ""
         logger.info(f"  {kind}: {count}{amount}")
-    index = store.rows.index
-    if config.vad and (lost := sum(map(config.loses_transcript, index, index.samples))):
-        logger.warning(
-            f"{counted(lost, 'transcribed utterance')} longer than piece_seconds="
-            f"{config.piece_seconds:g} had to be cut, and the pieces have no transcript. Raise it, "
-            "or leave vad= out, to keep them."
-        )
     if len(tallies) < store.shards:
         logger.info(f"That is {len(tallies)} of {store.shards} parts. Other jobs have the rest.")
         return

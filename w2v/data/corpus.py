@@ -1,17 +1,21 @@
 """A run's data: what it indexes, what it holds out, and the plans over both."""
 
+import contextlib
 import functools
 import itertools
+import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from w2v.data.augment import NOISE, ROOMS, AugmentConfig, Augmenter
-from w2v.data.index import UNUSABLE, CorpusIndex, in_parts
+from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.loader import LoaderConfig
+from w2v.data.overlap import REASON, overlapping_rows
 from w2v.data.plan import Plan
 from w2v.data.scan import scan
 from w2v.data.selection import (
@@ -25,8 +29,10 @@ from w2v.data.selection import (
 )
 from w2v.data.sources import Source, open_source
 from w2v.data.sources.config import SourceConfig
+from w2v.data.sources.splits import TEST, TRAIN, VALID, folder_of, splits_of
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import W2VError, require
+from w2v.utils.files import write_text
 from w2v.utils.log import counted, duration
 from w2v.utils.settings import SAMPLE_RATE, as_paths, check_range, setting
 
@@ -36,7 +42,7 @@ logger = logging.getLogger(__name__)
 Corpora = dict[str, list[Source]]
 Indexes = dict[str, CorpusIndex]
 SPEECH = ("data", "valid")
-_ROWS_TRIED = 2_000  # by a task that checks the corpus
+_ROWS_TRIED = 2_000  # where a sample stands for a whole corpus
 _VALIDATION_SEED = 0  # the same crops and negatives in every validation of every run
 _FEW_HELD_OUT = 10
 _BIN_EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600)
@@ -55,6 +61,9 @@ class CorpusConfig(SourceConfig):
     )
     valid_share: float | None = setting(
         None, "of the audio to hold out without valid, by speaker; null: 1% of the utterances"
+    )
+    allow_overlap: bool = setting(
+        False, "train on audio that is also validated on, as to see whether a model can overfit"
     )
     weights: list[float] | None = setting(None, "passes over each corpus of data in an epoch")
     temperature: float | None = setting(
@@ -90,10 +99,22 @@ class CorpusConfig(SourceConfig):
 
 
 def open_corpora(config: CorpusConfig) -> Corpora:
-    """Without `valid=`, a folder's own validation list takes its place."""
-    data = [open_source(name, config) for name in config.data]
-    valid = [open_source(name, config) for name in config.valid or []]
-    corpora = {"data": data, "valid": valid or [s.validation for s in data if s.validation]}
+    """Without `valid=`, a corpus's own validation list or split takes its place.
+
+    Its other splits go under "test", where they only keep their audio out of training.
+    """
+    given_valid = [open_source(name, config) for name in config.valid or []]
+    corpora: Corpora = {"data": [], "valid": list(given_valid), "test": []}
+    key_of = {TRAIN: "data", VALID: "test" if given_valid else "valid", TEST: "test"}
+    for name in config.data:
+        source = open_source(name, config)
+        if source.splits and config.split == "auto":
+            for split in sorted({TRAIN, *source.splits.values()}):
+                corpora[key_of[split]].append(source.only(split))
+        else:
+            corpora["data"].append(source)
+        if not given_valid and source.validation:
+            corpora["valid"].append(source.validation)
     for key, names in ((NOISE, config.augment.noise), (ROOMS, config.augment.rooms)):
         corpora[key] = [open_source(name, config.for_other_corpus()) for name in names or []]
     return {key: sources for key, sources in corpora.items() if sources}
@@ -101,7 +122,23 @@ def open_corpora(config: CorpusConfig) -> Corpora:
 
 def scan_corpora(corpora: Corpora, config: CorpusConfig) -> Indexes:
     timeout = config.loader.timeout_seconds
-    return {key: scan(sources, timeout=timeout) for key, sources in corpora.items()}
+    indexes = {key: scan(sources, timeout=timeout) for key, sources in corpora.items()}
+    if config.split != "all":
+        _refuse_packed_splits(corpora["data"], indexes["data"])
+    return indexes
+
+
+def _refuse_packed_splits(sources: list[Source], index: CorpusIndex) -> None:
+    """Splits that lie inside the same shards show only in the ids of the members."""
+    edges = itertools.pairwise(index.corpus_starts())
+    for source, (start, end) in zip(sources, edges, strict=True):
+        rows = range(start, end, max(1, (end - start) // _ROWS_TRIED)) if source.shards else ()
+        splits = sorted(set(splits_of({folder_of(index[row].id) for row in rows}).values()))
+        require(
+            not splits,
+            f"{source.name} has several splits packed together ({', '.join(splits)}). Give the "
+            "folder that it was packed from as data=, or to train on all of it, give split=all.",
+        )
 
 
 def length_limits(config: CorpusConfig, task: UtteranceFilter) -> Limits:
@@ -123,6 +160,7 @@ class Corpus:
     config: CorpusConfig
     task: UtteranceFilter
     indexes: Indexes
+    scored: Sequence[CorpusIndex] = ()  # what else the run is tested on, as by a probe
 
     def __post_init__(self) -> None:
         self.limits = length_limits(self.config, self.task)
@@ -151,17 +189,24 @@ class Corpus:
     def rejections(self) -> Iterator[tuple[str, str]]:
         for selection in self.selections.values():
             yield from rejections(selection, self.task, self.limits)
+        yield from ((self.indexes["data"][row].where, REASON) for row in self.overlap)
 
     def check_enough_left(self) -> None:
         """Stop if too much was rejected."""
         config = self.config
         for name, selection in self.selections.items():
-            label = ", ".join(getattr(config, name) or ["the validation list"])
+            label = ", ".join(getattr(config, name) or ["the validation set that comes with data"])
             limit = config.loader.max_rejected_share
             check_enough_left(label, selection, self.task, self.limits, limit)
-        train, valid = self.split
-        if len(config.data) > 1 and train.index is valid.index:
-            _warn_of_copies(train, valid)
+        require(
+            len(self.split[0]),
+            f"All the audio in {', '.join(config.data)} is also held out for validation or "
+            "testing, by its path or as a copy, so nothing is left to train on. Give data= and "
+            "valid= different audio. To overfit on purpose, give allow_overlap=true.",
+        )
+        if self.overlap:
+            count = counted(len(self.overlap), "utterance")
+            logger.info(f"left out of training: {count} whose audio is also validated or tested on")
 
     def plans(self, batch_seconds: float) -> tuple[Plan, Plan | None]:
         """The plans for training and for validation. A huge corpus takes long, so they are kept."""
@@ -185,23 +230,41 @@ class Corpus:
     @functools.cached_property
     def split(self) -> tuple[Selection, Selection]:
         """The rows for training, and those for validation."""
+        train, valid = self._split_with_overlap
+        if self.overlap:
+            train = train.subset(~np.isin(train.rows, self.overlap))
+        return train, valid
+
+    @functools.cached_property
+    def overlap(self) -> list[int]:
+        """The rows of data that are not trained on, because their audio is also held out."""
+        if self.config.allow_overlap:
+            return []
+        train, valid = self._split_with_overlap
+        indexes = [self.indexes[key] for key in ("valid", "test") if key in self.indexes]
+        indexes += self.scored
+        held_out = [(index, np.flatnonzero(index.samples != UNUSABLE)) for index in indexes]
+        if valid.index is train.index:
+            held_out.append((valid.index, valid.rows))
+        timeout = self.config.loader.timeout_seconds
+        return overlapping_rows(train.index, train.rows, held_out, timeout)
+
+    def stored_overlap(self, run: Path, is_resumed: bool) -> list[int]:
+        """A run keeps the overlap that it began with, so that a lost file changes no plan."""
+        path = run / "overlap.json"
+        if is_resumed:
+            with contextlib.suppress(OSError, ValueError):
+                return list(json.loads(path.read_text()))
+        write_text(path, json.dumps(self.overlap))
+        return self.overlap
+
+    @functools.cached_property
+    def _split_with_overlap(self) -> tuple[Selection, Selection]:
         if "valid" in self.selections:
             return self.selections["data"], self.selections["valid"]
         share = self.config.valid_share
         everything = self.selections["data"]
         return everything.hold_out() if share is None else everything.hold_out_speakers(share)
-
-
-def _warn_of_copies(train: Selection, valid: Selection) -> None:
-    """Corpora that overlap bring what was held out of one back into training."""
-    held = valid.index.fingerprints(valid.rows)
-    for rows in in_parts(train.rows):
-        for row in rows[np.isin(train.index.fingerprints(rows), held)][:1]:
-            logger.warning(
-                f"{train.index[row].where} has the id and length of an utterance that is held "
-                "out. If the corpora overlap, validation flatters the model: give valid=."
-            )
-            return
 
 
 def length_histogram(index: CorpusIndex) -> list[tuple[str, int]]:

@@ -22,6 +22,8 @@ _ANSWER = np.dtype([("terms", "i4"), ("croppable", "?")])
 _ADVICE = {
     "missing": " If the corpus has moved, give its new place as audio_root=.",
     "outside the length range": " Widen min_seconds and max_seconds.",
+    "segment out of range": " If the list's times are not seconds, give time_unit=.",
+    "out of memory": " Cut it into shorter rows with a list's start and end, or use more memory.",
     "too long": (
         " Cut the recordings into utterances with `w2v align checkpoint=RECOGNISER data=THESE "
         "out=segments.tsv`, or raise task.longest_seconds."
@@ -207,7 +209,7 @@ def check_enough_left(
     # An unreadable file counts as one of average length.
     average = max(1, samples.mean(where=known)) if known.any() else 1
     unreadable = average * (len(samples) - np.count_nonzero(known))
-    unreadable += _lost_with_shards(selection.index, average)
+    unreadable += lost_with_shards(selection.index, average)
     wanted = known & ~np.concatenate([limits.outside(part) for part in in_parts(samples)])
     lost = unreadable + samples.sum(where=wanted & ~_is_selected(selection))
     lost /= max(1, unreadable + samples.sum(where=wanted))
@@ -220,7 +222,7 @@ def check_enough_left(
         raise W2VError(f"{share} in {name} is rejected. {commonest_reason(rejected)}{limit}")
 
 
-def _lost_with_shards(index: CorpusIndex, counted_already: float) -> float:
+def lost_with_shards(index: CorpusIndex, counted_already: float) -> float:
     """In samples. A shard that is missing or cut off is taken to be as long as the whole ones."""
     if not (rows := index.damaged_shards()):
         return 0.0

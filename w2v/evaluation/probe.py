@@ -14,6 +14,7 @@ from torch import Tensor
 
 from w2v.data.batch import Example, LocalBatch
 from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
+from w2v.data.overlap import overlapping_rows
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
 from w2v.data.sources import Source, open_source
@@ -102,7 +103,7 @@ class Probe:
         """Refuse lists that cannot work now, and not hours into a run."""
         require(self.config.layer != ALL, "probe.layer names one layer. For all, run `w2v probe`.")
         for part in self.indexes:
-            self._has_label(part)
+            self._rows(part)
 
     def __call__(self, model: Encoder) -> dict[str, float]:
         """For the trainer, at each validation. The baselines are computed once."""
@@ -189,6 +190,28 @@ class Probe:
     def _names(self, part: str) -> str:
         return ", ".join(getattr(self.config, part))
 
+    def _rows(self, part: str) -> np.ndarray:
+        """The rows to read: those with a label, and for "train" without any audio of "test"."""
+        rows = np.flatnonzero(self._has_label(part) & (self.indexes[part].samples != UNUSABLE))
+        return np.setdiff1d(rows, self._overlap) if part == "train" else rows
+
+    @functools.cached_property
+    def _overlap(self) -> list[int]:
+        if "test" not in self.indexes:
+            return []
+        train = self.indexes["train"]
+        usable = np.flatnonzero(train.samples != UNUSABLE)
+        overlap = overlapping_rows(train, usable, [(self.indexes["test"], self._rows("test"))])
+        if overlap:
+            require(
+                len(overlap) < len(usable),
+                f"All the audio in {self._names('train')} is also in {self._names('test')}, so the "
+                "probe would be scored on what it learnt. Give train= and test= different audio.",
+            )
+            count = counted(len(overlap), "utterance")
+            logger.info(f"The probe does not train on {count} whose audio is also in test=.")
+        return overlap
+
     def _has_label(self, part: str) -> np.ndarray:
         """For each row of the index."""
         index = self.indexes[part]
@@ -211,10 +234,10 @@ class Probe:
         most_frames: int,
     ) -> _Set:
         index = self.indexes[part]
-        rows = np.flatnonzero(self._has_label(part) & (index.samples != UNUSABLE))
+        rows = self._rows(part)
         rejected = [
             (index[row].where, index[row].problem or "no label: the list gives none")
-            for row in np.setdiff1d(np.arange(len(index)), rows)
+            for row in np.flatnonzero(~self._has_label(part) | (index.samples == UNUSABLE))
         ]
         every = 1 + int(index.samples[rows].sum()) // geometry.stride // most_frames
         features: dict[str, list[Tensor]] = defaultdict(list)

@@ -31,7 +31,9 @@ _STRETCH = 3600 * SAMPLE_RATE  # the most of a recording that a worker holds, if
 
 @dataclass
 class ConversionConfig(PassConfig):
-    vad: bool = setting(False, "cut recordings at pauses, and drop what is not speech", common=True)
+    vad: bool = setting(
+        False, "cut untranscribed audio at pauses, and drop what is not speech", common=True
+    )
     piece_seconds: float = setting(30.0, "with vad: the longest piece", common=True)
     pause_seconds: float = setting(1.0, "with vad: a pause this long ends a piece, and is dropped")
     vad_threshold: float = setting(0.5, "with vad: lower keeps more doubtful speech")
@@ -47,10 +49,6 @@ class ConversionConfig(PassConfig):
         check_range("", self, "pause_seconds", at_least=0)
         check_range("", self, "workers timeout_seconds", above=0, below=1e6)
         check_limit("", self, "workers", MOST_WORKERS)
-
-    def loses_transcript(self, utterance: Utterance, samples: int) -> bool:
-        """Nothing says which of its pieces has which words."""
-        return bool(self.vad and utterance.text and samples > self.piece_seconds * SAMPLE_RATE)
 
 
 class _Stretch(NamedTuple):
@@ -96,8 +94,6 @@ class Converter:
 
     def _stretches(self, row: Row) -> Iterator[_Stretch]:
         utterance = row.utterance
-        if self._config.loses_transcript(utterance, row.samples):
-            utterance = utterance._replace(text=None)
         count = 1 if utterance.text or not row.is_usable else -(-row.samples // _STRETCH)
         origin = self.origin_of(utterance)
         for start, end in itertools.pairwise(row.samples * n // count for n in range(count + 1)):
@@ -113,10 +109,12 @@ def _convert(config: ConversionConfig, stretch: _Stretch) -> list[Clip] | Reject
     if isinstance(audio, Reject):
         return audio
     spans = [(0, len(audio))]
+    # Transcribed audio stays whole, because nothing says which piece would have which words.
     if is_cut := config.vad and not utterance.text:
         speech = vad.speech_probabilities(audio)
         spans = vad.pieces(speech, config.vad_threshold, config.pause_seconds, config.piece_seconds)
     clips = []
+    first_second = utterance.offset + utterance.lead  # on the recording's clock
     for start, end in spans:
         piece = audio[start:end]
         skipped = stretch.start + start
@@ -129,8 +127,8 @@ def _convert(config: ConversionConfig, stretch: _Stretch) -> list[Clip] | Reject
             "source": stretch.origin["source"],
             "source_member": utterance.member and utterance.member.name,
             "source_channel": utterance.channel,
-            "source_start": utterance.offset + skipped / SAMPLE_RATE,
-            "source_end": utterance.offset + (skipped + len(piece)) / SAMPLE_RATE,
+            "source_start": first_second + skipped / SAMPLE_RATE,
+            "source_end": first_second + (skipped + len(piece)) / SAMPLE_RATE,
         }
         clips.append(encode(piece, {key: v for key, v in about.items() if v is not None}))
     return clips

@@ -8,7 +8,6 @@ is `tables.read_table`, which hands each row to `records` to become an `Utteranc
 import contextlib
 import functools
 import itertools
-import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -21,8 +20,9 @@ from w2v.data.sources import folders, patterns, plain
 from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.formats import FORMATS, open_list
 from w2v.data.sources.paths import Roots
-from w2v.data.sources.records import Listed
+from w2v.data.sources.records import Listed, utterance_of
 from w2v.data.sources.shards import Shard, as_shards, has_tar_inside, plain_shard, shards_listed_in
+from w2v.data.sources.splits import SPLITS, TRAIN, folder_of, splits_of
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.utils import remote
@@ -38,11 +38,8 @@ from w2v.utils.places import (
     status_of,
 )
 
-logger = logging.getLogger(__name__)
-
 _AUDIO_START = re.compile(rb"RIF[FX]....WAVE|RF64|fLaC\0|OggS\0|NIST_1A|ID3[\2-\4]|....ftyp", re.S)
 _TRIED_FILES = 1000  # a pattern matches nothing if none of its first files exists
-_SPLIT = re.compile(r"(?<![a-z])(train|dev|valid|test)(?:ation|ing)?(?![a-z])")
 
 
 @dataclass
@@ -58,6 +55,8 @@ class Source:
     roots: Roots = field(default_factory=Roots)  # where those paths lead
     shards: Sequence[Shard] = ()
     validation_files: Sequence[Place] = ()
+    splits: dict[str, str] = field(default_factory=dict)  # by shard, or by the folder in an id
+    split: str = ""  # the only one that is read, if the corpus has several
     statuses: dict[str, remote.Status] = field(
         default_factory=dict
     )  # of objects in a store, by URL
@@ -71,6 +70,29 @@ class Source:
             if len(list(itertools.islice(lines, 2))) > 1:
                 return open_source(str(file), self.given_config)
         return None
+
+    def only(self, split: str) -> "Source":
+        """One split of the corpus, with the same ids. A corpus without splits is for training."""
+        names = sorted(set(self.splits.values())) or [TRAIN]
+        require(
+            split in names,
+            f"{self.name} has no folder or shard that is named as a {split} split. Give "
+            f"{' or '.join(f'split={name}' for name in names)}, or split=all for everything.",
+        )
+        if not self.splits:
+            return self
+
+        def is_in_split(row: Listed) -> bool:
+            return self.splits.get(folder_of(utterance_of(row).id), TRAIN) == split
+
+        return replace(
+            self,
+            format=f"{self.format}, {split} split",
+            rows=lambda: filter(is_in_split, self.rows()),
+            shards=[shard for shard in self.shards if self.splits[str(shard.path)] == split],
+            splits={},
+            split=split,
+        )
 
 
 def open_source(name: str, config: SourceConfig | None = None) -> Source:
@@ -89,7 +111,8 @@ def open_source(name: str, config: SourceConfig | None = None) -> Source:
         source = _open_folder(source, place)
     else:
         source = _open_file(source, place)
-    return replace(source, statuses=remote.known_statuses())
+    source = replace(source, statuses=remote.known_statuses())
+    return source.only(given_config.split) if given_config.split in SPLITS else source
 
 
 def _open_file(source: Source, file: Place) -> Source:
@@ -121,14 +144,13 @@ def _open_folder(source: Source, path: Place) -> Source:
     if list_format not in ("folder", "shards") and (listed := folders.list_in(path)):
         return _open_folders_list(source, listed)
     folder = folders.Folder(path)
-    if list_format == "shards" or (list_format != "folder" and not folder.has_audio):
+    if list_format == "shards" or (list_format != "folder" and not folder.prefixes):
         if shards := as_shards(folder.shard_files):
-            _warn_of_splits(source.name, path, shards)
             return _with_shards(source, shards)
         require(list_format != "shards", f"{path} has no shards. Leave list_format= out.")
-    return replace(
-        source, format="folder", files=folder.files, rows=lambda: folder.rows(source.config)
-    )
+    rows = functools.partial(folder.rows, source.config)
+    splits = splits_of(folder.prefixes)
+    return replace(source, format="folder", files=folder.files, rows=rows, splits=splits)
 
 
 def _open_folders_list(source: Source, path: Place) -> Source:
@@ -158,23 +180,15 @@ def _open_pattern(source: Source, files: list[Place]) -> Source:
     )
     folder = as_place(patterns.fixed_folder(source.name) or ".")
     rows = [Utterance(id_from_path(path.removeprefix(f"{folder}/")), path) for path in paths]
-    return replace(source, format="audio files", rows=lambda: rows)
+    splits = splits_of({folder_of(row.id) for row in rows})
+    return replace(source, format="audio files", rows=lambda: rows, splits=splits)
 
 
 def _with_shards(source: Source, shards: list[Shard]) -> Source:
     kinds = " and ".join(dict.fromkeys(shard.kind for shard in shards))
     files = [file for shard in shards for file in shard.files()]
-    return replace(source, format=kinds, files=files, shards=shards)
-
-
-def _warn_of_splits(name: str, folder: Place, shards: list[Shard]) -> None:
-    paths = (str(shard.path).removeprefix(str(folder)).lower() for shard in shards)
-    splits = {match[1] for path in paths if (match := _SPLIT.search(path))}
-    if len(splits) > 1:
-        logger.warning(
-            f"{name} seems to hold several splits ({', '.join(sorted(splits))}), and all are "
-            "read. For one, give a glob, as in 'FOLDER/**/train*'."
-        )
+    splits = splits_of([str(shard.path) for shard in shards])
+    return replace(source, format=kinds, files=files, shards=shards, splits=splits)
 
 
 def _is_audio(file: Place) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from w2v.data.sources.splits import SPLITS
 from w2v.errors import require
 from w2v.utils.lines import check_encoding
 from w2v.utils.places import Place, absolute, as_place, exists, is_url, require_fetchable
@@ -63,6 +64,9 @@ class SourceConfig(Settings):
         role="input",
     )
     allow_urls: bool = free_setting(False, "fetch the URLs that a list on this machine names")
+    split: str = free_setting(
+        "auto", "of a folder of splits: train, valid, test or all; auto: training keeps them apart"
+    )
 
     def __post_init__(self) -> None:
         """Subclasses call this, so that a check added here reaches every command."""
@@ -72,6 +76,7 @@ class SourceConfig(Settings):
             require_fetchable(self.audio_root)
         check_encoding(self.encoding)
         check_choice("", self, "list_format", LIST_FORMATS)
+        check_choice("", self, "split", ("auto", "all", *SPLITS))
         check_choice("", self, "time_unit", TIME_UNITS)
         check_range("", self, "first_channel", at_least=0, below=2)
 

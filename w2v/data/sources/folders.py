@@ -114,8 +114,9 @@ class Folder:
             self._walk(folder, prefix)
 
     @property
-    def has_audio(self) -> bool:
-        return any(isinstance(item, _AudioFiles) for item in self._contents)
+    def prefixes(self) -> set[str]:
+        """The folders that hold audio, as the ids there start."""
+        return {item.prefix for item in self._contents if isinstance(item, _AudioFiles)}
 
     @property
     def files(self) -> list[Place]:
