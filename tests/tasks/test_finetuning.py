@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from tests.helpers import TEXT, assert_near, batch_for, examples_for, gradients, make_task
 from w2v.data.batch import collate
 from w2v.data.utterance import Accept, Utterance
+from w2v.evaluation.ctc_probe import probe_losses
 from w2v.models.heads import Head, HeadConfig
 from w2v.models.lora import merge_adapters
 from w2v.models.recogniser import Recogniser
-from w2v.recipes.layer_search import best_layers, probe_losses
+from w2v.recipes.layer_search import best_layers
 from w2v.tasks.asr.recognition import FinetuningTask
 from w2v.training.best import Ranking
 from w2v.training.evaluators import Evaluation

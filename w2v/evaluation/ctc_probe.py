@@ -1,8 +1,7 @@
 """A linear CTC probe on frozen layers, which the layer search and `w2v evaluate` both fit."""
 
-import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,18 +16,16 @@ PROBE_STRIDE = SAMPLE_RATE // 50  # finer frames are skipped
 _LEAST_DEVIATION = 1e-2  # of the layer's mean one, so that a nearly dead channel stays quiet
 
 Spoken = tuple[Tensor, str]  # standardised features [layers, T, C], and their text
+_FOLDS = 3
+_UPDATES = 150
 _WEIGHT_LR, _BIAS_LR = 3e-3, 3e-2
 _BATCH_FRAMES = 150
 _DROPOUT = 0.5
 _BLANK_BIAS = 3.0  # without it, the alignments smear each letter over many frames
+_BLANK_PENALTIES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0)
 _PAIRED_FROM = 2.5  # with this many frames a letter, each two frames are averaged
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.98, "eps": 1e-8, "weight_decay": 0.0}
 _ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
-
-
-class ProbeScores(NamedTuple):
-    losses: Tensor  # [layers]: nats a letter
-    cers: list[float]  # per cent, decoded greedily
 
 
 def moments(features: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -64,17 +61,22 @@ class _Probes(nn.Module):
         targets = labels.expand(layers, -1)
         return F.ctc_loss(scores, targets, *lengths, reduction="none", zero_infinity=True)
 
-    def decode(self, logits: Tensor) -> Iterator[str]:
-        for labels in logits.argmax(2).tolist():
-            text = "".join(self.letters[label] for label, _ in itertools.groupby(labels))
-            yield " ".join(text.split())
+    def decode(self, sample: list[Spoken], blank_penalty: float, errors: Errors) -> Errors:
+        """Decode the first layer greedily, and add its mistakes to `errors`."""
+        for x, reference in sample:
+            logits = self(x)[0]
+            logits[:, 0] -= blank_penalty
+            labels = logits.argmax(1).unique_consecutive().tolist()
+            errors.add(reference, "".join(self.letters[label] for label in labels).strip())
+        return errors
 
-    def fit(self, sample: list[Spoken], updates: int) -> None:
+    @torch.enable_grad()
+    def fit(self, sample: list[Spoken]) -> None:
         """All probes learn their mean's alignment, as one alone goes astray on so little audio."""
         # The functional Adam, as the class would import torch's compiler.
         weights: list[Tensor] = [self.weight, self.bias]
         states = [(torch.zeros_like(w), torch.zeros_like(w), w.new_zeros(())) for w in weights]
-        for update, (x, text) in zip(range(updates), _joined_batches(sample), strict=False):
+        for update, (x, text) in zip(range(_UPDATES), _joined_batches(sample), strict=False):
             logits = self(x)
             mean = logits.detach().mean(0, keepdim=True).requires_grad_()
             # CTC's gradient is the output less the labels' occupancy.
@@ -82,15 +84,38 @@ class _Probes(nn.Module):
             occupancy = mean.detach().softmax(2) - gradient
             loss = -(occupancy * logits.log_softmax(2)).sum() / len(text)
             gradients = torch.autograd.grad(loss, weights)
-            rates = _WEIGHT_LR * min(1, 2 - 2 * update / updates), _BIAS_LR
+            rates = _WEIGHT_LR * min(1, 2 - 2 * update / _UPDATES), _BIAS_LR
             for weight, grad, state, lr in zip(weights, gradients, states, rates, strict=True):
                 first, second, steps = ([tensor] for tensor in state)
                 adamw([weight.data], [grad.contiguous()], first, second, [], steps, lr=lr, **_ADAM)
 
 
-@torch.enable_grad()
-def fit_probes(sample: list[Spoken], folds: Sequence[int], updates: int) -> ProbeScores:
-    """Each fold's utterances are scored by probes that were fitted on the other folds.
+def probe_losses(sample: list[Spoken]) -> Tensor:
+    """[layers]: nats a letter, by cross-validation."""
+    folds = [row % _FOLDS for row in range(len(sample))]
+    losses = [
+        probes.ctc(probes(x), text)
+        for probes, _, held_out in _cross_validate(sample, folds)
+        for x, text in held_out
+    ]
+    return torch.stack(losses).sum(0).cpu() / sum(len(text) for _, text in sample)
+
+
+def probe_cer(sample: list[Spoken], folds: Sequence[int]) -> float:
+    """Of one layer, in per cent. Each fold is decoded by a probe that was fitted on the others."""
+    errors = Errors()
+    for probes, fitted, held_out in _cross_validate(sample, folds):
+        # A weak probe leaves most letters out, and how many is down to chance. So the blank gets
+        # the penalty that is best for the utterances that the probe was fitted on.
+        penalty = min(_BLANK_PENALTIES, key=lambda p: probes.decode(fitted, p, Errors()).count)
+        probes.decode(held_out, penalty, errors)
+    return errors.percent
+
+
+def _cross_validate(
+    sample: list[Spoken], folds: Sequence[int]
+) -> Iterator[tuple[_Probes, list[Spoken], list[Spoken]]]:
+    """For each fold, the probes, what they were fitted on, and the fold's own utterances.
 
     Products are in the features' precision. It draws from torch's generator for the CPU.
     """
@@ -98,19 +123,12 @@ def fit_probes(sample: list[Spoken], folds: Sequence[int], updates: int) -> Prob
     if sum(x.shape[1] for x, _ in sample) >= _PAIRED_FROM * len(text):
         sample = [(_paired(x), text) for x, text in sample]
     layers, _, channels = sample[0][0].shape
-    losses = []
-    errors = [Errors() for _ in range(layers)]
     for fold in sorted(set(folds)):
+        held_out = [one for row, one in enumerate(sample) if folds[row] == fold]
+        fitted = [one for row, one in enumerate(sample) if folds[row] != fold] or sample
         probes = _Probes(layers, channels, sorted({" ", *text})).to(sample[0][0].device)
-        others = [one for one, its_fold in zip(sample, folds, strict=True) if its_fold != fold]
-        probes.fit(others or sample, updates)
-        probes.eval().requires_grad_(False)
-        for x, reference in itertools.compress(sample, (its_fold == fold for its_fold in folds)):
-            logits = probes(x)
-            losses.append(probes.ctc(logits, reference))
-            for counts, hypothesis in zip(errors, probes.decode(logits), strict=True):
-                counts.add(reference, hypothesis)
-    return ProbeScores(torch.stack(losses).sum(0).cpu() / len(text), [e.percent for e in errors])
+        probes.fit(fitted)
+        yield probes.eval().requires_grad_(False), fitted, held_out
 
 
 def _paired(x: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from w2v.data.sources import open_source
 from w2v.data.utterance import Reject
 from w2v.errors import W2VError
 from w2v.evaluation.abx import abx_errors, count_cells
-from w2v.evaluation.ctc_probe import PROBE_STRIDE, fit_probes, moments
+from w2v.evaluation.ctc_probe import PROBE_STRIDE, moments, probe_cer
 from w2v.evaluation.sample import EvaluationConfig, Sample, Stretch
 from w2v.inference.extract import ALL
 from w2v.inference.featurizer import Featurizer, InferenceConfig, apply_precision
@@ -62,7 +62,6 @@ BASELINES = ("random weights", "log-mel")
 _FITTED_FRAMES = 12_800  # for the rank, and for k-means
 _CLUSTERS = 100
 _FOLDS = 2
-_PROBE_UPDATES = 300
 _SIMILARITIES_AT_ONCE = 1 << 22
 
 
@@ -232,7 +231,7 @@ class LabelledSet:
         mean, deviation = moments(spoken)
         texts = [self._sample.texts[row] for row in rows]
         sample = [((x - mean) / deviation, text) for x, text in zip(spoken, texts, strict=True)]
-        return fit_probes(sample, [self._folds[row] for row in rows], _PROBE_UPDATES).cers[0]
+        return probe_cer(sample, [self._folds[row] for row in rows])
 
 
 def _cut(features: Features, stretch: Stretch, geometry: Geometry) -> Tensor:

@@ -19,7 +19,7 @@ from w2v.data.batch import Batch, Batcher
 from w2v.data.loader import Loader, LoaderConfig
 from w2v.data.plan import Piece, Plan
 from w2v.errors import require
-from w2v.evaluation.ctc_probe import PROBE_STRIDE, Spoken, fit_probes, moments
+from w2v.evaluation.ctc_probe import PROBE_STRIDE, Spoken, moments, probe_losses
 from w2v.models.base import evaluating
 from w2v.models.recogniser import AUTO, layers_like_c
 from w2v.tasks.downstream import DownstreamTask
@@ -33,8 +33,6 @@ logger = logging.getLogger(__name__)
 _SURVEY_SECONDS = 150
 _CER_SECONDS = 60
 _BATCH_SECONDS = 20
-_FOLDS = 3
-_UPDATES = 150
 
 
 class Machine(NamedTuple):
@@ -153,11 +151,6 @@ def _encoded(
             heartbeat()
             progress.update()
     model.cpu()  # the run's workers are forked later, and must not inherit a GPU's tensors
-
-
-def probe_losses(sample: list[Spoken]) -> Tensor:
-    """[layers]: nats a letter, by cross-validation."""
-    return fit_probes(sample, [row % _FOLDS for row in range(len(sample))], _UPDATES).losses
 
 
 def best_layers(losses: Tensor) -> list[int]:
