@@ -1,11 +1,13 @@
 """The audio that an encoder is scored on, and what its labels give: texts, words and triphones."""
 
 import logging
+import math
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
 from w2v.data.selection import commonest_reason
@@ -20,6 +22,9 @@ from w2v.utils.log import counted, duration
 from w2v.utils.settings import SAMPLE_RATE, as_paths, as_typed, check_range, free_setting, setting
 
 logger = logging.getLogger(__name__)
+
+Features = dict[int, Tensor]  # one layer's [T, C], by the utterance's row
+Label = TypeVar("Label")
 
 _SPEAKERS_AT_ONCE = 20
 _LONGEST_GAP = 0.015  # seconds between two phones that touch, but for the rounding of their times
@@ -93,6 +98,19 @@ class Sample:
                 else "."
             )
         )
+
+
+def cut(
+    labelled: list[tuple[Label, Stretch]], features: Features, stride: int
+) -> list[tuple[Label, Tensor]]:
+    """The frames whose middle lies in each stretch, as fastabx takes them, and at least one."""
+    items = []
+    for label, (row, *times) in labelled:
+        if (x := features.get(row)) is not None:
+            start, end = (round(time * SAMPLE_RATE) / stride - 0.5 for time in times)
+            first = min(math.ceil(start), len(x) - 1)
+            items.append((label, x[first : max(first, math.floor(end)) + 1]))
+    return items
 
 
 def _choose_rows(config: EvaluationConfig, index: CorpusIndex) -> np.ndarray:

@@ -7,28 +7,29 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from w2v.data.batch import Example, LocalBatch
 from w2v.data.scan import scan
 from w2v.data.selection import commonest_reason
 from w2v.data.sources import open_source
 from w2v.data.utterance import Reject
-from w2v.errors import W2VError
+from w2v.errors import require
 from w2v.evaluation.abx import abx_errors, count_cells
 from w2v.evaluation.ctc_probe import PROBE_STRIDE, moments, probe_cer
-from w2v.evaluation.sample import EvaluationConfig, Sample, Stretch
+from w2v.evaluation.sample import EvaluationConfig, Features, Sample, cut
 from w2v.inference.extract import ALL
 from w2v.inference.featurizer import Featurizer, InferenceConfig, apply_precision
 from w2v.inference.kmeans import Codebook, standardised
 from w2v.inference.units import phone_measures
 from w2v.models.base import Encoder, evaluating
 from w2v.models.geometry import Geometry
-from w2v.models.log_mel import LogMelConfig, LogMelModel
+from w2v.models.log_mel import EVERY_10_MS, LogMelConfig, LogMelModel
 from w2v.ops.rank import rank_me
 from w2v.utils.files import write_error
 from w2v.utils.log import bar, counted
@@ -38,7 +39,6 @@ from w2v.utils.settings import SAMPLE_RATE, as_paths
 logger = logging.getLogger(__name__)
 
 Scores = dict[str, float]
-Features = dict[int, Tensor]  # one layer's [T, C], by the utterance's row
 
 
 class Score(NamedTuple):
@@ -114,8 +114,7 @@ class LabelledSet:
     def layers(self, model: Encoder) -> list[str]:
         every_layer = [name for name in model.layer_names() if name != "codes"]
         wanted = every_layer if self.config.layer == ALL else as_paths(self.config.layer) or []
-        if "codes" in wanted:
-            raise W2VError("Codes are names, not quantities. Score layer=q instead.")
+        require("codes" not in wanted, "Codes are names, not quantities. Score layer=q instead.")
         return model.check_layers(wanted)
 
     def score(self, model: Encoder) -> dict[str, Scores]:
@@ -125,84 +124,77 @@ class LabelledSet:
     def baselines(self, model: Encoder) -> dict[str, Scores]:
         """Computed once. Random weights get each score from whichever of their layers is best."""
         if not self._baselines:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
-                layers = self.score(type(model)(model.config).to(model.device))
+            layers = self.score(random_twin(model))
             best = {name: layers[best_layer(layers, name)][name] for name in self.names}
             log_mel = self._score(LogMelModel(LogMelConfig()).to(model.device), ["c"])["c"]
             self._baselines = dict(zip(BASELINES, (best, log_mel), strict=True))
         return self._baselines
 
     def _score(self, model: Encoder, layers: list[str]) -> dict[str, Scores]:
+        """One pass gives all the layers. They wait in files, so that memory holds only one."""
         scores = {}
-        with evaluating(model), torch.no_grad(), bar("scoring", "layer", len(layers)) as progress:
-            for layer, features in self._encode(model, layers):
-                with torch.random.fork_rng(devices=[]):
-                    torch.default_generator.manual_seed(0)
-                    scores[layer] = self._score_layer(features, model.layer_geometry(layer))
-                progress.update()
+        with contextlib.ExitStack() as stack, evaluating(model):
+            files = {layer: stack.enter_context(tempfile.TemporaryFile()) for layer in layers}
+            rows = self._encode(model, files)
+            progress = stack.enter_context(bar("scoring", "layer", len(layers)))
+            for layer, file in files.items():
+                file.seek(0)
+                geometry = model.layer_geometry(layer)
+                geometry = geometry.then(_pooled(geometry), _pooled(geometry))
+                features = {
+                    row: torch.as_tensor(np.load(file), device=model.device) for row in rows[layer]
+                }
+                with _seeded():
+                    scores[layer] = self._score_layer(dict(sorted(features.items())), geometry)
                 features.clear()
+                progress.update()
         return scores
 
-    def _encode(self, model: Encoder, layers: list[str]) -> Iterator[tuple[str, Features]]:
-        """One pass gives all the layers. They wait in files, so that memory holds only one."""
+    def _encode(self, model: Encoder, files: dict[str, IO[bytes]]) -> dict[str, list[int]]:
+        """Write each layer to its file, and return the rows that each file holds, in order."""
         config = self._inference
         precision = apply_precision(model, config.precision)
-        featurizer = Featurizer(model, layers, precision, config.batch_seconds)
-        results = featurizer.map(
-            lambda local: (
-                (example, (layer, x))
-                for example, layer, x in featurizer.of_layers(local, featurizer.layers)
-            ),
-            self.index,
-            self._sample.rows,
-            config.workers,
-        )
+        featurizer = Featurizer(model, list(files), precision, config.batch_seconds)
+
+        def compute(local: LocalBatch) -> Iterator[tuple[Example, tuple[str, np.ndarray]]]:
+            for example, layer, x in featurizer.of_layers(local, featurizer.layers):
+                if (factor := _pooled(model.layer_geometry(layer))) > 1:
+                    x = np.add.reduceat(x, range(0, len(x), factor)) / factor
+                yield example, (layer, x)
+
         written = defaultdict(list)
         rejects = []
-        with contextlib.ExitStack() as stack:
-            files = {name: stack.enter_context(tempfile.TemporaryFile()) for name in layers}
-            with bar("encoding", "file", len(self._sample.rows)) as progress:
-                for row, result in results:
-                    if isinstance(result, Reject):
-                        rejects.append((self.index[row].where, result.reason))
-                        continue
-                    layer, x = result
-                    try:
-                        np.save(files[layer], x)
-                    except OSError as error:
-                        raise write_error(Path(tempfile.gettempdir()), error) from error
-                    written[layer].append(row)
-                    progress.update(layer == featurizer.layer)
-            if rejects:
-                left_out = f"Left out {counted(len(rejects), 'utterance')}."
-                if not written:
-                    raise W2VError(f"No audio could be read. {commonest_reason(rejects)}")
-                logger.warning(f"{left_out} {commonest_reason(rejects)}")
-            for layer in featurizer.layers:
-                files[layer].seek(0)
-                arrays = {row: np.load(files[layer]) for row in written[layer]}
-                yield (
-                    layer,
-                    {r: torch.from_numpy(arrays.pop(r)).to(model.device) for r in sorted(arrays)},
-                )
+        with bar("encoding", "file", len(self._sample.rows)) as progress:
+            for row, result in featurizer.map(
+                compute, self.index, self._sample.rows, config.workers
+            ):
+                if isinstance(result, Reject):
+                    rejects.append((self.index[row].where, result.reason))
+                    continue
+                layer, x = result
+                try:
+                    np.save(files[layer], x)
+                except OSError as error:
+                    raise write_error(Path(tempfile.gettempdir()), error) from error
+                written[layer].append(row)
+                progress.update(layer == featurizer.layer)
+        if rejects:
+            why = commonest_reason(rejects)
+            require(written, f"No audio could be read. {why}")
+            logger.warning(f"The scores leave out {counted(len(rejects), 'utterance')}. {why}")
+        return written
 
     def _score_layer(self, features: Features, geometry: Geometry) -> Scores:
         if not all(x.isfinite().all() for x in features.values()):
             return dict.fromkeys(self.names, math.nan)
-        sample = self._sample
         share = _FITTED_FRAMES / sum(map(len, features.values()))
         drawn = {row: torch.rand(len(x)) < share for row, x in features.items()}
         scores = {"rank": rank_me(torch.cat([x[drawn[row]] for row, x in features.items()]))}
         if "pnmi" in self.names:
             scores["pnmi"] = self._pnmi(features, drawn, geometry)
-            items = [
-                (t, _cut(features, s, geometry)) for t, s in sample.triphones if s.row in features
-            ]
-            scores |= abx_errors(items)
+            scores |= abx_errors(cut(self._sample.triphones, features, geometry.stride))
         if "word_map" in self.names:
-            words = [(w, _cut(features, s, geometry)) for w, s in sample.words if s.row in features]
-            scores["word_map"] = word_map(words)
+            scores["word_map"] = word_map(cut(self._sample.words, features, geometry.stride))
         if "cer" in self.names:
             scores["cer"] = self._cer(features, geometry)
         return {name: scores[name] for name in self.names}
@@ -234,12 +226,22 @@ class LabelledSet:
         return probe_cer(sample, [self._folds[row] for row in rows])
 
 
-def _cut(features: Features, stretch: Stretch, geometry: Geometry) -> Tensor:
-    """The frames whose middle lies in the stretch, as fastabx takes them, and at least one."""
-    x = features[stretch.row]
-    start, end = (round(time * SAMPLE_RATE) / geometry.stride - 0.5 for time in stretch[1:])
-    first = min(math.ceil(start), len(x) - 1)
-    return x[first : max(first, math.floor(end)) + 1]
+def random_twin(model: Encoder) -> Encoder:
+    """The same architecture, always with the same untrained weights."""
+    with _seeded():
+        return type(model)(model.config).to(model.device).eval()
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def _pooled(geometry: Geometry) -> int:
+    """How many frames are averaged into one. A waveform's first layers have thousands a second."""
+    return max(1, EVERY_10_MS.stride // geometry.stride)
 
 
 def word_map(words: list[tuple[str, Tensor]]) -> float:
