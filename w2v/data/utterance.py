@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+OUT_OF_MEMORY = "out of memory: it is too long to hold at once"  # a reason for rejecting
+
 # How a member is packed, unless it is a plain run of bytes.
 DEFLATED = "deflated"  # in a zip
 IN_STREAM = "stream"  # of a compressed tar; `start` counts decompressed bytes

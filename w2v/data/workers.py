@@ -24,8 +24,9 @@ from typing import Any, Generic, NoReturn, TypeVar
 import numpy as np
 import torch
 
-from w2v.data.utterance import Reject
+from w2v.data.utterance import OUT_OF_MEMORY, Reject
 from w2v.errors import W2VError
+from w2v.utils.devices import is_out_of_memory
 from w2v.utils.process import heartbeat, on_heartbeat
 
 Job = TypeVar("Job")
@@ -43,7 +44,10 @@ def available_cores() -> int:
 
 
 class WorkerPool(Generic[Job, Result]):
-    """Runs `work` on jobs. One whose worker fails twice gives a Reject; an exception is raised."""
+    """Runs `work` on jobs. One whose worker fails twice, or lacks the memory, gives a Reject.
+
+    Any other exception is raised.
+    """
 
     def __init__(self, work: Callable[[Job], Result], workers: int, timeout: float) -> None:
         self._work = work
@@ -202,6 +206,7 @@ class _Worker:
             torch.set_num_threads(1)
             watch_parent(parent, lambda: os.killpg(0, signal.SIGKILL))
             jobs = connection.makefile("rb")
+            replies = connection.makefile("wb")
             last_sent = time.monotonic()
 
             def keep_alive() -> None:
@@ -214,8 +219,9 @@ class _Worker:
                 while True:
                     ends = [0]
                     for job in pickle.load(jobs):
-                        pickled, ends = self._packed(self._reply_to(job), ends[-1])
-                        connection.sendall(pickle.dumps((pickled, ends)))
+                        pickled, ends = self._reply_to(job, ends[-1])
+                        pickle.dump((pickled, ends), replies, 5)
+                        replies.flush()
         finally:
             os._exit(0)
 
@@ -238,13 +244,18 @@ class _Worker:
         arrays = [shared[start:end].copy() for start, end in itertools.pairwise(ends)]
         return pickle.loads(pickled, buffers=arrays)
 
-    def _reply_to(self, job: Any) -> Any:
+    def _reply_to(self, job: Any, start: int) -> tuple[bytes, list[int]]:
+        reply: Exception | Reject
         try:
-            return self.work(job)
+            return self._packed(self.work(job), start)
         except W2VError as error:
-            return error
-        except Exception:
-            return RuntimeError(f"A loader worker raised:\n{traceback.format_exc()}")
+            reply = error
+        except Exception as error:
+            if is_out_of_memory(error):
+                reply = Reject(OUT_OF_MEMORY)
+            else:
+                reply = RuntimeError(f"A loader worker raised:\n{traceback.format_exc()}")
+        return self._packed(reply, start)
 
 
 def watch_parent(parent: int, on_death: Callable[[], None]) -> None:

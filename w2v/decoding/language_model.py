@@ -1,8 +1,10 @@
 """What `lm=` names: an ARPA file, a KenLM binary, or plain text to build a model from."""
 
 import contextlib
+import errno
 import logging
 import mmap
+import os
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -118,7 +120,9 @@ def load_kenlm(path: Path, encoding: str | None, words: list[str]) -> Any:
     def load(source: Path) -> Any:
         try:
             return kenlm.KenLM(str(source), dictionary)
-        except (RuntimeError, ValueError, MemoryError) as error:
+        except (RuntimeError, ValueError) as error:
+            if os.strerror(errno.ENOMEM) in str(error):
+                raise MemoryError from error
             cause = " ".join(str(error).split())[-200:]
             raise W2VError(f"KenLM cannot load {path}: {cause} Build the model again.") from error
 

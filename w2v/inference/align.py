@@ -11,7 +11,7 @@ import numpy as np
 
 from w2v.data.index import CorpusIndex
 from w2v.data.stores.base import Row
-from w2v.data.utterance import Reject
+from w2v.data.utterance import Reject, Utterance
 from w2v.decoding.spelling import ChainSpeller, CtcSpeller
 from w2v.errors import require
 from w2v.inference.scoring import FrameScorer
@@ -30,6 +30,7 @@ from w2v.tasks.asr.ctc import CtcTask
 from w2v.tasks.asr.lfmmi import LfmmiTask
 from w2v.tasks.asr.recognition import SearchOptions, task_of
 from w2v.text.normalise import Normaliser
+from w2v.utils.devices import enough_memory
 from w2v.utils.files import as_tsv
 from w2v.utils.log import counted, duration
 from w2v.utils.places import absolute
@@ -82,11 +83,16 @@ class Aligner:
                     continue
                 seconds_at = functools.partial(self._scorer.seconds_at, scored=scored)
                 words = self._words_of(index, row)
-                timed = time_words(scored.logits, words, self._speller, seconds_at)
+                with enough_memory(functools.partial(_text_in_hand, index[row], len(words))):
+                    timed = time_words(scored.logits, words, self._speller, seconds_at)
                 yield row, _mismatch(timed) or [timed]
 
     def _words_of(self, index: CorpusIndex, row: int) -> list[Written]:
         return written_words(self._text or index[row].text or "", self._speller)
+
+
+def _text_in_hand(utterance: Utterance, words: int) -> str:
+    return f"the {words:,} words of the transcript of {utterance.where}"
 
 
 def _mismatch(words: list[Word]) -> Reject | None:

@@ -20,9 +20,10 @@ from w2v.data.sources.config import SourceConfig
 from w2v.data.stores.base import NOT_WANTED, Rejection, Result, Rows, Store
 from w2v.data.utterance import Reject
 from w2v.errors import W2VError, require
+from w2v.utils.devices import enough_memory
 from w2v.utils.files import write_error
 from w2v.utils.locks import locked_share
-from w2v.utils.log import bar, counted
+from w2v.utils.log import bar, counted, duration
 from w2v.utils.outputs import Output, check_inputs, check_output
 from w2v.utils.process import RankInfo
 from w2v.utils.settings import (
@@ -90,7 +91,8 @@ def run_pass(
     work: Work[Result], store: Store[Result], share: Share, max_rejected_share: float
 ) -> None:
     """Give the store what it lacks of this job's share of the corpus."""
-    with contextlib.ExitStack() as locks:
+    advice = "Cut it into shorter rows with a list's start and end"
+    with enough_memory(lambda: _longest(store.rows), advice), contextlib.ExitStack() as locks:
         for folder in store.lock_folders:
             store.scratch = locks.enter_context(locked_share(folder, store.out, *share))
         store.claim()
@@ -108,6 +110,14 @@ def run_pass(
             raise W2VError(f"Every utterance was rejected. {commonest_reason(rejects)}")
         work.report()
     _judge(rejects, len(store.rows), max_rejected_share)
+
+
+def _longest(rows: Rows) -> str:
+    """A pass holds one long utterance at a time, so the longest decides the memory it needs."""
+    index = rows.index
+    row = index.samples.argmax()
+    length = duration(index.samples[row] / SAMPLE_RATE)
+    return f"this corpus, whose longest utterance is {index[row].where} ({length})"
 
 
 def _compute(work: Work[Result], store: Store[Result], todo: np.ndarray) -> int:

@@ -35,6 +35,7 @@ from w2v.text.error_rates import Scorer
 from w2v.text.normalise import Normaliser
 from w2v.text.tokens import Span
 from w2v.utils.cache import CacheEntry
+from w2v.utils.devices import enough_memory
 from w2v.utils.log import bar, counted, muted
 from w2v.utils.places import file_stamp
 from w2v.utils.settings import as_paths, check_range, setting
@@ -106,15 +107,11 @@ class Transcriber:
             config.unknown_score,
             _prior_offsets(model, config, defaults.prior_weight),
         )
-        self._search = task.decoder(model.vocabulary, options)
-        if config.lm and config.lm_weight is None and model.validation:
-            start = self.settings[0]
-            axes = task.lm_weights, task.word_scores if config.word_score is None else start[1:]
-            files = [file_stamp(os.path.expanduser(f)) for f in (config.lm, config.lexicon) if f]
-            identity = options, files, version("w2v")
-            searches = functools.partial(self._tuning_searches, options, model.validation.texts)
-            best = tuned(searches, model.validation, self.scoring, axes, start, identity)
-            self.settings = config.settings(*best)
+        word_files = " and ".join(filter(None, (config.lm, config.lexicon))) or "the recogniser"
+        with enough_memory(lambda: word_files, "Give less text, or a pruned ARPA or KenLM model"):
+            self._search = task.decoder(model.vocabulary, options)
+            if config.lm and config.lm_weight is None and model.validation:
+                self.settings = config.settings(*self._tuned(config, options, model.validation))
 
     def corpus(
         self, index: CorpusIndex, rows: np.ndarray
@@ -125,6 +122,17 @@ class Transcriber:
 
     def waveform(self, audio: np.ndarray) -> Hypotheses | Reject:
         return self._decode(self._scorer.waveform(audio))
+
+    def _tuned(
+        self, config: DecodingConfig, options: SearchOptions, validation: ValidationScores
+    ) -> Setting:
+        task = task_of(self.model)
+        start = self.settings[0]
+        axes = task.lm_weights, task.word_scores if config.word_score is None else start[1:]
+        files = [file_stamp(os.path.expanduser(f)) for f in (config.lm, config.lexicon) if f]
+        identity = options, files, version("w2v")
+        searches = functools.partial(self._tuning_searches, options, validation.texts)
+        return tuned(searches, validation, self.scoring, axes, start, identity)
 
     def _tuning_searches(self, options: SearchOptions, texts: list[str]) -> tuple[Search, Search]:
         """A search with the language model, and one without.

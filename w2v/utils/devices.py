@@ -1,11 +1,15 @@
 """Choosing the device and the precision."""
 
+import contextlib
+import errno
 import os
 import platform
 import re
 import resource
 import subprocess
 import sys
+import traceback
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -142,10 +146,28 @@ def is_out_of_memory(error: BaseException) -> bool:
         "ALLOC_FAILED",
         "ALLOCATION_FAILED",
         "was unable to find an engine",  # cuDNN's search swallows the lack of memory
+        "std::bad_alloc",
+        "can't start new thread",  # there is no room for its stack
     )
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )
+
+
+@contextlib.contextmanager
+def enough_memory(inputs: Callable[[], str], advice: str = "Give less at a time") -> Iterator[None]:
+    """Turns a lack of memory into a refusal that names the `inputs` that needed it."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        traceback.clear_frames(error.__traceback__)  # they hold what filled the memory
+        raise W2VError(
+            f"There is too little memory for {inputs()}. {advice}, or allow the job more memory."
+        ) from error
 
 
 def peak_memory_gib(device: torch.device) -> float:

@@ -22,7 +22,7 @@ from w2v.data.audio.recording import (
 )
 from w2v.data.audio.resample import ratio, resample_span
 from w2v.data.audio.sndfile import SoundRecording, open_sound
-from w2v.data.utterance import Member, Reject, Utterance
+from w2v.data.utterance import OUT_OF_MEMORY, Member, Reject, Utterance
 from w2v.errors import W2VError
 from w2v.utils.settings import SAMPLE_RATE
 
@@ -90,6 +90,8 @@ def _with_recording(audio: AudioFile, job: Callable[[Recording], Result]) -> Res
         raise corrupt(error.error_string.strip()) from error
     except (BadAudio, OSError, W2VError):
         raise
+    except MemoryError as error:
+        raise BadAudio(OUT_OF_MEMORY) from error
     except Exception as error:  # one file that surprises a decoder must not end a long job
         raise BadAudio(f"crashes the reader: {type(error).__name__}: {error}") from error
 
