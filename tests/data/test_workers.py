@@ -2,6 +2,7 @@ import os
 import signal
 import time
 
+import numpy as np
 import psutil
 import pytest
 
@@ -47,6 +48,12 @@ def test_a_bug_in_a_worker_is_raised_and_not_taken_for_a_bad_file():
         with pytest.raises(RuntimeError, match="ZeroDivisionError"):
             pool.submit(0).result()
         assert not isinstance(pool.submit(1).result(), Reject)
+
+
+def test_a_job_that_lacks_memory_is_rejected_and_its_worker_goes_on():
+    with WorkerPool(lambda size: np.zeros(size, np.uint8), 1, 10) as pool:
+        assert kind_of(pool.submit(1 << 60).result().reason) == "out of memory"
+        assert len(pool.submit(20 << 20).result()) == 20 << 20
 
 
 def test_a_header_that_hangs_costs_the_scan_only_that_file(tmp_path, monkeypatch):

@@ -1,7 +1,10 @@
 import csv
+import itertools
 import json
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ import srt
 import webvtt
 from praatio import textgrid
 
+from tests.data.test_segments import write_late_video
 from tests.helpers import FINETUNE, shared, write_audio
 from w2v.checkpoints.convert.importing import ctc_vocabulary
 from w2v.data.audio.read import read_audio
@@ -16,9 +20,13 @@ from w2v.data.scan import scan
 from w2v.data.utterance import Utterance
 from w2v.decoding.alignment import align
 from w2v.decoding.spelling import CtcSpeller
+from w2v.inference.align import _cut, markup_problem
 from w2v.inference.alignments import Alignments
-from w2v.inference.timed_text import FORMATS, Word, text_of
-from w2v.inference.word_times import time_words, written_words
+from w2v.inference.scoring import Scored
+from w2v.inference.timed_text import FORMATS, Word, in_voices, text_of
+from w2v.inference.transcription import DecodingConfig, Transcriber
+from w2v.inference.word_times import Mark, letters_in, parted, time_words, written_words
+from w2v.tasks.asr.ctc import CtcTask
 
 NAMES = ["<pad>", "|", "'", *"abcdefghijklmnopqrstuvwxyz"]
 SPELLER = CtcSpeller(ctc_vocabulary(NAMES, 0, "|", "test"), {})
@@ -121,6 +129,132 @@ def test_a_number_does_not_swallow_a_sentence_that_the_text_lacks(text, before, 
     assert "not heard" not in [word.flag for word in words]
 
 
+def timed(text, said):
+    logits, _ = logits_of(said.split(), np.random.default_rng(0))
+    words = time_words(logits, written_words(text, SPELLER), SPELLER, lambda frame: frame / 50)
+    assert text_of([word for word in words if word.text]) == " ".join(text.split())
+    return words
+
+
+NUMBERS = ["12 ", "0:04\n", "(1:02:03) ", "[3]", "¹²", "0:04\n[Music]\n0:09\n"]
+NOTES = ["[Music] ", "[a dog barks] ", "(laughs) ", "♪ ", ">> ", "<unk> ", "[...] "]
+
+
+@pytest.mark.parametrize("mark", NUMBERS + NOTES)
+@pytest.mark.parametrize("place", [0, 2, 3, 7], ids=["first", "inside", "between", "last"])
+def test_text_that_nobody_says_gets_no_time_cue_or_segment(mark, place):
+    clean = ["It ", "was ", "over.\n", "Then ", "we ", "all ", "left.\n"]
+    text = "".join([*clean[:place], "\n" * ("\n" in mark), mark, *clean[place:]])
+    words = timed(text, "it was over then we all left")
+    assert [word.text for word in words if word.flag != "not heard"] == "".join(clean).split()
+    cues = srt.parse(FORMATS["srt"].of_recording(words, 9))
+    assert " ".join(cue.content for cue in cues).split() == "".join(clean).split()
+    segments = [text_of(run) for _, _, run in _cut(words, 9, 15)]
+    assert " ".join(segments).split() == "".join(clean).split()
+
+
+@pytest.mark.parametrize(
+    ("text", "said", "unheard"),
+    [
+        ("1 Go on.\n2 We left", "one go on two we left", []),
+        ("10:30 is when (we say) he [is] in", "ten thirty is when we say he is in", []),
+        ("Глава Go on to Москва", "go on to moscow", ["Глава"]),
+        ("JO: Go on.\nSPEAKER 2: We left", "go on we left", ["JO:", "SPEAKER", "2:"]),
+        ("1In May.[2] We <i>left</i>", "in may we left", ["1", "[2]", "<i>", "</i>"]),
+        ("7 Go in 1984.\n8 40 men left", "go in nineteen eighty four forty men left", ["7", "8"]),
+        ("Go on then\n0:04\nwe all left", "go on then la la la we all left", ["0:04"]),
+        ("1 Go on then.\n2 We left", "read by a volunteer " * 4 + "go on then we left", ["1", "2"]),
+    ],
+)
+def test_the_audio_decides_which_numbers_and_notes_are_said(text, said, unheard):
+    assert [word.text for word in timed(text, said) if word.flag == "not heard"] == unheard
+
+
+def test_many_unspoken_marks_cost_no_spoken_word():
+    rng = np.random.default_rng(0)
+    said = random_words(rng, 150)
+    marks = itertools.cycle(["", " 77", "", " [Music]"])
+    words = timed(" ".join(word + next(marks) for word in said), " ".join(said))
+    assert [word.text for word in words if word.flag != "not heard"] == said
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("WEBVTT\nKind: captions\nGreen table", "subtitles"),
+        ("A title\n" * 9 + "1\n00:00:05,000 --> 00:00:06,000\nGreen", "subtitles"),
+        ("0:00:00.599,0:00:04.160\nGreen", "subtitles"),
+        ("Dialogue: 0,0:00:01.00,0:00:02.00,Default,,0,0,0,,Green", "subtitles"),
+        ("{\\rtf1\\ansi\n\\f0\\fs24 \\cf0 Green}", "document"),
+        ('<?xml version="1.0"?>\n<tt>Green</tt>', "document"),
+        ('[{"text": "Green"}]', "data"),
+        ("[Music]\n0:04\nDialogue: it went 1 -> 2 at 10:30, 11:45\n{sighs}", None),
+    ],
+)
+def test_only_plain_text_is_aligned(text, kind):
+    assert kind in markup_problem(text) if kind else not markup_problem(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "pieces"),
+    [
+        ("今天。ok好", ["今", "天。", "ok", "好"]),
+        ("วันนี้ไปตลาด", ["วันนี้", "ไปตลาด"]),
+        ("がき", ["が", "き"]),
+    ],
+)
+def test_unspaced_text_is_parted_at_pauses_and_characters(text, pieces):
+    starts = [5 * n + at / 10 for n, piece in enumerate(pieces) for at in range(len(piece))]
+    marks = [Mark(letters_in(c), at, at + 0.02) for c, at in zip(text, starts, strict=True)]
+    words = list(parted(Word(text, 0, marks[-1].end), [mark for mark in marks if mark.letters]))
+    assert [(word.text, word.start) for word in words] == list(zip(pieces, itertools.count(0, 5)))
+    assert text_of(words) == text and all(0 < word.end - word.start < 1 for word in words)
+
+
+@pytest.mark.parametrize("command", ["transcribe", "align"])
+def test_a_pause_in_thai_ends_a_cue(command):
+    first, second = "วันนี้เราทำงาน", "ไปตลาดกับแม่"
+    names = ["<pad>", "|", *sorted(set(first + second))]
+    vocabulary = ctc_vocabulary(names, 0, "|", "test")
+    spelt = [[n for letter in text for n in (names.index(letter), 0)] for text in (first, second)]
+    logits = 8 * np.eye(len(names), dtype="f")[spelt[0] + [0] * 100 + spelt[1]]
+    if command == "align":
+        speller = CtcSpeller(vocabulary, {})
+        words = time_words(
+            logits, written_words(first + second, speller), speller, lambda t: t / 50
+        )
+    else:
+        model = SimpleNamespace(vocabulary=vocabulary, log_prior=None, task_settings={})
+        scorer = SimpleNamespace(
+            model=model,
+            waveform=lambda _: Scored(logits, 0, 0.0),
+            seconds_at=lambda frame, scored: frame / 50,
+        )
+        with mock.patch("w2v.inference.transcription.task_of", return_value=CtcTask):
+            (words,) = Transcriber(scorer, DecodingConfig()).waveform(None)
+    cues = list(srt.parse(FORMATS["srt"].of_recording(words, 9)))
+    assert [cue.content for cue in cues] == [first, second]
+    assert cues[1].start.total_seconds() == pytest.approx(len(spelt[0]) / 50 + 2, abs=0.07)
+
+
+@pytest.mark.parametrize(
+    ("speakers", "tiers"),
+    [
+        (("Jo", "Al", "Jo"), {"Jo - words": "a b e", "Al - words": "c d"}),
+        ((None, None, None), {"words": "a b e", "2 - words": "c d"}),
+    ],
+)
+def test_overlapping_rows_keep_all_their_words(speakers, tiers, tmp_path):
+    rows = [[Word("a", 0, 1), Word("b", 1, 2)], [Word("c", 0.2, 0.6), Word("d", 1.1, 1.5)]]
+    words = list(in_voices(list(zip(speakers, [*rows, [Word("e", 2, 3)]], strict=True))))
+    (tmp_path / "a.TextGrid").write_text(FORMATS["textgrid"].of_recording(words, 3))
+    grid = textgrid.openTextgrid(tmp_path / "a.TextGrid", False)
+    labels = {tier.name: " ".join(entry.label for entry in tier.entries) for tier in grid.tiers}
+    assert {name: text for name, text in labels.items() if text} == tiers
+    cues = srt.parse(FORMATS["srt"].of_recording(words, 3))
+    assert [(cue.content, cue.end.total_seconds()) for cue in cues] == [("a b e", 3), ("c d", 1.9)]
+
+
 @pytest.fixture
 def talk(spoken, tmp_path):
     """Nine utterances with pauses, and their text. Returns each word's utterance's span."""
@@ -177,9 +311,28 @@ def test_mistakes_are_refused_with_their_fix(w2v, recognisers, spoken, talk, tra
     assert "another script" in w2v.refuses(*one, "text=other.txt")
     Path("other.txt").write_text("Exit the north, to the next nine tin rests")
     assert "not heard: only" in w2v.refuses(*one, "text=other.txt", "out=other.srt")
+    Path("old.sbv").write_text("0:00:00.599,0:00:04.160\nOne six")
+    assert "old.sbv: it holds subtitles" in w2v.refuses(*one, "text=old.sbv")
     Path("long.tsv").write_text("path\ttext\ntalk.wav\tone six\n")
     too_long = "finetune", "data=long.tsv", *FINETUNE, "task.longest_seconds=3"
     assert "w2v align" in w2v.refuses(*too_long)
+
+
+@pytest.mark.parametrize(
+    ("command", "target", "named"),
+    [
+        (["align"], "w2v.inference.align.time_words", "2 words of the transcript of"),
+        (["transcribe"], "w2v.data.loader.Loader._gather", "talk.wav"),
+        (["transcribe", "lm=talk.txt"], "w2v.tasks.asr.ctc.CtcTask.decoder", "talk.txt"),
+    ],
+)
+def test_too_little_memory_is_a_refusal_that_names_the_input(
+    command, target, named, w2v, recognisers, talk, monkeypatch
+):
+    Path("list.tsv").write_text("path\ttext\ntalk.wav\tone six\n")
+    inputs = f"checkpoint={recognisers('ctc')}", "data=list.tsv", "workers=0"
+    monkeypatch.setattr(target, lambda *_: np.empty(1 << 60, np.uint8))
+    assert named in w2v.refuses(*command, *inputs).partition("too little memory for")[2]
 
 
 def test_transcribe_writes_subtitles_for_each_recording(w2v, recognisers, spoken, talk):
@@ -201,6 +354,24 @@ def test_transcribe_and_align_give_the_same_times(w2v, recognisers, spoken):
         lines = w2v(command, *inputs, "format=ctm").splitlines()
         times.append([list(map(float, line.split()[2:4])) for line in lines])
     np.testing.assert_allclose(*times, atol=0.021)
+
+
+def test_times_are_on_the_clock_of_a_video_whose_sound_starts_late(w2v, recognisers, spoken):
+    sound = scan(str(spoken))[3].path
+    write_late_video("late.mkv", sound, delay=2)
+    Path("text.txt").write_text("one six")
+    model = f"checkpoint={recognisers('ctc')}", "workers=0"
+    starts = []
+    for data in (sound, "late.mkv"):
+        lines = w2v("transcribe", *model, f"data={data}", "format=ctm").splitlines()
+        starts.append([float(line.split()[2]) for line in lines])
+    assert starts[1] == pytest.approx([start + 2 for start in starts[0]], abs=0.002)
+    for out in ("a.TextGrid", "cut.tsv"):
+        w2v("align", *model, "data=late.mkv", "text=text.txt", f"out={out}")
+    w2v("align", *model, "data=cut.tsv", "out=b.TextGrid")
+    for name in ("a.TextGrid", "b.TextGrid"):
+        entries = textgrid.openTextgrid(name, False).getTier("words").entries
+        assert [entry.start for entry in entries] == pytest.approx(starts[1], abs=0.1)
 
 
 def test_segments_of_one_channel_read_back(w2v, recognisers, spoken):

@@ -7,7 +7,7 @@ from typing import Any
 from w2v.checkpoints import open_checkpoint
 from w2v.data.index import CorpusIndex
 from w2v.errors import require
-from w2v.inference.align import Aligner, segment_table, summarise
+from w2v.inference.align import Aligner, markup_problem, segment_table, summarise
 from w2v.inference.passes import Work, check_before_work, run_pass, scan_corpus
 from w2v.inference.scoring import RecognitionConfig, open_scorer
 from w2v.inference.transcript_files import TranscriptFilesConfig, TranscriptStore, recipe_of
@@ -90,12 +90,10 @@ def _given_text(config: Config, index: CorpusIndex) -> str | None:
     path = Path(config.text).expanduser()
     lines = [line.text for line in read_lines(path, encoding=config.encoding)]
     require(lines, f"{path} is empty. Give the recording's words in it.")
-    require(
-        not any(" --> " in line for line in lines[:5]),
-        f"{path} holds subtitles, whose numbers and times would be taken for words. Give their "
-        "text alone.",
-    )
-    return "\n".join(lines)
+    text = "\n".join(lines)
+    problem = markup_problem(text)
+    require(not problem, f"Cannot align {path}: {problem}.")
+    return text
 
 
 def _publish(config: Config, store: TranscriptStore) -> None:

@@ -38,13 +38,16 @@ _EXTRA_UNIT = 0.3  # of speech without text
 _SKIPPED_UNIT = 0.25  # of text without speech
 _OPENING = 2.2  # for each stretch of either
 _OPENING_AT_BREAK = 1.2  # where it begins between sentences
+_OPENING_AT_ASIDE = 0.01  # of a jump; at 0, rounding could make staying in place look like one
 _SILENCE_IN_WORD = 0.03  # a frame, or a word could stretch over any pause
 _WORST_FRAME = 1.5
 _LEAST_AGREEMENT = 0.55
+_LEAST_LETTERS = 2  # one alone may be a neighbour's, misspelt
 
 
 class Placed(NamedTuple):
     frames: np.ndarray  # at which it is heard
+    states: np.ndarray  # of those frames; each unit has its own
     confidence: float  # the mean probability of its units; 0 if it has no known ones
 
 
@@ -59,8 +62,11 @@ def align(
     words: Sequence[Spelt],  # none of them empty
     breaks: Sequence[bool],  # whether each begins a sentence
     speller: Speller,
+    asides: Sequence[int] | None = None,  # the aside that each belongs to, or 0
 ) -> Alignment:
-    line = _Line(words, breaks, speller)
+    """An aside, such as a note in brackets, is often not read out. So it is cheap to skip."""
+    asides = asides or [0] * len(words)
+    line = _Line(words, breaks, asides, speller)
     heard = _Heard(scores, line, speller)
     states = _viterbi(scores, line, heard)
     classes: np.ndarray = line.classes[states]
@@ -78,7 +84,7 @@ def align(
         if number % 2 == 0:  # between words
             spoken = frames[(kinds[frames] == EXTRA) & heard.is_speech[frames]]
             extra.append((int(spoken[0]), int(spoken[-1]) + 1) if len(spoken) else None)
-        elif len(frames):
+        elif len(frames) and heard.units_in(frames) >= line.least_speech[number // 2]:
             placed.append(_place(frames, states, kinds, probabilities, heard, speller.is_peaky))
         else:
             placed.append(None)
@@ -88,7 +94,13 @@ def align(
 class _Line:
     """The states. Each emits a class of outputs; class 0 is the pause."""
 
-    def __init__(self, words: Sequence[Spelt], breaks: Sequence[bool], speller: Speller) -> None:
+    def __init__(
+        self,
+        words: Sequence[Spelt],
+        breaks: Sequence[bool],
+        asides: Sequence[int],
+        speller: Speller,
+    ) -> None:
         numbers: dict[Outputs, int] = {speller.pause: 0}
         rows = []  # kind, class, and owner: 2n + 1 for word n, and 2n for the gap before it
         for number in range(len(words) + 1):
@@ -107,6 +119,14 @@ class _Line:
 
         at_break = np.array([True, *breaks[1:], True][: len(words) + 1])
         self.openings = np.where(at_break, _OPENING_AT_BREAK, _OPENING)
+        self.is_edge_of_aside = np.diff([0, *asides, 0]) != 0
+        # A word that has no spelling matches silence too, so it counts only if it takes some units.
+        # Where a unit is a whole character, the recogniser may give none for one that it lacks.
+        has_letters = len(self.units) >= 2 * sum(map(any, words))
+        self.least_speech = [
+            0 if any(word) else _LEAST_LETTERS if has_letters else min(1, aside)
+            for word, aside in zip(words, asides, strict=True)
+        ]
         self.skipped = _SKIPPED_UNIT * np.cumsum([0, *map(len, words)])  # up to each pause
         # [states, 5]: the score of coming from each of the four states before, and of staying.
         self.steps = np.full((len(rows), _LONGEST_STEP + 1), -np.inf, np.float32)
@@ -156,6 +176,10 @@ class _Heard:
         self.anchors = _anchors(guess, text)
         self.agreement = max(_LEAST_AGREEMENT, _agreement(guess, text, self.anchors))
         self.frames_a_unit = max(1.0, self.is_speech.sum() / max(1, len(self.frames)))
+
+    def units_in(self, frames: np.ndarray) -> int:
+        first, end = self.frames.searchsorted([frames[0], frames[-1] + 1])
+        return int(end - first)
 
 
 def _anchors(guess: tuple[int, ...], text: tuple[int, ...]) -> list[tuple[int, int]]:
@@ -229,6 +253,8 @@ def _viterbi(scores: Any, line: _Line, heard: _Heard) -> np.ndarray:
     bands = _bands(line, heard, len(scores))
     extra_frame = -_EXTRA_UNIT / heard.frames_a_unit
     openings = line.openings / heard.agreement**2  # a poor recogniser needs more to doubt the text
+    # A jump pays half at each of its ends.
+    half_openings = np.where(line.is_edge_of_aside, _OPENING_AT_ASIDE, openings) / 2
     totals = np.full(_LONGEST_STEP + len(line.kinds), -np.inf)  # with room to step from
     totals[_LONGEST_STEP] = 0
     trail = []  # for each block [frames, states]: the step taken, and the two bits
@@ -246,7 +272,7 @@ def _viterbi(scores: Any, line: _Line, heard: _Heard) -> np.ndarray:
         steps = line.steps[low:high].copy()
         steps[pauses + 1, -2] = -openings[gaps]
         skipped = line.skipped[gaps]
-        half_opening = openings[gaps] / 2  # at each end of a jump
+        half_opening = half_openings[gaps]
         everywhere = np.arange(high - low)
         trail.append(np.empty(emitted.shape, np.uint8))
         for frame, row in enumerate(emitted):
@@ -268,7 +294,7 @@ def _viterbi(scores: Any, line: _Line, heard: _Heard) -> np.ndarray:
     finals = totals[_LONGEST_STEP:].copy()
     leaving = finals[line.pauses] + line.skipped - line.skipped[-1]
     finals[:-4] = -np.inf
-    finals[line.pauses[:-1]] = (leaving - (openings + openings[-1]) / 2)[:-1]
+    finals[line.pauses[:-1]] = (leaving - half_openings - half_openings[-1])[:-1]
     state = int(finals.argmax())
     states = np.empty(len(scores), np.int64)
     for frame in reversed(range(len(scores))):
@@ -299,4 +325,4 @@ def _place(
     if len(known):
         begins = np.flatnonzero(np.diff(states[known], prepend=-1))
         confidence = float(np.maximum.reduceat(probabilities[known], begins).mean())
-    return Placed(spoken, confidence)
+    return Placed(spoken, states[spoken], confidence)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 
@@ -43,11 +44,29 @@ _FEWEST_WORDS = 3  # between two disagreements; fewer may have matched by chance
 _DOUBTFUL_SHARE = 0.3  # of the words
 _PLACES_SHOWN = 5
 _CHANNEL_NAMES = {None: "", 0: "A", 1: "B"}  # a reader cannot tell which channel a lone 1 means
+_MARKED_UP = {
+    # WebVTT, SRT, SBV, ASS and MicroDVD, by a header or by the times of any cue.
+    "subtitles": r"\AWEBVTT|^[\d:.,]+ *--?> *\d+:\d|^\d+:[\d:]+\.\d+,\d+:\d|^\[Script Info\]"
+    r"|^Dialogue: *\S+,\d+:\d|^\{\d+\}\{\d*\}",
+    "a formatted document": r"\A(\{\\rtf|%PDF|<\?xml|<!doctype|<html|<tt\b|<sami)",
+    "structured data": r'\A(File type = "ooTextFile|[\[\s]*\{\s*")',
+}
 _MEANINGS = {
     NOT_HEARD: "text that the audio lacks",
     NOT_WRITTEN: "speech that the text lacks",
     GUESSED: "words that the recogniser cannot spell, timed by their neighbours",
 }
+
+
+def markup_problem(text: str) -> str | None:
+    """Why this is no plain transcript, if it is none."""
+    for kind, pattern in _MARKED_UP.items():
+        if re.search(pattern, text.lstrip(), re.MULTILINE | re.IGNORECASE):
+            return (
+                f"it holds {kind}, whose codes and times would be taken for words. Open it in its "
+                "editor, and save or export the words alone as plain text"
+            )
+    return None
 
 
 class Aligner:
@@ -69,7 +88,9 @@ class Aligner:
         spelt = []
         for row in rows.tolist():
             words = self._words_of(index, row)
-            if any(any(word.units) for word in words):
+            if problem := markup_problem(self._text or index[row].text or ""):
+                yield row, Reject(f"not plain text: {problem}")
+            elif any(any(word.units) for word in words):
                 spelt.append(row)
             elif words:
                 reason = "the recogniser can spell none of its words. Is it for another script?"
@@ -97,7 +118,7 @@ def _text_in_hand(utterance: Utterance, words: int) -> str:
 
 def _mismatch(words: list[Word]) -> Reject | None:
     """A text that is mostly not heard may still be right, as a book is for one of its chapters."""
-    written = sum(bool(word.text) for word in words)
+    written = sum(bool(word.text) and not word.is_aside for word in words)
     said = [word.end - word.start for word in words if word.is_said]
     unwritten_seconds = sum(word.end - word.start for word in words if word.flag == NOT_WRITTEN)
     if 2 * len(said) >= written or sum(said) > unwritten_seconds:
@@ -166,11 +187,15 @@ def _cut(
     def fits(run: Sequence[Word]) -> bool:
         return run[-1].end - run[0].start <= longest - 2 * _SEGMENT_MARGIN_SECONDS
 
-    for is_said, group in itertools.groupby(words, lambda word: word.is_said):
-        stretch = list(group)
-        if not is_said or len(stretch) < min(_FEWEST_WORDS, len(words)):
+    # An aside that is not read out ends a segment, but casts no doubt on the words around it.
+    fewest = min(_FEWEST_WORDS, sum(not word.is_aside for word in words))
+    for _, agreed in itertools.groupby(words, lambda word: word.is_said or word.is_aside):
+        groups = itertools.groupby(agreed, lambda word: word.is_said)
+        stretches = [list(group) for is_said, group in groups if is_said]
+        if sum(map(len, stretches)) < fewest:
             continue
-        for run in cut_at_pauses(stretch, fits, _SEGMENT_PAUSE_SECONDS):
+        runs = (cut_at_pauses(stretch, fits, _SEGMENT_PAUSE_SECONDS) for stretch in stretches)
+        for run in itertools.chain(*runs):
             start = max(run[0].start - _SEGMENT_MARGIN_SECONDS, earliest.get(id(run[0]), 0))
             end = min(run[-1].end + _SEGMENT_MARGIN_SECONDS, latest.get(id(run[-1]), seconds))
             yield start, end, run
@@ -179,12 +204,14 @@ def _cut(
 def summarise(transcripts: Iterable[Transcript]) -> None:
     """Log where the text and the audio disagree, which most formats have no place for."""
     written = 0
+    asides = 0
     said = 0
     confidence = 0.0
     places = Counter[str]()
     examples = defaultdict(list)
     for transcript in transcripts:
         written += sum(bool(word.text) for word in transcript.words)
+        asides += sum(word.is_aside for word in transcript.words)
         said += sum(word.is_said for word in transcript.words)
         confidence += sum(word.confidence or 0 for word in transcript.words if word.is_said)
         for flag, run in itertools.groupby(transcript.words, lambda word: word.flag):
@@ -200,7 +227,7 @@ def summarise(transcripts: Iterable[Transcript]) -> None:
         more = ["... (format=jsonl has them all)"] if places[flag] > _PLACES_SHOWN else []
         heading = f"{flag} ({_MEANINGS[flag]}): {counted(places[flag], 'place')}"
         logger.info("\n  ".join([heading, *examples[flag], *more]))
-    if said < (1 - _DOUBTFUL_SHARE) * written:
+    if said < (1 - _DOUBTFUL_SHARE) * (written - asides):
         logger.warning(
             "Much of the text was not heard. Check that it belongs to this audio, in this order, "
             "and that the recogniser knows its language."

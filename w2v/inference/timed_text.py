@@ -1,11 +1,14 @@
 """Words with times, and the formats in which `transcribe` and `align` write them."""
 
 import html
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import regex
 
 from w2v.inference.alignments import ctm_id
 from w2v.utils.files import json_line, tsv_cell
@@ -20,6 +23,7 @@ _CUE_SECONDS = 6.0
 _CUE_PAUSE_SECONDS = 0.8  # one this long always ends a cue
 _LINGER_SECONDS = 0.4
 _LEAST_CUE_SECONDS = 1.0
+_ROUNDING_SECONDS = 0.002  # by which rows that only touch may seem to overlap
 _ENDS_SENTENCE = re.compile(r"[.!?\u2026\u3002\uff01\uff1f\u061f\u0964\u06d4]\W*$")
 _ENDS_CLAUSE = re.compile(r"[,;:\u2014\u3001\uff0c\uff1b\u060c]\W*$")
 
@@ -31,6 +35,8 @@ class Word(NamedTuple):
     confidence: float | None = None
     flag: str | None = None
     is_joined: bool = False  # no space stands before it
+    is_aside: bool = False  # it is not heard, and by its form need not be: a verse's number, say
+    voice: str = ""  # in a recording's file: words of different voices may overlap
 
     @property
     def is_said(self) -> bool:
@@ -63,6 +69,32 @@ def text_of(words: Sequence[Word]) -> str:
     return "".join(word.text if word.is_joined else f" {word.text}" for word in words).strip()
 
 
+def in_voices(turns: Sequence[tuple[str | None, list[Word]]]) -> Iterator[Word]:
+    """The words of one recording's rows, each of which comes with its speaker.
+
+    Each speaker is a voice, and gets a further one for a row that overlaps another of theirs.
+    """
+    has_speakers = len({speaker for speaker, _ in turns}) > 1
+    ends: dict[str, float] = defaultdict(float)
+
+    def start_of(words: list[Word]) -> float:
+        return next((word.start for word in words if word.flag != NOT_HEARD), 0.0)
+
+    for speaker, words in sorted(turns, key=lambda turn: start_of(turn[1])):
+        name = speaker if has_speakers and speaker else ""
+        voices = itertools.chain([name], (f"{name} {n}".strip() for n in itertools.count(2)))
+        voice = next(one for one in voices if ends[one] <= start_of(words) + _ROUNDING_SECONDS)
+        ends[voice] = max([ends[voice], *(word.end for word in words)])
+        yield from (word._replace(voice=voice) for word in words)
+
+
+def _by_voice(words: Iterable[Word]) -> dict[str, list[Word]]:
+    voices = defaultdict(list)
+    for word in words:
+        voices[word.voice].append(word)
+    return voices
+
+
 def cut_at_pauses(
     words: Sequence[Word], fits: Callable[[Sequence[Word]], bool], longest_pause: float
 ) -> Iterator[Sequence[Word]]:
@@ -89,10 +121,8 @@ def cut_at_pauses(
         start = end
 
 
-def _graphemes(text: str) -> list[str]:
+def graphemes(text: str) -> list[str]:
     """Letters with their marks. Thai and Lao write some vowels first, and those stay on too."""
-    import regex  # here, so that only subtitles need it
-
     return regex.findall(r"\p{Logical_Order_Exception}*\X", text)
 
 
@@ -101,7 +131,7 @@ def _wrap(text: str, width: int) -> list[str]:
     lines: list[str] = []
     for word in re.findall(r"\S+", text, re.ASCII):  # a no-break space is part of its word
         gap = " "
-        for part in _graphemes(word) if len(word) > _LINE_CHARACTERS else [word]:
+        for part in graphemes(word) if len(word) > _LINE_CHARACTERS else [word]:
             if lines and len(lines[-1] + gap + part) <= width:
                 lines[-1] += gap + part
             else:
@@ -120,19 +150,25 @@ def _lines(text: str) -> list[str]:
     return fewest
 
 
-def _with_whole_graphemes(words: Iterable[Word]) -> list[Word]:
-    """The aligner may part an unspaced word anywhere. Stray marks go back to their letter."""
+def _shown(words: Iterable[Word]) -> list[Word]:
+    """Those that are said. The aligner may part an unspaced word anywhere, so stray marks go back
+    to their letter."""
     mended: list[Word] = []
+    has_space = False  # a word that is left out leaves its space to the next
     for word in words:
         text = word.text
-        if mended and word.is_joined:
+        has_space |= bool(text) and not word.is_joined
+        if not word.is_said:
+            continue
+        if mended and not has_space:
             before = mended[-1].text
-            last = _graphemes(before)[-1]
-            stray = len(_graphemes(last + text)[0]) - len(last)
+            last = graphemes(before)[-1]
+            stray = len(graphemes(last + text)[0]) - len(last)
             mended[-1] = mended[-1]._replace(text=before + text[:stray])
             text = text[stray:]
         if text:
-            mended.append(word._replace(text=text))
+            mended.append(word._replace(text=text, is_joined=not has_space))
+        has_space = False
     return mended
 
 
@@ -140,7 +176,7 @@ def _in_pieces(word: Word) -> Iterator[Word]:
     """A recogniser of a script without spaces gives one long word. Its time is shared evenly."""
     size = _LINE_CHARACTERS // 2 if len(word.text) > _LINE_CHARACTERS else _LINE_CHARACTERS
     texts: list[str] = []
-    for grapheme in _graphemes(word.text):
+    for grapheme in graphemes(word.text):
         if texts and len(texts[-1] + grapheme) <= size:
             texts[-1] += grapheme
         else:
@@ -158,13 +194,16 @@ def _cues(words: Sequence[Word], seconds: float) -> Iterator[tuple[float, float,
         lines = _wrap(text_of(run), _LINE_CHARACTERS)
         return len(lines) <= _CUE_LINES and run[-1].end - run[0].start <= _CUE_SECONDS
 
-    said = _with_whole_graphemes(word for word in words if word.is_said)
-    pieces = [piece for word in said for piece in _in_pieces(word)]
-    runs = list(cut_at_pauses(pieces, fits, _CUE_PAUSE_SECONDS))
+    runs: list[Sequence[Word]] = []
+    for voice in _by_voice(words).values():
+        pieces = [piece for word in _shown(voice) for piece in _in_pieces(word)]
+        runs += cut_at_pauses(pieces, fits, _CUE_PAUSE_SECONDS)
+    runs.sort(key=lambda run: run[0].start)
     for run, following in zip(runs, [*(run[0].start for run in runs[1:]), seconds], strict=False):
         start = run[0].start
         wanted = max(run[-1].end + _LINGER_SECONDS, start + _LEAST_CUE_SECONDS)
-        yield start, max(min(wanted, following), start + 0.001), _lines(text_of(run))
+        end = max(min(wanted, following), run[-1].end, start + 0.001)
+        yield start, end, _lines(text_of(run))
 
 
 def _clock(seconds: float, point: str) -> str:
@@ -192,38 +231,51 @@ def _vtt(words: Sequence[Word], seconds: float) -> str:
 
 
 def _text_grid(words: Sequence[Word], seconds: float) -> str:
-    """In Praat's long text form. A tier's intervals leave no gap, and none is empty."""
+    """In Praat's long text form, with three tiers for each voice."""
     seconds = round(max([seconds, *(word.end for word in words)]), 3)
-    tiers = {
-        "words": [(word, word.text) for word in words if word.is_said],
-        "flags": [(word, word.flag) for word in words if word.flag in (NOT_WRITTEN, GUESSED)],
-    }
+    tiers = []
+    for voice, its_words in (_by_voice(words) or {"": []}).items():
+        prefix = f"{voice} - " if voice else ""
+        said = [(word, word.text) for word in its_words if word.is_said]
+        flags = [(word, word.flag) for word in its_words if word.flag in (NOT_WRITTEN, GUESSED)]
+        tiers.append(("IntervalTier", f"{prefix}words", _intervals(said, seconds)))
+        tiers.append(("IntervalTier", f"{prefix}flags", _intervals(flags, seconds)))
+        tiers.append(("TextTier", prefix + NOT_HEARD, _points(its_words)))
+    extent = ["xmin = 0", f"xmax = {seconds}"]
+    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', "", *extent]
+    lines += ["tiers? <exists>", f"size = {len(tiers)}", "item []:"]
+    for number, (kind, name, entries) in enumerate(tiers, 1):
+        lines += [f"item [{number}]:", f'class = "{kind}"', f"name = {_quoted(name)}", *extent]
+        lines += entries
+    return "".join(f"{line} \n" if line else "\n" for line in lines)
+
+
+def _intervals(labelled: Sequence[tuple[Word, str | None]], seconds: float) -> Iterator[str]:
+    """A tier's intervals leave no gap, and none is empty."""
+    intervals = []
+    reached = 0.0
+    for word, label in [*labelled, (Word("", seconds, seconds), "")]:
+        start = max(reached, round(word.start, 3))
+        end = max(start, round(word.end, 3))
+        intervals += [(reached, start, ""), (start, end, label)]
+        reached = end
+    intervals = [interval for interval in intervals if interval[0] < interval[1]]
+    yield f"intervals: size = {len(intervals)}"
+    for place, (start, end, label) in enumerate(intervals, 1):
+        yield from [f"intervals [{place}]:", f"xmin = {start}", f"xmax = {end}"]
+        yield f"text = {_quoted(str(label))}"
+
+
+def _points(words: Sequence[Word]) -> Iterator[str]:
+    """One for each stretch of text that is not heard."""
     absent: dict[float, list[Word]] = defaultdict(list)
     for word in words:
         if word.flag == NOT_HEARD:
             absent[round(word.start, 3)].append(word)
-    extent = ["xmin = 0", f"xmax = {seconds}"]
-    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', "", *extent]
-    lines += ["tiers? <exists>", "size = 3", "item []:"]
-    for number, (name, labelled) in enumerate(tiers.items(), 1):
-        intervals = []
-        reached = 0.0
-        for word, label in [*labelled, (Word("", seconds, seconds), "")]:
-            start = max(reached, round(word.start, 3))
-            end = max(start, round(word.end, 3))
-            intervals += [(reached, start, ""), (start, end, label)]
-            reached = end
-        intervals = [interval for interval in intervals if interval[0] < interval[1]]
-        lines += [f"item [{number}]:", 'class = "IntervalTier"', f'name = "{name}"', *extent]
-        lines.append(f"intervals: size = {len(intervals)}")
-        for place, (start, end, label) in enumerate(intervals, 1):
-            lines += [f"intervals [{place}]:", f"xmin = {start}", f"xmax = {end}"]
-            lines.append(f"text = {_quoted(str(label))}")
-    lines += ["item [3]:", 'class = "TextTier"', f'name = "{NOT_HEARD}"', *extent]
-    lines.append(f"points: size = {len(absent)}")
-    for place, (time, unheard) in enumerate(absent.items(), 1):
-        lines += [f"points [{place}]:", f"number = {time}", f"mark = {_quoted(text_of(unheard))}"]
-    return "".join(f"{line} \n" if line else "\n" for line in lines)
+    yield f"points: size = {len(absent)}"
+    for place, time in enumerate(sorted(absent), 1):
+        yield from [f"points [{place}]:", f"number = {time}"]
+        yield f"mark = {_quoted(text_of(absent[time]))}"
 
 
 def _quoted(text: str) -> str:

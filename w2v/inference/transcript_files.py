@@ -27,7 +27,7 @@ from w2v.data.utterance import Reject, Utterance
 from w2v.errors import require
 from w2v.inference.alignments import ctm_id
 from w2v.inference.passes import PassConfig
-from w2v.inference.timed_text import FORMATS, Hypotheses, Transcript, Word
+from w2v.inference.timed_text import FORMATS, Hypotheses, Transcript, Word, in_voices
 from w2v.utils.cache import cache_folder, digest_of
 from w2v.utils.files import beside
 from w2v.utils.lines import id_from_path
@@ -207,15 +207,15 @@ class TranscriptStore(Store[Hypotheses]):
             return
         assert self._format.of_recording
         for path, numbers in self._recording_files():
-            words = []
+            turns = []
             ends = []
-            in_order = sorted(numbers, key=lambda number: self.rows.index[number].offset)
-            for row, transcript in self.transcripts(choice, in_order):
+            for row, transcript in self.transcripts(choice, numbers):
                 if not transcript.problem:
-                    words += [word.shifted(row.utterance.offset) for word in transcript.words]
+                    words = [word.shifted(row.utterance.offset) for word in transcript.words]
+                    turns.append((row.utterance.speaker, words))
                     ends.append(row.utterance.offset + row.seconds)
             if ends:
-                words.sort(key=lambda word: word.start)
+                words = list(in_voices(turns))
                 self._write_file(path, [self._format.of_recording(words, max(ends))])
         logger.info(f"Wrote {self._config.out or 'to standard output'}.")
 

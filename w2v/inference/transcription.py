@@ -26,14 +26,14 @@ from w2v.decoding.language_model import without_sentences
 from w2v.errors import require
 from w2v.inference.scoring import FrameScorer, RecognitionConfig, Scored, open_scorer
 from w2v.inference.timed_text import Hypotheses, Transcript, Word
-from w2v.inference.word_times import widened
+from w2v.inference.word_times import UNSPACED, Mark, letters_in, parted, widened
 from w2v.models.base import Encoder
 from w2v.models.recogniser import Recogniser, ValidationScores
 from w2v.tasks.asr.ctc import CtcTask
 from w2v.tasks.asr.recognition import Search, SearchOptions, task_of
 from w2v.text.error_rates import Scorer
 from w2v.text.normalise import Normaliser
-from w2v.text.tokens import Span
+from w2v.text.tokens import Span, Tokens
 from w2v.utils.cache import CacheEntry
 from w2v.utils.devices import enough_memory
 from w2v.utils.log import bar, counted, muted
@@ -43,6 +43,7 @@ from w2v.utils.settings import as_paths, check_range, setting
 logger = logging.getLogger(__name__)
 
 _MOST_SETTINGS = 400
+_LONGEST_WORD_SECONDS = 2.0  # a longer one lacks its separators, in any script
 Setting = tuple[float, float]  # the LM's weight, and the word score
 Rates = tuple[float, float]  # the CER and the WER
 _CLEAR_GAIN = 0.8  # of the WER without a language model
@@ -96,7 +97,7 @@ class Transcriber:
         self.normalise = Normaliser.of(model.vocabulary)
         # A mark that the model has no token for is no error of the model's.
         self.scoring = self.normalise.for_scoring(task.token_names(model.vocabulary))
-        self._is_peaky = issubclass(task, CtcTask)
+        self._ctc_tokens = Tokens.of(model.vocabulary) if issubclass(task, CtcTask) else None
         self._upper_case = model.vocabulary.get("upper_case", False)
         options = SearchOptions(
             config.lexicon,
@@ -151,14 +152,26 @@ class Transcriber:
         if isinstance(scored, Reject):
             return scored
         seconds_at = functools.partial(self._scorer.seconds_at, scored=scored)
+        tokens = self._ctc_tokens
 
-        def word(span: Span) -> Word:
+        def words_in(span: Span) -> Iterator[Word]:
             text = self.normalise.upper(span.text) if self._upper_case else span.text
-            return Word(text, seconds_at(span.start), seconds_at(span.end))
+            word = Word(text, seconds_at(span.start), seconds_at(span.end))
+            is_unspaced = UNSPACED.search(text) or word.end - word.start > _LONGEST_WORD_SECONDS
+            if not (tokens and is_unspaced):
+                return iter([word])
+            path = scored.logits[span.start : span.end].argmax(1).tolist()
+            marks = [
+                Mark(letters, seconds_at(span.start + start), seconds_at(span.start + end))
+                for token, start, end in itertools.chain(*tokens._parts_by_word(path))
+                if (letters := letters_in(token))
+            ]
+            return parted(word, marks)
 
-        marked = [list(map(word, self._search(scored.logits, *pair))) for pair in self.settings]
-        end = seconds_at(len(scored.logits))
-        return [widened(words, end) for words in marked] if self._is_peaky else marked
+        searched = (self._search(scored.logits, *pair) for pair in self.settings)
+        marked = [[word for span in spans for word in words_in(span)] for spans in searched]
+        extent = seconds_at(0), seconds_at(len(scored.logits))
+        return [widened(words, *extent) for words in marked] if tokens else marked
 
 
 def _prior_offsets(model: Recogniser, config: DecodingConfig, default: float) -> np.ndarray | float:

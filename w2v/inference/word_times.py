@@ -1,5 +1,6 @@
 """The times of a transcript's words, as they are written, from a recogniser's logits."""
 
+import enum
 import itertools
 import re
 import unicodedata
@@ -7,10 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 
 from w2v.decoding.alignment import Placed, align
 from w2v.decoding.spelling import Speller, Spelt
-from w2v.inference.timed_text import GUESSED, NOT_HEARD, NOT_WRITTEN, Word, ends_sentence
+from w2v.inference.timed_text import GUESSED, NOT_HEARD, NOT_WRITTEN, Word, ends_sentence, graphemes
+from w2v.text.normalise import is_removable
 
 _LONGEST_WORD = 100  # characters; the search's band is at least a word wide
 # CTC marks a moment within a sound. So a word takes this share of the gap before its first mark
@@ -20,6 +23,29 @@ _MOST_BEFORE = 0.06  # seconds
 _MOST_AFTER = 0.08
 # The longest that a number may take to say: seconds, and seconds for each of its characters.
 _UNKNOWN_SECONDS = (0.6, 0.5)
+_PAUSE_SECONDS = 0.3  # between two letters; it parts text that has no spaces
+# Unicode lets a line break inside the runs of these scripts, because they have no spaces.
+UNSPACED = regex.compile(r"[\p{Line_Break=SA}\p{Line_Break=ID}\p{Tibetan}]")
+_CLOCK = r"\d+(?::\d\d)+(?:[.,]\d+)?"
+_NEVER_SAID = regex.compile(rf"\[[^\p{{L}}\[\]]*\]|^[\s(]*{_CLOCK}[\s)]*$|>>+|[\u2669-\u266c]+")
+_ASIDE = regex.compile(
+    rf"""( {_NEVER_SAID.pattern}
+    | \[[^\[\]]*\] | <[^<>]*> | \{{[^{{}}]*\}} | (?<!\w)\([^()]*\) | (?<!\S)\*[^*]+\*
+    | (?<=^[\W\d]{{0,20}}) \p{{Lu}}[\w.]* (?:\ [\p{{Lu}}\d]\w*)? :(?!\S)  # who speaks
+    | [\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+ | (?<!\S)\d+(?=\p{{Lu}}\p{{Ll}})  # a verse or note
+    )""",
+    regex.VERBOSE,
+)
+_COUNTER = re.compile(r"\W*(\d{1,4})\W*")
+
+
+class Kind(enum.IntEnum):
+    """What a word's form says of whether it is read out, from the likeliest to the least likely."""
+
+    TEXT = 0
+    ASIDE = 1  # the audio decides
+    LABEL = 2  # a verse's number or a line's time: any speech that may be another word's is so
+    NEVER_SAID = 3
 
 
 class Written(NamedTuple):
@@ -27,6 +53,16 @@ class Written(NamedTuple):
     units: Spelt
     is_joined: bool  # no space stands before it
     begins_sentence: bool  # or a line
+    kind: Kind
+    continues_aside: bool
+
+
+class Mark(NamedTuple):
+    """Where a recogniser hears some letters of a word."""
+
+    letters: int
+    start: float
+    end: float
 
 
 def written_words(text: str, speller: Speller) -> list[Written]:
@@ -35,22 +71,59 @@ def written_words(text: str, speller: Speller) -> list[Written]:
     leading = ""
     for line in text.splitlines():
         is_first = True
-        for token in line.split():
-            for number, part in enumerate(_parts(token)):
-                space = "" if number else " "
-                if units := speller(part):
-                    begins = is_first or ends_sentence(words[-1].text)
-                    whole = f"{leading}{space}{part}".lstrip()
-                    words.append(Written(whole, units, number > 0 and not leading, begins))
-                    leading = ""
-                    is_first = False
-                elif is_first:
-                    leading += space + part
-                else:
-                    words[-1] = words[-1]._replace(text=words[-1].text + space + part)
+        for space, part, kind, continues_aside in _tokens(line):
+            # With its brackets, a word would be taken for a tag, which has no spelling.
+            units = speller(part.strip("[]<>") if kind else part)
+            if units or kind == Kind.NEVER_SAID:
+                begins = is_first or ends_sentence(words[-1].text)
+                whole = f"{leading}{space}{part}".lstrip()
+                is_joined = not space and not leading
+                words.append(
+                    Written(whole, units or [None], is_joined, begins, kind, continues_aside)
+                )
+                leading = ""
+                is_first = False
+            elif is_first:
+                leading += space + part
+            else:
+                words[-1] = words[-1]._replace(text=words[-1].text + space + part)
     if words and leading:
         words[-1] = words[-1]._replace(text=words[-1].text + leading)
-    return words
+    return _with_doubted_numbers(words)
+
+
+def _tokens(line: str) -> Iterator[tuple[str, str, Kind, bool]]:
+    """For each: any space before it, its text, its kind, and whether it continues an aside."""
+    space = " "
+    for number, stretch in enumerate(_ASIDE.split(line)):  # every second one is an aside
+        kind = Kind.ASIDE if number % 2 else Kind.TEXT
+        if kind and _NEVER_SAID.fullmatch(stretch):
+            kind = Kind.NEVER_SAID
+        continues_aside = False
+        for token in re.findall(r"\s+|\S+", stretch):
+            if token.isspace():
+                space = " "
+                continue
+            for part in _parts(token):
+                yield space, part, kind, continues_aside
+                space = ""
+                continues_aside = bool(kind)
+
+
+def _with_doubted_numbers(words: list[Written]) -> list[Written]:
+    """Numbers that begin sentences are labels if they count up, as those of verses do."""
+    starts = [_COUNTER.fullmatch(word.text) if word.begins_sentence else None for word in words]
+    counters = {int(start[1]) for start in starts if start}
+    doubted = []
+    for word, start in zip(words, starts, strict=True):
+        is_time = word.begins_sentence and re.fullmatch(rf"\W*{_CLOCK}\W*", word.text)
+        kind = Kind.TEXT
+        if is_time or (start and counters & {int(start[1]) - 1, int(start[1]) + 1}):
+            kind = Kind.LABEL
+        elif start or not (any(word.units) or word.text[0].isalpha()):
+            kind = Kind.ASIDE
+        doubted.append(word._replace(kind=max(word.kind, kind)))
+    return doubted
 
 
 def _parts(token: str) -> Iterator[str]:
@@ -81,7 +154,10 @@ def time_words(
             groups.append([word])
     firsts = [group[0] for group in groups]
     units = [word.units for word in firsts]
-    alignment = align(logits, units, [word.begins_sentence for word in firsts], speller)
+    breaks = [word.begins_sentence for word in firsts]
+    counts = itertools.accumulate(not word.continues_aside for word in firsts)
+    asides = [count if word.kind else 0 for word, count in zip(firsts, counts, strict=True)]
+    alignment = align(logits, units, breaks, speller, asides)
 
     timed = []
     for number, extra in enumerate(alignment.extra):
@@ -90,7 +166,7 @@ def time_words(
         if number < len(groups):
             timed += _timed(groups[number], alignment.words[number], seconds_at)
     if speller.is_peaky:
-        timed = widened(timed, seconds_at(len(logits)))
+        timed = widened(timed, seconds_at(0), seconds_at(len(logits)))
     reached = 0.0
     for number, placed in enumerate(timed):
         if placed.flag == NOT_HEARD:  # it stands where it would have been said
@@ -103,24 +179,78 @@ def _timed(
     group: list[Written], placed: Placed | None, seconds_at: Callable[[int], float]
 ) -> Iterator[Word]:
     if placed is None:
-        yield from (Word(word.text, 0, 0, 0, NOT_HEARD, word.is_joined) for word in group)
+        yield from map(_not_heard, group)
         return
 
     def span(frames: np.ndarray) -> tuple[float, float]:
         return seconds_at(int(frames[0])), seconds_at(int(frames[-1]) + 1)
 
-    before, spoken, after = _without_excess(group, placed.frames, seconds_at)
+    # The speech goes to the words that are likeliest to be read out.
+    most_doubted = max(Kind.ASIDE, min(word.kind for word in group))
+    said = [word for word in group if word.kind <= most_doubted]
+    before, spoken, after = _without_excess(said, placed.frames, seconds_at)
+    has_excess = len(spoken) < len(placed.frames)
+    if most_doubted == Kind.NEVER_SAID or (most_doubted == Kind.LABEL and has_excess):
+        yield from map(_not_heard, group)
+        yield Word("", *span(placed.frames), flag=NOT_WRITTEN)
+        return
+
     if len(before):
         yield Word("", *span(before), flag=NOT_WRITTEN)
     start, end = span(spoken)
-    pace = (end - start) / sum(len(word.text) for word in group)
+    pace = (end - start) / sum(len(word.text) for word in said)
     for word in group:
+        if word.kind > most_doubted:
+            yield _not_heard(word)
+            continue
         end = start + pace * len(word.text)
         flag = None if any(word.units) else GUESSED
-        yield Word(word.text, start, end, placed.confidence, flag, word.is_joined)
+        timed = Word(word.text, start, end, placed.confidence, flag, word.is_joined)
+        if len(word.units) > 1 and all(word.units) and UNSPACED.search(word.text):
+            units = np.split(placed.frames, np.flatnonzero(np.diff(placed.states)) + 1)
+            yield from parted(timed, [Mark(1, *span(frames)) for frames in units])
+        else:
+            yield timed
         start = end
     if len(after):
         yield Word("", *span(after), flag=NOT_WRITTEN)
+
+
+def _not_heard(word: Written) -> Word:
+    return Word(word.text, 0, 0, 0, NOT_HEARD, word.is_joined, is_aside=bool(word.kind))
+
+
+def letters_in(text: str) -> int:
+    """The same count whether or not the text is composed. Punctuation has no sound."""
+    return sum(not is_removable(letter) for letter in unicodedata.normalize("NFD", text))
+
+
+def parted(word: Word, marks: list[Mark]) -> Iterator[Word]:
+    """Text without spaces, cut at its pauses and around each character that is a word itself."""
+    text = word.text
+    places = {}  # in the text, of each grapheme that has a sound, by the letters before it
+    letters = 0
+    place = 0
+    for grapheme in graphemes(text):
+        if count := letters_in(grapheme):
+            places[letters] = place
+        letters += count
+        place += len(grapheme)
+    if letters != sum(mark.letters for mark in marks):  # a lexicon spelt it otherwise
+        marks = []
+
+    rest = word  # from `first` on
+    first = 0
+    letters = 0
+    for mark, following in itertools.pairwise(marks):
+        letters += mark.letters
+        place = places.get(letters, 0)
+        is_pause = following.start - mark.end >= _PAUSE_SECONDS
+        if place and (is_pause or _stands_alone(text[first]) or _stands_alone(text[place])):
+            yield rest._replace(text=text[first:place], end=mark.end)
+            rest = word._replace(start=following.start, is_joined=True)
+            first = place
+    yield rest._replace(text=text[first:])
 
 
 def _without_excess(
@@ -142,14 +272,16 @@ def _without_excess(
     return np.split(frames, [cut, len(frames)] if keeps_end else [0, cut])
 
 
-def widened(timed: list[Word], seconds: float) -> list[Word]:
+def widened(timed: list[Word], earliest: float, latest: float) -> list[Word]:
     """From the moments that CTC marks to where the words really start and end."""
     heard = [number for number, word in enumerate(timed) if word.flag != NOT_HEARD]
     wider = list(timed)
     for before, number, after in zip([None, *heard], heard, [*heard[1:], None], strict=False):
         word = timed[number]
-        lead = word.start if before is None else _START_SHARE * (word.start - timed[before].end)
-        gap = (seconds if after is None else timed[after].start) - word.end
+        lead = word.start - earliest
+        if before is not None:
+            lead = _START_SHARE * (word.start - timed[before].end)
+        gap = (latest if after is None else timed[after].start) - word.end
         tail = gap if after is None else gap - min(_MOST_BEFORE, _START_SHARE * gap)
         start = word.start - min(_MOST_BEFORE, lead)
         wider[number] = word._replace(start=start, end=word.end + min(_MOST_AFTER, tail))
