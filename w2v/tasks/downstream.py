@@ -309,6 +309,10 @@ class DownstreamTask(Task):
         """Those worth keeping, whatever their order. It bounds the memory of a validation."""
         return []
 
+    def summarise_outputs(self, outputs: list[Any]) -> dict[str, float]:
+        """Further values for validation, from the thinned outputs of all ranks."""
+        return {}
+
     def pack_outputs(self, outputs: list[Any]) -> dict[str, Any]:
         """Thinned outputs, as the tensors and plain values that `inference_model` gets."""
         return {}
