@@ -104,6 +104,10 @@ def _checkpoint_from_v3(old: Stored) -> Stored:
     defaults = {"keys": [], "presets": None, "model": "wav2vec_tiny"} | old.get("defaults", {})
     new["defaults"] = defaults | {"presets": dict(defaults["presets"] or {})}
 
+    # Earlier releases trained on all of data=, whatever else it was used for.
+    config |= {"allow_overlap": True, "split": "all"}
+    new["defaults"]["keys"] = [*defaults["keys"], "allow_overlap", "split"]
+
     if config["task"].get("name") in ("ctc", "lfmmi"):
         new["defaults"]["presets"].setdefault("recipe", "basic")
         new["vocabulary"] = {"normalisation": _V1_NORMALISATION} | old["vocabulary"]

@@ -113,7 +113,7 @@ def scan(
     stamps = [_stamps_of(source.shards) for source in sources]
 
     # The whole index of unchanged shards comes from the cache. A list is read again at each launch.
-    subject = ([absolute(source.name) for source in sources], in_order)
+    subject = ([(absolute(source.name), source.split) for source in sources], in_order)
     state = digest_of([stamps, [(source.shards, _settings_of(source)) for source in sources]])
     entry = CacheEntry(CACHE_KIND, subject, state)
     is_cacheable = all(source.shards for source in sources)
@@ -141,7 +141,7 @@ def scan(
 
 
 def _add_rows(builder: IndexBuilder, corpus: int, source: Source, timeout: float) -> None:
-    headers = _HeaderCache(source.name)
+    headers = _HeaderCache(source)
 
     def scan_rows(job: _RowsJob, is_isolated: bool) -> _Part:  # runs in a worker
         with _inspector(job.roots, headers, timeout, is_isolated) as inspect:
@@ -303,12 +303,12 @@ def _index_of(rows: list[_Row], shard: str | None = None) -> CorpusIndex:
 class _HeaderCache:
     """The headers of one source's recordings, sorted by key."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, source: Source) -> None:
         def read(path: Path) -> np.ndarray:
             with np.load(path, allow_pickle=False) as stored:
                 return stored["headers"].astype(_CACHED_HEADER, copy=False)
 
-        self._entry = CacheEntry("headers-v2", absolute(name))
+        self._entry = CacheEntry("headers-v2", (absolute(source.name), source.split))
         headers = self._entry.load(read)
         self._headers = np.empty(0, _CACHED_HEADER) if headers is None else headers
         self._keys = self._headers["key"].copy()
@@ -371,7 +371,7 @@ class _ShardScanner:
         source = self.source
         if any(shard.kind == PARQUET for shard in source.shards):
             require_extra("pyarrow", "parquet")
-        headers = _HeaderCache(source.name)
+        headers = _HeaderCache(source)
 
         def scan_shard(job: _ShardJob, is_isolated: bool) -> _Part:  # runs in a worker
             roots = roots_of(job.shard.path, source.config)
