@@ -1,6 +1,7 @@
 import csv
 import itertools
 import json
+import tarfile
 import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
@@ -333,6 +334,14 @@ def test_too_little_memory_is_a_refusal_that_names_the_input(
     inputs = f"checkpoint={recognisers('ctc')}", "data=list.tsv", "workers=0"
     monkeypatch.setattr(target, lambda *_: np.empty(1 << 60, np.uint8))
     assert named in w2v.refuses(*command, *inputs).partition("too little memory for")[2]
+
+
+def test_a_missing_shard_counts_for_all_that_it_held(w2v, recognisers, spoken):
+    with tarfile.open("part-0.tar", "w") as shard:
+        for path in spoken.parent.glob("*.wav"):
+            shard.add(path, path.name)
+    inputs = f"checkpoint={recognisers('ctc')}", "data='part-{0..1}.tar'", "workers=0"
+    assert "1 of 28 utterances (and about 26 more" in w2v.refuses("transcribe", *inputs)
 
 
 def test_transcribe_writes_subtitles_for_each_recording(w2v, recognisers, spoken, talk):

@@ -13,8 +13,9 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from w2v.checkpoints import CheckpointSource
+from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.scan import scan
-from w2v.data.selection import commonest_reason
+from w2v.data.selection import commonest_reason, lost_with_shards
 from w2v.data.sources import open_source
 from w2v.data.sources.config import SourceConfig
 from w2v.data.stores.base import NOT_WANTED, Rejection, Result, Rows, Store
@@ -109,7 +110,7 @@ def run_pass(
         if len(rejects) >= len(store.rows):
             raise W2VError(f"Every utterance was rejected. {commonest_reason(rejects)}")
         work.report()
-    _judge(rejects, len(store.rows), max_rejected_share)
+    _judge(rejects, store.rows.index, max_rejected_share)
 
 
 def _longest(rows: Rows) -> str:
@@ -144,13 +145,18 @@ def _compute(work: Work[Result], store: Store[Result], todo: np.ndarray) -> int:
     return len(todo) - len(rejected)
 
 
-def _judge(rejects: list[Rejection], rows: int, max_rejected_share: float) -> None:
+def _judge(rejects: list[Rejection], index: CorpusIndex, max_rejected_share: float) -> None:
     """A script must not go on as if it had the whole corpus."""
     if not rejects:
         return
-    count = f"{len(rejects)} of {counted(rows, 'utterance')}"
+    # A shard that is missing or cut off is one reject, however many utterances it had.
+    usable = index.samples[index.samples != UNUSABLE]
+    usual_samples = float(usable.mean()) if len(usable) else 1.0
+    unlisted = round(lost_with_shards(index, usual_samples) / usual_samples)
+    count = f"{len(rejects)} of {counted(len(index), 'utterance')}"
+    count += f" (and about {unlisted} more in damaged shards)" if unlisted else ""
     require(
-        len(rejects) <= max_rejected_share * rows,
+        len(rejects) + unlisted <= max_rejected_share * (len(index) + unlisted),
         f"{count} were rejected. {commonest_reason(rejects)} The rest are written. To accept "
         "that, set max_rejected_share=1.",
     )
