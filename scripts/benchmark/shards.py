@@ -216,6 +216,7 @@ class _Whole:
 def _launch(data: Path, run: Path, workers: int) -> _Launch:
     command = [*W2V, "train", f"data={data}", f"run_dir={run}", f"loader.workers={workers}"]
     command += ["model=wav2vec_tiny", "trainer.device=cpu"]
+    command += ["allow_overlap=true"]  # the shards are links to one tar
     command += ["trainer.log_every=1", "trainer.save_every=50"]
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
