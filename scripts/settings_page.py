@@ -56,7 +56,11 @@ def _section(title: str, text: str, rows: Rows, *shared: Rows) -> str:
 def page() -> str:
     reading = _rows(SourceConfig)
     run = _rows(TrainConfig)
-    probes = {f"probe.{key}": row.replace("`", "`probe.", 1) for key, row in reading.items()}
+    probes = {
+        f"{group}.{key}": row.replace("`", f"`{group}.", 1)
+        for group in ("probe", "evaluate")
+        for key, row in reading.items()
+    }
     sections = [
         _INTRODUCTION,
         _section("Reading a corpus", "For every command that takes audio.", reading),

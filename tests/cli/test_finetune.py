@@ -208,7 +208,7 @@ def test_a_resume_notices_other_transcripts_and_tokens(w2v, finetune, spoken):
 
 def test_a_wer_stuck_at_100_is_explained(w2v, finetune):
     arguments = "optim.lr=1e-4", "trainer.max_updates=40", "trainer.patience=40"
-    assert "learnt nothing usable in 40 updates" in w2v.refuses(*finetune, *arguments)
+    assert "Did not learn. At update 40" in w2v.refuses(*finetune, *arguments)
     assert FinetuningTask.alarms["no_words"].advice in Path("run/train.log").read_text()
     row = {"update": 50, "loss": 0.1, "data_wait_share": 0, "valid_wer": 100, "valid_ter": 18}
     assert Health(FinetuningTask, patience=50).observe(row) == ["no_separators"]

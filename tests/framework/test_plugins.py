@@ -111,7 +111,7 @@ for sys.argv[1:] in {commands}: main()
         "Resuming after update 30",
         "encoder and head in run",
         "\nWER ",
-        "run: Healthy",
+        "run: The loss falls, but usefulness is not measured",
     ):
         assert expected in out
     assert "task.ahead=5" in out and "frames between c and the frame" in out

@@ -118,9 +118,8 @@ with hydra.initialize(version_base=None), torch.no_grad():
     # Printed without any logging set up; then at the caller's level, but whole in the run's log.
     assert "update 2/2" in done.stdout and "update 1/1" not in done.stdout + done.stderr
     assert "update 1/1" in (tmp_path / "runs" / "ctc-list" / "train.log").read_text()
-    warning, untrained, first_info = done.stderr.splitlines()[:3]
+    warning, first_info = done.stderr.splitlines()[:2]
     assert warning.startswith("mine: at update 1: The validation set has under")
-    assert untrained.startswith("mine: ") and "Nothing usable has been learnt" in untrained
     assert first_info.startswith(f"mine: {spoken}: its paths start at")
 
 

@@ -155,7 +155,7 @@ def test_a_failed_run_exits_with_an_error_and_stands_for_its_best(w2v, micro, mo
     alarm = Wav2VecTask.alarms["collapse"]
     monkeypatch.setitem(Wav2VecTask.alarms, "collapse", alarm._replace(lasts=2))
     arguments = [*micro, "trainer.validate_every=2", "loader.workers=0"]
-    assert "Finished" in w2v(*arguments, "trainer.max_updates=4")  # too soon to judge
+    assert "Verdict: Too short to judge" in w2v(*arguments, "trainer.max_updates=4")
     for _ in range(2):  # the same command again gives the same verdict
         assert alarm.advice in w2v.refuses(*arguments, "trainer.max_updates=8")
     assert checkpoint_of(Path("run"))["update"] == 8

@@ -22,21 +22,22 @@ logger = logging.getLogger(__name__)
 
 LAST = "last.pt"
 BEST = "best.pt"
+_KEPT = "kept"  # begins the names of the checkpoints that are never deleted
 _RUN_FILES = """
     config.yaml metrics.jsonl rejected.tsv train.log data.index valid.index trace-rank*.json
     tracker.log wandb.json mlflow.json tensorboard/events.* augment.*.index frozen-features/**/*
-    private/*.pt
+    private/*.pt overlap.json
 """
 
 
-def numbered(folder: Path) -> list[Path]:
+def numbered(folder: Path, kind: str = "update") -> list[Path]:
     """The checkpoints that are named by their update, newest first."""
-    paths = (path for path in folder.glob("update_*.pt") if re.fullmatch(r"update_\d+", path.stem))
+    paths = (path for path in folder.glob("*.pt") if re.fullmatch(rf"{kind}_\d+", path.stem))
     return sorted(paths, key=_update_of, reverse=True)
 
 
 def _update_of(path: Path) -> int:
-    return int(path.stem.removeprefix("update_"))
+    return int(path.stem.rpartition("_")[2])
 
 
 def newest_whole(folder: Path, verify: bool = True) -> tuple[Path, Checkpoint] | None:
@@ -62,7 +63,7 @@ def latest_checkpoint(run: Path) -> Checkpoint | None:
 
 
 def chosen_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
-    """What a run's folder stands for: a finished recogniser's best, and otherwise the newest."""
+    """What a run's folder stands for: best.pt if the run ended so, and otherwise the newest."""
     newest = newest_whole(folder, verify=False)
     if not newest:
         return None
@@ -104,23 +105,28 @@ def files_of_run_around(path: Path) -> list[Path]:
 
 
 def _checkpoints_in(folder: Path) -> list[Path]:
-    return [*numbered(folder), folder / LAST, folder / BEST, folder / FROZEN_FILE]
+    named = [folder / LAST, folder / BEST, folder / FROZEN_FILE]
+    return [*numbered(folder), *numbered(folder, _KEPT), *named]
 
 
 class CheckpointWriter:
     """Saves a run's checkpoints, and deletes the old ones. Only rank 0 calls it."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, folder: Path, keep: int, keep_every: int | None = None) -> None:
         self.folder = folder
         self.shared: set[str] = set()  # the names of weights that go in FROZEN_FILE
         self._frozen_id: str | None = None  # set once FROZEN_FILE is written
         self._private = folder.parent / PRIVATE_FOLDER
         self._keep = keep
+        self._keep_every = keep_every
         self._thread = ThreadPoolExecutor(1, "w2v-checkpoint")
         self._saving: Future[None] | None = None
 
     def path_of(self, update: int) -> Path:
         return self.folder / f"update_{update:08d}.pt"
+
+    def keeps_for_good(self, update: int) -> bool:
+        return self._keep_every is not None and update % self._keep_every == 0
 
     def is_whole(self, update: int) -> bool:
         try:
@@ -201,6 +207,8 @@ class CheckpointWriter:
                 self._set_private_aside(checkpoint).write(file)
             if best:
                 link_or_copy(scratch, self.folder / BEST)
+            if self.keeps_for_good(checkpoint.update):
+                link_or_copy(scratch, self.folder / f"{_KEPT}_{checkpoint.update:08d}.pt")
         self._tidy(path, checkpoint)
 
     def _set_private_aside(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -226,7 +234,9 @@ class CheckpointWriter:
         self._tidy_private()
 
     def _tidy_private(self) -> None:
-        updates = {_update_of(path) for path in numbered(self.folder)}
+        updates = {
+            _update_of(path) for path in numbered(self.folder) + numbered(self.folder, _KEPT)
+        }
         with contextlib.suppress(W2VError):  # there is no best.pt, or it is damaged
             updates.add(Checkpoint.read_alone(self.folder / BEST, verify=False).update)
         for file in self._private.glob("*.pt"):

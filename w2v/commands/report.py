@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from w2v.checkpoints.folder import run_files
+from w2v.checkpoints.folder import is_run, run_files
 from w2v.errors import require
+from w2v.training.report.comparison import comparison_table
 from w2v.training.report.page import render
 from w2v.training.report.records import names_of, read_run
 from w2v.utils.files import write_text
@@ -24,21 +25,15 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Config(CommandConfig):
     run_dir: Any = setting(
-        None, "a run's folder, or [several,to,compare]", common=True, role="input"
+        None, "a run's folder, a sweep's, or [several,to,compare]", common=True, role="input"
     )
     out: str | None = setting(
-        None, "the page; null: report.html in the first run", common=True, role="output"
+        None, "the page; null: report.html in the first folder", common=True, role="output"
     )
 
     def folders(self) -> list[Path]:
         folders = [Path(path).expanduser() for path in as_paths(self.run_dir) or []]
         require(folders, "Say which run: w2v report run_dir=DIR, or run_dir=[A,B] to compare.")
-        for folder in folders:
-            require(
-                (folder / "config.yaml").is_file(),
-                f"{folder} is not a run folder: it has no config.yaml. Give the run_dir of a "
-                "`w2v train`.",
-            )
         return folders
 
     def output(self) -> Output:
@@ -47,7 +42,7 @@ class Config(CommandConfig):
 
 
 def run(config: Config) -> None:
-    folders = config.folders()
+    folders = [job for folder in config.folders() for job in _runs_in(folder)]
     output = config.output()
     inputs = [file for folder in folders for file in run_files(folder)]
     with guard(output, [*paths_of(config, "input"), *inputs]) as add_inputs:
@@ -56,5 +51,24 @@ def run(config: Config) -> None:
         add_inputs(path for index in indexes for path in (*index.shards, *index.audio_files()))
         write_text(output.path, render(runs))
     for record in runs:
-        logger.info(f"{record.path}: {record.verdict()}")
+        logger.info(f"{record.path}: {record.verdict}")
+    if len(runs) > 1:
+        table = comparison_table(runs)
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        for row in table:
+            logger.info("  ".join(map(str.ljust, row, widths)).rstrip())
     logger.info(f"Wrote {output.path}")
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    """The folder itself, or the jobs of a sweep, which may have a folder for each value above."""
+    if (folder / "config.yaml").is_file():
+        return [folder]
+    jobs = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if is_run(path)]
+    jobs = [job for job in jobs if (job / "config.yaml").is_file()]
+    require(
+        jobs,
+        f"{folder} is not a run folder: it has no config.yaml, and holds no runs. Give the run_dir "
+        "of a `w2v train`.",
+    )
+    return sorted(jobs, key=lambda job: (job.parent, len(job.name), job.name))  # 2 before 10

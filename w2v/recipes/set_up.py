@@ -33,7 +33,8 @@ from w2v.data.corpus import (
 from w2v.data.loader import Loader
 from w2v.data.plan import Plan
 from w2v.data.rejects import RejectLog
-from w2v.errors import require, require_extra
+from w2v.data.sources import locate
+from w2v.errors import W2VError, require, require_extra
 from w2v.evaluation.probe import Probe
 from w2v.models import build_model
 from w2v.models.base import Recomputable
@@ -46,11 +47,11 @@ from w2v.registry import MODELS, TASKS
 from w2v.tasks.base import Task, Vocabulary
 from w2v.tasks.downstream import DownstreamTask, is_downstream
 from w2v.training.config import TrainConfig
-from w2v.training.costs import Forecast, check_fits, checkpoint_bytes, shared_weights
+from w2v.training.costs import Forecast, check_fits, checkpoint_bytes, shared_weights, task_outline
 from w2v.training.distributed.process_group import ProcessGroup, cores_of_rank
 from w2v.training.distributed.reduction import Reducer
 from w2v.training.distributed.signals import on_stop_signals
-from w2v.training.evaluators import Evaluator, Probing, Validation
+from w2v.training.evaluators import Evaluator, FeatureScores, LayerRanks, Measuring, Validation
 from w2v.training.monitor import MainMonitor, Monitor
 from w2v.training.optim import LossScale, Optimizer, learning_rate
 from w2v.training.run_folder import RunFolder, check_vocabulary
@@ -87,8 +88,7 @@ class Job:
         yield from paths_of(config, "input")
         yield from self.source.files if self.source else ()
         sources = [source for sources in corpora.values() for source in sources]
-        if probe := probe_of(config):
-            sources += probe.sources()
+        sources += FeatureScores(config).sources()
         yield from (str(file) for source in sources for file in source.files)
 
     def __call__(self, group: ProcessGroup) -> bool:
@@ -106,8 +106,18 @@ class Job:
                 return False
             if cache:
                 group.on_main(cache.discard)
-            trainer.raise_if_failed()
+            trainer.give_verdict()
             return True
+
+
+def check_settings(config: TrainConfig) -> None:
+    """Refuse what is wrong on any machine. It writes nothing, and builds no weights if it can."""
+    for corpus in paths_of(config, "corpus"):
+        locate(corpus)
+    with torch.random.fork_rng(devices=[]):
+        task = task_outline(config) or new_task(config, SkipRandomWeights)
+    length_limits(config, task)
+    FeatureScores(config).check(task.model)
 
 
 def set_up(
@@ -125,9 +135,8 @@ def set_up(
     # Only fine-tuning's `fit` runs the trial's encoder, so only that needs its random weights.
     draws_weights = is_downstream(config.task.name) and not config.init_from
     trial = new_task(config, nullcontext if draws_weights else SkipRandomWeights)
-    probe = probe_of(config)
-    if probe:
-        group.on_main(probe.check)
+    scores = FeatureScores(config)
+    group.on_main(lambda: scores.check(trial.model))
     if config.tracker:
         require_extra(config.tracker, extra=config.tracker)
 
@@ -147,7 +156,9 @@ def set_up(
     if group.is_main and resume_from and resumed:
         folder.writer.continue_from(resume_from, resumed)
     trial.set_vocabulary(vocabulary)
-    corpus = Corpus(config, trial, folder.load_indexes(index_names))
+    test_sets = scores.test_sets() if group.is_main else []
+    corpus = Corpus(config, trial, folder.load_indexes(index_names), test_sets)
+    corpus.overlap = group.on_main(lambda: _overlap(folder, corpus, bool(resumed)))
     rejects = _log_rejects(folder, corpus, bool(resumed)) if group.is_main else None
 
     # 4. The final settings, the task with its first weights, and the plan of every update.
@@ -187,7 +198,10 @@ def set_up(
         step.overlaps = config.trainer.overlap_reduction
 
     # 7. What the run measures, logs and saves.
-    evaluators: list[Evaluator] = [Probing(step, probe)] if probe else []
+    evaluators: list[Evaluator] = [
+        Measuring(step, LayerRanks(step, loader, valid_plan or plan)),
+        Measuring(step, lambda _: scores(task.model)),
+    ]
     if valid_plan:
         evaluators.append(Validation(step, loader, valid_plan))
     monitor = Monitor()
@@ -270,7 +284,7 @@ def build_vocabulary(
         vocabulary = trial.build_vocabulary(text)
     else:
         vocabulary = trial.rebuild_vocabulary(stored, text)
-    if "valid" in indexes or not trial.counts_transcripts:
+    if not trial.counts_transcripts or ("valid" in indexes and config.allow_overlap):
         return vocabulary
     # The counts must leave out what is held out. That is chosen among the utterances that the task
     # admits, so the task first needs a vocabulary with the right units.
@@ -280,6 +294,17 @@ def build_vocabulary(
     if not len(train):  # `check_enough_left` will say why
         return vocabulary
     return trial.recount(vocabulary, (train.index[row] for row in train.rows))
+
+
+def _overlap(folder: RunFolder, corpus: Corpus, is_resumed: bool) -> list[int]:
+    """The rows that the run leaves out, because their audio is also validated or tested on."""
+    rows = corpus.stored_overlap(folder.path, is_resumed)
+    if corpus.scored and (trained_on := sorted(set(corpus.overlap) - set(rows))):
+        raise W2VError(
+            f"The run in {folder.path} has been training on audio that evaluate.data or probe.test "
+            f"has, such as {corpus.indexes['data'][trained_on[0]].where}. Score it on other audio."
+        )
+    return rows
 
 
 def _log_rejects(folder: RunFolder, corpus: Corpus, is_resumed: bool) -> RejectLog:
@@ -433,7 +458,7 @@ def _set_recompute(config: TrainConfig, task: Task) -> None:
     for module in recomputable:
         module.recompute = config.trainer.recompute
     if config.trainer.recompute and not recomputable:
-        logger.warning(f"trainer.recompute has no effect on a {config.model.name} encoder.")
+        logger.info(f"trainer.recompute has no effect on a {config.model.name} encoder.")
 
 
 def _describe_task(
@@ -473,7 +498,6 @@ def _checkpoint_template(
         vocabulary=vocabulary,
         start_digest=start_digest,
         kept_head=isinstance(task, DownstreamTask) and bool(task.inherited),
-        stands_for_best=task.keeps_best,
     )
     return replace(
         start,
@@ -481,7 +505,6 @@ def _checkpoint_template(
         weights={},
         optimizer=None,
         finished=False,
-        stands_for_best=start.stands_for_best and task.keeps_best,  # a failure may have set it
         plugins=plugin_modules(job.settings),
         corpus={name: index.digest() for name, index in corpus.indexes.items()},
         defaults=job.defaults,

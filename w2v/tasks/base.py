@@ -3,7 +3,7 @@
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,6 +18,8 @@ Metrics = dict[str, Tensor]  # sums, with the same names and shapes for every ba
 Sums = dict[str, np.ndarray]  # the same, added up over micro-batches, ranks and updates
 Row = Mapping[str, Any]  # of metrics.jsonl
 Vocabulary = dict[str, Any]  # what a task takes from the transcripts, as plain values
+
+_CLEARLY_LOWER = 0.8  # times chance. Letters at random have a CER of about 80.
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Display(NamedTuple):
 
     title: str  # of its chart in the report; empty: it has none
     line: str = ""  # its format in the log, such as "accuracy {:.1%}"; empty: not there
-    headline: bool = False  # also in the report's verdict
+    headline: bool = False  # also in the run's verdict
 
 
 class Task(nn.Module, ABC):
@@ -59,7 +61,20 @@ class Task(nn.Module, ABC):
     keeps_best: ClassVar[bool] = False  # a finished run's folder stands for its best.pt
     # With a teacher, the loss may rise in a good run, so losses of two updates are not compared.
     has_moving_targets: ClassVar[bool] = False
-    alarms: ClassVar[dict[str, Alarm]] = {}
+    # By name in `summarise`: a value under its floor is a sign of collapse, besides a low rank.
+    collapse_floors: ClassVar[dict[str, float]] = {}
+    # The name of a validation's error rate, in per cent, that the run is judged by. Validation may
+    # add NAME_chance: the rate of answers that ignore the audio.
+    error_rate: ClassVar[str | None] = None
+    alarms: ClassVar[dict[str, Alarm]] = {  # these hold for a subclass that lists others, too
+        "collapse": Alarm(
+            "The features hardly differ from frame to frame, or the task's targets or codes have "
+            "become alike. Lower optim.lr or lengthen optim.warmup_updates, let a teacher move "
+            "more slowly, and start from an earlier checkpoint.",
+            lasts=100,
+            is_fatal=True,
+        )
+    }
     displays: ClassVar[dict[str, Display]] = {}  # by name in metrics.jsonl
 
     # Data
@@ -166,7 +181,7 @@ class Task(nn.Module, ABC):
         return {name: float(total / sums["count"]) for name, total in means.items()}
 
     def selection_score(self, values: Row) -> float:
-        """From validation's and the probe's values. The lowest finite score becomes best.pt."""
+        """From all that a validation measured. The lowest finite score becomes best.pt."""
         if self.has_moving_targets and values["loss"] < values.get("chance", math.inf):
             return -values["update"]  # the latest
         return values["loss"]
@@ -177,7 +192,12 @@ class Task(nn.Module, ABC):
 
     def is_useless(self, values: Row) -> bool:
         """Whether the score is still noise. If so, the run goes on while its loss falls."""
-        return False
+        return is_at_chance(self.error_rate, values)
+
+    @classmethod
+    def prefers_best(cls, alarms: Collection[str]) -> bool:
+        """Whether the folder of a run that ends with these alarms stands for its best.pt."""
+        return cls.keeps_best
 
     @classmethod
     def symptoms(cls, row: Row, patience: int) -> dict[str, bool]:
@@ -217,16 +237,21 @@ def is_waiting(task: Task, update: int, last_update: int) -> bool:
     return any(task.group_rate(g, last_update) and not task.group_rate(g, update) for g in groups)
 
 
-def loss_has_fallen(rows: list[Row]) -> bool:
-    """Whether the logged loss is below chance, or below its first value if chance is unknown."""
-    losses = [row["loss"] for row in rows if row.get("loss") is not None]
-    if not losses:
+def is_at_chance(error_rate: str | None, values: Row) -> bool:
+    """Whether the named error rate is measured, and is not clearly lower than that of guessing."""
+    if not error_rate or values.get(error_rate) is None:
         return False
-    last = rows[-1]
-    if last.get("chance") is None:
-        return losses[-1] < losses[0] - 0.01 * abs(losses[0])
-    chance = last.get("valid_chance") or last["chance"]
-    return (last.get("valid_loss") or losses[-1]) < 0.99 * chance
+    chance = values.get(f"{error_rate}_chance") or 100
+    return values[error_rate] > _CLEARLY_LOWER * min(100, chance)
+
+
+def loss_has_fallen(rows: Sequence[Row]) -> bool:
+    """Whether the logged loss is below chance, or below its first value if chance is unknown."""
+    trained = [row for row in rows if row.get("loss") is not None]
+    if not trained:
+        return False
+    level = trained[-1].get("chance") or trained[0]["loss"]
+    return trained[-1]["loss"] < level - 0.01 * abs(level)
 
 
 def too_short(samples: int, needed: int, needer: str = "the model") -> Reject:

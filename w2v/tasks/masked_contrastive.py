@@ -20,7 +20,7 @@ from w2v.models.masked import MaskedEncoder
 from w2v.models.quantizers import GumbelQuantizer
 from w2v.ops.lengths import Lengths
 from w2v.tasks.base import Loss, Sums, Vocabulary, too_short
-from w2v.tasks.contrastive import ContrastiveTask, collapse_summary, rank_sums
+from w2v.tasks.contrastive import ContrastiveTask, codebook_summary
 from w2v.tasks.masks import LAYERDROP_HELP, MaskedTask, band_mask, block_mask
 from w2v.utils.devices import full_precision
 from w2v.utils.settings import Settings, check_choice, check_limit, check_range, setting
@@ -105,8 +105,8 @@ class MaskedContrastiveTask(MaskedTask, ContrastiveTask):
     ) -> list[str]:
         taken = super().load_heads(heads, settings, vocabulary)
         if self.quantizer and "quantizer" not in taken:
-            logger.warning(
-                "A new quantiser can lower the loss by using few codes, so watch their perplexity. "
+            logger.info(
+                "A new quantiser can lower the loss by using few codes, and the run then fails. "
                 "task=best_rq_spans has fixed targets, which cannot collapse."
             )
         return taken
@@ -167,7 +167,6 @@ class MaskedContrastiveTask(MaskedTask, ContrastiveTask):
             "contrastive": total.detach(),
             "chance": negative.isfinite().sum(2).log1p().where(valid, 0.0).sum(),
             "correct": (valid & (positive > negative.amax(2))).sum(),
-            **rank_sums(c, clean, features.frames),
         }
         if quantized and self.quantizer:
             unused_share = quantized.penalty / (self.quantizer.groups * self.quantizer.size)
@@ -191,7 +190,7 @@ class MaskedContrastiveTask(MaskedTask, ContrastiveTask):
             "loss": sums["contrastive"] * bits,
             "chance": sums["chance"] * bits,
             "accuracy": sums["correct"] / sums["count"],
-            **collapse_summary(sums),
+            **codebook_summary(sums),
         }
         return {name: float(value) for name, value in values.items()}
 

@@ -18,7 +18,7 @@ from w2v.models.wav2vec import Wav2VecConfig, build_aggregator
 from w2v.ops.lengths import Lengths
 from w2v.ops.scores import step_scores
 from w2v.tasks.base import Loss, Sums, too_short
-from w2v.tasks.contrastive import ContrastiveTask, collapse_summary, rank_sums
+from w2v.tasks.contrastive import ContrastiveTask, codebook_summary
 from w2v.utils.settings import Settings, check_choice, check_limit, check_range, setting
 
 
@@ -159,7 +159,6 @@ class Wav2VecTask(ContrastiveTask):
             "contrastive": total.detach(),
             "correct": correct.sum((0, 1)),
             "predictions": valid.sum((0, 1)),
-            **rank_sums(features.c, features.z, features.frames),
         }
         if quantized := features.extras.get("quantized"):
             total = total + self.config.quantizer_weight * quantized.penalty * count
@@ -173,7 +172,7 @@ class Wav2VecTask(ContrastiveTask):
             "chance": self.chance(),
             "loss_fairseq": sums["sum"] * bits,
             "accuracy": sums["correct"].sum() / sums["count"],
-            **collapse_summary(sums),
+            **codebook_summary(sums),
         }
         for step, accuracy in enumerate(sums["correct"] / sums["predictions"], start=1):
             values[f"accuracy_step_{step}"] = accuracy

@@ -28,11 +28,16 @@ ALARMS = {
     ),
 }
 _SMOOTHING_UPDATES = 50
+_COLLAPSED_RANK = 1.1  # a good wav2vec run dips to about 1.3 while its loss leaves chance
+# Targets that come from the model can be made trivial in a few directions. With no chance level to
+# reveal that, the sign is a rank this low together with a loss under this share of the first.
+_TRIVIAL_RANK = 3.0
+_TRIVIAL_LOSS_SHARE = 0.2
 
 
 def alarms_of(task: type[Task]) -> dict[str, Alarm]:
     """The task's own, and those of every run."""
-    return task.alarms | ALARMS
+    return Task.alarms | task.alarms | ALARMS
 
 
 class Health:
@@ -42,7 +47,10 @@ class Health:
         self.alarms = alarms_of(task)
         self._update = 0
         self._loss: float | None = None  # smoothed
+        self._first_loss: float | None = None  # only for a loss without a chance level
         self._lowest_loss = math.inf
+        self._low_rank_for = 0  # updates, from the last validation with a good rank to the latest
+        self._last_good_rank = 0
         self._last_below_chance = 0
         self._highest_scale = 0.0
         self._task_symptoms: dict[str, bool] = {}
@@ -60,6 +68,7 @@ class Health:
         symptoms = {
             **self._task_symptoms,
             **self._loss_symptoms(row),
+            "collapse": self._is_under_floor(row) or self._task_symptoms.get("collapse", False),
             "loss_scale": self._scale_has_shrunk(row),
             "slow_data": row["data_wait_share"] > 0.1,
         }
@@ -68,13 +77,39 @@ class Health:
             if not symptoms.get(name):
                 self._healthy_until[name] = self._update
         ill_for = {name: self._update - until for name, until in self._healthy_until.items()}
+        # Validations are rare, so a low rank counts from the one before, and waits for no other.
+        if "effective_rank" in row:
+            if not self._is_rank_low(row):
+                self._last_good_rank = self._update
+            self._low_rank_for = self._update - self._last_good_rank
+        ill_for["collapse"] = max(ill_for["collapse"], self._low_rank_for)
         return [name for name, alarm in self.alarms.items() if ill_for[name] > alarm.lasts]
+
+    def shows_collapse(self, validation: Row) -> bool:
+        return self._is_rank_low(validation) or self._is_under_floor(validation, "valid_")
+
+    def _is_under_floor(self, row: Row, prefix: str = "") -> bool:
+        floors = self.task.collapse_floors
+        return any(_is_under(row.get(prefix + name), floor) for name, floor in floors.items())
+
+    def _is_rank_low(self, row: Row) -> bool:
+        if self.task.error_rate:  # a recogniser's last layer may rightly hold little but blanks
+            return False
+        rank = row.get("effective_rank")
+        if any(_is_under(x, _COLLAPSED_RANK) for x in (rank, row.get("effective_rank_z"))):
+            return True
+        if self._first_loss is None or not _is_under(rank, _TRIVIAL_RANK):
+            return False
+        trivial_loss = _TRIVIAL_LOSS_SHARE * self._first_loss
+        return any(_is_under(loss, trivial_loss) for loss in (self._loss, row.get("valid_loss")))
 
     def _loss_symptoms(self, row: Row) -> dict[str, bool]:
         chance = row.get("chance")
         update = row["update"]
         if row["loss"] is None:  # every update since the last row was skipped
             return {"divergence": True}
+        if self._loss is None and chance is None:
+            self._first_loss = row["loss"]
         weight = min(1, (update - self._update) / _SMOOTHING_UPDATES)
         before = row["loss"] if self._loss is None else self._loss
         loss = self._loss = before + weight * (row["loss"] - before)
@@ -97,3 +132,7 @@ class Health:
             return False
         self._highest_scale = max(self._highest_scale, row["loss_scale"])
         return row["loss_scale"] <= max(8, self._highest_scale / 1024)
+
+
+def _is_under(value: float | None, floor: float) -> bool:
+    return value is not None and value < floor

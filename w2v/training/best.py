@@ -1,22 +1,19 @@
 """Which of a run's validations are its best, their mean, and whether the run has stalled."""
 
 import contextlib
-import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from w2v.checkpoints.folder import CheckpointWriter
 from w2v.checkpoints.native import Checkpoint
-from w2v.tasks.base import Display, Row, Task, is_waiting
+from w2v.tasks.base import Task, is_waiting
 from w2v.tasks.downstream import DownstreamTask
 from w2v.training.distributed.process_group import ProcessGroup
 from w2v.training.evaluators import Evaluation
-from w2v.utils.log import counted
+from w2v.training.verdict import COMPARISONS
 from w2v.utils.process import heartbeat
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -38,28 +35,36 @@ class Ranking:
     lowest_loss: float = math.inf
 
     def add(
-        self, task: Task, update: int, evaluation: Evaluation, most: int, last_update: int
+        self,
+        task: Task,
+        update: int,
+        evaluation: Evaluation,
+        most: int,
+        last_update: int,
+        best_by: str | None = None,
     ) -> Standing:
         """Rank the weights after this update. Up to `most` are kept for averaging."""
-        values = evaluation.scores()
-        if "loss" not in values:  # nothing is held out
+        values = evaluation.scores() | {"update": update}
+        if (best_by or "loss") not in values:  # such as when nothing is held out
             return Standing()
         if not update:
             self.start = values
-        values["update"] = update
-        is_best = self.offer(task, [update], values)
-        is_improving = task.is_useless(values) and values["loss"] < self.lowest_loss
-        self.lowest_loss = min(self.lowest_loss, values["loss"])
+        is_best = self.offer(task, [update], values, best_by)
+        loss = values.get("loss", math.inf)
+        is_improving = task.is_useless(values) and loss < self.lowest_loss
+        self.lowest_loss = min(self.lowest_loss, loss)
         has_hope = is_best or is_improving or is_waiting(task, update, last_update)
         self.stale = 0 if has_hope else self.stale + 1
-        score = task.selection_score(values)
+        score = _score(task, values, best_by)
         if update and most > 1 and math.isfinite(score):
             self.top = sorted([*self.top, [score, update]])[:most]
         return Standing(is_best, [score, update] in self.top, evaluation.outputs)
 
-    def offer(self, task: Task, updates: list[int], values: dict[str, float]) -> bool:
+    def offer(
+        self, task: Task, updates: list[int], values: dict[str, float], best_by: str | None
+    ) -> bool:
         """Take the mean of the weights after these updates as the best, if it is."""
-        score = task.selection_score(values)
+        score = _score(task, values, best_by)
         is_worse_than_start = isinstance(task, DownstreamTask) and task.is_worse(values, self.start)
         if is_worse_than_start or not score < self.best_score:
             return False
@@ -70,15 +75,13 @@ class Ranking:
     def has_stalled(self, validations: int | None) -> bool:
         return validations is not None and self.stale >= validations
 
-    def announce(self, task: Task, stopped_early: bool) -> None:
-        """At the end of a run."""
-        if stopped_early:
-            since = counted(self.stale, "validation")
-            logger.info(f"Stopped early, after {since} without a better one (trainer.early_stop).")
-        if self.best and task.keeps_best:
-            logger.info(describe_best(self.best, task.displays))
-            if task.is_useless(self.best):
-                logger.warning("Nothing usable has been learnt yet. Raise trainer.max_updates.")
+
+def _score(task: Task, values: dict[str, float], best_by: str | None) -> float:
+    """Lower is better."""
+    if not best_by:
+        return task.selection_score(values)
+    sign = 1 if COMPARISONS[best_by].lower_is_better else -1
+    return sign * values.get(best_by, math.nan)
 
 
 @contextlib.contextmanager
@@ -116,16 +119,3 @@ def mean_of_best(
     finally:
         for name, weight in learning.items():
             weight.copy_(current[name])
-
-
-def describe_best(best: Row, displays: Mapping[str, Display]) -> str:
-    *earlier, last = best["updates"]
-    what = f"the weights of update {last}" if last else "the weights that the run started with"
-    if earlier:
-        what = f"the mean of updates {', '.join(map(str, earlier))} and {last}"
-    facts = []
-    for name, display in displays.items():
-        value = best.get(name.removeprefix("valid_"))
-        if display.headline and value is not None:
-            facts.append(display.line.format(value))
-    return f"best.pt has {what}" + (f": {', '.join(facts)}." if facts else ".")

@@ -11,11 +11,13 @@ import torch
 from w2v.data.corpus import CorpusConfig
 from w2v.errors import require, suggest
 from w2v.evaluation.probe import ProbeConfig
+from w2v.evaluation.sample import EvaluationConfig
 from w2v.models import Wav2VecConfig, model_config
 from w2v.ops.backend import OPS
 from w2v.tasks import Wav2VecTaskConfig, task_config
 from w2v.training.optim import OptimConfig
 from w2v.training.trackers import TRACKERS
+from w2v.training.verdict import COMPARISONS
 from w2v.utils.devices import DEVICES
 from w2v.utils.settings import (
     SAMPLE_RATE,
@@ -58,9 +60,15 @@ class TrainerConfig(Settings):
         None, "end after this many validations without a better one; null: never"
     )
     average_best: int = free_setting(1, "at the end, try the mean of this many best checkpoints")
+    best_by: str | None = setting(
+        None, "the logged score that chooses best.pt, such as evaluate_cer; null: the task's"
+    )
     save_every: int = free_setting(5_000, "updates between checkpoints")
     save_every_minutes: float = free_setting(30.0, "the most time between checkpoints")
     keep_checkpoints: int = free_setting(3, "numbered checkpoints to keep")
+    keep_every: int | None = free_setting(
+        None, "also keep a checkpoint for good after each this many updates"
+    )
     share_frozen: bool = free_setting(
         False, "until the run ends, store its frozen weights only once"
     )
@@ -82,11 +90,14 @@ class TrainerConfig(Settings):
         check_choice("trainer", self, "device", DEVICES)
         check_choice("trainer", self, "precision", ("auto", "fast", "fp32", "fp16", "bf16"))
         check_choice("trainer", self, "ops", ("auto", "plain"))
+        if self.best_by:
+            check_choice("trainer", self, "best_by", COMPARISONS)
         for op in self.plain_ops:
             require(op in OPS, f"trainer.plain_ops has {op}, which is no op. {suggest(op, OPS)}")
         counts = "max_updates max_epochs devices log_every validate_every save_every"
         check_range("trainer", self, f"{counts} keep_checkpoints max_failed_updates", at_least=1)
         check_range("trainer", self, "loss_scale patience early_stop average_best", at_least=1)
+        check_range("trainer", self, "keep_every", at_least=1)
         times = "batch_seconds micro_batch_seconds save_every_minutes stall_seconds"
         check_range("trainer", self, f"{times} cpu_micro_batch_seconds", above=0, below=1e8)
         check_limit("trainer", self, "batch_seconds", 100_000)
@@ -119,12 +130,17 @@ class TrainConfig(CommandConfig, CorpusConfig):
     optim: OptimConfig = field(default_factory=OptimConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     probe: ProbeConfig = field(default_factory=ProbeConfig)  # is run at each validation
+    evaluate: EvaluationConfig = field(default_factory=EvaluationConfig)  # and so is this
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.plugins = as_paths(self.plugins) or []
         if self.tracker:
             check_choice("", self, "tracker", TRACKERS)
+        require(
+            self.evaluate.data or not (self.evaluate.phones or self.evaluate.words),
+            "evaluate.phones and evaluate.words describe audio. Give it as evaluate.data=.",
+        )
 
     @property
     def run_path(self) -> Path:

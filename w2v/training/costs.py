@@ -168,9 +168,11 @@ def shared_weights(config: TrainConfig, task: Task) -> dict[str, nn.Parameter]:
     """Those that the run's checkpoints store only once.
 
     A weight without a gradient may still change, as a teacher's does in `after_update`. So only
-    the weights that fine-tuning has frozen are shared.
+    the weights that fine-tuning has frozen are shared. Checkpoints that are kept for good share
+    nothing, because the shared file is deleted when the run ends.
     """
-    if config.trainer.share_frozen and isinstance(task, DownstreamTask):
+    trainer = config.trainer
+    if trainer.share_frozen and not trainer.keep_every and isinstance(task, DownstreamTask):
         return task.fixed_weights()
     return {}
 
@@ -181,6 +183,8 @@ def checkpoint_bytes(config: TrainConfig, task: Task) -> int:
     shared = sum(weight.nbytes for weight in shared_weights(config, task).values())
     each = TrainingState.of(config, task, 1).checkpoint - shared
     files = trainer.keep_checkpoints + trainer.average_best + 2  # best.pt, and one being written
+    if trainer.keep_every:
+        files += task.last_update // trainer.keep_every
     return files * each + 3 * shared  # at the end, best.pt and last.pt get their own copies
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from w2v.errors import W2VError
+from w2v.evaluation.scores import SCORES
 from w2v.utils.files import append_text, whole_lines, write_error, write_text
 from w2v.utils.settings import map_nested
 
@@ -51,10 +52,13 @@ def is_task_metric(name: str, value: object) -> bool:
 
 def _tag(name: str) -> str:
     group, _, rest = name.partition("_")
-    if group not in ("valid", "probe"):
+    if group not in ("valid", "probe", "rank", "evaluate"):
         is_system = name in _SYSTEM or name.removesuffix("_seconds") in PHASES
         group = "system" if is_system else "optim" if name in _OPTIM else "train"
         rest = name
+    score = next((score for score in SCORES if name.startswith(f"evaluate_{score}")), None)
+    if score:  # its layers and baselines get a group to themselves
+        return f"evaluate_{score}/{rest.removeprefix(score).lstrip('_') or 'best'}"
     if member := NUMBERED.fullmatch(rest):  # a family gets a group to itself
         return f"{group}_{member[1]}/{member[2]}"
     return f"{group}/{rest}"
@@ -67,8 +71,8 @@ class MetricsLog:
         from torch.utils.tensorboard import SummaryWriter, summary
 
         self.path = run / FILE_NAME
-        self.earlier = [row for row in read_rows(run) if row["update"] <= resumed_at]
-        write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.earlier))
+        self.rows = [row for row in read_rows(run) if row["update"] <= resumed_at]
+        write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
         # An absolute path, so that TensorBoard takes nothing in it for a URL.
         folder = str(run.absolute() / "tensorboard")
         self._board = SummaryWriter(folder, purge_step=resumed_at + 1)
@@ -80,6 +84,7 @@ class MetricsLog:
 
     def write(self, row: Row) -> None:
         append_text(self.path, json.dumps(row, allow_nan=False) + "\n")
+        self.rows.append(row)
         try:
             for tag, value in scalars(row).items():
                 self._board.add_scalar(tag, value, row["update"])

@@ -16,6 +16,7 @@ from w2v.training.config import TrainConfig
 from w2v.training.metrics import PHASES, MetricsLog, Row, json_safe
 from w2v.training.step import Outcome, PhaseTimes
 from w2v.training.trackers import Tracker
+from w2v.training.verdict import Verdict, describe_scores
 from w2v.utils.devices import peak_memory_gib
 from w2v.utils.log import Bar, bar, list_files
 from w2v.utils.settings import SAMPLE_RATE, flatten
@@ -45,9 +46,15 @@ class Monitor:
     def record(self, report: Report, always_log: bool) -> None: ...
     def record_start(self, row: Row) -> None: ...
     def flush(self) -> None: ...
-    def failure(self) -> str | None: ...
+    def announce_verdict(self) -> str | None: ...
     def close(self) -> None: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def shows_collapse(self, validation: Row) -> bool:
+        return False
+
+    def stands_for_best(self) -> bool:
+        return False
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -67,12 +74,14 @@ class MainMonitor(Monitor):
         self.resumed_at = resumed_at
         self.last_update = 0
         self.log_every = config.trainer.log_every
-        self.metrics = MetricsLog(config.run_path, resumed_at, flatten(config.to_dict()))
+        settings = flatten(config.to_dict())
+        self.metrics = MetricsLog(config.run_path, resumed_at, settings)
         self.rejects = rejects
         self.health = Health(type(task), config.trainer.patience)
-        for row in self.metrics.earlier:
+        for row in self.metrics.rows:
             self.health.observe(row)
-        self._last_row = self.metrics.earlier[-1] if self.metrics.earlier else {}
+        # It sees each row that is added, and is asked only when the run has ended.
+        self._verdict = Verdict(type(task), settings, self.metrics.rows, is_finished=True)
         self._sums: Sums = {}  # the task's metrics, since the last row
         self._totals: dict[str, float] = {}  # times and counts, since the last row
         self._counters = {"skipped_updates": 0, "fp32_redos": 0}
@@ -118,15 +127,17 @@ class MainMonitor(Monitor):
         self._add_pending()
         self.metrics.sync()
 
-    def failure(self) -> str | None:
-        """For a run that has ended: what went wrong with it, if its last weights are of no use."""
-        row = self._last_row
-        for name, alarm in self.health.alarms.items():
-            if alarm.is_fatal and name in row.get("alarms", []):
-                return alarm.advice
-        best = {name: value for name, value in row.get("best", {}).items() if value is not None}
-        if best and self.task.is_useless(best) and row["update"] >= self.health.patience:
-            return f"It learnt nothing usable in {row['update']} updates. See train.log's warnings."
+    def shows_collapse(self, validation: Row) -> bool:
+        return self.health.shows_collapse(validation)
+
+    def stands_for_best(self) -> bool:
+        return self._verdict.stands_for_best
+
+    def announce_verdict(self) -> str | None:
+        """Log it, or return it if the run has failed."""
+        if self._verdict.has_failed:
+            return str(self._verdict)
+        logger.info(f"Verdict: {self._verdict}")
         return None
 
     def close(self) -> None:
@@ -186,7 +197,6 @@ class MainMonitor(Monitor):
         )
         row["alarms"] = self.health.observe(row)
         self.metrics.write(row)
-        self._last_row = row
         if self._tracker:
             self._tracker.warn_if_failed()
         if row["loss"] is not None:
@@ -223,11 +233,12 @@ def _line(row: Row, last_update: int, task: Task) -> str:
         "valid_loss": "valid {:.4f}",
         "valid_chance": "(chance {:.3f})",
         **{name: display.line for name, display in task.displays.items() if display.line},
-        "probe_accuracy": "probe {:.1%}",
+        "rank_c": "rank {:.1f}",
         "lr": "lr {:.2e}",
         "audio_seconds_per_second": "{:.0f} audio s/s",
     }
     parts = [f"update {row['update']}/{last_update}", f"epoch {row['epoch']}"]
     parts += [text.format(row[name]) for name, text in formats.items() if row.get(name) is not None]
+    parts += describe_scores(row)
     counters = {"rejected": row["rejected_files"], "skipped": row["skipped_updates"]}
     return "  ".join(parts + [f"{name} {count}" for name, count in counters.items() if count])

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 
 from w2v.checkpoints import CheckpointSource
 from w2v.checkpoints.folder import LAST, CheckpointWriter, is_run, latest_checkpoint, newest_whole
-from w2v.checkpoints.native import Checkpoint
+from w2v.checkpoints.native import Checkpoint, without_folders
 from w2v.data.corpus import Indexes, open_corpora, scan_corpora
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.utterance import Utterance
@@ -27,7 +27,7 @@ from w2v.utils.files import remove_partial_files, write_text
 from w2v.utils.locks import locked
 from w2v.utils.log import counted
 from w2v.utils.process import heartbeat
-from w2v.utils.settings import changes, deciding_values, escaped, flatten
+from w2v.utils.settings import changes, deciding_values, escaped, flatten, map_nested
 from w2v.utils.stored import DamagedFile
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,9 @@ class RunFolder:
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
         self.path = config.run_path
-        self.writer = CheckpointWriter(self.path / "checkpoints", config.trainer.keep_checkpoints)
+        self.writer = CheckpointWriter(
+            self.path / "checkpoints", config.trainer.keep_checkpoints, config.trainer.keep_every
+        )
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -138,7 +140,12 @@ def check_same_run(
         registry.find(stored.config[registry.kind]["name"], stored.plugins)
     # Through the dataclasses, so that a setting that is newer than the run has its default.
     before = flatten(TrainConfig.from_dict(stored.config).to_dict())
-    if changed := changes(before, deciding_values(config)):
+    changed = changes(before, deciding_values(config))
+    if best_by := config.trainer.best_by:  # scores on two different sets cannot be ranked together
+        group = best_by.partition("_")[0]
+        now = flatten(map_nested(without_folders, config.to_dict()[group]), group)
+        changed += changes(map_nested(without_folders, before), now)
+    if changed:
         raise W2VError(f"{config.run_dir} holds a different run: {'; '.join(changed)}. {_ADVICE}")
 
     runs_last = (config.run_path / "checkpoints" / LAST).resolve()
@@ -198,6 +205,8 @@ def _reconcile(name: str, before: CorpusIndex, now: CorpusIndex, trusted: bool) 
     added = np.setdiff1d(np.flatnonzero(now.samples != UNUSABLE), rows_now).tolist()
     added = [row for row in added if now[row].path not in was_damaged]
     resized = np.flatnonzero(was_usable & is_usable & (before.samples != now.samples[rows_now]))
+    # A row whose sound has another place on the clock today keeps the cut that the run began with.
+    resized = resized[[before[row].delay == now[rows_now[row]].delay for row in resized]]
     unlisted = np.flatnonzero(was_usable & ~listed)
     removed = [row for row in unlisted if exists(path := relocate(row)) and path not in is_damaged]
     refusals = [

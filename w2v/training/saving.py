@@ -36,6 +36,7 @@ class Saver:
         """`failures` counts the updates in a row that were not finite."""
         self.writer.finish(wait=False)  # raises if the last background write has failed
         self._is_due |= outcome.votes.save or update % self.config.save_every == 0
+        self._is_due |= self.writer.keeps_for_good(update)
         # While updates are failing, a save waits, so that it cannot push good checkpoints out.
         is_healthy = not (failures or outcome.culprits)
         is_stopping = outcome.votes.stop and failures < 2
@@ -57,8 +58,7 @@ class Saver:
         def write() -> None:
             self.monitor.flush()
             last = self.checkpoint(update, standing.outputs)
-            if self.monitor.failure():  # its last weights are of no use
-                last.stands_for_best = True
+            last.stands_for_best = self.monitor.stands_for_best()
             self.writer.save_last(last, standing.is_best, mean)
 
         self.step.group.watchdog.begin(f"the save after update {update}")

@@ -19,7 +19,7 @@ from w2v.training.monitor import Monitor, Report
 from w2v.training.optim import learning_rate
 from w2v.training.saving import Saver
 from w2v.training.step import Outcome, PhaseTimes, Step, Votes, profiler
-from w2v.utils.log import list_files
+from w2v.utils.log import counted, list_files
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Trainer:
                 standing = self._validate(update, report.row) if validates else Standing()
                 is_final = update == self.last_update or not self.has_work
                 mean = self._average(update) if is_final else None
-                if is_final and self.ranking.best:
+                if is_final:
                     report.row["best"] = self.ranking.best
                 self.monitor.record(report, always_log=validates)
                 self._stop_if_failing(update, report.outcome)
@@ -99,11 +99,10 @@ class Trainer:
         logger.info(f"Stopped by a signal at update {update}. Run the same command to resume.")
         return False
 
-    def raise_if_failed(self) -> None:
-        """For a finished run, which may have collapsed, diverged or learnt nothing."""
-        if failure := self.group.on_main(self.monitor.failure):
-            kept = " The folder stands for its best.pt." if self.ranking.best else ""
-            raise W2VError(f"The run in {self.config.run_dir} has failed. {failure}{kept}")
+    def give_verdict(self) -> None:
+        """For a finished run. One that has collapsed, diverged or learnt nothing is an error."""
+        if failure := self.group.on_main(self.monitor.announce_verdict):
+            raise W2VError(f"The run in {self.config.run_dir} has failed. {failure}")
 
     def _pieces_to_read(self) -> Iterator[list[Piece]]:
         """This rank's part of the largest possible batch, and then of each update."""
@@ -142,10 +141,13 @@ class Trainer:
         evaluation = evaluate(self.evaluators, update)
         row |= evaluation.row()
         self.monitor.reject(evaluation.rejects)
-        if self._failures:  # weights whose updates are failing never become best.pt
+        # Collapsed weights can have the lowest loss, and failing ones cannot be trained on.
+        if self.group.on_main(lambda: self.monitor.shows_collapse(row)) or self._failures:
             return Standing(outputs=evaluation.outputs)
-        most = self.config.trainer.average_best
-        return self.ranking.add(self.task, update, evaluation, most, self.last_update)
+        settings = self.config.trainer
+        return self.ranking.add(
+            self.task, update, evaluation, settings.average_best, self.last_update, settings.best_by
+        )
 
     def _average(self, update: int) -> Checkpoint | None:
         """The mean of the best checkpoints, if it validates better than any of them."""
@@ -154,7 +156,8 @@ class Trainer:
             if not members:
                 return None
             evaluation = evaluate(self.evaluators, update)
-            if not self.ranking.offer(self.task, members, evaluation.scores() | {"update": update}):
+            values = evaluation.scores() | {"update": update}
+            if not self.ranking.offer(self.task, members, values, self.config.trainer.best_by):
                 return None
             return writer.snapshot(self.saver.checkpoint(update, evaluation.outputs))
 
@@ -176,5 +179,7 @@ class Trainer:
 
     def _finish(self, update: int, standing: Standing, mean: Checkpoint | None) -> None:
         self.saver.save_last(update, standing, mean)
-        self.ranking.announce(self.task, stopped_early=update < self.last_update)
+        if update < self.last_update:
+            since = counted(self.ranking.stale, "validation")
+            logger.info(f"Stopped early, after {since} without a better one (trainer.early_stop).")
         logger.info(f"Finished. The checkpoints are in {self.saver.writer.folder}")

@@ -39,7 +39,7 @@ Search = Callable[[np.ndarray, float, float], list[Span]]  # logits, LM weight, 
 _TUNING_SECONDS = 600  # of validation audio whose logits are kept, for tuning a decoder
 _TUNING_LOGITS = 1 << 22  # 8 MiB
 _USELESS_WER = 95
-_USELESS_CER = 80  # letters at random reach about this
+_WRONG_PAIRINGS = 4  # the CER of chance is a mean over this many
 _FEW_CHARACTERS = 500  # about 100 words, where a WER of 20 is uncertain by 8 either way
 
 _ALARMS = {
@@ -64,8 +64,9 @@ _ALARMS = {
         "the validation set."
     ),
     "small_validation": Alarm(
-        f"The validation set has under {_FEW_CHARACTERS} characters, so it chooses best.pt largely "
-        "by chance. Give valid= with a few minutes of other speakers."
+        f"The validation set has under {_FEW_CHARACTERS} characters, so its error rates are "
+        "rough, and the run's folder will stand for last.pt. Give valid= with a few minutes of "
+        "other speakers."
     ),
 }
 
@@ -111,6 +112,7 @@ class _Scored(NamedTuple):
     key: int  # a hash, so that the same ones are kept on any number of ranks
     logits: np.ndarray  # [T, outputs]
     text: str
+    hypothesis: str | None  # None if no decoder is installed
 
 
 class FinetuningTask(DownstreamTask):
@@ -121,10 +123,12 @@ class FinetuningTask(DownstreamTask):
     lm_weights: ClassVar[tuple[float, ...]] = (0.5, 1.0, 1.5)  # what tuning chooses among
     word_scores: ClassVar[tuple[float, ...]] = (0.0,)
     default_layer: ClassVar[str] = "c"  # what `w2v extract` takes from such a recogniser
+    error_rate = "cer"
     alarms: ClassVar = _ALARMS
     displays: ClassVar = {
         "valid_wer": Display("Word error rate (%)", "WER {:.2f}", headline=True),
         "valid_cer": Display("Character error rate (%)", "CER {:.2f}", headline=True),
+        "valid_cer_chance": Display("", "(chance {:.0f})", headline=True),
         "valid_ter": Display("Token error rate (%)"),
         "valid_characters": Display(""),
         "valid_blank_share": Display("Share of blanks", "blanks {:.0%}"),
@@ -132,7 +136,8 @@ class FinetuningTask(DownstreamTask):
 
     def __init__(self, config: FinetuningConfig, model: Encoder) -> None:
         super().__init__(config, model)
-        self.normalise = Normaliser.from_setting(config.normalise)  # until there is a vocabulary
+        # The vocabulary brings the final one.
+        self.normalise = Normaliser.from_setting(config.normalise, bool(config.lexicon))
         self._guesses_case = config.normalise is None  # neither the user nor a stored run chose it
 
     # What a subclass writes
@@ -331,7 +336,9 @@ class FinetuningTask(DownstreamTask):
                 "characters": scorer.characters.length,
             }
         sums = {name: torch.tensor(count, device=padded.device) for name, count in counts.items()}
-        return Predictions(loss.totals() | sums, samples, list(map(_scored, examples, logits)))
+        heard = [sample["hypothesis"] for sample in samples] or [None] * len(examples)
+        outputs = list(map(_scored, examples, logits, heard))
+        return Predictions(loss.totals() | sums, samples, outputs)
 
     def error_rates(self, sums: Sums) -> dict[str, Any]:
         """For `summarise`, from the counts of `predict`. Training has none."""
@@ -350,6 +357,18 @@ class FinetuningTask(DownstreamTask):
         ordered = [by_key[key] for key in sorted(by_key)]
         frames = np.cumsum([len(scored.logits) for scored in ordered])
         return ordered[: frames.searchsorted(most_frames, "right")]
+
+    def summarise_outputs(self, outputs: list[_Scored]) -> dict[str, float]:
+        """The CER of chance: each hypothesis is scored against other utterances' transcripts.
+
+        With few different sentences it is far under 100, because any of them is partly right.
+        """
+        hypotheses = [scored.hypothesis for scored in outputs if scored.hypothesis is not None]
+        scorer = Scorer(self.normalise)
+        for shift in range(1, min(len(hypotheses), 1 + _WRONG_PAIRINGS)):
+            for number, hypothesis in enumerate(hypotheses):
+                scorer.add(outputs[number - shift].text, hypothesis)
+        return {"cer_chance": scorer.characters.percent} if len(hypotheses) > 1 else {}
 
     def pack_outputs(self, outputs: list[_Scored]) -> dict[str, Any]:
         if not outputs:
@@ -370,8 +389,10 @@ class FinetuningTask(DownstreamTask):
     def is_worse(self, values: Row, start: Row) -> bool:
         return "wer" in start and start["wer"] < min(values["wer"], _USELESS_WER)
 
-    def is_useless(self, values: Row) -> bool:
-        return values.get("cer", 0) >= _USELESS_CER and values["wer"] >= _USELESS_WER
+    @classmethod
+    def prefers_best(cls, alarms: Collection[str]) -> bool:
+        """A small validation set chooses by chance, but still shows that a run has done harm."""
+        return "small_validation" not in alarms or "worse_than_start" in alarms
 
     @classmethod
     def symptoms(cls, row: Row, patience: int) -> dict[str, bool]:
@@ -399,16 +420,12 @@ class FinetuningTask(DownstreamTask):
             "overfitting": _is_overfitting([row for row in rows if row["loss"] is not None]),
         }
 
-    @classmethod
-    def has_learnt(cls, rows: list[Row]) -> bool:
-        rates = [r["valid_wer"] for r in rows if r["update"] and r.get("valid_wer") is not None]
-        return min(rates) < _USELESS_WER if rates else super().has_learnt(rows)
 
-
-def _scored(example: Example, logits: np.ndarray) -> _Scored:
+def _scored(example: Example, logits: np.ndarray, hypothesis: str | None) -> _Scored:
     utterance = example.utterance
     key = stable_hash(f"{utterance.id} {utterance.text}")
-    return _Scored(key, logits.clip(-6e4, 6e4).astype(np.float16), utterance.text or "")
+    half = logits.clip(-6e4, 6e4).astype(np.float16)
+    return _Scored(key, half, utterance.text or "", hypothesis)
 
 
 def _is_overfitting(rows: list[Row]) -> bool:

@@ -6,14 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from w2v.tasks.base import loss_has_fallen
 from w2v.training.metrics import NUMBERED, PHASES, is_task_metric
 from w2v.training.report.records import Picture, RunRecord
+from w2v.training.verdict import BASELINE_SUFFIXES, COMPARISONS
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 # A chart's title, then its solid line and any others. The task's own come after the first.
 _CURVES = {
     "Loss": ("loss", "valid_loss", "chance"),
-    "Probe accuracy": ("probe_accuracy", "probe_accuracy_log_mel", "probe_accuracy_random"),
+    **{
+        score.title[0].upper() + score.title[1:]: (name, f"{name}_log_mel", f"{name}_random")
+        for name, score in COMPARISONS.items()
+    },
+    "Effective rank (RankMe)": ("rank_c", "rank_z"),
+    "Participation ratio": ("effective_rank", "effective_rank_z"),
     "Learning rate": ("lr",),
     "Gradient norm": ("grad_norm",),
     "Loss scale": ("loss_scale",),
@@ -22,6 +29,7 @@ _CURVES = {
     "Peak memory (GiB)": ("memory_gib",),
 }
 _LINE_STYLES = ("-", "o--", ":")
+BY_LAYER = {name: score.title for name, score in COMPARISONS.items()} | {"rank": "effective rank"}
 
 
 def colour(number: int) -> str:
@@ -61,7 +69,7 @@ def curves_chart(runs: list[RunRecord], names: tuple[str, ...]) -> str:
         axes.set_yscale("log", nonpositive="mask")
     # The first losses are far above chance, and would flatten the part that matters.
     chance = max((value for record in runs for value in record.series("chance")[1]), default=0)
-    if "chance" in names and all(record.state() == "Healthy" for record in runs) and chance:
+    if "chance" in names and all(loss_has_fallen(record.rows) for record in runs) and chance:
         lowest = min(value for record in runs for name in names for value in record.series(name)[1])
         axes.set_ylim(lowest - 0.03 * chance, min(axes.get_ylim()[1], 1.2 * chance))
     return _uri(figure, "svg")
@@ -83,6 +91,20 @@ def family_chart(runs: list[RunRecord], family: str) -> str:
     return _uri(figure, "svg")
 
 
+def layers_chart(runs: list[RunRecord], prefix: str) -> str:
+    figure, axes = _chart("")
+    for number, record in enumerate(runs):
+        layers = record.by_layer(prefix)
+        axes.plot(list(layers), np.array(list(layers.values()), float), "o-", color=colour(number))
+        for suffix, style in zip(BASELINE_SUFFIXES.values(), ("--", ":"), strict=True):
+            for value in record.series(f"{prefix}_{suffix}")[1][-1:]:
+                axes.axhline(value, linestyle=style, color="grey", label=None if number else suffix)
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(frameon=False, fontsize=8)
+    axes.tick_params("x", labelrotation=90, labelsize=8)
+    return _uri(figure, "svg")
+
+
 def _task_values(runs: list[RunRecord]) -> list[str]:
     """The names that the tasks log, in training or validation, besides the loss."""
     names = (
@@ -93,7 +115,7 @@ def _task_values(runs: list[RunRecord]) -> list[str]:
         if is_task_metric(name, row[name])
     )
     plain = dict.fromkeys(name.removeprefix("valid_") for name in names)
-    return [name for name in plain if name not in ("loss", "chance")]
+    return [name for name in plain if not any(name in names for names in _CURVES.values())]
 
 
 def phases_chart(runs: list[RunRecord]) -> str:

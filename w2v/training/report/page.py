@@ -7,11 +7,17 @@ from collections.abc import Iterable
 from w2v.data.corpus import length_histogram
 from w2v.data.utterance import kind_of
 from w2v.training.report import charts
+from w2v.training.report.comparison import comparison_table
 from w2v.training.report.records import Picture, RunRecord
+from w2v.training.verdict import FAILURES, State
 from w2v.utils.log import counted, duration
 
 _REJECTS_SHOWN = 200
-_STATE_COLOURS = {"Healthy": "#e3f4e8", "Needs attention": "#fde4e1"}
+_STATE_COLOURS = {
+    **dict.fromkeys((State.BETTER, State.LEARNT), "#e3f4e8"),
+    **dict.fromkeys((State.NO_BETTER, State.NO_BETTER_THAN_START), "#fdf3d7"),
+    **dict.fromkeys(FAILURES, "#fde4e1"),
+}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 75rem; margin: 2rem auto; padding: 0 1rem;
        color: #1c1c1c; background: #fff; overflow-wrap: anywhere }
@@ -19,6 +25,7 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 75rem; margin: 2rem auto
 .verdict p { margin: .2rem 0 }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(20rem, 1fr)); gap: 1rem }
 figure { margin: 0 } figcaption { font-weight: 600 } img { width: 100% }
+.comparison { overflow-x: auto; overflow-wrap: normal }
 table { border-collapse: collapse; margin: .5rem 0 }
 td, th { text-align: left; padding: .15rem 1.2rem .15rem 0; border-bottom: 1px solid #ddd }
 """
@@ -33,6 +40,9 @@ def render(runs: list[RunRecord]) -> str:
         figures.append(
             _figure(f"Latest {family.replace('_', ' by ')}", charts.family_chart(runs, family))
         )
+    for prefix, title in charts.BY_LAYER.items():
+        if any(record.by_layer(prefix) for record in runs):
+            figures.append(_figure(f"Latest {title} by layer", charts.layers_chart(runs, prefix)))
     figures.append(_figure("Where the time goes", charts.phases_chart(runs)))
     has_transcripts = any("samples" in row for record in runs for row in record.rows)
     parts = [
@@ -41,6 +51,7 @@ def render(runs: list[RunRecord]) -> str:
         f"<title>w2v: {_text(', '.join(record.name for record in runs))}</title>",
         f"<style>{_STYLE}</style><h1>w2v training report</h1>",
         "<p>This page quotes transcripts from the validation set.</p>" if has_transcripts else "",
+        _comparison(runs),
         *(_verdict(record, number) for number, record in enumerate(runs)),
         f'<h2>Curves</h2><div class="grid">{"".join(figures)}</div>',
         _differences(runs),
@@ -49,18 +60,30 @@ def render(runs: list[RunRecord]) -> str:
     return "\n".join(parts) + "\n</html>\n"
 
 
+def _comparison(runs: list[RunRecord]) -> str:
+    if len(runs) < 2:
+        return ""
+    header, *rows = comparison_table(runs)
+    note = "<p>Final validation scores: the mean over seeds, and their standard deviation.</p>"
+    return f'<div class="comparison">{_table(header, rows)}</div>{note}'
+
+
 def _verdict(record: RunRecord, number: int) -> str:
     current = record.rows[-1].get("alarms", []) if record.rows else []
     history = "".join(
         f"<p>Alarm <b>{_text(name)}</b> from update {_text(first)} to {_text(last)}."
-        + ("" if name in current else f" It has cleared. It said: {_text(record.advice(name))}")
+        + (
+            ""
+            if name in current
+            else f" It has cleared. It said: {_text(record.verdict.advice(name))}"
+        )
         + "</p>"
         for name, (first, last) in record.alarms().items()
     )
-    background = _STATE_COLOURS.get(record.state(), "#f1f1f1")
+    background = _STATE_COLOURS.get(record.verdict.state, "#f1f1f1")
     style = f"border-color: {charts.colour(number)}; background: {background}"
     name = _text(record.name)
-    verdict = _text(record.verdict())
+    verdict = _text(record.verdict)
     return f'<div class="verdict" style="{style}"><b>{name}</b><p>{verdict}</p>{history}</div>'
 
 
@@ -69,7 +92,8 @@ def _differences(runs: list[RunRecord]) -> str:
     rows = [[key, *(record.settings.get(key) for record in runs)] for key in keys]
     differing = [row for row in rows if any(value != row[1] for value in row[2:])]
     header = ["setting", *(record.name for record in runs)]
-    return f"<h2>Settings that differ</h2>{_table(header, differing)}" if differing else ""
+    summary = "<summary>All settings that differ</summary>"
+    return f"<details>{summary}{_table(header, differing)}</details>" if differing else ""
 
 
 def _details(record: RunRecord, number: int) -> str:

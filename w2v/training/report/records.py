@@ -1,6 +1,8 @@
 """What is known of a run, while it trains or afterwards."""
 
+import contextlib
 import functools
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ import torch
 import yaml
 
 from w2v.checkpoints import open_checkpoint
+from w2v.checkpoints.folder import latest_checkpoint
 from w2v.checkpoints.native import without_folders
 from w2v.data.audio.read import read_or_reject
 from w2v.data.index import CorpusIndex
@@ -21,11 +24,9 @@ from w2v.data.workers import WorkerPool
 from w2v.errors import W2VError
 from w2v.models.log_mel import LogMel
 from w2v.registry import TASKS
-from w2v.tasks.base import Task, loss_has_fallen
-from w2v.tasks.downstream import DownstreamTask
-from w2v.training.alarms import alarms_of
-from w2v.training.best import describe_best
+from w2v.tasks.base import Task
 from w2v.training.metrics import Row, read_rows
+from w2v.training.verdict import BASELINE_SUFFIXES, Verdict
 from w2v.utils.settings import (
     SAMPLE_RATE,
     flatten,
@@ -51,6 +52,8 @@ class RunRecord:
     name: str  # for the page
     rows: list[Row]
     settings: dict[str, Any]
+    choices: dict[str, Any]  # its presets, and its settings with their whole paths: never shown
+    asked_for: list[str]  # those of `choices` that were not left to a preset or to w2v
     rejects: list[tuple[str, str]]
     index: CorpusIndex | None
     picture: Picture | str  # or why there is none
@@ -58,6 +61,14 @@ class RunRecord:
     def series(self, name: str) -> tuple[list[int], list[float]]:
         rows = [row for row in self.rows if row.get(name) is not None]
         return [row["update"] for row in rows], [row[name] for row in rows]
+
+    def by_layer(self, prefix: str) -> dict[str, float]:
+        """The latest values that are named PREFIX_LAYER, by their layer."""
+        row = next(
+            (row for row in reversed(self.rows) if f"{prefix}_z" in row or prefix in row), {}
+        )
+        values = {n.removeprefix(f"{prefix}_"): row[n] for n in row if n.startswith(f"{prefix}_")}
+        return {key: v for key, v in values.items() if key not in BASELINE_SUFFIXES.values()}
 
     def alarms(self) -> dict[str, tuple[int, int]]:
         """Each alarm's first and last update."""
@@ -73,39 +84,13 @@ class RunRecord:
         registration = TASKS.get(self.settings.get("task.name", ""))
         return registration.module if registration else Task
 
-    def advice(self, alarm: str) -> str:
-        known = alarms_of(self.task)
-        return known[alarm].advice if alarm in known else f"The task raised its alarm {alarm}."
-
-    def state(self) -> str:
+    @property
+    def verdict(self) -> Verdict:
         last = self.rows[-1] if self.rows else {}
-        if set(last.get("alarms", [])) - {"slow_data"}:
-            return "Needs attention"
-        task = self.task
-        has_learnt = task.has_learnt if issubclass(task, DownstreamTask) else loss_has_fallen
-        return "Healthy" if has_learnt([*self.rows]) else "Too early to tell"
-
-    def verdict(self) -> str:
-        if not self.rows:
-            return f"{self.state()}. No update has been logged yet."
-        last = self.rows[-1]
-        formats = {
-            "loss": "loss {:.3f}",
-            "chance": "chance {:.3f}",
-            "valid_loss": "validation loss {:.3f}",
-            "valid_chance": "its chance {:.3f}",
-            **{name: shown.line for name, shown in self.task.displays.items() if shown.headline},
-        }
-        latest = {name: self.series(name)[1][-1:] for name in formats}
-        facts = [formats[name].format(*value) for name, value in latest.items() if value]
-        advice = "".join(f" {self.advice(alarm)}" for alarm in last.get("alarms", []))
-        text = f"{self.state()}. At update {last['update']}: {', '.join(facts)}."
-        if (start := self.rows[0]) is not last and not start["update"]:
-            facts = [formats[n].format(start[n]) for n in formats if start.get(n) is not None]
-            text += f" At the start: {', '.join(facts)}."
-        if "best" in last and self.task.keeps_best:
-            text += f" {describe_best(last['best'], self.task.displays)}"
-        return text + advice
+        # Only a run's final row has `best`. A run also ends when its end is moved back to it.
+        end = self.settings.get("trainer.max_updates") or math.inf
+        is_finished = "best" in last or last.get("update", 0) >= end
+        return Verdict(self.task, self.settings, self.rows, is_finished)
 
 
 def names_of(folders: list[Path]) -> list[str]:
@@ -122,13 +107,21 @@ def read_run(path: Path, name: str) -> RunRecord:
     rejects = [
         (without_folders(where), _FOLDERS.sub("", reason)) for where, reason in read_rejects(path)
     ]
+    choices = flatten(stored)
+    asked_for = []
+    with contextlib.suppress(W2VError):
+        if checkpoint := latest_checkpoint(path):
+            choices = checkpoint.defaults.get("presets", {}) | choices
+            asked_for = [key for key in choices if key not in checkpoint.defaults.get("keys", [])]
     index = None
     try:
         index = CorpusIndex.load(path / "data.index", verify=False)
         picture = _picture(path, index)
     except W2VError as error:  # the curves are worth having without it
         picture = _FOLDERS.sub("", str(error))
-    return RunRecord(path, name, read_rows(path), settings, rejects, index, picture)
+    return RunRecord(
+        path, name, read_rows(path), settings, choices, asked_for, rejects, index, picture
+    )
 
 
 @torch.no_grad()

@@ -1,0 +1,218 @@
+"""What can be said of a run from its logged rows. The log, the exit status and the report agree."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+from w2v.evaluation.scores import SCORES
+from w2v.tasks.base import Display, Row, Task, is_at_chance, loss_has_fallen
+from w2v.training.alarms import alarms_of
+
+_FEWEST_UPDATES = 100  # before which even a run that stopped early is too short to judge
+BASELINE_SUFFIXES = {"log-mel": "log_mel", "random weights": "random"}
+
+
+class Comparison(NamedTuple):
+    """A score of the features that is logged with NAME_log_mel and NAME_random beside it."""
+
+    title: str
+    format: str
+    lower_is_better: bool
+
+
+COMPARISONS = {
+    f"evaluate_{name}": Comparison(score.title, f"{{:.{score.digits}f}}", score.lower_is_better)
+    for name, score in SCORES.items()
+}
+COMPARISONS["probe_accuracy"] = Comparison("probe accuracy", "{:.1%}", lower_is_better=False)
+# Random weights often have the higher rank, so a rank says nothing of usefulness.
+_USEFULNESS = [name for name in COMPARISONS if name != "evaluate_rank"]
+
+
+class State(str, Enum):
+    TOO_EARLY = "Too early to tell"
+    TOO_SHORT = "Too short to judge"
+    LOSS_FALLS = "The loss falls, but usefulness is not measured"
+    BETTER = "Better than both baselines"
+    NO_BETTER = "No better than a baseline"
+    LEARNT = "Learnt"
+    NO_BETTER_THAN_START = "No better than at the start"
+    NOT_LEARNT = "Did not learn"
+    COLLAPSED = "Collapsed"
+    DIVERGED = "Diverged"
+    FAILED = "Failed"  # by a fatal alarm of a plug-in's
+
+
+FAILURES = (State.NOT_LEARNT, State.COLLAPSED, State.DIVERGED, State.FAILED)
+_BY_ALARM = {"collapse": State.COLLAPSED, "divergence": State.DIVERGED, "stuck": State.NOT_LEARNT}
+_ADVICE = {
+    State.TOO_SHORT: "Raise trainer.max_updates.",
+    State.LOSS_FALLS: "To measure it, give labelled audio to `w2v evaluate` or evaluate.data=.",
+}
+
+
+@dataclass
+class Verdict:
+    task: type[Task]
+    settings: Mapping[str, Any]  # by dotted key
+    rows: Sequence[Row]
+    is_finished: bool
+
+    @property
+    def alarms(self) -> list[str]:
+        """Those that hold at the last row."""
+        return self.rows[-1].get("alarms", []) if self.rows else []
+
+    @property
+    def update(self) -> int:
+        return self.rows[-1]["update"] if self.rows else 0
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state in FAILURES
+
+    @property
+    def stands_for_best(self) -> bool:
+        """Whether the finished run's folder means best.pt, and not last.pt."""
+        return self.has_failed or self._prefers_best
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The validation that is judged: best.pt's where that is the result, or else the latest."""
+        if self.is_finished and self._prefers_best and self.rows and self.rows[-1].get("best"):
+            return dict(self.rows[-1]["best"])
+        return _validation_of(self._latest_validation)
+
+    @property
+    def state(self) -> State:
+        for name, alarm in alarms_of(self.task).items():
+            if alarm.is_fatal and name in self.alarms:
+                return _BY_ALARM.get(name, State.FAILED)
+        if not self.is_finished and self._latest_validation.get("update", 0) <= self._warm_up:
+            return State.TOO_EARLY
+
+        values = self.values
+        if values.get(self.task.error_rate or "") is not None:
+            if is_at_chance(self.task.error_rate, values):
+                return self._without_progress
+            return State.LEARNT if self._has_improved else State.NO_BETTER_THAN_START
+        if any(values.get(name) is not None for name in _USEFULNESS):
+            return State.NO_BETTER if _beaten_scores(values) else State.BETTER
+        return State.LOSS_FALLS if loss_has_fallen(self.rows) else self._without_progress
+
+    def __str__(self) -> str:
+        state = self.state
+        if not self.rows:
+            return f"{state.value}. No update has been logged yet."
+        beaten = f", by {', '.join(_beaten_scores(self.values))}" * (state is State.NO_BETTER)
+        latest = {name: v for row in self.rows for name, v in row.items() if v is not None}
+        sentences = [f"{state.value}{beaten}.", f"At update {self.update}: {self._facts(latest)}."]
+        if self.update and not self.rows[0]["update"]:
+            sentences.append(f"At the start: {self._facts(self.rows[0])}.")
+        if self.is_finished and self.stands_for_best and (best := self.rows[-1].get("best")):
+            sentences.append(_describe_best(best, self.task.displays))
+        sentences += map(self.advice, self.alarms)
+        if state in _ADVICE and not (state is State.LOSS_FALLS and self.task.error_rate):
+            sentences.append(_ADVICE[state])
+        return " ".join(sentences)
+
+    def advice(self, alarm: str) -> str:
+        known = alarms_of(self.task)
+        return known[alarm].advice if alarm in known else f"The task raised its alarm {alarm}."
+
+    @property
+    def _prefers_best(self) -> bool:
+        return bool(self.settings.get("trainer.best_by")) or self.task.prefers_best(self.alarms)
+
+    @property
+    def _latest_validation(self) -> Row:
+        marks = {"valid_loss", "rank_c", *COMPARISONS}
+        return next((row for row in reversed(self.rows) if marks & row.keys()), {})
+
+    @property
+    def _warm_up(self) -> int:
+        updates = self.settings.get("optim.warmup_updates")
+        return (self.settings.get("trainer.max_updates") or 0) // 10 if updates is None else updates
+
+    @property
+    def _without_progress(self) -> State:
+        """A run has had time to learn after trainer.patience updates, or once it has stalled."""
+        if self.update >= self.settings.get("trainer.patience", 0):
+            return State.NOT_LEARNT
+        if not self.is_finished:
+            return State.TOO_EARLY
+        is_cut_short = self.update < (self.settings.get("trainer.max_updates") or 0)
+        has_stalled = is_cut_short and not self.settings.get("trainer.max_epochs")
+        had_time = has_stalled and self.update >= max(_FEWEST_UPDATES, self._warm_up)
+        return State.NOT_LEARNT if had_time else State.TOO_SHORT
+
+    @property
+    def _has_improved(self) -> bool:
+        """Whether the error rate is under that of update 0, where there was such a validation."""
+        name = self.task.error_rate or ""
+        start = None if self.rows[0]["update"] else self.rows[0].get(f"valid_{name}")
+        return start is None or self.values[name] < start
+
+    def _facts(self, row: Row) -> str:
+        formats = {
+            "loss": "loss {:.3f}",
+            "chance": "(chance {:.3f})",
+            "valid_loss": "validation loss {:.3f}",
+            "valid_chance": "(chance {:.3f})",
+        }
+        return _listed(row, formats | _headlines(self.task.displays))
+
+
+def describe_scores(row: Row) -> list[str]:
+    """Each score of the features that the row has, with its baselines."""
+    phrases = []
+    for name, (title, form, _) in COMPARISONS.items():
+        if row.get(name) is not None:
+            baselines = [
+                f"{label} {form.format(x)}" for label, x in _baselines_of(row, name).items()
+            ]
+            phrases.append(f"{title} {form.format(row[name])} ({', '.join(baselines)})")
+    return phrases
+
+
+def _baselines_of(row: Row, name: str) -> dict[str, float]:
+    values = {label: row.get(f"{name}_{suffix}") for label, suffix in BASELINE_SUFFIXES.items()}
+    return {label: value for label, value in values.items() if value is not None}
+
+
+def _beaten_scores(values: Row) -> list[str]:
+    """The titles of the scores on which a baseline is at least as good."""
+    titles = []
+    for name in _USEFULNESS:
+        title, _, lower_is_better = COMPARISONS[name]
+        sign = -1 if lower_is_better else 1
+        baselines = _baselines_of(values, name).values()
+        if values.get(name) is not None and any(sign * x >= sign * values[name] for x in baselines):
+            titles.append(title)
+    return titles
+
+
+def _validation_of(row: Row) -> dict[str, Any]:
+    """As `Task.selection_score` gets it: the validation's values lose their prefix."""
+    held_out = {n.removeprefix("valid_"): v for n, v in row.items() if n.startswith("valid_")}
+    return {**row, **held_out}
+
+
+def _headlines(displays: Mapping[str, Display]) -> dict[str, str]:
+    return {name: display.line for name, display in displays.items() if display.headline}
+
+
+def _listed(row: Row, formats: Mapping[str, str]) -> str:
+    facts = [form.format(row[name]) for name, form in formats.items() if row.get(name) is not None]
+    return ", ".join(facts + describe_scores(row)).replace(", (", " (")
+
+
+def _describe_best(best: Row, displays: Mapping[str, Display]) -> str:
+    *earlier, last = best["updates"]
+    what = f"the weights of update {last}" if last else "the weights that the run started with"
+    if earlier:
+        what = f"the mean of updates {', '.join(map(str, earlier))} and {last}"
+    formats = {name.removeprefix("valid_"): line for name, line in _headlines(displays).items()}
+    facts = _listed(best, formats)
+    return f"best.pt has {what}{': ' if facts else ''}{facts}. The folder stands for it."
