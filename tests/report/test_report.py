@@ -3,8 +3,13 @@ import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
-from tests.helpers import FINETUNE, rows_of
+import numpy as np
+import pytest
+
+from tests.helpers import FINETUNE, rows_of, run
 from w2v.training.alarms import ALARMS
+from w2v.training.report.comparison import comparison_table
+from w2v.training.report.records import read_run
 
 
 class Page(HTMLParser):
@@ -33,19 +38,49 @@ def test_one_page_compares_runs_and_keeps_names_as_text(w2v, micro, corpus, trai
 
     out = w2v("report", f"run_dir=[<i>other,{trained}]")
     page = Page("<i>other/report.html")
-    assert "<i>other: Needs attention" in out
+    assert "<i>other: Diverged" in out
     assert not page.tags & {"script", "i", "link"}
     assert len(page.links) > 10
     assert all(link.startswith("data:image/") for link in page.links)
     for expected in (
         ALARMS["divergence"].advice,
-        "Too early to tell",
+        "Too short to judge",
         "<script>alert(1).wav",
         "optim.lr0.010.003",
         "Lengths: 13 utterances",
         "Features of u",
     ):
         assert expected in page.text
+
+
+def test_a_sweep_is_checked_first_and_reported_as_one_table(w2v, micro):
+    sweep = *micro, "-m", "trainer.max_updates=1", "loader.workers=0"
+    message = w2v.refuses(*sweep, "task.num_negatives=2,0")
+    assert "No job was started. Job 1 (task.num_negatives=0): The loss needs" in message
+    assert "Job 1 (task=masked_contrastive)" in w2v.refuses(
+        *sweep, "task=wav2vec,masked_contrastive"
+    )
+    assert not Path("run").exists()
+
+    said = w2v(*sweep, "task=wav2vec,wav2vec_infonce", "seed=1,2")
+    assert "Job 3 (task=wav2vec_infonce seed=2)" in said
+    runs = [read_run(Path("run", job), job) for job in "0123"]
+    header, first, second = comparison_table(runs)
+    assert header == ["runs", "task", "seeds", "loss", "rank of c", "verdict"]
+    assert first[:3] == ["0, 1", "wav2vec", "1, 2"] and second[1] == "wav2vec_infonce"
+    losses = [rows_of(Path("run", job))[-1]["valid_loss"] for job in "01"]
+    assert first[3] == f"{np.mean(losses):.3f} \u00b1 {np.std(losses, ddof=1):.3f}"
+    assert first[3] in w2v("report", "run_dir=run")
+    assert "".join(first) in Page("run/report.html").text
+
+
+@pytest.mark.optin
+def test_a_sweep_runs_under_submitit(w2v, micro, tmp_path):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    sweep = *micro, "-m", "hydra/launcher=submitit_local", "seed=1,2", "trainer.max_updates=2"
+    run(*sweep, cwd=tmp_path, forked=False)
+    assert "1, 2" in w2v("report", "run_dir=run")
+    assert "Job 1 (seed=2)" in run(*sweep, "optim.lr=0.1", cwd=tmp_path, status=1).stderr
 
 
 def test_a_run_without_a_checkpoint_or_a_whole_last_line(w2v, trained, tmp_path):

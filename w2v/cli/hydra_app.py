@@ -7,6 +7,7 @@ import logging
 import os
 import shlex
 import signal
+import socket
 import sys
 import textwrap
 from pathlib import Path
@@ -20,7 +21,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from w2v import api
-from w2v.cli.sweeps import separate_output
+from w2v.cli.sweeps import check_jobs, job_title, separate_output
 from w2v.commands import COMMANDS
 from w2v.commands.train import Run
 from w2v.config.composer import Composer, private_hydra
@@ -125,26 +126,32 @@ def _run_jobs(
     hydra: Hydra, composer: Composer, name: str, overrides: list[str], sweeps: bool
 ) -> None:
     failures: list[W2VError] = []
-    launcher = os.getpid()
+    launcher = (socket.gethostname(), os.getpid())
 
     def job(_config: DictConfig) -> None:
         """Hydra has called `composer.load_configuration`, which kept more than Hydra's config."""
+        title = job_title(composer, HydraConfig.get(), overrides) if sweeps else ""
         try:
             with own_process(), explained(composer):  # a launcher may have started a new process
+                if title and composer.is_run:
+                    logger.info(title)
                 resolved = composer.for_job(HydraConfig.get())
                 separate_output(composer, resolved, HydraConfig.get(), overrides)
                 result = api.run(composer.command, resolved, in_sweep=sweeps)
                 if isinstance(result, Run) and not RankInfo.current().rank:
-                    _suggest_next(result, composer.finetunes)
+                    _suggest_next(result, composer.finetunes, sweeps)
         except Interrupted:
             sys.exit(INTERRUPTED)
         except W2VError as error:
-            if os.getpid() != launcher:  # a cluster launcher's job must be seen to fail
-                raise
-            failures.append(error)  # and the rest of a sweep still runs
+            failure = W2VError(f"{title}: {error}") if title else error
+            if (socket.gethostname(), os.getpid()) != launcher:
+                raise failure from None  # a cluster launcher's job must be seen to fail
+            failures.append(failure)  # and the rest of a sweep still runs
 
     if sweeps:
-        hydra.multirun(name, job, [*overrides, "hydra.mode=MULTIRUN"])
+        words = [*overrides, "hydra.mode=MULTIRUN"]
+        check_jobs(composer, name, words)
+        hydra.multirun(name, job, words)
     else:
         hydra.run(name, job, overrides)
     if len(failures) > 1:
@@ -153,7 +160,7 @@ def _run_jobs(
         raise failures[0]
 
 
-def _suggest_next(run: Run, is_recogniser: bool) -> None:
+def _suggest_next(run: Run, is_recogniser: bool, in_sweep: bool) -> None:
     config = run.config
     checkpoint = f"checkpoint={config.run_dir}"
     is_demo = config.data == ["demo"]
@@ -165,7 +172,8 @@ def _suggest_next(run: Run, is_recogniser: bool) -> None:
         audio = [f"data={as_typed(config.data)}", *config.as_overrides()]
         commands = [["extract", checkpoint, *audio, "out=features"]]
         commands.append(["finetune", checkpoint, _data("TRANSCRIBED", is_demo)])
-    commands.append(["report", f"run_dir={config.run_dir}"])
+        commands.insert(0, ["evaluate", checkpoint, _data("TRANSCRIBED", is_demo)])
+    commands.append(["report", f"run_dir={run.path.parent if in_sweep else config.run_dir}"])
     plugins = [f"plugins=[{','.join(config.plugins)}]"] if config.plugins else []
     lines = [shlex.join(words + plugins) for words in commands]
     if is_demo and not is_recogniser:
@@ -190,7 +198,9 @@ def help_text(composer: Composer, config: DictConfig) -> str:
     rest: list[str] = []
     for key, value in flatten(values).items():
         about = declared.get(key, Declaration())
-        is_common = about.common and not key.startswith("probe.")  # those are, in `w2v probe`
+        is_common = about.common and not key.startswith(
+            ("probe.", "evaluate.")
+        )  # only in their commands
         (common if is_common else rest).append(_line(key, value, about.help))
     presets = [
         textwrap.fill(f"  {group}: {', '.join(options)}", _WIDTH, subsequent_indent="      ")

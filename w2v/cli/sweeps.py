@@ -1,20 +1,61 @@
-"""Giving each job of a sweep an output of its own."""
+"""Checking a sweep's jobs before the first starts, and giving each an output of its own."""
 
 import re
 import zlib
 from pathlib import Path
 from typing import Any
 
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, open_dict
 
 from w2v.config.composer import Composer
+from w2v.config.mistakes import explained
 from w2v.config.resolve import Resolved
+from w2v.config.words import key_of
+from w2v.errors import W2VError
+from w2v.recipes.set_up import check_settings
+from w2v.utils.log import muted
 from w2v.utils.settings import Declaration, flatten
 
 _PER_JOB = re.compile(r"hydra[:.](job\.(num|id|override_dirname)|runtime\.output_dir)\}")
 _PLAIN = re.compile(r"\w[\w.-]{0,59}")
+
+
+def check_jobs(composer: Composer, name: str, words: list[str]) -> None:
+    """Raise the first mistake in any job's settings, which might otherwise show a day later."""
+    sweep = composer.load_configuration(name, words, RunMode.MULTIRUN)
+    if not sweep.hydra.sweeper._target_.endswith(BasicSweeper.__name__):
+        return  # another sweeper chooses its jobs as it goes
+    overrides = _overrides(list(sweep.hydra.overrides.task), sweep.hydra, composer)
+    (jobs,) = BasicSweeper.split_arguments(overrides, max_batch_size=None)
+    swept = _swept_keys(overrides)
+    for number, job_words in enumerate(jobs):
+        try:
+            with explained(composer), muted():
+                config = composer.load_sweep_config(sweep, job_words)
+                with open_dict(config):  # as a launcher would
+                    config.hydra.job.id = config.hydra.job.num = number
+                    config.hydra.runtime.output_dir = f"{sweep.hydra.sweep.dir}/{number}"
+                HydraConfig.instance().set_config(config)
+                resolved = composer.for_job(config.hydra)
+                if resolved.is_run:
+                    check_settings(resolved.job().config)
+                else:
+                    resolved.as_config(composer.settings)
+        except W2VError as error:
+            raise W2VError(
+                f"No job was started. {_title(number, job_words, swept)}: {error}"
+            ) from error
+
+
+def job_title(composer: Composer, hydra: Any, words: list[str]) -> str:
+    """The running job's number, and the values that set it apart."""
+    swept = _swept_keys(_overrides(words, hydra, composer))
+    return _title(hydra.job.num, hydra.overrides.task, swept)
 
 
 def separate_output(composer: Composer, resolved: Resolved, hydra: Any, words: list[str]) -> None:
@@ -24,7 +65,7 @@ def separate_output(composer: Composer, resolved: Resolved, hydra: Any, words: l
         return
     unresolved: Any = OmegaConf.to_container(resolved.config)
     template = str(unresolved["out"])
-    swept = _swept_keys(words, hydra)
+    swept = _swept_keys(_overrides(words, hydra, composer))
     unnamed = [key for key in swept if key not in ("out", "shard") and not _names(template, key)]
     if not unnamed or _PER_JOB.search(template):
         return
@@ -44,10 +85,17 @@ def separate_output(composer: Composer, resolved: Resolved, hydra: Any, words: l
     values["out"] = str(out)
 
 
-def _swept_keys(overrides: list[str], hydra: Any) -> list[str]:
+def _title(number: int, job_words: list[str], swept: list[str]) -> str:
+    return f"Job {number} ({' '.join(word for word in job_words if key_of(word) in swept)})"
+
+
+def _overrides(words: list[str], hydra: Any, composer: Composer) -> list[Override]:
     listed = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
-    parsed = OverridesParser.create().parse_overrides([*listed, *overrides])
-    last = {override.key_or_group: override for override in parsed}
+    return OverridesParser.create(composer).parse_overrides([*listed, *words])
+
+
+def _swept_keys(overrides: list[Override]) -> list[str]:
+    last = {override.key_or_group: override for override in overrides}
     return [key for key, override in last.items() if override.is_sweep_override()]
 
 
