@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.data.packing import encoded, write_tar
@@ -34,10 +36,14 @@ def write_sounds(*names):
         write_audio(Path(f"{name}.wav"), sound(seed))
 
 
+def corpus_of(**settings):
+    config = CorpusConfig(**settings)
+    return Corpus(config, make_task(), scan_corpora(open_corpora(config), config))
+
+
 def split(**settings):
     """The utterances that a run would train on, and those that it would validate on."""
-    config = CorpusConfig(**settings)
-    corpus = Corpus(config, make_task(), scan_corpora(open_corpora(config), config))
+    corpus = corpus_of(**settings)
     corpus.check_enough_left()
     return [[part.index[row] for row in part.rows] for part in corpus.split]
 
@@ -136,6 +142,15 @@ def test_a_run_counts_and_lists_the_overlap(w2v):
     assert read_rejects(Path("whole")) == [(os.path.abspath("data/copy.wav"), overlap.REASON)]
 
 
+def test_a_resumed_run_keeps_its_overlap_when_a_file_is_lost():
+    write_sounds("data/a", "held")
+    shutil.copy("held.wav", "data/copy.wav")
+    first, resumed = (corpus_of(data="data", valid="held.wav") for _ in range(2))
+    assert first.stored_overlap(Path(), is_resumed=False) == [1]
+    os.remove("held.wav")
+    assert resumed.stored_overlap(Path(), is_resumed=True) == [1]
+
+
 @pytest.mark.parametrize(
     ("paths", "splits"),
     [
@@ -167,6 +182,14 @@ def test_a_folder_of_splits_trains_on_one_and_validates_on_another(data):
     assert ids(data=data, valid="corpus/test") == [["train/a"], ["t"]]
     assert len(ids(data=data, split="all")[0]) == len(scan(data)) == 4
     assert [row.id for row in scan(data, SourceConfig(split="test"))] == ["test/t"]
+
+
+def test_parquet_splits_are_kept_apart():
+    Path("data").mkdir()
+    for name, seeds in {"train": [0, 1, 2], "validation": [1], "test": [2]}.items():
+        audio = [{"bytes": encoded(sound(seed)), "path": f"{name}{seed}.flac"} for seed in seeds]
+        pq.write_table(pa.table({"audio": audio}), f"data/{name}-00000-of-00001.parquet")
+    assert ids(data=".") == [["train0"], ["validation1"]]
 
 
 def test_the_splits_keep_the_transcripts_of_a_table_above_them():
