@@ -142,6 +142,12 @@ def test_a_run_counts_and_lists_the_overlap(w2v):
     assert read_rejects(Path("whole")) == [(os.path.abspath("data/copy.wav"), overlap.REASON)]
 
 
+def test_check_foresees_that_evaluated_audio_is_left_out(w2v):
+    write_sounds("data/a", "data/b")
+    out = w2v("check", "data=data", "evaluate.data=data/a.wav", *MICRO, "decode=false")
+    assert "held out: 1" in out and "training on 1 utterance" in out
+
+
 def test_a_resumed_run_keeps_its_overlap_when_a_file_is_lost():
     write_sounds("data/a", "held")
     shutil.copy("held.wav", "data/copy.wav")

@@ -31,7 +31,7 @@ from w2v.tasks.base import Task
 from w2v.tasks.downstream import is_downstream
 from w2v.text.transcripts import difference
 from w2v.training.config import TrainConfig
-from w2v.training.costs import task_outline
+from w2v.training.evaluators import FeatureScores
 from w2v.training.run_folder import check_same_run
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.files import write_text
@@ -62,9 +62,7 @@ class Config(Settings):
 def run(job: set_up.Job, options: Config) -> None:
     """Raises what would stop the run. What depends on its machine or folder is only a warning."""
     config = job.config
-    task_outline(config)  # refuses a model that is over the limits
-    if probe := set_up.probe_of(config):
-        probe.check()
+    set_up.check_settings(config)
     corpora = open_corpora(config)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -110,7 +108,7 @@ def _audit(
     trial.set_vocabulary(vocabulary)
     _compare_vocabularies(job, trial)
 
-    corpus = Corpus(config, trial, indexes)
+    corpus = Corpus(config, trial, indexes, FeatureScores(config).test_sets())
     for name, selection in corpus.selections.items():
         _describe(name, selection.index)
     findings = _decode(config, corpus, options.decode)
