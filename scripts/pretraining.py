@@ -31,7 +31,8 @@ from w2v.utils.settings import SAMPLE_RATE
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 CONTRASTIVE = ("wav2vec_tiny", "wav2vec2_tiny", "conformer_tiny", "wav2vec_small")
-STARTS = ("log_mel", "random", "best_rq_small", "mfcc", "round2", "teacher", "longer", *CONTRASTIVE)
+PREDICTIVE = ("best_rq_small", "dinosr_small", "mfcc", "round2", "teacher", "longer")
+STARTS = ("log_mel", "random", *PREDICTIVE, *CONTRASTIVE)
 SECOND_ROUND_LAYER = "block.4"
 SPEEDS = "augment.speeds=[0.85,0.9,0.95,1,1.05,1.1,1.15]"
 UNTIL_FLAT = ("trainer.max_updates=6000", "trainer.validate_every=500", "trainer.early_stop=null")

@@ -17,7 +17,9 @@ from w2v.errors import require
 from w2v.inference.transcription import DecodingConfig, Transcript, transcribe_audio
 from w2v.models.base import Encoder
 from w2v.training.config import TrainConfig
+from w2v.utils.devices import enough_memory
 from w2v.utils.log import console_log
+from w2v.utils.settings import Role, paths_of
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +56,8 @@ def transcribe(
     resolved = resolve("transcribe", settings)
     for key in resolved.values.keys() - {field.name for field in fields(DecodingConfig)}:
         require(key not in settings, f"{key} is a setting of the command, not of w2v.transcribe.")
-    return transcribe_audio(checkpoint, audio, resolved.as_config(DecodingConfig))
+    with enough_memory(lambda: "this audio"):
+        return transcribe_audio(checkpoint, audio, resolved.as_config(DecodingConfig))
 
 
 def resolve(command: str, settings: Mapping[str, Any]) -> Resolved:
@@ -76,4 +79,6 @@ def run(command: str, resolved: Resolved, in_sweep: bool = False) -> Any:
     config = resolved.as_config(module.Config)
     if resolved.is_run:  # `check` and `doctor` have settings of their own beside a run's
         return module.run(resolved.job(), config)
-    return module.run(config, in_sweep) if command == "probe" else module.run(config)
+    roles: list[Role] = ["corpus", "input", "checkpoint"]
+    with enough_memory(lambda: ", ".join(p for role in roles for p in paths_of(config, role))):
+        return module.run(config, in_sweep) if command == "probe" else module.run(config)

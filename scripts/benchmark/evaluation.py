@@ -24,6 +24,8 @@ from w2v.evaluation.sample import EvaluationConfig, Sample, cut
 from w2v.evaluation.scores import random_twin
 from w2v.inference.featurizer import Featurizer
 from w2v.models.base import Encoder
+from w2v.models.geometry import Geometry
+from w2v.models.log_mel import LogMelConfig, LogMelModel
 from w2v.utils.settings import SAMPLE_RATE
 
 ZEROSPEECH_SAMPLING = (10, 5)  # items of a phone in a cell, and speakers of x
@@ -93,11 +95,16 @@ def w2v_errors(labels: dict[str, str], folder: Path, rate: int) -> dict[str, flo
     return abx_errors(cut(sample.triphones, features, SAMPLE_RATE // rate))
 
 
-def abx(speech: Path, checkpoint: str, width: int, folder: Path) -> Iterator[Row]:
-    """Each tool's time runs from the files of features and of labels to both scores."""
+def abx(speech: Path, folder: Path) -> Iterator[Row]:
+    """Each tool's time runs from the files of features and of labels to both scores.
+
+    The time depends only on the features' shape, so log-mel stands in for a layer of wav2vec 2.0.
+    """
     yield "train-clean-5", "CPU seconds", "across speakers", "within speaker"
     labels = labels_of(speech, "train-clean-5")
-    rate = write_for_fastabx(open_checkpoint(checkpoint).load().model, labels, folder, width)
+    rate = write_for_fastabx(
+        LogMelModel(LogMelConfig(bins=48), Geometry(400, 320)), labels, folder, 768
+    )
     tools = {
         "w2v": lambda: w2v_errors(labels, folder, rate),
         "fastabx": lambda: fastabx_errors(folder, rate),
@@ -135,13 +142,12 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m scripts.benchmark.evaluation", description=__doc__)
     parser.add_argument("data", type=Path, help="holds librispeech/")
     parser.add_argument("table", choices=["abx", "cost"], help="abx needs fastabx")
-    parser.add_argument("--checkpoint", default=f"hf:{PUBLISHED}")
-    parser.add_argument("--width", type=int, default=0, help="abx: repeat the channels up to this")
+    parser.add_argument("--checkpoint", default=f"hf:{PUBLISHED}", help="for cost")
     options = parser.parse_args()
     speech = options.data.absolute() / "librispeech"
     with tempfile.TemporaryDirectory(prefix="w2v-benchmark-") as scratch:
         if options.table == "abx":
-            print_table(abx(speech, options.checkpoint, options.width, Path(scratch)))
+            print_table(abx(speech, Path(scratch)))
         else:
             print_table(cost(speech, options.checkpoint, Path(scratch)))
 

@@ -79,11 +79,14 @@ def _print(labelled: LabelledSet, layers: dict[str, Scores], baselines: dict[str
     width = max(map(len, table))
     for row, cells in table.items():
         logger.info((row.ljust(width) + "".join(cell.rjust(13) for cell in cells)).rstrip())
+    if labelled.config.phones:
+        across, within = (labelled.amounts[name] for name in ("abx_across", "abx_within"))
+        logger.info(f"ABX has {across:,} cells across speakers, and {within:,} within.")
     if best:
         logger.info(f"The best layer is {best[names[0]]}, by {SCORES[names[0]].title}.")
     if names == ["rank"]:
         logger.info(
-            "Rank shows a collapse, but not which layer is best or whether it is useful. For that, "
+            "Rank cannot say which layer is best, or whether any is useful. For that, "
             "give data= with transcripts, or words= or phones=."
         )
     for caution in labelled.cautions:

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ from w2v.data.sources.config import SourceConfig
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.evaluation.abx import Triphone
-from w2v.inference.alignments import Alignments, ctm_names, read_ctm
+from w2v.inference.alignments import Alignments, Span, ctm_names, read_ctm
 from w2v.inference.extract import ALL
 from w2v.text.normalise import Normaliser
 from w2v.utils.log import counted, duration
@@ -28,6 +29,7 @@ Label = TypeVar("Label")
 
 _SPEAKERS_AT_ONCE = 20
 _LONGEST_GAP = 0.015  # seconds between two phones that touch, but for the rounding of their times
+_SLACK_SECONDS = 0.1
 _LONGEST_TRANSCRIBED = 60  # seconds; CTC's memory grows with the square of the length
 _normalise = Normaliser.from_setting("all")
 
@@ -41,7 +43,7 @@ class EvaluationConfig(SourceConfig):
     minutes: float = free_setting(30.0, "of longer data, a sample of about this length is scored")
     silences: list[str] = free_setting(
         ["sil", "sp", "spn", "nsn", "pau", "epi", "h#", "<eps>"],
-        "the labels in phones= that are no speech, in any case",
+        "the labels in phones= and words= that are no speech, in upper or lower case",
     )
 
     def __post_init__(self) -> None:
@@ -60,13 +62,14 @@ class Stretch(NamedTuple):
 
 class Sample:
     def __init__(self, config: EvaluationConfig, index: CorpusIndex) -> None:
+        self.config = config
+        self.index = index
         self.rows = _choose_rows(config, index)
         self.utterances = {row: index[row] for row in self.rows.tolist()}
         self.speakers = {row: _speaker(one) for row, one in self.utterances.items()}
         names = {name for one in self.utterances.values() for name in ctm_names(one)}
         self.phones = Alignments(config.phones or [], only=names)
         word_times = Alignments(config.words or [], only=names)
-        silences = {label.lower() for label in config.silences}
         self.texts: dict[int, str] = {}
         self.words: list[tuple[str, Stretch]] = []
         self.triphones: list[tuple[Triphone, Stretch]] = []
@@ -74,30 +77,42 @@ class Sample:
             text = _normalise(utterance.text or "")
             if text and index.samples[row] <= _LONGEST_TRANSCRIBED * SAMPLE_RATE:
                 self.texts[row] = text
-            for start, end, label in word_times.of(utterance):
+            for start, end, label in self._spoken(row, "words", word_times):
                 if word := _normalise(label):
                     self.words.append((word, Stretch(row, start, end)))
-            phones = [p for p in sorted(self.phones.of(utterance)) if p[2].lower() not in silences]
-            require(
-                self.speakers[row] or not phones,
-                f"ABX needs speakers, but {as_typed(config.data)} names none for {utterance.id}. "
-                "Give a list with a speaker column, or leave out phones=.",
-            )
-            for before, phone, after in zip(phones, phones[1:], phones[2:], strict=False):
-                if max(phone[0] - before[1], after[0] - phone[1]) < _LONGEST_GAP:
-                    triphone = Triphone((before[2], after[2]), phone[2], self.speakers[row])
-                    self.triphones.append((triphone, Stretch(row, before[0], after[1])))
+            self.triphones += self._triphones(row)
         speakers = set(self.speakers.values()) - {""}
         by_folder = speakers and not any(one.speaker for one in self.utterances.values())
         logger.info(
             f"Scoring {duration(3600 * index.hours(self.rows))}: {len(self.rows)} of "
             f"{counted(len(index), 'utterance')}, by {counted(len(speakers), 'known speaker')}"
-            + (
-                f", whose names are those of folders, such as {min(speakers)}."
-                if by_folder
-                else "."
-            )
+            + (f" (taken from folders' names, such as {min(speakers)})." if by_folder else ".")
         )
+
+    def _spoken(self, row: int, key: str, alignments: Alignments) -> list[Span]:
+        """An utterance's words or phones in order, without its silences."""
+        spans = sorted(alignments.of(self.utterances[row]))
+        seconds = self.index.samples[row] / SAMPLE_RATE
+        if spans and spans[-1][0] > seconds + _SLACK_SECONDS:
+            raise W2VError(
+                f"{key}={as_typed(getattr(self.config, key))} has {spans[-1][2]} at "
+                f"{spans[-1][0]:g} s of {self.utterances[row].id}, which lasts {seconds:.2f} s. "
+                "Give times in seconds from the start of the utterance."
+            )
+        silences = {label.lower() for label in self.config.silences}
+        return [span for span in spans if span[2].lower() not in silences]
+
+    def _triphones(self, row: int) -> Iterator[tuple[Triphone, Stretch]]:
+        phones = self._spoken(row, "phones", self.phones)
+        require(
+            self.speakers[row] or not phones,
+            f"ABX needs speakers, but {as_typed(self.config.data)} names none for "
+            f"{self.utterances[row].id}. Give a list with a speaker column, or leave out phones=.",
+        )
+        for before, phone, after in zip(phones, phones[1:], phones[2:], strict=False):
+            if max(phone[0] - before[1], after[0] - phone[1]) < _LONGEST_GAP:
+                triphone = Triphone((before[2], after[2]), phone[2], self.speakers[row])
+                yield triphone, Stretch(row, before[0], after[1])
 
 
 def cut(
@@ -108,7 +123,7 @@ def cut(
     for label, (row, *times) in labelled:
         if (x := features.get(row)) is not None:
             start, end = (round(time * SAMPLE_RATE) / stride - 0.5 for time in times)
-            first = min(math.ceil(start), len(x) - 1)
+            first = min(max(0, math.ceil(start)), len(x) - 1)
             items.append((label, x[first : max(first, math.floor(end)) + 1]))
     return items
 

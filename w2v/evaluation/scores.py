@@ -119,23 +119,23 @@ class LabelledSet:
 
     def score(self, model: Encoder) -> dict[str, Scores]:
         """By layer. The model's mode and torch's generators are left as they were."""
-        return self._score(model, self.layers(model))
+        return self._score(model, self.layers(model), self._inference.precision)
 
     def baselines(self, model: Encoder) -> dict[str, Scores]:
         """Computed once. Random weights get each score from whichever of their layers is best."""
         if not self._baselines:
             layers = self.score(random_twin(model))
             best = {name: layers[best_layer(layers, name)][name] for name in self.names}
-            log_mel = self._score(LogMelModel(LogMelConfig()).to(model.device), ["c"])["c"]
+            log_mel = self._score(LogMelModel(LogMelConfig()).to(model.device), ["c"], "fp32")["c"]
             self._baselines = dict(zip(BASELINES, (best, log_mel), strict=True))
         return self._baselines
 
-    def _score(self, model: Encoder, layers: list[str]) -> dict[str, Scores]:
+    def _score(self, model: Encoder, layers: list[str], precision: str) -> dict[str, Scores]:
         """One pass gives all the layers. They wait in files, so that memory holds only one."""
         scores = {}
         with contextlib.ExitStack() as stack, evaluating(model):
             files = {layer: stack.enter_context(tempfile.TemporaryFile()) for layer in layers}
-            rows = self._encode(model, files)
+            rows = self._encode(model, files, apply_precision(model, precision))
             progress = stack.enter_context(bar("scoring", "layer", len(layers)))
             for layer, file in files.items():
                 file.seek(0)
@@ -150,10 +150,11 @@ class LabelledSet:
                 progress.update()
         return scores
 
-    def _encode(self, model: Encoder, files: dict[str, IO[bytes]]) -> dict[str, list[int]]:
+    def _encode(
+        self, model: Encoder, files: dict[str, IO[bytes]], precision: str
+    ) -> dict[str, list[int]]:
         """Write each layer to its file, and return the rows that each file holds, in order."""
         config = self._inference
-        precision = apply_precision(model, config.precision)
         featurizer = Featurizer(model, list(files), precision, config.batch_seconds)
 
         def compute(local: LocalBatch) -> Iterator[tuple[Example, tuple[str, np.ndarray]]]:

@@ -49,8 +49,12 @@ class Alignments:
                 self._spans[name].append(span)
 
     def of(self, utterance: Utterance) -> list[Span]:
+        """In seconds from its first sample. A CTM file's times include the utterance's lead."""
         whole_id, last_part = ctm_names(utterance)
-        return self._spans.get(whole_id) or self._spans.get(last_part, [])
+        spans = self._spans.get(whole_id) or self._spans.get(last_part, [])
+        return [
+            (start - utterance.lead, end - utterance.lead, label) for start, end, label in spans
+        ]
 
     def labels_at(self, utterance: Utterance, times: np.ndarray) -> list[str | None]:
         """None where no span covers the time."""

@@ -62,16 +62,24 @@ def starting_cer(
     task: DownstreamTask, plan: Plan, loader: LoaderConfig, machine: Machine
 ) -> float | None:
     """In per cent, on a little of the training audio. None if the task cannot decode."""
+    sums = starting_counts(task, plan, loader, machine)
+    return 100 * sums["character_errors"] / sums["characters"] if sums["characters"] else None
+
+
+def starting_counts(
+    task: DownstreamTask, plan: Plan, loader: LoaderConfig, machine: Machine
+) -> Counter[str]:
+    """Validation's counts, such as its errors, on a little of the training audio."""
     sums: Counter[str] = Counter()
     batches = _batches(task, _some_pieces(plan, _CER_SECONDS), loader)
     task.to(machine.device)
     for batch in batches:
         with torch.no_grad(), evaluating(task), autocast(machine.device, machine.precision):
             counts = task.evaluate(batch.to(machine.device))
-        sums.update({name: int(n) for name, n in counts.items() if name.startswith("character")})
+        sums.update({name: int(n) for name, n in counts.items() if not n.is_floating_point()})
         heartbeat()
     task.cpu()  # the run's workers are forked later, and must not inherit a GPU's tensors
-    return 100 * sums["character_errors"] / sums["characters"] if sums["characters"] else None
+    return sums
 
 
 def survey_encoder(
