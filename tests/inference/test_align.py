@@ -322,7 +322,7 @@ def test_mistakes_are_refused_with_their_fix(w2v, recognisers, spoken, talk, tra
 @pytest.mark.parametrize(
     ("command", "target", "named"),
     [
-        (["align"], "w2v.inference.align.time_words", "2 words of the transcript of"),
+        (["align"], "w2v.inference.align.time_words", "talk.wav with its transcript"),
         (["transcribe"], "w2v.data.loader.Loader._gather", "talk.wav"),
         (["transcribe", "lm=talk.txt"], "w2v.tasks.asr.ctc.CtcTask.decoder", "talk.txt"),
     ],

@@ -64,7 +64,8 @@ def run(config: Config) -> None:
         text = _given_text(config, rows.index)
         store = TranscriptStore(rows, config, output, recipe, lambda store: _publish(config, store))
         with open_scorer(checkpoint, config) as scorer:
-            aligner = Aligner(scorer, SearchOptions(config.lexicon, encoding=config.encoding), text)
+            options = SearchOptions(config.lexicon, encoding=config.encoding)
+            aligner = Aligner(scorer, options, text, config.text)
             work = Work(
                 lambda todo: aligner.corpus(rows.index, todo),
                 doing="aligning",

@@ -70,10 +70,13 @@ def markup_problem(text: str) -> str | None:
 
 
 class Aligner:
-    def __init__(self, scorer: FrameScorer, options: SearchOptions, text: str | None) -> None:
-        """`text` stands in for the transcript of the only row."""
+    def __init__(
+        self, scorer: FrameScorer, options: SearchOptions, text: str | None, text_file: str | None
+    ) -> None:
+        """`text`, which is from `text_file`, stands in for the transcript of the only row."""
         self._scorer = scorer
         self._text = text
+        self._text_file = text_file
         vocabulary = scorer.model.vocabulary
         lexicon = options.read_lexicon(Normaliser.of(vocabulary))
         task = task_of(scorer.model)
@@ -87,7 +90,8 @@ class Aligner:
         """Each row's number with its words, in any order. All texts are checked first."""
         spelt = []
         for row in rows.tolist():
-            words = self._words_of(index, row)
+            with self._memory_for_text(index[row]):
+                words = self._words_of(index, row)
             if problem := markup_problem(self._text or index[row].text or ""):
                 yield row, Reject(f"not plain text: {problem}")
             elif any(any(word.units) for word in words):
@@ -103,17 +107,18 @@ class Aligner:
                     yield row, scored
                     continue
                 seconds_at = functools.partial(self._scorer.seconds_at, scored=scored)
-                words = self._words_of(index, row)
-                with enough_memory(functools.partial(_text_in_hand, index[row], len(words))):
+                with self._memory_for_text(index[row]):
+                    words = self._words_of(index, row)
                     timed = time_words(scored.logits, words, self._speller, seconds_at)
                 yield row, _mismatch(timed) or [timed]
 
+    def _memory_for_text(self, utterance: Utterance) -> contextlib.AbstractContextManager[None]:
+        text = self._text_file or "its transcript"
+        advice = "Leave out the text that the audio lacks, or align them in parts"
+        return enough_memory(lambda: f"{utterance.where} with {text}", advice)
+
     def _words_of(self, index: CorpusIndex, row: int) -> list[Written]:
         return written_words(self._text or index[row].text or "", self._speller)
-
-
-def _text_in_hand(utterance: Utterance, words: int) -> str:
-    return f"the {words:,} words of the transcript of {utterance.where}"
 
 
 def _mismatch(words: list[Word]) -> Reject | None:

@@ -165,8 +165,10 @@ def enough_memory(inputs: Callable[[], str], advice: str = "Give less at a time"
         if not is_out_of_memory(error):
             raise
         traceback.clear_frames(error.__traceback__)  # they hold what filled the memory
+        cause = f"{type(error).__name__}: {error}".splitlines()[0].strip(": ")
         raise W2VError(
-            f"There is too little memory for {inputs()}. {advice}, or allow the job more memory."
+            f"There is too little memory for {inputs()}. {advice}, or allow the job more memory. "
+            f"({cause})"
         ) from error
 
 
