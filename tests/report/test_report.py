@@ -64,6 +64,7 @@ def test_a_sweep_is_checked_first_and_reported_as_one_table(w2v, micro):
 
     said = w2v(*sweep, "task=wav2vec,wav2vec_infonce", "seed=1,2")
     assert "Job 3 (task=wav2vec_infonce seed=2)" in said
+    assert "No job was started. Job 1 (seed=3)" in w2v.refuses(*sweep, "seed=1,3")
     runs = [read_run(Path("run", job), job) for job in "0123"]
     header, first, second = comparison_table(runs)
     assert header == ["runs", "task", "seeds", "loss", "rank of c", "verdict"]
@@ -80,7 +81,8 @@ def test_a_sweep_runs_under_submitit(w2v, micro, tmp_path):
     sweep = *micro, "-m", "hydra/launcher=submitit_local", "seed=1,2", "trainer.max_updates=2"
     run(*sweep, cwd=tmp_path, forked=False)
     assert "1, 2" in w2v("report", "run_dir=run")
-    assert "Job 1 (seed=2)" in run(*sweep, "optim.lr=0.1", cwd=tmp_path, status=1).stderr
+    failed = run(*sweep, "run_dir=other", "min_seconds=9", cwd=tmp_path, status=1)
+    assert "error: Job 0 (seed=1)" in failed.stderr
 
 
 def test_a_run_without_a_checkpoint_or_a_whole_last_line(w2v, trained, tmp_path):

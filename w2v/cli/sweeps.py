@@ -12,12 +12,15 @@ from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import OmegaConf, open_dict
 
+from w2v.checkpoints.folder import latest_checkpoint
 from w2v.config.composer import Composer
 from w2v.config.mistakes import explained
 from w2v.config.resolve import Resolved
 from w2v.config.words import key_of
 from w2v.errors import W2VError
 from w2v.recipes.set_up import check_settings
+from w2v.training.config import TrainConfig
+from w2v.training.run_folder import check_same_run
 from w2v.utils.log import muted
 from w2v.utils.settings import Declaration, flatten
 
@@ -41,11 +44,7 @@ def check_jobs(composer: Composer, name: str, words: list[str]) -> None:
                     config.hydra.job.id = config.hydra.job.num = number
                     config.hydra.runtime.output_dir = f"{sweep.hydra.sweep.dir}/{number}"
                 HydraConfig.instance().set_config(config)
-                resolved = composer.for_job(config.hydra)
-                if resolved.is_run:
-                    check_settings(resolved.job().config)
-                else:
-                    resolved.as_config(composer.settings)
+                _check_job(composer, composer.for_job(config.hydra))
         except W2VError as error:
             raise W2VError(
                 f"No job was started. {_title(number, job_words, swept)}: {error}"
@@ -83,6 +82,16 @@ def separate_output(composer: Composer, resolved: Resolved, hydra: Any, words: l
     elif out.name:
         out = out.with_name(f"{out.stem}.{number}{out.suffix}")
     values["out"] = str(out)
+
+
+def _check_job(composer: Composer, resolved: Resolved) -> None:
+    if not resolved.is_run:
+        resolved.as_config(composer.settings)
+        return
+    config = resolved.job().config
+    check_settings(config)
+    if composer.settings is TrainConfig and (stored := latest_checkpoint(config.run_path)):
+        check_same_run(stored, config, source=None)
 
 
 def _title(number: int, job_words: list[str], swept: list[str]) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from w2v.checkpoints.folder import is_run, run_files
+from w2v.checkpoints.folder import run_files
 from w2v.errors import require
 from w2v.training.report.comparison import comparison_table
 from w2v.training.report.page import render
@@ -61,14 +61,14 @@ def run(config: Config) -> None:
 
 
 def _runs_in(folder: Path) -> list[Path]:
-    """The folder itself, or the jobs of a sweep, which may have a folder for each value above."""
+    """The folder itself, or a sweep's numbered jobs, which may lie one folder further down."""
     if (folder / "config.yaml").is_file():
         return [folder]
-    jobs = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if is_run(path)]
-    jobs = [job for job in jobs if (job / "config.yaml").is_file()]
+    files = [*folder.glob("*/config.yaml"), *folder.glob("*/*/config.yaml")]
+    jobs = [file.parent for file in files if file.parent.name.isdecimal()]
     require(
         jobs,
-        f"{folder} is not a run folder: it has no config.yaml, and holds no runs. Give the run_dir "
-        "of a `w2v train`.",
+        f"{folder} is not a run folder: it has no config.yaml, nor the jobs of a sweep. Give the "
+        "run_dir of a `w2v train`.",
     )
-    return sorted(jobs, key=lambda job: (job.parent, len(job.name), job.name))  # 2 before 10
+    return sorted(jobs, key=lambda job: (int(job.name), job))

@@ -92,6 +92,10 @@ class Composer(ConfigLoaderImpl):
         self._sweep_job: int | None = None
         self._users_files = set(folder.glob("*/*.yaml") if config_dir else [])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A launcher sends this to each job, which resolves again. `resolved` may hold weights."""
+        return {name: value for name, value in vars(self).items() if name != "resolved"}
+
     @property
     def schema(self) -> type:
         return run_schema(self.settings, self.finetunes) if self.is_run else self.settings

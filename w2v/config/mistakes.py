@@ -15,6 +15,10 @@ from w2v.errors import W2VError, suggest
 # What users of other toolkits try first.
 _TRACKER_HINT = "Set tracker={0}, and the rest through {0}'s own environment variables."
 _HINTS = {name: _TRACKER_HINT.format(name) for name in ("wandb", "mlflow")}
+_GROUP_HINTS = {
+    **dict.fromkeys(("task", "model"), " A plug-in's needs plugins=[MODULE]."),
+    "hydra/launcher": " For submitit_slurm, run: pip install hydra-submitit-launcher",
+}
 
 
 @contextlib.contextmanager
@@ -32,8 +36,8 @@ def _explain(error: Exception, composer: Composer) -> str:
         return _unknown(mistyped[1], composer)
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
-        plugin = " A plug-in's needs plugins=[MODULE]." if group in ("task", "model") else ""
-        return f"{group}={option} is unknown. {suggest(option, error.options)}{plugin}"
+        hint = _GROUP_HINTS.get(group, "")
+        return f"{group}={option} is unknown. {suggest(option, error.options)}{hint}"
     if isinstance(error, OverrideParseException):
         return (
             f"Cannot parse {error.override!r}. Settings are written key=value, and a list as "
