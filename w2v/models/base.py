@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -49,6 +49,7 @@ class Request:
     layers: Sequence[str]
     mask: Mask | None
     update: int  # for a schedule, such as a quantiser's temperature
+    front_end: Any = None  # `Features.extras["front_end"]` of the same audio, to save that work
 
 
 @dataclass
@@ -111,14 +112,16 @@ class Encoder(nn.Module, ABC):
         mask: Mask | Tensor | None = None,
         layers: Sequence[str] | None = None,
         update: int = 1,
+        front_end: Any = None,
     ) -> Features:
         """The named layers; by default z, c and any codes. A bare `mask` [B, T] hides frames."""
         waveforms, lengths = self._checked(waveforms, lengths)
-        known = self.layer_widths()
+        known = [*self.feed_forward_layers(), *self.layer_widths()]
         if layers is None:
             layers = [name for name in ("z", "codes", "c") if name in known]
-        layers = self.check_layers(layers)
-        request = Request(layers, Mask(mask) if isinstance(mask, Tensor) else mask, update)
+        layers = _known_layers(layers, known)
+        mask = Mask(mask) if isinstance(mask, Tensor) else mask
+        request = Request(layers, mask, update, front_end)
 
         outputs = {}
         extras = {}
@@ -158,13 +161,15 @@ class Encoder(nn.Module, ABC):
 
     def check_layers(self, names: Sequence[str]) -> list[str]:
         """Refuse a name that is no layer's, and return the names without repeats."""
-        known = self.layer_names()
-        if isinstance(names, str) or not names:
-            raise W2VError(f"Give a list of one or more layers, such as {known[-1:]}.")
-        for name in names:
-            if name not in known:
-                raise W2VError(f"This model has no layer {name}. {suggest(str(name), known)}")
-        return list(dict.fromkeys(names))
+        return _known_layers(names, self.layer_names())
+
+    def feed_forward_layers(self) -> list[str]:
+        """More names that `forward` takes: each block's feed-forward output, before its sum."""
+        return []
+
+    def front_end_modules(self) -> list[nn.Module]:
+        """The weights that come before any mask, which a teacher has in common with its student."""
+        return []
 
     def convolutions(self) -> list[nn.Module]:
         """The front end's convolutions, which fine-tuning may leave frozen."""
@@ -208,6 +213,15 @@ class Encoder(nn.Module, ABC):
         return waveforms.to(dtype), Lengths.of(lengths, waveforms)
 
 
+def _known_layers(names: Sequence[str], known: list[str]) -> list[str]:
+    if isinstance(names, str) or not names:
+        raise W2VError(f"Give a list of one or more layers, such as {known[-1:]}.")
+    for name in names:
+        if name not in known:
+            raise W2VError(f"This model has no layer {name}. {suggest(str(name), known)}")
+    return list(dict.fromkeys(names))
+
+
 class Recomputable(nn.Module):
     """With `recompute`, backward reruns each block instead of storing its activations."""
 
@@ -217,6 +231,24 @@ class Recomputable(nn.Module):
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(block, *inputs, use_reentrant=False)
         return block(*inputs)
+
+    def run_blocks(
+        self, blocks: nn.ModuleList, request: Request, x: Tensor, *inputs: Any
+    ) -> Generator[tuple[str, Tensor], None, Tensor]:
+        """Yields each block's output, and returns the last. A skipped block gives its input.
+
+        A block is asked for its feed-forward output too only if that is wanted, because forward
+        hooks expect one tensor.
+        """
+        for number, block in enumerate(blocks):
+            if not (request.mask and number in request.mask.blocks):
+                if f"feed_forward.{number}" in request.layers:
+                    x, branch = self.run(block, x, *inputs, True)
+                    yield f"feed_forward.{number}", branch
+                else:
+                    x = self.run(block, x, *inputs)
+            yield f"block.{number}", x
+        return x
 
 
 @contextlib.contextmanager

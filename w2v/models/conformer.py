@@ -1,7 +1,7 @@
 """NeMo's Conformer on log-mel features, with LayerNorm where it has BatchNorm."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.models.base import Mask
+from w2v.models.base import Mask, Request
 from w2v.models.geometry import batch_frames
 from w2v.models.layers import Attention, RelativeAttention, relative_positions
 from w2v.models.limits import MOST_CHANNELS, MOST_TAPS
@@ -145,13 +145,11 @@ class Conformer(MaskedEncoder):
         return lengths.zero_padding(self.projection(x.transpose(1, 2).flatten(2)))
 
     def contextualise(
-        self, z: Tensor, frames: Lengths, skipped: Collection[int]
+        self, z: Tensor, frames: Lengths, request: Request
     ) -> Iterator[tuple[str, Tensor]]:
         # Under autocast the residual sum stays in fp32, where this scale cannot overflow.
         x = self.drop(z.to(self.projection.weight.dtype) * math.sqrt(self.config.width))
         padding = Padding.of(frames, x.shape[1])
         positions = relative_positions(x.shape[1], x)
-        for number, block in enumerate(self.blocks):
-            x = x if number in skipped else self.run(block, x, padding, positions)
-            yield f"block.{number}", x
+        x = yield from self.run_blocks(self.blocks, request, x, padding, positions)
         yield "c", x

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -52,10 +53,14 @@ class _Block(nn.Module):
         self.narrow = nn.Linear(config.feed_forward, width)
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, frames: Lengths) -> Tensor:
+    def forward(
+        self, x: Tensor, frames: Lengths, with_branch: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
         image = frames.zero_padding(x)[:, None].permute(0, 3, 1, 2)  # channels-last, of height 1
         y = self.norm(self.depthwise(image).permute(0, 2, 3, 1).squeeze(1).to(x.dtype))
-        return x + self.drop(self.narrow(F.relu(self.widen(y))))
+        branch = self.narrow(F.relu(self.widen(y)))
+        x = x + self.drop(branch)
+        return (x, branch) if with_branch else x
 
 
 class ConvNet(Encoder, Recomputable):
@@ -76,22 +81,25 @@ class ConvNet(Encoder, Recomputable):
         blocks = [f"block.{number}" for number in range(self.config.layers)]
         return dict.fromkeys(["z", *blocks, "c"], self.config.width)
 
+    def feed_forward_layers(self) -> list[str]:
+        return [f"feed_forward.{number}" for number in range(self.config.layers)]
+
     def encode(
         self, waveforms: Tensor, lengths: Lengths, request: Request
-    ) -> Iterator[tuple[str, Tensor]]:
+    ) -> Iterator[tuple[str, Any]]:
         joined = self.config.subsampling
         steps = batch_frames(waveforms, self.geometry)
         frames = self.geometry.lengths(lengths)
-        x = standardise_bins(*self.log_mel(waveforms, lengths)).to(waveforms.dtype)
+        x = request.front_end
+        if x is None:
+            x = standardise_bins(*self.log_mel(waveforms, lengths)).to(waveforms.dtype)
+        yield "front_end", x
         x = F.pad(x, (0, 0, 0, joined))[:, : joined * steps]
         x = x.unflatten(1, (steps, joined)).flatten(2)  # [B, T, joined * bins]
         mask = request.mask
         z = self.projection(mask.zero(x) if mask else x)
         z = mask.zero_z_channels(z) if mask else z
         yield "z", z
-        skipped = mask.blocks if mask else ()
         x = z.to(self.norm.weight.dtype)  # under autocast the residual sum stays in fp32
-        for number, block in enumerate(self.blocks):
-            x = x if number in skipped else self.run(block, x, frames)
-            yield f"block.{number}", x
+        x = yield from self.run_blocks(self.blocks, request, x, frames)
         yield "c", self.norm(x)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -57,12 +57,18 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, padding: Padding, positions: Tensor | None = None) -> Tensor:
         x = as_product_input(x)
-        parts = (self.query, self.key, self.value)
-        query, key, value = (self.split_heads(part(x)) for part in parts)
+        parts = [part(x) for part in (self.query, self.key, self.value)]
+        return self.out(self.attend(x, parts, padding, positions))
+
+    def attend(
+        self, x: Tensor, parts: Sequence[Tensor], padding: Padding, positions: Tensor | None
+    ) -> Tensor:
+        """`parts` has the queries, keys and values, each [B, T, C] as the result is."""
+        query, key, value = (self.split_heads(part) for part in parts)
         scores = None if positions is None else self.position_scores(x, query, positions)
         dropout = self.dropout if self.training else 0.0
         y = attention(self.content_query(query), key, value, padding, scores, dropout)
-        return self.out(y.transpose(1, 2).flatten(2))
+        return y.transpose(1, 2).flatten(2)
 
     def split_heads(self, x: Tensor) -> Tensor:
         """[B, T, C] to [B, heads, T, C / heads]."""

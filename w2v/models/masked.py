@@ -1,7 +1,7 @@
 """What the encoders with attention share: a front end, a mask, and blocks that fill it in."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -76,9 +76,9 @@ class MaskedEncoder(Encoder, Recomputable):
 
     @abstractmethod
     def contextualise(
-        self, z: Tensor, frames: Lengths, skipped: Collection[int]
+        self, z: Tensor, frames: Lengths, request: Request
     ) -> Iterator[tuple[str, Tensor]]:
-        """Each block's output, then c. A skipped block gives its input."""
+        """Each block's output, then c."""
 
     def inputs(self, waveforms: Tensor, lengths: Lengths) -> Tensor:
         """`Features.extras["inputs"]` alone."""
@@ -90,8 +90,9 @@ class MaskedEncoder(Encoder, Recomputable):
 
     def encode(
         self, waveforms: Tensor, lengths: Lengths, request: Request
-    ) -> Iterator[tuple[str, Tensor]]:
-        inputs, counts = self.front_end(waveforms, lengths)
+    ) -> Iterator[tuple[str, Any]]:
+        inputs, counts = request.front_end or self.front_end(waveforms, lengths)
+        yield "front_end", (inputs, counts)
         if self.convolves_waveform:
             yield "convolved", inputs
         inputs = self.normalised(inputs, counts)
@@ -100,8 +101,7 @@ class MaskedEncoder(Encoder, Recomputable):
         z = self.embed(inputs, counts, mask)
         z = mask.zero_z_channels(z) if mask else z
         yield "z", z
-        skipped = mask.blocks if mask else ()
-        yield from self.contextualise(z, counts.after(1, self.inputs_per_step), skipped)
+        yield from self.contextualise(z, counts.after(1, self.inputs_per_step), request)
 
     def layer_widths(self) -> dict[str, int]:
         blocks = [f"block.{number}" for number in range(self.config.layers)]
@@ -126,14 +126,19 @@ class MaskVectorEncoder(MaskedEncoder):
     projection: nn.Linear
     mask_vector: nn.Parameter
 
+    def front_end_modules(self) -> list[nn.Module]:
+        return [*self.convolutions(), self.input_norm, self.projection]
+
     def normalised(self, inputs: Tensor, lengths: Lengths) -> Tensor:
         return lengths.zero_padding(self.input_norm(inputs))
 
     def embed(self, inputs: Tensor, lengths: Lengths, mask: Mask | None) -> Tensor:
         inputs = mask.zero_channels(inputs) if mask else inputs
         z = F.dropout(self.projection(inputs), self.config.dropout_inputs, self.training)
-        z = torch.where(mask.over(z.shape[1]), self.mask_vector, z) if mask else z
-        return lengths.zero_padding(z)
+        return lengths.zero_padding(self.hide(z, mask) if mask else z)
+
+    def hide(self, z: Tensor, mask: Mask) -> Tensor:
+        return torch.where(mask.over(z.shape[1]), self.mask_vector, z)
 
 
 def feed_forward(config: MaskedConfig, activation: nn.Module, dropout: float) -> nn.Sequential:

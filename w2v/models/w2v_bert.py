@@ -1,7 +1,7 @@
 """w2v-BERT 2.0: Conformer blocks with causal convolutions, on pairs of filterbank frames."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from w2v.models.base import Request
 from w2v.models.conformer import ConformerBlock, ConvModule
 from w2v.models.fbank import FBANK, Fbank
 from w2v.models.geometry import Geometry, batch_frames
@@ -123,15 +124,13 @@ class W2vBert(MaskVectorEncoder):
         return x, self.geometry.lengths(lengths)
 
     def contextualise(
-        self, z: Tensor, frames: Lengths, skipped: Collection[int]
+        self, z: Tensor, frames: Lengths, request: Request
     ) -> Iterator[tuple[str, Tensor]]:
         back = self.config.farthest_back
         x = self.drop(z.to(self.mask_vector.dtype))  # fp32 under autocast
         padding = Padding.of(frames, x.shape[1])
         positions = distances(x).clamp(-back, self.config.farthest_ahead) + back
-        for number, block in enumerate(self.blocks):
-            x = x if number in skipped else self.run(block, x, padding, positions)
-            yield f"block.{number}", x
+        x = yield from self.run_blocks(self.blocks, request, x, padding, positions)
         yield "c", x
         for layer in self.adapter:
             x = self.run(layer, x, frames)

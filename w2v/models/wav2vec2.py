@@ -1,7 +1,7 @@
 """wav2vec 2.0: convolutions on the waveform, then a Transformer."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import require
+from w2v.models.base import Request
 from w2v.models.geometry import Geometry, batch_frames, pad_audio
 from w2v.models.layers import Attention, Conv, is_observed
 from w2v.models.limits import MOST_CHANNELS, MOST_TAPS, check_waveform_layers
@@ -136,14 +137,19 @@ class _Block(nn.Module):
                 nn.init.normal_(module.weight, std=0.02)
                 nn.init.zeros_(module.bias)
 
-    def forward(self, x: Tensor, padding: Padding, positions: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor, padding: Any, positions: Any, with_branch: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
         if self.norm_first:
             x = x + self.drop(self.attention(self.norms[0](x), padding, positions))
-            x = x + self.drop(self.feed_forward(self.norms[1](x)))
+            branch = self.feed_forward(self.norms[1](x))
+            x = x + self.drop(branch)
         else:
             x = self.norms[0](x + self.drop(self.attention(x, padding, positions)))
-            x = self.norms[1](x + self.drop(self.feed_forward(x)))
-        return x + self.adapter(x) if self.adapter else x
+            branch = self.feed_forward(x)
+            x = self.norms[1](x + self.drop(branch))
+        x = x + self.adapter(x) if self.adapter else x
+        return (x, branch) if with_branch else x
 
 
 class Wav2Vec2(MaskVectorEncoder):
@@ -178,6 +184,9 @@ class Wav2Vec2(MaskVectorEncoder):
     def convolutions(self) -> list[nn.Module]:
         return [self.convs]
 
+    def feed_forward_layers(self) -> list[str]:
+        return [f"feed_forward.{number}" for number in range(self.config.layers)]
+
     def attention_positions(self, x: Tensor) -> Tensor | None:
         """What each block's `attention_class` takes besides x."""
         return None
@@ -206,15 +215,21 @@ class Wav2Vec2(MaskVectorEncoder):
         return x, lengths
 
     def contextualise(
-        self, z: Tensor, frames: Lengths, skipped: Collection[int]
+        self, z: Tensor, frames: Lengths, request: Request
     ) -> Iterator[tuple[str, Tensor]]:
-        x = z.to(self.mask_vector.dtype) + self.positions(z, frames)  # fp32 under autocast
-        x = self.drop(x if self.config.norm_first else self.norm(x))
+        x = self.with_positions(z, frames)
         padding = Padding.of(frames, x.shape[1])
-        positions = self.attention_positions(x)
-        for number, block in enumerate(self.blocks):
-            x = x if number in skipped else self.run(block, x, padding, positions)
-            yield f"block.{number}", x
+        return self.through_blocks(x, padding, self.attention_positions(x), request)
+
+    def with_positions(self, z: Tensor, frames: Lengths) -> Tensor:
+        return z.to(self.norm.weight.dtype) + self.positions(z, frames)  # fp32 under autocast
+
+    def through_blocks(
+        self, x: Tensor, padding: Any, positions: Any, request: Request
+    ) -> Iterator[tuple[str, Tensor]]:
+        """`padding` and `positions` are for the `attention_class`."""
+        x = self.drop(x if self.config.norm_first else self.norm(x))
+        x = yield from self.run_blocks(self.blocks, request, x, padding, positions)
         yield "c", self.norm(x) if self.config.norm_first else x
 
     def _first_two(self, audio: Tensor, frames: Lengths) -> Tensor:
