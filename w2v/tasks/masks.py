@@ -1,27 +1,35 @@
 """What training hides at random, and what the tasks that fill in hidden frames share."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from w2v.data.batch import Batch
+from w2v.data.batch import Batch, Example
+from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.models.base import Encoder, Features, Mask
-from w2v.tasks.base import Task
+from w2v.tasks.base import Task, too_short
+from w2v.utils.settings import SAMPLE_RATE, Settings, check_range, setting
 
 LAYERDROP_HELP = "the chance that a training pass skips a block"
+_FEWEST_FRAMES = 2  # one to hide, and one to predict it from
 
 
 class MaskedTask(Task):
     """Its config has `layerdrop`, and its examples have a "mask" and may have a "channel_mask"."""
 
-    def masked_features(self, batch: Batch) -> Features:
-        """The encoder's c, and its extras."""
-        mask = Mask(batch.extras["mask"], batch.extras.get("channel_mask"))
+    def masked_features(self, batch: Batch, layers: Sequence[str] = ("c",)) -> Features:
+        """These layers of the encoder, and its extras."""
+        mask = self.with_layerdrop(Mask(batch.extras["mask"], batch.extras.get("channel_mask")))
+        return self.model(batch.waveforms, batch.lengths, mask, layers=layers)
+
+    def with_layerdrop(self, mask: Mask) -> Mask:
         if self.training and self.config.layerdrop:
             mask.blocks = skipped_blocks(self.model, self.config.layerdrop)
-        return self.model(batch.waveforms, batch.lengths, mask, layers=["c"])
+        return mask
 
     def compile(self, **options: Any) -> None:  # type: ignore[override]
         """With LayerDrop each block is compiled alone, as one graph would fix one draw."""
@@ -38,6 +46,50 @@ class MaskedTask(Task):
             return 0.0
         squares = features.frames.zero_padding(x).float().square().mean(2).sum(1)
         return weight * squares / features.lengths.clamp(min=1)
+
+
+@dataclass
+class SpanConfig(Settings):
+    name: str = ""
+    mask_share: float = setting(0.5, "share of each utterance's frames that is hidden")
+    mask_ms: float = setting(200.0, "length of a hidden span, rounded to whole frames")
+    layerdrop: float = setting(0.0, LAYERDROP_HELP)
+
+    def __post_init__(self) -> None:
+        check_range("task", self, "mask_share", above=0, below=1)
+        check_range("task", self, "mask_ms", above=0, below=1e6)
+        check_range("task", self, "layerdrop", at_least=0, below=1)
+
+
+class SpanTask(MaskedTask):
+    """Hides spans of frames, and promises one loss term for each hidden frame."""
+
+    def __init__(self, config: SpanConfig, model: Encoder) -> None:
+        super().__init__()
+        self.config = config
+        self.model = model
+        self.span = max(1, round(config.mask_ms / 1000 * SAMPLE_RATE / model.geometry.stride))
+
+    def admit(self, utterance: Utterance, samples: int) -> Accept | Reject:
+        geometry = self.model.geometry
+        terms = self.terms(geometry.frames(samples))
+        return Accept(terms) if terms else too_short(samples, geometry.samples(_FEWEST_FRAMES))
+
+    def terms(self, frames: int) -> int:
+        return self.hidden_count(frames)
+
+    def hidden_count(self, frames: int) -> int:
+        return max(0, min(max(1, round(self.config.mask_share * frames)), frames - 1))
+
+    def prepare(
+        self, utterance: Utterance, audio: np.ndarray, rng: np.random.Generator
+    ) -> Example | Reject:
+        frames = self.model.geometry.frames(len(audio))
+        return Example(utterance, audio, self.draw_extras(rng, frames))
+
+    def draw_extras(self, rng: np.random.Generator, frames: int) -> dict[str, np.ndarray]:
+        """An example's "mask", and whatever else is drawn for its frames."""
+        return {"mask": block_mask(rng, frames, self.hidden_count(frames), self.span)}
 
 
 def skipped_blocks(model: Encoder, layerdrop: float) -> list[int]:
