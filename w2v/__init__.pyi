@@ -24,7 +24,11 @@ from .tasks.base import Alarm as Alarm
 from .tasks.base import Display as Display
 from .tasks.base import Loss as Loss
 from .tasks.base import Task as Task
+from .tasks.masks import SpanConfig as SpanConfig
+from .tasks.masks import SpanTask as SpanTask
 from .tasks.prediction import PredictionConfig as PredictionConfig
 from .tasks.prediction import PredictionTask as PredictionTask
+from .tasks.teacher import Teacher as Teacher
+from .tasks.teacher import TeacherConfig as TeacherConfig
 from .utils.settings import check_range as check_range
 from .utils.settings import setting as setting

@@ -20,6 +20,10 @@ PENALISED = SPANS | {"feature_penalty": 10.0}
 PATCHES = SPANS | {"masking": "patch", "patch_size": 8}
 LARGE = {"conv_norm": "layer", "conv_bias": True, "norm_first": True, "normalize": True}
 BEST_RQ = {"name": "best_rq", "codebook_size": 16}
+DINOSR = {"name": "dinosr", "target_blocks": 2, "codebook_size": 8, "mask_ms": 60.0}
+SMALL_DINOSR = DINOSR | {"targets": "block", "restart_codes": True, "unmasked_weight": 0.5}
+DATA2VEC2 = {"name": "data2vec2", "target_blocks": 2, "masks": 3}
+DATA2VEC2 |= {"decoder_width": 8, "decoder_groups": 2, "decoder_layers": 2}
 HEAD = {"layers": [[8, 4], [8, 3]], "dropout": 0.0}
 CTC = {"name": "ctc", "head": HEAD, "unfreeze_after": 0}
 LFMMI = CTC | {"name": "lfmmi", "head": HEAD | {"bottleneck": 4, "frame_ms": 30, "norm": "channel"}}
@@ -34,6 +38,10 @@ CASES = {
     "best_rq conformer": lambda: make_task(BEST_RQ, "conformer"),
     "best_rq cepstra": lambda: make_task(BEST_RQ | {"codebooks": 3, "cepstra": 6}, "convnet"),
     "hubert": lambda: make_task({"name": "hubert", "unmasked_weight": 0.5}, "hubert"),
+    "dinosr": lambda: make_task(DINOSR, "data2vec"),
+    "dinosr spidr": lambda: make_task(DINOSR | {"heads_read": "same"}, "wav2vec2", **LARGE),
+    "dinosr small": lambda: make_task(SMALL_DINOSR | {"whiten_above": 0.002}, "convnet"),
+    "data2vec2": lambda: make_task(DATA2VEC2, "data2vec2"),
     "ctc": lambda: make_task(CTC, "log_mel"),
     "ctc frozen": lambda: make_task(CTC | {"unfreeze_after": None, "log_mel": True}),
     "ctc consistency": lambda: make_task(CTC | {"consistency": 1.0}, "log_mel"),
@@ -223,7 +231,7 @@ def test_all_blocks_and_draws_of_layerdrop_share_one_graph(settings, encoder, ne
     assert len(graphs) == networks
 
 
-@pytest.mark.parametrize("encoder", ["wavlm", "data2vec", "w2v_bert", "log_mel"])
+@pytest.mark.parametrize("encoder", ["wavlm", "data2vec", "data2vec2", "w2v_bert", "log_mel"])
 def test_each_other_encoder_is_one_graph_for_all_shapes(encoder):
     task = make_task(CTC, encoder)
     graphs = compiled_graphs(task.model)

@@ -18,6 +18,7 @@ from w2v.models.recogniser import Recogniser
 from w2v.registry import MODELS
 from w2v.tasks.base import Task, untrained_heads
 from w2v.tasks.downstream import DownstreamTask
+from w2v.tasks.teacher import Teacher
 from w2v.utils.settings import check_types
 
 logger = logging.getLogger(__name__)
@@ -41,13 +42,21 @@ class Pretrained:
     update: int = 0
     recogniser: Recogniser | None = None  # around `model`, after fine-tuning
     head_problem: str | None = None  # why a trained head gives no recogniser
+    task_problem: str | None = None  # why `task` cannot go on as it was
     random_weights: list[str] = field(default_factory=list)  # the file lacks them; training only
     is_foreign: bool = True  # another toolkit wrote it
 
     def give_heads_to(self, task: Task) -> list[str]:
         """Load the heads that fit the task, and return their names. The log names the others."""
+        if self.task_problem and task.config.name == self.task["name"]:
+            raise W2VError(self.task_problem)
         vocabulary = self.recogniser.vocabulary if self.recogniser else {}
+        teachers = {name: part for name, part in task.named_children() if isinstance(part, Teacher)}
+        for teacher in teachers.values():
+            teacher.start_from(task.model)
         taken = task.load_heads(self.heads, self.task, vocabulary)
+        if teachers.keys() - taken:
+            logger.info("The checkpoint has no teacher, so that starts as a copy of its encoder.")
         if self.random_weights:
             lacking = ", ".join(self.random_weights)
             logger.info(f"The checkpoint has no {lacking}, so that is new and random.")

@@ -8,6 +8,7 @@ from w2v.errors import require
 from w2v.models.base import Encoder
 from w2v.models.conformer import Conformer, ConformerConfig
 from w2v.models.convnet import ConvNet, ConvNetConfig
+from w2v.models.data2vec2 import Data2Vec2, Data2Vec2Config
 from w2v.models.limits import build_within_limits
 from w2v.models.log_mel import LogMelConfig, LogMelModel
 from w2v.models.w2v_bert import W2vBert, W2vBertConfig
@@ -54,5 +55,6 @@ register_model("convnet", ConvNetConfig, ConvNet)
 register_model("hubert", HubertConfig, Hubert)
 register_model("wavlm", WavLMConfig, WavLM)
 register_model("data2vec", Data2VecConfig, Data2Vec)
+register_model("data2vec2", Data2Vec2Config, Data2Vec2)
 register_model("w2v_bert", W2vBertConfig, W2vBert)
 register_model("log_mel", LogMelConfig, LogMelModel)

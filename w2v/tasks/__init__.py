@@ -12,6 +12,8 @@ from w2v.tasks.asr.ctc import CtcConfig, CtcTask
 from w2v.tasks.asr.lfmmi import LfmmiConfig, LfmmiTask
 from w2v.tasks.base import Task
 from w2v.tasks.best_rq import BestRqConfig, BestRqTask
+from w2v.tasks.data2vec2 import Data2Vec2Task, Data2Vec2TaskConfig
+from w2v.tasks.dinosr import DinoSrConfig, DinoSrTask
 from w2v.tasks.hubert import HubertTask, HubertTaskConfig
 from w2v.tasks.masked_contrastive import MaskedContrastiveConfig, MaskedContrastiveTask
 from w2v.tasks.wav2vec import Wav2VecTask, Wav2VecTaskConfig
@@ -49,5 +51,7 @@ register_task("wav2vec", Wav2VecTaskConfig, Wav2VecTask)
 register_task("masked_contrastive", MaskedContrastiveConfig, MaskedContrastiveTask)
 register_task("best_rq", BestRqConfig, BestRqTask)
 register_task("hubert", HubertTaskConfig, HubertTask)
+register_task("dinosr", DinoSrConfig, DinoSrTask)
+register_task("data2vec2", Data2Vec2TaskConfig, Data2Vec2Task)
 register_task("ctc", CtcConfig, CtcTask)
 register_task("lfmmi", LfmmiConfig, LfmmiTask)

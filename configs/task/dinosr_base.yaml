@@ -1,0 +1,6 @@
+# DinoSR's LayerDrop.
+defaults:
+  - dinosr
+  - _self_
+
+layerdrop: 0.05
