@@ -13,8 +13,13 @@ from typing import Any
 import torch
 
 from w2v.checkpoints.convert import hub
-from w2v.checkpoints.convert.fairseq import FairseqFile, Wav2VecReader
-from w2v.checkpoints.convert.fairseq_transformer import TRANSFORMERS, TransformerReader
+from w2v.checkpoints.convert.fairseq import FairseqFile, Wav2VecReader, kind_of
+from w2v.checkpoints.convert.fairseq_data2vec2 import DATA2VEC2, Data2Vec2Reader
+from w2v.checkpoints.convert.fairseq_transformer import (
+    TRANSFORMERS,
+    TransformerReader,
+    encoder_options,
+)
 from w2v.checkpoints.convert.hugging_face_import import HuggingFaceReader, ModelFolder
 from w2v.checkpoints.folder import chosen_checkpoint, files_of, files_of_run_around
 from w2v.checkpoints.native import Checkpoint, NativeReader, is_native, plugin_modules
@@ -163,6 +168,8 @@ def _open(name: str) -> Reader:
     if is_native(path):
         return NativeReader(path, Checkpoint.read(path), files_of(path))
     file = FairseqFile(path)
+    if kind_of(encoder_options(file)) == DATA2VEC2:
+        return Data2Vec2Reader(file)
     return TransformerReader(file) if file.kind in TRANSFORMERS else Wav2VecReader(file)
 
 

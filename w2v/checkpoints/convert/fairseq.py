@@ -71,6 +71,7 @@ class FairseqFile:
         )
         self.path = path
         self.weights = check_tensors(contents["model"], path)
+        self.teacher = check_tensors(contents["model"].get("_ema") or {}, path)  # of data2vec
         self.task_state = contents.get("task_state") or {}
         config = plain(contents.get("cfg")) or {}
         self.options = config if config.get("model") else plain(contents.get("args")) or {}
@@ -97,7 +98,7 @@ class Wav2VecReader:
         require(
             file.kind in ("wav2vec", "audio_cpc"),
             f"{file.path} is a fairseq {file.kind} checkpoint. w2v loads those of wav2vec, "
-            "vq-wav2vec, wav2vec 2.0 and HuBERT, and the last two with a CTC head.",
+            "vq-wav2vec, wav2vec 2.0, HuBERT and data2vec 2.0, and the last three with a CTC head.",
         )
         self.path = file.path
         self.files = [file.path]
@@ -173,7 +174,7 @@ def export_fairseq(pretrained: Pretrained, out: Path) -> None:
     if not isinstance(model, Wav2Vec) or pretrained.recogniser:
         raise W2VError(
             "format=fairseq is for pre-trained wav2vec and vq-wav2vec models. For wav2vec 2.0, "
-            "XLS-R and MMS, use format=hf."
+            "XLS-R and MMS, use format=hf. format=onnx takes any model."
         )
     require(
         model.config.aggregator != "gru",

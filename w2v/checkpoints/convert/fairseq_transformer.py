@@ -1,5 +1,6 @@
 """wav2vec 2.0 and HuBERT from fairseq's checkpoints, pre-trained or fine-tuned with CTC."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -76,12 +77,21 @@ class TransformerReader(ForeignReader):
         self.path = file.path
         self.files = [file.path, *file.path.parent.glob("dict.*.txt")]
         self.weights = {name.removeprefix(_BODY): weight for name, weight in file.weights.items()}
-        config = _architecture(file)
-        norm = r"feature_extractor.conv_layers.\1.2" + (".1" if config.conv_norm == "layer" else "")
-        self.names = _NAMES | {r"convs.(\d+).norm": norm}
+        task = section(file.options, "task")
+        rate = task.get("sample_rate") or 16_000
+        require(rate == 16_000, f"{self.path} is for audio at {rate} Hz, and w2v works at 16 kHz.")
+        normalize = task.get("normalize", section(file.options, "model").get("normalize", False))
+        config = self.architecture(encoder_options(file), normalize)
         head = self.weights.get(f"{self.ctc_head}.weight")
         vocabulary = {} if head is None else self._vocabulary(file, len(head))
         self.outline = outline_of(config, vocabulary, "quantizer.vars" in self.weights)
+
+    def architecture(self, model: dict[str, Any], normalize: bool) -> Any:
+        """The encoder's config, from fairseq's options for it. It sets `names` too."""
+        config = _architecture(self.path, model, normalize)
+        norm = r"feature_extractor.conv_layers.\1.2" + (".1" if config.conv_norm == "layer" else "")
+        self.names = _NAMES | {r"convs.(\d+).norm": norm}
+        return config
 
     def load(self) -> Pretrained:
         # fairseq has no projection between equal widths. A block's weight confirms the width
@@ -117,30 +127,29 @@ class TransformerReader(ForeignReader):
         return ctc_vocabulary(names, 0, separator, source, spaced=not separator and labels != "ltr")
 
 
-def _architecture(file: FairseqFile) -> Wav2Vec2Config:
-    path = file.path
+def encoder_options(file: FairseqFile) -> dict[str, Any]:
+    """A recogniser keeps those of the pre-training that it began with."""
     model = section(file.options, "model")
-    task = section(file.options, "task")
-    normalize = task.get("normalize", model.get("normalize", False))
-    kind = file.kind
-    if kind in _RECOGNISERS:
-        pre_training = model.get("w2v_args") or {}
-        model = section(pre_training, "model")
-        kind = kind_of(pre_training)
-        require(
-            kind in _ENCODERS,
-            f"{path} is fine-tuned from {kind or 'an encoder that it does not describe'}. "
-            "w2v loads those whose w2v_args are of wav2vec 2.0 or HuBERT.",
-        )
+    return section(model.get("w2v_args") or {}, "model") if file.kind in _RECOGNISERS else model
+
+
+def conv_norm_of(extractor_mode: str) -> str:
+    return {"default": "group", "layer_norm": "layer"}.get(extractor_mode, extractor_mode)
+
+
+def _architecture(path: Path, model: dict[str, Any], normalize: bool) -> Wav2Vec2Config:
+    kind = kind_of(model)
+    require(
+        kind in _ENCODERS,
+        f"{path} is fine-tuned from {kind or 'an encoder that it does not describe'}. "
+        "w2v loads those whose w2v_args are of wav2vec 2.0, HuBERT or data2vec 2.0.",
+    )
     theirs = {key: value for key, value in model.items() if value is not None}
     check_fixed(path, theirs, _FIXED)
-    rate = task.get("sample_rate") or 16_000
-    require(rate == 16_000, f"{path} is for audio at {rate} Hz, and w2v works at 16 kHz.")
 
     settings = {ours: theirs.get(key, default) for ours, (key, default) in _SETTINGS.items()}
     settings |= {"name": kind, "normalize": normalize, "normalize_epsilon": 1e-5}
-    mode = theirs.get("extractor_mode", "default")
-    settings["conv_norm"] = {"default": "group", "layer_norm": "layer"}.get(mode, mode)
+    settings["conv_norm"] = conv_norm_of(theirs.get("extractor_mode", "default"))
     settings["final_dim"] = theirs.get("final_dim") or settings["width"]
     settings["vq_dim"] = 0
     settings["vq_type"] = "none"

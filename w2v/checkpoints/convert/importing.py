@@ -44,28 +44,33 @@ class ForeignReader:
 
     def load(self) -> Pretrained:
         pretrained = self._take_encoder()
-        if self.outline.config.name == "wav2vec2":
-            self._take_pre_training_heads(pretrained)
+        self.take_pre_training_heads(pretrained)
         if f"{self.ctc_head}.weight" in self.weights:
             self._take_ctc_head(pretrained)
         self._announce_unused()
         return pretrained
+
+    def key_of(self, name: str) -> str:
+        """The other toolkit's name for one of the encoder's weights."""
+        return renamed(name, self.names)
 
     def _take_encoder(self) -> Pretrained:
         with shapes_only():
             pretrained = Pretrained(build_model(self.outline.config))
         weights = {}
         for name, placeholder in pretrained.model.state_dict().items():
-            key = renamed(name, self.names)
+            key = self.key_of(name)
             if name == "mask_vector" and key not in self.weights:  # only training uses it
                 weights[name] = torch.rand(placeholder.shape)
                 pretrained.random_weights.append("mask vector")
             else:
-                weights[name] = self._take(key, placeholder)
+                weights[name] = self.take(key, placeholder)
         assign(pretrained.model, weights)
         return pretrained
 
-    def _take_pre_training_heads(self, pretrained: Pretrained) -> None:
+    def take_pre_training_heads(self, pretrained: Pretrained) -> None:
+        if self.outline.config.name != "wav2vec2":
+            return
         assert isinstance(pretrained.model, MaskedEncoder)
         with shapes_only():
             task = MaskedContrastiveTask(MaskedContrastiveConfig(), pretrained.model)
@@ -75,7 +80,7 @@ class ForeignReader:
                 continue
             key = renamed(name, self.pre_training_heads)
             if key in self.weights:
-                pretrained.heads[name] = self._take(key, placeholder).float()
+                pretrained.heads[name] = self.take(key, placeholder).float()
 
     def _take_ctc_head(self, pretrained: Pretrained) -> None:
         linear = {name: self.weights.pop(f"{self.ctc_head}.{name}") for name in ("weight", "bias")}
@@ -91,7 +96,7 @@ class ForeignReader:
         pretrained.heads |= readout.state_dict(prefix="readout.")
         pretrained.recogniser = Recogniser(model, readout, pretrained.task, self.outline.vocabulary)
 
-    def _take(self, key: str, placeholder: Tensor) -> Tensor:
+    def take(self, key: str, placeholder: Tensor) -> Tensor:
         """Toolkits' shapes differ only in axes of length 1, and in axes that one of them joins."""
         weight = self.weights.pop(key, None)
         if weight is not None and weight.numel() == placeholder.numel():
