@@ -29,6 +29,12 @@ REPO = Path(__file__).resolve().parents[1]
 _GPU_SECONDS = 560  # with the start, under ten minutes
 _CPU_SECONDS = 1800
 _LINES_KEPT = 60
+_CPU_PRESETS = {  # each with any settings that make it small
+    "wav2vec2_tiny": "",
+    "dinosr_small": "trainer.batch_seconds=8",
+    "data2vec2_base": "model.width=48 model.layers=2 model.conv_feature_layers=[[16,400,320]] "
+    "task.target_blocks=2 task.decoder_width=32 loader.crop_seconds=2 trainer.batch_seconds=4",
+}
 
 
 class Step(NamedTuple):
@@ -44,8 +50,10 @@ def steps_for(on_gpu: bool, precision: str, speech: Path | None, scratch: Path) 
     # The demo's utterances are shorter than the presets' crops.
     (audio := scratch / "audio").mkdir()
     join_recordings(scan("demo"), audio / "demo.flac")
-    for preset in PRESETS if on_gpu else ["wav2vec2_tiny"]:
-        doctor = [*W2V, "doctor", f"model={preset}", f"data={audio}", f"valid={audio}"]
+    presets: dict[str, str] = dict.fromkeys(PRESETS, "") if on_gpu else _CPU_PRESETS
+    for preset, settings in presets.items():
+        doctor = [*W2V, "doctor", f"model={preset}", *settings.split()]
+        doctor += [f"data={audio}", f"valid={audio}", "allow_overlap=true"]
         doctor += [f"run_dir={scratch}/run", f"out={scratch}/doctor-{preset}.json"]
         steps.append(Step(f"doctor-{preset}", [*doctor, f"trial_seconds={4 if on_gpu else 1}"], 1))
     learning = [sys.executable, "-m", "scripts.learning_run", str(speech or audio)]

@@ -21,6 +21,7 @@ from w2v.utils.settings import SAMPLE_RATE
 W2V = [sys.executable, "-m", "w2v"]
 # A paper's whole batch is spread over many GPUs. A measurement takes the share of one.
 ONE_GPU_SECONDS = {"wav2vec_large": 93.75, "wav2vec2_base": 87.5, "conformer_large": 256.0}
+ONE_GPU_SECONDS |= {"dinosr_base": 237.5, "data2vec2_base": 62.5}
 LABEL_RATE = 50  # of HuBERT's units, a second
 _FAIRSEQ_RECIPES = {
     "wav2vec2_base": "wav2vec/config/pretraining/wav2vec2_base_librispeech.yaml",

@@ -25,7 +25,7 @@ from w2v.utils.devices import autocast
 from w2v.utils.process import RankInfo
 from w2v.utils.settings import SAMPLE_RATE
 
-PRESETS = ("wav2vec_large", "wav2vec2_base", "conformer_large")
+PRESETS = ("wav2vec_large", "wav2vec2_base", "conformer_large", "dinosr_base", "data2vec2_base")
 _GPU = torch.device("cuda")
 
 

@@ -135,11 +135,13 @@ def test_the_gpu_check_runs_every_step_on_a_cpu(tmp_path):
     print(done.stdout)
     assert sorted(os.listdir(tmp_path)) == [".w2v-outputs", "gpu_check.json"]
     steps = json.loads((tmp_path / "gpu_check.json").read_text())["steps"]
-    tests, doctor, learning, benchmark = steps
+    tests, *doctors, learning, benchmark = steps
     assert ["\n".join(step["output"]) for step in steps if step["status"] != "passed"] == []
     assert not done.returncode
     assert "passed, 1 skipped" in tests["output"][-1]
-    assert "whole run" in [finding["topic"] for finding in doctor["figures"]["findings"]]
+    assert len(doctors) == 3
+    for doctor in doctors:
+        assert "whole run" in [finding["topic"] for finding in doctor["figures"]["findings"]]
     assert learning["figures"]["loss"] < learning["figures"]["chance"]
     assert 0 < learning["figures"]["share_of_peak"] < 2
     assert len(benchmark["figures"]["rows"]) == 5

@@ -8,14 +8,17 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from w2v.commands.doctor.machine import Finding, product_rate
-from w2v.data.batch import LocalBatch, collate
+from w2v.data.batch import Batch, LocalBatch, collate
 from w2v.data.plan import Piece
 from w2v.ops.backend import use_backend
+from w2v.tasks.base import Task
 from w2v.training.costs import FORWARD_SHARE, Forecast, checkpoint_bytes, seconds_a_sample
 from w2v.training.step import PhaseTimes, Votes
 from w2v.training.trainer import Trainer
@@ -192,17 +195,13 @@ def _time_model(
 
 def _share_of_peak(trainer: Trainer, batches: list[LocalBatch], speed: float) -> list[Finding]:
     """For one rank's `speed`. The work is that of the plain model's products, without padding."""
-    from torch.utils.flop_counter import FlopCounterMode  # slow to import
-
     step = trainer.step
     examples = [example for local in batches for example in local.examples]
     if not examples:
         return []
     example = sorted(examples, key=lambda example: len(example.audio))[len(examples) // 2]
-    counter = FlopCounterMode(display=False)
-    with counter, use_backend("plain"):
-        step.task.forward(collate([example]).to(step.device), trainer.last_update)
-    flops = counter.get_total_flops() / FORWARD_SHARE * speed * SAMPLE_RATE / len(example.audio)
+    flops = training_flops(step.task, collate([example]).to(step.device), trainer.last_update)
+    flops *= speed * SAMPLE_RATE / len(example.audio)
 
     has_sheet = step.device.type == "cuda" and step.precision != "fp32"
     name = torch.cuda.get_device_name(step.device) if has_sheet else ""
@@ -211,6 +210,25 @@ def _share_of_peak(trainer: Trainer, batches: list[LocalBatch], speed: float) ->
     of = "the data sheet's peak" if sheet else "its measured peak"
     text = f"{flops / 1e12:.3g} TFLOP/s a device, which is {flops / peak:.0%} of {of}"
     return [Finding("share", text, {"flops": flops, "peak": peak, "share": flops / peak})]
+
+
+def training_flops(task: Task, batch: Batch, update: int) -> float:
+    """Of a forward and a backward pass. A teacher's products have no backward, and count once."""
+    from torch.utils.flop_counter import FlopCounterMode  # slow to import
+
+    flops = []
+
+    class Weighing(TorchFunctionMode):
+        def __torch_function__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            before = counter.get_total_flops()
+            result = op(*args, **(kwargs or {}))
+            share = FORWARD_SHARE if getattr(result, "requires_grad", True) else 1
+            flops.append((counter.get_total_flops() - before) / share)
+            return result
+
+    with FlopCounterMode(display=False) as counter, Weighing(), use_backend("plain"):
+        task.forward(batch, update)
+    return sum(flops)
 
 
 def _whole_run(
