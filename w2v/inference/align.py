@@ -101,7 +101,10 @@ class Aligner:
                 yield row, Reject(f"unknown letters: {reason}")
             else:
                 yield row, Reject("no transcript: the list gives no words")
-        with contextlib.closing(self._scorer.corpus(index, np.array(spelt, np.int64))) as results:
+        results = self._scorer.corpus(index, np.array(spelt, np.int64))
+        # With one recording, its text may be what left no room for its audio.
+        naming = self._memory_for_text(index[0]) if self._text else contextlib.nullcontext()
+        with naming, contextlib.closing(results):
             for row, scored in results:
                 if isinstance(scored, Reject):
                     yield row, scored
