@@ -1,6 +1,7 @@
 """The presets and values that follow from a run's source checkpoint, or from having none."""
 
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -109,8 +110,7 @@ def _add_finetuning(layer: Layer, given: Given, source: Outline | None, recipe: 
         normalise = Normaliser.of(source.vocabulary).for_other_tokens()
         if normalise != Normaliser():
             layer.fixed["task.normalise"] = list(normalise.steps)
-        if kept_head := _kept_head(given, source):
-            layer.defaults |= kept_head | _recipe_for("recogniser")
+        layer.defaults |= _kept_head(given, source)
         trains_encoder = recipe in ("full", "lora") or "recipe/full" in given.files
         if trains_encoder and hasattr(source.config, "dropout_activation"):
             layer.defaults |= _recipe_for("transformer")
@@ -125,8 +125,11 @@ def _add_finetuning(layer: Layer, given: Given, source: Outline | None, recipe: 
 
 
 def _recipe_for(kind: str) -> dict[str, Any]:
-    path = CONFIGS / "recipe" / "for" / f"{kind}.yaml"
-    return flatten(yaml.safe_load(path.read_text(encoding="utf-8")))
+    return _read_preset(CONFIGS / "recipe" / "for" / f"{kind}.yaml")
+
+
+def _read_preset(path: Path, package: str = "") -> dict[str, Any]:
+    return flatten(yaml.safe_load(path.read_text(encoding="utf-8")), package)
 
 
 def _kept_head(given: Given, source: Outline) -> dict[str, Any]:
@@ -140,14 +143,21 @@ def _kept_head(given: Given, source: Outline) -> dict[str, Any]:
         if key in trained_with:
             needed[key] = trained_with[key]
     settings = {f"task.{key}": value for key, value in needed.items() if key != "name"}
+    asked_for = _head_settings(given) | given.values
     asks_for_another = (
         not given.values.get("task.keep_head", True)
-        or "head" in given.choices
+        or ("head" in given.choices and "task.head.layers" not in asked_for)  # a plug-in's preset
         or given.get("features")
         or ("task" in given.choices and f"schema/task_{task}" not in given.files)
-        or any(given.values.get(key, value) != value for key, value in settings.items())
+        or any(asked_for.get(key, value) != value for key, value in settings.items())
     )
     return {} if asks_for_another else settings
+
+
+def _head_settings(given: Given) -> dict[str, Any]:
+    """What `head=` stands for, if it names one of w2v's presets."""
+    path = CONFIGS / "head" / f"{given.choices.get('head')}.yaml"
+    return _read_preset(path, "task.head") if path.is_file() else {}
 
 
 def _is_deep(source: Outline | None) -> bool:
