@@ -20,7 +20,7 @@ from w2v.models.lora import attach_adapters
 from w2v.models.recogniser import Readout, ReadoutConfig
 from w2v.ops.lengths import Lengths
 from w2v.registry import TASKS
-from w2v.tasks.base import Metrics, Row, Task, Vocabulary, loss_has_fallen
+from w2v.tasks.base import Metrics, Row, Task, Vocabulary
 from w2v.tasks.masks import LAYERDROP_HELP, block_mask, skipped_blocks, span_mask
 from w2v.utils.settings import (
     SAMPLE_RATE,
@@ -328,11 +328,6 @@ class DownstreamTask(Task):
     def trends(cls, validations: list[Row]) -> dict[str, bool]:
         """Like `symptoms`, but from all the rows with a validation so far."""
         return {}
-
-    @classmethod
-    def has_learnt(cls, rows: list[Row]) -> bool:
-        """Whether a run without alarms can be called healthy yet."""
-        return loss_has_fallen(rows)
 
 
 def is_downstream(task_name: str) -> bool:
