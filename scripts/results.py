@@ -143,7 +143,7 @@ class Results:
                 yield language, f"transcribe {decoder}", name, *done.rates.values(), *done.cost
 
     def adapting(self) -> Iterator[Row]:
-        yield "labels", "recipe", "WER on digits", "WER on seven speakers", "minutes", "peak GiB"
+        yield "labels", "settings", "WER on digits", "WER on seven speakers", "minutes", "peak GiB"
         start, digits = f"hf:{PUBLISHED}", self.fsdd / "test.tsv"
         speakers = self._speakers()
         others = self._other_speakers()
@@ -151,12 +151,18 @@ class Results:
         sentences = self._list("sentences", [r for s in PUBLISHED_DEV for r in speakers[s][:8]])
         rows = self._digits("train.tsv")
         takes = self._list("takes", [r for r in rows if re.search(r"_[56]\.", r["path"])])
-        for train, recipe in (sentences, "full"), (takes, "full"), (takes, "lora"):
-            run = self.runs / f"published-{train.stem}-{recipe}"
-            given = f"checkpoint={start}", f"data={train}", f"recipe={recipe}", f"run_dir={run}"
+        trials: dict[str, tuple[Path, list[str]]] = {
+            "sentences": (sentences, []),
+            "digits": (takes, []),
+            "digits-fast": (takes, ["optim.lr=1e-4"]),
+        }
+        for name, (train, settings) in trials.items():
+            run = self.runs / f"adapted-{name}"
+            given = f"checkpoint={start}", f"data={train}", f"run_dir={run}", *settings
             cost = w2v("finetune", *given).cost
             on_digits = rates(run, digits)["WER"] if train == takes else ""
-            yield train.stem, recipe, on_digits, rates(run, others)["WER"], *cost
+            described = " ".join(settings) or "default"
+            yield train.stem, described, on_digits, rates(run, others)["WER"], *cost
 
     def language_models(self) -> Iterator[Row]:
         yield "lm", "WER", "with unknown_score=null"

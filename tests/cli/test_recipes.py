@@ -17,14 +17,19 @@ from tests.helpers import (
     FINETUNE,
     assert_near,
     assert_same_run,
+    batch_for,
     checkpoint_of,
+    make_task,
     rows_of,
     run,
     smallest,
     speech,
     write_spoken,
 )
+from w2v import api
+from w2v.recipes import fit
 from w2v.tasks.asr.recognition import FinetuningTask
+from w2v.utils.settings import flatten
 
 AUDIO = torch.from_numpy(speech(6000))[None]
 SHORT = [*FINETUNE[1:], "trainer.max_updates=6", "trainer.validate_every=2", "loader.workers=0"]
@@ -88,7 +93,8 @@ def test_a_bare_encoder_is_frozen_searched_and_stored_once(
 
 def test_the_heads_input_is_standardised_on_every_rank(w2v, finetune, trained, spoken, tmp_path):
     arguments = [*finetune, f"checkpoint={trained}", FINETUNE[0], "task.layer=z+c"]
-    arguments += [f"valid={spoken}", "trainer.precision=fp32", "trainer.max_updates=2"]
+    arguments += [f"valid={spoken}", "allow_overlap=true"]
+    arguments += ["trainer.precision=fp32", "trainer.max_updates=2"]
     run(*arguments, "trainer.devices=2", cwd=tmp_path)
     readout = package.load("run").readout
     for part, layer in enumerate("zc"):
@@ -117,16 +123,68 @@ def test_a_recogniser_keeps_its_words_and_gains_letters(w2v, recognisers, spoken
     assert "head and tokens are dropped" in w2v(*arguments, "run_dir=new", "task.keep_head=false")
 
 
-def test_a_recogniser_with_little_to_learn_gets_a_lower_rate(w2v, finetune, recognisers, published):
-    def rate(start, folder, *more):
+@pytest.fixture
+def fitted(w2v, finetune):
+    """The settings that a run of one update chooses."""
+
+    def settings(start, folder, *more):
         arguments = f"checkpoint={start}", f"run_dir={folder}", "trainer.max_updates=1", *more
         w2v(*finetune, "recipe=full", *arguments)
-        return checkpoint_of(Path(folder))["config"]["optim"]["lr"]
+        return flatten(checkpoint_of(Path(folder))["config"])
 
-    assert rate(published, "wrong") == 1e-4
-    assert rate(recognisers("ctc"), "right") == 3e-5
-    assert rate(recognisers("ctc"), "right", "trainer.max_updates=2") == 3e-5  # resumed
-    assert rate(recognisers("ctc"), "given", "optim.lr=1e-4") == 1e-4
+    return settings
+
+
+def test_a_recogniser_with_little_to_learn_gets_a_lower_rate(
+    fitted, recognisers, published, monkeypatch
+):
+    monkeypatch.setattr(fit, "_BROAD_WORDS", 3)  # as many as `spoken` has
+    broad = fitted(published, "wrong")
+    assert (broad["optim.lr"], broad["task.mask_prob"]) == (1e-4, 0.1)
+    assert fitted(recognisers("ctc"), "right")["optim.lr"] == 2e-5
+    assert fitted(recognisers("ctc"), "right", "trainer.max_updates=2")["optim.lr"] == 2e-5
+    assert fitted(recognisers("ctc"), "given", "optim.lr=1e-4")["optim.lr"] == 1e-4
+
+
+def test_few_words_get_a_lower_rate_unless_their_letters_are_new(fitted, published, monkeypatch):
+    narrow = fitted(published, "narrow")
+    assert (narrow["optim.lr"], narrow["task.mask_prob"]) == (2e-5, 0)
+    other = write_spoken(Path("other").absolute(), ["ONE", "SIX", "ONE SIX", "SIX ONE"])
+    other.write_text(other.read_text().replace("SIX", "ΕΞΙ"))
+    assert fitted(published, "alphabet", f"data={other}")["optim.lr"] == 1e-4
+
+    monkeypatch.setattr(fit, "_BROAD_WORDS", 6)
+    assert fitted(published, "broader")["optim.lr"] == 5e-5
+    assert fitted(published, "narrow", "trainer.max_updates=2")["optim.lr"] == 2e-5  # resumed
+
+
+def test_a_recogniser_that_ends_on_a_separator_must_go_on_doing_so(fitted, recognisers):
+    assert not fitted(recognisers("ctc"), "plain")["task.final_separator"]
+    model = package.load(recognisers("ctc"))
+    separator = model.vocabulary["tokens"]["names"].index("|")
+    model.readout.head.output.bias.data[separator] = 1e3
+    package.save(model, "ending.pt")
+    assert fitted("ending.pt", "ending")["task.final_separator"]
+
+
+@pytest.mark.parametrize("is_required", [False, True])
+def test_single_words_teach_the_separator_only_if_it_is_required(is_required):
+    task = make_task({"name": "ctc", "final_separator": is_required}, "log_mel").eval()
+    task.inherited = task.vocabulary
+    batch = batch_for(task, [4000])
+    batch.examples[0].labels = task.labels(["too"])
+    bias = task.readout.head.output.bias
+    separator = task.tokens.label("|")
+    bias.data[separator] = -5  # it has begun to forget
+    (gradient,) = torch.autograd.grad(task(batch, 1).sum, bias)
+    # The loss is per token, so one whole separator among three letters pulls with a third.
+    assert (gradient[separator] < -0.3) == is_required
+
+
+@pytest.mark.parametrize(("head", "recipe"), [("linear", "full"), ("conv", "frozen")])
+def test_naming_a_recognisers_own_head_keeps_it(head, recipe, published, spoken):
+    settings = {"checkpoint": published, "data": spoken, "head": head, "run_dir": "run"}
+    assert api.resolve("finetune", settings).values["task"]["recipe"] == recipe
 
 
 @pytest.mark.parametrize("recipe", ["full", "lora"])
@@ -134,7 +192,7 @@ def test_an_imported_recogniser_is_trained_whole_or_by_adapters(
     recipe, w2v, finetune, published, monkeypatch, tmp_path
 ):
     arguments = [*finetune, f"checkpoint={published}", "trainer.recompute=true"]
-    arguments += ["recipe=lora"] * (recipe == "lora")
+    arguments += ["recipe=lora" if recipe == "lora" else "head=linear"]  # the head that it has
     assert f"keeps its head and its {len(TOKENS)} tokens" in w2v(*arguments, "run_dir=whole")
     with monkeypatch.context() as patch:
         stop_after(2, patch)
@@ -155,6 +213,7 @@ def test_an_imported_recogniser_is_trained_whole_or_by_adapters(
 
 def test_a_run_stops_early_and_averages_its_best(w2v, spoken, tmp_path):
     arguments = ["finetune", f"data={spoken}", f"valid={spoken}", *FINETUNE, *SHORT]
+    arguments += ["allow_overlap=true"]
     arguments += ["trainer.keep_checkpoints=9", "trainer.average_best=2", "optim.lr=0.01"]
     said = w2v(
         *arguments,
@@ -227,7 +286,7 @@ def test_a_weight_is_tuned_without_the_validations_own_sentences(w2v, recogniser
 
 def test_the_suggested_command_reads_the_list_as_the_run_did(w2v, spoken):
     shutil.copy(spoken, "moved.tsv")
-    lists = "data=moved.tsv", "valid=moved.tsv", f"audio_root={spoken.parent}"
+    lists = "data=moved.tsv", "valid=moved.tsv", "allow_overlap=true", f"audio_root={spoken.parent}"
     said = w2v("finetune", *lists, *FINETUNE, *SHORT, "run_dir=run", "trainer.max_updates=1")
     suggested = said.partition("Next:\n  w2v ")[2].splitlines()[0]
     assert "\nWER " in w2v(*shlex.split(suggested))

@@ -6,6 +6,7 @@ Only settings that the user left out are changed, and the log names each one.
 import itertools
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,11 +16,12 @@ from w2v.data.corpus import Corpus, Indexes
 from w2v.data.plan import Plan
 from w2v.data.utterance import Utterance
 from w2v.models.recogniser import AUTO
-from w2v.recipes.layer_search import Machine, Survey, starting_cer, survey_encoder
+from w2v.recipes.layer_search import Machine, Survey, starting_counts, survey_encoder
 from w2v.tasks.base import Task, untrained_heads
 from w2v.tasks.downstream import DownstreamTask
 from w2v.training.config import TrainConfig
-from w2v.utils.log import duration, muted
+from w2v.utils.log import counted, duration, muted
+from w2v.utils.process import heartbeat
 from w2v.utils.settings import SAMPLE_RATE, freeze, value_of
 
 logger = logging.getLogger(__name__)
@@ -43,9 +45,12 @@ _MOST_HEAD_UPDATES = 2_000
 _NEARLY_ALL = 0.98  # of the labels that a kept head must have outputs for, to count as trained
 _NEW_HEAD_LR = 1e-3
 _KEPT_HEAD_LR = 1e-4
-_KEPT_HEAD_MASK_PROB = 0.1
-_FAR_OFF_CER = 20.0  # a recogniser that starts this badly gets the recipe's whole learning rate
-_LEAST_LR_SHARE = 0.3  # and a perfect one gets this share of it
+_KEPT_HEAD_MASK_PROB = 0.1  # its run is too short to get used to heavy masks
+# A recogniser gets the recipe's whole learning rate if it starts with a CER this high, and the
+# transcripts have this many different words. With less of either, it gets down to the least share.
+_FAR_OFF_CER = 20.0
+_BROAD_WORDS = 500
+_LEAST_LR_SHARE = 0.2
 
 
 class Fitted(NamedTuple):
@@ -95,7 +100,7 @@ class _Draft:
         if key in self.left_out:
             group, _, name = key.partition(".")
             setattr(getattr(self.config, group), name, value)
-            self.chosen.append(f"{key}={value:g}")
+            self.chosen.append(f"{key}=true" if value is True else f"{key}={value:g}")
         return value_of(self.config, key)
 
     def change(self, key: str, value: float) -> None:
@@ -127,7 +132,7 @@ def _fit_to_corpus(draft: _Draft, corpus: Corpus, chosen_model: str | None) -> N
             f"The model is {chosen_model}, the default on a {'GPU' if on_gpu else 'CPU'}. For "
             "another, give model=NAME; `w2v train --help` lists them."
         )
-        selection = corpus.selections["data"]
+        selection, _ = corpus.split
         hours = selection.index.hours(selection.rows)
         updates = _size_for_gpus(draft, hours) if on_gpu else _size_for_a_cpu(draft, hours)
         updates = max(_FEWEST_UPDATES, int(round(updates, -2)))
@@ -204,25 +209,58 @@ def _fit_finetuning(
     has_trained_head = bool(trial.inherited) and trial.known_share(text) >= _NEARLY_ALL
     if settings.scale_to_labels:
         _fit_to_labels(draft, trial, corpus, has_trained_head)
-    if not machine:
-        return None
     plan, _ = corpus.plans(config.trainer.batch_seconds)
 
-    if not trial.inherited and (settings.layer == AUTO or settings.standardise_channels):
+    if has_trained_head and settings.scale_to_labels and settings.recipe != "frozen":
+        counts: Counter[str] = Counter()
+        if machine:
+            counts = machine.on_main(lambda: starting_counts(trial, plan, config.loader, machine))
+        _limit_forgetting(draft, counts, _count_words(trial, corpus))
+
+    needs_survey = settings.layer == AUTO or settings.standardise_channels
+    if machine and needs_survey and not trial.inherited:
         survey = machine.on_main(lambda: survey_encoder(trial, plan, config.loader, machine))
         config.task.layer = "+".join(survey.layers)
         return survey
+    return None
+
+
+def _limit_forgetting(draft: _Draft, counts: Counter[str], words: int) -> None:
+    """`counts` are validation's, for the starting recogniser on some of the training audio."""
+    # Broad transcripts rehearse the language as they teach. A few words crowd out all others, and
+    # more so under masks, because a half-hidden word can only be guessed among those few.
+    breadth = min(1, words / _BROAD_WORDS)
+    draft.choose("task.mask_prob", round(breadth * _KEPT_HEAD_MASK_PROB, 2))
+
+    # Transcripts of one word have no separator. If the final one were optional, the recogniser
+    # would stop writing separators at all, and run the words of a sentence together.
+    if counts["final_separators"] > counts["final_tokens"] / 2:
+        draft.choose("task.final_separator", True)
 
     # Adam's steps are as long for small errors as for large ones. So a recogniser with little to
-    # learn gets a lower learning rate, or it would mostly forget.
-    adapts = has_trained_head and settings.scale_to_labels and settings.recipe != "frozen"
-    if adapts and "optim.lr" in draft.left_out:
-        cer = machine.on_main(lambda: starting_cer(trial, plan, config.loader, machine))
-        if cer is not None:
-            lr = config.optim.lr * min(1, max(_LEAST_LR_SHARE, cer / _FAR_OFF_CER))
-            lr = draft.choose("optim.lr", max(_two_digits(lr), config.optim.min_lr))
-            logger.info(f"Its CER on some of data= is {cer:.1f}, so optim.lr={lr:g}.")
-    return None
+    # learn gets a lower learning rate too, or it would mostly forget.
+    reason = f"For {counted(words, 'different word')}{' or more' if breadth == 1 else ''}"
+    share = breadth
+    if counts["characters"]:  # none without a machine or a decoder
+        cer = 100 * counts["character_errors"] / counts["characters"]
+        reason += f" and a starting CER of {cer:.1f}"
+        share = min(share, cer / _FAR_OFF_CER)
+    optim = draft.config.optim
+    lr = _two_digits(optim.lr * max(_LEAST_LR_SHARE, share))
+    draft.change("optim.lr", max(lr, optim.min_lr))
+    draft.announce(f"{reason}, to limit forgetting")
+
+
+def _count_words(trial: DownstreamTask, corpus: Corpus) -> int:
+    """The different words of the training transcripts. Counting stops once they are broad."""
+    train, _ = corpus.split
+    words: set[str] = set()
+    for row in train.rows:
+        heartbeat()
+        words.update(trial.label_text(train.index[row]).split())
+        if len(words) >= _BROAD_WORDS:
+            break
+    return len(words)
 
 
 def _fit_to_labels(
@@ -240,6 +278,8 @@ def _fit_to_labels(
     from_scratch = max(600, min(100 * root, 500 * math.sqrt(root)))
     wanted = max(150, 6 * an_epoch) if has_trained_head else from_scratch
     draft.choose("trainer.max_updates", int(round(wanted, -1)))
+    # A run of the recipe's length has had time to learn.
+    draft.lower("trainer.patience", int(round(wanted, -1)))
     updates = config.trainer.last_update(an_epoch)
 
     # Where validation runs the encoder, it is kept to under a quarter of the run's time.
@@ -258,8 +298,6 @@ def _fit_to_labels(
         lr = config.optim.lr
         head_lr = min(_KEPT_HEAD_LR, lr) if has_trained_head else max(_NEW_HEAD_LR, lr)
         draft.choose("task.head_lr_ratio", _two_digits(head_lr / lr))
-        if has_trained_head:  # its run is too short to get used to heavy masks
-            draft.choose("task.mask_prob", _KEPT_HEAD_MASK_PROB)
         width = trial.model.layer_widths()["z"]
         draft.choose("task.mask_channel_length", max(1, min(64, width // 12)))
     draft.announce(f"recipe={trial.config.recipe}, for {duration(seconds)}")

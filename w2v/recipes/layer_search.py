@@ -58,14 +58,6 @@ class Survey(NamedTuple):
         }
 
 
-def starting_cer(
-    task: DownstreamTask, plan: Plan, loader: LoaderConfig, machine: Machine
-) -> float | None:
-    """In per cent, on a little of the training audio. None if the task cannot decode."""
-    sums = starting_counts(task, plan, loader, machine)
-    return 100 * sums["character_errors"] / sums["characters"] if sums["characters"] else None
-
-
 def starting_counts(
     task: DownstreamTask, plan: Plan, loader: LoaderConfig, machine: Machine
 ) -> Counter[str]:

@@ -46,6 +46,7 @@ class CtcConfig(FinetuningConfig):
     )
     word_separator: str = setting("|", "the token between words", role="token")
     surround: str = setting("", "a token for both ends of each transcript", role="token")
+    final_separator: bool = setting(False, "the word separator follows the last word too")
     replabel: int = setting(0, "adds this many tokens that repeat the one before")
     onorm: str = setting(
         "target", "divide an utterance's loss by its target or input length, or none"
@@ -178,10 +179,11 @@ class CtcTask(FinetuningTask):
         scores = logits.float().log_softmax(2).transpose(0, 1)
         inputs, targets = self._lengths(batch)
         rows = [example.labels or [] for example in batch.examples]
+        if self.config.final_separator:
+            rows = list(map(self._with_separator, rows, inputs.tolist()))
         losses = self._losses(scores, rows, inputs)
-        if self.inherited and self.tokens.separator:
-            # fairseq's models end each utterance on a separator, so a kept head may. Otherwise new
-            # transcripts of single words would teach it never to write a separator.
+        if self.inherited and self.tokens.separator and not self.config.final_separator:
+            # A kept head may have learnt to end on a separator, which is no error.
             ended = list(map(self._with_separator, rows, inputs.tolist()))
             either = -torch.logaddexp(-losses, -self._losses(scores, ended, inputs))
             differs = torch.tensor([a != b for a, b in zip(rows, ended, strict=True)])
@@ -199,11 +201,15 @@ class CtcTask(FinetuningTask):
 
     def count_tokens(self, examples: list[Example], logits: list[np.ndarray]) -> dict[str, int]:
         paths = [row.argmax(1).tolist() for row in logits]
+        outputs = [[label for label, *_ in self.tokens.emitted(path)] for path in paths]
         errors = Errors()
-        for example, path in zip(examples, paths, strict=True):
-            errors.add(example.labels or [], [label for label, *_ in self.tokens.emitted(path)])
+        for example, labels in zip(examples, outputs, strict=True):
+            errors.add(example.labels or [], labels)
+        last_tokens = [self.tokens.names[labels[-1]] for labels in outputs if labels]
         return {
             "token_errors": errors.count,
+            "final_tokens": len(last_tokens),
+            "final_separators": last_tokens.count(self.tokens.separator),
             "blanks": sum(path.count(self.tokens.blank) for path in paths),
             "frames": sum(map(len, paths)),
         }
