@@ -35,7 +35,6 @@ from w2v.data.plan import Plan
 from w2v.data.rejects import RejectLog
 from w2v.data.sources import locate
 from w2v.errors import W2VError, require, require_extra
-from w2v.evaluation.probe import Probe
 from w2v.models import build_model
 from w2v.models.base import Recomputable
 from w2v.models.limits import SkipRandomWeights
@@ -239,10 +238,6 @@ def new_task(config: TrainConfig, encoder_mode: EncoderMode) -> Task:
     task = TASKS.find(config.task.name).module(config.task, model)
     length_limits(config, task)
     return task
-
-
-def probe_of(config: TrainConfig) -> Probe | None:
-    return Probe(config.probe) if config.probe.train or config.probe.test else None
 
 
 # 3. The corpus. The parts of stage 2 are in training/run_folder.py.
