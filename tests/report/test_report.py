@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import FINETUNE, rows_of, run
+from tests.helpers import FINETUNE, REPO, rows_of, run
 from w2v.training.alarms import ALARMS
 from w2v.training.report.comparison import comparison_table
 from w2v.training.report.records import read_run
@@ -107,3 +107,13 @@ def test_the_page_holds_no_absolute_path_and_says_that_it_quotes_transcripts(w2v
     assert "gone.wav" in page and "all.tsv" in page and "my lists" not in page
     assert str(tmp_path.parent) not in page and str(spoken.parent) not in page
     assert page.index("quotes transcripts") < page.index("<h2>")
+
+
+@pytest.mark.parametrize("release", ["v1", "v3"])
+def test_the_runs_of_earlier_releases_get_a_report(release, w2v):
+    folders = [REPO / "tests/released" / release / "runs" / name for name in ("wav2vec", "ctc")]
+    for folder in folders:
+        shutil.copytree(folder, folder.name)
+    said = w2v("report", "run_dir=[wav2vec,ctc]")
+    assert said.count("At update 3: loss") == 2 and "WER" in said
+    assert "Word error rate" in Page("wav2vec/report.html").text

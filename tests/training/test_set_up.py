@@ -131,13 +131,15 @@ def test_a_run_from_random_weights_takes_no_starting_weights_later(w2v, micro, t
     assert "started from random weights" in w2v.refuses(*micro, f"init_from={trained}")
 
 
-def test_a_run_without_a_digest_resumes_from_any_source(w2v, micro, trained):
-    w2v(*micro, *QUICK, f"init_from={trained}")
+def test_a_run_without_a_digest_compares_the_sources_themselves(w2v, micro, trained):
+    package.save(package.load(trained), "start.pt")
+    w2v(*micro, *QUICK, "init_from=start.pt")
     stored = checkpoint_of(Path("run")) | {"start_digest": None}
     torch.save(stored, "run/checkpoints/update_00000002.pt")
     package.save(package.load("run"), "other.pt")
-    said = w2v(*micro, "init_from=other.pt", "trainer.max_updates=3")
-    assert "does not start from other.pt" in said and "Resuming after update 2" in said
+    assert "other.pt has other weights" in w2v.refuses(*micro, "init_from=other.pt")
+    shutil.move("start.pt", "moved.pt")
+    assert "Resuming after update 2" in w2v(*micro, "init_from=moved.pt", "trainer.max_updates=3")
 
 
 def test_only_a_training_setting_may_differ_from_the_starting_models(w2v, corpus, trained):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from omegaconf import OmegaConf
 
-from w2v.checkpoints import CheckpointSource
+from w2v.checkpoints import CheckpointSource, open_checkpoint
 from w2v.checkpoints.folder import LAST, CheckpointWriter, is_run, latest_checkpoint, newest_whole
 from w2v.checkpoints.native import Checkpoint, without_folders
 from w2v.data.corpus import Indexes, open_corpora, scan_corpora
@@ -151,15 +151,20 @@ def check_same_run(
     runs_last = (config.run_path / "checkpoints" / LAST).resolve()
     if not source or any(file.resolve() == runs_last for file in source.files):
         return
-    if before["init_from"] and not stored.start_digest:  # there is nothing to compare with
-        if config.init_from != before["init_from"]:
-            logger.warning(f"this run has begun, so it does not start from {source}.")
-        return
+    start_digest = stored.start_digest
+    if before["init_from"] and not start_digest:  # only the earlier source itself can be compared
+        if config.init_from == before["init_from"]:
+            return
+        try:
+            start_digest = open_checkpoint(before["init_from"]).digest()
+        except W2VError:
+            logger.info(f"{before['init_from']} is gone, so {source} is taken for its new place.")
+            return
     origin = before["init_from"] or "random weights"
     if origin == str(source):
         origin = f"an earlier state of {source}"
     require(
-        source.digest() == stored.start_digest,
+        source.digest() == start_digest,
         f"The run in {config.run_dir} started from {origin}, and the encoder in {source} has other "
         f"weights. To start from those, give a new run_dir=. To resume the run that is there, give "
         f"{config.run_dir} in place of {source}.",
