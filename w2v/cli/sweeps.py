@@ -33,7 +33,7 @@ def check_jobs(composer: Composer, name: str, words: list[str]) -> None:
     sweep = composer.load_configuration(name, words, RunMode.MULTIRUN)
     if not sweep.hydra.sweeper._target_.endswith(BasicSweeper.__name__):
         return  # another sweeper chooses its jobs as it goes
-    overrides = _overrides(list(sweep.hydra.overrides.task), sweep.hydra, composer)
+    overrides = _overrides(_words_of(sweep.hydra), sweep.hydra, composer)
     (jobs,) = BasicSweeper.split_arguments(overrides, max_batch_size=None)
     swept = _swept_keys(overrides)
     for number, job_words in enumerate(jobs):
@@ -49,12 +49,14 @@ def check_jobs(composer: Composer, name: str, words: list[str]) -> None:
             raise W2VError(
                 f"No job was started. {_title(number, job_words, swept)}: {error}"
             ) from error
+        finally:
+            HydraConfig.instance().cfg = None
 
 
 def job_title(composer: Composer, hydra: Any, words: list[str]) -> str:
     """The running job's number, and the values that set it apart."""
     swept = _swept_keys(_overrides(words, hydra, composer))
-    return _title(hydra.job.num, hydra.overrides.task, swept)
+    return _title(hydra.job.num, _words_of(hydra), swept)
 
 
 def separate_output(composer: Composer, resolved: Resolved, hydra: Any, words: list[str]) -> None:
@@ -92,6 +94,12 @@ def _check_job(composer: Composer, resolved: Resolved) -> None:
     check_settings(config)
     if composer.settings is TrainConfig and (stored := latest_checkpoint(config.run_path)):
         check_same_run(stored, config, source=None)
+
+
+def _words_of(hydra: Any) -> list[str]:
+    """As they were typed. Reading the list itself would resolve their interpolations."""
+    words: Any = OmegaConf.to_container(hydra.overrides.task)
+    return list(words)
 
 
 def _title(number: int, job_words: list[str], swept: list[str]) -> str:

@@ -233,7 +233,7 @@ def _line(row: Row, last_update: int, task: Task) -> str:
         "valid_loss": "valid {:.4f}",
         "valid_chance": "(chance {:.3f})",
         **{name: display.line for name, display in task.displays.items() if display.line},
-        "rank_c": "rank {:.1f}",
+        "rank_c": "rank of c {:.1f}",
         "lr": "lr {:.2e}",
         "audio_seconds_per_second": "{:.0f} audio s/s",
     }

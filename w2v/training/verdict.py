@@ -107,10 +107,13 @@ class Verdict:
             return f"{state.value}. No update has been logged yet."
         beaten = f", by {', '.join(_beaten_scores(self.values))}" * (state is State.NO_BETTER)
         latest = {name: v for row in self.rows for name, v in row.items() if v is not None}
+        best = self.rows[-1].get("best") if self.is_finished and self.stands_for_best else None
+        if best:  # the scores of the features are long, so they are given only for the result
+            latest = {name: value for name, value in latest.items() if name not in COMPARISONS}
         sentences = [f"{state.value}{beaten}.", f"At update {self.update}: {self._facts(latest)}."]
         if self.update and not self.rows[0]["update"]:
             sentences.append(f"At the start: {self._facts(self.rows[0])}.")
-        if self.is_finished and self.stands_for_best and (best := self.rows[-1].get("best")):
+        if best:
             sentences.append(_describe_best(best, self.task.displays))
         sentences += map(self.advice, self.alarms)
         if state in _ADVICE and not (state is State.LOSS_FALLS and self.task.error_rate):
