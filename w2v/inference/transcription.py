@@ -163,7 +163,7 @@ class Transcriber:
             path = scored.logits[span.start : span.end].argmax(1).tolist()
             marks = [
                 Mark(letters, seconds_at(span.start + start), seconds_at(span.start + end))
-                for token, start, end in itertools.chain(*tokens._parts_by_word(path))
+                for token, start, end in itertools.chain(*tokens.parts_by_word(path))
                 if (letters := letters_in(token))
             ]
             return parted(word, marks)

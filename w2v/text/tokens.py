@@ -187,7 +187,7 @@ class Tokens:
     def words(self, path: Sequence[int]) -> list[Span]:
         """Greedy decoding: the words that a frame-by-frame path of labels spells."""
         words = []
-        for parts in filter(None, self._parts_by_word(path)):
+        for parts in filter(None, self.parts_by_word(path)):
             # Punctuation has no sound, and may be written long after its word.
             heard = [part for part in parts if not is_removable(part.text)] or parts
             words.append(Span(self._word(parts), heard[0].start, heard[-1].end))
@@ -272,7 +272,7 @@ class Tokens:
             if not (self.separator and self.separator in name)
         ]
 
-    def _parts_by_word(self, path: Sequence[int]) -> list[list[Span]]:
+    def parts_by_word(self, path: Sequence[int]) -> list[list[Span]]:
         words: list[list[Span]] = [[]]
         for label, start, end in self.emitted(path):
             name = self.names[label]
