@@ -118,6 +118,7 @@ def test_what_ffmpeg_decodes_is_read_whole_and_quietly_and_in_parts(name, encode
     assert header.frames == math.ceil(decoded_frames(path) / packet) * packet
     whole = assert_crops_are_slices(path)
     assert len(whole) == header.samples(Utterance("", ""))
+    assert len(header.dropouts) == name.startswith("paused")
     segment = read(path, offset=4.01, duration=1.5)
     np.testing.assert_allclose(segment, whole[64160:88160], rtol=0, atol=1e-4)
     assert capfd.readouterr() == ("", "")
@@ -318,7 +319,7 @@ def test_a_sound_track_that_starts_late_has_its_delay_measured(name, talk, tmp_p
         sound = ["-itsoffset", delay, "-i", talk, "-c:v", "mpeg4", "-c:a", "aac"]
         subprocess.run(["ffmpeg", *picture, *sound, path], check=True)
         assert scan(str(path)).samples[0] == pytest.approx(100_037, abs=2048)
-        assert scan(str(path))[0].delay == pytest.approx(1.5 * is_late, abs=0.07)
+        assert scan(str(path))[0].elapsed(0) == pytest.approx(1.5 * is_late, abs=0.07)
 
 
 def test_a_format_without_a_header_is_known_by_its_name(tmp_path):

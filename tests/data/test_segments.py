@@ -80,7 +80,25 @@ def test_a_lists_times_are_on_the_clock_of_a_video_whose_sound_starts_late(tmp_p
     assert index[3].problem.endswith("the file ends at 5.00 s")
 
     # A row that was stored without a delay keeps its sound, and is told from today's row.
-    stored = index[0]._replace(offset=1.0, delay=0.0)
+    stored = index[0]._replace(offset=1.0, gaps=())
     np.testing.assert_array_equal(read_audio(stored), sound[16000:])
     assert stored._replace(offset=3).source != index[0].source == stored.source
     assert replace(index, has_delayed_segments=False).digest() != index.digest() == scanned.digest()
+
+
+@pytest.mark.parametrize("name", ["a.mka -c:a pcm_s16le", "a.webm", "a.opus", "a.m4a", "a.ts"])
+def test_times_after_a_recorders_pause_are_on_its_clock(name, tmp_path):
+    need(shutil.which("ffmpeg"), "needs ffmpeg on PATH")
+    name, *codec = name.split()
+    sound = write_audio(tmp_path / "a.wav", speech(64000))
+    pause = ["-af", "asetpts=PTS+3*gt(T\\,2)/TB"]  # of 3 s, after about 2 s
+    command = ["ffmpeg", "-nostdin", "-v", "error", "-i", sound, *pause, *codec, tmp_path / name]
+    subprocess.run(command, check=True)
+    rows = f"{name}\t0\t7\n{name}\t6\t6.5\n{name}\t3\t4\n"
+    (tmp_path / "list.tsv").write_text("path\tstart\tend\n" + rows)
+    for _ in ("measured", "from the cache"):
+        whole, later, in_pause = scan(str(tmp_path / "list.tsv"))
+        assert [whole.elapsed(1), whole.elapsed(3)] == pytest.approx([1, 6], abs=0.03)
+        assert (later.sound_offset, later.elapsed(0.2)) == pytest.approx((3, 0.2), abs=0.03)
+        assert len(read_audio(later)) == 8000
+        assert "the sound starts later, at 5." in in_pause.problem

@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from w2v.data.utterance import IN_ROW_GROUP, Member, Utterance
+from w2v.data.utterance import IN_ROW_GROUP, Gap, Member, Utterance
 from w2v.errors import W2VError
 from w2v.migrations import migrate_index
 from w2v.utils.cache import cache_folder
@@ -33,6 +33,7 @@ LARGE_BYTES = 1 << 28  # beyond this, records are collected on disk and not chec
 _BLOCK_ROWS = 32
 _BLANK = Utterance("", "")
 _MEMBER = Utterance._fields.index("member")
+_GAPS = Utterance._fields.index("gaps")
 _ROW_COLUMNS = {"keys": "i8", "samples": "i8", "rates": "i4", "seekable": "?", "corpus": "i2"}
 _BLOCK_COLUMNS = {"ends": "i8", "block_starts": "i8", "block_shards": "i4", "block_groups": "i4"}
 _COLUMNS = _ROW_COLUMNS | _BLOCK_COLUMNS
@@ -56,7 +57,7 @@ class CorpusIndex:
     shards: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what its readers assumed, for the log
     stamp: str | None = None  # of the shards and the settings that it was made from
-    has_delayed_segments: bool = False  # whether a delay decides which sound a row has
+    has_delayed_segments: bool = False  # whether a gap decides which sound a row has
     file: Path | None = None  # where it is mapped from
 
     def __post_init__(self) -> None:
@@ -82,7 +83,7 @@ class CorpusIndex:
             **rows,
             **_blocks(utterances, shard),
             shards=[shard] if shard else [],
-            has_delayed_segments=any(one.delay and one.is_segment for one in utterances),
+            has_delayed_segments=any(one.gaps and one.is_segment for one in utterances),
         )
 
     def __len__(self) -> int:
@@ -209,6 +210,8 @@ class CorpusIndex:
             fields[1] = self.shards[shard]
         if len(fields) > _MEMBER and fields[_MEMBER]:
             fields[_MEMBER] = Member(*fields[_MEMBER])
+        if len(fields) > _GAPS:
+            fields[_GAPS] = tuple(itertools.starmap(Gap, fields[_GAPS]))
         return Utterance(*fields)
 
 
@@ -295,7 +298,7 @@ def encode_record(utterance: Utterance) -> bytes:
     while fields > 2 and utterance[fields - 1] == _BLANK[fields - 1]:
         fields -= 1
     member = utterance.member
-    if member and not member.packing and not utterance.delay:
+    if member and not member.packing and not utterance.gaps:
         return json.dumps([*utterance[:_MEMBER], member[:3]], separators=(",", ":")).encode()
     return json.dumps(utterance[:fields]).encode()
 

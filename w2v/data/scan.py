@@ -48,9 +48,9 @@ _REQUESTS_AT_ONCE = 32
 # These reasons may pass without the shard changing, so an index that has one is not cached.
 _PASSING = ("unreadable", TIMED_OUT, "crashes the reader", "needs PyAV", "not fetched")
 _NO_HEADER = Header(0, 0, 0, False)
-# A `Header`, after a hash of its file's path and stamp.
+# A `Header` without dropouts, after a hash of its file's path and stamp.
 _CACHED_HEADER = np.dtype(
-    list(zip(("key", *Header._fields), ("i8", "i8", "i4", "i2", "?", "i4"), strict=True))
+    list(zip(("key", *Header._fields[:-1]), ("i8", "i8", "i4", "i2", "?", "i4"), strict=True))
 )
 _DETAILS = np.dtype([("header", _CACHED_HEADER), ("fit", "i1")])
 
@@ -67,7 +67,7 @@ class _Fit(enum.IntEnum):
 class _Recording(NamedTuple):
     path: str  # where it was found
     header: Header = _NO_HEADER
-    key: int = 0  # in the cache of headers
+    key: int = 0  # in the cache of headers; 0 keeps it out
     problem: str | None = None
 
 
@@ -244,7 +244,8 @@ def _inspect(
         path, status = roots.locate(listed)
         check_regular(status.st_mode)
         key = stable_hash(f"{path}\0{stamp_of(status)}\0{member}")
-        return _Recording(path, headers.get(key) or read_header(path, member), key)
+        header = headers.get(key) or read_header(path, member)
+        return _Recording(path, header, 0 if header.dropouts else key)
     except OSError as error:
         return _Recording(error.filename, problem=str(unreadable(error)))
     except BadAudio as error:
@@ -255,8 +256,8 @@ def _measure(utterance: Utterance, recording: _Recording) -> _Row:
     if utterance.problem:
         return _unusable(utterance, utterance.problem)
     header = recording.header
-    if header.delay_ms:
-        utterance = utterance._replace(delay=header.delay_ms / 1000)
+    if header.gaps:
+        utterance = utterance._replace(gaps=header.gaps)
     fit = _fit(utterance, header)
     try:
         samples = header.samples(utterance)
@@ -265,7 +266,7 @@ def _measure(utterance: Utterance, recording: _Recording) -> _Row:
     if fit != _Fit.OUTSIDE:
         return _Row(utterance, recording, samples, fit)
     end = utterance.offset + (utterance.duration or 0)
-    file_end = utterance.delay + header.seconds
+    file_end = utterance.on_clock(header.seconds)
     reason = f"{OUT_OF_RANGE}: it ends at {end:.2f} s, and the file ends at {file_end:.2f} s"
     return _Row(utterance._replace(problem=reason), recording, fit=fit)
 
@@ -286,7 +287,7 @@ def _unusable(utterance: Utterance, problem: str) -> _Row:
 
 
 def _part_of(rows: list[_Row]) -> _Part:
-    details = [((row.recording.key, *row.recording.header), row.fit) for row in rows]
+    details = [((row.recording.key, *row.recording.header[:-1]), row.fit) for row in rows]
     return _Part(_index_of(rows), np.array(details, _DETAILS).tobytes())
 
 
@@ -308,7 +309,7 @@ class _HeaderCache:
             with np.load(path, allow_pickle=False) as stored:
                 return stored["headers"].astype(_CACHED_HEADER, copy=False)
 
-        self._entry = CacheEntry("headers-v2", (absolute(source.name), source.split))
+        self._entry = CacheEntry("headers-v3", (absolute(source.name), source.split))
         headers = self._entry.load(read)
         self._headers = np.empty(0, _CACHED_HEADER) if headers is None else headers
         self._keys = self._headers["key"].copy()

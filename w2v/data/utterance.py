@@ -23,6 +23,13 @@ class Member(NamedTuple):
     lane: int = 0  # not stored: which of the row groups in memory this one replaces
 
 
+class Gap(NamedTuple):
+    """Time that passes on a recording's clock without samples, as before a late sound track."""
+
+    after: float  # the seconds of sound that come before it
+    seconds: float
+
+
 class Utterance(NamedTuple):
     id: str
     path: str  # a file or a URL: the recording, or the shard that holds it
@@ -38,26 +45,36 @@ class Utterance(NamedTuple):
     member: Member | None = None
     whole_samples: int = 0  # in `Task.prepare`: its length, if `audio` may have another
     speed: float = 1.0  # in `Task.prepare`: how much faster the crop is played
-    delay: float = 0.0  # where the sound starts on the recording's clock; the scan sets it
+    gaps: tuple[Gap, ...] = ()  # of its whole recording, in order; the scan sets them
 
     @property
     def is_segment(self) -> bool:
         return bool(self.offset) or self.duration is not None
 
-    @property
-    def lead(self) -> float:
-        """The seconds of it that pass before the sound starts. They have no samples."""
-        return max(0.0, self.delay - self.offset)
+    def in_sound(self, time: float) -> float:
+        """The seconds of the recording's sound that come before a time on its clock."""
+        for gap in self.gaps:
+            if time > gap.after:
+                time = max(gap.after, time - gap.seconds)
+        return time
+
+    def on_clock(self, sound: float) -> float:
+        """The time on the recording's clock after that many seconds of its sound."""
+        return sound + sum(gap.seconds for gap in self.gaps if gap.after <= sound)
+
+    def elapsed(self, sound: float) -> float:
+        """The seconds on the clock from the utterance's start, after that many of its own sound."""
+        return self.on_clock(self.sound_offset + sound) - self.offset if self.gaps else sound
 
     @property
     def sound_offset(self) -> float:
-        """The seconds of sound that come before it."""
-        return max(0.0, self.offset - self.delay)
+        return self.in_sound(self.offset)
 
     @property
     def sound_duration(self) -> float | None:
-        """Its duration without its lead."""
-        return None if self.duration is None else max(0.0, self.duration - self.lead)
+        if self.duration is None or not self.gaps:
+            return self.duration
+        return self.in_sound(self.offset + self.duration) - self.sound_offset
 
     @property
     def source(self) -> str:

@@ -49,12 +49,16 @@ class Alignments:
                 self._spans[name].append(span)
 
     def of(self, utterance: Utterance) -> list[Span]:
-        """In seconds from its first sample. A CTM file's times include the utterance's lead."""
+        """In seconds of its sound. A CTM file's times also count any gaps in the recording."""
         whole_id, last_part = ctm_names(utterance)
         spans = self._spans.get(whole_id) or self._spans.get(last_part, [])
-        return [
-            (start - utterance.lead, end - utterance.lead, label) for start, end, label in spans
-        ]
+        if not utterance.gaps:
+            return spans
+
+        def in_sound(time: float) -> float:
+            return utterance.in_sound(utterance.offset + time) - utterance.sound_offset
+
+        return [(in_sound(start), in_sound(end), label) for start, end, label in spans]
 
     def labels_at(self, utterance: Utterance, times: np.ndarray) -> list[str | None]:
         """None where no span covers the time."""

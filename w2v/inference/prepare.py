@@ -114,11 +114,11 @@ def _convert(config: ConversionConfig, stretch: _Stretch) -> list[Clip] | Reject
         speech = vad.speech_probabilities(audio)
         spans = vad.pieces(speech, config.vad_threshold, config.pause_seconds, config.piece_seconds)
     clips = []
-    first_second = utterance.offset + utterance.lead  # on the recording's clock
     for start, end in spans:
         piece = audio[start:end]
         skipped = stretch.start + start
         suffix = f"-{skipped * 1000 // SAMPLE_RATE:08d}" if is_cut or not stretch.is_whole else ""
+        sound_before = utterance.sound_offset + skipped / SAMPLE_RATE
         about = {
             "id": stretch.origin["id"] + suffix,
             "text": None if is_cut else utterance.text,
@@ -127,8 +127,8 @@ def _convert(config: ConversionConfig, stretch: _Stretch) -> list[Clip] | Reject
             "source": stretch.origin["source"],
             "source_member": utterance.member and utterance.member.name,
             "source_channel": utterance.channel,
-            "source_start": first_second + skipped / SAMPLE_RATE,
-            "source_end": first_second + (skipped + len(piece)) / SAMPLE_RATE,
+            "source_start": utterance.on_clock(sound_before),
+            "source_end": utterance.on_clock(sound_before + len(piece) / SAMPLE_RATE),
         }
         clips.append(encode(piece, {key: v for key, v in about.items() if v is not None}))
     return clips

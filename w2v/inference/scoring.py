@@ -41,7 +41,7 @@ class RecognitionConfig(InferenceConfig):
 class Scored(NamedTuple):
     logits: Any  # [T, outputs]: an array, or `LongLogits` where that would be too large
     samples: int
-    lead: float  # the seconds of the utterance that pass before its first sample
+    utterance: Utterance
 
 
 class FrameScorer:
@@ -65,7 +65,7 @@ class FrameScorer:
     def seconds_at(self, frame: int, scored: Scored) -> float:
         """Where that frame begins, in seconds from the utterance's start."""
         sample = min(max(0, self._featurizer.geometry.centre(frame - 0.5)), scored.samples)
-        return scored.lead + sample / SAMPLE_RATE
+        return scored.utterance.elapsed(sample / SAMPLE_RATE)
 
     def _score(self, local: LocalBatch) -> Iterator[tuple[Example, Scored | Reject]]:
         featurizer = self._featurizer
@@ -85,7 +85,7 @@ class FrameScorer:
 def _scored(example: Example, logits: Any, is_finite: bool) -> Scored | Reject:
     if not is_finite:
         return Reject("not finite: the model's output")
-    return Scored(logits, len(example.audio), example.utterance.lead)
+    return Scored(logits, len(example.audio), example.utterance)
 
 
 @contextlib.contextmanager

@@ -211,7 +211,7 @@ def _reconcile(name: str, before: CorpusIndex, now: CorpusIndex, trusted: bool) 
     added = [row for row in added if now[row].path not in was_damaged]
     resized = np.flatnonzero(was_usable & is_usable & (before.samples != now.samples[rows_now]))
     # A row whose sound has another place on the clock today keeps the cut that the run began with.
-    resized = resized[[before[row].delay == now[rows_now[row]].delay for row in resized]]
+    resized = resized[[before[row].gaps == now[rows_now[row]].gaps for row in resized]]
     unlisted = np.flatnonzero(was_usable & ~listed)
     removed = [row for row in unlisted if exists(path := relocate(row)) and path not in is_damaged]
     refusals = [

@@ -12,6 +12,7 @@ import numpy as np
 from w2v.data.audio.opener import AudioFile
 from w2v.data.audio.recording import BadAudio, Container, Header, check_rate, corrupt, joined
 from w2v.data.audio.stream import UNKNOWN_FORMAT, Converter, Stream
+from w2v.data.utterance import Gap
 from w2v.utils.cache import CacheEntry
 
 _BLOCK = 1 << 16  # frames handed on at once
@@ -26,6 +27,9 @@ _SEEKABLE = ("mp3", "mp2", "aac", "ac3", "eac3", "opus", "vorbis", "flac", "alac
 _COUNTABLE = {("mp3", "mp3"), ("mp3", "mp2"), ("ogg", "opus"), ("ogg", "vorbis"), ("mov", "aac")}
 # The formats whose duration is stated by the file's writer, and not estimated by FFmpeg.
 _STATES_DURATION = ("mp3", "mov", "matroska", "asf", "flac", "nistsphere", "ape", "tta", "wv")
+# The formats with a clock of their own, which goes on while no sound is recorded.
+_CLOCKED = ("matroska", "mov", "ogg", "flv", "avi", "mpeg", "mpegts")
+_SPLICE_SECONDS = 10  # a longer jump of an MPEG stream's clock is a splice, which players skip
 _SLACK_SECONDS = 0.2  # encoders' delay and padding
 _LONGEST_VORBIS_DELAY = 2048
 _GAP_SECONDS = 0.1
@@ -128,15 +132,16 @@ def _stored_or_measured(audio: AudioFile, container: Container) -> Survey:
     def read(path: Path) -> Survey:
         with np.load(path, allow_pickle=False) as arrays:
             frames, rate, channels, seekable, delay_ms = arrays["header"].tolist()
-            header = Header(frames, rate, channels, bool(seekable), delay_ms)
+            dropouts = tuple(itertools.starmap(Gap, arrays["dropouts"].tolist()))
+            header = Header(frames, rate, channels, bool(seekable), delay_ms, dropouts)
             return Survey(header, str(arrays["format"]), arrays["points"])
 
     def write(path: Path) -> None:
         with path.open("wb") as file:
-            header, format, points = measured
-            np.savez(file, header=np.array(header), format=format, points=points)
+            (*header, dropouts), format, points = measured
+            np.savez(file, header=header, dropouts=np.array(dropouts), format=format, points=points)
 
-    entry = CacheEntry("seek-points-v1", audio.stamp, av.__version__)
+    entry = CacheEntry("seek-points-v2", audio.stamp, av.__version__)
     if stored := entry.load(read):
         return stored
     measured = _measure(audio, container)
@@ -178,6 +183,8 @@ class _Pass:
         self.sizes: set[int] = set()  # of the packets before the last
         self.first_byte = 0
         self.has_stray_bytes = False
+        self.dropouts: list[Gap] = []
+        self.clock_lead = 0.0  # seconds by which the packets' clock has jumped so far
         self.page_bytes = 0  # of the packets that share the last one's position
 
     def decode(self) -> Survey:
@@ -250,10 +257,21 @@ class _Pass:
             self._check_continuity(self.last, packet)
         elif not self.frames:
             self.first_byte = packet.pos or 0
+        self._note_dropout(packet)
         self.last = packet
         self.page_bytes += packet.size
         if self.frames >= self.next_point:
             self._add_point(packet)
+
+    def _note_dropout(self, packet: av.Packet) -> None:
+        if not self.frames or packet.pts is None or self.stream.format not in _CLOCKED:
+            return
+        sound = self.frames / self.rate
+        jump = (packet.pts - self.origin) * self.tick - sound - self.clock_lead
+        if jump > _GAP_SECONDS:
+            self.clock_lead += jump
+            if jump < _SPLICE_SECONDS or not self.stream.format.startswith("mpeg"):
+                self.dropouts.append(Gap(sound, round(jump, 3)))
 
     def _add_point(self, packet: av.Packet) -> None:
         place = address(packet, self.stream.format)
@@ -303,7 +321,8 @@ class _Pass:
         self._check_is_whole()
         seekable = self.seekable and not self.convert.has_resampled
         points = np.array(self.points if seekable else [], np.int64).reshape(-1, 2)
-        header = Header(self.frames, self.rate, self.channels, seekable, self._delay_ms())
+        gaps = self._delay_ms(), tuple(self.dropouts)
+        header = Header(self.frames, self.rate, self.channels, seekable, *gaps)
         return Survey(header, self.stream.format, points)
 
     def _delay_ms(self) -> int:

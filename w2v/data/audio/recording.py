@@ -9,7 +9,7 @@ from typing import BinaryIO, Literal, NamedTuple, Protocol
 import numpy as np
 
 from w2v.data.audio.resample import ratio
-from w2v.data.utterance import Utterance
+from w2v.data.utterance import Gap, Utterance
 from w2v.utils.places import Refused
 from w2v.utils.settings import SAMPLE_RATE
 
@@ -185,6 +185,11 @@ class Header(NamedTuple):
     channels: int
     seekable: bool
     delay_ms: int = 0  # by which a video's sound starts after its picture
+    dropouts: tuple[Gap, ...] = ()  # where a recorder paused or lost sound
+
+    @property
+    def gaps(self) -> tuple[Gap, ...]:
+        return (Gap(0.0, self.delay_ms / 1000), *self.dropouts) if self.delay_ms else self.dropouts
 
     @property
     def seconds(self) -> float:
@@ -200,10 +205,11 @@ class Header(NamedTuple):
         if self.starts_past_the_end(utterance):
             raise BadAudio(
                 f"{OUT_OF_RANGE}: it starts at {utterance.offset:.2f} s, "
-                f"and the file ends at {utterance.delay + self.seconds:.2f} s"
+                f"and the file ends at {utterance.on_clock(self.seconds):.2f} s"
             )
-        if utterance.lead and utterance.sound_duration == 0:
-            raise BadAudio(f"{OUT_OF_RANGE}: the sound starts later, at {utterance.delay:.2f} s")
+        if utterance.duration and utterance.sound_duration == 0:
+            start = utterance.on_clock(utterance.sound_offset)
+            raise BadAudio(f"{OUT_OF_RANGE}: the sound starts later, at {start:.2f} s")
         first = round(utterance.sound_offset * self.rate)
         if utterance.sound_duration is None:
             return first, self.frames - first

@@ -47,7 +47,7 @@ class Row(NamedTuple):
     @property
     def seconds(self) -> float:
         """From its start on the recording's clock to its last sample."""
-        return self.utterance.lead + self.samples / SAMPLE_RATE
+        return self.utterance.elapsed(self.samples / SAMPLE_RATE)
 
     @property
     def fingerprint(self) -> int:
