@@ -117,12 +117,12 @@ def test_a_small_validation_set_does_not_choose_the_recogniser(alarms, stands_fo
 @pytest.mark.parametrize(
     ("task", "first", "last", "alarms"),
     [
-        # These are measured: wav2vec_small as it leaves chance, the example plug-in, and a teacher.
-        (Wav2VecTask, {"loss": 3.0, "chance": 0.31}, {"loss": 0.3, "effective_rank": 1.36}, []),
+        # These are measured: wav2vec_tiny as it leaves chance, the example plug-in, and a teacher.
+        (Wav2VecTask, {"loss": 3.0, "chance": 0.31}, {"loss": 0.3, "effective_rank": 1.09}, []),
         (Wav2VecTask, {"loss": 1.0}, {"loss": 0.57, "effective_rank": 6.0}, []),
         (Wav2VecTask, {"loss": 1.4}, {"loss": 0.07, "effective_rank": 2.35}, ["collapse"]),
-        (Wav2VecTask, {"loss": 3.0, "chance": 0.31}, {"effective_rank": 1.06}, ["collapse"]),
-        (CtcTask, {"loss": 9.0}, {"loss": 0.1, "effective_rank": 1.06}, []),
+        (Wav2VecTask, {"loss": 3.0, "chance": 0.31}, {"effective_rank": 1.02}, ["collapse"]),
+        (CtcTask, {"loss": 9.0}, {"loss": 0.1, "effective_rank": 1.02}, []),
     ],
 )
 def test_one_validation_is_enough_to_show_a_collapse(task, first, last, alarms):

@@ -28,7 +28,7 @@ ALARMS = {
     ),
 }
 _SMOOTHING_UPDATES = 50
-_COLLAPSED_RANK = 1.1  # a good wav2vec run dips to about 1.3 while its loss leaves chance
+_COLLAPSED_RANK = 1.05  # a good wav2vec run dips to about 1.1 while its loss leaves chance
 # Targets that come from the model can be made trivial in a few directions. With no chance level to
 # reveal that, the sign is a rank this low together with a loss under this share of the first.
 _TRIVIAL_RANK = 3.0
