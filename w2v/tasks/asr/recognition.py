@@ -65,8 +65,8 @@ _ALARMS = {
     ),
     "small_validation": Alarm(
         f"The validation set has under {_FEW_CHARACTERS} characters, so its error rates are "
-        "rough, and the run's folder will stand for last.pt. Give valid= with a few minutes of "
-        "other speakers."
+        "rough. Unless the run fails or ends worse than it began, its folder stands for last.pt. "
+        "Give valid= with a few minutes of other speakers."
     ),
 }
 
