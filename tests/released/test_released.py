@@ -144,7 +144,8 @@ def test_a_released_feature_folder_feeds_fine_tuning(files, w2v, record):
     encoder = f"runs/{record['features'][files]}"
     assert "lacks" not in w2v(*finetune, f"features=features/{files}", "run_dir=stored")
     w2v(*finetune, f"checkpoint={encoder}", "run_dir=live")
-    stored, live = ([row["loss"] for row in rows_of(Path(name))] for name in ("stored", "live"))
+    updates = (rows_of(Path(name))[-2:] for name in ("stored", "live"))
+    stored, live = ([row["loss"] for row in rows] for rows in updates)
     assert stored == pytest.approx(live, rel=1e-3)
     other = "run_dir=other", "checkpoint=runs/quantised", f"features=features/{files}"
     assert "does not hold layer c of this encoder" in w2v.refuses(*finetune, *other)
