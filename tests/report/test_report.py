@@ -77,7 +77,6 @@ def test_a_sweep_is_checked_first_and_reported_as_one_table(w2v, micro):
 
 @pytest.mark.optin
 def test_a_sweep_runs_under_submitit(w2v, micro, tmp_path):
-    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     sweep = *micro, "-m", "hydra/launcher=submitit_local", "seed=1,2", "trainer.max_updates=2"
     run(*sweep, cwd=tmp_path, forked=False)
     assert "1, 2" in w2v("report", "run_dir=run")
