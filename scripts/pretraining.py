@@ -5,7 +5,9 @@ thread (OMP_NUM_THREADS=1), and start the slowest first: `--only teacher`.
 """
 
 import argparse
+import json
 import re
+import sys
 import timeit
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import soundfile as sf
 
+from scripts.benchmark.evaluation import labels_of
 from scripts.results import W2V_BERT, Row, print_table, probe_rows, rates, w2v
 from w2v.checkpoints import open_checkpoint
 from w2v.data.audio.read import read_audio
@@ -23,6 +26,7 @@ from w2v.data.batch import Example
 from w2v.data.plan import Piece
 from w2v.data.scan import scan
 from w2v.data.selection import Selection
+from w2v.evaluation.scores import BASELINES, SCORES, Scores, best_layer
 from w2v.inference.extract import load_featurizer
 from w2v.inference.featurizer import InferenceConfig
 from w2v.ops.backend import tuned_for
@@ -34,6 +38,8 @@ CONTRASTIVE = ("wav2vec_tiny", "wav2vec2_tiny", "conformer_tiny", "wav2vec_small
 PREDICTIVE = ("best_rq_small", "dinosr_small", "mfcc", "round2", "teacher", "longer")
 STARTS = ("log_mel", "random", *PREDICTIVE, *CONTRASTIVE)
 SECOND_ROUND_LAYER = "block.4"
+# Its later layers and fp32 would take several times as long.
+W2V_BERT_SCORED = ("layer=[block.10,block.13]", "precision=int8", "batch_seconds=15")
 SPEEDS = "augment.speeds=[0.85,0.9,0.95,1,1.05,1.1,1.15]"
 UNTIL_FLAT = ("trainer.max_updates=6000", "trainer.validate_every=500", "trainer.early_stop=null")
 
@@ -110,6 +116,38 @@ class Study:
         for name in names:
             yield from probe_rows(self.pretrained(name), self.data)
 
+    def evaluated(self, name: str) -> Scores:
+        """Each score of a start's best layer on test-other. Both baselines are best_rq_small's."""
+        baseline = {"random": "random weights", "log_mel": "log-mel"}.get(name)
+        start = "best_rq_small" if baseline else name
+        if not (out := self.runs / f"{start}.scores.json").exists():
+            model = [f"checkpoint={self.runs / start}"]
+            if start == "w2v-bert":
+                model = [f"checkpoint=hf:{W2V_BERT}", *W2V_BERT_SCORED]
+            labels = [f"{key}={path}" for key, path in labels_of(self.speech, "test-other").items()]
+            baselines = f"baselines={start == 'best_rq_small'}"
+            done = w2v("evaluate", *model, *labels, baselines, f"out={out}")
+            print(done.printed, f"{done.cpu_seconds:.0f} CPU seconds", file=sys.stderr)
+        rows = json.loads(out.read_text())
+        layers = {layer: scores for layer, scores in rows.items() if layer not in BASELINES}
+        return rows.get(baseline) or {key: layers[best_layer(layers, key)][key] for key in SCORES}
+
+    def scores(self, cers: dict[str, float]) -> Iterator[Row]:
+        """`w2v evaluate` beside the fine-tuned CERs. A correlation of 1 means the same order."""
+        yield "start", "fine-tuned dev CER", *(score.title for score in SCORES.values())
+        scores = {}
+        for name, cer in cers.items():
+            scores[name] = self.evaluated(name)
+            yield name, cer, *(f"{scores[name][key]:.{SCORES[key].digits}f}" for key in SCORES)
+        for title, left_out in ("rank correlation", None), ("without w2v-bert", "w2v-bert"):
+            names = [name for name in cers if name != left_out]
+            correlations = [
+                spearman([cers[name] for name in names], [scores[name][key] for name in names])
+                * (1 if score.lower_is_better else -1)
+                for key, score in SCORES.items()
+            ]
+            yield title, "", *(f"{correlation:.2f}" for correlation in correlations)
+
     def speed(self) -> Iterator[Row]:
         """On one utterance of the dev set, the best of three passes."""
         yield "model", "audio s/s"
@@ -164,6 +202,12 @@ class Study:
         return folder / "list.tsv"
 
 
+def spearman(x: list[float], y: list[float]) -> float:
+    """The correlation of their ranks. Equal values share a rank."""
+    ranks = [np.sign(np.subtract.outer(values, values)).sum(1) for values in (x, y)]
+    return float(np.corrcoef(*ranks)[0, 1])
+
+
 def draw_plot() -> None:
     """From the table in the manual, so that its rows may come from different days."""
     from matplotlib.figure import Figure
@@ -191,10 +235,18 @@ def draw_plot() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m scripts.pretraining", description=__doc__)
     parser.add_argument("data", type=Path, help="holds librispeech/, fsdd/, noise/ and rir/")
-    parser.add_argument("table", choices=["recognisers", "probes", "noise", "speed", "plot"])
+    parser.add_argument(
+        "table", choices=["recognisers", "probes", "scores", "noise", "speed", "plot"]
+    )
     parser.add_argument("--runs", type=Path, default=cache_folder() / "runs" / "pretraining")
     parser.add_argument("--only", nargs="+", choices=STARTS)
     parser.add_argument("--test", action="store_true", help="score test-other too")
+    parser.add_argument(
+        "--cer",
+        nargs="+",
+        metavar="START=CER",
+        help="for scores: finished starts or w2v-bert, each with its fine-tuned CER",
+    )
     options = parser.parse_args()
     options.runs.mkdir(parents=True, exist_ok=True)
     study = Study(options.data.absolute(), options.runs.absolute())
@@ -202,6 +254,9 @@ def main() -> None:
         print_table(study.recognisers(options.only or list(STARTS), options.test))
     elif options.table == "probes":
         print_table(study.probes(options.only or ["best_rq_small", "teacher"]))
+    elif options.table == "scores":
+        pairs = (word.split("=") for word in options.cer or parser.error("scores needs --cer"))
+        print_table(study.scores({name: float(cer) for name, cer in pairs}))
     elif options.table == "noise":
         print_table(study.noise((options.only or ["teacher"])[0]))
     elif options.table == "speed":
