@@ -22,7 +22,8 @@ _WEIGHT_LR, _BIAS_LR = 3e-3, 3e-2
 _BATCH_FRAMES = 150
 _DROPOUT = 0.5
 _BLANK_BIAS = 3.0  # without it, the alignments smear each letter over many frames
-_BLANK_PENALTIES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0)
+_BLANK_PENALTIES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0)
+_USUAL_WIDTH = 768
 _PAIRED_FROM = 2.5  # with this many frames a letter, each two frames are averaged
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.98, "eps": 1e-8, "weight_decay": 0.0}
 _ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
@@ -103,6 +104,8 @@ def probe_losses(sample: list[Spoken]) -> Tensor:
 
 def probe_cer(sample: list[Spoken], folds: Sequence[int]) -> float:
     """Of one layer, in per cent. Each fold is decoded by a probe that was fitted on the others."""
+    # In so few updates a narrow layer's probe would not catch up, so its inputs are made larger.
+    sample = [(x * (_USUAL_WIDTH / x.shape[2]) ** 0.5, text) for x, text in sample]
     errors = Errors()
     for probes, fitted, held_out in _cross_validate(sample, folds):
         # A weak probe leaves most letters out, and how many is down to chance. So the blank gets
