@@ -13,11 +13,13 @@ from w2v.commands.doctor.trial import training_flops
 from w2v.data.audio.read import read_audio
 from w2v.data.batch import Batch, Example, collate
 from w2v.data.utterance import Utterance
+from w2v.models.limits import shapes_only
 from w2v.ops.backend import tuned_for
 from w2v.tasks import build_task
 from w2v.tasks.base import Task, call_after_update
 from w2v.training.optim import Optimizer
 from w2v.training.step import to_host
+from w2v.utils.process import own_process
 
 PRESETS = ("wav2vec2_base", "dinosr_base", "data2vec2_base")
 _SAMPLES = 250_000  # wav2vec2_base's crop
@@ -33,9 +35,9 @@ def peak(bench: Bench) -> Iterator[Row]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with tuned_for(torch.device("cpu"), training=True):
+        with own_process(), tuned_for(torch.device("cpu"), training=True):
             square = torch.randn(_PRODUCT_SIDE, _PRODUCT_SIDE)
-            fastest = min(_cpu_seconds(lambda: square @ square) for _ in range(20))
+            fastest = min(_cpu_seconds(lambda: square @ square) for _ in range(50))
             flops, updates = zip(*(_update_of(preset, audio) for preset in PRESETS), strict=True)
             rounds = [[_cpu_seconds(update) for update in updates] for _ in range(1 + bench.rounds)]
     finally:
@@ -46,11 +48,14 @@ def peak(bench: Bench) -> Iterator[Row]:
     for preset, share in zip(PRESETS[1:], shares[1:], strict=True):
         what = f"per cent of {rate / 1e9:.0f} GFLOP/s in an update: `{PRESETS[0]}`, then `{preset}`"
         yield row_of(what, shares[0], share)
+    for preset, spent in zip(PRESETS, np.array(rounds[1:]).T, strict=True):
+        yield row_of(f"CPU seconds for `{preset}`: fastest, then slowest", min(spent), max(spent))
 
 
 def _update_of(preset: str, audio: np.ndarray) -> tuple[float, Callable[[], None]]:
     """An update's FLOP, and a function that makes it."""
-    config, _ = preset_task(preset)
+    with shapes_only():  # counting needs no values
+        config, outline = preset_task(preset)
     task = build_task(config.task, config.model)
     task.last_update = config.trainer.max_updates or 1
     optimizer = Optimizer(config.optim, task, task.last_update)
@@ -65,8 +70,6 @@ def _update_of(preset: str, audio: np.ndarray) -> tuple[float, Callable[[], None
             optimizer.step(update=1, factor=1.0)
             call_after_update(task, 1, sums)
 
-    with torch.device("meta"):  # counting needs no values
-        outline = build_task(config.task, config.model)
     return training_flops(outline, batch.to("meta"), 1), update
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import assert_near
+from tests.helpers import assert_near, make_task
 from w2v.ops import attention, conv, scores
 from w2v.ops.backend import tuned_for, use_backend
 from w2v.ops.cpu import products, tiled_conv
@@ -44,6 +44,27 @@ def test_grouped_convolution(kernel):
     inputs = random((3, 11, 6), (6, 2, kernel), (6,))
     assert conv.grouped_conv(*inputs).shape == inputs[0].shape
     assert_equals_plain(conv.grouped_conv, inputs)
+
+
+@pytest.mark.parametrize("outputs", [6, 3])
+def test_grouped_convolution_of_data2vecs_kernel_in_tiles(outputs, monkeypatch):
+    monkeypatch.setattr(conv, "MIN_ROWS", 1)
+    assert_equals_plain(conv.grouped_conv, random((3, 47, 6), (outputs, 2, 19), (outputs,)))
+
+
+@pytest.mark.parametrize("conv_bias", [False, True])
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-3, 0), (0.01, 0.5), (2**15, 0)])
+def test_a_first_layer_with_a_norm_for_each_frame(conv_bias, scale, offset, monkeypatch):
+    monkeypatch.setattr(products, "_BLOCK_ROWS", 50)
+    layers = {"conv_norm": "layer", "conv_feature_layers": [[8, 10, 5], [8, 3, 2], [8, 2, 2]]}
+    model = make_task({"name": "hubert"}, "wav2vec2", conv_bias=conv_bias, **layers).model
+    audio = scale * torch.randn(2, 1503) + offset
+
+    def front_end(*_):
+        x, frames = model.front_end(audio, Lengths.of([1503, 700], audio))
+        return frames.zero_padding(x)
+
+    assert_equals_plain(front_end, list(model.convs.parameters()), relative=1e-4)
 
 
 @pytest.mark.parametrize("lengths", [[40, 40], [40, 7], [0, 33]])

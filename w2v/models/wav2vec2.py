@@ -19,7 +19,7 @@ from w2v.ops.attention import Padding
 from w2v.ops.conv import grouped_conv
 from w2v.ops.lengths import Lengths
 from w2v.ops.norm import norm_act_plain, standardise
-from w2v.ops.waveform_layer import WaveformLayer
+from w2v.ops.waveform_layer import WaveformLayer, frame_normed_layers, runs_in_blocks
 from w2v.utils.settings import check_choice, check_layers, check_limit, check_range, setting
 
 
@@ -201,7 +201,8 @@ class Wav2Vec2(MaskVectorEncoder):
         observed = is_observed(layers)
         first = Geometry(layers[0].kernel, layers[0].stride)
         x = pad_audio(waveforms, lengths, first, self.geometry, whole_strides=not observed)
-        if config.conv_norm == "group" and len(layers) > 1 and not observed:
+        can_fuse = config.conv_norm == "group" or runs_in_blocks(x)
+        if can_fuse and len(layers) > 1 and not observed:
             x = self.run(self._first_two, x, first.lengths(lengths))
             lengths = first.then(layers[1].kernel, layers[1].stride).lengths(lengths)
             layers = layers[2:]
@@ -236,7 +237,11 @@ class Wav2Vec2(MaskVectorEncoder):
         """The first two layers are fused, because the first one's output is the largest tensor."""
         first: Any = self.convs[0]
         second: Any = self.convs[1]
-        norm = (first.norm.weight, first.norm.bias, "gelu")  # it cancels the convolution's bias
-        layer = WaveformLayer(audio, frames, first.conv.weight, first.stride, *norm, True)
-        y = layer.convolved(second.conv.weight, second.stride)
-        return F.gelu(y if second.conv.bias is None else y + second.conv.bias.to(y.dtype))
+        if first.over_time:
+            norm = (first.norm.weight, first.norm.bias, "gelu")  # it cancels the convolution's bias
+            layer = WaveformLayer(audio, frames, first.conv.weight, first.stride, *norm, True)
+            y = layer.convolved(second.conv.weight, second.stride)
+        else:
+            y = frame_normed_layers(audio, first.conv, first.norm, second.conv)
+        y = y if second.conv.bias is None else y + second.conv.bias.to(y.dtype)
+        return F.gelu(second.norm(y) if second.norm else y)

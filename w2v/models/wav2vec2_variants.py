@@ -152,7 +152,7 @@ class _StackedPositions(nn.Module):
         for conv in self.convs:
             assert isinstance(conv, nn.Conv1d)
             y = grouped_conv(x, conv.weight, conv.bias)
-            x = frames.zero_padding(F.gelu(F.layer_norm(y, y.shape[2:])))
+            x = F.gelu(F.layer_norm(y, y.shape[2:])) * frames.mask(y.shape[1])
         return x
 
 

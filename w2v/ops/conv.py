@@ -8,7 +8,7 @@ from w2v.ops.backend import is_plain, uses_cpu_kernels
 from w2v.ops.cpu.products import conv_as_products
 from w2v.ops.cpu.tiled_conv import MIN_ROWS, tiled_grouped_conv
 
-_TILED_KERNELS = range(64, 257)  # the tiles' transforms grow with the square of the kernel
+_TILED_KERNELS = range(19, 257)  # the tiles' transforms grow with the square of the kernel
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
@@ -29,7 +29,7 @@ def conv_plain(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> T
 
 
 def grouped_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """[B, T, C] to the same shape, with a centred weight [C, C / groups, kernel]."""
+    """[B, T, C] to [B, T, C'], with a centred weight [C', C / groups, kernel]."""
     padding, groups = weight.shape[2] // 2, x.shape[2] // weight.shape[1]
     if is_plain("conv") or not uses_cpu_kernels(x):
         y = F.conv1d(x.mT, weight, bias, padding=padding, groups=groups).mT
@@ -45,7 +45,8 @@ def _pays_in_tiles(x: Tensor, weight: Tensor) -> bool:
     """Most of the gain is in backward, and only many frames repay the weight's transform."""
     is_full_precision = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     is_large = weight.shape[2] in _TILED_KERNELS and x.shape[0] * x.shape[1] >= MIN_ROWS
-    return torch.is_grad_enabled() and is_full_precision and is_large
+    keeps_width = len(weight) == x.shape[2]
+    return torch.is_grad_enabled() and is_full_precision and is_large and keeps_width
 
 
 def conv_channels_last(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from w2v.ops.backend import is_plain, uses_cpu_kernels
 from w2v.ops.conv import conv, conv_plain
@@ -54,16 +54,9 @@ class WaveformLayer:
 
     def convolved(self, weight: Tensor, stride: int) -> Tensor:
         """conv(self.output(), weight, None, stride), which a CPU computes in blocks."""
-        x = self.samples
-        fuses = uses_cpu_kernels(x) and not (is_plain("waveform_layer") or is_plain("conv"))
-        if not fuses or x.requires_grad or torch.is_autocast_enabled("cpu"):
+        if not runs_in_blocks(self.samples):
             return conv(self.output(), weight, None, stride)
-        windows, folded = self._folded()
-        windows = F.pad(windows, (0, 0, 0, -windows.shape[1] % stride))
-        if weight in int8_kernels:
-            taps = -(-weight.shape[2] // stride), stride * weight.shape[1], len(weight)
-            return two_layers(windows, folded, int8_kernels[weight], taps, self.activation)
-        return TwoLayers.apply(windows, folded, as_taps(weight, stride), self.activation)
+        return _in_blocks(*self._folded(), self.activation, weight, stride)
 
     def _folded(self) -> tuple[Tensor, Tensor]:
         """[B, T, kernel + 1] and [B, kernel + 1, C], whose product is the norm's output."""
@@ -85,6 +78,42 @@ class WaveformLayer:
         folded = torch.cat([filters * scale * level, self.bias - mean * scale], dim=1)
         divisor = torch.cat([level.expand(-1, 1, len(filters)), torch.ones_like(level)], dim=2)
         return windows / divisor.to(windows.dtype), folded.to(windows.dtype)
+
+
+def runs_in_blocks(samples: Tensor) -> bool:
+    fuses = uses_cpu_kernels(samples) and not (is_plain("waveform_layer") or is_plain("conv"))
+    return fuses and not (samples.requires_grad or torch.is_autocast_enabled("cpu"))
+
+
+def frame_normed_layers(
+    samples: Tensor, first: nn.Conv1d, norm: nn.LayerNorm, second: nn.Conv1d
+) -> Tensor:
+    """second(gelu(norm(first(samples)))) without the second's bias, where `runs_in_blocks`.
+
+    A frame's variance follows from the filters' covariance, so the norm only scales its window.
+    """
+    windows = samples[..., 0].unfold(1, first.kernel_size[0], first.stride[0])
+    filters = first.weight[:, 0].T  # [kernel, C]
+    if first.bias is not None:
+        windows = F.pad(windows, (0, 1), value=1.0)
+        filters = torch.cat([filters, first.bias[None]])
+    filters = filters - filters.mean(1, keepdim=True)
+    covariance = filters.double() @ filters.double().T / filters.shape[1]
+    wide = windows.double()
+    variance = (wide @ covariance * wide).sum(2, keepdim=True)
+    windows = F.pad(windows * (variance + norm.eps).rsqrt().to(windows.dtype), (0, 1), value=1.0)
+    folded = torch.cat([filters * norm.weight, norm.bias[None]]).expand(len(windows), -1, -1)
+    return _in_blocks(windows, folded, "gelu", second.weight, second.stride[0])
+
+
+def _in_blocks(
+    windows: Tensor, folded: Tensor, activation: str, weight: Tensor, stride: int
+) -> Tensor:
+    windows = F.pad(windows, (0, 0, 0, -windows.shape[1] % stride))
+    if weight in int8_kernels:
+        taps = -(-weight.shape[2] // stride), stride * weight.shape[1], len(weight)
+        return two_layers(windows, folded, int8_kernels[weight], taps, activation)
+    return TwoLayers.apply(windows, folded, as_taps(weight, stride), activation)
 
 
 def _is_bf16_autocast(x: Tensor) -> bool:

@@ -43,7 +43,7 @@ class Data2Vec2TaskConfig(DistillationConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range("task", self, "masks decoder_kernel", at_least=1, below=64)
+        check_range("task", self, "masks decoder_kernel", at_least=1, below=257)
         check_range("task", self, "decoder_width decoder_layers decoder_groups", at_least=1)
         check_range("task", self, "overlap_share decoder_noise", at_least=0, below=10)
         check_limit("task", self, "decoder_width", MOST_CHANNELS)
@@ -69,7 +69,7 @@ class Decoder(nn.Module):
         """[B, T, C] to the wanted frames' predictions [1, N, C]."""
         for conv in self.convs:
             assert isinstance(conv, nn.Conv1d)
-            y = grouped_conv(frames.zero_padding(x), conv.weight, conv.bias)
+            y = grouped_conv(x * frames.mask(x.shape[1]), conv.weight, conv.bias)
             y = F.gelu(F.layer_norm(y, y.shape[2:]))
             x = y + x if y.shape == x.shape else y
         return self.projection(wanted.pack(x))

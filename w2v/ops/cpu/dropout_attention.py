@@ -64,17 +64,17 @@ class DropoutAttention(torch.autograd.Function):
         grad_query, grad_key, grad_value = (torch.empty_like(x) for x in (query, key, value))
         grad_scores = None
         if ctx.needs_input_grad[3]:
-            grad_scores = query.new_empty(rows, heads, frames, frames)
+            grad_scores = query.new_empty(rows, heads, frames, key.shape[2])
         dropped = query.new_empty(frames, key.shape[2])
         grad_total = torch.empty_like(dropped)
         each_head = zip(np.ndindex(rows, heads), stored[::2], stored[1::2], strict=True)
         for head, weights, kept in each_head:
+            grad_total = grad_total if grad_scores is None else grad_scores[head]
             torch.mul(weights, kept, out=dropped)
             torch.mm(dropped.T, grad[head], out=grad_value[head])
             torch.mm(grad[head], value[head].T, out=grad_total)
             grad_total.mul_(dropped).addcmul_(weights, means[head], value=-1)
             torch.mm(grad_total, key[head], out=grad_query[head])
             torch.mm(grad_total.T, query[head], out=grad_key[head])
-            if grad_scores is not None:
-                grad_scores[head] = grad_total[:, :frames]
+        grad_scores = None if grad_scores is None else grad_scores[..., :frames]
         return grad_query, grad_key[:, :, :frames], grad_value[:, :, :frames], grad_scores, None

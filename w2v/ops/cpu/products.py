@@ -154,17 +154,21 @@ class TwoLayers(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
         windows, folded, taps = ctx.saved_tensors
         stride = taps.shape[1] // folded.shape[2]
         grad_folded = torch.zeros_like(folded)
+        grad_windows = torch.zeros_like(windows) if ctx.needs_input_grad[0] else None
         kernel = row_kernel(taps, grad.shape[1])
         grad = grad.contiguous()
         for row, block in _row_blocks(*grad.shape[:2]):
-            inputs = windows[row, block.start * stride : (block.stop + len(taps) - 1) * stride]
+            span = slice(block.start * stride, (block.stop + len(taps) - 1) * stride)
+            inputs = windows[row, span]
             before = inputs @ folded[row]
             x = before.relu_() if ctx.activation == "relu" else ACTIVATIONS[ctx.activation](before)
             grad_x = kernel.backward(x.view(-1, taps.shape[1]), grad[row, block]).view_as(x)
             activation_backward(ctx.activation, grad_x, before, out=grad_x)
             grad_folded[row].addmm_(inputs.T, grad_x)
-        return None, grad_folded, kernel.grad_taps(), None
+            if grad_windows is not None:
+                grad_windows[row, span].addmm_(grad_x, folded[row].T)
+        return grad_windows, grad_folded, kernel.grad_taps(), None
