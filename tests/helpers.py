@@ -57,7 +57,7 @@ SMALLEST = {
     "convnet": {"width": 16, "layers": 2, "kernel": 3},
     "log_mel": {},
 }
-SMALLEST |= dict.fromkeys(["hubert", "wavlm", "data2vec"], SMALLEST["wav2vec2"])
+SMALLEST |= dict.fromkeys(["hubert", "wavlm", "data2vec", "data2vec2"], SMALLEST["wav2vec2"])
 FINETUNE = [
     "task.head.layers=[[32,5],[32,3]]",
     "optim.warmup_updates=4",

@@ -34,7 +34,7 @@ from w2v.errors import W2VError
 from w2v.ops.backend import use_backend
 from w2v.registry import TASKS
 from w2v.tasks.base import call_after_update, summary_of
-from w2v.tasks.teacher import TeacherConfig
+from w2v.tasks.teacher import Teacher, TeacherConfig
 from w2v.testing import check_task
 from w2v.training.alarms import Health
 from w2v.training.step import to_host
@@ -100,10 +100,31 @@ def test_the_teacher_hears_clean_audio_and_shares_the_front_end_when_it_can(name
 
 
 @BOTH
-def test_a_checkpoint_without_a_teacher_gives_a_copy_of_its_encoder(name):
+def test_a_checkpoint_without_a_teacher_gives_a_copy_of_its_encoder(name, capsys):
     task = with_a_distant_teacher(CASES[name]())
     assert Pretrained(task.model).give_heads_to(task) == []
     torch.testing.assert_close(task.teacher.model.state_dict(), task.model.state_dict())
+    copied, random = capsys.readouterr().out.splitlines()
+    assert "teacher" in copied and "teacher" not in random
+
+
+def test_a_plug_ins_tied_weight_is_averaged_once():
+    student = make_task({"name": "hubert"}, "convnet").model
+    student.blocks[1].norm.bias = student.blocks[0].norm.bias
+    teacher = Teacher(student, TeacherConfig(decay=0.75))
+    before = student.blocks[0].norm.bias.detach().clone()
+    student.blocks[0].norm.bias.detach().add_(1)
+    teacher.follow(student, 0)
+    assert_near(teacher.model.blocks[1].norm.bias, before + 0.25)
+
+
+@BOTH
+def test_recomputing_the_blocks_changes_no_gradient(name):
+    task = CASES[name]()
+    batch = batch_for(task, [9000, 4000])
+    stored = gradients(task, task(batch, 1).sum)
+    task.model.recompute = True
+    torch.testing.assert_close(gradients(task, task(batch, 1).sum), stored)
 
 
 def test_data2vec2s_blocks_never_run_on_hidden_or_padded_frames():

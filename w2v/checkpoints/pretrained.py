@@ -68,7 +68,7 @@ class Pretrained:
                 "starts without knowing any words. To keep them, leave out task=, head=, tokens=, "
                 "features= and the head's settings."
             )
-        if fresh := untrained_heads(task, taken):
+        if fresh := untrained_heads(task, [*taken, *teachers]):
             has_others = {name.partition(".")[0] for name in self.heads} >= set(fresh)
             cause = "weights of other sizes or labels" if has_others else "no weights"
             logger.info(

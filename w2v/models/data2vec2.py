@@ -59,7 +59,7 @@ class Packing:
 
 
 class _AlibiAttention(Attention):
-    """Its `positions` is the bias itself. For packed frames, it and `padding` have one a group."""
+    """`positions` is the bias. For packed frames, it and `padding` are lists, by group."""
 
     def position_scores(self, x: Tensor, query: Tensor, positions: Tensor) -> Tensor:
         return positions
@@ -68,13 +68,11 @@ class _AlibiAttention(Attention):
         if not isinstance(positions, list):
             return super().attend(x, parts, padding, positions)
         shapes = [group.real.shape[:2] for group in padding]
-        split_parts = (part[0].split([rows * count for rows, count in shapes]) for part in parts)
+        split_parts = [part[0].split([shape.numel() for shape in shapes]) for part in parts]
         outputs = []
-        for shape, no_padding, bias, *group in zip(
-            shapes, padding, positions, *split_parts, strict=True
-        ):
-            group = [part.unflatten(0, shape) for part in group]
-            outputs.append(super().attend(x, group, no_padding, bias).flatten(0, 1))
+        for group, shape in enumerate(shapes):
+            rows = [part[group].unflatten(0, shape) for part in split_parts]
+            outputs.append(super().attend(x, rows, padding[group], positions[group]).flatten(0, 1))
         return torch.cat(outputs)[None]
 
 

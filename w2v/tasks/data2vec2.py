@@ -16,7 +16,6 @@ from w2v.models.data2vec2 import Data2Vec2, Packing
 from w2v.models.limits import MOST_CHANNELS, MOST_LAYERS
 from w2v.ops.conv import grouped_conv
 from w2v.ops.lengths import Lengths
-from w2v.ops.norm import standardise
 from w2v.tasks.base import Display, Loss, Sums
 from w2v.tasks.teacher import DistillationConfig, DistillationTask, TeacherConfig
 from w2v.utils.settings import check_limit, check_range, setting
@@ -32,9 +31,7 @@ class Data2Vec2TaskConfig(DistillationConfig):
         default_factory=lambda: TeacherConfig(end_decay=0.99999, ramp_share=0.1875)
     )
     masks: int = setting(8, "masked copies of each utterance, which share the teacher's pass")
-    overlap_share: float = setting(
-        0.05, "added to mask_share when spans are drawn, as they overlap"
-    )
+    overlap_share: float = setting(0.05, "added to mask_share in drawing spans, which overlap")
     decoder_width: int = setting(384, "channels of the convolutions that fill in the hidden frames")
     decoder_layers: int = setting(4, "number of those convolutions")
     decoder_kernel: int = setting(7, "their kernel")
@@ -111,12 +108,11 @@ class Data2Vec2Task(DistillationTask):
         """Spans that may overlap, and then single frames added or removed to meet the count."""
         config = self.config
         spans = int(frames * (config.mask_share + config.overlap_share) / self.span)
-        places = (
-            rng.integers(max(1, frames), size=(spans, 1)) + np.arange(self.span) - self.span // 2
-        )
-        in_span = np.isin(np.arange(frames), places)
+        starts = rng.integers(max(1, frames), size=(spans, 1)) - self.span // 2
+        in_span = np.isin(np.arange(frames), starts + np.arange(self.span))
         mask = np.zeros(frames, bool)
-        mask[np.argsort(rng.random(frames) - in_span)[: self.hidden_count(frames)]] = True
+        spans_first = np.argsort(rng.random(frames) - in_span)
+        mask[spans_first[: self.hidden_count(frames)]] = True
         return mask
 
     def forward(self, batch: Batch, update: int) -> Loss:
@@ -160,15 +156,11 @@ class Data2Vec2Task(DistillationTask):
         assert isinstance(teacher, Data2Vec2)
         z = self.teacher(batch, ["z"], front).z
         real = Packing(front.frames.mask(z.shape[1])[..., 0], self._frame_counts(batch))
-        packed = teacher.packed_layers(
-            z, front.frames, real, Request(self.target_layers, None, update)
-        )
+        request = Request(self.target_layers, None, update)
         zeros = torch.zeros_like(z, dtype=torch.float32)
         total = zeros
-        for layer in packed:
-            total = total + standardise(
-                real.unpack(layer.float(), zeros), front.frames, per_channel=True
-            )
+        for layer in teacher.packed_layers(z, front.frames, real, request):
+            total = total + self.standardised(real.unpack(layer.float(), zeros), front.frames)
         return total / len(self.target_layers)
 
     def _frame_counts(self, batch: Batch) -> list[int]:
@@ -179,17 +171,11 @@ class Data2Vec2Task(DistillationTask):
         self.teacher.follow(self.model, update / self.last_update)
 
     def summarise(self, sums: Sums) -> dict[str, float]:
-        """`chance` is the loss of predicting each channel's mean."""
+        """`chance` is the loss of predicting the targets' mean."""
         count = sums["count"]
-        variances = {}
-        for name in ("target", "prediction"):
+        values = {"loss": float(sums["sum"] / count)}
+        for name in ("prediction", "target"):
             total, squares = sums[f"{name}_moments"]
-            variances[name] = (squares - total**2 / count).clip(min=0) / max(1, count - 1)
-        return {
-            "loss": float(sums["sum"] / count),
-            "chance": float(variances["target"].sum() / math.sqrt(self.model.config.width)),
-            **{
-                f"{name}_deviation": float(np.sqrt(x + 1e-6).mean())
-                for name, x in variances.items()
-            },
-        }
+            variances = (squares - total**2 / count).clip(min=0) / max(1, count - 1)
+            values[f"{name}_deviation"] = float(np.sqrt(variances + 1e-6).mean())
+        return values | {"chance": float(variances.sum() / math.sqrt(len(variances)))}

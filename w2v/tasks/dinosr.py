@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from w2v.data.batch import Batch
 from w2v.errors import require
 from w2v.models.base import Encoder
-from w2v.ops.norm import standardise
 from w2v.tasks.base import Display, Loss, Sums
 from w2v.tasks.prediction import UNMASKED_WEIGHT_HELP, ScoredFrames, entropy, prediction_summary
 from w2v.tasks.teacher import DistillationConfig, DistillationTask, TeacherConfig
@@ -21,7 +20,7 @@ from w2v.utils.settings import check_choice, check_range, setting
 
 _FRONT_END = "encoder_front_end"  # a group of weights
 _RARE = 0.1  # a code with less than this share of the mean use is restarted
-_LIGHT = 0.001
+_LIGHT = 0.001  # a first count, so small that one frame outweighs it
 _SPLIT = 0.01  # how far from a busy code a restarted one begins, towards its old place
 
 
@@ -88,7 +87,7 @@ class Codebooks(nn.Module):
     def _whitened(self, codes: Tensor) -> Tensor:
         """The codes times the inverse of their covariance, for a Mahalanobis distance.
 
-        A weak teacher varies in a few directions far more than in others, which would get no codes.
+        A weak teacher varies mostly in a few directions, and the others would get no codes.
         """
         width = codes.shape[2]
         covariance = codes.mT @ (codes * self.counts / self.counts.sum(1, keepdim=True))
@@ -97,20 +96,14 @@ class Codebooks(nn.Module):
 
     def totals(self, frames: Tensor, codes: Tensor, is_real: Tensor) -> dict[str, Tensor]:
         """The sum and number of each code's frames. `is_real` is [N]."""
-        books, size, _ = self.sums.shape
+        books, size, width = self.sums.shape
         # Padding goes to a spare code after each codebook's last.
         starts = (size + 1) * torch.arange(books, device=codes.device)[:, None]
         places = (starts + codes.where(is_real, size)).flatten()
-        totals = {}
-        for name, x in {
-            "code_sums": frames,
-            "code_counts": torch.ones_like(frames[..., :1]),
-        }.items():
-            total = x.new_zeros(books * (size + 1), x.shape[2]).index_add_(
-                0, places, x.flatten(0, 1)
-            )
-            totals[name] = total.unflatten(0, (books, size + 1))[:, :size]
-        return totals
+        with_ones = F.pad(frames, (0, 1), value=1.0).flatten(0, 1)  # whose sum counts the frames
+        totals = frames.new_zeros(books * (size + 1), width + 1).index_add_(0, places, with_ones)
+        totals = totals.unflatten(0, (books, size + 1))[:, :size]
+        return {"code_sums": totals[..., :width], "code_counts": totals[..., width:]}
 
     def follow(self, totals: Sums) -> None:
         sums = torch.as_tensor(totals["code_sums"]).to(self.sums)
@@ -142,6 +135,7 @@ class DinoSrTask(DistillationTask):
     config: DinoSrConfig
     # A healthy run has a code_share of 0.6 or more, and a loss of at least a fifth of chance.
     collapse_floors: ClassVar = {
+        "target_deviation": 0.1,
         "target_perplexity": 1.5,
         "code_share": 0.05,
         "loss_over_chance": 0.08,
@@ -151,6 +145,7 @@ class DinoSrTask(DistillationTask):
         "target_perplexity": Display("Perplexity of the targets", "perplexity {:.0f}"),
         "prediction_perplexity": Display("Perplexity of the predictions"),
         "code_share": Display("The lowest codebook's perplexity, over its size"),
+        "target_deviation": Display(""),
         "loss_over_chance": Display(""),
     }
 
@@ -170,13 +165,10 @@ class DinoSrTask(DistillationTask):
         read_layers = ["c"] * len(self.target_layers) if reads_last else self.target_layers
         student = self.masked_features(batch, read_layers)
         teacher = self.teacher(batch, self.target_layers, student)
-        scored = ScoredFrames(
-            batch, student.layers[read_layers[0]].shape[1], self.config.unmasked_weight
-        )
+        length = student.layers[read_layers[0]].shape[1]
+        scored = ScoredFrames(batch, length, self.config.unmasked_weight)
 
-        targets = (
-            standardise(x, teacher.frames, per_channel=True) for x in teacher.layers.values()
-        )
+        targets = (self.standardised(x, teacher.frames) for x in teacher.layers.values())
         frames = torch.stack([scored.gather(x).flatten(0, 1) for x in targets])
         codes = self.codebooks.nearest(frames)  # [codebooks, B K]
         inputs = {name: scored.gather(x) for name, x in student.layers.items()}
@@ -186,6 +178,8 @@ class DinoSrTask(DistillationTask):
 
         guesses = logits.detach().float().softmax(3)
         loss.metrics["guesses"] = guesses.where(scored.is_hidden[..., None, None], 0.0).sum((0, 1))
+        squares = frames.square().mean((0, 2))
+        loss.metrics["squares"] = squares.where(scored.is_hidden.flatten(), 0.0).sum()
         loss.metrics |= self.codebooks.totals(frames, codes, scored.is_scored.flatten())
         return loss
 
@@ -211,6 +205,7 @@ class DinoSrTask(DistillationTask):
         lowest_entropy = np.min([entropy(uses) for uses in sums["uses"]])
         return values | {
             "prediction_perplexity": math.exp(guess_entropy),
+            "target_deviation": math.sqrt(sums["squares"] / sums["count"]),
             "code_share": math.exp(lowest_entropy) / self.config.codebook_size,
             "loss_over_chance": values["loss"] / max(values["chance"], 1e-9),
         }

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from w2v.data.batch import Batch
 from w2v.errors import require
 from w2v.models.base import Encoder, Features
+from w2v.ops.lengths import Lengths
+from w2v.ops.norm import standardise
 from w2v.tasks.masks import SpanConfig, SpanTask
 from w2v.utils.settings import Settings, check_choice, check_range, setting
 
@@ -61,7 +63,7 @@ class Teacher(nn.Module):
         self.config = config
         self.model = copy.deepcopy(student).float().requires_grad_(False).eval()
         equal = set(nn.ModuleList([*student.front_end_modules(), *copied]).parameters())
-        self._averaged = {name for name, x in student.named_parameters() if x not in equal}
+        self._is_averaged = [weight not in equal for weight in student.parameters()]
 
     def train(self, mode: bool = True) -> "Teacher":
         return super().train(False)
@@ -77,15 +79,17 @@ class Teacher(nn.Module):
     @torch.no_grad()
     def follow(self, student: Encoder, progress: float) -> None:
         """Call it after each update, with the share of the run that is done."""
-        students = student.state_dict()
         averages = []
         latest = []
-        for name, weight in self.model.state_dict().items():
-            if name in self._averaged:
+        weights = zip(self.model.parameters(), student.parameters(), strict=True)
+        for is_averaged, (weight, students) in zip(self._is_averaged, weights, strict=True):
+            if is_averaged:
                 averages.append(weight)
-                latest.append(students[name].to(weight.dtype))
+                latest.append(students.to(weight.dtype))
             else:
-                weight.copy_(students[name])
+                weight.copy_(students)
+        for buffer, students in zip(self.model.buffers(), student.buffers(), strict=True):
+            buffer.copy_(students)
         if averages:
             get_ema_multi_avg_fn(self.config.decay_at(progress))(averages, latest, None)
 
@@ -129,6 +133,11 @@ class DistillationTask(SpanTask):
         )
         self.target_layers = layers[-config.target_blocks :]
         self.teacher = Teacher(model, config.teacher, copied)
+
+    @staticmethod
+    def standardised(layer: Tensor, frames: Lengths) -> Tensor:
+        """Each channel over its utterance, so that the teacher cannot gain by shrinking it."""
+        return standardise(layer, frames, per_channel=True)
 
     def compile(self, **options: Any) -> None:  # type: ignore[override]
         self.model.compile_blocks(**options)

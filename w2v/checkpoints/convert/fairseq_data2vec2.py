@@ -1,7 +1,6 @@
 """data2vec 2.0's audio models from fairseq's checkpoints, with their teacher and decoder."""
 
 import math
-import re
 from dataclasses import asdict
 from typing import Any
 
@@ -42,7 +41,7 @@ _TASK_SETTINGS = {
     "decoder_kernel": "audio.decoder.decoder_kernel",
     "decoder_groups": "audio.decoder.decoder_groups",
 }
-# The only values that w2v has. The first table decides the features, and the second only training.
+# These switches decide the features, and w2v has only these values of them.
 _FIXED_ENCODER = {
     "supported_modality": "AUDIO",
     "layer_norm_first": False,
@@ -55,6 +54,7 @@ _FIXED_ENCODER = {
     "audio.learned_alibi_scale_per_head": True,
     "audio.learned_alibi_scale_per_layer": False,
 }
+# Only training reads these, so another value does not stop the encoder from loading.
 _OFF_IN_TRAINING = """
     loss_beta loss_scale cls_loss recon_loss shared_decoder ema_encoder_only dropout_input
     layer_norm_target_layer batch_norm_target_layer instance_norm_targets layer_norm_targets
@@ -102,14 +102,13 @@ class Data2Vec2Reader(TransformerReader):
         fixed = _FIXED_ENCODER | {"audio.num_alibi_heads": options["num_heads"]}
         check_fixed(self.path, options, {key: (value,) for key, value in fixed.items()})
         settings = {ours: options[key] for ours, key in _ENCODER_SETTINGS.items()}
+        taps = options["audio.conv_pos_width"]  # of all positional convolutions together
         settings |= {
             "name": "data2vec2",
             "normalize": normalize,
             "layers": options["audio.prenet_depth"] + options["depth"],
             "feed_forward": int(options["mlp_ratio"] * options["embed_dim"]),
-            "position_kernel": max(
-                3, options["audio.conv_pos_width"] // settings["position_layers"]
-            ),
+            "position_kernel": max(3, taps // settings["position_layers"]),
             "conv_norm": conv_norm_of(options["audio.extractor_mode"]),
         }
         with settings_in(self.path, _ENCODER_SETTINGS):
@@ -125,22 +124,18 @@ class Data2Vec2Reader(TransformerReader):
     def key_of(self, name: str) -> str:
         """fairseq keeps the first blocks in a "prenet", and counts the others from 0 again."""
         prenet = self._options["audio.prenet_depth"]
-
-        def block(match: re.Match[str]) -> str:
-            number = int(match[1])
-            is_in_prenet = number < prenet
-            return (
-                f"{_AUDIO}context_encoder.{match[0]}"
-                if is_in_prenet
-                else f"blocks.{number - prenet}"
-            )
-
-        return re.sub(r"^blocks\.(\d+)", block, renamed(name, self.names))
+        key = renamed(name, self.names)
+        if not key.startswith("blocks."):
+            return key
+        _, number, rest = key.split(".", 2)
+        later = int(number) - prenet
+        return f"blocks.{later}.{rest}" if later >= 0 else f"{_AUDIO}context_encoder.{key}"
 
     def _task_settings(self) -> dict[str, Any]:
         options = self._options
         stride = math.prod(layer[2] for layer in self.outline.config.conv_feature_layers)
         settings = {ours: options[key] for ours, key in _TASK_SETTINGS.items() if key in options}
+        ramp_updates = max(1, options["ema_anneal_end_step"])
         return settings | {
             "name": "data2vec2",
             "mask_ms": 1000 * options["audio.mask_length"] * stride / SAMPLE_RATE,
@@ -149,8 +144,7 @@ class Data2Vec2Reader(TransformerReader):
             "teacher": {
                 "decay": float(options["ema_decay"]),
                 "end_decay": float(options["ema_end_decay"]),
-                "ramp_share": max(1, options["ema_anneal_end_step"])
-                / max(1, options["max_update"]),
+                "ramp_share": ramp_updates / max(1, options["max_update"]),
             },
         }
 
@@ -177,7 +171,6 @@ class Data2Vec2Reader(TransformerReader):
         if any(key.startswith("_ema.") for key in self.weights):
             shared = set(nn.ModuleList(model.front_end_modules()).parameters())
             for name, weight in model.named_parameters():
-                average = (
-                    weight if weight in shared else self.take(f"_ema.{self.key_of(name)}", weight)
-                )
-                pretrained.heads[f"teacher.model.{name}"] = average.detach()
+                if weight not in shared:
+                    weight = self.take(f"_ema.{self.key_of(name)}", weight)
+                pretrained.heads[f"teacher.model.{name}"] = weight.detach()
