@@ -243,7 +243,8 @@ def test_a_run_stops_early_and_averages_its_best(w2v, spoken, tmp_path):
     best, *members = (checkpoint_of(tmp_path / "run", name)["weights"] for name in names)
     for name, weight in best.items():
         assert_near(weight, (members[0][name] + members[1][name]) / 2)
-    assert torch.equal(logits("run"), logits("run/checkpoints/best.pt"))
+    # So few characters do not choose the folder's weights.
+    assert torch.equal(logits("run"), logits("run/checkpoints/last.pt"))
 
 
 def test_whole_speakers_are_held_out(w2v, spoken):
