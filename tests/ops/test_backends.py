@@ -49,6 +49,7 @@ def test_grouped_convolution(kernel):
 @pytest.mark.parametrize("outputs", [6, 3])
 def test_grouped_convolution_of_data2vecs_kernel_in_tiles(outputs, monkeypatch):
     monkeypatch.setattr(conv, "MIN_ROWS", 1)
+    monkeypatch.setattr(tiled_conv, "_GROUPED_TILES", 6)
     assert_equals_plain(conv.grouped_conv, random((3, 47, 6), (outputs, 2, 19), (outputs,)))
 
 

@@ -21,6 +21,7 @@ _WINOGRAD_POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)  # and infinity
 _WINOGRAD_MAX_TAPS = 4
 _DFT_SIZE = 32
 _TILES_PER_BLOCK = 384  # enough for an efficient product; bounds the scratch memory
+_GROUPED_TILES = 128  # the points of more would not stay in cache
 _MIXED_COLUMNS = 2048
 
 
@@ -129,6 +130,8 @@ def tiled_grouped_conv(x: Tensor, weight: Tensor) -> Tensor:
     inputs, taps, outputs = _transforms(kernel, x.dtype, 2 * kernel)
     hop = len(outputs)
     count = math.ceil(frames / hop)
+    if rows > 1 and rows * count > _GROUPED_TILES:
+        return torch.cat([tiled_grouped_conv(half, weight) for half in x.chunk(2)])
     x = F.pad(x, (0, 0, kernel // 2, count * hop - frames + (kernel - 1) // 2))
     tiles = x.unflatten(2, (-1, width)).unfold(1, inputs.shape[1], hop)  # [B, N, G, width, tile]
     points = inputs @ tiles.permute(4, 2, 0, 1, 3).flatten(1)
