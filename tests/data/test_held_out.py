@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
+from torchaudio.functional import resample
 
 from tests.data.packing import encoded, write_tar
 from tests.helpers import MICRO, make_task, speech, write_audio
@@ -66,6 +68,17 @@ def test_links_and_copies_are_left_out_and_other_audio_of_their_length_stays(is_
         monkeypatch.setattr(overlap, "_MOST_READS", 3)
     kept = ["lossless"] * is_large + ["other", "new"]
     assert ids(data=["data", "shard.tar"], valid="dev") == [kept, ["held"]]
+
+
+def test_a_copy_at_another_sample_rate_is_left_out():
+    held = speech(70_003)
+    write_audio(Path("dev/held.wav"), held)
+    write_audio(Path("data/other.wav"), speech(70_004, 1))
+    for rate in (22_050, 44_100, 48_000):
+        copy = resample(torch.as_tensor(held), 16_000, rate).numpy()
+        write_audio(Path(f"data/{rate}.wav"), copy, rate)
+    assert len(set(scan("data").samples)) > 1
+    assert ids(data="data", valid="dev") == [["other"], ["held"]]
 
 
 def test_a_prepared_copy_is_left_out(w2v):

@@ -14,6 +14,7 @@ from w2v.data.scan import scan
 from w2v.data.sources.config import SourceConfig
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
+from w2v.inference.timed_text import Word
 
 
 def write_late_video(path, sound, delay):
@@ -100,5 +101,8 @@ def test_times_after_a_recorders_pause_are_on_its_clock(name, tmp_path):
         whole, later, in_pause = scan(str(tmp_path / "list.tsv"))
         assert [whole.elapsed(1), whole.elapsed(3)] == pytest.approx([1, 6], abs=0.03)
         assert (later.sound_offset, later.elapsed(0.2)) == pytest.approx((3, 0.2), abs=0.03)
+        ((before, after),) = whole.gap_times()
+        across = Word("me", before - 0.04, after + 0.1).outside(whole.gap_times())
+        assert (after - before, across.start) == pytest.approx((3, after), abs=0.03)
         assert len(read_audio(later)) == 8000
         assert "the sound starts later, at 5." in in_pause.problem

@@ -3,7 +3,7 @@
 A row is a span of one or two sounds: all of its own audio and, if it is a segment or a channel, a
 part of its whole recording. Two rows overlap where their spans of the same sound intersect. Sounds
 are compared by their samples, so paths, links, names and containers make no difference. Only
-sounds of equal length can be the same, so most of a corpus is never read.
+sounds of about equal length can be the same, so most of a corpus is never read.
 """
 
 import contextlib
@@ -32,8 +32,9 @@ _MOST_SLOW_READS = 300  # from an object store, or from Parquet's row groups
 _ROWS_PER_JOB = 64
 _WINDOWS = (4 * SAMPLE_RATE, 600 * SAMPLE_RATE)  # the second is for a sound with a silent middle
 _SKETCH_SIZE = 64
-_SAME_SOUND = 0.999  # a correlation, which a change of gain or of bit depth leaves higher
+_SAME_SOUND = 0.99  # a correlation, which a change of gain, bit depth or rate leaves higher
 _ROUNDING_SECONDS = 0.001  # segments that only touch may intersect by this much
+_ROUNDING_SAMPLES = 2  # by which a change of sample rate may change a length
 _ALL_CHANNELS = -1
 
 _Row = tuple[int, Utterance, int]  # its number, and its length in samples
@@ -57,7 +58,7 @@ def overlapping_rows(
     held = _HeldOut(held_out)
     if not held.spans:
         return []
-    suspects = _suspects(index, rows, held.spans)
+    suspects = _suspects(index, rows, {near for length in held.spans for near in _about(length)})
     most = _MOST_SLOW_READS if index.has_groups or index.is_remote() else _MOST_READS
     first = list(itertools.islice(suspects, most + 1))
     needs_equal_size = len(first) > most
@@ -100,15 +101,17 @@ class _HeldOut:
         if needs_equal_size and _size(utterance) not in self._sizes:
             return False
         for span in self._spans_of(utterance, samples):
-            if span.samples not in self.spans:
-                continue
-            sketches, starts, ends, channels = self._table(span.samples)
-            same_time = ends.clip(max=span.end) - starts.clip(min=span.start) > _ROUNDING_SECONDS
-            same_channel = np.isin(channels, (span.channel, _ALL_CHANNELS))
-            sketches = sketches[same_time & (same_channel | (span.channel == _ALL_CHANNELS))]
-            if len(sketches) and max(sketches @ self._sketch(*span[:2])) > _SAME_SOUND:
+            lengths = (length for length in _about(span.samples) if length in self.spans)
+            if any(self._has(span._replace(samples=length)) for length in lengths):
                 return True
         return False
+
+    def _has(self, span: _Span) -> bool:
+        sketches, starts, ends, channels = self._table(span.samples)
+        same_time = ends.clip(max=span.end) - starts.clip(min=span.start) > _ROUNDING_SECONDS
+        same_channel = np.isin(channels, (span.channel, _ALL_CHANNELS))
+        sketches = sketches[same_time & (same_channel | (span.channel == _ALL_CHANNELS))]
+        return bool(len(sketches) and max(sketches @ self._sketch(*span[:2])) > _SAME_SOUND)
 
     def _table_of_length(self, samples: int) -> list[np.ndarray]:
         """Of the N spans with this length: sketches [N, C], and starts, ends and channels [N]."""
@@ -134,6 +137,10 @@ def _suspects(index: CorpusIndex, rows: np.ndarray, lengths: Container[int]) -> 
         _, utterance, samples = row
         if samples in lengths or _is_part(utterance):
             yield row
+
+
+def _about(samples: int) -> range:
+    return range(samples - _ROUNDING_SAMPLES, samples + _ROUNDING_SAMPLES + 1)
 
 
 def _is_part(utterance: Utterance) -> bool:

@@ -66,6 +66,11 @@ class Utterance(NamedTuple):
         """The seconds on the clock from the utterance's start, after that many of its own sound."""
         return self.on_clock(self.sound_offset + sound) - self.offset if self.gaps else sound
 
+    def gap_times(self) -> list[tuple[float, float]]:
+        """Where each gap starts and ends, in seconds on the clock from the utterance's start."""
+        ends = [(self.on_clock(gap.after) - self.offset, gap.seconds) for gap in self.gaps]
+        return [(end - seconds, end) for end, seconds in ends]
+
     @property
     def sound_offset(self) -> float:
         return self.in_sound(self.offset)

@@ -61,10 +61,10 @@ _MEANINGS = {
 def markup_problem(text: str) -> str | None:
     """Why this is no plain transcript, if it is none."""
     for kind, pattern in _MARKED_UP.items():
-        if re.search(pattern, text.lstrip(), re.MULTILINE | re.IGNORECASE):
+        if code := re.search(pattern, text.lstrip(), re.MULTILINE | re.IGNORECASE):
             return (
-                f"it holds {kind}, whose codes and times would be taken for words. Open it in its "
-                "editor, and save or export the words alone as plain text"
+                f"it holds {kind}, whose codes, such as {code[0][:40]!r}, would be taken for "
+                "words. Save the words alone as plain text, without any header or times"
             )
     return None
 
@@ -113,7 +113,8 @@ class Aligner:
                 with self._memory_for_text(index[row]):
                     words = self._words_of(index, row)
                     timed = time_words(scored.logits, words, self._speller, seconds_at)
-                yield row, _mismatch(timed) or [timed]
+                gaps = scored.utterance.gap_times()
+                yield row, _mismatch(timed) or [[word.outside(gaps) for word in timed]]
 
     def _memory_for_text(self, utterance: Utterance) -> contextlib.AbstractContextManager[None]:
         text = self._text_file or "its transcript"

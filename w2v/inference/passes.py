@@ -158,7 +158,7 @@ def _judge(rejects: list[Rejection], index: CorpusIndex, max_rejected_share: flo
     require(
         len(rejects) + unlisted <= max_rejected_share * (len(index) + unlisted),
         f"{count} were rejected. {commonest_reason(rejects)} The rest are written. To accept "
-        "that, set max_rejected_share=1.",
+        "that, raise max_rejected_share.",
     )
     logger.warning(f"rejected {count}. {commonest_reason(rejects)}")
 

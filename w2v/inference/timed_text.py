@@ -46,6 +46,14 @@ class Word(NamedTuple):
     def shifted(self, seconds: float) -> "Word":
         return self._replace(start=self.start + seconds, end=self.end + seconds)
 
+    def outside(self, gaps: list[tuple[float, float]]) -> "Word":
+        """Nothing is said while a recorder pauses, so a word across a gap keeps its longer part."""
+        start, end = self.start, self.end
+        for before, after in gaps:
+            if start < after and before < end:
+                start, end = (start, before) if before - start > end - after else (after, end)
+        return self._replace(start=start, end=max(start, end))
+
 
 Hypotheses = list[list[Word]]  # an utterance's words, for each setting of a sweep
 

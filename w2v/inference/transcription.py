@@ -171,7 +171,9 @@ class Transcriber:
         searched = (self._search(scored.logits, *pair) for pair in self.settings)
         marked = [[word for span in spans for word in words_in(span)] for spans in searched]
         extent = seconds_at(0), seconds_at(len(scored.logits))
-        return [widened(words, *extent) for words in marked] if tokens else marked
+        timed = [widened(words, *extent) for words in marked] if tokens else marked
+        gaps = scored.utterance.gap_times()
+        return [[word.outside(gaps) for word in words] for words in timed]
 
 
 def _prior_offsets(model: Recogniser, config: DecodingConfig, default: float) -> np.ndarray | float:

@@ -305,7 +305,7 @@ def _overlap(folder: RunFolder, corpus: Corpus, is_resumed: bool) -> list[int]:
 def _log_rejects(folder: RunFolder, corpus: Corpus, is_resumed: bool) -> RejectLog:
     rejects = RejectLog(folder.path, corpus.rejections(), is_resumed)
     if count := len(rejects):
-        logger.info(f"{counted(count, 'utterance')} cannot be used; see {rejects.path}")
+        logger.info(f"{counted(count, 'utterance')} will not be used; see {rejects.path}")
     return rejects
 
 

@@ -79,7 +79,7 @@ class SoundRecording:
                 self._sound.seek(self.header.frames - 1)
             except sf.LibsndfileError as error:  # a cut FLAC, whose header looks whole
                 promised = f"the header promises {self.header.seconds:.2f} s"
-                raise corrupt(f"{promised}, and their end cannot be read") from error
+                raise corrupt(f"{promised}, and the end cannot be read") from error
             self._check_nothing_follows()
 
     def _read(self, frames: int) -> Iterator[np.ndarray]:
