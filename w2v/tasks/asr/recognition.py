@@ -336,8 +336,8 @@ class FinetuningTask(DownstreamTask):
                 "characters": scorer.characters.length,
             }
         sums = {name: torch.tensor(count, device=padded.device) for name, count in counts.items()}
-        heard = [sample["hypothesis"] for sample in samples] or [None] * len(examples)
-        outputs = list(map(_scored, examples, logits, heard))
+        heard: list[str | None] = [sample["hypothesis"] for sample in samples]
+        outputs = list(map(_scored, examples, logits, heard or [None] * len(examples)))
         return Predictions(loss.totals() | sums, samples, outputs)
 
     def error_rates(self, sums: Sums) -> dict[str, Any]:
