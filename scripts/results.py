@@ -132,7 +132,8 @@ class Results:
         for language, (train, dev, test) in languages.items():
             run = self.runs / f"w2v-bert-{language.lower()}"
             start = f"checkpoint=hf:{W2V_BERT}"
-            done = w2v("finetune", start, f"data={train}", f"valid={dev}", f"run_dir={run}")
+            labels = f"data={train}", f"valid={dev}", "normalise=case"
+            done = w2v("finetune", start, *labels, f"run_dir={run}")
             yield language, "finetune", "", "", "", *done.cost
             decoders = {"greedy": "lm=null"}
             decoders |= {"books": self.books} if language == "English" else {}
@@ -145,24 +146,17 @@ class Results:
     def adapting(self) -> Iterator[Row]:
         yield "labels", "settings", "WER on digits", "WER on seven speakers", "minutes", "peak GiB"
         start, digits = f"hf:{PUBLISHED}", self.fsdd / "test.tsv"
-        speakers = self._speakers()
         others = self._other_speakers()
         yield "none", "", rates(start, digits)["WER"], rates(start, others)["WER"], "", ""
-        sentences = self._list("sentences", [r for s in PUBLISHED_DEV for r in speakers[s][:8]])
         rows = self._digits("train.tsv")
         takes = self._list("takes", [r for r in rows if re.search(r"_[56]\.", r["path"])])
-        trials: dict[str, tuple[Path, list[str]]] = {
-            "sentences": (sentences, []),
-            "digits": (takes, []),
-            "digits-fast": (takes, ["optim.lr=1e-4"]),
-        }
-        for name, (train, settings) in trials.items():
+        unguarded = ["optim.lr=1e-4", "task.mask_prob=0.1", "task.final_separator=false"]
+        for name, settings in {"default": [], "unguarded": unguarded}.items():
             run = self.runs / f"adapted-{name}"
-            given = f"checkpoint={start}", f"data={train}", f"run_dir={run}", *settings
+            given = f"checkpoint={start}", f"data={takes}", f"run_dir={run}", *settings
             cost = w2v("finetune", *given).cost
-            on_digits = rates(run, digits)["WER"] if train == takes else ""
-            described = " ".join(settings) or "default"
-            yield train.stem, described, on_digits, rates(run, others)["WER"], *cost
+            errors = rates(run, digits)["WER"], rates(run, others)["WER"]
+            yield "120 digits", " ".join(settings) or name, *errors, *cost
 
     def language_models(self) -> Iterator[Row]:
         yield "lm", "WER", "with unknown_score=null"
