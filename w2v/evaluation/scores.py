@@ -49,7 +49,7 @@ class Score(NamedTuple):
     enough: int  # of those, to be trusted
 
 
-# The most trusted comes first.
+# The first of these that the labels allow names the best layer.
 SCORES = {
     "cer": Score("probe CER", True, 1, "transcribed character", 4000),
     "abx_across": Score("ABX across", True, 1, "cell", 2000),
