@@ -73,6 +73,7 @@ def errors(cer, chance=None):
         (500, FALLING | scored("evaluate_rank", 90, 20, 30), State.LOSS_FALLS, State.LOSS_FALLS),
         (500, FALLING | scored("evaluate_cer", 50, 60, 70), State.BETTER, State.BETTER),
         (500, FALLING | scored("evaluate_cer", 65, 60, 70), State.NO_BETTER, State.NO_BETTER),
+        (500, FALLING | scored("evaluate_cer", 69, 78, 70), State.NO_BETTER, State.NO_BETTER),
         (500, FALLING | scored("evaluate_pnmi", 0.3, 0.2, 0.3), State.NO_BETTER, State.NO_BETTER),
         (500, FALLING | {"alarms": ["slow_data"]}, State.LOSS_FALLS, State.LOSS_FALLS),
         (500, FALLING | {"alarms": ["collapse"]}, State.COLLAPSED, State.COLLAPSED),

@@ -10,6 +10,7 @@ from w2v.tasks.base import Display, Row, Task, is_at_chance, loss_has_fallen
 from w2v.training.alarms import alarms_of
 
 _FEWEST_UPDATES = 100  # before which even a run that stopped early is too short to judge
+_LEAST_LEAD = 0.02  # of a baseline's score, which is about what another seed changes
 BASELINE_SUFFIXES = {"log-mel": "log_mel", "random weights": "random"}
 
 
@@ -185,13 +186,13 @@ def _baselines_of(row: Row, name: str) -> dict[str, float]:
 
 
 def _beaten_scores(values: Row) -> list[str]:
-    """The titles of the scores on which a baseline is at least as good."""
+    """The titles of the scores that have no clear lead over a baseline."""
     titles = []
     for name in _USEFULNESS:
         title, _, lower_is_better = COMPARISONS[name]
         sign = -1 if lower_is_better else 1
-        baselines = _baselines_of(values, name).values()
-        if values.get(name) is not None and any(sign * x >= sign * values[name] for x in baselines):
+        bars = [sign * x + _LEAST_LEAD * x for x in _baselines_of(values, name).values()]
+        if values.get(name) is not None and any(bar >= sign * values[name] for bar in bars):
             titles.append(title)
     return titles
 
