@@ -9,6 +9,7 @@ import torch
 
 from tests.helpers import make_task, shared, write_audio
 from w2v.checkpoints.loading import save
+from w2v.commands.evaluate import conclusion
 from w2v.data.index import CorpusIndex
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
@@ -69,6 +70,15 @@ def table_of(tmp_path, tones, **columns):
     return str(tmp_path / "list.tsv")
 
 
+def test_only_a_score_that_beats_the_baselines_names_the_best_layer():
+    layers = {"z": {"cer": 69.0, "word_map": 20.0}, "c": {"cer": 68.0, "word_map": 10.0}}
+    baselines = {"random weights": {"cer": 68.5, "word_map": 15.0}}
+    assert conclusion(layers, {}) == "The best layer is c, by probe CER."
+    said = "It beats both baselines on word MAP. The best layer is z, by word MAP."
+    assert conclusion(layers, baselines) == said
+    assert conclusion({"c": layers["c"]}, baselines).startswith("No layer beats")
+
+
 def test_the_command_scores_every_layer_and_writes_only_what_is_asked_for(w2v, tones, tmp_path):
     model = make_task({"name": "ctc"}, "wav2vec2").model
     save(model, "model.pt")
@@ -81,9 +91,7 @@ def test_the_command_scores_every_layer_and_writes_only_what_is_asked_for(w2v, t
     log_mel = scores["log-mel"]
     assert (log_mel["abx_across"], log_mel["abx_within"], log_mel["word_map"]) == (0, 0, 100)
     assert log_mel["pnmi"] > 0.9
-    first = next(iter(SCORES))
-    best = min(layers, key=lambda layer: scores[layer][first])
-    assert f"The best layer is {best}, by {SCORES[first].title}." in printed
+    assert "beats both baselines on" in printed
     assert "by 3 known speakers" in printed
     assert "too small to trust ABX across: it has 36 cells" in printed
     assert Path("b.png").read_bytes().startswith(b"\x89PNG")

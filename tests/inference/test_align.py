@@ -228,7 +228,7 @@ def test_a_pause_in_thai_ends_a_cue(command):
         model = SimpleNamespace(vocabulary=vocabulary, log_prior=None, task_settings={})
         scorer = SimpleNamespace(
             model=model,
-            waveform=lambda _: Scored(logits, 0, 0.0),
+            waveform=lambda _: Scored(logits, 0, Utterance("", "")),
             seconds_at=lambda frame, scored: frame / 50,
         )
         with mock.patch("w2v.inference.transcription.task_of", return_value=CtcTask):

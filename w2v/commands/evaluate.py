@@ -9,7 +9,7 @@ from pathlib import Path
 
 from w2v.checkpoints import open_checkpoint
 from w2v.errors import require
-from w2v.evaluation.scores import SCORES, EvaluationConfig, LabelledSet, Scores, best_layer
+from w2v.evaluation.scores import SCORES, EvaluationConfig, LabelledSet, Scores, beats, best_layer
 from w2v.inference.featurizer import InferenceConfig
 from w2v.ops.backend import tuned_for
 from w2v.utils.files import atomic_file, write_text
@@ -61,7 +61,7 @@ def run(config: Config) -> None:
         if "out" in paths:
             write_text(paths["out"], _as_json(layers | baselines))
         if "plot" in paths:
-            _draw(labelled.names, layers, baselines, paths["plot"])
+            _draw(labelled, layers, baselines, paths["plot"])
         for path in paths.values():
             logger.info(f"Wrote {path}.")
 
@@ -82,8 +82,8 @@ def _print(labelled: LabelledSet, layers: dict[str, Scores], baselines: dict[str
     if labelled.config.phones:
         across, within = (labelled.amounts[name] for name in ("abx_across", "abx_within"))
         logger.info(f"ABX has {across:,} cells across speakers, and {within:,} within.")
-    if best:
-        logger.info(f"The best layer is {best[names[0]]}, by {SCORES[names[0]].title}.")
+    if names != ["rank"]:
+        logger.info(conclusion(layers, baselines))
     if names == ["rank"]:
         logger.info(
             "Rank cannot say which layer is best, or whether any is useful. For that, "
@@ -91,6 +91,25 @@ def _print(labelled: LabelledSet, layers: dict[str, Scores], baselines: dict[str
         )
     for caution in labelled.cautions:
         logger.warning(caution)
+
+
+def conclusion(layers: dict[str, Scores], baselines: dict[str, Scores]) -> str:
+    """A score on which no layer beats the baselines is noise, and cannot choose among them."""
+    best = {name: best_layer(layers, name) for name in layers[min(layers)] if name != "rank"}
+    leads = []
+    for name, layer in best.items():
+        bars = [scores[name] for scores in baselines.values()]
+        if beats(layers[layer][name], bars, SCORES[name].lower_is_better):
+            leads.append(name)
+    if not leads:
+        return "No layer beats both baselines on any score."
+    sentences = []
+    if baselines:
+        titles = ", ".join(SCORES[name].title for name in leads)
+        sentences.append(f"It beats both baselines on {titles}.")
+    if len(layers) > 1:
+        sentences.append(f"The best layer is {best[leads[0]]}, by {SCORES[leads[0]].title}.")
+    return " ".join(sentences)
 
 
 def _as_json(rows: dict[str, Scores]) -> str:
@@ -103,10 +122,11 @@ def _as_json(rows: dict[str, Scores]) -> str:
 
 
 def _draw(
-    names: list[str], layers: dict[str, Scores], baselines: dict[str, Scores], path: Path
+    labelled: LabelledSet, layers: dict[str, Scores], baselines: dict[str, Scores], path: Path
 ) -> None:
     from matplotlib.figure import Figure  # slow to import
 
+    names = labelled.names
     columns = min(2, len(names))
     rows = math.ceil(len(names) / columns)
     size = columns * max(4.5, 0.2 * len(layers)), 0.4 + 2.8 * rows
@@ -117,7 +137,8 @@ def _draw(
         for (baseline, scores), style in zip(baselines.items(), ("--", ":"), strict=False):
             axes.axhline(scores[name], color="grey", linestyle=style, label=baseline)
         better = "lower" if SCORES[name].lower_is_better else "higher"
-        axes.set_title(f"{SCORES[name].title} ({better} is better)")
+        doubt = "; too small a set" * (labelled.amounts[name] < SCORES[name].enough)
+        axes.set_title(f"{SCORES[name].title} ({better} is better{doubt})")
         axes.tick_params("x", labelrotation=90)
     figure.legend(handles=list(axes.lines), loc="outside upper center", ncols=3, frameon=False)
     with atomic_file(path) as file:

@@ -5,7 +5,7 @@ import logging
 import math
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -49,7 +49,7 @@ class Score(NamedTuple):
     enough: int  # of those, to be trusted
 
 
-# The first of these that the labels allow names the best layer.
+# The first of these that beats the baselines names the best layer.
 SCORES = {
     "cer": Score("probe CER", True, 1, "transcribed character", 4000),
     "abx_across": Score("ABX across", True, 1, "cell", 2000),
@@ -59,6 +59,7 @@ SCORES = {
     "rank": Score("rank", False, 1, "second", 120),
 }
 BASELINES = ("random weights", "log-mel")
+_LEAST_LEAD = 0.02  # of a baseline's score, which is about what another seed changes
 _FITTED_FRAMES = 12_800  # for the rank, and for k-means
 _CLUSTERS = 100
 _FOLDS = 2
@@ -68,6 +69,12 @@ _SIMILARITIES_AT_ONCE = 1 << 22
 def best_layer(layers: dict[str, Scores], name: str) -> str:
     sign = 1 if SCORES[name].lower_is_better else -1
     return min(layers, key=lambda layer: np.nan_to_num(sign * layers[layer][name], nan=np.inf))
+
+
+def beats(score: float, baselines: Iterable[float], lower_is_better: bool) -> bool:
+    """Whether it has a clear lead over each of them."""
+    sign = -1 if lower_is_better else 1
+    return all(sign * (score - baseline) > _LEAST_LEAD * baseline for baseline in baselines)
 
 
 class LabelledSet:

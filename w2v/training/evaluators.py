@@ -220,7 +220,7 @@ class FeatureScores:
             self.labelled.layers(model)
             names += [f"evaluate_{name}" for name in self.labelled.names]
             for caution in self.labelled.cautions:
-                logger.info(f"evaluate.data: {caution}")
+                logger.warning(f"evaluate.data: {caution}")
         best_by = self.config.trainer.best_by
         require(
             not best_by or best_by in names,

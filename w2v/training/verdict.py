@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
-from w2v.evaluation.scores import SCORES
+from w2v.evaluation.scores import SCORES, beats
 from w2v.tasks.base import Display, Row, Task, is_at_chance, loss_has_fallen
 from w2v.training.alarms import alarms_of
 
 _FEWEST_UPDATES = 100  # before which even a run that stopped early is too short to judge
-_LEAST_LEAD = 0.02  # of a baseline's score, which is about what another seed changes
 BASELINE_SUFFIXES = {"log-mel": "log_mel", "random weights": "random"}
 
 
@@ -99,7 +98,9 @@ class Verdict:
                 return self._without_progress
             return State.LEARNT if self._has_improved else State.NO_BETTER_THAN_START
         if any(values.get(name) is not None for name in _USEFULNESS):
-            return State.NO_BETTER if _beaten_scores(values) else State.BETTER
+            if not _beaten_scores(values):
+                return State.BETTER
+            return State.NO_BETTER if self.update > self._warm_up else State.TOO_SHORT
         return State.LOSS_FALLS if loss_has_fallen(self.rows) else self._without_progress
 
     def __str__(self) -> str:
@@ -190,9 +191,8 @@ def _beaten_scores(values: Row) -> list[str]:
     titles = []
     for name in _USEFULNESS:
         title, _, lower_is_better = COMPARISONS[name]
-        sign = -1 if lower_is_better else 1
-        bars = [sign * x + _LEAST_LEAD * x for x in _baselines_of(values, name).values()]
-        if values.get(name) is not None and any(bar >= sign * values[name] for bar in bars):
+        baselines = _baselines_of(values, name).values()
+        if values.get(name) is not None and not beats(values[name], baselines, lower_is_better):
             titles.append(title)
     return titles
 
