@@ -7,7 +7,8 @@ mask_ms: 80.0
 mask_share: 0.3
 unmasked_weight: 0.5
 targets: block
-target_blocks: 4
+teacher_blocks: 2  # deeper ones hear so much context that their codes are too easy to guess
+target_blocks: 2
 codebook_size: 128
 codebook_decay: 0.95
 restart_codes: true

@@ -229,6 +229,11 @@ def test_whitened_codes_are_nearest_by_mahalanobis_distance():
         assert not torch.equal(nearest[book], apart.norm(dim=2).argmin(1))
 
 
+def test_a_shallow_teacher_gives_targets_from_its_own_last_blocks():
+    task = make_task(SMALL_DINOSR | {"teacher_blocks": 3}, "convnet", layers=5)
+    assert task.target_layers == ["block.1", "block.2"]
+
+
 def test_dinosr_freezes_its_front_end_half_way():
     task = CASES["dinosr"]()
     task.last_update = 100

@@ -100,6 +100,7 @@ class Teacher(nn.Module):
 @dataclass
 class DistillationConfig(SpanConfig):
     target_blocks: int = setting(8, "how many of the teacher's last blocks give targets")
+    teacher_blocks: int | None = setting(None, "run the teacher only this deep; null: to its end")
     targets: str = setting(
         "feed_forward", "feed_forward: that output of a block, before its sum; block: its output"
     )
@@ -107,7 +108,7 @@ class DistillationConfig(SpanConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range("task", self, "target_blocks", at_least=1)
+        check_range("task", self, "target_blocks teacher_blocks", at_least=1)
         check_choice("task", self, "targets", ("feed_forward", "block"))
 
 
@@ -121,17 +122,18 @@ class DistillationTask(SpanTask):
     ) -> None:
         super().__init__(config, model)
         blocks = [name for name in model.layer_names() if name.startswith("block.")]
+        depth = min(len(blocks), config.teacher_blocks or len(blocks))
         require(
-            config.target_blocks <= len(blocks),
-            f"task.target_blocks={config.target_blocks} is more than the {len(blocks)} blocks of "
-            f"this {model.config.name} model. Lower it, or choose a model with more.",
+            config.target_blocks <= depth,
+            f"task.target_blocks={config.target_blocks} is more than the {depth} blocks of this "
+            f"{model.config.name} model's teacher. Lower it, or choose a model with more.",
         )
         layers = blocks if config.targets == "block" else model.feed_forward_layers()
         require(
             layers,
             f"A {model.config.name} model gives no feed-forward outputs. Set task.targets=block.",
         )
-        self.target_layers = layers[-config.target_blocks :]
+        self.target_layers = layers[depth - config.target_blocks : depth]
         self.teacher = Teacher(model, config.teacher, copied)
 
     @staticmethod
