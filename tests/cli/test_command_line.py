@@ -125,6 +125,8 @@ def test_groups_override_the_recipe_and_users_add_their_own(w2v, tmp_path):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_takes_an_update(preset, w2v, corpus, tmp_path):
     more = ["model.layers=1"] if not preset.startswith(("wav2vec_", "vq")) else []
+    if preset.startswith(("data2vec2", "dinosr", "spidr")):
+        more += ["task.target_blocks=1", "task.teacher_blocks=1"]
     if preset.startswith("hubert"):
         w2v("units", f"data={corpus}/u02.wav", "out=units", "clusters=3")
         more.append("units=units")

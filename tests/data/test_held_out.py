@@ -128,7 +128,7 @@ def test_copies_of_what_w2v_holds_out_are_left_out(share):
 
 def test_only_audio_of_a_held_out_length_is_read(monkeypatch):
     for seed, name in enumerate(["held", "data/a", "data/b"]):
-        write_audio(Path(f"{name}.wav"), sound(seed, 8000 + seed))
+        write_audio(Path(f"{name}.wav"), sound(seed, 8000 + 3 * seed))
     monkeypatch.setattr(overlap, "read_or_reject", None)
     assert ids(data="data", valid="held.wav")[0] == ["a", "b"]
 

@@ -148,7 +148,7 @@ def test_credentials_in_a_url_are_refused_and_never_repeated(store, w2v):
     said.append(w2v.refuses("check", "data=bad.txt"))
     Path("list.csv").write_text("path\n" + "\n".join([*urls, *[plain] * 9]))
     settings = ["data=list.csv", "allow_urls=true", "run_dir=run", "trainer.max_updates=1"]
-    said.append(w2v("train", *settings, *MICRO))
+    said.append(w2v("train", *settings, "allow_overlap=true", *MICRO))
     assert "password or a query" in Path("run/rejected.tsv").read_text()
     said += [path.read_text("latin-1") for path in Path("run").rglob("*") if path.is_file()]
     said += map(repr, scan("list.csv"))

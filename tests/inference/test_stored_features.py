@@ -120,4 +120,5 @@ def test_damaged_features_are_named_and_none_are_read_once_the_encoder_learns(
     finetune += ("allow_overlap=true",)  # so that validation reads the damaged file too
     out = w2v(*finetune, "recipe=basic", "task.unfreeze_after=1", "trainer.max_updates=20")
     assert out.count("1.wav in f are damaged") == 1
-    assert len(np.loadtxt("reads", str)) <= 3 * 7  # the forecast, the first updates and those ahead
+    # The forecast, the first validation with its rank, the first updates and those read ahead.
+    assert len(np.loadtxt("reads", str)) <= 3 * 8

@@ -24,7 +24,7 @@ def has_gpu(monkeypatch):
 def fitted(hours, **settings):
     job = api.resolve("train", {"data": "audio", **settings}).job()
     selection = SimpleNamespace(rows=None, index=SimpleNamespace(hours=lambda rows: hours))
-    corpus = SimpleNamespace(selections={"data": selection})
+    corpus = SimpleNamespace(split=(selection, None))
     config = fit(job.config, job.defaults, None, corpus, None, None).config
     return config.trainer.batch_seconds, config.trainer.max_updates
 

@@ -103,12 +103,14 @@ def test_held_out_transcripts_stay_out_of_lfmmis_counts(w2v, tmp_path):
     words = ["ZERO", "ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX", "SEVEN", "EIGHT", "NINE"]
     finetune = "finetune", "task=lfmmi", f"data={write_spoken(tmp_path, words)}", "run_dir=run"
     w2v(*finetune, *FINETUNE, "trainer.max_updates=2")
-    (sample,) = rows_of(Path("run"))[-1]["samples"]
+    held_out = {sample["reference"] for sample in rows_of(Path("run"))[-1]["samples"]}
     units = checkpoint_of(Path("run"))["vocabulary"]["units"]
-    assert set(units["words"]) == {word.lower() for word in words} - {sample["reference"]}
+    assert set(units["words"]) == {word.lower() for word in words} - held_out
     assert set(units["phones"][1:]) == set("".join(words).lower())
     trigrams = {"".join(units["phones"][int(p)] for p in row[:3]) for row in units["ngrams"]}
-    assert {word[:3].lower() for word in words} - trigrams == {sample["reference"][:3]}
+    assert (
+        {word[:3].lower() for word in words} - trigrams == {word[:3] for word in held_out} != set()
+    )
     assert "Resuming" in w2v(*finetune, *FINETUNE, "trainer.max_updates=3")
 
 
