@@ -7,6 +7,7 @@ thread (OMP_NUM_THREADS=1), and start the slowest first: `--only teacher`.
 import argparse
 import json
 import re
+import statistics
 import sys
 import timeit
 from collections.abc import Iterator
@@ -204,8 +205,8 @@ class Study:
 
 def spearman(x: list[float], y: list[float]) -> float:
     """The correlation of their ranks. Equal values share a rank."""
-    ranks = [np.sign(np.subtract.outer(values, values)).sum(1) for values in (x, y)]
-    return float(np.corrcoef(*ranks)[0, 1])
+    ranks = [np.sign(np.subtract.outer(values, values)).sum(1).tolist() for values in (x, y)]
+    return statistics.correlation(ranks[0], ranks[1])
 
 
 def draw_plot() -> None:

@@ -54,8 +54,8 @@ def write_for_fastabx(model: Encoder, labels: dict[str, str], folder: Path, widt
         seconds[name] = Decimal(len(features)) / rate
     spans = defaultdict(list)
     for line in Path(labels["phones"]).read_text().splitlines():
-        name, _, start, length, phone = line.split()
-        spans[name].append((Decimal(start), Decimal(start) + Decimal(length), phone))
+        name, _, onset, length, phone = line.split()
+        spans[name].append((Decimal(onset), Decimal(onset) + Decimal(length), phone))
     lines = ["#file onset offset #phone prev-phone next-phone speaker"]
     for name in sorted(spans.keys() & seconds):
         for first in range(len(spans[name]) - 2):

@@ -5,7 +5,7 @@ import logging
 import math
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -158,7 +158,7 @@ class LabelledSet:
         return scores
 
     def _encode(
-        self, model: Encoder, files: dict[str, IO[bytes]], precision: str
+        self, model: Encoder, files: Mapping[str, IO[bytes]], precision: str
     ) -> dict[str, list[int]]:
         """Write each layer to its file, and return the rows that each file holds, in order."""
         config = self._inference

@@ -79,19 +79,20 @@ class Codebooks(nn.Module):
         """[codebooks, N, width] to [codebooks, N]. In half precision, rounding would decide."""
         codes = self.sums / self.counts
         with full_precision(frames):
-            weighted = self._whitened(codes) if self.config.whiten_above else codes
+            share = self.config.whiten_above
+            weighted = self._whitened(codes, share) if share else codes
             # A frame's own length is the same for every code, so it is left out of the distance.
             half_squares = (codes * weighted).sum(2)[:, None] / 2
             return torch.baddbmm(-half_squares, frames, weighted.mT).max(2).indices
 
-    def _whitened(self, codes: Tensor) -> Tensor:
+    def _whitened(self, codes: Tensor, floor_share: float) -> Tensor:
         """The codes times the inverse of their covariance, for a Mahalanobis distance.
 
         A weak teacher varies mostly in a few directions, and the others would get no codes.
         """
         width = codes.shape[2]
         covariance = codes.mT @ (codes * self.counts / self.counts.sum(1, keepdim=True))
-        floor = self.config.whiten_above * width * torch.eye(width, device=codes.device)
+        floor = floor_share * width * torch.eye(width, device=codes.device)
         return torch.linalg.solve_ex(covariance + floor, codes.mT).result.mT
 
     def totals(self, frames: Tensor, codes: Tensor, is_real: Tensor) -> dict[str, Tensor]:

@@ -88,8 +88,8 @@ class Teacher(nn.Module):
                 latest.append(students.to(weight.dtype))
             else:
                 weight.copy_(students)
-        for buffer, students in zip(self.model.buffers(), student.buffers(), strict=True):
-            buffer.copy_(students)
+        for buffer, source in zip(self.model.buffers(), student.buffers(), strict=True):
+            buffer.copy_(source)
         if averages:
             get_ema_multi_avg_fn(self.config.decay_at(progress))(averages, latest, None)
 

@@ -171,6 +171,6 @@ class Data2Vec2Reader(TransformerReader):
         if any(key.startswith("_ema.") for key in self.weights):
             shared = set(nn.ModuleList(model.front_end_modules()).parameters())
             for name, weight in model.named_parameters():
-                if weight not in shared:
-                    weight = self.take(f"_ema.{self.key_of(name)}", weight)
-                pretrained.heads[f"teacher.model.{name}"] = weight.detach()
+                key = f"_ema.{self.key_of(name)}"
+                stored = weight if weight in shared else self.take(key, weight)
+                pretrained.heads[f"teacher.model.{name}"] = stored.detach()

@@ -216,7 +216,7 @@ def training_flops(task: Task, batch: Batch, update: int) -> float:
     """Of a forward and a backward pass. A teacher's products have no backward, and count once."""
     from torch.utils.flop_counter import FlopCounterMode  # slow to import
 
-    flops = []
+    flops: list[float] = []
 
     class Weighing(TorchFunctionMode):
         def __torch_function__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
