@@ -44,9 +44,9 @@ _FEW_CHARACTERS = 500  # about 100 words, where a WER of 20 is uncertain by 8 ei
 
 _ALARMS = {
     "no_words": Alarm(
-        "The WER is stuck near 100, with outputs that are blank or unrelated to the audio. "
-        "The usual cause is too low an optim.lr: try 0.002 with Adam, or 0.1 with SGD. "
-        "Otherwise check that the transcripts belong to the audio."
+        "The WER is stuck near 100. If the CER is well under chance, add labels or take a stronger "
+        "encoder. If not, the usual cause is too low an optim.lr: try 0.002 with Adam, or 0.1 with "
+        "SGD. Otherwise check that the transcripts belong to the audio."
     ),
     "no_separators": Alarm(
         "The WER is stuck near 100 though many tokens are right. Compare the sample outputs with "
