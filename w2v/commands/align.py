@@ -1,5 +1,6 @@
 """`w2v align`: give a known transcript's words their times, or cut it into segments."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,8 @@ def run(config: Config) -> None:
         )
         recipe = recipe_of(config, checkpoint)
         text = _given_text(config, rows.index)
-        store = TranscriptStore(rows, config, output, recipe, lambda store: _publish(config, store))
+        publish = functools.partial(_publish, config)
+        store = TranscriptStore(rows, config, output, recipe, publish, is_aligned=True)
         with open_scorer(checkpoint, config) as scorer:
             options = SearchOptions(config.lexicon, encoding=config.encoding)
             aligner = Aligner(scorer, options, text, config.text)

@@ -3,6 +3,7 @@
 import html
 import itertools
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -63,10 +64,22 @@ class Transcript:
     id: str
     words: list[Word] = field(default_factory=list)
     problem: str | None = None  # why the audio could not be used
+    calibrated: bool = False  # a confidence is the chance that its word is right, not only a rank
+    is_aligned: bool = False  # the text was given, and not recognised
 
     @property
     def text(self) -> str:
         return text_of([word for word in self.words if word.text])
+
+    @property
+    def confidence(self) -> float | None:
+        return confidence_of(self.words)
+
+
+def confidence_of(words: Iterable[Word]) -> float | None:
+    """The mean of the spoken words' confidences."""
+    known = [word.confidence for word in words if word.is_said and word.confidence is not None]
+    return statistics.fmean(known) if known else None
 
 
 def ends_sentence(word: str) -> bool:
@@ -308,8 +321,15 @@ def _json(transcript: Transcript) -> str:
         if word.flag:
             about["flag"] = word.flag
         words.append({"text": word.text} | about)
-    row = {"id": transcript.id, "text": transcript.text, "words": words}
-    if any("confidence" in word for word in words):  # the words were aligned
+    confidence = transcript.confidence
+    row = {
+        "id": transcript.id,
+        "text": transcript.text,
+        "confidence": confidence and round(confidence, 3),
+        "calibrated": transcript.calibrated,
+        "words": words,
+    }
+    if transcript.is_aligned:
         row["not_written"] = not_written
     if transcript.problem:
         row["problem"] = transcript.problem

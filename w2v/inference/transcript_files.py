@@ -5,6 +5,7 @@ writes the output from it, one utterance at a time, and deletes it.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import logging
@@ -104,8 +105,14 @@ class TranscriptStore(Store[Hypotheses]):
         output: Output | None,
         recipe: str,
         publish: Callable[["TranscriptStore"], None],
+        *,
+        calibrated: bool = False,
+        is_aligned: bool = False,
     ) -> None:
         self.rows = rows
+        self._transcript = functools.partial(
+            Transcript, calibrated=calibrated, is_aligned=is_aligned
+        )
         self._config = config
         self._output = output
         self._format = FORMATS[str(config.format)]
@@ -196,9 +203,9 @@ class TranscriptStore(Store[Hypotheses]):
             name = self.rows.distinct_id(row.utterance)
             if (key := self._keys[row.number]) in self._places:
                 words = next(entries)["words"][choice]
-                yield row, Transcript(name, [Word(*fields) for fields in words])
+                yield row, self._transcript(name, [Word(*fields) for fields in words])
             else:
-                yield row, Transcript(name, problem=self._reasons[key])
+                yield row, self._transcript(name, problem=self._reasons[key])
 
     def write(self, choice: int = 0, with_rejects: bool = True) -> None:
         if of_utterance := self._format.of_utterance:
