@@ -6,5 +6,8 @@ defaults:
 hydra:
   help:
     header: |
-      w2v evaluate checkpoint=RUN data=AUDIO [phones=FILE.ctm words=FILE.ctm out=FILE.json plot=FILE.png]
-      Score every layer of an encoder, beside log-mel and random weights, with whatever labels there are.
+      w2v evaluate checkpoint=RUN data=AUDIO [phones=FILE.ctm words=FILE.ctm]
+
+      Score every layer of an encoder beside log-mel and random weights, with the labels that you have.
+
+      For example: w2v evaluate checkpoint=runs/encoder data=demo minutes=2

@@ -7,4 +7,7 @@ hydra:
   help:
     header: |
       w2v export checkpoint=RUN format=fairseq|hf|onnx|fst out=PATH
+
       Convert a checkpoint for another tool.
+
+      For example: w2v export checkpoint=runs/encoder format=fairseq out=model.pt

@@ -6,5 +6,8 @@ defaults:
 hydra:
   help:
     header: |
-      w2v extract checkpoint=RUN data=PATH out=DIR [format=npy|h5|kaldi layer=c|[A,B]|all pool=mean]
+      w2v extract checkpoint=RUN data=PATH out=DIR [layer=NAME]
+
       Write a layer's features. The same command again resumes.
+
+      For example: w2v extract checkpoint=runs/encoder data=demo out=features

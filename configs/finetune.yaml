@@ -14,5 +14,10 @@ defaults:
 hydra:
   help:
     header: |
-      w2v finetune checkpoint=RUN|hf:NAME data=PATH [valid=PATH recipe=frozen|full|lora task=ctc|lfmmi ...]
-      Train a recogniser; without a checkpoint, on log-mel features. The same command again resumes.
+      w2v finetune data=PATH [checkpoint=RUN|hf:NAME valid=PATH recipe=NAME task=NAME]
+
+      Train on labelled speech, from the encoder in checkpoint= or else on log-mel features.
+      The same command again resumes. The recipe says what learns, and follows from the checkpoint:
+      usually frozen for an encoder, and full for an imported recogniser.
+
+      For example: w2v finetune data=demo checkpoint=runs/encoder run_dir=runs/demo

@@ -7,4 +7,7 @@ hydra:
   help:
     header: |
       w2v report run_dir=DIR [out=FILE]
+
       Write one HTML page about a run. run_dir=[A,B] compares several.
+
+      For example: w2v report run_dir=runs/encoder

@@ -13,6 +13,9 @@ defaults:
 hydra:
   help:
     header: |
-      w2v train data=PATH [model=NAME run_dir=DIR ...]
-      Pre-train on a folder, a list or `demo`. The same command again resumes.
+      w2v train data=PATH [model=NAME run_dir=DIR]
+
+      Pre-train an encoder on audio without labels. The same command again resumes.
       Without model=, a GPU trains wav2vec_large and a CPU wav2vec_small, as long as suits the corpus.
+
+      For example: w2v train data=demo run_dir=runs/encoder

@@ -6,5 +6,8 @@ defaults:
 hydra:
   help:
     header: |
-      w2v transcribe checkpoint=RUN data=PATH [out=FILE.txt|.srt|... lexicon=FILE lm=FILE]
-      Turn audio into words. Where the data has text, print the error rates too.
+      w2v transcribe checkpoint=RUN data=PATH [out=FILE lm=FILE]
+
+      Turn audio into words or subtitles. Where the data has text, print the error rates too.
+
+      For example: w2v transcribe data=demo checkpoint=runs/demo

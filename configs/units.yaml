@@ -7,4 +7,7 @@ hydra:
   help:
     header: |
       w2v units data=PATH out=DIR [checkpoint=RUN layer=NAME clusters=N]
-      Label each frame by k-means, for task=hubert. The same command again resumes.
+
+      Label each frame by k-means, for HuBERT. The same command again resumes.
+
+      For example: w2v units data=demo out=units

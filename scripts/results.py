@@ -68,11 +68,11 @@ class Done(NamedTuple):
         return f"{self.seconds / 60:.1f}", f"{self.peak_bytes / 2**30:.1f}"
 
 
-def python(*arguments: object) -> Done:
+def python(*arguments: object, with_log: bool = False) -> Done:
     command = [sys.executable, *map(str, arguments)]
     started = time.monotonic()
     with tempfile.TemporaryFile("w+") as out:
-        process = subprocess.Popen(command, stdout=out)
+        process = subprocess.Popen(command, stdout=out, stderr=out if with_log else None)
         _, status, usage = os.wait4(process.pid, 0)  # Popen.wait would drop the usage
         out.seek(0)
         seconds, cpu_seconds = time.monotonic() - started, usage.ru_utime + usage.ru_stime
@@ -84,7 +84,7 @@ def python(*arguments: object) -> Done:
 
 def w2v(*arguments: object) -> Done:
     print("w2v", *arguments, file=sys.stderr, flush=True)
-    return python("-m", "w2v", *arguments)
+    return python("-m", "w2v", *arguments, with_log=True)
 
 
 def rates(checkpoint: object, data: Path, *settings: object) -> dict[str, str]:

@@ -175,11 +175,18 @@ class Command:
 
         return mock.patch.object(os, "_exit", report_and_exit)
 
-    def __call__(self, *arguments):
+    def _streams(self, arguments):
         status = self._call(arguments)
         out, err = self.capfd.readouterr()
         assert not status, f"{status}\n{out}{err}"
-        return out
+        return out, err
+
+    def __call__(self, *arguments):
+        return self._streams(arguments)[0]
+
+    def shown(self, *arguments):
+        """With standard error, which takes the log when the results go to standard output."""
+        return "".join(self._streams(arguments))
 
     def refuses(self, *arguments):
         """The message of a user's mistake, which must be one paragraph."""

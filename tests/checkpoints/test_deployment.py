@@ -134,15 +134,17 @@ def test_transformers_pipeline_gets_w2vs_words(variant, w2v, tmp_path):
     assert pipeline(audio)["text"].replace("<unk>", "<UNK>").split() == transcript.text.split()
 
 
-def test_finetune_says_at_its_start_what_will_not_export(w2v, spoken, tmp_path):
+def test_a_head_that_transformers_lacks_is_refused_with_the_recipes_that_export(
+    w2v, spoken, tmp_path
+):
     save_variant("w2v-bert", tmp_path / "start", "Model")
     command = "finetune", "checkpoint=start", f"data={spoken}", "trainer.max_updates=2"
-    out = w2v(*command, *FINETUNE, "head=conv", "run_dir=frozen")
-    assert out.index("recipe=full or recipe=lora") < out.index("update 1/2")
-    assert "format=onnx" in w2v.refuses("export", "checkpoint=frozen", "format=hf", "out=no")
+    assert "format=hf" not in w2v(*command, *FINETUNE, "head=conv", "run_dir=frozen")
+    refusal = w2v.refuses("export", "checkpoint=frozen", "format=hf", "out=no")
+    assert "recipe=full or recipe=lora" in refusal and "format=onnx" in refusal
 
     shallow = "task.layer=block.0", "task.standardise_channels=true"
-    assert "will not export" not in w2v(*command, "recipe=lora", *shallow, "run_dir=lora")
+    w2v(*command, "recipe=lora", *shallow, "run_dir=lora")
     w2v("export", "checkpoint=lora", "format=hf", "out=exported")
     audio = speech(24_240)
     inputs = tf.AutoFeatureExtractor.from_pretrained("exported")(

@@ -118,8 +118,8 @@ def test_continued_pre_training_warms_new_heads_before_it_moves_the_encoder(
     unlimited = [word for word in command[1:] if "max_updates" not in word]
     assert "; 1000 updates are" in w2v("check", *unlimited)
     out = w2v(*command)
-    heads = "hubert's embeddings, projection" if variant == "hubert" else "best_rq's quantizer"
-    assert f"no weights for task={heads}, so those are new and random" in out
+    heads = "embeddings, projection" if variant == "hubert" else "quantizer"
+    assert f"The head ({heads}) is new and random: the checkpoint has no weights" in out
     assert "optim.encoder_ratio=0.1 optim.warmup_updates=2 optim.head_updates=2" in out
     start = package.load(tmp_path / "start").projection.weight
     first, second, third = (

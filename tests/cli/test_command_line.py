@@ -34,15 +34,38 @@ def test_help(command, w2v):
         "finetune task=lfmmi",
     ],
 )
-def test_help_describes_every_setting_with_the_common_ones_first(line, w2v):
-    text = w2v(*line.split(), "--help")
+def test_help_is_short_and_the_rest_comes_on_request(line, w2v):
+    short, text = (w2v(*line.split(), flag) for flag in ("--help", "--help-all"))
+    assert len(short.splitlines()) <= 50 and max(map(len, short.splitlines())) <= 100
     for key in flatten(yaml.safe_load(w2v(*line.split(), "--cfg", "job"))):
-        assert re.search(rf"^  {re.escape(key)}=\S+  +\S", text, re.M), key
-    assert re.search(r"== Common settings ==\n  (data|checkpoint|train|run_dir|lm)=", text)
+        assert re.search(rf"^  {re.escape(key)}=\S*  +\S", text, re.M), key
+    assert line == "doctor" or re.search(r"Required:\n  (data|checkpoint|run_dir)= ", short)
     assert "schema" not in text
     if line.startswith(("train", "finetune")):
-        tasks = re.search(r"  task: (.*(\n      .*)*)", text)[1]
+        tasks = re.search(r"  task= (.*(\n      .*)*)", text)[1]
         assert ("lfmmi" in tasks) == line.startswith("finetune") != ("masked" in tasks)
+
+
+def test_help_shows_a_default_only_where_it_applies(w2v):
+    assert "trainer.max_updates=8000 " in w2v("train", "model=hubert_small", "--help")
+    assert "trainer.max_updates= " in w2v("help", "train")
+    text = w2v("help", "finetune")
+    assert "task.layer= " in text and "lora" in text and "paper" not in text
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("transcribe talk.wav", "Did you mean data=talk.wav?"),
+        ("transcribe output=a.txt", "Did you mean out?"),
+        ("transcribe model=run", "Did you mean checkpoint?"),
+        ("probe data=labels.tsv", "Did you mean train?"),
+        ("export checkpoint=run out=x", "Give format=, as in"),
+        ("extract data=audio", "Give checkpoint= and out=, as in"),
+    ],
+)
+def test_a_likely_slip_gets_a_hint(line, hint, w2v):
+    assert hint in w2v.refuses(*line.split())
 
 
 def test_a_mistake_is_one_paragraph_without_a_traceback(tmp_path):
@@ -62,7 +85,7 @@ def test_a_mistake_is_one_paragraph_without_a_traceback(tmp_path):
         ("+trainer.sav_every=1", "Did you mean trainer.save_every?"),
         ("model=wav2vec_lrage", "Did you mean wav2vec_large?"),
         ("trainer.precision=fp61", "trainer.precision=fp61 is unknown"),
-        ("trainer.max_updates=many", "trainer.max_updates is impossible"),
+        ("trainer.max_updates=many", "max_updates=many is impossible"),
         ("trainer.batch_seconds=-1", "must be above 0"),
         ("optim.lr=nan", "must be above 0"),
         ("optim.betas=[0.9]", "two numbers"),
@@ -74,11 +97,14 @@ def test_a_mistake_is_one_paragraph_without_a_traceback(tmp_path):
         ("task.num_negatives=0", "needs negatives"),
         ("init_from=nowhere", "does not exist"),
         ("probe.train=nowhere", "does not exist"),
-        ("some/audio", "key=value"),
+        ("some/audio", "Did you mean data=some/audio?"),
+        ("seed=ten", "seed=ten is impossible: give a whole number"),
+        ("optim.lr=low", "optim.lr=low is impossible: give a number"),
+        ("overwrite=maybe", "give true or false"),
         ("--data", "as in data=VALUE"),
         ("wandb.project=x", "Set tracker=wandb"),
-        ("task.speed_perturb=true", "not a setting. `w2v train --help` lists them"),
-        ("trainer.gradient_noise=3", "not a setting. `w2v train --help` lists them"),
+        ("task.speed_perturb=true", "not a setting. `w2v train --help-all` lists them"),
+        ("trainer.gradient_noise=3", "not a setting. `w2v train --help-all` lists them"),
         ("task.temperature=1", "not a setting of this task"),
         ("init_from=facebook/wav2vec2-base-960h", "write hf:facebook/wav2vec2-base-960h"),
         ("trainer.device=[cpu,cuda]", "takes one value"),

@@ -243,5 +243,5 @@ def test_a_run_outlives_the_checkpoint_that_it_began_from(w2v, finetune, trained
     w2v(*finetune, "checkpoint=encoder.pt")
     os.remove("encoder.pt")
     assert "Resuming" in w2v(*finetune, "checkpoint=encoder.pt", "trainer.max_updates=7")
-    assert "\nWER " in w2v("transcribe", "checkpoint=run", f"data={spoken}")
+    assert "\nWER " in w2v.shown("transcribe", "checkpoint=run", f"data={spoken}")
     assert "The run is finished" in w2v(*finetune, f"checkpoint={trained}")

@@ -393,14 +393,14 @@ def test_a_slow_jobs_words_are_on_disk_while_it_goes_on(w2v, work, monkeypatch):
     assert entries == [0, 1, 2, 3]
 
 
-def test_ids_are_exact_and_jsonl_and_ctm_stand_alone_on_standard_output(w2v, work):
+def test_ids_are_exact_and_results_stand_alone_on_standard_output(w2v, work):
     data = list_ids(IDS)
     lines = w2v(*TRANSCRIBE, data, "format=jsonl").splitlines()
     assert [json.loads(line)["id"] for line in lines] == IDS and IDS[0] in lines[0]
     names = {line.split(" ")[0] for line in w2v(*TRANSCRIBE, data, "format=ctm").splitlines()}
     assert names == {*IDS[:4], 'say_"a"'}
     printed = w2v(*TRANSCRIBE, data)
-    assert all(f"\n{name}\t" in printed for name in IDS) and "\nWER " in printed
+    assert [row[0] for row in csv.reader(printed.splitlines(), delimiter="\t")] == IDS
     assert "they become _ in 1 id" in w2v(*TRANSCRIBE, data, "out=a.ctm")
     w2v(*EXTRACT, data, "out=f")
     assert {row[1] for row in table("f/utterances.tsv")[1:]} == set(IDS)

@@ -290,7 +290,7 @@ def test_the_suggested_command_reads_the_list_as_the_run_did(w2v, spoken):
     lists = "data=moved.tsv", "valid=moved.tsv", "allow_overlap=true", f"audio_root={spoken.parent}"
     said = w2v("finetune", *lists, *FINETUNE, *SHORT, "run_dir=run", "trainer.max_updates=1")
     suggested = said.partition("Next:\n  w2v ")[2].splitlines()[0]
-    assert "\nWER " in w2v(*shlex.split(suggested))
+    assert "\nWER " in w2v.shown(*shlex.split(suggested))
 
 
 def test_a_small_convnet_is_fine_tuned_whole_at_many_speeds(w2v, spoken, tmp_path):

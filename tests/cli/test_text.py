@@ -102,7 +102,7 @@ def test_a_run_and_its_recogniser_remember_the_normalisation(task, w2v):
     assert "began with normalise=all" in w2v.refuses(*arguments, "normalise=turkish")
     assert "(normalise=all)" in w2v("check", *data, "checkpoint=run")
     Path("lm.txt").write_text("Café, no.\n", "cp1252")
-    out = w2v(
+    out = w2v.shown(
         "transcribe", "checkpoint=run", *data, "lm=lm.txt", "lexicon=lexicon.txt", "workers=0"
     )
     assert "deletions in 9)" in out and "punctuation" not in out  # the characters of both
@@ -111,9 +111,9 @@ def test_a_run_and_its_recogniser_remember_the_normalisation(task, w2v):
 def test_scoring_with_and_without_punctuation(w2v, recognisers, spoken):
     Path("list.tsv").write_text(f"path\ttext\n{spoken.with_name('s03.wav')}\t“One, six”\n")
     transcribe = "transcribe", f"checkpoint={recognisers('ctc')}", "data=list.tsv", "workers=0"
-    out = w2v(*transcribe)
+    out = w2v.shown(*transcribe)
     assert "WER 0.00" in out and "\tONE SIX\n" in out
-    assert "WER 100.00" in w2v(*transcribe, "normalise=case")
+    assert "WER 100.00" in w2v.shown(*transcribe, "normalise=case")
     assert "set normalise=[turkish," in w2v.refuses(*transcribe, listed("İnce Irmak"))
 
 

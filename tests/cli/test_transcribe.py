@@ -11,6 +11,7 @@ import soundfile as sf
 
 import w2v as package
 from tests.helpers import write_audio
+from w2v.utils.log import counted
 
 both_tasks = pytest.mark.parametrize("task", ["ctc", "lfmmi"])
 ARPA = "\\data\\\n\n\\1-grams:\n-1 <s>\n-1 </s>\n-1 one\n-1 six\n-3 three\n-1 one9\n\n\\end\\\n"
@@ -57,8 +58,8 @@ def test_rates_equal_jiwers_and_unreadable_audio_counts_as_deletions(w2v, recogn
     ]
     for name, process in (("WER", jiwer.process_words), ("CER", jiwer.process_characters)):
         measures = process(*texts)
-        edits = f"{measures.substitutions} substitutions, {measures.insertions} insertions, "
-        edits += f"{measures.deletions} deletions"
+        kinds = "substitution", "insertion", "deletion"
+        edits = ", ".join(counted(getattr(measures, f"{kind}s"), kind) for kind in kinds)
         assert f"{name} {100 * getattr(measures, name.lower()):.2f} ({edits}" in out
         assert min(measures.substitutions, measures.insertions, measures.deletions) > 0
 
@@ -67,7 +68,7 @@ def test_rates_equal_jiwers_and_unreadable_audio_counts_as_deletions(w2v, recogn
 def test_a_sweep_finds_the_weights_that_work(task, w2v, recognisers, spoken):
     Path("lm.arpa").write_text(ARPA)
     transcribe = ["transcribe", f"checkpoint={recognisers(task)}", f"data={spoken}", "lm=lm.arpa"]
-    out = w2v(*transcribe, "lm_weight=[200,0.5]", "word_score=[0,1]")
+    out = w2v.shown(*transcribe, "lm_weight=[200,0.5]", "word_score=[0,1]")
     rates = [float(rate) for rate in re.findall(r"word_score=\d: ([\d.]+)%", out)]
     assert min(rates[:2]) > 20 and rates[2:] == [0, 0]
     assert "The best is lm_weight=0.5 word_score=0" in out and "\nWER 0.00" in out
@@ -126,4 +127,4 @@ def test_mistakes_are_refused_before_the_work(w2v, recognisers, trained, spoken,
         ("format=ass",): "format=ass is unknown",
     }.items():
         assert message in w2v.refuses(*transcribe, *arguments)
-    assert "WER" not in w2v(*transcribe, f"data={corpus}")
+    assert "WER" not in w2v.shown(*transcribe, f"data={corpus}")

@@ -195,15 +195,18 @@ def test_a_folder_skips_hidden_files_and_survives_link_loops(folder, tmp_path):
     assert texts == [("wav/two", "HELLO THERE"), ("wav/été 1", None), ("linked/x", None)]
 
 
-def test_headers_are_cached_and_kept_current(folder, capsys):
-    def scanned():
-        return scan(str(folder)).samples.tolist(), capsys.readouterr().out.split(", ")[-1]
+def test_headers_are_cached_and_kept_current(folder, monkeypatch):
+    details = []
+    monkeypatch.setattr("w2v.data.scan.logger.debug", details.append)
 
-    assert scanned() == ([16000, 8000], "2 new headers read\n")
-    assert scanned() == ([16000, 8000], "0 new headers read\n")
+    def scanned():
+        return scan(str(folder)).samples.tolist(), details[-1].partition(",")[0]
+
+    assert scanned() == ([16000, 8000], "The scan opened 2 files")
+    assert scanned() == ([16000, 8000], "The scan opened 0 files")
     write_audio(folder / FIRST, speech(700))
     shutil.move(folder / SECOND, folder / "z.flac")
-    assert scanned() == ([700, 16000], "2 new headers read\n")
+    assert scanned() == ([700, 16000], "The scan opened 2 files")
 
 
 def test_nothing_is_written_to_the_corpus_and_the_cache_is_optional(folder, monkeypatch):

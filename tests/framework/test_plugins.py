@@ -95,9 +95,9 @@ def test_the_example_trains_on_two_ranks_and_every_command_takes_it(
         ["check", *train],
         ["extract", "checkpoint=run", f"data={spoken}", "out=features", "layer=block.0"],
         ["finetune", "checkpoint=run", f"data={spoken}", "run_dir=asr", "trainer.max_updates=2"],
-        ["transcribe", "checkpoint=asr", f"data={spoken}"],
+        ["transcribe", "checkpoint=asr", f"data={spoken}", "out=words.txt"],
         ["report", "run_dir=run"],
-        ["train", "model=recurrent", "--help"],
+        ["train", "model=recurrent", "--help-all"],
     ]
     program = f"""
 import sys, w2v, w2v_predictive as p

@@ -188,6 +188,6 @@ def test_every_command_takes_the_run(encoder, w2v, spoken, tmp_path):
     assert "random weights" in w2v("probe", "checkpoint=run", "train=train.tsv", "test=test.tsv")
     basic = "recipe=basic", "task.unfreeze_after=1"
     w2v("finetune", "checkpoint=run", data, "run_dir=asr", *basic, short)
-    assert "\nWER " in w2v("transcribe", "checkpoint=asr", data)
+    assert "\nWER " in w2v.shown("transcribe", "checkpoint=asr", data)
     w2v("report", "run_dir=[run,asr]", "out=report.html")
     assert "Word error rate" in (tmp_path / "report.html").read_text()

@@ -72,8 +72,8 @@ class Pretrained:
             has_others = {name.partition(".")[0] for name in self.heads} >= set(fresh)
             cause = "weights of other sizes or labels" if has_others else "no weights"
             logger.info(
-                f"The checkpoint has {cause} for task={task.config.name}'s {', '.join(fresh)}, "
-                "so those are new and random."
+                f"The head ({', '.join(fresh)}) is new and random: the checkpoint has {cause} "
+                "for it."
             )
         return taken
 

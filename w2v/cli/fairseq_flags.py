@@ -56,12 +56,13 @@ DIRECT: dict[str, tuple[str, Any]] = {
     "keep_interval_updates": ("trainer.keep_checkpoints", int),
     "keep_last_epochs": ("trainer.keep_checkpoints", int),
     "fp16_init_scale": ("trainer.loss_scale", float),
+    "patience": ("trainer.early_stop", int),
     "profile": ("trainer.profile", bool),
 }
 # Flags that are read together with others.
 COMBINED: dict[str, Any] = {
     **dict.fromkeys(("arch", "task", "criterion", "optimizer", "lr_scheduler", "offset"), str),
-    **dict.fromkeys(("train_subset", "valid_subset", "restore_file"), str),
+    **dict.fromkeys(("train_subset", "valid_subset", "restore_file", "wandb_project"), str),
     **dict.fromkeys(("lr", "update_freq", "loss_weights"), _numbers),
     **dict.fromkeys(("max_lr", "min_lr", "warmup_init_lr", "end_learning_rate"), float),
     **dict.fromkeys(("max_update", "max_epoch", "warmup_updates", "sample_rate"), int),
@@ -78,14 +79,14 @@ NOTED = [
     ("keep_best_checkpoints",
      "no_epoch_checkpoints no_last_checkpoints no_save no_save_optimizer_state",
      "w2v keeps the last, the best and trainer.keep_checkpoints numbered checkpoints"),
-    ("best_checkpoint_metric patience", "disable_validation maximize_best_checkpoint_metric",
-     "w2v always validates, takes the lowest loss as best, and does not stop early"),
+    ("best_checkpoint_metric", "disable_validation maximize_best_checkpoint_metric",
+     "w2v always validates, and takes the lowest loss as best"),
     ("max_tokens_valid batch_size_valid fixed_validation_seed",
      "skip_invalid_size_inputs_valid_test",
      "validation uses training's batch size and fixed crops, and lists what it rejects"),
     ("batch_size max_sentences required_batch_size_multiple num_batch_buckets", "enable_padding",
      "batches are sized in seconds of audio, and always padded"),
-    ("log_format tensorboard_logdir log_keys log_file wandb_project", "no_progress_bar",
+    ("log_format tensorboard_logdir log_keys log_file", "no_progress_bar",
      "logs go to train.log, metrics.jsonl and tensorboard/ in the run folder"),
     ("ddp_backend distributed_backend distributed_port distributed_init_method bucket_cap_mb",
      "find_unused_parameters fast_stat_sync distributed_no_spawn",
@@ -123,14 +124,21 @@ def parser() -> argparse.ArgumentParser:
     kinds = {name: kind for name, (_, kind) in DIRECT.items()} | COMBINED
     for valued, switches, _ in NOTED:
         kinds |= dict.fromkeys(valued.split(), str) | dict.fromkeys(switches.split(), bool)
-    result = _Parser("w2v fairseq-train", argument_default=argparse.SUPPRESS, allow_abbrev=False)
+    result = _Parser(
+        "w2v fairseq-train",
+        usage="%(prog)s data [fairseq's flags] [key=value ...] [--dry-run]",
+        description="Pre-train wav2vec from the flags of fairseq-train. It first prints the same "
+        "run as `w2v train` settings, and what will differ.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
     result.add_argument("data", help="the manifest folder")
     result.add_argument("overrides", nargs="*", metavar="key=value", help="for w2v train")
     result.add_argument("--dry-run", action="store_true", help="print the command and stop")
     for name, kind in sorted(kinds.items()):
         names = [_flag(name), *{"arch": ["-a"], "weight_decay": ["--wd"]}.get(name, [])]
         how: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": kind}
-        result.add_argument(*names, **how)
+        result.add_argument(*names, help=argparse.SUPPRESS, **how)
     return result
 
 
@@ -165,6 +173,9 @@ def translate(flags: Flags, gpus: int) -> tuple[list[str], list[str]]:
         notes.append(
             "--restore-file: a run folder resumes itself; another file gives only weights."
         )
+    if project := flags.pop("wandb_project", None):
+        settings["tracker"] = "wandb"
+        notes.append(f"--wandb-project: set WANDB_PROJECT={project}, or the project is w2v.")
     extra = flags.pop("overrides", [])
     for valued, switches, instead in NOTED:
         if given := [name for name in f"{valued} {switches}".split() if flags.pop(name, None)]:

@@ -2,25 +2,23 @@
 
 import argparse
 import itertools
-import json
 import logging
 import os
 import shlex
 import signal
 import socket
 import sys
-import textwrap
 from pathlib import Path
-from typing import Any
 
 from hydra import __version__ as hydra_version
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from w2v import api
+from w2v.cli.help import help_text
 from w2v.cli.sweeps import check_jobs, job_title, separate_output
 from w2v.commands import COMMANDS
 from w2v.commands.train import Run
@@ -29,17 +27,11 @@ from w2v.config.given import CONFIGS
 from w2v.config.mistakes import explained
 from w2v.data.sources.archives import is_cuts_name, is_shard_name
 from w2v.errors import W2VError, require
-from w2v.registry import MODELS, TASKS
 from w2v.training.distributed.signals import INTERRUPTED, Interrupted
 from w2v.utils.process import RankInfo, own_process
-from w2v.utils.settings import Declaration, as_typed, declarations, flatten
+from w2v.utils.settings import as_typed
 
 logger = logging.getLogger(__name__)
-_WIDTH = 100
-_KEY_WIDTH = 36
-_FOOTER = """\
-Set any of these as key=value. `--cfg job` prints the result, `--multirun` sweeps key=a,b,
-`--config-dir DIR` adds your own presets, and `--hydra-help` has the rest."""
 
 
 def run_command(command: str, arguments: list[str]) -> None:
@@ -61,9 +53,9 @@ def run_command(command: str, arguments: list[str]) -> None:
         name = flags.config_name or command
         with explained(composer):
             overrides = composer.overrides_from_shell(flags.overrides, sweeps)
-            if flags.help:
+            if flags.help or flags.help_all:
                 config = composer.load_configuration(name, overrides, RunMode.RUN)
-                print(help_text(composer, config))
+                print(help_text(composer, config, flags.help_all))
             elif flags.hydra_help:
                 hydra.hydra_help(name, parser, flags)
             elif flags.cfg:
@@ -82,7 +74,8 @@ def _hydras_flags(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"w2v {command}", add_help=False)
     add = parser.add_argument
     add("overrides", nargs="*", help="settings, as key=value")
-    add("--help", "-h", action="store_true", help="show the command's settings")
+    add("--help", "-h", action="store_true", help="show the common settings")
+    add("--help-all", action="store_true", help="show every setting and preset")
     add("--hydra-help", action="store_true", help="show these flags")
     add("--version", action="version", version=f"Hydra {hydra_version}")
     add("--cfg", "-c", choices=["job", "hydra", "all"], help="print the settings, and do not run")
@@ -118,7 +111,7 @@ def _not_a_flag(flag: str, composer: Composer) -> W2VError:
     example = f"{min(meant, key=len, default=key)}={value or 'VALUE'}"
     return W2VError(
         f"{flag} is not a flag. Settings are written key=value, as in {example}; "
-        f"`w2v {composer.command} --help` lists them."
+        f"`w2v {composer.command} --help-all` lists them."
     )
 
 
@@ -183,35 +176,3 @@ def _suggest_next(run: Run, is_recogniser: bool, in_sweep: bool) -> None:
 
 def _data(placeholder: str, is_demo: bool) -> str:
     return f"data={'demo' if is_demo else placeholder}"
-
-
-def help_text(composer: Composer, config: DictConfig) -> str:
-    values: Any = OmegaConf.to_container(config)
-    header = values.pop("hydra")["help"]["header"].strip()
-    declared = declarations(composer.schema)
-    for registry in (TASKS, MODELS) if composer.is_run else ():
-        kind = registry.kind
-        declared |= declarations(registry[values[kind]["name"]].schema(), kind)
-        declared[f"{kind}.name"] = Declaration(f"the kind; {kind}= sets it")
-
-    common: list[str] = []
-    rest: list[str] = []
-    for key, value in flatten(values).items():
-        about = declared.get(key, Declaration())
-        is_common = about.common and not key.startswith(
-            ("probe.", "evaluate.")
-        )  # only in their commands
-        (common if is_common else rest).append(_line(key, value, about.help))
-    presets = [
-        textwrap.fill(f"  {group}: {', '.join(options)}", _WIDTH, subsequent_indent="      ")
-        for group, options in composer.presets().items()
-    ]
-    sections = {"Common settings": common, "Presets, as in model=NAME": presets, "Settings": rest}
-    parts = [f"== {title} ==\n" + "\n".join(lines) for title, lines in sections.items() if lines]
-    return "\n\n".join([header, *parts, _FOOTER])
-
-
-def _line(key: str, value: Any, about: str) -> str:
-    text = value if isinstance(value, str) and value else json.dumps(value, separators=(",", ":"))
-    typed = f"{key}={text if len(text) <= 20 else text[:17] + '...'}"
-    return f"  {typed:{_KEY_WIDTH}}  {about}".rstrip()

@@ -16,6 +16,8 @@ COMMANDS["fairseq-train"] = "train from a fairseq command line"
 
 def main() -> None:
     command, *arguments = sys.argv[1:] or ["--help"]
+    if command == "help":
+        command, *arguments = [*arguments[:1], "--help"]
     if command in ("-h", "--help", "--version"):
         print(f"w2v {version('w2v')}" if command == "--version" else _usage())
         return
@@ -61,5 +63,6 @@ def _usage() -> str:
     lines = "".join(f"  {name:15}{purpose}\n" for name, purpose in COMMANDS.items())
     return (
         f"usage: w2v COMMAND [key=value ...]\n\n{lines}\n"
-        "`w2v COMMAND --help` lists a command's settings. To begin: w2v train data=demo"
+        "`w2v COMMAND --help` has a command's settings and an example.\n"
+        "To try w2v on generated audio: w2v train data=demo"
     )

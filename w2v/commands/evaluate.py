@@ -26,7 +26,7 @@ _PICTURES = (".png", ".svg", ".pdf")
 class Config(InferenceConfig, EvaluationConfig):
     checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True, role="checkpoint")
     out: str | None = setting(None, "a JSON file for the scores", common=True, role="output")
-    plot: str | None = setting(None, "a picture of them by layer", common=True, role="output")
+    plot: str | None = setting(None, "a picture of the scores by layer", common=True, role="output")
     baselines: bool = setting(True, "also score log-mel and random weights, in as much time again")
 
     def __post_init__(self) -> None:

@@ -14,7 +14,14 @@ from w2v.tasks.asr.recognition import task_of
 from w2v.utils.files import beside
 from w2v.utils.locks import locked
 from w2v.utils.outputs import TORCH_EXTENSIONS, Output, guard, replacing
-from w2v.utils.settings import CHECKPOINT_HELP, CommandConfig, check_choice, paths_of, setting
+from w2v.utils.settings import (
+    CHECKPOINT_HELP,
+    CommandConfig,
+    check_choice,
+    paths_of,
+    require_given,
+    setting,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +36,7 @@ class Config(CommandConfig):
     def __post_init__(self) -> None:
         if not self.format and str(self.out).lower().endswith(".onnx"):
             self.format = "onnx"
-        require(
-            self.checkpoint and self.format and self.out,
-            "Say what to do: w2v export checkpoint=RUN format=fairseq|hf|onnx|fst out=PATH.",
-        )
+        require_given(self, "w2v export checkpoint=RUN format=fairseq|hf|onnx|fst out=PATH")
         check_choice("", self, "format", ("fairseq", "hf", "onnx", "fst"))
         check_choice("", self, "precision", ("fp32", "int8"))
         require(

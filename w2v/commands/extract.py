@@ -23,6 +23,7 @@ from w2v.utils.settings import (
     as_paths,
     check_choice,
     deciding_values,
+    require_given,
     setting,
 )
 
@@ -45,10 +46,7 @@ class Config(InferenceConfig, PassConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(
-            self.checkpoint and self.data and self.out,
-            "Say what to do: w2v extract checkpoint=RUN data=AUDIO out=FOLDER.",
-        )
+        require_given(self, "w2v extract checkpoint=RUN data=AUDIO out=FOLDER")
         check_choice("", self, "format", EXTENSIONS)
         if self.pool:
             check_choice("", self, "pool", ("mean",))

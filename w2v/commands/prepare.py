@@ -16,7 +16,7 @@ from w2v.inference.prepare import ConversionConfig, Converter
 from w2v.utils.log import counted, duration
 from w2v.utils.outputs import Output
 from w2v.utils.places import as_place
-from w2v.utils.settings import SAMPLE_RATE, check_range, deciding_values, setting
+from w2v.utils.settings import SAMPLE_RATE, check_range, deciding_values, require_given, setting
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +24,11 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Config(ConversionConfig):
     out: str | None = setting(None, "the folder for the shards", common=True, role="output")
-    shard_hours: float = setting(5.0, "of the input in each shard; an hour is about 60 MB")
+    shard_hours: float = setting(5.0, "hours of input in each shard; an hour is about 60 MB")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.data and self.out, "Say what to do: w2v prepare data=AUDIO out=FOLDER.")
+        require_given(self, "w2v prepare data=AUDIO out=FOLDER")
         check_range("", self, "shard_hours", above=0, below=1e6)
 
 
@@ -64,6 +64,8 @@ def run(config: Config) -> Path:
         report=lambda: _report(store),
     )
     run_pass(work, store, config.share(), config.max_rejected_share)
+    if len(store.tallies) >= store.shards:
+        logger.info(f"Next:\n  w2v train data={shlex.quote(str(out))}")
     return out
 
 
@@ -88,7 +90,6 @@ def _report(store: ShardStore) -> None:
         logger.info(f"That is {len(tallies)} of {store.shards} parts. Other jobs have the rest.")
         return
     require(clips, "No speech was found. Lower vad_threshold, or leave vad= out.")
-    logger.info(f"Next:\n  w2v train data={shlex.quote(str(store.out))}")
 
 
 def _length(samples: int) -> str:

@@ -29,7 +29,7 @@ class Config(CommandConfig, ProbeConfig):
     device: str = setting("auto", "auto, cpu or cuda")
     out: str | None = setting(None, "a JSON file for the accuracies", role="output")
     plot: str | None = setting(
-        None, "with layer=all; null: out's name with .png, or probe.png", role="output"
+        None, "the picture for layer=all; null: out's name with .png, or probe.png", role="output"
     )
 
     def __post_init__(self) -> None:

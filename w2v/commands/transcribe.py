@@ -14,7 +14,7 @@ from w2v.text.error_rates import Scorer
 from w2v.text.normalise import NORMALISE_HELP, Normaliser, words_of
 from w2v.text.transcripts import TranscriptStats
 from w2v.utils.log import counted, results_on_stdout
-from w2v.utils.settings import CHECKPOINT_HELP, free_setting, setting
+from w2v.utils.settings import CHECKPOINT_HELP, free_setting, require_given, setting
 
 logger = logging.getLogger(__name__)
 
@@ -32,17 +32,13 @@ class Config(DecodingConfig, TranscriptFilesConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         Normaliser.from_setting(self.normalise)
-        require(
-            self.checkpoint and self.data,
-            "Say what to do: w2v transcribe checkpoint=RUN data=AUDIO.",
-        )
+        require_given(self, "w2v transcribe checkpoint=RUN data=AUDIO")
 
 
 def run(config: Config) -> None:
     output = config.output()
     checkpoint = open_checkpoint(str(config.checkpoint))
-    # A program may read any format but text, so the log then keeps off standard output.
-    with results_on_stdout(alone=not output and config.format != "text"):
+    with results_on_stdout(alone=not output):
         check_before_work(output, config, checkpoint)
         recipe = recipe_of(config, checkpoint)
         with open_transcriber(checkpoint, config) as transcriber:

@@ -50,6 +50,7 @@ from w2v.utils.settings import (
     check_range,
     deciding_values,
     free_setting,
+    require_given,
     setting,
 )
 
@@ -84,7 +85,7 @@ class Config(FitConfig, PassConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.data and self.out, "Say what to do: w2v units data=AUDIO out=FOLDER.")
+        require_given(self, "w2v units data=AUDIO out=FOLDER")
         if self.standardise:
             check_choice("", self, "standardise", STANDARDISATIONS)
         check_range("", self, "km_rate", above=0, below=1e6)

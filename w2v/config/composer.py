@@ -185,6 +185,8 @@ class Composer(ConfigLoaderImpl):
         groups = ["model", "task", *["recipe", "head"] * self.finetunes]
         groups += ["optim", "trainer", "loader", "experiment"]
         presets = {group: sorted(self.get_group_options(group)) for group in groups}
+        if self.finetunes:  # these two files are parts of other presets
+            presets["recipe"] = sorted(set(presets["recipe"]) - {"finetuning", "paper"})
         if self.command != "check":
             presets["task"] = [
                 name

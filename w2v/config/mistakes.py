@@ -15,6 +15,8 @@ from w2v.errors import W2VError, suggest
 # What users of other toolkits try first.
 _TRACKER_HINT = "Set tracker={0}, and the rest through {0}'s own environment variables."
 _HINTS = {name: _TRACKER_HINT.format(name) for name in ("wandb", "mlflow")}
+_SYNONYMS = {"output": "out", "model": "checkpoint", "data": "train", "input": "data"}
+_TYPES = {"Integer": "a whole number", "Float": "a number", "bool": "true or false"}
 _GROUP_HINTS = {
     **dict.fromkeys(("task", "model"), " A plug-in's needs plugins=[MODULE]."),
     "hydra/launcher": " For submitit_slurm, run: pip install hydra-submitit-launcher",
@@ -39,6 +41,8 @@ def _explain(error: Exception, composer: Composer) -> str:
         hint = _GROUP_HINTS.get(group, "")
         return f"{group}={option} is unknown. {suggest(option, error.options)}{hint}"
     if isinstance(error, OverrideParseException):
+        if "=" not in error.override and "data" in composer.declared():
+            return f"Settings are written key=value. Did you mean data={error.override}?"
         return (
             f"Cannot parse {error.override!r}. Settings are written key=value, and a list as "
             "key=[a,b]."
@@ -50,6 +54,9 @@ def _explain(error: Exception, composer: Composer) -> str:
             return _unknown(key, composer)
         if isinstance(cause.value, list) or OmegaConf.is_list(cause.value):
             return f"{key} takes one value, not a list. For each in turn: --multirun {key}=a,b."
+        for name, wanted in _TYPES.items():
+            if re.search(rf"(converted to|valid) {name}", str(cause)):
+                return f"{key}={cause.value} is impossible: give {wanted}."
         return f"The value of {key} is impossible: {str(cause).splitlines()[0]}."
     return " ".join(text.split("Config search path")[0].split())
 
@@ -58,7 +65,9 @@ def _unknown(key: str, composer: Composer) -> str:
     known = set(composer.declared())
     if key in known:
         return f"{key} is not a setting of this {key.partition('.')[0]}, but of another."
+    if _SYNONYMS.get(key) in known:
+        return f"{key} is not a setting of {composer.command}. Did you mean {_SYNONYMS[key]}?"
     known |= {name.partition(".")[0] for name in known}
-    otherwise = f"`w2v {composer.command} --help` lists them."
+    otherwise = f"`w2v {composer.command} --help-all` lists them."
     hint = _HINTS.get(key.partition(".")[0]) or suggest(key, known, otherwise)
     return f"{key} is not a setting. {hint}"

@@ -36,7 +36,7 @@ class AugmentConfig(Settings):
     room_prob: float = setting(0.3, "share of the examples that get a room")
     speaker_prob: float = setting(0.0, "share in which another speaks over up to half of the time")
     speaker_snr: list[float] = setting([-5.0, 5.0], "the lowest and highest dB over that speaker")
-    speeds: list[float] = setting([], "each example is played at one of these, as [0.9,1,1.1]")
+    speeds: list[float] = setting([], "speed perturbation: the factors, as [0.9,1,1.1]")
 
     def __post_init__(self) -> None:
         self.noise = as_paths(self.noise)

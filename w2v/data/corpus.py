@@ -57,10 +57,10 @@ class CorpusConfig(SourceConfig):
         role="corpus",
     )
     valid: Any = setting(
-        None, "the same for validation; null holds out some of data", common=True, role="corpus"
+        None, "the validation corpus; null holds out some of data", common=True, role="corpus"
     )
     valid_share: float | None = setting(
-        None, "of the audio to hold out without valid, by speaker; null: 1% of the utterances"
+        None, "share of audio held out without valid, by speaker; null: 1% of the utterances"
     )
     allow_overlap: bool = setting(
         False, "train on audio that is also validated on, as to see whether a model can overfit"

@@ -161,8 +161,9 @@ def _add_rows(builder: IndexBuilder, corpus: int, source: Source, timeout: float
         f"{source.name} holds no audio files. Give a folder that has some, or a list.",
     )
     utterances = counted(len(details), "utterance")
-    new_headers = counted(headers.replace(details["header"]), "new header")
-    logger.info(f"{source.name}: {source.format}, {utterances}, {new_headers} read")
+    opened = counted(headers.replace(details["header"]), "file")
+    logger.info(f"{source.name}: {source.format}, {utterances}")
+    logger.debug(f"The scan opened {opened}, and took the rest from its cache.")
     _check_segments(source, details["fit"])
 
 

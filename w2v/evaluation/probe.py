@@ -55,7 +55,10 @@ class ProbeConfig(SourceConfig):
         role="corpus",
     )
     test: Any = setting(
-        None, "the same; null: leave out one speaker of train at a time", common=True, role="corpus"
+        None,
+        "the test tables; null: leave out one speaker of train at a time",
+        common=True,
+        role="corpus",
     )
     alignments: Any = setting(
         None, "CTM files, to probe frames instead of utterances", role="input"

@@ -40,7 +40,7 @@ class EvaluationConfig(SourceConfig):
     phones: Any = setting(None, "CTM files of its phones, for ABX and PNMI", True, role="input")
     words: Any = setting(None, "CTM files of its words, for word retrieval", True, role="input")
     layer: Any = free_setting(ALL, "the layers to score: c, z, block.N, [several] or all", True)
-    minutes: float = free_setting(30.0, "of longer data, a sample of about this length is scored")
+    minutes: float = free_setting(30.0, "longer data is sampled down to about this length")
     silences: list[str] = free_setting(
         ["sil", "sp", "spn", "nsn", "pau", "epi", "h#", "<eps>"],
         "the labels in phones= and words= that are no speech, in upper or lower case",

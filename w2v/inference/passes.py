@@ -104,8 +104,8 @@ def run_pass(
             succeeded = _compute(work, store, todo) if len(todo) else 0
         if work.summary:
             kept = len(assigned) - len(todo)
-            summary = work.summary(counted(succeeded, "utterance"))
-            logger.info(f"{summary}; {kept} {'was' if kept == 1 else 'were'} there already.")
+            already = f"; {kept} {'was' if kept == 1 else 'were'} there already" if kept else ""
+            logger.info(f"{work.summary(counted(succeeded, 'utterance'))}{already}.")
         rejects = store.finish()
         if len(rejects) >= len(store.rows):
             raise W2VError(f"Every utterance was rejected. {commonest_reason(rejects)}")

@@ -47,11 +47,11 @@ Frames = tuple[np.ndarray, np.ndarray]  # an utterance's audio, and its [frames,
 @dataclass
 class FitConfig(InferenceConfig):
     fit_hours: float = setting(1.0, "audio that k-means is fitted on")
-    fit_share: float | None = setting(None, "this share of the utterances, in place of that")
-    fit_frames: int = setting(150_000, "the most frames of it that are kept in memory")
+    fit_share: float | None = setting(None, "a share of the utterances, in place of fit_hours")
+    fit_frames: int = setting(150_000, "the most sampled frames that are kept in memory")
     fit_starts: int = setting(1, "k-means++ starts, of which the best is fitted")
     fit_passes: int = setting(0, "further passes of k-means, over every frame of that audio")
-    seed: int = setting(1, "decides that sample, and the first centres")
+    seed: int = setting(1, "decides the sample, and the first centres")
 
     def __post_init__(self) -> None:
         super().__post_init__()

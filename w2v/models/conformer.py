@@ -32,7 +32,7 @@ class ConformerConfig(MaskedConfig):
     width: int = 512
     layers: int = 18
     heads: int = 8
-    kernel: int = setting(31, "of the depthwise convolution; odd")
+    kernel: int = setting(31, "kernel of the depthwise convolution; odd")
     final_dim: int = 128
     vq_vars: int = 300
     vq_dim: int = 128

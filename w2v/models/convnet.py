@@ -25,9 +25,9 @@ class ConvNetConfig(Settings):
     subsampling: int = setting(4, "10 ms frames in one step")
     width: int = setting(192, "channels of each block")
     layers: int = setting(6, "number of blocks")
-    kernel: int = setting(5, "of the depthwise convolution; odd")
+    kernel: int = setting(5, "kernel of the depthwise convolution; odd")
     feed_forward: int = setting(512, "width inside a block")
-    dropout: float = setting(0.0, "on each block's output", training_only=True)
+    dropout: float = setting(0.0, "dropout on each block's output", training_only=True)
 
     def __post_init__(self) -> None:
         check_range("model", self, "bins", at_least=1, below=MOST_BINS + 1)

@@ -24,7 +24,7 @@ class Data2Vec2Config(Data2VecConfig):
     name: str = "data2vec2"
     normalize_epsilon: float = 1e-5
     dropout_inputs: float = 0.0
-    norm_epsilon: float = setting(1e-5, "of the norms in and before the blocks")
+    norm_epsilon: float = setting(1e-5, "epsilon of the norms in and before the blocks")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -22,10 +22,10 @@ class HeadConfig(Settings):
     )
     frame_ms: float = setting(20.0, "the first layer's stride makes frames up to this long")
     activation: str = setting("relu", "relu or glu")
-    norm: str = setting("frame", "of each frame, of each channel over time, or none")
+    norm: str = setting("frame", "normalise each frame, each channel over time, or none")
     bypass: float = setting(1.0, "how much of a layer's input is added to its output")
     bottleneck: int = setting(0, "TDNN-F's narrow, semi-orthogonal width; 0: none")
-    dropout: float = setting(0.1, "after each layer")
+    dropout: float = setting(0.1, "dropout after each layer")
 
     def __post_init__(self) -> None:
         check_choice("task.head", self, "activation", ("relu", "glu"))

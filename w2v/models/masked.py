@@ -27,8 +27,8 @@ class MaskedConfig(CodebookConfig):
     feed_forward: int | None = setting(
         None, "width inside a feed-forward layer; null: four times the width"
     )
-    dropout: float = setting(0.1, "on each block's parts", training_only=True)
-    dropout_attention: float = setting(0.1, "on the attention weights", training_only=True)
+    dropout: float = setting(0.1, "dropout on each block's parts", training_only=True)
+    dropout_attention: float = setting(0.1, "dropout on the attention weights", training_only=True)
     final_dim: int = setting(256, "width at which the task compares predictions and targets")
 
     def check_blocks(self) -> None:

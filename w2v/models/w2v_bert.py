@@ -37,11 +37,11 @@ class W2vBertConfig(MaskedConfig):
     heads: int = 16
     dropout: float = 0.0
     dropout_attention: float = 0.0
-    dropout_inputs: float = setting(0.0, "on z", training_only=True)
-    dropout_conv: float = setting(0.1, "on each convolution module's output", training_only=True)
-    kernel: int = setting(31, "of the causal depthwise convolution")
+    dropout_inputs: float = setting(0.0, "dropout on z", training_only=True)
+    dropout_conv: float = setting(0.1, "dropout after each convolution module", training_only=True)
+    kernel: int = setting(31, "kernel of the causal depthwise convolution")
     farthest_back: int = setting(64, "attention tells distances apart up to this many frames back")
-    farthest_ahead: int = setting(8, "and up to this many frames ahead")
+    farthest_ahead: int = setting(8, "the same limit, in frames ahead")
     adapter_layers: int = setting(0, "layers after c, each of which halves the frame rate")
 
     def __post_init__(self) -> None:

@@ -50,9 +50,11 @@ class Wav2VecConfig(CodebookConfig):
     no_conv_bias: bool = setting(False, "no bias in the aggregator's convolutions")
     agg_zero_pad: bool = setting(False, "pad the aggregator with zeros, not with the first frame")
     non_affine_group_norm: bool = setting(False, "norms without gain and bias")
-    dropout: float = setting(0.0, "in the aggregator and on predictions", training_only=True)
-    dropout_features: float = setting(0.0, "on the aggregator's input", training_only=True)
-    dropout_agg: float = setting(0.0, "on c", training_only=True)
+    dropout: float = setting(
+        0.0, "dropout in the aggregator and on predictions", training_only=True
+    )
+    dropout_features: float = setting(0.0, "dropout on the aggregator's input", training_only=True)
+    dropout_agg: float = setting(0.0, "dropout on c", training_only=True)
     prediction_steps: int = setting(12, "future frames that the task predicts")
     project_features: str = setting(
         "none", "targets pass an aggregator: none, the same or a new one"

@@ -41,12 +41,14 @@ class Wav2Vec2Config(MaskedConfig):
     conv_gradient: float = setting(
         1.0, "scales the gradient that reaches the convolutions; 0 stops it", training_only=True
     )
-    position_kernel: int = setting(128, "of the positional convolution")
+    position_kernel: int = setting(128, "kernel of the positional convolution")
     position_groups: int = setting(16, "groups of the positional convolution")
     norm_first: bool = setting(False, "normalise before each part of a block, not after")
-    dropout_inputs: float = setting(0.1, "on z", training_only=True)
-    dropout_activation: float = setting(0.0, "inside the feed-forward layers", training_only=True)
-    adapter_width: int | None = setting(None, "of MMS's adapter after each block; null: none")
+    dropout_inputs: float = setting(0.1, "dropout on z", training_only=True)
+    dropout_activation: float = setting(
+        0.0, "dropout inside the feed-forward layers", training_only=True
+    )
+    adapter_width: int | None = setting(None, "width of MMS's adapters; null: none")
     vq_dim: int = 256
 
     def __post_init__(self) -> None:

@@ -30,6 +30,7 @@ GPU_MODEL = "wav2vec_large"
 CPU_MODEL = "wav2vec_small"
 DEMO_MODEL = "wav2vec_tiny"
 
+_DEMO_UPDATES = 400  # enough to show that a run learns, in pre-training and fine-tuning alike
 _FEWEST_UPDATES = 1_000
 _PAPER_CORPUS_HOURS = 960  # of LibriSpeech
 _LEAST_GPU_BATCH_SECONDS = 93.75  # one GPU's share of wav2vec's batch
@@ -126,6 +127,8 @@ def _fit_to_corpus(draft: _Draft, corpus: Corpus, chosen_model: str | None) -> N
     if chosen_model and config.init_from and config.trainer.paper_hours:
         # A paper's batch is meant for random weights and for the paper's whole corpus.
         draft.lower("trainer.batch_seconds", _CONTINUING_BATCH_SECONDS)
+    elif chosen_model == DEMO_MODEL and not config.init_from:
+        draft.change("trainer.max_updates", _DEMO_UPDATES)
     elif chosen_model in (GPU_MODEL, CPU_MODEL) and not config.init_from:
         on_gpu = chosen_model == GPU_MODEL
         logger.info(
@@ -277,6 +280,8 @@ def _fit_to_labels(
     # A new head gets 60 epochs up to ten minutes of labels, and 20 at ten hours.
     from_scratch = max(600, min(100 * root, 500 * math.sqrt(root)))
     wanted = max(150, 6 * an_epoch) if has_trained_head else from_scratch
+    if config.data == ["demo"]:
+        wanted = min(wanted, _DEMO_UPDATES)
     draft.choose("trainer.max_updates", int(round(wanted, -1)))
     # A run of the recipe's length has had time to learn.
     draft.lower("trainer.patience", int(round(wanted, -1)))

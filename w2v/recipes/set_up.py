@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import torch
 
 from w2v.checkpoints import CheckpointSource
-from w2v.checkpoints.convert.hugging_face_export import hf_problem
 from w2v.checkpoints.native import Checkpoint, plugin_modules
 from w2v.checkpoints.pretrained import Pretrained
 from w2v.data.batch import Batcher
@@ -361,7 +360,7 @@ def plan_run(
     task.check_corpus(corpus.sample())
     run = PlannedRun(config, task, *corpus.plans(config.trainer.batch_seconds))
     task.last_update = run.last_update
-    _describe_run(run, is_new)
+    _describe_run(run)
     return run
 
 
@@ -392,14 +391,12 @@ def _describe_start(config: TrainConfig, heads: list[str]) -> None:
     logger.info(f"Starting from the {taken} in {config.init_from}{named}.")
 
 
-def _describe_run(run: PlannedRun, is_new: bool) -> None:
+def _describe_run(run: PlannedRun) -> None:
     config, task, plan, valid_plan = run
     for line in describe_plans(plan, valid_plan, run.last_update, config.data):
         logger.info(line)
     if not isinstance(task, DownstreamTask):
         compare_with_paper(config, plan)
-    elif is_new and (problem := hf_problem(config.model, task.config, task.vocabulary)):
-        logger.info(f"The result will not export with format=hf: {problem}")
     if (config.optim.warmup_updates or 0) >= run.last_update:
         logger.info(
             "The run ends within its warm-up. To shorten that, set optim.warmup_updates=null."

@@ -33,9 +33,9 @@ class Data2Vec2TaskConfig(DistillationConfig):
     masks: int = setting(8, "masked copies of each utterance, which share the teacher's pass")
     overlap_share: float = setting(0.05, "added to mask_share in drawing spans, which overlap")
     decoder_width: int = setting(384, "channels of the convolutions that fill in the hidden frames")
-    decoder_layers: int = setting(4, "number of those convolutions")
-    decoder_kernel: int = setting(7, "their kernel")
-    decoder_groups: int = setting(16, "their groups")
+    decoder_layers: int = setting(4, "the decoder's convolutions")
+    decoder_kernel: int = setting(7, "the decoder's kernel")
+    decoder_groups: int = setting(16, "the decoder's groups")
     decoder_noise: float = setting(0.01, "deviation of the noise that they get for a hidden frame")
 
     def __post_init__(self) -> None:

@@ -60,16 +60,16 @@ class DownstreamConfig(ReadoutConfig):
     longest_seconds: float = setting(
         40.0, "longer utterances are rejected, as labelled audio is never cropped"
     )
-    time_mask_share: float = setting(0.15, "share of the head's input frames hidden in training")
+    time_mask_share: float = setting(0.15, "SpecAugment: share of the head's input frames masked")
     time_mask_ms: float = setting(50.0, "length of a hidden span")
     channel_mask_share: float = setting(
-        0.2, "share of the head's input channels hidden in training"
+        0.2, "SpecAugment: share of the head's input channels masked"
     )
     channel_mask_size: int = setting(4, "width of a hidden band")
     mask_prob: float = setting(0.0, "share of z's frames that spans would hide without overlaps")
-    mask_length: int = setting(10, "frames in such a span")
-    mask_channel_prob: float = setting(0.0, "the same for z's channels")
-    mask_channel_length: int = setting(64, "channels in such a span")
+    mask_length: int = setting(10, "frames in a masked span")
+    mask_channel_prob: float = setting(0.0, "mask_prob for z's channels")
+    mask_channel_length: int = setting(64, "channels in a masked span")
     layerdrop: float = setting(0.0, LAYERDROP_HELP)
 
     def __post_init__(self) -> None:

@@ -46,7 +46,7 @@ class MaskedContrastiveConfig(Settings):
     temperature: float = setting(0.1, "divides the cosine scores")
     diversity_weight: float = setting(0.1, "weight of the unused share of the codebook")
     feature_penalty: float = setting(0.0, "weight of the mean square of a waveform front end")
-    dropout_features: float = setting(0.0, "on the frames that the targets are made of")
+    dropout_features: float = setting(0.0, "dropout on the frames that become targets")
     layerdrop: float = setting(0.0, LAYERDROP_HELP)
 
     def __post_init__(self) -> None:

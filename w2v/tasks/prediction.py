@@ -16,7 +16,7 @@ from w2v.tasks.base import Alarm, Display, Loss, Row, Sums
 from w2v.tasks.masks import SpanConfig, SpanTask, block_mask
 from w2v.utils.settings import check_choice, check_range, setting
 
-UNMASKED_WEIGHT_HELP = "of the loss on the frames that are not hidden"
+UNMASKED_WEIGHT_HELP = "weight of the loss on unmasked frames"
 _FEW_TARGETS = 3.0  # a lower perplexity of the targets raises an alarm
 _TOO_ACCURATE = 0.97
 

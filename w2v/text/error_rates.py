@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from rapidfuzz.distance import Levenshtein
 
 from w2v.text.normalise import Normaliser
+from w2v.utils.log import counted
 
 
 @dataclass
@@ -36,8 +37,9 @@ class Errors:
         return 100 * self.count / max(1, self.length)
 
     def __str__(self) -> str:
-        edits = f"{self.substitutions} substitutions, {self.insertions} insertions"
-        return f"{self.percent:.2f} ({edits}, {self.deletions} deletions in {self.length})"
+        kinds = "substitution", "insertion", "deletion"
+        edits = ", ".join(counted(getattr(self, f"{kind}s"), kind) for kind in kinds)
+        return f"{self.percent:.2f} ({edits} in {self.length})"
 
 
 @dataclass

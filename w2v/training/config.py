@@ -48,7 +48,9 @@ class TrainerConfig(Settings):
     micro_batch_seconds: float | None = free_setting(
         None, "the most audio in one forward pass, padding included; null: what fits a GPU"
     )
-    cpu_micro_batch_seconds: float = free_setting(100.0, "what null means there on a CPU")
+    cpu_micro_batch_seconds: float = free_setting(
+        100.0, "micro_batch_seconds on a CPU, if that is null"
+    )
     device: str = free_setting("auto", "auto, cpu or cuda")
     devices: int = free_setting(1, "ranks to start on this machine, one a GPU", common=True)
     precision: str = free_setting(

@@ -119,7 +119,7 @@ class MainMonitor(Monitor):
         row = json_safe(row | {"epoch": 0, "loss": None} | counts)
         row["alarms"] = self.health.observe(row)
         self.metrics.write(row)
-        logger.info(_line(row, self.last_update, self.task))
+        logger.info(_lines(row, self.last_update, self.task))
 
     def flush(self) -> None:
         if self.device.type == "cuda":
@@ -203,7 +203,7 @@ class MainMonitor(Monitor):
             self._bar.set_postfix_str(f"loss {row['loss']:.3f}", refresh=False)
         remaining = (self.last_update - row["update"]) * totals["seconds"] / totals["updates"]
         logger.info(
-            f"{_line(row, self.last_update, self.task)}  eta {timedelta(seconds=round(remaining))}"
+            _lines(row | {"eta": timedelta(seconds=round(remaining))}, self.last_update, self.task)
         )
         for sample in row.get("samples", []):
             for name, text in sample.items():
@@ -226,19 +226,26 @@ def _explain_skip(report: Report) -> None:
     logger.info(f"update {report.row['update']} skipped: {cause}")
 
 
-def _line(row: Row, last_update: int, task: Task) -> str:
+def _lines(row: Row, last_update: int, task: Task) -> str:
+    """One line for training. Validation, and each score of the features, get one under it."""
     formats = {
         "loss": "loss {:.4f}",
         "chance": "(chance {:.3f})",
-        "valid_loss": "valid {:.4f}",
+        "valid_loss": "loss {:.4f}",
         "valid_chance": "(chance {:.3f})",
         **{name: display.line for name, display in task.displays.items() if display.line},
-        "rank_c": "rank of c {:.1f}",
         "lr": "lr {:.2e}",
         "audio_seconds_per_second": "{:.0f} audio s/s",
+        "eta": "eta {}",
     }
-    parts = [f"update {row['update']}/{last_update}", f"epoch {row['epoch']}"]
-    parts += [text.format(row[name]) for name, text in formats.items() if row.get(name) is not None]
-    parts += describe_scores(row)
+    training = [f"update {row['update']}/{last_update}"]
+    validation: list[str] = []
+    for name, text in formats.items():
+        if row.get(name) is not None:
+            (validation if name.startswith("valid_") else training).append(text.format(row[name]))
     counters = {"rejected": row["rejected_files"], "skipped": row["skipped_updates"]}
-    return "  ".join(parts + [f"{name} {count}" for name, count in counters.items() if count])
+    training += [f"{name} {count}" for name, count in counters.items() if count]
+    lines = ["  ".join(training)]
+    if validation:
+        lines.append("validation: " + "  ".join(validation))
+    return "\n  ".join(lines + describe_scores(row))

@@ -33,8 +33,8 @@ from w2v.utils.stored import DamagedFile
 logger = logging.getLogger(__name__)
 
 _ADVICE = (
-    "Undo that to resume. To carry the weights into a new run, give a new run_dir= and "
-    "init_from= this one. In fine-tuning, also leave out checkpoint= and head=."
+    "Undo that to resume. To carry the weights into a new run, give a new run_dir=, and this one "
+    "as init_from= for train, or as checkpoint= for finetune."
 )
 
 

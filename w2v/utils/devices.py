@@ -34,7 +34,7 @@ def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
         index = 0 if os.environ.get("SLURM_LOCALID") == str(index) else index
     require(
         index < count,
-        f"This needs {index + 1} CUDA device(s), and torch {torch.__version__} sees {count}. "
+        f"This needs GPU number {index + 1}, and torch {torch.__version__} sees {count}. "
         "Ask for fewer, check CUDA_VISIBLE_DEVICES and the driver, or set the device to cpu.",
     )
     name = torch.cuda.get_device_name(index)

@@ -48,7 +48,7 @@ def setting(
     may_change: bool = False,
     training_only: bool = False,
 ) -> Any:
-    """A dataclass field with its line in `--help`, where the `common` ones come first.
+    """A dataclass field with its line in `--help-all`, and in `--help` if it is `common`.
 
     A task's setting with an `alias` may also be given under that name, without `task.`. A resume or
     a rerun is refused if a setting has changed, unless it `may_change`. A path always may, because
@@ -136,6 +136,13 @@ def paths_of(config: Any, role: Role) -> list[str]:
     keys = [key for key, declared in declarations(config).items() if declared.role == role]
     paths = (path for key in keys for path in as_paths(value_of(config, key)) or [])
     return [os.path.expanduser(path) for path in paths]
+
+
+def require_given(settings: object, usage: str) -> None:
+    """Refuse a command that lacks any of the keys in `usage`, such as "w2v X data=AUDIO"."""
+    keys = [word.partition("=")[0] for word in usage.split() if "=" in word]
+    missing = " and ".join(f"{key}=" for key in keys if not getattr(settings, key))
+    require(not missing, f"Give {missing}, as in: {usage}.")
 
 
 def check_range(

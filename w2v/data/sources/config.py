@@ -48,12 +48,12 @@ class SourceConfig(Settings):
         None, "where a list's audio is now, if the corpus has moved", role="input"
     )
     encoding: str | None = free_setting(
-        None, "of text files that are not in Unicode, such as cp1252"
+        None, "the encoding of text that is not Unicode, such as cp1252"
     )
     list_format: str = free_setting("auto", ", ".join(LIST_FORMATS))
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
     time_unit: str = free_setting(
-        "auto", "of a table's times: s, ms, samples, or none for whole files"
+        "auto", "unit of a table's times: s, ms, samples; none: whole files"
     )
     first_channel: int | None = free_setting(
         None, "whether a table numbers channels from 0 or from 1"
@@ -65,7 +65,7 @@ class SourceConfig(Settings):
     )
     allow_urls: bool = free_setting(False, "fetch the URLs that a list on this machine names")
     split: str = free_setting(
-        "auto", "of a folder of splits: train, valid, test or all; auto: training keeps them apart"
+        "auto", "the split to read: train, valid, test or all; auto: training keeps them apart"
     )
 
     def __post_init__(self) -> None:

@@ -225,7 +225,7 @@ class FinetuningTask(DownstreamTask):
         require(
             self.config.normalise is None or self.normalise.continues(before),
             f"This run began with normalise={before.name}. Give that to resume it, or give a new "
-            "run_dir= and init_from= this one.",
+            "run_dir= and checkpoint= this one.",
         )
         self.normalise = Normaliser(before.steps)
         self._guesses_case = False
