@@ -1,4 +1,4 @@
-"""Reproduces the tables of recognition and probes in docs/results.md.
+"""Reproduces the tables of recognition in docs/results.md.
 
 A run that is missing from the runs folder is trained, and one that was interrupted is resumed.
 """
@@ -22,21 +22,15 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
-from w2v.training.metrics import PHASES, read_rows
 from w2v.utils.cache import cache_folder
 
 Row = tuple[object, ...]
 Labelled = dict[str, str]  # a row of a list
 Timed = tuple[str, float, float]  # a word, its start and its end
-ENCODERS = ("wav2vec_small", "conformer_tiny", "wav2vec2_tiny")
 W2V_BERT = "facebook/w2v-bert-2.0"
 PUBLISHED = "facebook/wav2vec2-base-960h"
 # That model was trained on dev.tsv's speakers, so these of test-other are its dev set.
 PUBLISHED_DEV = ("367", "533", "1688")
-HEADS = {"ctc": "head=conv", "lfmmi": "head=tdnnf"}
-FEW_DIGITS = ("head=conv", "trainer.max_updates=600", "trainer.batch_seconds=8")
-LIGHT_MASKS = ("task.time_mask_share=0.05", "task.channel_mask_share=0.1")
-LIBRISPEECH_UPDATES = {"ctc": 2500, "lfmmi": 1200}  # about equal in time
 # transformers as its documentation uses it: one utterance at a time, greedy.
 _TRANSFORMERS = """
 import pathlib, sys, jiwer, soundfile, torch, transformers
@@ -95,32 +89,12 @@ def rates(checkpoint: object, data: Path, *settings: object) -> dict[str, str]:
 class Results:
     data: Path
     runs: Path
-    encoders: list[str]
-    tasks: list[str]
 
     def __post_init__(self) -> None:
         self.fsdd, self.speech = self.data / "fsdd", self.data / "librispeech"
-        self.train, self.test = self.speech / "train-clean-5", self.speech / "test-other"
-        self.lexicon = f"lexicon={self.data}/lang/lexicon.txt"
+        self.test = self.speech / "test-other"
         self.books = f"lm={self.data}/lang/books-19c.txt.gz"
         self.lm = [f"lm={self.data}/lang/3gram.arpa", "unknown_score=null"]
-
-    def pretrained(self, model: str = ENCODERS[0]) -> str:
-        w2v("train", f"data={self.train}", f"model={model}", f"run_dir={self.runs / model}")
-        return f"checkpoint={self.runs / model}"
-
-    def finetuned(self, name: str, data: Path, *settings: str) -> Path:
-        w2v("finetune", "recipe=basic", f"data={data}", f"run_dir={self.runs / name}", *settings)
-        return self.runs / name
-
-    def last(self, name: str, data: Path, *settings: str) -> Path:
-        return self.finetuned(name, data, *settings) / "checkpoints" / "last.pt"
-
-    def front_ends(self, *lfmmi_settings: str) -> Iterator[tuple[str, str, list[str]]]:
-        for task in self.tasks:
-            settings = [f"task={task}", HEADS[task], *(lfmmi_settings if task == "lfmmi" else ())]
-            yield task, "pre-trained", [*settings, self.pretrained()]
-            yield task, "log-mel", settings
 
     def ten_minutes(self) -> Iterator[Row]:
         yield "language", "command", "set", "CER", "WER", "minutes", "peak GiB"
@@ -165,50 +139,6 @@ class Results:
         for name, lm in {"books": self.books, "trigram": self.lm[0]}.items():
             scores = (rates(start, others, lm, *more) for more in ([], ["unknown_score=null"]))
             yield name, *(rate["WER"] for rate in scores)
-
-    def probes(self) -> Iterator[Row]:
-        yield "model", "probe", "pre-trained", "random weights", "log-mel"
-        for model in self.encoders:
-            self.pretrained(model)
-            yield from probe_rows(self.runs / model, self.data)
-
-    def digits(self) -> Iterator[Row]:
-        yield "criterion", "front end", "WER", "minutes of updates"
-        for task, front, settings in self.front_ends():
-            last = self.last(f"digits-{task}-{front}", self.fsdd / "train.tsv", *settings)
-            yield (
-                task,
-                front,
-                rates(last, self.fsdd / "test.tsv")["WER"],
-                minutes_of(last.parents[1]),
-            )
-
-    def few_digits(self) -> Iterator[Row]:
-        yield "tested on", "pre-trained", "random weights", "log-mel"
-        rows = self._digits("train.tsv") + self._digits("test.tsv")
-        speakers = sorted({row["speaker"] for row in rows})
-        starts = {"pre-trained": self.pretrained(), "random": f"model={ENCODERS[0]}"}
-        starts["log-mel"] = "model=log_mel"
-        for seed in (1, 2, 3):
-            held = speakers[2 * seed - 2 : 2 * seed]
-            first_takes = [row for row in rows if re.search(r"_\d\.", row["path"])]
-            train = self._list(
-                f"few-{seed}-train", [r for r in first_takes if r["speaker"] not in held]
-            )
-            test = self._list(f"few-{seed}-test", [r for r in rows if r["speaker"] in held])
-            runs = [
-                self.last(f"few-{seed}-{name}", train, start, f"seed={seed}", *FEW_DIGITS)
-                for name, start in starts.items()
-            ]
-            yield ", ".join(held), *(rates(run, test)["WER"] for run in runs)
-
-    def librispeech(self) -> Iterator[Row]:
-        yield "criterion", "front end", "CER", "WER", "CER with the LM", "WER with it"
-        for task, front, settings in self.front_ends(self.lexicon):
-            recipe = *LIGHT_MASKS, f"trainer.max_updates={LIBRISPEECH_UPDATES[task]}"
-            run = self.last(f"librispeech-{task}-{front}", self.train, *settings, *recipe)
-            scores = [rates(run, self.test, *lm).values() for lm in ([], self.lm)]
-            yield task, front, *scores[0], *scores[1]
 
     def published(self) -> Iterator[Row]:
         yield "decoder", "WER", "seconds, launch included", "word starts", "word ends"
@@ -267,17 +197,6 @@ def print_table(rows: Iterator[Row]) -> None:
             print("| --- " * len(row) + "|")
 
 
-def minutes_of(run: Path) -> str:
-    """Of updates, without the launch or validation."""
-    seconds = 0.0
-    done = 0
-    for row in read_rows(run):
-        if row["update"]:  # the row of update 0 has only a validation
-            seconds += (row["update"] - done) * sum(row[f"{phase}_seconds"] for phase in PHASES)
-        done = row["update"]
-    return f"{seconds / 60:.1f}"
-
-
 def _time_errors(timed: Path, aligned: Path) -> Iterator[str]:
     """For the starts and the ends of the words that are right."""
     sides: list[dict[str, list[Timed]]] = [defaultdict(list) for _ in range(2)]
@@ -298,17 +217,14 @@ def _time_errors(timed: Path, aligned: Path) -> Iterator[str]:
 
 
 def main() -> None:
-    tables = ["ten_minutes", "adapting", "language_models"]
-    tables += ["probes", "digits", "few_digits", "librispeech", "published"]
+    tables = ["ten_minutes", "adapting", "language_models", "published"]
     parser = argparse.ArgumentParser("python -m scripts.results", description=__doc__)
     parser.add_argument("data", type=Path, help="holds librispeech/, malayalam/, fsdd/ and lang/")
     parser.add_argument("--runs", type=Path, default=cache_folder() / "runs")
     parser.add_argument("--only", nargs="+", choices=tables, default=tables)
-    parser.add_argument("--encoders", nargs="+", choices=ENCODERS, default=ENCODERS)
-    parser.add_argument("--tasks", nargs="+", choices=["ctc", "lfmmi"], default=["ctc", "lfmmi"])
     options = parser.parse_args()
     options.runs.mkdir(parents=True, exist_ok=True)
-    results = Results(options.data.absolute(), options.runs, options.encoders, options.tasks)
+    results = Results(options.data.absolute(), options.runs)
     for table in options.only:
         print(f"\n{table}\n")
         print_table(getattr(results, table)())

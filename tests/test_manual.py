@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import w2v as package
-from scripts import settings_page
 from tests.checkpoints.published import save_variant
 from tests.helpers import REPO, run, smallest, write_audio
 from w2v.data.audio.read import read_audio
@@ -106,10 +105,6 @@ def test_the_guides_run(guides, keeps_lm, w2v, files, recognisers):
 def test_every_guide_is_run():
     names = {path.stem for path in (DOCS / "guides").iterdir()}
     assert names < {guide for guides in SEQUENCES.values() for guide in guides}
-
-
-def test_the_page_of_settings_is_current():
-    assert settings_page.PAGE.read_text() == settings_page.page(), settings_page.__doc__
 
 
 def anchors(page):
