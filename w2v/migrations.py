@@ -7,6 +7,7 @@ stored format, of any version, and returns those of the newest.
 import copy
 import itertools
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -148,6 +149,11 @@ def migrate_index(stored: Stored) -> Stored:
     return stored | {"columns": columns | in_blocks, "about": "{}"}
 
 
+def earlier_id(name: str) -> str:
+    """Up to release 0.2.0, the id of a segment that starts at 0 left out its start."""
+    return re.sub(r"-00000000(?=(-[^/-]*)?$)", "", name, count=1)  # a channel may follow
+
+
 # Feature folders
 
 
@@ -181,6 +187,7 @@ def migrate_features(
         return description, entries
     by_source = {_escaped(utterance.source): utterance for utterance in tools.utterances}
     by_id = {_escaped(utterance.id): utterance for utterance in by_source.values()}
+    by_id = {earlier_id(name): utterance for name, utterance in by_id.items()} | by_id
 
     def utterance_of(entry: Stored) -> Any:
         if utterance := by_source.get(_escaped(entry["source"])):

@@ -77,7 +77,7 @@ def test_segments_rates_and_scales_keep_their_sound_source_and_times(w2v, monkey
         ("call-00001500", 1.5, 2.5),
         ("loud-00000000", 0, 1.5),
         ("loud-00001500", 1.5, 3),
-        ("faint", 0, 1),
+        ("faint-00000000", 0, 1),
     ]
     for (about, written), (_, begin, end) in zip(clips, spans, strict=True):
         source = Utterance(

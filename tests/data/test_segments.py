@@ -15,6 +15,7 @@ from w2v.data.sources.config import SourceConfig
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.inference.timed_text import Word
+from w2v.training.run_folder import _reconcile
 
 
 def write_late_video(path, sound, delay):
@@ -106,3 +107,12 @@ def test_times_after_a_recorders_pause_are_on_its_clock(name, tmp_path):
         assert (after - before, across.start) == pytest.approx((3, after), abs=0.03)
         assert len(read_audio(later)) == 8000
         assert "the sound starts later, at 5." in in_pause.problem
+
+
+def test_a_run_whose_first_segments_had_no_start_in_their_ids_resumes(tmp_path):
+    write_audio(tmp_path / "a.wav", speech(32000))
+    (tmp_path / "old.csv").write_text("id,path,start,end\na,a.wav,0,1\na-00001000,a.wav,1,2\n")
+    (tmp_path / "new.csv").write_text("path,start,end\na.wav,0,1\na.wav,1,2\n")
+    before, now = (scan(str(tmp_path / name)) for name in ("old.csv", "new.csv"))
+    assert [row.id for row in now] == ["a-00000000", "a-00001000"]
+    assert _reconcile("data", before, now, trusted=False).digest() == before.digest()

@@ -3,6 +3,7 @@ import itertools
 import json
 import tarfile
 import tracemalloc
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -13,18 +14,21 @@ import srt
 import webvtt
 from praatio import textgrid
 
+from tests.data import packing
 from tests.data.test_segments import write_late_video
 from tests.helpers import FINETUNE, shared, write_audio
 from w2v.checkpoints.convert.importing import ctc_vocabulary
 from w2v.data.audio.read import read_audio
 from w2v.data.scan import scan
+from w2v.data.stores.base import Rows
 from w2v.data.utterance import Utterance
 from w2v.decoding.alignment import align
 from w2v.decoding.spelling import CtcSpeller
-from w2v.inference.align import _cut, markup_problem
+from w2v.inference.align import markup_problem
 from w2v.inference.alignments import Alignments
 from w2v.inference.scoring import Scored
-from w2v.inference.timed_text import FORMATS, Word, in_voices, text_of
+from w2v.inference.segments import segment_table, segments_of
+from w2v.inference.timed_text import FORMATS, Transcript, Word, in_voices, text_of
 from w2v.inference.transcription import DecodingConfig, Transcriber
 from w2v.inference.word_times import Mark, letters_in, parted, time_words, written_words
 from w2v.tasks.asr.ctc import CtcTask
@@ -150,7 +154,7 @@ def test_text_that_nobody_says_gets_no_time_cue_or_segment(mark, place):
     assert [word.text for word in words if word.flag != "not heard"] == "".join(clean).split()
     cues = srt.parse(FORMATS["srt"].of_recording(words, 9))
     assert " ".join(cue.content for cue in cues).split() == "".join(clean).split()
-    segments = [text_of(run) for _, _, run in _cut(words, 9, 15)]
+    segments = [text_of(run) for _, _, run in segments_of(words, 9, 15)]
     assert " ".join(segments).split() == "".join(clean).split()
 
 
@@ -389,6 +393,38 @@ def test_segments_of_one_channel_read_back(w2v, recognisers, spoken):
     Path("list.tsv").write_text("path\tchannel\ttext\ncall.wav\tB\tone six\n")
     w2v("align", f"checkpoint={recognisers('ctc')}", "data=list.tsv", "out=cut.tsv", "workers=0")
     assert [(row.channel, row.problem) for row in scan("cut.tsv")] == [(1, None)]
+
+
+def test_recognised_segments_are_a_corpus_with_ids_of_one_form(w2v, recognisers, talk):
+    command = "transcribe", f"checkpoint={recognisers('ctc')}", "workers=0"
+    Path("part.csv").write_text(f"path,start,end\ntalk.wav,0,{talk[7][1]}\n")
+    assert [row.id for row in scan("part.csv")] == ["talk-00000000"]
+    said = w2v(*command, "data=part.csv").split()[1:]
+    w2v(*command, "data=part.csv", "format=segments", "out=cut.tsv", "segment_seconds=2")
+    rows = list(scan("cut.tsv"))
+    assert len(rows) > 2 and "".join(row.text for row in rows).replace(" ", "") == "".join(said)
+    assert [row.id for row in rows] == [f"talk-{round(1000 * row.offset):08}" for row in rows]
+    assert all(row.duration <= 2 for row in rows)
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip", "parquet"])
+def test_segments_name_recordings_in_shards_and_are_chosen_by_confidence(kind, tmp_path):
+    members = {f"a b&c#{name}.flac": data for name, data in packing.CLIPS.items()}
+    if kind == "parquet":
+        packing.parquet(tmp_path / "in")
+    elif kind == "zip":
+        packing.write_zip(tmp_path / "in" / "all.zip", members, zipfile.ZIP_DEFLATED)
+    else:
+        packing.write_tar(tmp_path / "in" / "all.tar", members)
+    rows = Rows(scan(str(tmp_path / "in")))
+    transcripts = [
+        (row, Transcript(row.utterance.id, [Word("a", 0.3, 0.35, confidence=row.number / 10)]))
+        for row in rows
+    ]
+    (tmp_path / "cut.tsv").write_text("".join(segment_table(rows.index, transcripts, 15, 0.45)))
+    segments = list(scan(str(tmp_path / "cut.tsv")))
+    for segment, name in zip(segments, list(packing.CLIPS)[5:], strict=True):
+        np.testing.assert_array_equal(read_audio(segment), packing.decoded(name)[1600:8800])
 
 
 def subtitles(words, kind, path):

@@ -1,6 +1,5 @@
 """`w2v align`: give a known transcript's words their times, or cut it into segments."""
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,19 +7,19 @@ from typing import Any
 from w2v.checkpoints import open_checkpoint
 from w2v.data.index import CorpusIndex
 from w2v.errors import require
-from w2v.inference.align import Aligner, markup_problem, segment_table, summarise
+from w2v.inference.align import Aligner, markup_problem, summarise
 from w2v.inference.passes import Work, check_before_work, run_pass, scan_corpus
 from w2v.inference.scoring import RecognitionConfig, open_scorer
 from w2v.inference.transcript_files import TranscriptFilesConfig, TranscriptStore, recipe_of
 from w2v.tasks.asr.recognition import SearchOptions
 from w2v.utils.lines import read_lines
 from w2v.utils.log import results_on_stdout
-from w2v.utils.settings import CHECKPOINT_HELP, check_range, free_setting, setting
+from w2v.utils.settings import CHECKPOINT_HELP, free_setting, setting
 
 
 @dataclass
 class Config(RecognitionConfig, TranscriptFilesConfig):
-    formats = ("ctm", "jsonl", "tsv", "srt", "vtt", "textgrid")
+    formats = ("ctm", "jsonl", "segments", "tsv", "srt", "vtt", "textgrid")
 
     checkpoint: str | None = setting(
         None, f"a recogniser: {CHECKPOINT_HELP}", common=True, role="checkpoint"
@@ -37,9 +36,6 @@ class Config(RecognitionConfig, TranscriptFilesConfig):
     lexicon: str | None = setting(
         None, "spellings of more words, in the recogniser's units", role="input"
     )
-    # Segments are cut from the stored times, so a resume may change these two.
-    segment_seconds: float = free_setting(15.0, "tsv: the longest segment")
-    min_confidence: float = free_setting(0.0, "tsv: leave out segments whose words' mean is lower")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,8 +43,6 @@ class Config(RecognitionConfig, TranscriptFilesConfig):
             self.checkpoint and self.data,
             "Say what to do: w2v align checkpoint=RUN data=AUDIO text=TRANSCRIPT out=FILE.",
         )
-        check_range("", self, "segment_seconds", at_least=1, below=1e6)
-        check_range("", self, "min_confidence", at_least=0, below=1)
 
 
 def run(config: Config) -> None:
@@ -57,14 +51,9 @@ def run(config: Config) -> None:
     with results_on_stdout(alone=not output):
         check_before_work(output, config, checkpoint)
         rows = scan_corpus(config, output)
-        require(
-            config.format != "tsv" or not any(utterance.member for utterance in rows.index),
-            "A table of segments cannot name recordings inside shards. Unpack them, or use .jsonl.",
-        )
         recipe = recipe_of(config, checkpoint)
         text = _given_text(config, rows.index)
-        publish = functools.partial(_publish, config)
-        store = TranscriptStore(rows, config, output, recipe, publish, is_aligned=True)
+        store = TranscriptStore(rows, config, output, recipe, _publish, is_aligned=True)
         with open_scorer(checkpoint, config) as scorer:
             options = SearchOptions(config.lexicon, encoding=config.encoding)
             aligner = Aligner(scorer, options, text, config.text)
@@ -99,10 +88,6 @@ def _given_text(config: Config, index: CorpusIndex) -> str | None:
     return text
 
 
-def _publish(config: Config, store: TranscriptStore) -> None:
-    if config.format == "tsv":
-        limits = config.segment_seconds, config.min_confidence
-        store.write_lines(segment_table(store.rows.index, store.transcripts(), *limits))
-    else:
-        store.write(with_rejects=False)
+def _publish(store: TranscriptStore) -> None:
+    store.write(with_rejects=False)
     summarise(transcript for _, transcript in store.transcripts())

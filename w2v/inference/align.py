@@ -1,4 +1,4 @@
-"""The work of `w2v align`: a known transcript's words with their times, and segments of them."""
+"""The work of `w2v align`: a known transcript's words with their times."""
 
 import contextlib
 import functools
@@ -6,12 +6,11 @@ import itertools
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable
 
 import numpy as np
 
 from w2v.data.index import CorpusIndex
-from w2v.data.stores.base import Row
 from w2v.data.utterance import Reject, Utterance
 from w2v.decoding.spelling import ChainSpeller, CtcSpeller
 from w2v.errors import require
@@ -23,7 +22,6 @@ from w2v.inference.timed_text import (
     Hypotheses,
     Transcript,
     Word,
-    cut_at_pauses,
     text_of,
 )
 from w2v.inference.word_times import Written, time_words, written_words
@@ -32,18 +30,12 @@ from w2v.tasks.asr.lfmmi import LfmmiTask
 from w2v.tasks.asr.recognition import SearchOptions, task_of
 from w2v.text.normalise import Normaliser
 from w2v.utils.devices import enough_memory
-from w2v.utils.files import as_tsv
-from w2v.utils.log import counted, duration
-from w2v.utils.places import absolute
+from w2v.utils.log import counted
 
 logger = logging.getLogger(__name__)
 
-_SEGMENT_PAUSE_SECONDS = 2.0  # a pause this long always ends a segment
-_SEGMENT_MARGIN_SECONDS = 0.2
-_FEWEST_WORDS = 3  # between two disagreements; fewer may have matched by chance
 _DOUBTFUL_SHARE = 0.3  # of the words
 _PLACES_SHOWN = 5
-_CHANNEL_NAMES = {None: "", 0: "A", 1: "B"}  # a reader cannot tell which channel a lone 1 means
 _MARKED_UP = {
     # WebVTT, SRT, SBV, ASS and MicroDVD, by a header or by the times of any cue.
     "subtitles": r"\AWEBVTT|^[\d:.,]+ *--?> *\d+:\d|^\d+:[\d:]+\.\d+,\d+:\d|^\[Script Info\]"
@@ -136,78 +128,6 @@ def _mismatch(words: list[Word]) -> Reject | None:
         f"{NOT_HEARD}: only {len(said)} of its {counted(written, 'word')} are in the audio. Check "
         "that the text belongs to it, and that the recogniser knows its language"
     )
-
-
-def segment_table(
-    index: CorpusIndex,
-    aligned: Iterable[tuple[Row, Transcript]],
-    longest_seconds: float,
-    min_confidence: float,
-) -> Iterator[str]:
-    """The lines of a corpus for training. No segment crosses a disagreement of text and audio."""
-    columns = ["id", "path", "start", "end", "channel", "speaker", "confidence", "text"]
-    for name in ("channel", "speaker"):
-        if all(getattr(utterance, name) is None for utterance in index):
-            columns.remove(name)
-    confidences = []
-    lengths: list[float] = []
-    for row, transcript in aligned:
-        utterance = row.utterance
-        segments = _cut(transcript.words, row.seconds, longest_seconds)
-        for number, (start, end, words) in enumerate(segments, 1):
-            confidence = float(np.mean([word.confidence or 0 for word in words]))
-            confidences.append(confidence)
-            if confidence < min_confidence or end - start > longest_seconds:
-                continue
-            if not lengths:
-                yield as_tsv([columns])
-            lengths.append(end - start)
-            cells = {
-                "id": f"{transcript.id}-{number:04}",
-                "path": absolute(utterance.path),
-                "start": f"{utterance.offset + start:.3f}",
-                "end": f"{utterance.offset + end:.3f}",
-                "channel": _CHANNEL_NAMES.get(utterance.channel, utterance.channel),
-                "speaker": utterance.speaker or "",
-                "confidence": f"{confidence:.3f}",
-                "text": text_of(words),
-            }
-            yield as_tsv([[cells[name] for name in columns]])
-    require(confidences, "None of the text was heard. Check that it belongs to this audio.")
-    spread = f"Their confidences run from {min(confidences):.2f} to {max(confidences):.2f}."
-    require(
-        lengths, f"No segment is left. {spread} Lower min_confidence, or raise segment_seconds."
-    )
-    logger.info(
-        f"Cut {duration(sum(lengths))} into {counted(len(lengths), 'segment')}. "
-        f"{len(confidences) - len(lengths)} more are left out, by min_confidence or "
-        f"segment_seconds. {spread}"
-    )
-
-
-def _cut(
-    words: list[Word], seconds: float, longest: float
-) -> Iterator[tuple[float, float, Sequence[Word]]]:
-    """Each segment's start, end and words. It has a margin of the pause on each side."""
-    heard = [word for word in words if word.flag != NOT_HEARD]
-    earliest = {id(b): (a.end + b.start) / 2 for a, b in itertools.pairwise(heard)}
-    latest = {id(a): (a.end + b.start) / 2 for a, b in itertools.pairwise(heard)}
-
-    def fits(run: Sequence[Word]) -> bool:
-        return run[-1].end - run[0].start <= longest - 2 * _SEGMENT_MARGIN_SECONDS
-
-    # An aside that is not read out ends a segment, but casts no doubt on the words around it.
-    fewest = min(_FEWEST_WORDS, sum(not word.is_aside for word in words))
-    for _, agreed in itertools.groupby(words, lambda word: word.is_said or word.is_aside):
-        groups = itertools.groupby(agreed, lambda word: word.is_said)
-        stretches = [list(group) for is_said, group in groups if is_said]
-        if sum(map(len, stretches)) < fewest:
-            continue
-        runs = (cut_at_pauses(stretch, fits, _SEGMENT_PAUSE_SECONDS) for stretch in stretches)
-        for run in itertools.chain(*runs):
-            start = max(run[0].start - _SEGMENT_MARGIN_SECONDS, earliest.get(id(run[0]), 0))
-            end = min(run[-1].end + _SEGMENT_MARGIN_SECONDS, latest.get(id(run[-1]), seconds))
-            yield start, end, run
 
 
 def summarise(transcripts: Iterable[Transcript]) -> None:

@@ -354,6 +354,7 @@ class Format(NamedTuple):
     of_recording: Callable[[Sequence[Word], float], str] | None = None  # from its length too
 
 
+SEGMENTS = Format((".tsv",))  # one table of the whole corpus
 FORMATS = {
     "text": Format((".txt", ".tsv"), of_utterance=_text),
     "ctm": Format((".ctm",), of_utterance=_ctm),
@@ -361,5 +362,6 @@ FORMATS = {
     "srt": Format((".srt",), of_recording=_srt),
     "vtt": Format((".vtt",), of_recording=_vtt),
     "textgrid": Format((".TextGrid",), of_recording=_text_grid),
-    "tsv": Format((".tsv",)),  # segments for training, which `align` cuts itself
+    "segments": SEGMENTS,
+    "tsv": SEGMENTS,  # as `align` also calls it
 }

@@ -28,7 +28,8 @@ from w2v.data.utterance import Reject, Utterance
 from w2v.errors import require
 from w2v.inference.alignments import ctm_id
 from w2v.inference.passes import PassConfig
-from w2v.inference.timed_text import FORMATS, Hypotheses, Transcript, Word, in_voices
+from w2v.inference.segments import segment_table
+from w2v.inference.timed_text import FORMATS, SEGMENTS, Hypotheses, Transcript, Word, in_voices
 from w2v.utils.cache import cache_folder, digest_of
 from w2v.utils.files import beside
 from w2v.utils.lines import id_from_path
@@ -38,6 +39,7 @@ from w2v.utils.outputs import Output, check_replaceable, output_path
 from w2v.utils.places import file_stamp
 from w2v.utils.settings import (
     check_choice,
+    check_range,
     deciding_values,
     free_setting,
     paths_of,
@@ -61,6 +63,11 @@ class TranscriptFilesConfig(PassConfig):
         role="output",
     )
     format: str | None = free_setting(None, "null: by the extension of out")
+    # Segments are cut from the stored times, so a resume may change these two.
+    segment_seconds: float = free_setting(15.0, "the longest segment, or utterance in a tier")
+    min_confidence: float = free_setting(
+        0.0, "format=segments: leave out those whose words' mean confidence is lower"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,6 +75,13 @@ class TranscriptFilesConfig(PassConfig):
         named = (name for name in self.formats if extension in _extensions(name))
         self.format = (self.format or next(named, self.formats[0])).lower()
         check_choice("", self, "format", self.formats)
+        check_range("", self, "segment_seconds", at_least=1, below=1e6)
+        check_range("", self, "min_confidence", at_least=0, below=1)
+        require(
+            not self.min_confidence or FORMATS[self.format] is SEGMENTS,
+            f"min_confidence chooses among segments, and format={self.format} keeps every word. "
+            "Give format=segments out=FILE.tsv, or leave min_confidence out.",
+        )
 
     def output(self) -> Output | None:
         if not self.out:
@@ -208,9 +222,13 @@ class TranscriptStore(Store[Hypotheses]):
                 yield row, self._transcript(name, problem=self._reasons[key])
 
     def write(self, choice: int = 0, with_rejects: bool = True) -> None:
+        if self._format is SEGMENTS:
+            limits = self._config.segment_seconds, self._config.min_confidence
+            self._write_lines(segment_table(self.rows.index, self.transcripts(choice), *limits))
+            return
         if of_utterance := self._format.of_utterance:
             transcripts = (t for _, t in self.transcripts(choice) if with_rejects or not t.problem)
-            self.write_lines(map(of_utterance, transcripts))
+            self._write_lines(map(of_utterance, transcripts))
             return
         assert self._format.of_recording
         for path, numbers in self._recording_files():
@@ -226,7 +244,7 @@ class TranscriptStore(Store[Hypotheses]):
                 self._write_file(path, [self._format.of_recording(words, max(ends))])
         logger.info(f"Wrote {self._config.out or 'to standard output'}.")
 
-    def write_lines(self, lines: Iterable[str]) -> None:
+    def _write_lines(self, lines: Iterable[str]) -> None:
         self._write_file(self._output.path if self._output else None, lines)
         if self._output:
             logger.info(f"Wrote {self._output.path}.")

@@ -16,9 +16,10 @@ from w2v.checkpoints import CheckpointSource, open_checkpoint
 from w2v.checkpoints.folder import LAST, CheckpointWriter, is_run, latest_checkpoint, newest_whole
 from w2v.checkpoints.native import Checkpoint, without_folders
 from w2v.data.corpus import Indexes, open_corpora, scan_corpora
-from w2v.data.index import UNUSABLE, CorpusIndex
+from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
+from w2v.migrations import earlier_id
 from w2v.registry import MODELS, TASKS
 from w2v.tasks.base import Vocabulary
 from w2v.training.config import TrainConfig
@@ -260,8 +261,12 @@ def _reconcile(name: str, before: CorpusIndex, now: CorpusIndex, trusted: bool) 
 
 def _matching_rows(before: CorpusIndex, now: CorpusIndex) -> np.ndarray:
     """Matches by id, within the same corpus if possible, because two corpora may share ids."""
-    anywhere = _nth_equal(before.keys, now.keys)
-    within = _nth_equal(before.keys + before.corpus, now.keys + now.corpus)
+    keys = now.keys.copy()
+    for row in np.flatnonzero(~np.isin(keys, before.keys)):
+        heartbeat()
+        keys[row] = stable_hash(earlier_id(now[row].id))
+    anywhere = _nth_equal(before.keys, keys)
+    within = _nth_equal(before.keys + before.corpus, keys + now.corpus)
     return np.where(within >= 0, within, np.where(np.isin(anywhere, within), -1, anywhere))
 
 

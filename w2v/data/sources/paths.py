@@ -1,20 +1,26 @@
 """Finding the file that a list means."""
 
 import errno
+import functools
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import unquote_plus, urlencode
 
 from w2v.data.sources.config import SourceConfig
 from w2v.data.utterance import Member, Utterance
 from w2v.utils.lines import id_from_path
-from w2v.utils.places import Place, Refused, as_place, is_url, join, status_of
+from w2v.utils.places import Place, Refused, absolute, as_place, is_url, join, status_of
 from w2v.utils.remote import Status
 
 BYTE_RANGE = re.compile(r"(.+\.(?:zip|tar)):(\d{1,15}):(\d{1,15})", re.I)
+_IN_SHARD = re.compile(
+    r"(.+)#name=([^&]+)&start=(\d{1,15})&size=(\d{1,15})"
+    r"(?:&packing=(deflated|row\+group))?(?:&group=(\d{1,9}))?(?:&column=([^&]+))?"
+)
 
 
 @dataclass(frozen=True)
@@ -97,12 +103,26 @@ def roots_of(path: Place, config: SourceConfig) -> Roots:
     )
 
 
+def listed_path(row: Utterance) -> str:
+    """How a list names the row's recording from anywhere, also one that lies in a shard."""
+    if not row.member:
+        return absolute(row.path)
+    fields = {key: value for key, value in row.member._asdict().items() if value or key == "start"}
+    return f"{absolute(row.path)}#{urlencode(fields, safe='/', errors='surrogateescape')}"
+
+
 def with_byte_range(row: Utterance, has_id: bool = False) -> Utterance:
-    """fairseq can name a part of an archive, as pack.zip:offset:length."""
-    if ":" not in row.path or not (match := BYTE_RANGE.fullmatch(row.path)):
+    """A list can name a part of a shard, as `listed_path` does or as fairseq's a.zip:start:size."""
+    if "#" in row.path and (match := _IN_SHARD.fullmatch(row.path)):
+        path, *fields = match.groups("")
+        decode = functools.partial(unquote_plus, errors="surrogateescape")
+        name, start, size, packing, group, column = map(decode, fields)
+        member = Member(name, int(start), int(size), packing, int(group or 0), column)
+    elif ":" in row.path and (match := BYTE_RANGE.fullmatch(row.path)):
+        path, start, size = match.groups()
+        member = Member(f"{start}:{size}", int(start), int(size))
+    else:
         return row
-    path, start, size = match.groups()
-    member = Member(f"{start}:{size}", int(start), int(size))
     name = row.id if has_id else f"{id_from_path(path)}/{start}"
     return row._replace(id=name, path=path, member=member)
 

@@ -182,7 +182,7 @@ def _timed(row: Utterance, times: _Times, has_id: bool, rate: int = 0) -> Uttera
     seconds = {field: amount / per_second[unit] for field, (amount, unit) in times.items()}
     offset = seconds.get("start", 0.0)
     duration = max(0.0, seconds["end"] - offset) if "end" in seconds else seconds.get("duration")
-    name = row.id + start_suffix(offset) if offset and not has_id else row.id
+    name = row.id if has_id else row.id + start_suffix(offset)
     return row._replace(id=name, offset=offset, duration=duration)
 
 

@@ -20,7 +20,7 @@ from w2v.data.rejects import rejects_table
 from w2v.data.stores.base import Entry, Rejection, Row, Rows, Store, require_same, write_description
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import W2VError, require
-from w2v.migrations import migrate_units
+from w2v.migrations import earlier_id, migrate_units
 from w2v.utils.files import atomic_path, read_tsv, write_text
 from w2v.utils.locks import in_turn
 from w2v.utils.outputs import check_replaceable
@@ -73,7 +73,10 @@ class Units:
 
     def candidates(self, utterance: Utterance, samples: int) -> Iterator[Labelled]:
         """What is stored under this name and length: more than one if folders repeat a name."""
-        key = _key(utterance, samples)
+        for name in dict.fromkeys([utterance.id, earlier_id(utterance.id)]):
+            yield from self._stored_under(_key(utterance._replace(id=name), samples))
+
+    def _stored_under(self, key: int) -> Iterator[Labelled]:
         first = self._keys.searchsorted(key)
         end = self._keys.searchsorted(key, "right")
         for position in self._order[first:end].tolist():
