@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: scripts/gpu_check.sh [OUT.json] [--speech AUDIO]. See docs/testing.md.
+# Usage: scripts/gpu_check.sh [OUT.json] [--speech AUDIO]. See docs/contributing/testing.md.
 # It installs nothing. PYTHON picks the interpreter; by default that of .venv, or else python3.
 set -euo pipefail
 repo=$(cd "$(dirname "$0")/.." && pwd)

@@ -71,7 +71,7 @@ def write_tones(folder: Path) -> None:
 def quick_start(folder: Path) -> None:
     """Then its recogniser hears an MP3 and an M4A, which the demo corpus lacks."""
     w2v = folder / "venv" / "bin" / "w2v"
-    block = re.findall(r"^```sh\n(.*?)^```", (REPO / "README.md").read_text(), re.M | re.S)[0]
+    block = re.findall(r"^```sh\n(.*?)^```", (REPO / "README.md").read_text(), re.M | re.S)[-1]
     for _, command, *settings in map(shlex.split, block.splitlines()):
         shortened = FEW_UPDATES if command in ("train", "finetune") else []
         run(w2v, command, *settings, *shortened, cwd=folder)

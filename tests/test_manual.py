@@ -1,4 +1,4 @@
-"""The guides' commands and programs run as written, but for tiny models and few updates."""
+"""The manual's commands and programs run as written, but for tiny models and few updates."""
 
 import re
 import runpy
@@ -12,20 +12,13 @@ import pytest
 import w2v as package
 from tests.checkpoints.published import save_variant
 from tests.helpers import REPO, run, smallest, write_audio
+from w2v.commands import COMMANDS
 from w2v.data.audio.read import read_audio
 from w2v.data.scan import scan
-from w2v.errors import HAS_BEAM_WHEELS
 from w2v.registry import TASKS
 
-DOCS = REPO / "docs"
-PAGES = [REPO / "README.md", *DOCS.rglob("*.md")]
-# Later guides use what earlier ones made.
-SEQUENCES = {
-    "readme": ["../../README"],
-    "recognising": ["recogniser", "deploying"],
-    "pre-training": ["pretraining", "objective"],
-    "using": ["features", "aligning"],
-}
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^```(sh|python|yaml)\n(.*?)^```", re.M | re.S)
 TINY = {
     "hf:facebook/w2v-bert-2.0": "bert",
     "hf:facebook/wav2vec2-base-960h": "english",
@@ -42,8 +35,8 @@ SHORT = {
 
 
 @pytest.fixture
-def files(w2v, spoken, tmp_path):
-    """Those that the guides name."""
+def files(spoken, tmp_path):
+    """Those that the pages name."""
     shutil.copytree(spoken.parent, "audio", ignore=shutil.ignore_patterns("*.tsv"))
     utterances = list(scan(str(spoken)))
     for name, part in {"train": utterances[:18], "dev": utterances[18:]}.items():
@@ -53,58 +46,77 @@ def files(w2v, spoken, tmp_path):
             f"path\tlabel\n{rows}"
         )
     write_audio(Path("talk.wav").absolute(), np.concatenate([read_audio(u) for u in utterances]))
+    write_audio(tmp_path / "noise" / "hiss.wav", np.random.default_rng(0).normal(0, 0.1, 16_000))
+    Path("calls.csv").write_text("clip,begin,until\ntalk.wav,0,900\ntalk.wav,900,2000\n")
     for name in ("talk.txt", "books.txt"):
         Path(name).write_text("\n".join(f"{u.text.capitalize()}." for u in utterances))
-    save_variant("w2v-bert", tmp_path / "bert", "Model")
-    save_variant("xls-r", tmp_path / "english")
     yield
     TASKS.pop("fill_in", None)
 
 
-def sequence_cases():
-    """Where the beam search has no wheels, a guide that uses it still runs, without `lm=`."""
-    for name, guides in SEQUENCES.items():
-        texts = [(DOCS / "guides" / f"{guide}.md").read_text() for guide in guides]
-        uses_lm = any(re.search(r"^w2v .* lm=", text, re.M) for text in texts)
-        yield pytest.param(guides, True, id=name, marks=[pytest.mark.beam] if uses_lm else [])
-        if uses_lm and not HAS_BEAM_WHEELS:
-            yield pytest.param(guides, False, id=f"{name} without lm")
+@pytest.fixture
+def follow(w2v, files, trained, recognisers, tmp_path):
+    """Runs a page's blocks, after supplying the models that it uses and does not make."""
+
+    def follow(text):
+        for real, tiny in TINY.items():
+            text = text.replace(real, tiny)
+        blocks = BLOCK.findall(text)
+        code = "".join(block for _, block in blocks)
+        Path("runs").mkdir()
+        for name in ("runs/encoder", "runs/student", "runs/asr", "runs/demo"):
+            if name in code and f"run_dir={name}\n" not in code.replace(" ", "\n"):
+                is_encoder = name in ("runs/encoder", "runs/student")
+                shutil.copytree(trained if is_encoder else recognisers("ctc"), name)
+        if "bert" in code:
+            save_variant("w2v-bert", tmp_path / "bert", "Model")
+        if "align checkpoint=english" in code:  # which takes a recogniser that knows the words
+            package.save(package.load(recognisers("ctc")), "english")
+        elif "english" in code:
+            save_variant("xls-r", tmp_path / "english")
+        for language, block in blocks:
+            run_block(language, block, w2v)
+
+    return follow
+
+
+def run_block(language, block, w2v):
+    if language == "yaml":
+        Path("mine.yaml").write_text(block)
+    elif "register_task" in block:
+        Path("my_task.py").write_text(block)
+    elif language == "python":
+        Path("program.py").write_text(block)
+        if "my_task" in block:  # which registers for good
+            run(program=["program.py"], forked=True)
+        else:
+            runpy.run_path("program.py")
+    else:
+        for line in block.splitlines():
+            program, command, *arguments = shlex.split(line, comments=True)
+            if program == "w2v":
+                w2v(command, *arguments, *SHORT.get(command, []))
+            else:
+                run(*arguments, program=[command], forked=True)
 
 
 @pytest.mark.starts_first
-@pytest.mark.parametrize(("guides", "keeps_lm"), list(sequence_cases()))
-def test_the_guides_run(guides, keeps_lm, w2v, files, recognisers):
-    for guide in guides:
-        text = (DOCS / "guides" / f"{guide}.md").read_text()
-        if not keeps_lm:
-            text = re.sub(r" lm=\S+", "", text)
-        if guide == "aligning":  # which takes a recogniser that knows the words
-            shutil.rmtree("english")
-            package.save(package.load(recognisers("ctc")), "english")
-        for real, tiny in TINY.items():
-            text = text.replace(real, tiny)
-        blocks = re.findall(r"^```(sh|python)\n(.*?)^```", text, re.M | re.S)
-        assert blocks
-        for language, block in blocks:
-            if "register_task" in block:
-                Path("my_task.py").write_text(block)
-            elif language == "python":
-                Path("program.py").write_text(block)
-                if "my_task" in block:  # which registers for good
-                    run(program=["program.py"], forked=True)
-                else:
-                    runpy.run_path("program.py")
-            else:
-                for program, command, *arguments in map(shlex.split, block.splitlines()):
-                    if program == "w2v":
-                        w2v(command, *arguments, *SHORT.get(command, []))
-                    else:
-                        run(*arguments, program=[command], forked=True)
+@pytest.mark.parametrize(
+    "page",
+    # test_distillation.py trains the task of extending.md until it has learnt.
+    [page for page in PAGES if BLOCK.search(page.read_text()) and page.name != "extending.md"],
+    ids=lambda page: str(page.relative_to(REPO)),
+)
+def test_the_examples_of_a_page_run(page, follow):
+    follow(page.read_text())
 
 
-def test_every_guide_is_run():
-    names = {path.stem for path in (DOCS / "guides").iterdir()}
-    assert names < {guide for guides in SEQUENCES.values() for guide in guides}
+def test_the_examples_in_help_run(follow, w2v):
+    in_order = dict.fromkeys(["train", "finetune", *COMMANDS])
+    examples = [re.search(r"For example: (.*\n)", w2v(name, "--help"))[1] for name in in_order]
+    # The README's test reads the demo itself, which is far larger.
+    script = "".join(examples).replace("data=demo", "data=train.tsv")
+    follow(f"```sh\n{script.replace('align checkpoint=runs/demo', 'align checkpoint=runs/asr')}```")
 
 
 def anchors(page):

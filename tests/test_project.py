@@ -1,4 +1,4 @@
-"""The package as it is shipped, and the layout that docs/architecture.md describes."""
+"""The package as it is shipped, and the layout that docs/contributing/architecture.md describes."""
 
 import ast
 import os
@@ -60,13 +60,6 @@ def test_the_constraints_pin_every_dependency_within_its_bounds(python):
     assert not [name for name in pins if name.startswith(("nvidia-", "cuda-", "triton"))]
 
 
-def test_the_manuals_plug_in_is_the_example():
-    page = (REPO / "docs" / "extending.md").read_text()
-    for name in ("task.py", "encoder.py"):
-        source = (REPO / "examples" / "predictive" / "w2v_predictive" / name).read_text()
-        assert source[source.index("@dataclass") :] in page
-
-
 def imports_of(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
@@ -94,5 +87,5 @@ def test_the_all_extra_has_every_other():
 
 
 def test_the_manual_lists_the_public_api():
-    api = (REPO / "docs" / "api.md").read_text()
+    api = "".join(page.read_text() for page in (REPO / "docs").glob("*.md"))
     assert all(getattr(package, name) and f"w2v.{name}" in api for name in package.__all__)

@@ -1,4 +1,4 @@
-"""The conformance suite: rules 1 to 4 of docs/architecture.md, for any task on its encoder."""
+"""The conformance suite: rules 1 to 4 of docs/contributing/architecture.md, for any task."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Rules 1 to 4 of docs/architecture.md, on every backend, for each built-in task in CASES."""
+"""Rules 1 to 4 of docs/contributing/architecture.md, on every backend, for each task in CASES."""
 
 import itertools
 

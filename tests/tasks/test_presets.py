@@ -54,8 +54,8 @@ def test_any_other_preset_has_no_paper_and_a_modest_batch(name):
 
 def test_the_manuals_table_has_each_presets_batch_and_cost():
     lines = (REPO / "docs" / "presets.md").read_text().splitlines()
-    rows = [line.split(" | ") for line in lines if line.startswith("| `") and line.count("|") == 8]
-    table = {row[0].strip("|` "): row[3:6] for row in rows}
+    rows = [line[:-2].split(" | ") for line in lines if line[:3] == "| `" and line.count("|") == 6]
+    table = {row[0].strip("|` "): row[2:5] for row in rows}
     assert set(table) == {name for name in NAMES if "/" not in name} - {"log_mel"}
     for name, cells in table.items():
         trainer = preset(name)["trainer"]

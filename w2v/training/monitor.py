@@ -205,7 +205,7 @@ class MainMonitor(Monitor):
         logger.info(
             _lines(row | {"eta": timedelta(seconds=round(remaining))}, self.last_update, self.task)
         )
-        for sample in row.get("samples", []):
+        for sample in row.get("samples", [])[:1]:  # the report and TensorBoard show the rest
             for name, text in sample.items():
                 logger.info(f"  {name + ':':12}{text[:200]}")
         for alarm in row["alarms"]:
