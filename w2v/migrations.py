@@ -107,7 +107,8 @@ def _checkpoint_from_v3(old: Stored) -> Stored:
 
     # Earlier releases trained on all of data=, whatever else it was used for.
     config |= {"allow_overlap": True, "split": "all"}
-    new["defaults"]["keys"] = [*defaults["keys"], "allow_overlap", "split"]
+    config["tier"] = "none"  # they read no ELAN or Praat file that lay among the audio
+    new["defaults"]["keys"] = [*defaults["keys"], "allow_overlap", "split", "tier"]
 
     if config["task"].get("name") in ("ctc", "lfmmi"):
         new["defaults"]["presets"].setdefault("recipe", "basic")

@@ -20,7 +20,7 @@ from tests.helpers import FINETUNE, shared, write_audio
 from w2v.checkpoints.convert.importing import ctc_vocabulary
 from w2v.data.audio.read import read_audio
 from w2v.data.scan import scan
-from w2v.data.stores.base import Rows
+from w2v.data.stores.base import Row, Rows
 from w2v.data.utterance import Utterance
 from w2v.decoding.alignment import align
 from w2v.decoding.spelling import CtcSpeller
@@ -28,6 +28,7 @@ from w2v.inference.align import markup_problem
 from w2v.inference.alignments import Alignments
 from w2v.inference.scoring import Scored
 from w2v.inference.segments import segment_table, segments_of
+from w2v.inference.tiers import tiers_of
 from w2v.inference.timed_text import FORMATS, Transcript, Word, in_voices, text_of
 from w2v.inference.transcription import DecodingConfig, Transcriber
 from w2v.inference.word_times import Mark, letters_in, parted, time_words, written_words
@@ -249,13 +250,13 @@ def test_a_pause_in_thai_ends_a_cue(command):
         ((None, None, None), {"words": "a b e", "2 - words": "c d"}),
     ],
 )
-def test_overlapping_rows_keep_all_their_words(speakers, tiers, tmp_path):
+def test_overlapping_rows_keep_all_their_words(speakers, tiers):
     rows = [[Word("a", 0, 1), Word("b", 1, 2)], [Word("c", 0.2, 0.6), Word("d", 1.1, 1.5)]]
-    words = list(in_voices(list(zip(speakers, [*rows, [Word("e", 2, 3)]], strict=True))))
-    (tmp_path / "a.TextGrid").write_text(FORMATS["textgrid"].of_recording(words, 3))
-    grid = textgrid.openTextgrid(tmp_path / "a.TextGrid", False)
-    labels = {tier.name: " ".join(entry.label for entry in tier.entries) for tier in grid.tiers}
-    assert {name: text for name, text in labels.items() if text} == tiers
+    turns = list(zip(speakers, [*rows, [Word("e", 2, 3)]], strict=True))
+    spoken = [(Row(0, Utterance("", "", speaker=who), 48000, None), said) for who, said in turns]
+    written = [tier for tier in tiers_of(spoken, 15, False) if tier.name.endswith("words")]
+    assert {tier.name: " ".join(one.text for one in tier.annotations) for tier in written} == tiers
+    words = list(in_voices(turns))
     cues = srt.parse(FORMATS["srt"].of_recording(words, 3))
     assert [(cue.content, cue.end.total_seconds()) for cue in cues] == [("a b e", 3), ("c d", 1.9)]
 
@@ -478,8 +479,6 @@ def test_users_text_stays_text(tmp_path):
     assert not any(markup in cue.content for markup in ("<i>", "-->", "{\\", "&amp;"))
     (cue,) = webvtt.read(subtitles(words, "vtt", tmp_path / "a.vtt"))
     assert cue.raw_text.split()[:4] == ["&lt;i&gt;a&lt;/i&gt;", "--&gt;", "{\\an8}", "R&amp;amp;D"]
-    grid = textgrid.openTextgrid(subtitles(words, "textgrid", tmp_path / "a.TextGrid"), False)
-    assert [entry.label for entry in grid.getTier("words").entries] == texts
 
 
 def test_real_speech_in_int8_starts_where_the_reference_does(w2v):

@@ -6,6 +6,7 @@ from typing import Any
 
 from w2v.checkpoints import open_checkpoint
 from w2v.data.index import CorpusIndex
+from w2v.data.sources.annotations import READERS
 from w2v.errors import require
 from w2v.inference.align import Aligner, markup_problem, summarise
 from w2v.inference.passes import Work, check_before_work, run_pass, scan_corpus
@@ -19,7 +20,7 @@ from w2v.utils.settings import CHECKPOINT_HELP, free_setting, setting
 
 @dataclass
 class Config(RecognitionConfig, TranscriptFilesConfig):
-    formats = ("ctm", "jsonl", "segments", "tsv", "srt", "vtt", "textgrid")
+    formats = ("ctm", "jsonl", "segments", "tsv", "srt", "vtt", "textgrid", "eaf")
 
     checkpoint: str | None = setting(
         None, f"a recogniser: {CHECKPOINT_HELP}", common=True, role="checkpoint"
@@ -80,6 +81,10 @@ def _given_text(config: Config, index: CorpusIndex) -> str | None:
         "list with the columns path and text.",
     )
     path = Path(config.text).expanduser()
+    require(
+        path.suffix.lower() not in READERS,
+        f"{path} has times and tiers, so it is a corpus. Give it as data=, and leave text= out.",
+    )
     lines = [line.text for line in read_lines(path, encoding=config.encoding)]
     require(lines, f"{path} is empty. Give the recording's words in it.")
     text = "\n".join(lines)

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Config(DecodingConfig, TranscriptFilesConfig):
-    formats = ("text", "jsonl", "ctm", "segments", "srt", "vtt", "textgrid")
+    formats = ("text", "jsonl", "ctm", "segments", "srt", "vtt", "textgrid", "eaf")
 
     checkpoint: str | None = setting(None, CHECKPOINT_HELP, common=True, role="checkpoint")
     format: str | None = free_setting(

@@ -90,8 +90,8 @@ def text_of(words: Sequence[Word]) -> str:
     return "".join(word.text if word.is_joined else f" {word.text}" for word in words).strip()
 
 
-def in_voices(turns: Sequence[tuple[str | None, list[Word]]]) -> Iterator[Word]:
-    """The words of one recording's rows, each of which comes with its speaker.
+def voices_of(turns: Sequence[tuple[str | None, list[Word]]]) -> dict[int, str]:
+    """For each of one recording's rows, given as its speaker and words, in the order of time.
 
     Each speaker is a voice, and gets a further one for a row that overlaps another of theirs.
     """
@@ -101,12 +101,19 @@ def in_voices(turns: Sequence[tuple[str | None, list[Word]]]) -> Iterator[Word]:
     def start_of(words: list[Word]) -> float:
         return next((word.start for word in words if word.flag != NOT_HEARD), 0.0)
 
-    for speaker, words in sorted(turns, key=lambda turn: start_of(turn[1])):
+    chosen = {}
+    for number, (speaker, words) in sorted(enumerate(turns), key=lambda one: start_of(one[1][1])):
         name = speaker if has_speakers and speaker else ""
         voices = itertools.chain([name], (f"{name} {n}".strip() for n in itertools.count(2)))
         voice = next(one for one in voices if ends[one] <= start_of(words) + _ROUNDING_SECONDS)
         ends[voice] = max([ends[voice], *(word.end for word in words)])
-        yield from (word._replace(voice=voice) for word in words)
+        chosen[number] = voice
+    return chosen
+
+
+def in_voices(turns: Sequence[tuple[str | None, list[Word]]]) -> Iterator[Word]:
+    for number, voice in voices_of(turns).items():
+        yield from (word._replace(voice=voice) for word in turns[number][1])
 
 
 def _by_voice(words: Iterable[Word]) -> dict[str, list[Word]]:
@@ -251,58 +258,6 @@ def _vtt(words: Sequence[Word], seconds: float) -> str:
     )
 
 
-def _text_grid(words: Sequence[Word], seconds: float) -> str:
-    """In Praat's long text form, with three tiers for each voice."""
-    seconds = round(max([seconds, *(word.end for word in words)]), 3)
-    tiers = []
-    for voice, its_words in (_by_voice(words) or {"": []}).items():
-        prefix = f"{voice} - " if voice else ""
-        said = [(word, word.text) for word in its_words if word.is_said]
-        flags = [(word, word.flag) for word in its_words if word.flag in (NOT_WRITTEN, GUESSED)]
-        tiers.append(("IntervalTier", f"{prefix}words", _intervals(said, seconds)))
-        tiers.append(("IntervalTier", f"{prefix}flags", _intervals(flags, seconds)))
-        tiers.append(("TextTier", prefix + NOT_HEARD, _points(its_words)))
-    extent = ["xmin = 0", f"xmax = {seconds}"]
-    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', "", *extent]
-    lines += ["tiers? <exists>", f"size = {len(tiers)}", "item []:"]
-    for number, (kind, name, entries) in enumerate(tiers, 1):
-        lines += [f"item [{number}]:", f'class = "{kind}"', f"name = {_quoted(name)}", *extent]
-        lines += entries
-    return "".join(f"{line} \n" if line else "\n" for line in lines)
-
-
-def _intervals(labelled: Sequence[tuple[Word, str | None]], seconds: float) -> Iterator[str]:
-    """A tier's intervals leave no gap, and none is empty."""
-    intervals = []
-    reached = 0.0
-    for word, label in [*labelled, (Word("", seconds, seconds), "")]:
-        start = max(reached, round(word.start, 3))
-        end = max(start, round(word.end, 3))
-        intervals += [(reached, start, ""), (start, end, label)]
-        reached = end
-    intervals = [interval for interval in intervals if interval[0] < interval[1]]
-    yield f"intervals: size = {len(intervals)}"
-    for place, (start, end, label) in enumerate(intervals, 1):
-        yield from [f"intervals [{place}]:", f"xmin = {start}", f"xmax = {end}"]
-        yield f"text = {_quoted(str(label))}"
-
-
-def _points(words: Sequence[Word]) -> Iterator[str]:
-    """One for each stretch of text that is not heard."""
-    absent: dict[float, list[Word]] = defaultdict(list)
-    for word in words:
-        if word.flag == NOT_HEARD:
-            absent[round(word.start, 3)].append(word)
-    yield f"points: size = {len(absent)}"
-    for place, time in enumerate(sorted(absent), 1):
-        yield from [f"points [{place}]:", f"number = {time}"]
-        yield f"mark = {_quoted(text_of(absent[time]))}"
-
-
-def _quoted(text: str) -> str:
-    return '"' + text.replace('"', '""') + '"'
-
-
 def _text(transcript: Transcript) -> str:
     name = tsv_cell(transcript.id, quoted_for="\t\r\n")
     return f"{name}\t{transcript.text}\n"
@@ -352,6 +307,11 @@ class Format(NamedTuple):
     # A format either has lines for each utterance, or a whole file for each recording.
     of_utterance: Callable[[Transcript], str] | None = None
     of_recording: Callable[[Sequence[Word], float], str] | None = None  # from its length too
+    has_tiers: bool = False
+
+    @property
+    def is_per_recording(self) -> bool:
+        return self.has_tiers or bool(self.of_recording)
 
 
 SEGMENTS = Format((".tsv",))  # one table of the whole corpus
@@ -361,7 +321,8 @@ FORMATS = {
     "jsonl": Format((".jsonl", ".ndjson"), of_utterance=_json),
     "srt": Format((".srt",), of_recording=_srt),
     "vtt": Format((".vtt",), of_recording=_vtt),
-    "textgrid": Format((".TextGrid",), of_recording=_text_grid),
+    "textgrid": Format((".TextGrid",), has_tiers=True),
+    "eaf": Format((".eaf",), has_tiers=True),
     "segments": SEGMENTS,
     "tsv": SEGMENTS,  # as `align` also calls it
 }

@@ -23,12 +23,17 @@ import numpy as np
 
 from w2v.checkpoints import CheckpointSource
 from w2v.data.index import stable_hash
+from w2v.data.sources import open_source
+from w2v.data.sources.annotations import Annotated, AnnotationFile
+from w2v.data.sources.elan import write_eaf
+from w2v.data.sources.praat import write_text_grid
 from w2v.data.stores.base import Entry, Journal, Names, Rejection, Row, Rows, Store
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import require
 from w2v.inference.alignments import ctm_id
 from w2v.inference.passes import PassConfig
 from w2v.inference.segments import segment_table
+from w2v.inference.tiers import tiers_of
 from w2v.inference.timed_text import FORMATS, SEGMENTS, Hypotheses, Transcript, Word, in_voices
 from w2v.utils.cache import cache_folder, digest_of
 from w2v.utils.files import beside
@@ -36,7 +41,7 @@ from w2v.utils.lines import id_from_path
 from w2v.utils.locks import in_turn
 from w2v.utils.log import counted, exact_bytes, print_result
 from w2v.utils.outputs import Output, check_replaceable, output_path
-from w2v.utils.places import file_stamp
+from w2v.utils.places import absolute, file_stamp
 from w2v.utils.settings import (
     check_choice,
     check_range,
@@ -88,7 +93,7 @@ class TranscriptFilesConfig(PassConfig):
             return None
         out = Path(self.out).expanduser()
         name = str(self.format)
-        if FORMATS[name].of_recording and (out.is_dir() or not out.suffix):
+        if FORMATS[name].is_per_recording and (out.is_dir() or not out.suffix):
             extension = FORMATS[name].extensions[0]
             return Output(out, f"a folder of {extension} files", files=out.rglob(f"*{extension}"))
         return Output(out, f"format={name}", _extensions(name))
@@ -141,13 +146,18 @@ class TranscriptStore(Store[Hypotheses]):
         self._places: dict[int, tuple[Path, int]] = {}  # of the entries in the journal, by key
         self._reasons: dict[int, str] = {}  # of the rejects, by key
         self._recordings: dict[Utterance, list[int]] = defaultdict(list)  # with their rows
+        self._is_aligned = is_aligned
+        # The annotation files that are copied and filled. Each stands in for its recording.
+        self._originals: dict[Utterance, AnnotationFile] = {}
 
     def claim(self) -> None:
         if self._config.format == "ctm":
             _check_ctm_ids(map(self.rows.distinct_id, self.rows.index))
-        if self._format.of_recording:
+        if self._format.is_per_recording:
+            originals = dict(self._annotated_rows())
             for number, utterance in enumerate(self.rows.index):
-                self._recordings[_recording_of(utterance)].append(number)
+                original = originals.get((utterance.id, utterance.source))
+                self._recordings[original or _recording_of(utterance)].append(number)
             require(
                 len(self._recordings) == 1 or (self._output and self._output.is_folder),
                 f"A file of format={self._config.format} describes one recording, and data= has "
@@ -230,19 +240,54 @@ class TranscriptStore(Store[Hypotheses]):
             transcripts = (t for _, t in self.transcripts(choice) if with_rejects or not t.problem)
             self._write_lines(map(of_utterance, transcripts))
             return
-        assert self._format.of_recording
-        for path, numbers in self._recording_files():
-            turns = []
-            ends = []
-            for row, transcript in self.transcripts(choice, numbers):
-                if not transcript.problem:
-                    words = [word.shifted(row.utterance.offset) for word in transcript.words]
-                    turns.append((row.utterance.speaker, words))
-                    ends.append(row.utterance.offset + row.seconds)
-            if ends:
-                words = list(in_voices(turns))
-                self._write_file(path, [self._format.of_recording(words, max(ends))])
+        filled = []  # how many annotations, in each copy
+        for path, recording in self._recording_files():
+            transcripts = self.transcripts(choice, self._recordings[recording])
+            if not (usable := [(row, one) for row, one in transcripts if not one.problem]):
+                continue
+            folder = path.parent if path else Path.cwd()
+            if original := self._originals.get(recording):
+                texts = {row.utterance.source: transcript.text for row, transcript in usable}
+                text, count = Annotated(original, self._config).filled(texts, folder)
+                filled.append(count)
+            else:
+                text = self._of_recording(recording, usable, folder)
+            self._write_file(path, [text])
+        if filled:
+            logger.info(
+                f"Filled {counted(sum(filled), 'empty annotation')} in copies of "
+                f"{counted(len(filled), 'file')}, and kept all else."
+            )
         logger.info(f"Wrote {self._config.out or 'to standard output'}.")
+
+    def _of_recording(
+        self, recording: Utterance, transcripts: list[tuple[Row, Transcript]], folder: Path
+    ) -> str:
+        turns = [
+            (row, [word.shifted(row.utterance.offset) for word in transcript.words])
+            for row, transcript in transcripts
+        ]
+        seconds = max(row.utterance.offset + row.seconds for row, _ in turns)
+        if of_recording := self._format.of_recording:
+            voiced = in_voices([(row.utterance.speaker, words) for row, words in turns])
+            return of_recording(list(voiced), seconds)
+        tiers = list(tiers_of(turns, self._config.segment_seconds, with_flags=self._is_aligned))
+        if self._config.format == "eaf":
+            return write_eaf(tiers, None if recording.member else absolute(recording.path), folder)
+        ends = (annotation.end for tier in tiers for annotation in tier.annotations)
+        return write_text_grid(tiers, max([round(seconds, 3), *ends]))
+
+    def _annotated_rows(self) -> Iterator[tuple[tuple[str, str], Utterance]]:
+        """The id and source of each row that comes from a file of the output's own format."""
+        if self._is_aligned or not self._format.has_tiers:
+            return
+        for name in self._config.sources():
+            for file in open_source(name, self._config).annotation_files:
+                if file.path.suffix.lower() == f".{self._config.format}":
+                    original = Utterance(id_from_path(str(file.path)), str(file.path))
+                    for row, _ in Annotated(file, self._config).rows():
+                        self._originals[original] = file
+                        yield (row.id, row.source), original
 
     def _write_lines(self, lines: Iterable[str]) -> None:
         self._write_file(self._output.path if self._output else None, lines)
@@ -258,22 +303,23 @@ class TranscriptStore(Store[Hypotheses]):
         with output_path(path, self.scratch) as partial, partial.open("wb") as file:
             file.writelines(map(exact_bytes, lines))
 
-    def _recording_files(self) -> Iterator[tuple[Path | None, list[int]]]:
-        """Each file with its rows. Rejects are included, so that no name depends on them."""
+    def _recording_files(self) -> Iterator[tuple[Path | None, Utterance]]:
+        """Each file with its recording. Rejects are included, so that no name depends on them."""
         names = Names(self._recordings, spaces=True)
-        for recording, numbers in self._recordings.items():
+        for recording in self._recordings:
             path = self._output.path if self._output else None
             if path and self._output and self._output.is_folder:
                 path = path / (names(recording) + self._format.extensions[0])
-            yield path, numbers
+            yield path, recording
 
     def _check_files(self) -> None:
         files = [self._output.path] if self._output else []
-        if self._format.of_recording:
+        if self._format.is_per_recording:
             files = [
                 path
-                for path, numbers in self._recording_files()
-                if path and any(row.is_usable for row in self.rows.take(numbers))
+                for path, recording in self._recording_files()
+                if path
+                and any(row.is_usable for row in self.rows.take(self._recordings[recording]))
             ]
         check_replaceable(files, self._config.overwrite)
 

@@ -8,6 +8,7 @@ is `tables.read_table`, which hands each row to `records` to become an `Utteranc
 import contextlib
 import functools
 import itertools
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -17,9 +18,10 @@ from pathlib import Path
 from w2v.data.audio import opener
 from w2v.data.demo import demo_corpus
 from w2v.data.sources import folders, patterns, plain
+from w2v.data.sources.annotations import READERS, AnnotationFile, read_annotations
 from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.formats import FORMATS, open_list
-from w2v.data.sources.paths import Roots
+from w2v.data.sources.paths import Roots, roots_of
 from w2v.data.sources.records import Listed, utterance_of
 from w2v.data.sources.shards import Shard, as_shards, has_tar_inside, plain_shard, shards_listed_in
 from w2v.data.sources.splits import SPLITS, TRAIN, folder_of, splits_of
@@ -38,6 +40,8 @@ from w2v.utils.places import (
     status_of,
 )
 
+logger = logging.getLogger(__name__)
+
 _AUDIO_START = re.compile(rb"RIF[FX]....WAVE|RF64|fLaC\0|OggS\0|NIST_1A|ID3[\2-\4]|....ftyp", re.S)
 _TRIED_FILES = 1000  # a pattern matches nothing if none of its first files exists
 
@@ -54,6 +58,7 @@ class Source:
     rows: Callable[[], Iterable[Listed]] = tuple  # reads the list; paths are as written there
     roots: Roots = field(default_factory=Roots)  # where those paths lead
     shards: Sequence[Shard] = ()
+    annotation_files: Sequence[AnnotationFile] = ()
     validation_files: Sequence[Place] = ()
     splits: dict[str, str] = field(default_factory=dict)  # by shard, or by the folder in an id
     split: str = ""  # the only one that is read, if the corpus has several
@@ -119,6 +124,8 @@ def _open_file(source: Source, file: Place) -> Source:
     require(file.is_file(), f"{file} is a pipe or a device. Save it as a file, and give that.")
     if _is_audio(file):
         return replace(source, format="audio file", rows=lambda: [Utterance(file.stem, str(file))])
+    if file.suffix.lower() in READERS:
+        return _with_annotations(source, [AnnotationFile(file, file.stem)])
     if shards := as_shards([file]):
         return _with_shards(source, shards)
     if has_tar_inside(file):
@@ -150,7 +157,30 @@ def _open_folder(source: Source, path: Place) -> Source:
         require(list_format != "shards", f"{path} has no shards. Leave list_format= out.")
     rows = functools.partial(folder.rows, source.config)
     splits = splits_of(folder.prefixes)
-    return replace(source, format="folder", files=folder.files, rows=rows, splits=splits)
+    source = replace(source, format="folder", files=folder.files, rows=rows, splits=splits)
+    is_wanted = list_format != "folder" and source.config.tier != "none"
+    if not is_wanted or not (annotations := folder.annotation_files()):
+        return source
+    if source.files and source.config.tier is None:
+        logger.info(
+            f"{path}: its transcripts come from files such as {source.files[0].name}. To read "
+            f"those such as {annotations[0].path.name} instead, give tier=."
+        )
+        return source
+    splits = splits_of(folder.prefixes | {folder_of(file.id) for file in annotations})
+    return _with_annotations(replace(source, splits=splits), annotations)
+
+
+def _with_annotations(source: Source, files: list[AnnotationFile]) -> Source:
+    """The rows that the source has so far stay, where no file describes their recordings."""
+    return replace(
+        source,
+        format="annotations",
+        files=[*source.files, *(file.path for file in files)],
+        rows=lambda: read_annotations(files, source.config, source.rows()),
+        roots=replace(roots_of(files[0].path, source.config), folders=()),
+        annotation_files=files,
+    )
 
 
 def _open_folders_list(source: Source, path: Place) -> Source:
@@ -173,13 +203,23 @@ def _open_pattern(source: Source, files: list[Place]) -> Source:
                 shards += shards_listed_in(open_list(manifest, source.config)[0])
     if shards:
         return _with_shards(source, shards)
+    folder = as_place(patterns.fixed_folder(source.name) or ".")
+
+    def id_of(path: Place | str) -> str:
+        return id_from_path(str(path).removeprefix(f"{folder}/"))
+
     paths = [str(file) for file in files if folders.is_audio_name(file.name)]
+    annotations = [
+        AnnotationFile(one, id_of(one)) for one in files if one.suffix.lower() in READERS
+    ]
+    if annotations and not paths:
+        splits = splits_of({folder_of(file.id) for file in annotations})
+        return _with_annotations(replace(source, splits=splits), annotations)
     require(
         paths,
         f"{source.name} matches neither shards nor audio files. Give lists or folders as [a,b].",
     )
-    folder = as_place(patterns.fixed_folder(source.name) or ".")
-    rows = [Utterance(id_from_path(path.removeprefix(f"{folder}/")), path) for path in paths]
+    rows = [Utterance(id_of(path), path) for path in paths]
     splits = splits_of({folder_of(row.id) for row in rows})
     return replace(source, format="audio files", rows=lambda: rows, splits=splits)
 

@@ -52,6 +52,9 @@ class SourceConfig(Settings):
     )
     list_format: str = free_setting("auto", ", ".join(LIST_FORMATS))
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
+    tier: Any = free_setting(
+        None, "of ELAN or Praat files: a name, a pattern like tx@*, [several] or none", role="token"
+    )
     time_unit: str = free_setting(
         "auto", "unit of a table's times: s, ms, samples; none: whole files"
     )
@@ -110,4 +113,6 @@ class SourceConfig(Settings):
             return self
         if source.is_file() and source.parent.resolve() in places:
             return self
-        return SourceConfig(self.audio_root, self.encoding, allow_urls=self.allow_urls)
+        return SourceConfig(
+            self.audio_root, self.encoding, tier=self.tier, allow_urls=self.allow_urls
+        )

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from w2v.data.audio.recording import AUDIO_SUFFIXES, FALLBACK_SUFFIXES, unreadable
+from w2v.data.sources.annotations import READERS, AnnotationFile
 from w2v.data.sources.archives import is_cuts_name, is_shard_name
 from w2v.data.sources.config import ColumnsConfig, SourceConfig
 from w2v.data.sources.formats import open_list
@@ -104,6 +105,7 @@ class Folder:
         self.root = root
         self.shard_files: list[Place] = []
         self._contents: list[_Table | _AudioFiles | Utterance] = []  # an Utterance is a failure
+        self._annotations: dict[str, str] = {}  # the paths of ELAN and Praat files, by id
         self._unread_tables: list[str] = []
         self._unknown_suffixes = Counter[str]()
         self._tree = _tree_of(root) if isinstance(root, Url) else None
@@ -127,6 +129,14 @@ class Folder:
                 folder = as_place(item.folder)
                 files += [folder / name for name in item.transcripts.split("/") if name]
         return files
+
+    def annotation_files(self) -> list[AnnotationFile]:
+        by_stem = defaultdict(list)
+        for item in self._contents if self._annotations else ():
+            for name in item.names.split("/") if isinstance(item, _AudioFiles) else ():
+                by_stem[_stem(name)].append(os.path.join(item.folder, name))
+        files = self._annotations.items()
+        return [AnnotationFile(as_place(path), name, by_stem) for name, path in files]
 
     def rows(self, config: SourceConfig) -> Iterator[Listed]:
         """An id is the path in the folder, whatever a table says."""
@@ -199,6 +209,10 @@ class Folder:
                 self._unread_tables.append(path)
             if is_shard_name(name) or is_cuts_name(name):
                 self.shard_files.append(as_place(path))
+            elif suffix in READERS:
+                # A TextGrid beside an .eaf file of its name is taken for an export of that.
+                if suffix == ".eaf" or prefix + _stem(name) not in self._annotations:
+                    self._annotations[prefix + _stem(name)] = path
             elif suffix and _may_hold_speech(suffix):
                 self._unknown_suffixes[suffix] += 1
         if audio:
