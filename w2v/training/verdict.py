@@ -219,4 +219,4 @@ def _describe_best(best: Row, displays: Mapping[str, Display]) -> str:
         what = f"the mean of updates {', '.join(map(str, earlier))} and {last}"
     formats = {name.removeprefix("valid_"): line for name, line in _headlines(displays).items()}
     facts = _listed(best, formats)
-    return f"best.pt has {what}{': ' if facts else ''}{facts}. The folder stands for it."
+    return f"best.pt has {what}{': ' if facts else ''}{facts}. Naming the folder loads it."
