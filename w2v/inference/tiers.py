@@ -4,15 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from w2v.data.sources.tiers import (
-    FLAGS,
-    UTTERANCE_CONFIDENCE,
-    UTTERANCES,
-    WORD_CONFIDENCE,
-    WORDS,
-    Annotation,
-    Tier,
-)
+from w2v.data.sources.tiers import UTTERANCES, Annotation, Tier
 from w2v.data.stores.base import Row
 from w2v.inference.segments import Segment, segments_of
 from w2v.inference.timed_text import (
@@ -43,16 +35,16 @@ def tiers_of(
         utterances = _apart(_sharing_overlaps(cut))
         top = prefix + UTTERANCES
         yield Tier(top, _texts(utterances), speaker)
-        yield Tier(prefix + WORDS, _texts(said), speaker, parent=top)
+        yield Tier(f"{prefix}words", _texts(said), speaker, parent=top)
         # These have times of their own, as pympi cannot read a label that hangs on a child tier.
-        yield Tier(prefix + WORD_CONFIDENCE, _confidences(said), speaker, parent=top)
+        yield Tier(f"{prefix}confidence", _confidences(said), speaker, parent=top)
         means = _confidences(utterances)
-        yield Tier(prefix + UTTERANCE_CONFIDENCE, means, speaker, parent=top, is_symbolic=True)
+        yield Tier(f"{prefix}utterance confidence", means, speaker, parent=top, is_symbolic=True)
         if with_flags:
             flagged = (word for word in words if word.flag in (NOT_WRITTEN, GUESSED))
             runs = _apart([Segment(word.start, word.end, [word]) for word in flagged])
             flags = [Annotation(start, end, str(word.flag)) for start, end, (word,) in runs]
-            yield Tier(prefix + FLAGS, flags, speaker)
+            yield Tier(f"{prefix}flags", flags, speaker)
             yield Tier(prefix + NOT_HEARD, _not_heard(words), speaker, has_points=True)
 
 

@@ -16,17 +16,7 @@ from w2v.data.sources.elan import Eaf
 from w2v.data.sources.paths import roots_of
 from w2v.data.sources.praat import TextGrid
 from w2v.data.sources.records import Listed, utterance_of
-from w2v.data.sources.tiers import (
-    FLAGS,
-    UTTERANCE_CONFIDENCE,
-    UTTERANCES,
-    WORD_CONFIDENCE,
-    WORDS,
-    Annotation,
-    Document,
-    Medium,
-    Tier,
-)
+from w2v.data.sources.tiers import BENEATH, UTTERANCES, Annotation, Document, Medium, Tier
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.utils.lines import id_from_path, read_lines, start_suffix
@@ -38,7 +28,6 @@ from w2v.utils.settings import as_paths
 logger = logging.getLogger(__name__)
 
 READERS = {".eaf": Eaf, ".textgrid": TextGrid}
-_BENEATH = (WORDS, WORD_CONFIDENCE, UTTERANCE_CONFIDENCE, FLAGS, "not heard")
 _SUFFIXES = [".wav", *sorted(AUDIO_SUFFIXES - FALLBACK_SUFFIXES), *sorted(FALLBACK_SUFFIXES)]
 _TIERS_SHOWN = 30
 
@@ -117,7 +106,7 @@ class Annotated:
         tiers = [tier for tier in tiers if not (tier.has_points or tier.has_vocabulary)]
         spoken = [tier for tier in tiers if tier.name.rpartition(" - ")[2] == UTTERANCES]
         voices = [tier.name.removesuffix(UTTERANCES) for tier in spoken]
-        written = {voice + name for voice in voices for name in (UTTERANCES, *_BENEATH)}
+        written = {voice + name for voice in voices for name in (UTTERANCES, *BENEATH)}
         if all(tier.name in written for tier in tiers):
             return spoken
         if len(tiers) > 1:

@@ -7,10 +7,7 @@ from typing import NamedTuple, Protocol
 
 # The tiers that w2v writes for each voice. With several, a name is such as "Jo - words".
 UTTERANCES = "utterances"
-WORDS = "words"
-WORD_CONFIDENCE = "confidence"
-UTTERANCE_CONFIDENCE = "utterance confidence"
-FLAGS = "flags"
+BENEATH = ("words", "confidence", "utterance confidence", "flags", "not heard")
 
 
 class Annotation(NamedTuple):
