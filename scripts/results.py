@@ -8,20 +8,25 @@ import csv
 import itertools
 import json
 import os
+import random
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from w2v.decoding.confidence import are_right
+from w2v.decoding.language_model import load_ngrams
+from w2v.text.normalise import Normaliser, fold
 from w2v.utils.cache import cache_folder
 
 Row = tuple[object, ...]
@@ -31,6 +36,7 @@ W2V_BERT = "facebook/w2v-bert-2.0"
 PUBLISHED = "facebook/wav2vec2-base-960h"
 # That model was trained on dev.tsv's speakers, so these of test-other are its dev set.
 PUBLISHED_DEV = ("367", "533", "1688")
+_BOOKS_FORM = Normaliser.from_setting("all")
 # transformers as its documentation uses it: one utterance at a time, greedy.
 _TRANSFORMERS = """
 import pathlib, sys, jiwer, soundfile, torch, transformers
@@ -94,7 +100,6 @@ class Results:
         self.fsdd, self.speech = self.data / "fsdd", self.data / "librispeech"
         self.test = self.speech / "test-other"
         self.books = f"lm={self.data}/lang/books-19c.txt.gz"
-        self.lm = [f"lm={self.data}/lang/3gram.arpa", "unknown_score=null"]
 
     def ten_minutes(self) -> Iterator[Row]:
         yield "language", "command", "set", "CER", "WER", "minutes", "peak GiB"
@@ -120,7 +125,7 @@ class Results:
     def adapting(self) -> Iterator[Row]:
         yield "labels", "settings", "WER on digits", "WER on seven speakers", "minutes", "peak GiB"
         start, digits = f"hf:{PUBLISHED}", self.fsdd / "test.tsv"
-        others = self._other_speakers()
+        others = self._list("other-speakers", self._other_rows())
         yield "none", "", rates(start, digits)["WER"], rates(start, others)["WER"], "", ""
         rows = self._digits("train.tsv")
         takes = self._list("takes", [r for r in rows if re.search(r"_[56]\.", r["path"])])
@@ -132,13 +137,47 @@ class Results:
             errors = rates(run, digits)["WER"], rates(run, others)["WER"]
             yield "120 digits", " ".join(settings) or name, *errors, *cost
 
-    def language_models(self) -> Iterator[Row]:
-        yield "lm", "WER", "with unknown_score=null"
-        start, others = f"hf:{PUBLISHED}", self._other_speakers()
-        yield "none", rates(start, others)["WER"], ""
-        for name, lm in {"books": self.books, "trigram": self.lm[0]}.items():
-            scores = (rates(start, others, lm, *more) for more in ([], ["unknown_score=null"]))
-            yield name, *(rate["WER"] for rate in scores)
+    def confidence(self) -> Iterator[Row]:
+        """This needs the English run of `ten_minutes`."""
+        yield "decoder", "area under the ROC curve", "calibration error"
+        references = [row for rows in self._speakers().values() for row in rows]
+        for decoder, lm in {"greedy": "lm=null", "books": self.books}.items():
+            heard = self._heard(self.runs / "w2v-bert-english", references, lm)
+            chances = np.array([word["confidence"] for _, words in heard for word in words])
+            is_right = np.concatenate([are_right(_texts(w), text, fold) for text, w in heard]) > 0
+            area = (chances[is_right, None] > chances[~is_right]).mean()
+            tenths = (10 * chances).astype(int).clip(max=9)
+            error = abs(np.bincount(tenths, is_right - chances)).sum() / len(chances)
+            yield decoder, f"{area:.3f}", f"{error:.3f}"
+
+    def hotwords(self) -> Iterator[Row]:
+        yield "settings", "WER", "rare words found", "WER of the other words"
+        references = self._other_rows()
+        sentences = (self.data / "lang/lm-text.txt").read_text().splitlines(keepends=True)
+        (small := self.runs / "40-sentences.txt").write_text("".join(sentences[:40]))
+        known = set(load_ngrams(self.books.removeprefix("lm="), None, _BOOKS_FORM, 4).words)
+        said = {word for row in references for word in fold.words(row["text"])}
+        rare = said - known
+        unsaid = sorted(set(fold.words("".join(sentences))) - known - said)
+        listed = [*sorted(rare), *random.Random(0).sample(unsaid, len(rare))]
+        (names := self.runs / "hotwords.txt").write_text("\n".join(listed))
+        hot = f"hotwords={names}"
+        for settings in ([], [f"lm={small}"], [self.books], [hot], [self.books, hot]):
+            counts = Counter[str]()
+            for text, words in self._heard(f"hf:{PUBLISHED}", references, *settings):
+                reference = fold.words(text)
+                counts.update("rare" if word in rare else "other" for word in reference)
+                for edit in Levenshtein.editops(reference, _texts(words)):
+                    is_rare = edit.tag != "insert" and reference[edit.src_pos] in rare
+                    counts["missed" if is_rare else "wrong"] += 1
+            wer = (counts["missed"] + counts["wrong"]) / (counts["rare"] + counts["other"])
+            found = f"{counts['rare'] - counts['missed']} of {counts['rare']}"
+            yield (
+                " ".join(settings),
+                f"{wer:.1%}",
+                found,
+                f"{counts['wrong'] / counts['other']:.1%}",
+            )
 
     def published(self) -> Iterator[Row]:
         yield "decoder", "WER", "seconds, launch included", "word starts", "word ends"
@@ -163,15 +202,27 @@ class Results:
                 speakers[name.split("-")[0]].append(row)
         return speakers
 
-    def _other_speakers(self) -> Path:
+    def _other_rows(self) -> list[Labelled]:
         speakers = self._speakers()
-        rows = [row for name in speakers if name not in PUBLISHED_DEV for row in speakers[name]]
-        return self._list("other-speakers", rows)
+        return [row for name in speakers if name not in PUBLISHED_DEV for row in speakers[name]]
+
+    def _heard(
+        self, checkpoint: object, rows: list[Labelled], *settings: str
+    ) -> list[tuple[str, list[dict[str, Any]]]]:
+        """Each row's reference, with the words of `transcribe format=jsonl`."""
+        out = self.runs / "heard.jsonl"
+        rates(checkpoint, self._list("heard", rows), f"out={out}", *settings)
+        lines = map(json.loads, out.read_text().splitlines())
+        return [(row["text"], line["words"]) for row, line in zip(rows, lines, strict=True)]
 
     def _list(self, name: str, rows: list[Labelled]) -> Path:
         lines = (f"{row['path']}\t{row['text']}\n" for row in rows)
         (path := self.runs / f"{name}.tsv").write_text("path\ttext\n" + "".join(lines))
         return path
+
+
+def _texts(words: list[dict[str, Any]]) -> list[str]:
+    return [fold(word["text"]) for word in words]
 
 
 def probe_rows(run: Path, data: Path) -> Iterator[Row]:
@@ -201,7 +252,7 @@ def _time_errors(timed: Path, aligned: Path) -> Iterator[str]:
     """For the starts and the ends of the words that are right."""
     sides: list[dict[str, list[Timed]]] = [defaultdict(list) for _ in range(2)]
     for side, file in zip(sides, (timed, aligned), strict=True):
-        for name, _, start, length, word in map(str.split, file.read_text().splitlines()):
+        for name, _, start, length, word, *_ in map(str.split, file.read_text().splitlines()):
             side[Path(name).name].append((word, float(start), float(start) + float(length)))
     pairs: list[tuple[Timed, Timed]] = []
     for name, theirs in sides[1].items():
@@ -217,7 +268,7 @@ def _time_errors(timed: Path, aligned: Path) -> Iterator[str]:
 
 
 def main() -> None:
-    tables = ["ten_minutes", "adapting", "language_models", "published"]
+    tables = ["ten_minutes", "adapting", "confidence", "hotwords", "published"]
     parser = argparse.ArgumentParser("python -m scripts.results", description=__doc__)
     parser.add_argument("data", type=Path, help="holds librispeech/, malayalam/, fsdd/ and lang/")
     parser.add_argument("--runs", type=Path, default=cache_folder() / "runs")

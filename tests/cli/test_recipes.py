@@ -264,25 +264,30 @@ def test_a_deep_encoder_gets_a_short_head_and_a_search(w2v, finetune, tmp_path):
     assert f"block.{last}" in package.load("run").layer_names()
 
 
-@pytest.mark.beam
 def test_the_language_models_weight_is_tuned_on_the_runs_validation(w2v, recognisers, spoken):
     Path("text.txt").write_text("one six three\nthree one\nsix one\n")
     arguments = "transcribe", f"checkpoint={recognisers('ctc')}", f"data={spoken}", "lm=text.txt"
     said = w2v(*arguments, "out=words.txt")
     assert "On 27 utterances" in said and "the WER from 0.0 to 0.0" in said
     given = w2v(*arguments, "lm_weight=1", "prior_weight=0.3", "out=given.txt")
-    assert "validation set" not in given and "WER 0.00" in given
+    assert "Decoding with" not in given and "WER 0.00" in given
 
 
-@pytest.mark.beam
 def test_a_weight_is_tuned_without_the_validations_own_sentences(w2v, recognisers, spoken):
     texts = [line.split("\t")[1] for line in spoken.read_text().splitlines()[1:]]
     Path("text.txt").write_text("".join(f"{text.title()}.\n" for text in [*texts, "this", "sixth"]))
     arguments = "transcribe", f"checkpoint={recognisers('ctc')}", f"data={spoken}", "lm=text.txt"
     said = w2v(*arguments, "unknown_score=null", "out=words.txt")
     assert "tuned without them" in said and "the WER from 0.0 to 100.0" in said
-    assert "Give more text" in said
     assert "WER 0.00" in said  # the audio itself is decoded with the whole text
+
+
+def test_a_language_model_that_harms_the_validation_set_is_not_used(w2v, recognisers, spoken):
+    Path("text.txt").write_text("sit tree\non sit\n")
+    arguments = "transcribe", f"checkpoint={recognisers('ctc')}", f"data={spoken}", "lm=text.txt"
+    said = w2v(*arguments, "unknown_score=-500", "out=words.txt")
+    assert "text.txt is not used" in said and "WER 0.00" in said
+    assert "WER 0.00" not in w2v(*arguments, "unknown_score=-500", "lm_weight=1", "out=forced.txt")
 
 
 def test_the_suggested_command_reads_the_list_as_the_run_did(w2v, spoken):

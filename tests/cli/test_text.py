@@ -15,6 +15,7 @@ from w2v.checkpoints.convert.hugging_face_export import tokenizer_files
 from w2v.checkpoints.convert.hugging_face_import import ModelFolder, read_vocabulary
 from w2v.checkpoints.native import Checkpoint
 from w2v.decoding.beam_search import BeamSearch
+from w2v.decoding.search import SearchOptions
 from w2v.text.tokens import Tokens
 
 both_tasks = pytest.mark.parametrize("task", ["ctc", "lfmmi"])
@@ -90,7 +91,7 @@ def test_check_compares_a_checkpoints_vocabulary(w2v, recognisers, spoken):
     assert "It lacks 1 token: w\n" in out and "It has 2 tokens that they lack: h r\n" in out
 
 
-@pytest.mark.parametrize("task", [pytest.param("ctc", marks=pytest.mark.beam), "lfmmi"])
+@pytest.mark.parametrize("task", ["ctc", "lfmmi"])
 def test_a_run_and_its_recogniser_remember_the_normalisation(task, w2v):
     Path("lexicon.txt").write_text("CAFÉ c a f é\nNO n o\n", "cp1252")
     data = listed("No, café!", "“No”", encoding="cp1252"), "encoding=cp1252"
@@ -117,7 +118,6 @@ def test_scoring_with_and_without_punctuation(w2v, recognisers, spoken):
     assert "set normalise=[turkish," in w2v.refuses(*transcribe, listed("İnce Irmak"))
 
 
-@pytest.mark.beam
 def test_plain_text_as_a_language_model_leaves_other_words_possible(w2v, recognisers, spoken):
     Path("lm.txt").write_text("One, three.\nThree: one!\n")
     transcribe = "transcribe", f"checkpoint={recognisers('ctc')}", f"data={spoken}", "lm=lm.txt"
@@ -184,7 +184,6 @@ def test_a_first_release_run_keeps_its_vocabulary(w2v):
         ),
     ],
 )
-@pytest.mark.beam
 def test_a_tokenizer_decodes_as_in_transformers_both_ways(names, spoken, settings, tmp_path):
     def decoded(vocabulary):
         text = " ".join(span.text for span in Tokens.of(vocabulary).words(path))
@@ -197,8 +196,10 @@ def test_a_tokenizer_decodes_as_in_transformers_both_ways(names, spoken, setting
 
     tokens = Tokens.of(vocabulary)
     words = tokens.normalise.words(theirs.decode(path))
-    lexicon = {word: tokens.spellings(word) for word in words}
-    spans = BeamSearch(tokens, lexicon, None, 10)(20 * np.eye(len(names))[path], 1.0, 0.0)
+    lines = (f"{word}\t{' '.join(tokens.spellings(word)[0])}\n" for word in words)
+    (tmp_path / "lexicon.txt").write_text("".join(lines))
+    search = BeamSearch(tokens, SearchOptions(lexicon=str(tmp_path / "lexicon.txt")))
+    spans = search(20 * np.eye(len(names))[path], 1.0, 0.0).words
     assert [span.text for span in spans] == words
 
     (out := tmp_path / "exported").mkdir()

@@ -40,7 +40,7 @@ def test_every_output_format(task, w2v, recognisers, spoken):
         <= sf.info(spoken.with_name("s03.wav")).duration
     )
     assert (
-        f"s03 1 {six['start']:.3f} {six['end'] - six['start']:.3f} SIX\n"
+        f"s03 1 {six['start']:.3f} {six['end'] - six['start']:.3f} SIX {six['confidence']:.2f}\n"
         in Path("out.ctm").read_text()
     )
 
@@ -64,7 +64,7 @@ def test_rates_equal_jiwers_and_unreadable_audio_counts_as_deletions(w2v, recogn
         assert min(measures.substitutions, measures.insertions, measures.deletions) > 0
 
 
-@pytest.mark.parametrize("task", [pytest.param("ctc", marks=pytest.mark.beam), "lfmmi"])
+@pytest.mark.parametrize("task", ["ctc", "lfmmi"])
 def test_a_sweep_finds_the_weights_that_work(task, w2v, recognisers, spoken):
     Path("lm.arpa").write_text(ARPA)
     transcribe = ["transcribe", f"checkpoint={recognisers(task)}", f"data={spoken}", "lm=lm.arpa"]
@@ -96,7 +96,6 @@ def test_a_long_recording_and_a_waveform_from_python(task, recognisers, spoken, 
     assert len(package.transcribe(recognisers(task), np.zeros(0))) == 1
 
 
-@pytest.mark.beam
 def test_a_language_model_or_lexicon_that_cannot_serve_is_refused(w2v, recognisers, spoken):
     Path("phones.txt").write_text("два D V A\n")
     transcribe = ["transcribe", f"checkpoint={recognisers('ctc')}", f"data={spoken}"]
@@ -104,17 +103,48 @@ def test_a_language_model_or_lexicon_that_cannot_serve_is_refused(w2v, recognise
     assert "No word of the lexicon can be spelt" in w2v.refuses(*transcribe, "lexicon=phones.txt")
 
 
-@pytest.mark.parametrize(
-    ("has_wheels", "fix"), [(True, 'pip install ".[beam]"'), (False, "Python 3.10 to 3.12")]
-)
 def test_lm_says_how_to_get_the_beam_search_before_it_reads_any_audio(
-    has_wheels, fix, w2v, recognisers, monkeypatch
+    w2v, recognisers, monkeypatch
 ):
-    monkeypatch.setitem(sys.modules, "flashlight.lib.text.decoder", None)
-    monkeypatch.setattr("w2v.errors.HAS_BEAM_WHEELS", has_wheels)
+    monkeypatch.setitem(sys.modules, "numba", None)
+    for module in ("viterbi", "beam_search"):
+        monkeypatch.delitem(sys.modules, f"w2v.decoding.{module}", raising=False)
+        monkeypatch.delattr(f"w2v.decoding.{module}", raising=False)
     Path("lm.arpa").write_text(ARPA)
     checkpoint = f"checkpoint={recognisers('ctc')}"
-    assert fix in w2v.refuses("transcribe", checkpoint, "data=absent", "lm=lm.arpa")
+    said = w2v.refuses("transcribe", checkpoint, "data=absent", "lm=lm.arpa")
+    assert 'pip install ".[beam]"' in said
+
+
+@both_tasks
+def test_a_run_calibrates_its_confidence_and_a_shared_checkpoint_does_not(
+    task, recognisers, spoken
+):
+    audio = sf.read(spoken.with_name("s03.wav"))[0]
+    (calibrated,) = package.transcribe(recognisers(task), audio)
+    shutil.copy(recognisers(task) / "checkpoints/last.pt", "shared.pt")
+    (raw,) = package.transcribe("shared.pt", audio)
+    assert calibrated.calibrated and not raw.calibrated
+    assert 0.8 < calibrated.confidence < 1  # the whole validation set was right
+    assert 0 < raw.confidence <= 1 and raw.confidence != calibrated.confidence
+
+
+def test_align_gives_recognised_words_the_same_raw_confidence(w2v, recognisers, spoken):
+    shutil.copy(recognisers("ctc") / "checkpoints/last.pt", "shared.pt")
+    confidences = []
+    for command in ("transcribe", "align"):
+        w2v(command, "checkpoint=shared.pt", f"data={spoken}", f"out={command}.jsonl", "workers=0")
+        rows = map(json.loads, Path(f"{command}.jsonl").read_text().splitlines())
+        confidences.append([word["confidence"] for row in rows for word in row["words"]])
+    assert confidences[0] == pytest.approx(confidences[1], abs=0.01)
+
+
+@both_tasks
+def test_a_hotword_wins_and_one_that_cannot_be_spelt_is_named(task, w2v, recognisers, spoken):
+    Path("names.txt").write_text("Sixe 10\nZoë\n")
+    audio = f"data={spoken.with_name('s03.wav')}"
+    said = w2v.shown("transcribe", f"checkpoint={recognisers(task)}", audio, "hotwords=names.txt")
+    assert "SIXE" in said and "cannot spell 1 of the 2 hotwords in names.txt: 'zoë'" in said
 
 
 def test_mistakes_are_refused_before_the_work(w2v, recognisers, trained, spoken, corpus):

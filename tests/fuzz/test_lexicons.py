@@ -1,4 +1,4 @@
-"""Damaged lexicons, token files and language models: only a W2VError may escape.
+"""Damaged lexicons, token files, language models and hotwords: only a W2VError may escape.
 
 W2V_FUZZ_SECONDS is the time for all the readers together, and W2V_FUZZ_SEED starts another series.
 """
@@ -18,6 +18,7 @@ from w2v.data.utterance import Utterance
 from w2v.decoding.beam_search import BeamSearch
 from w2v.decoding.chain import ChainUnits
 from w2v.decoding.graph_search import GraphSearch
+from w2v.decoding.search import SearchOptions
 from w2v.errors import W2VError
 from w2v.text.lexicon import read_lexicon, read_tokens
 from w2v.text.normalise import Normaliser
@@ -45,6 +46,7 @@ MODELS = [
     "-0.5\t<s> to\n\n\\3-grams:\n-0.1\tto a CAFÉ\n\n\\end\\\n",
     "To a café.\nA café, <s> to\n",
 ]
+HOTWORDS = ["# names\nCafé\nto a\t2.5\n", '"to a";0,5\ncafé;\n']
 PIECES = [*' \t\n\r\0",;#|{}[]()\\-.01İ\u00a0\u00ad\u0301\u2028\ufeff²', "\\end\\", "\\2-grams:"]
 PIECES += [
     "nan",
@@ -86,14 +88,14 @@ def decode(kind, model, outputs, *arguments):
         kind(model, *arguments)(np.random.default_rng(0).normal(size=(12, outputs)), 1.0, 0.0)
 
 
-def search(lexicon, lm, encoding):
-    decode(BeamSearch, TOKENS, len(TOKENS.names), lexicon, lm, 5, encoding)
-    decode(GraphSearch, UNITS, UNITS.pdf_count, lexicon, lm, 5, encoding)
+def search(**files):
+    decode(BeamSearch, TOKENS, len(TOKENS.names), SearchOptions(beam=5, **files))
+    decode(GraphSearch, UNITS, UNITS.pdf_count, SearchOptions(beam=5, **files))
 
 
 def use_lexicon(file, encoding, rng):
     lexicon = read_lexicon(file, encoding, Normaliser.from_setting(rng.choice(["case", "all"])))
-    search(lexicon, None, None)
+    search(lexicon=file, encoding=encoding)
     ChainUnits.build(STATS, lexicon, 2, None)
     Tokens.build(STATS, None, lexicon, "|", "", 1).mismatches(STATS)
 
@@ -105,16 +107,20 @@ def use_tokens(file, encoding, rng):
 
 
 def use_model(file, encoding, rng):
-    search({}, file, encoding)
+    search(lm=file, encoding=encoding)
+
+
+def use_hotwords(file, encoding, rng):
+    search(hotwords=file, encoding=encoding)
 
 
 @pytest.mark.optin
-@pytest.mark.beam
-def test_only_a_w2v_error_escapes(tmp_path, monkeypatch, capfd, caplog):
+def test_only_a_w2v_error_escapes(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("W2V_CACHE", str(tmp_path / "cache"))
     caplog.set_level(logging.ERROR, "w2v")
     deadline = time.monotonic() + float(os.environ.get("W2V_FUZZ_SECONDS", 600))
     readers = [(use_lexicon, LEXICONS), (use_tokens, TOKEN_FILES), (use_model, MODELS)]
+    readers.append((use_hotwords, HOTWORDS))
     file = tmp_path / "input"
     for seed in itertools.count(int(os.environ.get("W2V_FUZZ_SEED", 0))):
         rng = random.Random(seed)
@@ -126,7 +132,6 @@ def test_only_a_w2v_error_escapes(tmp_path, monkeypatch, capfd, caplog):
             pass
         except Exception as error:
             raise AssertionError(f"W2V_FUZZ_SEED={seed} gave {file.read_bytes()!r}") from error
-        capfd.readouterr()  # KenLM's progress bars
         if time.monotonic() > deadline:
             print(f"The last seed was {seed}.")
             return

@@ -39,7 +39,7 @@ def recogniser(characters, folder, name="ctc"):
     ("task", "search"),
     [
         ("ctc", {}),
-        pytest.param("ctc", {"lm": "text.txt", "beam": 5}, marks=pytest.mark.beam),
+        ("ctc", {"lm": "text.txt", "beam": 5}),
         ("lfmmi", {"beam": 5}),
     ],
     ids=["greedy", "beam", "graph"],
@@ -62,7 +62,7 @@ def test_the_words_are_those_of_the_whole_array(task, search, tmp_path, monkeypa
     ("task", "search"),
     [
         ("ctc", []),
-        pytest.param("ctc", ["lm=text.txt"], marks=pytest.mark.beam),
+        ("ctc", ["lm=text.txt"]),
         ("lfmmi", ["beam=5"]),
     ],
     ids=["greedy", "beam", "graph"],

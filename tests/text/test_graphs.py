@@ -10,6 +10,7 @@ from w2v.decoding.beam_search import BeamSearch
 from w2v.decoding.chain import EDGE, ChainUnits
 from w2v.decoding.graph_search import GraphSearch
 from w2v.decoding.openfst import read_graph, write_graph
+from w2v.decoding.search import SearchOptions
 from w2v.errors import W2VError
 from w2v.ops.forward_backward import SharedGraph, each_log_total
 from w2v.text.tokens import Tokens
@@ -115,19 +116,20 @@ def lm(tmp_path):
 @pytest.mark.parametrize("biphones", [None, 0.9])
 def test_the_graph_search_lets_the_language_model_choose_and_times_the_words(lm, biphones):
     units = ChainUnits.build(CENSUS, LEXICON, 3, biphones)
-    search = GraphSearch(units, {}, lm, beam=20)
-    spans = search(scores_along(units, "<sil> T UW EY <sil> T UW T EY T"), 1.0, 0.0)
+    search = GraphSearch(units, SearchOptions(lm=lm))
+    spans = search(scores_along(units, "<sil> T UW EY <sil> T UW T EY T"), 1.0, 0.0).words
     assert spans == [("to", 2, 6), ("a", 6, 8), ("two", 10, 14), ("tate", 14, 20)]
 
 
-@pytest.mark.beam
 def test_the_beam_search_lets_the_language_model_choose_and_times_the_words(lm):
     tokens = Tokens.build(CENSUS, None, LEXICON, "|", "", 0)
     path = [
         tokens.names.index(name)
         for name in ["<blank>", "T", "T", "UW", "|", "EY", "|", "<blank>", "T", "UW"]
     ]
-    spans = BeamSearch(tokens, LEXICON, lm, 20)(20 * np.eye(len(tokens.names))[path], 1.0, 0.0)
+    spans = BeamSearch(tokens, SearchOptions(lm=lm))(
+        20 * np.eye(len(tokens.names))[path], 1, 0
+    ).words
     assert spans == [("to", 1, 4), ("a", 5, 6), ("two", 8, 10)]
 
 
@@ -139,7 +141,6 @@ def test_the_beam_search_lets_the_language_model_choose_and_times_the_words(lm):
         ("\\data\\\n", "no ARPA"),
     ],
 )
-@pytest.mark.beam
 def test_a_bad_language_model_is_refused_by_both(text, message, tmp_path):
     (tmp_path / "lm").write_text(text)
     tokens, units = (
@@ -148,4 +149,4 @@ def test_a_bad_language_model_is_refused_by_both(text, message, tmp_path):
     )
     for search, model in ((BeamSearch, tokens), (GraphSearch, units)):
         with pytest.raises(W2VError, match=message):
-            search(model, {}, str(tmp_path / "lm"), 10)
+            search(model, SearchOptions(lm=str(tmp_path / "lm")))

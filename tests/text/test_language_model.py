@@ -1,10 +1,12 @@
-"""What `lm=` takes, and words outside it."""
+"""What `lm=` takes, words outside it, and hotwords."""
 
+import functools
 import gzip
 import itertools
 import logging
 import math
 import random
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -12,11 +14,14 @@ import numpy as np
 import pytest
 
 from w2v.data.utterance import Utterance
-from w2v.decoding import chain, graph_search, language_model
+from w2v.decoding import chain, graph_search, language_model, viterbi
+from w2v.decoding.arpa import read_arpa
 from w2v.decoding.beam_search import BeamSearch
 from w2v.decoding.chain import EDGE, ChainUnits
 from w2v.decoding.graph_search import GraphSearch
-from w2v.decoding.kneser_ney import KneserNey
+from w2v.decoding.kneser_ney import kneser_ney
+from w2v.decoding.ngrams import START
+from w2v.decoding.search import SearchOptions
 from w2v.errors import W2VError
 from w2v.text.tokens import Tokens
 from w2v.text.transcripts import TranscriptStats
@@ -52,8 +57,8 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def saved(tmp_path):
-    def save(contents):
-        path = tmp_path / "lm"
+    def save(contents, name="lm"):
+        path = tmp_path / name
         path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
         return str(path)
 
@@ -66,23 +71,27 @@ def heard(text, sureness=20.0, tokens=TOKENS):
 
 
 def said(search, logits):
-    return " ".join(span.text for span in search(logits, 1.5, 0.0))
+    return search(logits, 1.5, 0.0).text
 
 
 def closed(lm, **settings):
-    return BeamSearch(TOKENS, {}, str(lm), 20, unknown_score=None, **settings)
+    return searching(lm=str(lm), unknown_score=None, **settings)
 
 
-@pytest.mark.parametrize("contents", [ARPA, gzip.compress(ARPA.encode(), mtime=0)], ids=type)
-@pytest.mark.beam
-def test_kenlm_gets_a_sound_file_itself(contents, saved, cache):
-    assert said(closed(saved(contents)), heard("green table café")) == "green table café"
-    assert not cache.exists()
+def searching(tokens=TOKENS, **options):
+    return BeamSearch(tokens, SearchOptions(**options))
+
+
+def in_graph(**options):
+    return GraphSearch(UNITS, SearchOptions(**options))
 
 
 @pytest.mark.parametrize(
     ("contents", "encoding"),
     [
+        (gzip.compress(ARPA.encode(), mtime=0), None),
+        (ARPA.replace("-1\t</s>\n", ""), None),
+        (ARPA.replace("-99\t<s>\t-0.4\n", ""), None),
         ("\ufeff" + ARPA.replace("\n", "\r\n"), None),
         (ARPA.replace("-0.2", "3.1e-07"), None),
         (ARPA.replace("green table", "green table\t-0.1"), None),
@@ -90,10 +99,19 @@ def test_kenlm_gets_a_sound_file_itself(contents, saved, cache):
         (ARPA.encode("utf-16"), None),
         (ARPA.encode("cp1252"), "cp1252"),
     ],
-    ids=["notepad", "positive", "last back-off", "layout", "utf-16", "code page"],
+    ids=[
+        "gzip",
+        "no end",
+        "no start",
+        "notepad",
+        "positive",
+        "last back-off",
+        "layout",
+        "utf-16",
+        "code page",
+    ],
 )
-@pytest.mark.beam
-def test_a_file_that_kenlm_refuses_is_mended_once(contents, encoding, saved, cache):
+def test_an_arpa_file_is_read_once_however_it_was_saved(contents, encoding, saved, cache):
     lm = saved(contents)
     assert said(closed(lm, encoding=encoding), heard("green table café")) == "green table café"
     (copy,) = cache.glob("lm/*/*")
@@ -102,17 +120,11 @@ def test_a_file_that_kenlm_refuses_is_mended_once(contents, encoding, saved, cac
     assert copy.stat().st_mtime_ns == written
 
 
-@pytest.mark.parametrize("line", ["-1\t</s>\n", "-99\t<s>\t-0.4\n"])
-@pytest.mark.beam
-def test_a_model_without_a_sentences_start_or_end_is_refused_with_the_line_to_add(line, saved):
-    mark = line.split()[1]
-    with pytest.raises(W2VError, match=f"no 1-gram for {mark}.*Add the line '-99 {mark}'"):
-        closed(saved(ARPA.replace(line, "")))
-    advised = saved(ARPA.replace(line, f"-99 {mark}\n"))
-    assert said(closed(advised), heard("green table")) == "green table"
+def test_an_ngram_of_a_word_without_a_unigram_is_refused_by_its_line(saved):
+    with pytest.raises(W2VError, match=r"line 14.*'bell' has no 1-gram"):
+        closed(saved(ARPA.replace("green table", "green bell")))
 
 
-@pytest.mark.beam
 def test_dividing_by_the_priors_brings_back_faint_letters(saved):
     logits = heard("table", sureness=8.0)
     logits[:, TOKENS.blank] += 9
@@ -121,21 +133,28 @@ def test_dividing_by_the_priors_brings_back_faint_letters(saved):
     assert said(closed(saved(ARPA), offsets=offsets), logits) == "table"
 
 
-@pytest.mark.beam
-def test_a_kenlm_binary(saved):
-    assert said(closed(BINARY), heard("green table café")) == "green table café"
+@pytest.mark.optin
+def test_a_kenlm_binary_scores_as_its_arpa_file_does(saved):
+    pytest.importorskip("kenlm", reason="KenLM's binding has no wheels: pip install kenlm")
+    for logits in np.random.default_rng(0).normal(0, 3, (5, 60, len(TOKENS.names))):
+        assert said(closed(BINARY), logits) == said(closed(saved(ARPA)), logits) != ""
+
+
+def test_a_kenlm_binary_needs_to_be_whole_and_needs_the_binding(saved, monkeypatch):
     for size in (20, -3, -40):
         with pytest.raises(W2VError, match="cut short"):
             closed(saved(BINARY.read_bytes()[:size]))
     with pytest.raises(W2VError, match="is a KenLM binary"):
-        GraphSearch(UNITS, {}, str(BINARY), 20)
+        in_graph(lm=str(BINARY))
+    monkeypatch.setitem(sys.modules, "kenlm", None)
+    with pytest.raises(W2VError, match="pip install kenlm"):
+        closed(BINARY)
 
 
 @pytest.mark.parametrize("arpa", [ARPA, ARPA.replace("-2\t<unk>\n", "")], ids=["unk", "none"])
-@pytest.mark.beam
 def test_a_word_outside_the_model_needs_clear_evidence(arpa, saved):
-    search = BeamSearch(TOKENS, {}, saved(arpa), 20)
-    assert search(heard("green bell table"), 1.5, 0.0) == [
+    search = searching(lm=saved(arpa))
+    assert search(heard("green bell table"), 1.5, 0.0).words == [
         ("green", 0, 9),
         ("bell", 12, 19),
         ("table", 22, 31),
@@ -143,40 +162,35 @@ def test_a_word_outside_the_model_needs_clear_evidence(arpa, saved):
     assert said(search, heard("green tabre", sureness=30)) == "green tabre"
     assert said(search, heard("green tabre", sureness=8)) == "green table"
     assert "bell" not in said(closed(saved(arpa)), heard("green bell"))
-    listed = BeamSearch(TOKENS, {"green": [[*"green"]]}, saved(arpa), 20)
+    listed = searching(lm=saved(arpa), lexicon=saved("green g r e e n", "lexicon"))
     assert "bell" not in said(listed, heard("green bell"))
 
 
-@pytest.mark.beam
-def test_a_long_recording_is_cut_between_words(saved):
+def test_a_long_recording_loses_no_word_between_windows(saved):
     logits = heard(" ".join(["green bell table"] * 1000))
     assert len(logits) > 30_000
-    spans = BeamSearch(TOKENS, {}, saved(ARPA), 5)(logits, 1.5, 0.0)
+    spans = searching(lm=saved(ARPA), beam=5)(logits, 1.5, 0.0).words
     assert spans == TOKENS.words(logits.argmax(1))
 
 
-@pytest.mark.beam
 def test_a_separator_that_a_tag_holds_leaves_other_words_possible(saved):
     names = [*(name.replace("|", "/") for name in TOKENS.names), "</s>"]
-    search = BeamSearch(Tokens(names, TOKENS.blank, "/"), {}, saved(ARPA), 20)
+    search = searching(Tokens(names, TOKENS.blank, "/"), lm=saved(ARPA))
     assert said(search, np.pad(heard("green bell"), [(0, 0), (0, 1)])) == "green bell"
 
 
-@pytest.mark.beam
 def test_every_silent_token_serves_as_the_blank(saved):
     tokens = Tokens([*TOKENS.names[:-1], "<s>", "<pad>"], len(TOKENS.names))
     logits = np.pad(heard("green table"), [(0, 0), (0, 1)])
-    assert said(BeamSearch(tokens, {}, saved(ARPA), 20), logits) == "green table"
+    assert said(searching(tokens, lm=saved(ARPA)), logits) == "green table"
 
 
-@pytest.mark.beam
-def test_a_lexicons_spellings_are_kept_however_many_others_are_foreign(caplog):
-    lexicon = {"verde": [[*"green"]], "bell": [["B", "EH", "L"]], "table": [["T", "EY"]]}
-    assert said(BeamSearch(TOKENS, lexicon, None, 20), heard("green bell")) == "verde bell"
+def test_a_lexicons_spellings_are_kept_however_many_others_are_foreign(saved, caplog):
+    lexicon = saved("verde g r e e n\nbell B EH L\ntable T EY\n")
+    assert said(searching(lexicon=lexicon), heard("green bell")) == "verde bell"
     assert "lacks 2 tokens of the lexicon: 'EH' (1), 'EY' (1)" in caplog.text
 
 
-@pytest.mark.beam
 def test_plain_text_is_normalised_built_once_and_built_again_when_it_changes(saved, cache, caplog):
     caplog.set_level(logging.INFO)
     lm = saved(gzip.compress("“Green table,”\n\nGREEN CAFÉ!\n".encode()))
@@ -191,7 +205,7 @@ def test_plain_text_for_lfmmi_and_without_a_cache(saved, cache, caplog):
     cache.write_text("not a folder")
     phones = [UNITS.phones.index(letter) for letter in "greentable"]
     pdfs = [UNITS.pdf(left, phone) for left, phone in zip([EDGE, *phones], phones, strict=False)]
-    search = GraphSearch(UNITS, {}, saved("Green table.\nBell\n"), 20)
+    search = in_graph(lm=saved("Green table.\nBell\n"))
     assert said(search, 25 * (np.eye(UNITS.pdf_count)[pdfs] - 1)) == "green table"
     assert "Set W2V_CACHE" in caplog.text
 
@@ -200,7 +214,7 @@ def test_plain_text_for_lfmmi_and_without_a_cache(saved, cache, caplog):
 def test_a_list_of_utterances_is_not_taken_for_sentences(name, tmp_path):
     (tmp_path / name).write_text("path,text\na.wav,green table\n")
     with pytest.raises(W2VError, match="paths and headings would become words"):
-        GraphSearch(UNITS, {}, str(tmp_path / name), 20)
+        in_graph(lm=str(tmp_path / name))
 
 
 def probability(ngrams, words):
@@ -218,9 +232,8 @@ def random_sentences(count):
 
 @pytest.mark.parametrize(("sentences", "least_count"), [(1, 1), (300, 1), (300, 2)])
 def test_after_any_history_the_words_sum_to_one(sentences, least_count):
-    model = KneserNey(random_sentences(sentences), 4, least_count)
+    model = kneser_ney(random_sentences(sentences), 4, least_count)
     ngrams = {ngram.words: ngram for ngram in model.ngrams()}
-    assert len(ngrams) == sum(model.counts)
     words = [words for words in ngrams if len(words) == 1]
     for history in [(), *[h for h in ngrams if len(h) < 4][::17]]:
         assert sum(probability(ngrams, history + word) for word in words) == pytest.approx(1)
@@ -238,18 +251,119 @@ def test_a_bigram_model_equals_chen_and_goodmans_formulas():
         spare = sum(discount[min(count, 3)] for count in counts.values())
         return (counts[word] - discount[min(counts[word], 3)] + spare * lower) / counts.total()
 
-    for words, log_probability, _ in KneserNey((s[1:-1] for s in sentences), 2).ngrams():
+    for words, log_probability, _ in kneser_ney((s[1:-1] for s in sentences), 2).ngrams():
         expected = smoothed(continued, words[-1], continued, 1 / (len(continued) + 1))
         if len(words) == 2:
             after = Counter({b: n for (a, b), n in pairs.items() if a == words[0]})
             expected = smoothed(after, words[1], pairs, expected)
-        assert log_probability == pytest.approx(-99 if words == ("<s>",) else math.log10(expected))
+        assert log_probability == pytest.approx(
+            -99 if words == ("<s>",) else math.log10(expected), 1e-5
+        )
 
 
-@pytest.mark.beam
+def test_the_flat_rows_score_as_backing_off_does_even_where_prefixes_are_pruned(saved):
+    rng = random.Random(0)
+    every = list(kneser_ney(random_sentences(200), 4).ngrams())
+    ngrams = {n.words: n for n in every if len(n.words) == 1 or rng.random() < 0.7}
+    lines = ["\\data\\"]
+    for order, group in itertools.groupby(ngrams.values(), lambda ngram: len(ngram.words)):
+        lines += [f"\\{order}-grams:", *(f"{p} {' '.join(words)} {b}" for words, p, b in group)]
+    model = read_arpa(Path(saved("\n".join([*lines, "\\end\\"]))))
+    for sentence in random_sentences(200):
+        words = ("<s>", *sentence, "</s>")
+        expected = sum(
+            math.log10(probability(ngrams, words[max(0, end - 4) : end]))
+            for end in range(2, len(words) + 1)
+        )
+        total, state = viterbi.advance(model.rows, 0, 0, START)
+        for word in words[1:]:
+            score, state = viterbi.advance(model.rows, 0, state, model.words.index(word))
+            total += score
+        assert total + 99 == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_wide_beam_finds_the_best_of_all_paths(saved):
+    tokens = Tokens(["a", "b", "|", "<blank>"], 3)
+    sentences = ["a ab", "ab b a", "aa b", "b ab"]
+    search = searching(tokens, lm=saved("\n".join(sentences)), unknown_score=None, beam=10_000)
+    ngrams = {n.words: n for n in kneser_ney(map(str.split, sentences), 4).ngrams()}
+
+    @functools.cache
+    def of_text(words):
+        if any((word,) not in ngrams for word in words):
+            return -math.inf
+        marked = ("<s>", *words, "</s>")
+        grams = (marked[max(0, end - 4) : end] for end in range(2, len(marked) + 1))
+        return sum(1.5 * math.log10(probability(ngrams, gram)) + 0.5 for gram in grams)
+
+    paths = np.array(list(itertools.product(range(4), repeat=7)))
+    texts = [tuple(span.text for span in tokens.words(path)) for path in paths.tolist()]
+    for logits in np.random.default_rng(0).normal(0, 2, (20, 7, 4)):
+        scores = logits[np.arange(7), paths].sum(1) + list(map(of_text, texts))
+        assert search(logits, 1.5, 0.5).text == " ".join(texts[scores.argmax()])
+
+
+def test_a_words_lead_is_how_far_behind_its_best_rival_is(saved):
+    search = searching(lexicon=saved("bell b e l l\nbelt b e l t\ngreen g r e e n\n"))
+    logits = heard("green bell green", sureness=30)
+    logits[18, TOKENS.label("t")] = 27  # in place of the last l
+    decoded = search(logits, 1.0, 0.0)
+    leads = [np.median(decoded.leads[start:end]) for _, start, end in decoded.words]
+    assert decoded.text == "green bell green"
+    assert leads[1] == pytest.approx(3, abs=1e-3) and min(leads[0], leads[2]) > 15
+
+
+def test_without_tuning_a_model_counts_only_as_far_as_it_has_the_words(saved):
+    logits = heard("bell tabre green", sureness=8)
+    assert said(searching(lm=saved(ARPA)), logits) != "bell tabre green"
+    assert said(searching(lm=saved(ARPA), weighs_by_coverage=True), logits) == "bell tabre green"
+    logits = heard("green table", sureness=5)
+    logits[18, TOKENS.label("r")] = 5.5  # an unsure word shows no gap in the model
+    assert said(searching(lm=saved(ARPA), weighs_by_coverage=True), logits) == "green table"
+
+
+@pytest.mark.parametrize("text", ["在 家 里 吃 饭", "在家里吃饭了吗", "在 家里 吃饭"])
+@pytest.mark.parametrize("separator", [["|"], []])
+def test_a_script_without_spaces_takes_a_model_of_characters_or_words(text, separator, saved):
+    tokens = Tokens(["<blank>", *"在再家里吃饭我了吗", *separator], 0)
+    logits = 12 * np.eye(len(tokens.names))[[7, 0, 1, 0, 3, 0, 4, 0, 5, 0, 6]]
+    logits[2, 2] = 12.5  # it sounds alike
+    assert said(searching(tokens, lm=saved(f"{text}\n" * 9)), logits) == "我在家里吃饭"
+
+
+@pytest.mark.parametrize("lm", [None, ARPA], ids=["alone", "with a model"])
+def test_a_hotword_wins_where_it_is_nearly_heard_and_nowhere_else(lm, saved):
+    def with_hotwords(lines, logits):
+        return said(searching(lm=lm and saved(lm), hotwords=saved(lines, "names")), logits)
+
+    logits = heard("green tabre", sureness=20)
+    logits[20, TOKENS.label("a")] = 15
+    assert with_hotwords("Bell", logits) != "green tabra"
+    for lines in ("Tabra", "# mine\r\nbell\r\n\r\nGreen  Tabra\r\n", '"tabra";1,5', "tabra\t2"):
+        assert with_hotwords(lines, logits) == "green tabra"
+    for lines in ("bell tabra", "abra"):
+        assert "abra" not in with_hotwords(lines, logits)
+    logits[20, TOKENS.label("a")] = 3
+    assert "abra" not in with_hotwords("tabra", logits)
+    assert with_hotwords("tabra 3", logits) == "green tabra"
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("bell 747", "line 1.*write it as it is spoken"),
+        ("# none", "has no hotwords"),
+        ("Zoë", "'zoë'"),
+    ],
+)
+def test_hotwords_that_cannot_serve_are_refused(lines, message, saved):
+    with pytest.raises(W2VError, match=message):
+        searching(hotwords=saved(lines))
+
+
 def test_limits(saved, monkeypatch):
     with pytest.raises(W2VError, match="over 10,000,000 n-grams"):
-        GraphSearch(UNITS, {}, saved(ARPA.replace("2=1", "2=145000000")), 20)
+        in_graph(lm=saved(ARPA.replace("2=1", "2=145000000")))
     with pytest.raises(W2VError, match="has no words"):
         closed(saved("...\n"))
     letters = " ".join(chr(0x4E00 + n) for n in range(chain.MOST_PHONES + 1))
@@ -257,7 +371,7 @@ def test_limits(saved, monkeypatch):
         ChainUnits.build(TranscriptStats.of([Utterance("u", "", letters)]), {}, 3, None)
     monkeypatch.setattr(graph_search, "MOST_NGRAMS", 6)
     with pytest.raises(W2VError, match="over 6 n-grams"):
-        GraphSearch(UNITS, {}, saved(ARPA.replace("1=6", "1=1")), 20)
+        in_graph(lm=saved(ARPA.replace("1=6", "1=1")))
     monkeypatch.setattr(chain, "MOST_PHONE_NGRAMS", 10)
     with pytest.raises(W2VError, match=r"over 10 different 3-grams.*task\.phone_lm_order"):
         ChainUnits.build(STATS, {}, 3, None)

@@ -8,6 +8,7 @@ from tests.helpers import REPO
 from w2v.checkpoints.native import Checkpoint
 from w2v.data.utterance import Utterance
 from w2v.decoding.beam_search import BeamSearch
+from w2v.decoding.search import SearchOptions
 from w2v.errors import W2VError
 from w2v.text.error_rates import Errors, Scorer
 from w2v.text.lexicon import MOST_TOKENS
@@ -220,13 +221,12 @@ def test_only_the_marks_that_a_model_can_write_are_scored(tokens, wer, cer):
 
 
 @pytest.mark.parametrize("text", [None, "no. on.", "oo nn"])
-@pytest.mark.beam
 def test_punctuation_takes_no_time(text, tmp_path):
     tokens = tokens_for("no.")
     path = [tokens.label(name) if name != "_" else tokens.blank for name in "_no______._"]
     spans = tokens.words(path)
     if text:  # a word of the language model, and then one outside it
         (tmp_path / "lm.txt").write_text(text)
-        search = BeamSearch(tokens, {}, str(tmp_path / "lm.txt"), 20)
-        spans = search(30 * np.eye(len(tokens.names))[path], 0.5, 0.0)
+        search = BeamSearch(tokens, SearchOptions(lm=str(tmp_path / "lm.txt")))
+        spans = search(30 * np.eye(len(tokens.names))[path], 0.5, 0.0).words
     assert spans == [("no.", 1, 3)]

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from rapidfuzz.distance import Levenshtein
 
+from w2v.decoding.confidence import token_probability
 from w2v.decoding.spelling import Outputs, Speller, Spelt
 from w2v.utils.process import heartbeat
 
@@ -321,8 +322,4 @@ def _place(
         is_spoken |= (kinds[frames] == REST) & heard.is_speech[frames]
     spoken = frames[is_spoken] if is_spoken.any() else frames[:1]
     known = frames[is_known]
-    confidence = 0.0
-    if len(known):
-        begins = np.flatnonzero(np.diff(states[known], prepend=-1))
-        confidence = float(np.maximum.reduceat(probabilities[known], begins).mean())
-    return Placed(spoken, states[spoken], confidence)
+    return Placed(spoken, states[spoken], token_probability(probabilities[known], states[known]))

@@ -1,27 +1,26 @@
 """Language models in ARPA's text format."""
 
+import array
 import itertools
+import logging
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from w2v.errors import W2VError
+import numpy as np
+
+from w2v.decoding.ngrams import NEVER, NOT_WORDS, Level, Ngram, NgramModel
+from w2v.errors import W2VError, require
 from w2v.utils.lines import Line, read_lines
 
-START, END, UNKNOWN = NOT_WORDS = ("<s>", "</s>", "<unk>")
-NEVER = -99.0  # ARPA's log10 of zero
+logger = logging.getLogger(__name__)
+
 HIGHEST_ORDER = 20
 _PREAMBLE_LINES = 100
 _SECTION = re.compile(r"\\([1-9]\d?)-grams:", re.ASCII)
 _COUNT = re.compile(r"ngram\s+\d+\s*=\s*(\d{1,18})", re.ASCII)
-
-
-class Ngram(NamedTuple):
-    words: tuple[str, ...]  # as the file spells them
-    probability: float  # log10
-    backoff: float
+_FIELD = re.compile(r"[^ \t]+")  # any other space may be part of a word
 
 
 def looks_like_arpa(path: Path, encoding: str | None = None) -> bool:
@@ -38,11 +37,55 @@ def declared_size(path: Path, encoding: str | None = None) -> int:
     return sum(int(count[1]) for count in counts if count)
 
 
-def read_arpa(file: str | Path, encoding: str | None = None) -> Iterator[Ngram]:
-    """Shortest first. A log probability above 0, which IRSTLM's rounding gives, becomes 0."""
+def read_arpa(path: Path, encoding: str | None = None) -> NgramModel:
+    """Of an n-gram that is listed twice, the likelier stays."""
+    numbers = {word: number for number, word in enumerate(NOT_WORDS)}
+    # By order: the words of all its n-grams, and each n-gram's probability and back-off.
+    spelt = [array.array("i", numbers.values())]
+    scores = [array.array("f", [NEVER, 0] * len(numbers))]
+    for line, (words, probability, backoff) in _ngrams(path, encoding):
+        while len(spelt) < len(words):
+            spelt.append(array.array("i"))
+            scores.append(array.array("f"))
+        if len(words) == 1:
+            word = words[0].lower() if words[0].lower() in NOT_WORDS else words[0]
+            numbers.setdefault(word, len(numbers))
+        for word in words:
+            if word not in numbers and word.lower() not in NOT_WORDS:
+                raise line.error(f"{word!r} has no 1-gram. Mend the line, or build the model again")
+            spelt[-1].append(numbers[word if word in numbers else word.lower()])
+        scores[-1].extend((probability, backoff))
+    require(len(numbers) > len(NOT_WORDS), f"{path} has no words. Give a whole language model.")
+    count = sum(map(len, scores)) // 2 - len(NOT_WORDS)
+    if count < (declared := declared_size(path, encoding)):
+        logger.warning(f"{path} has {count:,} of the {declared:,} n-grams that its header counts.")
+    tables = [np.asarray(words).reshape(-1, order) for order, words in enumerate(spelt, 1)]
+    return NgramModel.of(list(numbers), list(_levels(tables, scores, len(numbers))))
+
+
+def _levels(tables: list[np.ndarray], scores: list[array.array], size: int) -> Iterator[Level]:
+    """Pruning may have dropped an n-gram that begins a longer one. It gets a row all the same."""
+    histories = [np.zeros(len(table), np.int64) for table in tables]
+    for level, values in enumerate(scores):
+        pairs = zip(histories, tables[level:], strict=True)
+        begun = [history * size + table[:, level] for history, table in pairs]
+        keys = np.unique(np.concatenate(begun))
+        rows, *histories = map(keys.searchsorted, begun)
+        listed = np.asarray(values).reshape(-1, 2)
+        likeliest_last = listed[:, 0].argsort(kind="stable")
+        filled = np.tile(np.array([math.nan, 0], np.float32), (len(keys), 1))
+        filled[rows[likeliest_last]] = listed[likeliest_last]
+        yield Level(keys, *filled.T)
+
+
+def _ngrams(path: Path, encoding: str | None) -> Iterator[tuple[Line, Ngram]]:
     order = 0
     started = False
-    for line in read_lines(Path(file).expanduser(), encoding=encoding):
+    unread = None  # a line waits for the next, because the last one of a cut file is no n-gram
+    for line in read_lines(path, encoding=encoding):
+        if unread:
+            yield unread, _ngram(unread, order)
+            unread = None
         text = line.text.strip(" \t")
         if text == "\\end\\" and order:
             return
@@ -51,40 +94,23 @@ def read_arpa(file: str | Path, encoding: str | None = None) -> Iterator[Ngram]:
                 raise line.error(f"the sections must rise from 1-grams, to {HIGHEST_ORDER} at most")
             order = int(section[1])
         elif order:
-            yield _ngram(line, re.split(r"[ \t]+", text), order)
+            unread = line
         started |= text == "\\data\\"
         if not started and line.number >= _PREAMBLE_LINES:
-            raise W2VError(f"{file} is no ARPA or KenLM language model: it has no \\data\\ line.")
+            raise W2VError(f"{path} is no ARPA or KenLM language model: it has no \\data\\ line.")
     problem = "is cut short: it has no \\end\\" if order else "is no ARPA or KenLM language model"
-    raise W2VError(f"{file} {problem}. Give a whole one.")
+    raise W2VError(f"{path} {problem}. Give a whole one.")
 
 
-def read_unigrams(path: Path, encoding: str | None = None) -> list[str]:
-    unigrams = itertools.takewhile(lambda ngram: len(ngram.words) == 1, read_arpa(path, encoding))
-    return [ngram.words[0] for ngram in unigrams]
-
-
-def write_arpa(path: Path, counts: Sequence[int], ngrams: Iterable[Ngram]) -> None:
-    """In the one layout that KenLM takes. The n-grams come shortest first."""
-    ngrams = iter(ngrams)
-    with path.open("w", encoding="utf-8", newline="\n") as out:
-        out.write("\\data\\\n")
-        out.writelines(f"ngram {order}={count}\n" for order, count in enumerate(counts, 1))
-        for order, count in enumerate(counts, 1):
-            out.write(f"\n\\{order}-grams:\n")
-            for words, probability, backoff in itertools.islice(ngrams, count):
-                ending = f"\t{backoff:.7g}\n" if backoff and order < len(counts) else "\n"
-                out.write(f"{probability:.7g}\t{' '.join(words)}{ending}")
-        out.write("\n\\end\\\n")
-
-
-def _ngram(line: Line, fields: list[str], order: int) -> Ngram:
+def _ngram(line: Line, order: int) -> Ngram:
+    """A log probability just above 0, which IRSTLM's rounding gives, becomes 0."""
+    fields = _FIELD.findall(line.text)
     try:
         probability, backoff, *more = map(float, (fields[0], *fields[order + 1 :], "0"))
         valid = len(more) < 2 and len(fields) > order and not math.isnan(probability + backoff)
     except ValueError:
         valid = False
-    if not valid or max(probability, backoff) > -NEVER:
+    if not valid or probability > 0.01 or backoff > -NEVER:
         raise line.error(f"expected a log probability, a {order}-gram and perhaps a back-off")
     words = tuple(fields[1 : order + 1])
     return Ngram(words, min(0.0, max(NEVER, probability)), max(NEVER, backoff))

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from w2v.decoding.arpa import NOT_WORDS, declared_size, read_arpa
+from w2v.decoding.arpa import declared_size
 from w2v.decoding.chain import EDGE, SILENCE, SILENCE_BETWEEN, ChainUnits, History
-from w2v.decoding.language_model import as_model, is_kenlm_binary
+from w2v.decoding.hotwords import BONUS, read_hotwords
+from w2v.decoding.language_model import is_kenlm_binary, lm_path, load_ngrams
+from w2v.decoding.ngrams import NEVER, NOT_WORDS
 from w2v.decoding.openfst import Arc, build_fst
-from w2v.errors import W2VError, import_extra, require
-from w2v.text.lexicon import Lexicon
+from w2v.decoding.search import UNKNOWN_SCORE, Decoded, SearchOptions
+from w2v.errors import import_extra, require
 from w2v.text.normalise import Normaliser, fold
 from w2v.text.tokens import Span
 from w2v.utils.log import counted
@@ -34,19 +36,15 @@ class GraphSearch:
     """Without a language model, words are as likely as they were in the training transcripts."""
 
     def __init__(
-        self,
-        units: ChainUnits,
-        lexicon: Lexicon,
-        lm: str | None,
-        beam: int,
-        encoding: str | None = None,
-        normalise: Normaliser = fold,
+        self, units: ChainUnits, options: SearchOptions, normalise: Normaliser = fold
     ) -> None:
         self.units = units
-        self.beam = beam
+        self.beam = options.beam
+        lm = options.lm
+        lexicon = options.read_lexicon(normalise)
         self._fst = import_extra("kaldifst", "fst")
         self._decoder = import_extra("kaldi_decoder", "fst")
-        self._ngrams = _read_ngrams(lm, encoding, normalise, units) if lm else {}
+        self._ngrams = _read_ngrams(lm, options.encoding, normalise, units) if lm else {}
         listed = lexicon or [words[0] for words in self._ngrams if len(words) == 1] or units.words
         listed = [word for word in listed if word and word not in NOT_WORDS]
         self._ways = {w: ways for w in listed if (ways := units.pronunciations(w, lexicon))}
@@ -68,9 +66,15 @@ class GraphSearch:
         if unknown := self._ngrams.get(("<unk>",)):  # as KenLM scores a word that it lacks
             self._words = list(self._ways)
             self._ngrams = {(word,): (unknown[0], 0.0) for word in self._words} | self._ngrams
+        self._bonuses: dict[str, float] = {}
+        pronounce = functools.partial(units.pronunciations, lexicon=lexicon)
+        for phrase, weight in read_hotwords(options, normalise, pronounce).items():
+            self._ways |= {word: pronounce(word) for word in phrase}
+            self._add_hotword(phrase, weight)
+        self._words = list(dict.fromkeys([*self._words, *self._bonuses]))
         self._graphs: dict[tuple[float, float], Any] = {}
 
-    def __call__(self, logits: np.ndarray, lm_weight: float, word_score: float) -> list[Span]:
+    def __call__(self, logits: Any, lm_weight: float, word_score: float) -> Decoded:
         if (lm_weight, word_score) not in self._graphs:
             self._graphs[lm_weight, word_score] = self._compose(lm_weight, word_score)
         options = self._decoder.FasterDecoderOptions(_BEAM, 50 * self.beam, min(200, self.beam))
@@ -80,10 +84,20 @@ class GraphSearch:
             block = np.ascontiguousarray(logits[start : start + _BLOCK_FRAMES], np.float32)
             decoder.advance_decoding(self._decoder.DecodableCtc(block, start))
         has_path, path = decoder.get_best_path()
-        if not has_path:
-            return []
-        _, labels, words, _ = self._fst.get_linear_symbol_sequence(path)
-        return self._timed([self._words[word - 1] for word in words], labels)
+        _, labels, numbers, _ = self._fst.get_linear_symbol_sequence(path)
+        words = [word for number in numbers for word in self._words[number - 1].split(" ")]
+        pdfs = np.array(labels, np.int64) - 1
+        return Decoded(self._timed(words, labels) if has_path else [], pdfs, pdfs % 2 == 0)
+
+    def _add_hotword(self, phrase: tuple[str, ...], weight: float) -> None:
+        """A phrase is one word to the grammar."""
+        name = " ".join(phrase)
+        if len(phrase) > 1:
+            self._ways[name] = [tuple(phone for word in phrase for phone in self._ways[word][0])]
+        unknown = (-math.log(10) * UNKNOWN_SCORE, 0.0)
+        cost = sum(min(unknown, self._ngrams.get((word,), unknown))[0] for word in phrase)
+        self._ngrams[name,] = cost, self._ngrams.get((name,), unknown)[1]
+        self._bonuses[name] = weight * BONUS * len(self._ways[name][0])
 
     def _compose(self, lm_weight: float, word_score: float) -> Any:
         """Labels count from 1. Marks that keep homophones apart follow the phones or words."""
@@ -124,7 +138,7 @@ class GraphSearch:
             elif words[-1] != "<s>":
                 target, extra = reach(words)
                 label = labels[words[-1]]
-                cost = lm_weight * (cost + extra) - word_score
+                cost = lm_weight * (cost + extra) - word_score - self._bonuses.get(words[-1], 0)
                 arcs.append((source, target, label, label, cost))
         for history, state in states.items():
             if history:
@@ -208,22 +222,21 @@ def _read_ngrams(
     file: str, encoding: str | None, normalise: Normaliser, units: ChainUnits
 ) -> Ngrams:
     """Where normalising makes two n-grams alike, the likelier one stays."""
-    too_large = W2VError(
+    too_large = (
         f"{file} has over {MOST_NGRAMS:,} n-grams, the limit for an LF-MMI model's graph. Prune "
         "it, for instance with SRILM's `ngram -prune` or KenLM's `lmplz --prune`."
     )
-    spelt = functools.cache(lambda w: w.lower() if w.lower() in NOT_WORDS else normalise(w))
+    path = lm_path(file)
+    require(not is_kenlm_binary(path), f"{file} is a KenLM binary. Give the ARPA file instead.")
+    require(declared_size(path, encoding) <= MOST_NGRAMS, too_large)
     text_form = normalise.only_punctuation_of("".join(units.lexicon or units.words))
+    model = load_ngrams(file, encoding, text_form, _TEXT_ORDER)
+    require(len(model.rows.word) - 1 <= MOST_NGRAMS, too_large)
+    spelt = {word: word if word in NOT_WORDS else normalise(word) for word in model.words}
     ngrams: Ngrams = {}
-    with as_model(file, encoding, text_form, _TEXT_ORDER) as path:
-        require(not is_kenlm_binary(path), f"{file} is a KenLM binary. Give the ARPA file instead.")
-        if declared_size(path, encoding) > MOST_NGRAMS:
-            raise too_large
-        for number, (written, probability, backoff) in enumerate(read_arpa(path, encoding)):
-            if number == MOST_NGRAMS:
-                raise too_large
-            words = tuple(map(spelt, written))
+    for written, probability, backoff in model.ngrams():
+        if probability > NEVER or written == ("<s>",):
+            words = tuple(spelt[word] for word in written)
             costs = -math.log(10) * probability, -math.log(10) * backoff
             ngrams[words] = min(costs, ngrams.get(words, costs))
-    require(ngrams, f"{file} has no n-grams. Give a whole language model.")
     return ngrams

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from w2v.decoding.arpa import END, NEVER, START, UNKNOWN, Ngram
+from w2v.decoding.ngrams import END, NEVER, NOT_WORDS, START, Level, NgramModel
 
-_UNKNOWN, _START, _END = range(3)  # the first words' numbers
 _PLAIN_DISCOUNTS = (0.5, 1.0, 1.5)  # for text too small or too regular to estimate them from
-_BLOCK = 100_000  # n-grams turned into Python's objects at once
 
 
 @dataclass
@@ -24,73 +22,50 @@ class _Table:
     opens: np.ndarray  # whether it starts with <s>
 
 
-class KneserNey:
+def kneser_ney(sentences: Iterable[list[str]], order: int, least_count: int = 1) -> NgramModel:
     """From order 3 on, n-grams seen under `least_count` times leave their mass to the back-off."""
+    numbers = {word: number for number, word in enumerate(NOT_WORDS)}
+    text = array.array("i")
+    for words in sentences:
+        text.extend([START, *(numbers.setdefault(word, len(numbers)) for word in words), END])
+    size = len(numbers)
+    levels = list(_estimate(_count(np.asarray(text), size, order), size, least_count))
+    return NgramModel.of(list(numbers), levels)
 
-    def __init__(self, sentences: Iterable[list[str]], order: int, least_count: int = 1) -> None:
-        numbers = {UNKNOWN: _UNKNOWN, START: _START, END: _END}
-        text = array.array("i")
-        for words in sentences:
-            text.extend([_START, *(numbers.setdefault(w, len(numbers)) for w in words), _END])
-        self._names = np.array(list(numbers), dtype=object)
-        self._tables = _count(np.frombuffer(text, np.intc), len(numbers), order)
-        self._kept = [
-            table.count >= (least_count if n > 2 else 0) for n, table in enumerate(self._tables, 1)
-        ]
-        self._probabilities, self._backoffs = self._estimate()
 
-    @property
-    def counts(self) -> list[int]:
-        return [int(kept.sum()) for kept in self._kept]
-
-    def ngrams(self) -> Iterator[Ngram]:
-        """Shortest first."""
-        for level, kept in enumerate(self._kept):
-            all_rows = np.flatnonzero(kept)
-            for start in range(0, len(all_rows), _BLOCK):
-                rows = all_rows[start : start + _BLOCK]
-                probabilities = _log10(self._probabilities[level][rows])
-                backoffs = _log10(self._backoffs[level][rows])
-                columns = []
-                for table in self._tables[level::-1]:
-                    columns.append(self._names[table.word[rows]].tolist())
-                    rows = table.prefix[rows]
-                yield from map(Ngram, zip(*columns[::-1], strict=True), probabilities, backoffs)
-
-    def _estimate(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """For each order, each n-gram's probability, and its back-off weight as a history."""
-        lower = np.array([1 / (len(self._names) - 1)])  # uniform over all words but <s>
-        probabilities = []
-        backoffs = []
-        for level, (table, kept) in enumerate(zip(self._tables, self._kept, strict=True)):
-            counts = self._adjusted_counts(level)
-            discounts: np.ndarray = _discounts(counts)[counts.clip(max=3)]
-            discounted = np.where(kept, counts - discounts, 0.0)
-            totals = np.bincount(table.prefix, counts, len(lower)).clip(min=1)
-            left = 1 - np.bincount(table.prefix, discounted, len(lower)) / totals
-            lower = discounted / totals[table.prefix] + left[table.prefix] * lower[table.suffix]
-            probabilities.append(lower)
-            backoffs.append(left)
-        probabilities[0][_START] = 0
-        return probabilities, [*backoffs[1:], np.ones_like(lower)]
-
-    def _adjusted_counts(self, level: int) -> np.ndarray:
-        """Below the highest order, an n-gram counts once for each different word before it."""
-        table = self._tables[level]
+def _estimate(tables: list[_Table], size: int, least_count: int) -> Iterator[Level]:
+    lower = np.array([1 / (size - 1)])  # the probabilities of the order below; <s> has none
+    lower_kept = np.ones(1, bool)
+    level = None  # it lacks its back-offs until the next order is estimated
+    for order, table in enumerate(tables, 1):
         counts = table.count
-        if level + 1 < len(self._tables):
-            before = np.bincount(self._tables[level + 1].suffix, minlength=len(counts))
+        if order < len(tables):  # an n-gram then counts once for each different word before it
+            before = np.bincount(tables[order].suffix, minlength=len(counts))
             counts = np.where(table.opens, counts, before)
-        return np.where(table.word == _START, 0, counts)
+        counts = np.where(table.word == START, 0, counts)
+        kept = table.count >= (least_count if order > 2 else 0)
+        discounted = np.where(kept, counts - _discounts(counts)[counts.clip(max=3)], 0.0)
+        totals = np.bincount(table.prefix, counts, len(lower)).clip(min=1)
+        left = 1 - np.bincount(table.prefix, discounted, len(lower)) / totals
+        if level:
+            yield level._replace(backoffs=_log10(left[lower_kept]))
+        lower = discounted / totals[table.prefix] + left[table.prefix] * lower[table.suffix]
+        lower[table.word == START] = 0
+        histories = (lower_kept.cumsum() - 1)[table.prefix[kept]]
+        keys = histories * size + table.word[kept]
+        level = Level(keys, _log10(lower[kept]), np.zeros(len(keys), np.float32))
+        lower_kept = kept
+    assert level
+    yield level
 
 
 def _count(text: np.ndarray, size: int, order: int) -> list[_Table]:
     words = np.arange(size)
     root = np.zeros(size, np.int64)
-    tables = [_Table(root, root, words, np.bincount(text, minlength=size), words == _START)]
+    tables = [_Table(root, root, words, np.bincount(text, minlength=size), words == START)]
     ending = text.astype(np.int64)  # the row of the n-gram that ends at each place, or -1
     for _ in range(order - 1):
-        places = 1 + np.flatnonzero((ending[:-1] >= 0) & (text[1:] != _START))
+        places = 1 + np.flatnonzero((ending[:-1] >= 0) & (text[1:] != START))
         grown: np.ndarray = ending[places - 1] * size + text[places]  # a prefix's row and a word
         keys, first, rows, counts = np.unique(
             grown, return_index=True, return_inverse=True, return_counts=True
@@ -114,5 +89,5 @@ def _discounts(counts: np.ndarray) -> np.ndarray:
     return np.array([0, *_PLAIN_DISCOUNTS])
 
 
-def _log10(values: np.ndarray) -> list[float]:
-    return np.log10(values.clip(min=10**NEVER)).tolist()
+def _log10(values: np.ndarray) -> np.ndarray:
+    return np.log10(values.clip(min=10**NEVER)).astype(np.float32)

@@ -1,28 +1,19 @@
 """What `lm=` names: an ARPA file, a KenLM binary, or plain text to build a model from."""
 
 import contextlib
-import errno
+import importlib.util
+import itertools
 import logging
 import mmap
-import os
 import struct
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-from w2v.decoding.arpa import (
-    END,
-    NOT_WORDS,
-    START,
-    looks_like_arpa,
-    read_arpa,
-    read_unigrams,
-    write_arpa,
-)
-from w2v.decoding.kneser_ney import KneserNey
-from w2v.errors import W2VError, import_extra, require
-from w2v.text.normalise import Normaliser
+from w2v.decoding.arpa import looks_like_arpa, read_arpa
+from w2v.decoding.kneser_ney import kneser_ney
+from w2v.decoding.ngrams import NOT_WORDS, NgramModel
+from w2v.errors import W2VError, require
+from w2v.text.normalise import UNSPACED, Normaliser, unspaced_parts
 from w2v.utils.cache import CacheEntry
 from w2v.utils.lines import read_lines
 from w2v.utils.places import file_stamp
@@ -32,6 +23,8 @@ logger = logging.getLogger(__name__)
 MOST_TEXT_WORDS = 50_000_000
 _PRUNE_ABOVE_BYTES = 1 << 20  # of the file of text
 _LIST_SUFFIXES = (".tsv", ".csv", ".json", ".jsonl")
+_SAMPLE_SENTENCES = 1000
+_LONGEST_MEAN_WORD = 5  # characters; longer runs of a script without spaces are clauses
 # KenLM's binary, version 5: the magic, test values, the order, and whether the words are listed.
 _BINARY_MAGIC = b"mmap lm "
 _BINARY_HEADER = struct.Struct("<100x?7xQ")  # and the number of unigrams
@@ -54,28 +47,68 @@ def is_kenlm_binary(path: Path) -> bool:
         raise W2VError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 
 
-@contextlib.contextmanager
-def as_model(file: str, encoding: str | None, normalise: Normaliser, order: int) -> Iterator[Path]:
-    """The file itself, or for plain text the ARPA model of this order that is built from it."""
+def load_ngrams(file: str, encoding: str | None, normalise: Normaliser, order: int) -> NgramModel:
+    """An ARPA file's model, or one of this order that is built from plain text. Both are cached."""
     path = lm_path(file)
-    if not _is_text(path, encoding):
-        yield path
-        return
+    is_text = _is_text(path, encoding)
     require(
-        not any(suffix.lower() in _LIST_SUFFIXES for suffix in path.suffixes[-2:]),
+        not is_text or not any(suffix.lower() in _LIST_SUFFIXES for suffix in path.suffixes[-2:]),
         f"lm={file} is named as a table or as JSON, whose paths and headings would become words. "
         "Give a .txt file with the text alone, a sentence a line.",
     )
-
-    def build(target: Path) -> None:
+    entry = _cache_entry(path, "n-grams", encoding, (normalise, order) if is_text else None)
+    if cached := entry.load(NgramModel.load):
+        return cached
+    if is_text:
         logger.info(f"Building a {order}-gram language model from the sentences of {path}.")
         least_count = 2 if path.stat().st_size > _PRUNE_ABOVE_BYTES else 1
-        model = KneserNey(_sentences(path, encoding, normalise), order, least_count)
-        write_arpa(target, model.counts, model.ngrams())
+        model = kneser_ney(_segmented(_sentences(path, encoding, normalise)), order, least_count)
+    else:
+        logger.info(f"Reading {path}. Later commands will load it from the cache.")
+        model = read_arpa(path, encoding)
+    entry.store(model.save)
+    return model
 
-    with _cache_entry(path, "model", encoding, normalise, order).file(build) as built:
-        logger.info(f"{path} is plain text, a sentence a line. Its {order}-gram is {built}.")
-        yield built
+
+class KenlmBinary:
+    """Only KenLM can read its binaries, so the search asks it for each score.
+
+    Words and states are numbered as an `NgramModel`'s are: state 0 has no history.
+    """
+
+    def __init__(self, path: Path) -> None:
+        listed = (word for word in _binary_words(path) if word not in NOT_WORDS)
+        self.words = [*NOT_WORDS, *listed]
+        require(
+            importlib.util.find_spec("kenlm"),
+            f"{path} is a KenLM binary. Give the ARPA file or the text that it was built from, or "
+            "install KenLM's binding, which needs a C++ compiler: pip install kenlm",
+        )
+        self._kenlm = importlib.import_module("kenlm")
+        try:
+            self._model = self._kenlm.Model(str(path))
+        except OSError as error:
+            cause = " ".join(str(error).split())[-200:]
+            raise W2VError(f"KenLM cannot load {path}: {cause} Build the model again.") from error
+        self.forget_states()
+        self.rows = NgramModel.without_words().rows  # the compiled search takes some
+
+    def forget_states(self) -> None:
+        empty = self._kenlm.State()
+        self._model.NullContextWrite(empty)
+        self._states = [empty]
+        self._numbers = {empty: 0}
+
+    def advance(self, state: int, word: int) -> tuple[float, int]:
+        following = self._kenlm.State()
+        score = self._model.BaseScore(self._states[state], self.words[word], following)
+        number = self._numbers.setdefault(following, len(self._states))
+        if number == len(self._states):
+            self._states.append(following)
+        return score, number
+
+    def unigrams(self) -> list[float]:
+        return [self.advance(0, word)[0] for word in range(len(self.words))]
 
 
 @contextlib.contextmanager
@@ -96,60 +129,11 @@ def without_sentences(
         with target.open("w", encoding=encoding or "utf-8", errors="replace") as out:
             out.writelines(f"{text}\n" for text in lines if tuple(bare.words(text)) not in unwanted)
 
-    logger.info(f"{path} has sentences of the validation set, so its weight is tuned without them.")
+    logger.info(
+        f"{path} has sentences of the validation set, so the decoder is tuned without them."
+    )
     with _cache_entry(path, "text", encoding, bare, sorted(unwanted)).file(write) as copy:
         yield str(copy)
-
-
-def model_words(path: Path, encoding: str | None) -> list[str]:
-    """The words as the model spells them, without <s>, </s> and <unk>."""
-    words = _binary_words(path) if is_kenlm_binary(path) else read_unigrams(path, encoding)
-    return [word for word in dict.fromkeys(words) if word.lower() not in NOT_WORDS]
-
-
-def load_kenlm(path: Path, encoding: str | None, words: list[str]) -> Any:
-    """The result scores each of the different `words` by its place in the list.
-
-    KenLM takes only UTF-8 with tabs and no title, so an ARPA file in another layout is copied.
-    """
-    dictionary = import_extra("flashlight.lib.text.dictionary", "beam").Dictionary()
-    for word in words:
-        dictionary.add_entry(word)
-    kenlm = import_extra("flashlight.lib.text.decoder.kenlm", "beam")
-
-    def load(source: Path) -> Any:
-        try:
-            return kenlm.KenLM(str(source), dictionary)
-        except (RuntimeError, ValueError) as error:
-            if os.strerror(errno.ENOMEM) in str(error):
-                raise MemoryError from error
-            cause = " ".join(str(error).split())[-200:]
-            raise W2VError(f"KenLM cannot load {path}: {cause} Build the model again.") from error
-
-    if is_kenlm_binary(path):
-        return load(path)
-    copy = _cache_entry(path, "copy", encoding)
-    if not copy.path.exists():
-        with contextlib.suppress(W2VError):
-            if encoding:
-                read_unigrams(path)  # fails in a code page, whose words KenLM would not match
-            return load(path)
-    with copy.file(lambda target: _copy_for_kenlm(path, encoding, target)) as copied:
-        return load(copied)
-
-
-def _copy_for_kenlm(source: Path, encoding: str | None, target: Path) -> None:
-    words = read_unigrams(source, encoding)
-    for mark in (START, END):
-        require(
-            mark in words,
-            f"{source} has no 1-gram for {mark}, which KenLM needs. Add the line '-99 {mark}' "
-            "under \\1-grams:, or build the model again.",
-        )
-    logger.info(f"KenLM does not take the layout of {source}, so a copy is being made for it.")
-    sizes = Counter(len(ngram.words) for ngram in read_arpa(source, encoding))
-    counts = [sizes[order] for order in range(1, max(2, *sizes) + 1)]  # KenLM needs two orders
-    write_arpa(target, counts, read_arpa(source, encoding))
 
 
 def _is_text(path: Path, encoding: str | None) -> bool:
@@ -170,8 +154,19 @@ def _sentences(path: Path, encoding: str | None, normalise: Normaliser) -> Itera
     require(total, f"{path} has no words. Give text with a sentence a line, or an ARPA file.")
 
 
+def _segmented(sentences: Iterator[list[str]]) -> Iterator[list[str]]:
+    """Text in a script without spaces becomes characters, unless it is split into words already."""
+    sample = list(itertools.islice(sentences, _SAMPLE_SENTENCES))
+    runs = [word for words in sample for word in words if UNSPACED.search(word)]
+    sentences = itertools.chain(sample, sentences)
+    if sum(len(unspaced_parts(run)) for run in runs) <= _LONGEST_MEAN_WORD * len(runs):
+        return sentences
+    logger.info("The text has no spaces between its words, so the model is of its characters.")
+    return ([part for word in words for part in unspaced_parts(word)] for words in sentences)
+
+
 def _binary_words(path: Path) -> list[str]:
-    """flashlight cannot list them. They end the file, from <unk> on, each closed by a zero byte."""
+    """The binding cannot list them. They end the file, from <unk> on, each with a zero byte."""
     require(path.stat().st_size > _BINARY_HEADER.size, f"{path} is cut short. Build it again.")
     with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         listed, count = _BINARY_HEADER.unpack_from(data)

@@ -12,6 +12,7 @@ import numpy as np
 
 from w2v.data.index import CorpusIndex
 from w2v.data.utterance import Reject, Utterance
+from w2v.decoding.search import SearchOptions
 from w2v.decoding.spelling import ChainSpeller, CtcSpeller
 from w2v.errors import require
 from w2v.inference.scoring import FrameScorer
@@ -27,7 +28,7 @@ from w2v.inference.timed_text import (
 from w2v.inference.word_times import Written, time_words, written_words
 from w2v.tasks.asr.ctc import CtcTask
 from w2v.tasks.asr.lfmmi import LfmmiTask
-from w2v.tasks.asr.recognition import SearchOptions, task_of
+from w2v.tasks.asr.recognition import task_of
 from w2v.text.normalise import Normaliser
 from w2v.utils.devices import enough_memory
 from w2v.utils.log import counted

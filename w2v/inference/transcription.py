@@ -2,14 +2,10 @@
 
 import contextlib
 import functools
-import hashlib
 import itertools
-import json
-import logging
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -21,32 +17,24 @@ from w2v.data.scan import scan
 from w2v.data.sources import open_source
 from w2v.data.stores.base import Rows
 from w2v.data.utterance import Reject
-from w2v.decoding.beam_search import UNKNOWN_SCORE, BeamSearch
-from w2v.decoding.language_model import without_sentences
+from w2v.decoding.confidence import evidence_for
+from w2v.decoding.search import UNKNOWN_SCORE, Decoded, Search, SearchOptions
 from w2v.errors import require
 from w2v.inference.scoring import FrameScorer, RecognitionConfig, Scored, open_scorer
 from w2v.inference.timed_text import Hypotheses, Transcript, Word
-from w2v.inference.word_times import UNSPACED, Mark, letters_in, parted, widened
+from w2v.inference.tuning import PLAIN_SETTING, Setting, Tuner, Tuning
+from w2v.inference.word_times import Mark, letters_in, parted, widened
 from w2v.models.base import Encoder
 from w2v.models.recogniser import Recogniser, ValidationScores
 from w2v.tasks.asr.ctc import CtcTask
-from w2v.tasks.asr.recognition import Search, SearchOptions, task_of
-from w2v.text.error_rates import Scorer
-from w2v.text.normalise import Normaliser
+from w2v.tasks.asr.recognition import task_of
+from w2v.text.normalise import UNSPACED, Normaliser
 from w2v.text.tokens import Span, Tokens
-from w2v.utils.cache import CacheEntry
 from w2v.utils.devices import enough_memory
-from w2v.utils.log import bar, counted, muted
-from w2v.utils.places import file_stamp
-from w2v.utils.settings import as_paths, check_range, setting
-
-logger = logging.getLogger(__name__)
+from w2v.utils.settings import SAMPLE_RATE, as_paths, check_range, setting
 
 _MOST_SETTINGS = 400
 _LONGEST_WORD_SECONDS = 2.0  # a longer one lacks its separators, in any script
-Setting = tuple[float, float]  # the LM's weight, and the word score
-Rates = tuple[float, float]  # the CER and the WER
-_CLEAR_GAIN = 0.8  # of the WER without a language model
 
 
 @dataclass
@@ -56,6 +44,9 @@ class DecodingConfig(RecognitionConfig):
     )
     lm: str | None = setting(
         None, "plain text or an ARPA file; for CTC also a KenLM binary", common=True, role="input"
+    )
+    hotwords: str | None = setting(
+        None, "words or phrases to favour, one a line", common=True, role="input"
     )
     lm_weight: Any = setting(None, "null: tuned on the run's validation set; [a,b] sweeps")
     word_score: Any = setting(
@@ -75,12 +66,10 @@ class DecodingConfig(RecognitionConfig):
         check_range("", self, "unknown_score", above=-1e3, below=1e3)
         check_range("", self, "prior_weight", at_least=0, below=2)
 
-    def settings(
-        self, default_weight: float, default_score: float = 0.0
-    ) -> list[tuple[float, float]]:
-        """Each (LM weight, word score) to decode with."""
+    def settings(self, default_weight: float) -> list[Setting]:
+        """Each pair to decode with."""
         weights = default_weight if self.lm_weight is None else self.lm_weight
-        scores = default_score if self.word_score is None else self.word_score
+        scores = 0.0 if self.word_score is None else self.word_score
         axes = _numbers("lm_weight", weights), _numbers("word_score", scores)
         pairs = list(itertools.islice(itertools.product(*axes), _MOST_SETTINGS + 1))
         require(len(pairs) <= _MOST_SETTINGS, f"A sweep may have {_MOST_SETTINGS} pairs at most.")
@@ -99,20 +88,34 @@ class Transcriber:
         self.scoring = self.normalise.for_scoring(task.token_names(model.vocabulary))
         self._ctc_tokens = Tokens.of(model.vocabulary) if issubclass(task, CtcTask) else None
         self._upper_case = model.vocabulary.get("upper_case", False)
+        self._frame_seconds = model.readout.geometry.stride / SAMPLE_RATE
+        is_greedy = self._ctc_tokens and not (config.lm or config.lexicon)
+        is_sweep = len(self.settings) > 1
+        require(
+            not (is_greedy and is_sweep),
+            "Greedy decoding has nothing to sweep. Give lm= or lexicon=.",
+        )
         options = SearchOptions(
             config.lexicon,
             config.lm,
+            config.hotwords,
             config.beam or defaults.beam,
-            len(self.settings) > 1,
             config.encoding,
             config.unknown_score,
             _prior_offsets(model, config, defaults.prior_weight),
+            weighs_by_coverage=config.lm_weight is None and not model.validation,
         )
         word_files = " and ".join(filter(None, (config.lm, config.lexicon))) or "the recogniser"
         with enough_memory(lambda: word_files, "Give less text, or a pruned ARPA or KenLM model"):
             self._search = task.decoder(model.vocabulary, options)
-            if config.lm and config.lm_weight is None and model.validation:
-                self.settings = config.settings(*self._tuned(config, options, model.validation))
+            self.tuning: Tuning | None = None
+            if model.validation and not is_sweep:
+                self.tuning = self._tune(config, options, model.validation)
+        self._calibration = self.tuning and self.tuning.calibration
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self._calibration is not None
 
     def corpus(
         self, index: CorpusIndex, rows: np.ndarray
@@ -124,56 +127,78 @@ class Transcriber:
     def waveform(self, audio: np.ndarray) -> Hypotheses | Reject:
         return self._decode(self._scorer.waveform(audio))
 
-    def _tuned(
+    def transcript(self, name: str, result: Hypotheses | Reject) -> Transcript:
+        if isinstance(result, Reject):
+            return Transcript(name, problem=result.reason)
+        return Transcript(name, result[0], calibrated=self.is_calibrated)
+
+    def _tune(
         self, config: DecodingConfig, options: SearchOptions, validation: ValidationScores
-    ) -> Setting:
+    ) -> Tuning:
+        """This sets the search and the settings to those that the validation set prefers."""
         task = task_of(self.model)
+
+        def decoder(wanted: SearchOptions) -> Search:
+            is_built = (wanted.lm, wanted.hotwords) == (options.lm, options.hotwords)
+            return self._search if is_built else task.decoder(self.model.vocabulary, wanted)
+
+        def words_of(decoded: Decoded) -> list[Span]:
+            return [span for span, _ in self._parts(decoded)]
+
+        tuner = Tuner(validation, options, decoder, words_of, self.normalise, self.scoring)
         start = self.settings[0]
-        axes = task.lm_weights, task.word_scores if config.word_score is None else start[1:]
-        files = [file_stamp(os.path.expanduser(f)) for f in (config.lm, config.lexicon) if f]
-        identity = options, files, version("w2v")
-        searches = functools.partial(self._tuning_searches, options, validation.texts)
-        return tuned(searches, validation, self.scoring, axes, start, identity)
-
-    def _tuning_searches(self, options: SearchOptions, texts: list[str]) -> tuple[Search, Search]:
-        """A search with the language model, and one without.
-
-        The language model must not have seen `texts`, or tuning would give it too much weight.
-        """
-        assert options.lm
-        decoder = functools.partial(task_of(self.model).decoder, self.model.vocabulary)
-        search = self._search
-        with without_sentences(options.lm, options.encoding, self.normalise, texts) as lm, muted():
-            search = search if lm == options.lm else decoder(options._replace(lm=lm))
-            plain = decoder(SearchOptions())
-        return search.narrowed() if isinstance(search, BeamSearch) else search, plain
+        if not config.lm or config.lm_weight is not None:
+            return tuner(start, None)
+        word_scores = task.word_scores if config.word_score is None else start[1:]
+        tuning = tuner(start, (task.lm_weights, word_scores))
+        tuning.announce(config.lm, len(validation.texts))
+        self.settings = [tuning.setting or PLAIN_SETTING]
+        if not tuning.setting:
+            self._search = decoder(options.without_lm())
+        return tuning
 
     def _decode(self, scored: Scored | Reject) -> Hypotheses | Reject:
         if isinstance(scored, Reject):
             return scored
-        seconds_at = functools.partial(self._scorer.seconds_at, scored=scored)
-        tokens = self._ctc_tokens
+        return [self._words(self._search(scored.logits, *pair), scored) for pair in self.settings]
 
-        def words_in(span: Span) -> Iterator[Word]:
+    def _words(self, decoded: Decoded, scored: Scored) -> list[Word]:
+        if not (parts := list(self._parts(decoded))):
+            return []
+        evidence = evidence_for([span for span, _ in parts], decoded, scored.logits)
+        confidences = self._calibration(evidence) if self._calibration else evidence[:, 0]
+        seconds_at = functools.partial(self._scorer.seconds_at, scored=scored)
+        words = []
+        for (span, is_joined), confidence in zip(parts, confidences.tolist(), strict=True):
             text = self.normalise.upper(span.text) if self._upper_case else span.text
-            word = Word(text, seconds_at(span.start), seconds_at(span.end))
-            is_unspaced = UNSPACED.search(text) or word.end - word.start > _LONGEST_WORD_SECONDS
+            times = seconds_at(span.start), seconds_at(span.end)
+            words.append(Word(text, *times, confidence, is_joined=is_joined))
+        if self._ctc_tokens:
+            words = widened(words, seconds_at(0), seconds_at(len(scored.logits)))
+        gaps = scored.utterance.gap_times()
+        return [word.outside(gaps) for word in words]
+
+    def _parts(self, decoded: Decoded) -> Iterator[tuple[Span, bool]]:
+        """Each word, and whether it is joined to the one before. Text without spaces is parted."""
+        tokens = self._ctc_tokens
+        step = self._frame_seconds
+        for span in decoded.words:
+            word = Word(span.text, step * span.start, step * span.end)
+            is_unspaced = (
+                UNSPACED.search(span.text) or word.end - word.start > _LONGEST_WORD_SECONDS
+            )
             if not (tokens and is_unspaced):
-                return iter([word])
-            path = scored.logits[span.start : span.end].argmax(1).tolist()
+                yield span, False
+                continue
+            path = decoded.path[span.start : span.end].tolist()
             marks = [
-                Mark(letters, seconds_at(span.start + start), seconds_at(span.start + end))
+                Mark(letters, word.start + step * start, word.start + step * end)
                 for token, start, end in itertools.chain(*tokens.parts_by_word(path))
                 if (letters := letters_in(token))
             ]
-            return parted(word, marks)
-
-        searched = (self._search(scored.logits, *pair) for pair in self.settings)
-        marked = [[word for span in spans for word in words_in(span)] for spans in searched]
-        extent = seconds_at(0), seconds_at(len(scored.logits))
-        timed = [widened(words, *extent) for words in marked] if tokens else marked
-        gaps = scored.utterance.gap_times()
-        return [[word.outside(gaps) for word in words] for words in timed]
+            for part in parted(word, marks):
+                frames = round(part.start / step), round(part.end / step)
+                yield Span(part.text, *frames), part.is_joined
 
 
 def _prior_offsets(model: Recogniser, config: DecodingConfig, default: float) -> np.ndarray | float:
@@ -207,17 +232,13 @@ def transcribe_audio(
         require(len(transcriber.settings) == 1, "Give one lm_weight and one word_score.")
         waveforms = audio if isinstance(audio, list | tuple) else [audio]
         if waveforms and all(hasattr(waveform, "shape") for waveform in waveforms):
-            return [_transcript("", transcriber.waveform(_samples(one))) for one in waveforms]
+            return [
+                transcriber.transcript("", transcriber.waveform(_samples(w))) for w in waveforms
+            ]
         index = scan([open_source(name, config) for name in as_paths(audio) or []])
         results = dict(transcriber.corpus(index, np.arange(len(index))))
     names = map(Rows(index).distinct_id, index)
-    return [_transcript(name, results[row]) for row, name in enumerate(names)]
-
-
-def _transcript(name: str, result: Hypotheses | Reject) -> Transcript:
-    if isinstance(result, Reject):
-        return Transcript(name, problem=result.reason)
-    return Transcript(name, result[0])
+    return [transcriber.transcript(name, results[row]) for row, name in enumerate(names)]
 
 
 def _samples(waveform: Any) -> np.ndarray:
@@ -233,74 +254,3 @@ def _numbers(key: str, value: Any) -> list[float]:
         f"{key}={value} is impossible: give a number, or several to sweep, as in [1,1.5,2].",
     )
     return [float(v) for v in values]
-
-
-def tuned(
-    searches: Callable[[], tuple[Search, Search]],
-    validation: ValidationScores,
-    normalise: Normaliser,
-    axes: tuple[Sequence[float], Sequence[float]],
-    start: Setting,
-    identity: object,
-) -> Setting:
-    """`searches` makes a search with the language model, and one without.
-
-    `identity` is all else that decides their words. The result is cached under it.
-    """
-    logits = hashlib.blake2b(validation.logits.numpy().tobytes()).hexdigest()
-    cached = CacheEntry("lm-weights", (logits, validation.texts, normalise, axes, start, identity))
-    if not (tuning := cached.load(lambda path: json.loads(path.read_bytes()))):
-        search, plain = searches()
-        pairs = [(x.float().numpy(), text) for x, text in validation.pairs()]
-        rates = functools.partial(_rates, pairs, normalise)
-        best, best_rates = _descend(functools.partial(rates, search), axes, start)
-        tuning = [best, best_rates, rates(plain, (1.0, 0.0))]
-        cached.store(lambda path: path.write_text(json.dumps(tuning)))
-    (weight, score), after, before = tuning
-    logger.info(
-        f"Decoding with lm_weight={weight:g} word_score={score:g}. On "
-        f"{counted(len(validation.texts), 'utterance')} of the run's validation set, that takes "
-        f"the CER from {before[0]:.1f} to {after[0]:.1f}, and the WER from {before[1]:.1f} to "
-        f"{after[1]:.1f}."
-    )
-    if after[0] > before[0] and after[1] > _CLEAR_GAIN * before[1]:
-        logger.warning(
-            "This language model adds wrong letters there, and mends few words. It probably lacks "
-            "most of them. Give more text, or leave lm= out."
-        )
-    return weight, score
-
-
-def _rates(
-    pairs: list[tuple[np.ndarray, str]], normalise: Normaliser, search: Search, setting: Setting
-) -> Rates:
-    scorer = Scorer(normalise)
-    for logits, reference in pairs:
-        scorer.add(reference, " ".join(span.text for span in search(logits, *setting)))
-    return scorer.characters.percent, scorer.words.percent
-
-
-def _descend(
-    measure: Callable[[Setting], Rates],
-    axes: tuple[Sequence[float], Sequence[float]],
-    start: Setting,
-) -> tuple[Setting, Rates]:
-    """Step to the best neighbour on the grid, until none is better."""
-
-    @functools.cache
-    def rates(setting: Setting) -> Rates:
-        progress.update()
-        return measure(setting)
-
-    def beside(axis: Sequence[float], value: float) -> Sequence[float]:
-        return axis[max(0, axis.index(value) - 1) : axis.index(value) + 2]
-
-    with bar("tuning the language model's weight", "setting") as progress:
-        here = start
-        while True:
-            near = [(weight, here[1]) for weight in beside(axes[0], here[0])]
-            near += [(here[0], score) for score in beside(axes[1], here[1])]
-            best = min([here, *near], key=lambda pair: (sum(rates(pair)), rates(pair)[1]))
-            if best == here:
-                return here, rates(here)
-            here = best

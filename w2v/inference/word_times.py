@@ -13,7 +13,7 @@ import regex
 from w2v.decoding.alignment import Placed, align
 from w2v.decoding.spelling import Speller, Spelt
 from w2v.inference.timed_text import GUESSED, NOT_HEARD, NOT_WRITTEN, Word, ends_sentence, graphemes
-from w2v.text.normalise import is_removable
+from w2v.text.normalise import UNSPACED, is_removable
 
 _LONGEST_WORD = 100  # characters; the search's band is at least a word wide
 # CTC marks a moment within a sound. So a word takes this share of the gap before its first mark
@@ -24,8 +24,6 @@ _MOST_AFTER = 0.08
 # The longest that a number may take to say: seconds, and seconds for each of its characters.
 _UNKNOWN_SECONDS = (0.6, 0.5)
 _PAUSE_SECONDS = 0.3  # between two letters; it parts text that has no spaces
-# Unicode lets a line break inside the runs of these scripts, because they have no spaces.
-UNSPACED = regex.compile(r"[\p{Line_Break=SA}\p{Line_Break=ID}\p{Tibetan}]")
 _CLOCK = r"\d+(?::\d\d)+(?:[.,]\d+)?"
 _NEVER_SAID = regex.compile(rf"\[[^\p{{L}}\[\]]*\]|^[\s(]*{_CLOCK}[\s)]*$|>>+|[\u2669-\u266c]+")
 _ASIDE = regex.compile(

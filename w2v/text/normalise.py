@@ -19,6 +19,9 @@ NORMALISE_HELP = (
     "what text loses: case, punctuation, tags, all, none, or turkish (case, by its rules)"
 )
 TAG = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]")  # as <unk> and [noise] are
+# Scripts without spaces. Unicode lets a line break inside their runs for that reason.
+UNSPACED = regex.compile(r"[\p{Line_Break=SA}\p{Line_Break=ID}\p{Line_Break=CJ}\p{Han}\p{Tibetan}]")
+_UNSPACED_PART = regex.compile(rf"(?={UNSPACED.pattern})\X|(?:(?!{UNSPACED.pattern}).)+")
 
 # Typographic apostrophes, and marks that have no sound and no width. The joiners are kept, as
 # they are part of Persian and Indic spelling.
@@ -209,6 +212,11 @@ class Normaliser:
             return ""
         # Scripts with full-width punctuation put no spaces between words.
         return "" if unicodedata.east_asian_width(sign) in "FW" else " "
+
+
+def unspaced_parts(word: str) -> list[str]:
+    """Each character of a script without spaces stands alone. Any other word stays whole."""
+    return _UNSPACED_PART.findall(word)
 
 
 def is_punctuation(character: str) -> bool:

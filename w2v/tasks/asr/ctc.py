@@ -13,16 +13,13 @@ from torch import Tensor
 
 from w2v.data.batch import Batch, Example
 from w2v.data.utterance import Reject, Utterance
-from w2v.decoding.beam_search import BeamSearch
-from w2v.errors import require
+from w2v.decoding.search import Search, SearchOptions, greedy_search
 from w2v.models.recogniser import Recogniser
 from w2v.ops.lengths import Lengths
 from w2v.tasks.asr.recognition import (
     FinetuningConfig,
     FinetuningTask,
-    Search,
     SearchDefaults,
-    SearchOptions,
 )
 from w2v.tasks.base import Loss, Sums, Vocabulary
 from w2v.text.error_rates import Errors
@@ -73,18 +70,17 @@ class CtcTask(FinetuningTask):
     def search_defaults(cls, recogniser: Recogniser) -> SearchDefaults:
         # A head on a frozen encoder spells by ear, so the right word is often far down the beam.
         if recogniser.task_settings.get("recipe") == "frozen":
-            return SearchDefaults(lm_weight=2.0, beam=1000, prior_weight=0.6)
+            return SearchDefaults(lm_weight=2.5, beam=300, prior_weight=0.6)
         return SearchDefaults()
 
     @classmethod
     def decoder(cls, vocabulary: Vocabulary, options: SearchOptions) -> Search:
         tokens = Tokens.of(vocabulary)
-        lexicon = options.read_lexicon(tokens.normalise)
-        if lexicon or options.lm:
-            scoring = options.unknown_score, options.offsets
-            return BeamSearch(tokens, lexicon, options.lm, options.beam, options.encoding, *scoring)
-        require(not options.sweeps, "Greedy decoding has nothing to sweep. Give lm= or lexicon=.")
-        return lambda logits, *_: tokens.words(logits.argmax(1).tolist())
+        if not (options.lm or options.lexicon or options.hotwords):
+            return greedy_search(tokens)
+        from w2v.decoding.beam_search import BeamSearch  # it needs the extra `beam`
+
+        return BeamSearch(tokens, options)
 
     @classmethod
     def token_names(cls, vocabulary: Vocabulary) -> list[str]:

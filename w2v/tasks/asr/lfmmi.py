@@ -16,11 +16,12 @@ from w2v.data.utterance import Reject, Utterance
 from w2v.decoding.chain import ChainUnits, denominator_of
 from w2v.decoding.graph_search import GraphSearch
 from w2v.decoding.openfst import read_graph, write_graph
+from w2v.decoding.search import Search, SearchOptions
 from w2v.errors import require
 from w2v.models.recogniser import LOGITS
 from w2v.ops.forward_backward import Graph, SharedGraph, each_log_total
 from w2v.ops.lengths import Lengths
-from w2v.tasks.asr.recognition import FinetuningConfig, FinetuningTask, Search, SearchOptions
+from w2v.tasks.asr.recognition import FinetuningConfig, FinetuningTask
 from w2v.tasks.base import Loss, Sums, Vocabulary
 from w2v.text.normalise import Normaliser
 from w2v.text.transcripts import TranscriptStats, commonest, listing, unspoken
@@ -67,9 +68,7 @@ class LfmmiTask(FinetuningTask):
     @classmethod
     def decoder(cls, vocabulary: Vocabulary, options: SearchOptions) -> Search:
         units = ChainUnits(**vocabulary["units"])
-        normalise = Normaliser.of(vocabulary)
-        lexicon = options.read_lexicon(normalise)
-        return GraphSearch(units, lexicon, options.lm, options.beam, options.encoding, normalise)
+        return GraphSearch(units, options, Normaliser.of(vocabulary))
 
     @classmethod
     def token_names(cls, vocabulary: Vocabulary) -> list[str]:
@@ -180,7 +179,7 @@ class LfmmiTask(FinetuningTask):
     def hypotheses(self, logits: list[np.ndarray]) -> list[list[str]] | None:
         if not (search := self._search):
             return None
-        return [[span.text for span in search(row, 1.0, 0.0)] for row in logits]
+        return [[span.text for span in search(row, 1.0, 0.0).words] for row in logits]
 
     def summarise(self, sums: Sums) -> dict[str, float]:
         values = {"loss": sums["mmi"] / sums["count"], "xent": sums["xent"] / sums["count"]}
@@ -190,4 +189,4 @@ class LfmmiTask(FinetuningTask):
     def _search(self) -> GraphSearch | None:
         """Training works without the decoder's extra, and then logs no WER."""
         installed = importlib.util.find_spec("kaldi_decoder")
-        return GraphSearch(self.units, {}, None, beam=20) if installed else None
+        return GraphSearch(self.units, SearchOptions(beam=20)) if installed else None

@@ -3,7 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -15,7 +15,7 @@ from torch import Tensor
 from w2v.data.batch import Batch, Example
 from w2v.data.index import stable_hash
 from w2v.data.utterance import Accept, Reject, Utterance
-from w2v.decoding.beam_search import UNKNOWN_SCORE
+from w2v.decoding.search import Search, SearchOptions
 from w2v.errors import W2VError, require
 from w2v.models.base import Encoder
 from w2v.models.recogniser import Readout, ReadoutConfig, Recogniser, ValidationScores
@@ -24,9 +24,9 @@ from w2v.registry import TASKS
 from w2v.tasks.base import Alarm, Display, Loss, Row, Sums, Vocabulary, too_short
 from w2v.tasks.downstream import DownstreamConfig, DownstreamTask, Predictions
 from w2v.text.error_rates import Scorer
-from w2v.text.lexicon import Lexicon, by_word, read_entries, read_lexicon
+from w2v.text.lexicon import Lexicon, by_word, read_entries
 from w2v.text.normalise import NORMALISE_HELP, Normaliser
-from w2v.text.tokens import Span, is_by_letters
+from w2v.text.tokens import is_by_letters
 from w2v.text.transcripts import TranscriptStats, listing
 from w2v.utils.lines import check_encoding
 from w2v.utils.log import counted, muted
@@ -35,7 +35,6 @@ from w2v.utils.settings import SAMPLE_RATE, check_types, free_setting, from_dict
 
 logger = logging.getLogger(__name__)
 
-Search = Callable[[np.ndarray, float, float], list[Span]]  # logits, LM weight, word score
 _TUNING_SECONDS = 600  # of validation audio whose logits are kept, for tuning a decoder
 _TUNING_LOGITS = 1 << 22  # 8 MiB
 _USELESS_WER = 95
@@ -85,19 +84,6 @@ class FinetuningConfig(DownstreamConfig):
         super().__post_init__()
         Normaliser.from_setting(self.normalise)
         check_encoding(self.encoding)
-
-
-class SearchOptions(NamedTuple):
-    lexicon: str | None = None
-    lm: str | None = None
-    beam: int = 100
-    sweeps: bool = False  # several weights will be tried
-    encoding: str | None = None
-    unknown_score: float | None = UNKNOWN_SCORE
-    offsets: np.ndarray | float = 0.0  # CTC: added to each frame's logits
-
-    def read_lexicon(self, normalise: Normaliser) -> Lexicon:
-        return read_lexicon(self.lexicon, self.encoding, normalise) if self.lexicon else {}
 
 
 class SearchDefaults(NamedTuple):
