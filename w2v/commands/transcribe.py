@@ -7,8 +7,9 @@ from typing import Any
 from w2v.checkpoints import open_checkpoint
 from w2v.data.index import CorpusIndex
 from w2v.errors import require
+from w2v.inference.journal_store import recipe_of
 from w2v.inference.passes import Work, check_before_work, run_pass, scan_corpus
-from w2v.inference.transcript_files import TranscriptFilesConfig, TranscriptStore, recipe_of
+from w2v.inference.transcript_files import TranscriptFilesConfig, TranscriptStore
 from w2v.inference.transcription import DecodingConfig, Transcriber, open_transcriber
 from w2v.text.error_rates import Scorer
 from w2v.text.normalise import NORMALISE_HELP, Normaliser, words_of
