@@ -1,4 +1,5 @@
 from . import testing as testing
+from .api import classify as classify
 from .api import extract as extract
 from .api import finetune as finetune
 from .api import train as train
@@ -24,6 +25,8 @@ from .tasks.base import Alarm as Alarm
 from .tasks.base import Display as Display
 from .tasks.base import Loss as Loss
 from .tasks.base import Task as Task
+from .tasks.downstream import DownstreamConfig as DownstreamConfig
+from .tasks.downstream import DownstreamTask as DownstreamTask
 from .tasks.masks import SpanConfig as SpanConfig
 from .tasks.masks import SpanTask as SpanTask
 from .tasks.prediction import PredictionConfig as PredictionConfig

@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from w2v.commands import COMMANDS
+from w2v.commands.classify import classify_audio
 from w2v.commands.train import Run
 from w2v.config.composer import Composer, private_hydra
 from w2v.config.mistakes import explained
 from w2v.config.resolve import Resolved
 from w2v.config.words import from_keywords
 from w2v.errors import require
+from w2v.inference.scoring import RecognitionConfig
 from w2v.inference.transcription import DecodingConfig, Transcript, transcribe_audio
 from w2v.models.base import Encoder
 from w2v.training.config import TrainConfig
 from w2v.utils.devices import enough_memory
 from w2v.utils.log import console_log
-from w2v.utils.settings import Role, paths_of
+from w2v.utils.settings import Config, Role, paths_of
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ def train(**settings: Any) -> Run:
 
 @console_log()
 def finetune(**settings: Any) -> Run:
-    """Train a recogniser, or resume. The settings are those of `w2v finetune`."""
+    """Train a recogniser or a classifier, or resume. The settings are those of `w2v finetune`."""
     finished: Run = run("finetune", resolve("finetune", settings))
     return finished
 
@@ -53,11 +55,25 @@ def transcribe(
 
     The settings are those of `w2v transcribe`, such as `lm=` and `lexicon=`.
     """
-    resolved = resolve("transcribe", settings)
-    for key in resolved.values.keys() - {field.name for field in fields(DecodingConfig)}:
-        require(key not in settings, f"{key} is a setting of the command, not of w2v.transcribe.")
     with enough_memory(lambda: "this audio"):
-        return transcribe_audio(checkpoint, audio, resolved.as_config(DecodingConfig))
+        return transcribe_audio(checkpoint, audio, _part("transcribe", settings, DecodingConfig))
+
+
+@console_log()
+def classify(
+    checkpoint: str | os.PathLike[str] | Encoder, audio: Any, **settings: Any
+) -> list[dict[str, Any]]:
+    """The lines of `w2v classify`, for a file, folder or list, or for 16 kHz waveforms."""
+    with enough_memory(lambda: "this audio"):
+        return classify_audio(checkpoint, audio, _part("classify", settings, RecognitionConfig))
+
+
+def _part(command: str, settings: Mapping[str, Any], kind: type[Config]) -> Config:
+    """For a call that returns its results, and so takes only some of its command's settings."""
+    resolved = resolve(command, settings)
+    for key in resolved.values.keys() - {field.name for field in fields(kind)}:  # type: ignore[arg-type]
+        require(key not in settings, f"{key} is a setting of the command, not of w2v.{command}.")
+    return resolved.as_config(kind)
 
 
 def resolve(command: str, settings: Mapping[str, Any]) -> Resolved:

@@ -30,7 +30,8 @@ def check_task(task: Task, *, couples_utterances: bool = False, text: str = _TEX
 
     It runs a copy of the task on generated speech, so give it a small encoder.
     `couples_utterances` is for a loss that is no sum over utterances, such as one with a
-    quantiser's term or negatives from the whole batch. `text` is every utterance's transcript.
+    quantiser's term or negatives from the whole batch. `text` is every utterance's transcript,
+    and their labels are "0" and "1".
     """
     if not isinstance(task, Task):
         raise ConformanceError("check_task takes a task with its encoder: MyTask(config, encoder).")
@@ -62,7 +63,7 @@ class _Suite:
     def __init__(self, task: Task, text: str) -> None:
         self.task = task
         self.text = text
-        utterances = [Utterance(name, f"{name}.wav", text) for name in "ab"]
+        utterances = [Utterance(name, f"{name}.wav", text, label=name) for name in "01"]
         if vocabulary := task.build_vocabulary(utterances):
             task.set_vocabulary(vocabulary)
         self.shortest = self._shortest_admitted()
@@ -224,7 +225,7 @@ class _Suite:
         return next(samples for samples in range(high * 3 // 4, high + 1) if admitted(samples))
 
     def _utterance(self, number: int) -> Utterance:
-        return Utterance(f"u{number}", "", self.text)
+        return Utterance(f"u{number}", "", self.text, label=str(number % 2))
 
     def _examples(self, lengths: Sequence[int]) -> list[Example]:
         examples = []

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.helpers import TEXT, assert_near, batch_for, examples_for, gradients, make_task
+from tests.tasks.classifiers import make_classifier
 from w2v.data.batch import collate
 from w2v.data.utterance import Accept, Utterance
 from w2v.ops.backend import use_backend
@@ -46,6 +47,8 @@ CASES = {
     "ctc frozen": lambda: make_task(CTC | {"unfreeze_after": None, "log_mel": True}),
     "ctc consistency": lambda: make_task(CTC | {"consistency": 1.0}, "log_mel"),
     "ctc gated": lambda: make_task(CTC | {"head": HEAD | {"activation": "glu"}}, "wav2vec2"),
+    "classify": lambda: make_classifier("wav2vec2", unfreeze_after=0),
+    "classify spans": lambda: make_classifier("wav2vec", spans=3, head=HEAD),
     "lfmmi": lambda: make_task(LFMMI),
     "lfmmi biphone": lambda: make_task(
         LFMMI | {"units": "biphone", "biphone_min_count": 0.5, "log_mel": True}, "conformer"
@@ -76,7 +79,7 @@ def test_the_public_suite_passes(name):
 def test_admission_is_exactly_having_a_loss_term(build):
     task = build()
     for samples in [*EDGES, 9000]:
-        verdict = task.admit(Utterance("u", "u.wav", TEXT), samples)
+        verdict = task.admit(Utterance("u", "u.wav", TEXT, label="0"), samples)
         count = task(batch_for(task, [samples]), 1).count
         assert count == (verdict.terms if isinstance(verdict, Accept) else 0)
         assert (count > 0) == isinstance(verdict, Accept)

@@ -26,7 +26,7 @@ from w2v.checkpoints.native import Checkpoint, NativeReader, is_native, plugin_m
 from w2v.checkpoints.pretrained import Outline, Pretrained, Reader
 from w2v.errors import W2VError, require
 from w2v.models.base import Encoder
-from w2v.models.recogniser import Recogniser
+from w2v.models.recogniser import FineTuned
 from w2v.registry import MODELS
 from w2v.utils.files import atomic_file
 from w2v.utils.outputs import TORCH_EXTENSIONS, Output, guard
@@ -129,7 +129,7 @@ def save(model: Encoder, path: str | os.PathLike[str], overwrite: bool = False) 
 def _checkpoint_of(model: Encoder) -> Checkpoint:
     checkpoint = Checkpoint({"task": {}}, {})
     parts: dict[str, torch.nn.Module] = {"model": model}
-    if isinstance(model, Recogniser):
+    if isinstance(model, FineTuned):
         parts = {"model": model.encoder, "readout": model.readout}
         checkpoint.config["task"] = model.task_settings | asdict(model.readout.config)
         checkpoint.vocabulary = model.vocabulary

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from w2v.errors import W2VError, require
 from w2v.models import model_config
 from w2v.models.base import Encoder
-from w2v.models.recogniser import Recogniser
+from w2v.models.recogniser import FineTuned, Recogniser
 from w2v.registry import MODELS
+from w2v.tasks.asr.recognition import FinetuningTask
 from w2v.tasks.base import Task, untrained_heads
 from w2v.tasks.downstream import DownstreamTask
 from w2v.tasks.teacher import Teacher
@@ -40,7 +41,7 @@ class Pretrained:
     task: dict[str, Any] = field(default_factory=dict)  # the settings that it was trained with
     heads: dict[str, Tensor] = field(default_factory=dict)  # that task's own weights
     update: int = 0
-    recogniser: Recogniser | None = None  # around `model`, after fine-tuning
+    recogniser: FineTuned | None = None  # around `model`, after fine-tuning
     head_problem: str | None = None  # why a trained head gives no recogniser
     task_problem: str | None = None  # why `task` cannot go on as it was
     random_weights: list[str] = field(default_factory=list)  # the file lacks them; training only
@@ -57,11 +58,14 @@ class Pretrained:
         taken = task.load_heads(self.heads, self.task, vocabulary)
         if teachers.keys() - taken:
             logger.info("The checkpoint has no teacher, so that starts as a copy of its encoder.")
+        writes_words = isinstance(self.recogniser, Recogniser) and isinstance(task, FinetuningTask)
         if self.random_weights:
             lacking = ", ".join(self.random_weights)
             logger.info(f"The checkpoint has no {lacking}, so that is new and random.")
         if self.recogniser and not isinstance(task, DownstreamTask):
             logger.info("The checkpoint's recognition head is dropped. Fine-tune again afterwards.")
+        elif self.recogniser and not taken and not writes_words:
+            logger.info(f"The checkpoint's head, of task={self.task['name']}, is dropped.")
         elif self.recogniser and not taken:
             logger.warning(
                 "The checkpoint is a recogniser, but its head and tokens are dropped, so this run "

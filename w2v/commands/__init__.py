@@ -24,11 +24,12 @@ COMMANDS = {
     ),
     "units": Command("units", "label each frame by k-means, for HuBERT"),
     "train": Command("train", "pre-train, or resume a run"),
-    "finetune": Command("train", "train a recogniser with CTC or LF-MMI, or resume a run"),
+    "finetune": Command("train", "train a recogniser or a classifier, or resume a run"),
     "transcribe": Command("transcribe", "turn audio into words or subtitles, and score them"),
     "align": Command(
         "align", "give a known transcript's words their times, or cut it into segments"
     ),
+    "classify": Command("classify", "give each utterance a label, and score the labels"),
     "report": Command("report", "write a run's curves and verdict as one HTML page"),
     "extract": Command("extract", "write features for a corpus"),
     "evaluate": Command("evaluate", "score every layer of an encoder, beside two baselines"),

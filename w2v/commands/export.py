@@ -10,6 +10,7 @@ from w2v.checkpoints.convert.hugging_face_export import export_hf
 from w2v.checkpoints.convert.onnx import export_onnx, weights_file
 from w2v.checkpoints.pretrained import Pretrained
 from w2v.errors import W2VError, require
+from w2v.models.recogniser import Recogniser
 from w2v.tasks.asr.recognition import task_of
 from w2v.utils.files import beside
 from w2v.utils.locks import locked
@@ -69,19 +70,35 @@ def _export(pretrained: Pretrained, config: Config) -> None:
     out = config.output().path
     if config.format == "hf":
         with locked(beside(out.absolute(), "lock"), out):
-            logger.info(f"Wrote {out}, for transformers' {export_hf(pretrained, out)}.")
+            kind = export_hf(pretrained, out)
+        logger.info(f"Wrote {out}, for transformers' {kind}.")
+        if not kind.endswith("ForPreTraining"):
+            _name_dropped_heads(pretrained)
     elif config.format == "fst":
         _export_graph(pretrained, out, config.overwrite)
     elif config.format == "onnx":
         _export_onnx(pretrained, out, config.precision == "int8", config.overwrite)
     else:
         export_fairseq(pretrained, out)
+        if pretrained.task.get("name") != "wav2vec":
+            _name_dropped_heads(pretrained)
         logger.info(f"Wrote {out}.")
+
+
+def _name_dropped_heads(pretrained: Pretrained) -> None:
+    kept = dict(pretrained.recogniser.named_children()) if pretrained.recogniser else {}
+    heads = {name.partition(".")[0] for name, weight in pretrained.heads.items() if weight.ndim > 1}
+    if dropped := sorted(heads - kept.keys()):
+        logger.warning(
+            f"The export lacks these heads of task={pretrained.task.get('name')}: "
+            f"{', '.join(dropped)}. Features do not need them. To export a head of your own, make "
+            "it the readout of a w2v.DownstreamTask."
+        )
 
 
 def _export_graph(pretrained: Pretrained, out: Path, overwrite: bool) -> None:
     recogniser = pretrained.recogniser
-    if not recogniser:
+    if not isinstance(recogniser, Recogniser):
         raise W2VError("format=fst writes the denominator graph of a task=lfmmi run. Give one.")
     with locked(beside(out / "den.fst", "lock"), out), replacing(_graph_files(out), overwrite):
         task_of(recogniser).export_graph(recogniser.vocabulary, out)
@@ -93,6 +110,7 @@ def _export_onnx(pretrained: Pretrained, out: Path, int8: bool, overwrite: bool)
     with replacing([weights_file(out)], overwrite) as written:
         error = export_onnx(pretrained.recogniser or pretrained.model, out, int8)
     logger.info(f"Wrote {out}. In fp32, onnxruntime agrees with the model to {error:.0e}.")
+    _name_dropped_heads(pretrained)
     if int8:
         logger.info("int8 changes some outputs, so check its error rate on your dev set.")
     if written:

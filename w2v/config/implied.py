@@ -1,6 +1,7 @@
 """The presets and values that follow from a run's source checkpoint, or from having none."""
 
-from dataclasses import asdict, dataclass, field
+import contextlib
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,19 @@ import yaml
 
 from w2v.checkpoints.pretrained import Outline
 from w2v.config.given import CONFIGS, Given
+from w2v.data.sources import open_source
+from w2v.data.sources.config import SourceConfig
+from w2v.data.sources.records import RecordDraft, utterance_of
+from w2v.data.sources.splits import subfolder_of
 from w2v.data.stores.features import describe_features
-from w2v.errors import require, suggest
+from w2v.data.utterance import Utterance
+from w2v.errors import W2VError, require, suggest
 from w2v.models.masked import MaskedConfig
 from w2v.registry import MODELS, TASKS
 from w2v.tasks.downstream import is_downstream, readout_settings
 from w2v.text.normalise import Normaliser
-from w2v.utils.settings import declarations, flatten
+from w2v.utils.log import muted
+from w2v.utils.settings import as_paths, declarations, flatten, from_dict
 
 _DEEP_FROM_BLOCKS = 12
 _SMALL_ENCODER = "convnet"
@@ -45,7 +52,8 @@ def presets(given: Given, source: Outline | None, finetunes: bool) -> dict[str, 
 
 
 def head_preset(choices: dict[str, str], source: Outline | None) -> dict[str, str]:
-    return {"head": "short"} if choices.get("recipe") == "frozen" and _is_deep(source) else {}
+    is_short = choices.get("recipe") == "frozen" and _is_deep(source)
+    return {"head": "short"} if is_short and choices.get("task") != "classify" else {}
 
 
 def _model_preset(source: Outline) -> str:
@@ -73,14 +81,35 @@ def _finetuning_presets(given: Given, source: Outline | None) -> dict[str, str]:
     if task := given.choices.get("task"):
         advice = suggest(task, list(filter(is_downstream, TASKS)))
         require(names_downstream_task(given), f"task={task} is not for fine-tuning. {advice}")
+    classifies = task == "classify" if task else _has_only_labels(given)
+    task = "classify" if classifies else "ctc"
     if not source:
         is_lora = given.choices.get("recipe") == "lora"
         require(not is_lora, "recipe=lora adapts a trained encoder. Give checkpoint=.")
-        return {"task": "ctc"}
-    if _kept_head(given, source):
+        return {"task": task}
+    if _kept_head(given, source) and (not classifies or source.task["name"] == task):
         return {"task": source.task["name"], "recipe": source.task.get("recipe") or "basic"}
     learns_whole = source.config.name == _SMALL_ENCODER and not given.get("features")
-    return {"task": "ctc", "recipe": "full" if learns_whole else "frozen"}
+    return {"task": task, "recipe": "full" if learns_whole and not classifies else "frozen"}
+
+
+def _has_only_labels(given: Given) -> bool:
+    """Whether data= has labels or subfolders, and no transcripts. The first transcript decides."""
+    values = {field.name: given.get(field.name) for field in fields(SourceConfig)}
+    has_labels = False
+    # The run reads the corpus again, and says then what there is to say about it.
+    with contextlib.suppress(W2VError, OSError), muted():
+        config = from_dict(SourceConfig, {k: v for k, v in values.items() if v is not None})
+        for name in as_paths(given.get("data")) or []:
+            source = open_source(name, config)
+            for row in source.rows():
+                utterance = utterance_of(row)
+                has_text_file = not isinstance(row, Utterance | RecordDraft)
+                if utterance.text or has_text_file:
+                    return False
+                is_sorted = source.format.startswith("folder") and subfolder_of(utterance.id)
+                has_labels |= bool(utterance.label or is_sorted)
+    return has_labels
 
 
 # Values
@@ -92,6 +121,10 @@ def values(given: Given, source: Outline | None, choices: dict[str, str], finetu
         layer.fixed |= flatten(asdict(source.config), "model")
     if finetunes:
         _add_finetuning(layer, given, source, choices["recipe"])
+        if choices["task"] == "classify" or "schema/task_classify" in given.files:
+            _add_classifier(layer, given, source)
+        elif source:
+            layer.defaults = _kept_head(given, source) | layer.defaults
     elif source and _was_pretrained_here(source) and not {"model", "task"} & given.choices.keys():
         declared = declarations(TASKS[source.task["name"]].config)
         for key, value in flatten(source.task).items():
@@ -110,7 +143,6 @@ def _add_finetuning(layer: Layer, given: Given, source: Outline | None, recipe: 
         normalise = Normaliser.of(source.vocabulary).for_other_tokens()
         if normalise != Normaliser():
             layer.fixed["task.normalise"] = list(normalise.steps)
-        layer.defaults |= _kept_head(given, source)
         trains_encoder = recipe in ("full", "lora") or "recipe/full" in given.files
         if trains_encoder and hasattr(source.config, "dropout_activation"):
             layer.defaults |= _recipe_for("transformer")
@@ -122,6 +154,15 @@ def _add_finetuning(layer: Layer, given: Given, source: Outline | None, recipe: 
         features = describe_features(str(folder))
         layer.fixed["task.layer"] = features["layer"]
         layer.fixed["task.log_mel"] = features["log_mel_bins"] > 0
+
+
+def _add_classifier(layer: Layer, given: Given, source: Outline | None) -> None:
+    layer.defaults |= _recipe_for("classify")
+    # Without attention a frame knows little of its word, so spans must tell the sounds' order.
+    if not (source and isinstance(source.config, MaskedConfig)):
+        layer.defaults["task.spans"] = 4
+    if source and source.task.get("name") == "classify":
+        layer.defaults |= _kept_head(given, source)
 
 
 def _recipe_for(kind: str) -> dict[str, Any]:

@@ -101,7 +101,7 @@ def resolve(given: Given, compose: Compose, finetunes: bool, sweep_job: int | No
     presets = _presets_of(config)
     task = config.task.name
     is_right_command = finetunes or not is_downstream(task)
-    require(is_right_command, f"task={task} trains a recogniser. Use `w2v finetune`.")
+    require(is_right_command, f"task={task} learns from labels. Use `w2v finetune`.")
     user_keys = given.values.keys() | _expand_short_forms(config, given)
 
     # The source checkpoint: its architecture, its head, and what the recipe adds for its kind.

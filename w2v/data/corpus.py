@@ -19,6 +19,7 @@ from w2v.data.overlap import REASON, overlapping_rows
 from w2v.data.plan import Plan
 from w2v.data.scan import scan
 from w2v.data.selection import (
+    HELD_OUT_SHARE,
     MOST_ROWS_BY_SPEAKER,
     Limits,
     Selection,
@@ -264,6 +265,11 @@ class Corpus:
             return self.selections["data"], self.selections["valid"]
         share = self.config.valid_share
         everything = self.selections["data"]
+        labels = (self.task.class_of(everything.index[row]) for row in everything.rows)
+        if first := next(labels, None):
+            return everything.hold_out_classes(
+                HELD_OUT_SHARE if share is None else share, [first, *labels]
+            )
         return everything.hold_out() if share is None else everything.hold_out_speakers(share)
 
 

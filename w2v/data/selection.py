@@ -18,6 +18,7 @@ HELD_OUT_MAX_SECONDS = 3600
 HELD_OUT_MIN_ROWS = 8
 MOST_ROWS_BY_SPEAKER = 1_000_000  # each row's record is parsed for its speaker
 _ENOUGH_SECONDS = 60
+_MOST_OF_A_CLASS = 0.6  # that whole speakers may take from training: one of two, roughly
 _ANSWER = np.dtype([("terms", "i4"), ("croppable", "?")])
 _ADVICE = {
     "missing": " If the corpus has moved, give its new place as audio_root=.",
@@ -39,6 +40,8 @@ class UtteranceFilter(Protocol):
     admits_by_length: ClassVar[bool]
 
     def admit(self, utterance: Utterance, samples: int) -> Accept | Reject: ...
+
+    def class_of(self, utterance: Utterance) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,24 @@ class Selection:
             held[seconds.argmin()] |= not held.any()
         return self.subset(~held), self.subset(held)
 
+    def hold_out_classes(
+        self, share: float, labels: list[str | None]
+    ) -> tuple["Selection", "Selection"]:
+        """Whole speakers if that leaves every class on both sides, or else part of each class."""
+        _, classes, sizes = np.unique(np.array(labels), return_inverse=True, return_counts=True)
+        share = min(share, HELD_OUT_MAX_SECONDS / 3600 / self.index.hours(self.rows))
+        held = np.zeros(len(self), bool)
+        if not share:
+            return self, self.subset(held)
+        if len(self) <= MOST_ROWS_BY_SPEAKER and all(speakers := self.speakers()):
+            keys = np.array([stable_hash(str(speaker)) for speaker in speakers])
+            held = _groups_of_every_class(keys, classes, share)
+        if not held.any():
+            by_class = np.lexsort((self.index.keys[self.rows], classes))
+            for rows in np.split(by_class, sizes.cumsum()[:-1]):
+                held[rows[: min(len(rows) - 1, max(1, round(share * len(rows))))]] = True
+        return self.subset(~held), self.subset(held)
+
     def _holding_keys(self) -> np.ndarray:
         """The rows of a Parquet row group share a key, or validation would read a group a row."""
         keys = self.index.keys[self.rows]
@@ -143,6 +164,25 @@ def _groups_up_to(keys: np.ndarray, seconds: np.ndarray, wanted: float, most: fl
         if total >= 0.8 * wanted:
             break
     return taken[group_of]
+
+
+def _groups_of_every_class(keys: np.ndarray, classes: np.ndarray, share: float) -> np.ndarray:
+    """Rows of whole groups that have about this share of every class. None if there are no such.
+
+    Groups are taken by ascending key. Large ones are taken only for a class that is still missing.
+    """
+    sizes = np.bincount(classes)
+    by_key = np.argsort(keys, kind="stable")
+    groups = np.split(by_key, np.flatnonzero(np.diff(keys[by_key])) + 1)
+    held = np.zeros(len(keys), bool)
+    taken = np.zeros(len(sizes))  # the share of each class
+    for enough, most in ((0.8 * share, min(2 * share, _MOST_OF_A_CLASS)), (0, _MOST_OF_A_CLASS)):
+        for rows in groups:
+            added = np.bincount(classes[rows], ~held[rows], len(sizes)) / sizes
+            if added[taken <= enough].any() and (taken + added).max() <= most:
+                held[rows] = True
+                taken += added
+    return held & taken.all()
 
 
 def select(index: CorpusIndex, task: UtteranceFilter, limits: Limits) -> Selection:

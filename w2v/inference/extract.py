@@ -15,6 +15,7 @@ from w2v.data.stores.features import audio_digest, weights_digest
 from w2v.data.utterance import Reject
 from w2v.inference.featurizer import Featurizer, InferenceConfig, apply_precision
 from w2v.models.log_mel import LogMel
+from w2v.models.recogniser import Recogniser
 from w2v.tasks.asr.recognition import task_of
 from w2v.utils.settings import SAMPLE_RATE, as_paths
 
@@ -28,7 +29,8 @@ def load_featurizer(
     pretrained = checkpoint.load()
     recogniser = pretrained.recogniser
     model = (recogniser or pretrained.model).to(device)
-    layers = as_paths(layer) or [task_of(recogniser).default_layer if recogniser else "c"]
+    usual = task_of(recogniser).default_layer if isinstance(recogniser, Recogniser) else "c"
+    layers = as_paths(layer) or [usual]
     if layer == ALL:
         layers = [name for name in model.layer_names() if name != "codes"]
     return Featurizer(model, layers, apply_precision(model, config.precision), config.batch_seconds)

@@ -1,4 +1,4 @@
-"""A recogniser's logits for audio of any length, which transcription and alignment start from."""
+"""A fine-tuned model's logits for audio of any length, for transcripts, alignments and labels."""
 
 import contextlib
 import copy
@@ -14,16 +14,19 @@ from torch import Tensor
 from w2v.checkpoints import CheckpointSource
 from w2v.data.batch import Example, LocalBatch
 from w2v.data.index import CorpusIndex
+from w2v.data.scan import scan
+from w2v.data.sources import open_source
+from w2v.data.stores.base import Rows
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import W2VError, require
 from w2v.inference.featurizer import Featurizer, InferenceConfig, apply_precision
 from w2v.models.base import Encoder, evaluating
-from w2v.models.recogniser import LOGITS, Recogniser
+from w2v.models.recogniser import LOGITS, FineTuned, Recogniser
 from w2v.models.windows import WHOLE_SAMPLES, in_windows
 from w2v.ops.backend import tuned_for
 from w2v.ops.lengths import Lengths
 from w2v.utils.devices import autocast
-from w2v.utils.settings import SAMPLE_RATE, free_setting
+from w2v.utils.settings import SAMPLE_RATE, as_paths, free_setting
 
 _CPU_BATCH_SECONDS = 20.0  # a larger batch would not stay in the processor's cache
 _GPU_BATCH_SECONDS = 200.0
@@ -45,8 +48,8 @@ class Scored(NamedTuple):
 
 
 class FrameScorer:
-    def __init__(self, model: Recogniser, config: RecognitionConfig) -> None:
-        self.model = model
+    def __init__(self, model: FineTuned, config: RecognitionConfig) -> None:
+        self.model: Any = model  # of the kind that `open_scorer` was asked for
         self._workers = config.workers
         seconds = _GPU_BATCH_SECONDS if model.device.type == "cuda" else _CPU_BATCH_SECONDS
         precision = apply_precision(model, config.precision)
@@ -61,6 +64,17 @@ class FrameScorer:
     def waveform(self, audio: np.ndarray) -> Scored | Reject:
         example = self._featurizer.prepare(Utterance("", ""), audio)
         return next(self._score(LocalBatch(self._featurizer.batcher.micro_batches([example]))))[1]
+
+    def audio(self, audio: Any, config: RecognitionConfig) -> list[tuple[str, Scored | Reject]]:
+        """Each id with its logits, in order, for a caller's paths or waveforms."""
+        waveforms = audio if isinstance(audio, list | tuple) else [audio]
+        if waveforms and all(hasattr(waveform, "shape") for waveform in waveforms):
+            return [("", self.waveform(_samples(one))) for one in waveforms]
+        index = scan([open_source(name, config) for name in as_paths(audio) or []])
+        results = dict(self.corpus(index, np.arange(len(index))))
+        return [
+            (name, results[row]) for row, name in enumerate(map(Rows(index).distinct_id, index))
+        ]
 
     def seconds_at(self, frame: int, scored: Scored) -> float:
         """Where that frame begins, in seconds from the utterance's start."""
@@ -82,6 +96,12 @@ class FrameScorer:
             yield example, _scored(example, lazy, lazy.is_finite())
 
 
+def _samples(waveform: Any) -> np.ndarray:
+    samples = torch.as_tensor(waveform).detach().float().cpu().numpy()
+    require(samples.ndim == 1, f"A waveform must have one axis, not {samples.ndim}.")
+    return samples
+
+
 def _scored(example: Example, logits: Any, is_finite: bool) -> Scored | Reject:
     if not is_finite:
         return Reject("not finite: the model's output")
@@ -90,17 +110,24 @@ def _scored(example: Example, logits: Any, is_finite: bool) -> Scored | Reject:
 
 @contextlib.contextmanager
 def open_scorer(
-    source: CheckpointSource | Encoder, config: RecognitionConfig
+    source: CheckpointSource | Encoder,
+    config: RecognitionConfig,
+    kind: type[FineTuned] = Recogniser,
 ) -> Iterator[FrameScorer]:
     """A model that the caller gives is left as it was. It stays on its device unless one is set."""
     is_callers = isinstance(source, Encoder)
     model = source if isinstance(source, Encoder) else _load(source)
     device = model.device if is_callers and config.device == "auto" else config.pick_device()
-    if not isinstance(model, Recogniser):
+    if not isinstance(model, kind):
+        has = "is pre-trained only, and has no vocabulary"
+        if isinstance(model, FineTuned):
+            has = f"has a head for task={model.task_settings['name']}"
+        task = (
+            "ctc data=TRANSCRIBED_AUDIO" if kind is Recogniser else "classify data=LABELLED_AUDIO"
+        )
         raise W2VError(
-            f"{'The model' if is_callers else source} is pre-trained only, and has no "
-            "vocabulary. Make a recogniser of it first: w2v finetune checkpoint=CHECKPOINT "
-            "data=TRANSCRIBED_AUDIO"
+            f"{'The model' if is_callers else source} {has}. Make a {kind.__name__.lower()} of it "
+            f"first: w2v finetune checkpoint=CHECKPOINT task={task}"
         )
     if model.device != device or config.precision == "int8":
         model = (copy.deepcopy(model) if is_callers else model).to(device)

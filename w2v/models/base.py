@@ -16,6 +16,7 @@ from w2v.models.geometry import Geometry
 from w2v.ops.lengths import Lengths
 
 AnyLengths = Lengths | Tensor | Sequence[int] | None  # in samples; None means no padding
+BLOCKS_INPUT = "blocks_input"  # in `Features.extras`: what the first block takes
 
 
 @dataclass
@@ -240,6 +241,7 @@ class Recomputable(nn.Module):
         A block is asked for its feed-forward output too only if that is wanted, because forward
         hooks expect one tensor.
         """
+        yield BLOCKS_INPUT, x
         for number, block in enumerate(blocks):
             if not (request.mask and number in request.mask.blocks):
                 if f"feed_forward.{number}" in request.layers:

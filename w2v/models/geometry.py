@@ -10,6 +10,8 @@ from torch import Tensor
 
 from w2v.ops.lengths import Lengths
 
+ENDLESS = 1 << 40  # as a stride: an utterance of any length is one frame
+
 
 @dataclass(frozen=True)
 class Geometry:

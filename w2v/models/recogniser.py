@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.models.base import Encoder, Request
+from w2v.models.base import Encoder, Features, Request
 from w2v.models.geometry import Geometry
 from w2v.models.heads import Head, HeadConfig
 from w2v.models.limits import build_within_limits
@@ -91,11 +91,13 @@ class Readout(nn.Module):
 
     channel_mean: Tensor
     channel_deviation: Tensor
+    needs_survey = True  # to choose its layers, or to measure their channels, before a run
 
     def __init__(self, config: ReadoutConfig, encoder: Encoder, outputs: int) -> None:
         super().__init__()
         config.check_layers(encoder)
         self.config = config
+        self.layers = config.layers
         self.input_geometry = encoder.layer_geometry(config.layers[0])
         is_learnt = any(True for _ in encoder.parameters())  # otherwise it is log-mel already
         self.standardise = config.standardise and is_learnt
@@ -119,9 +121,17 @@ class Readout(nn.Module):
         chosen = [layers[name] for name in self.config.layers]
         return torch.cat(chosen, dim=2) if len(chosen) > 1 else chosen[0]
 
+    def gather(self, features: Features, lengths: Lengths) -> Tensor:
+        """[B, T, layer_width]: all that it needs of the encoder, which a cache can hold."""
+        return self.mix(features.layers)
+
     def forward(self, x: Tensor, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
-        """From the result of `mix` to what `head.output` takes, and its lengths."""
+        """From the result of `gather` to what `head.output` takes, and its lengths."""
         return self.head(*self.head_input(x, waveforms, lengths))
+
+    def logits(self, x: Tensor, waveforms: Tensor, lengths: Lengths) -> Tensor:
+        hidden, _ = self(x, waveforms, lengths)
+        return self.head.output(hidden)
 
     def head_input(self, x: Tensor, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
         frames = self.input_geometry.lengths(lengths)
@@ -133,16 +143,11 @@ class Readout(nn.Module):
         return x, frames
 
 
-class Recogniser(Encoder):
+class FineTuned(Encoder):
     """Behaves as its encoder does, and has one more layer: `logits`."""
 
     def __init__(
-        self,
-        encoder: Encoder,
-        readout: Readout,
-        task: dict[str, Any],
-        vocabulary: dict[str, Any],
-        validation: ValidationScores | None = None,
+        self, encoder: Encoder, readout: Readout, task: dict[str, Any], vocabulary: dict[str, Any]
     ) -> None:
         super().__init__()
         self.config = encoder.config
@@ -151,19 +156,20 @@ class Recogniser(Encoder):
         self.readout = readout
         self.task_settings = task  # its `name` is that of the task that decodes the logits
         self.vocabulary = vocabulary
-        self.validation = validation
-        self.log_prior: Tensor | None = validation.log_prior() if validation else None
+        self.log_prior: Tensor | None = None  # of the outputs, where a decoder needs it
 
     def encode(
         self, waveforms: Tensor, lengths: Lengths, request: Request
     ) -> Iterator[tuple[str, Any]]:
         wanted = [name for name in request.layers if name != LOGITS]
-        wanted += self.readout.config.layers if LOGITS in request.layers else []
+        wanted += self.readout.layers if LOGITS in request.layers else []
         features = self.encoder(waveforms, lengths, request.mask, wanted, request.update)
         yield from features.extras.items()
         yield from features.layers.items()
-        hidden, _ = self.readout(self.readout.mix(features.layers), waveforms, lengths)
-        yield LOGITS, self.readout.head.output(hidden)
+        yield (
+            LOGITS,
+            self.readout.logits(self.readout.gather(features, lengths), waveforms, lengths),
+        )
 
     def layer_widths(self) -> dict[str, int]:
         return self.encoder.layer_widths() | {LOGITS: self.readout.head.outputs}
@@ -173,3 +179,19 @@ class Recogniser(Encoder):
 
     def part_with(self, name: str) -> Encoder:
         return self if name == LOGITS else self.encoder
+
+
+class Recogniser(FineTuned):
+    """Its logits are for tokens or pdfs, which its task decodes into words."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        readout: Readout,
+        task: dict[str, Any],
+        vocabulary: dict[str, Any],
+        validation: ValidationScores | None = None,
+    ) -> None:
+        super().__init__(encoder, readout, task, vocabulary)
+        self.validation = validation
+        self.log_prior = validation.log_prior() if validation else None

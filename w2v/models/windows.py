@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from w2v.models.base import Encoder
-from w2v.models.geometry import Geometry
+from w2v.models.geometry import ENDLESS, Geometry
 from w2v.utils.process import heartbeat
 from w2v.utils.settings import SAMPLE_RATE
 
@@ -37,6 +37,12 @@ def in_windows(compute: Callable[[Tensor], Tensor], geometry: Geometry, audio: T
     """`compute` turns a window [samples] into its [frames, C]."""
     frames = geometry.frames(len(audio))
     count = math.ceil(len(audio) / KEPT_SAMPLES)
+    if geometry.stride == ENDLESS:  # each window gives the one frame, so they are averaged
+        total = torch.zeros(())
+        for window in audio.tensor_split(count):
+            total = total + compute(window)
+            heartbeat()
+        return total / count
     context = CONTEXT_SAMPLES // geometry.stride
     whole = torch.empty(0)
     for start, end in itertools.pairwise(frames * i // count for i in range(count + 1)):

@@ -64,7 +64,8 @@ class CacheStore(Store[Encoded]):
         self._cache = cache
         self._journal = Journal(cache.folder / JOURNALS)
         self._batch_of_row = np.full(len(self.rows), NOT_WANTED)
-        windows = reader.batches(selection.index, np.sort(selection.rows))
+        is_whole = selection.lengths == selection.index.samples[selection.rows]  # crops vary
+        windows = reader.batches(selection.index, np.sort(selection.rows[is_whole]))
         for number, rows in enumerate(batch for window in windows for batch in window):
             self._batch_of_row[rows] = number
 
@@ -138,7 +139,8 @@ class FrozenFeatures:
             return None
         deepest = max(config.layers, key=task.model.layer_names().index)
         weights = weights_digest(task.model.weights_for(deepest))
-        folder = self.root / f"{weights}-{stable_hash(config.layer) % 2**32:08x}"
+        layout = stable_hash(f"{config.layer} {task.readout.layer_width}")
+        folder = self.root / f"{weights}-{layout % 2**32:08x}"
         return folder if folder.exists() or self._make_room() else None
 
     def attach(self, folder: Path | None, updates: range) -> None:
@@ -229,7 +231,9 @@ class FrozenFeatures:
 
     def _size(self) -> int:
         readout = self.task.readout
-        return 4 * readout.layer_width * self._samples() // readout.input_geometry.stride
+        utterances = sum(len(plan.selection) for plan in self.plans)  # each has a frame at least
+        frames = max(utterances, self._samples() // readout.input_geometry.stride)
+        return 4 * readout.layer_width * frames
 
     def _make_room(self) -> bool:
         self.discard()  # what is there is another encoder's

@@ -214,14 +214,15 @@ def _fit_finetuning(
         _fit_to_labels(draft, trial, corpus, has_trained_head)
     plan, _ = corpus.plans(config.trainer.batch_seconds)
 
-    if has_trained_head and settings.scale_to_labels and settings.recipe != "frozen":
+    may_forget = has_trained_head and settings.scale_to_labels and settings.recipe != "frozen"
+    if may_forget and (words := _count_words(trial, corpus)):
         counts: Counter[str] = Counter()
         if machine:
             counts = machine.on_main(lambda: starting_counts(trial, plan, config.loader, machine))
-        _limit_forgetting(draft, counts, _count_words(trial, corpus))
+        _limit_forgetting(draft, counts, words)
 
     needs_survey = settings.layer == AUTO or settings.standardise_channels
-    if machine and needs_survey and not trial.inherited:
+    if machine and needs_survey and trial.readout.needs_survey and not trial.inherited:
         survey = machine.on_main(lambda: survey_encoder(trial, plan, config.loader, machine))
         config.task.layer = "+".join(survey.layers)
         return survey
@@ -275,11 +276,15 @@ def _fit_to_labels(
     seconds = int(train.lengths.sum()) / SAMPLE_RATE
     root = math.sqrt(seconds)
 
-    batch_seconds = draft.choose("trainer.batch_seconds", float(max(4, round(0.6 * root))))
+    batch_seconds = max(4, round(0.6 * root))
+    if utterances := trial.utterances_an_update:
+        batch_seconds = math.ceil(seconds * min(1, utterances / len(train)))
+    batch_seconds = draft.choose("trainer.batch_seconds", float(batch_seconds))
     an_epoch = max(1, min(len(train), round(seconds / batch_seconds)))  # an utterance is never cut
     # A new head gets 60 epochs up to ten minutes of labels, and 20 at ten hours.
     from_scratch = max(600, min(100 * root, 500 * math.sqrt(root)))
-    wanted = max(150, 6 * an_epoch) if has_trained_head else from_scratch
+    is_quick = has_trained_head or (utterances and config.init_from)
+    wanted = max(150, 6 * an_epoch) if is_quick else from_scratch
     if config.data == ["demo"]:
         wanted = min(wanted, _DEMO_UPDATES)
     draft.choose("trainer.max_updates", int(round(wanted, -1)))
@@ -290,6 +295,8 @@ def _fit_to_labels(
     # Where validation runs the encoder, it is kept to under a quarter of the run's time.
     valid_seconds = int(valid.lengths.sum()) / SAMPLE_RATE
     affordable = 0 if is_frozen else an_epoch * valid_seconds / seconds
+    if utterances:  # such a head costs less than reading the audio, so validation is costly too
+        affordable = 3 * an_epoch * valid_seconds / seconds
     every = max(1, round(min(max(updates / 20, 10, affordable), updates / 3)))
     every = draft.choose("trainer.validate_every", every)
     draft.choose("trainer.log_every", min(100, every))

@@ -81,8 +81,10 @@ def survey_encoder(
     device, precision, _ = machine
     is_auto = task.config.layer == AUTO
     names = layers_like_c(task.model) if is_auto else task.config.layers
-    searches = is_auto and len(names) > 2
     pieces = _some_pieces(plan, _SURVEY_SECONDS)
+    if is_auto and not task.label_text(pieces[0].utterance):  # the middle layers suit most tasks
+        names = names[max(0, len(names) // 2 - 1) :][:2]
+    searches = is_auto and len(names) > 2
     started = time.monotonic()
     if searches:
         seconds = sum(piece.samples for piece in pieces) / SAMPLE_RATE

@@ -422,7 +422,7 @@ def _compiles(config: TrainConfig, device: torch.device) -> bool:
 
 def _batcher(run: PlannedRun, group: ProcessGroup, device: torch.device, compiles: bool) -> Batcher:
     on_gpu = device.type == "cuda"
-    is_uncropped = isinstance(run.task, DownstreamTask)
+    is_uncropped = isinstance(run.task, DownstreamTask) and not run.plan.selection.croppable.any()
     length_limit = "task.longest_seconds" if is_uncropped else "loader.crop_seconds"
     return Batcher(
         run.config.trainer.micro_batch_samples(device),

@@ -12,6 +12,7 @@ from w2v.tasks.asr.ctc import CtcConfig, CtcTask
 from w2v.tasks.asr.lfmmi import LfmmiConfig, LfmmiTask
 from w2v.tasks.base import Task
 from w2v.tasks.best_rq import BestRqConfig, BestRqTask
+from w2v.tasks.classify import ClassifyConfig, ClassifyTask
 from w2v.tasks.data2vec2 import Data2Vec2Task, Data2Vec2TaskConfig
 from w2v.tasks.dinosr import DinoSrConfig, DinoSrTask
 from w2v.tasks.hubert import HubertTask, HubertTaskConfig
@@ -55,3 +56,4 @@ register_task("dinosr", DinoSrConfig, DinoSrTask)
 register_task("data2vec2", Data2Vec2TaskConfig, Data2Vec2Task)
 register_task("ctc", CtcConfig, CtcTask)
 register_task("lfmmi", LfmmiConfig, LfmmiTask)
+register_task("classify", ClassifyConfig, ClassifyTask)

@@ -96,6 +96,10 @@ class Task(nn.Module, ABC):
         """
         return Example(utterance, audio)
 
+    def class_of(self, utterance: Utterance) -> str | None:
+        """For a task with classes. Each is then both trained on and held out, if it can be."""
+        return None
+
     def check_corpus(self, sample: Iterable[tuple[Utterance, int]]) -> None:
         """Before training: raise W2VError if these utterances, with their lengths, lack labels."""
 

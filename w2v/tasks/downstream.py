@@ -1,10 +1,9 @@
 """Training a head on an encoder's layers: freezing, LoRA, masks and cached features."""
 
 import contextlib
-from abc import abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,22 +12,25 @@ from torch import Tensor, nn
 
 from w2v.data.batch import Batch, Example
 from w2v.data.stores.features import StoredFeatures
-from w2v.data.utterance import Utterance
+from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import require
 from w2v.models.base import Encoder, Mask, evaluating
 from w2v.models.lora import attach_adapters
-from w2v.models.recogniser import Readout, ReadoutConfig
+from w2v.models.recogniser import FineTuned, Readout, ReadoutConfig
 from w2v.ops.lengths import Lengths
 from w2v.registry import TASKS
-from w2v.tasks.base import Metrics, Row, Task, Vocabulary
+from w2v.tasks.base import Metrics, Row, Task, Vocabulary, too_short
 from w2v.tasks.masks import LAYERDROP_HELP, block_mask, skipped_blocks, span_mask
 from w2v.utils.settings import (
     SAMPLE_RATE,
+    Config,
     check_choice,
     check_limit,
     check_range,
+    check_types,
     flatten,
     free_setting,
+    from_dict,
     setting,
 )
 
@@ -107,7 +109,10 @@ class Predictions(NamedTuple):
 
 
 class DownstreamTask(Task):
-    """Learns from labels. `w2v finetune` takes these tasks, and `w2v train` takes the others."""
+    """Learns from labels. `w2v finetune` takes these tasks, and `w2v train` takes the others.
+
+    A subclass writes `build_vocabulary`, which names the head's "outputs", and `forward`.
+    """
 
     config: DownstreamConfig
     vocabulary: Vocabulary
@@ -118,6 +123,7 @@ class DownstreamTask(Task):
 
     admits_by_length = False
     keeps_best = True
+    utterances_an_update: ClassVar[int | None] = None  # set it if an utterance has only one label
     output_settings: ClassVar[tuple[str, ...]] = ()  # those that a kept head's outputs depend on
 
     def __init__(self, config: DownstreamConfig, model: Encoder) -> None:
@@ -134,13 +140,26 @@ class DownstreamTask(Task):
     # Labels
 
     @classmethod
-    @abstractmethod
     def output_names(cls, vocabulary: Vocabulary) -> list[str]:
         """One name for each of the head's outputs."""
+        require(
+            vocabulary.get("outputs"),
+            f"{cls.__name__}.build_vocabulary must return {{'outputs': [NAME, ...]}}.",
+        )
+        return vocabulary["outputs"]
 
-    @abstractmethod
     def label_text(self, utterance: Utterance) -> str:
-        """The labels as one character each, which the search for a layer tries to read."""
+        """A sequence of labels, one character each, which the search for a layer tries to read."""
+        return ""
+
+    def admit(self, utterance: Utterance, samples: int) -> Accept | Reject:
+        """One loss term for an utterance that has a frame, and is not too long."""
+        limit = self.config.longest_seconds
+        if samples < (needed := self.readout.geometry.samples(1)):
+            return too_short(samples, needed)
+        if (seconds := samples / SAMPLE_RATE) > limit:
+            return Reject(f"too long: {seconds:.1f} s, and task.longest_seconds is {limit:g}")
+        return Accept(1, croppable=False)
 
     def reads_validation_text(self) -> bool:
         """Whether `build_vocabulary` gets the utterances of `valid=` too."""
@@ -151,18 +170,20 @@ class DownstreamTask(Task):
         self.readout = Readout(self.config, self.model, len(self.output_names(vocabulary)))
 
     @classmethod
-    @abstractmethod
     def inference_model(
         cls,
         encoder: Encoder,
         settings: dict[str, Any],
         vocabulary: Vocabulary,
         validation: dict[str, Any],
-    ) -> Encoder:
+    ) -> FineTuned:
         """What `w2v.load` gives for a checkpoint of this task, before the heads are loaded.
 
         Each head has the name that it has in the task.
         """
+        outputs = len(cls.output_names(vocabulary))
+        readout = Readout(stored_readout(ReadoutConfig, settings), encoder, outputs)
+        return FineTuned(encoder, readout, settings, vocabulary)
 
     # Going on with a trained head
 
@@ -173,9 +194,9 @@ class DownstreamTask(Task):
         same_readout = readout_settings(ours) == readout_settings(settings)
         return bool(vocabulary) and self.config.keep_head and same_outputs and same_readout
 
-    @abstractmethod
     def known_share(self, utterances: Iterable[Utterance]) -> float:
         """The share of these utterances' labels that the inherited head has an output for."""
+        return float(self.inherited == self.vocabulary)
 
     def load_heads(
         self, heads: Mapping[str, Tensor], settings: Mapping[str, Any], vocabulary: Vocabulary
@@ -235,22 +256,28 @@ class DownstreamTask(Task):
                 modes.enter_context(torch.no_grad())
             if frozen and not mask:
                 modes.enter_context(evaluating(self.model))
-            features = self.model(batch.waveforms, batch.lengths, mask, self.config.layers)
-            return self.readout.mix(features.layers)
+            features = self.model(batch.waveforms, batch.lengths, mask, self.readout.layers)
+            return self.readout.gather(features, batch.lengths)
 
     def head_inputs(self, batch: Batch, update: int) -> tuple[list[Tensor], Lengths]:
         """[B, T, C] for each masked view, and their lengths. Validation has one, unmasked."""
+        return self.masked_views(batch, self.layer_inputs(batch, update))
+
+    def layer_inputs(self, batch: Batch, update: int) -> Tensor:
+        """What `encode` gives, from the cache if that has it."""
         extras = batch.extras
         frozen = self.is_frozen(update)
         if self.training and self.config.masks_encoder:
             skipped = skipped_blocks(self.model, self.config.layerdrop)
             mask = Mask(extras["z_frames"], None, extras["z_channels"], skipped)
-            x = self.encode(batch, frozen, mask)
-        elif frozen and all(len(example.extras["features"]) for example in batch.examples):
+            return self.encode(batch, frozen, mask)
+        if frozen and all(len(example.extras["features"]) for example in batch.examples):
             frames = self.readout.input_geometry.frames(batch.waveforms.shape[1])
-            x = batch.extra("features", frames)
-        else:
-            x = self.encode(batch, frozen)
+            return batch.extra("features", frames)
+        return self.encode(batch, frozen)
+
+    def masked_views(self, batch: Batch, x: Tensor) -> tuple[list[Tensor], Lengths]:
+        extras = batch.extras
         x, lengths = self.readout.head_input(x, batch.waveforms, batch.lengths)
         if not self.training:
             return [x], lengths
@@ -298,9 +325,9 @@ class DownstreamTask(Task):
 
     # Validation
 
-    @abstractmethod
     def predict(self, batch: Batch, update: int) -> Predictions:
         """Validation's sums, with what the model made of each utterance."""
+        return Predictions(self(batch, update).totals(), [], [])
 
     def evaluate(self, batch: Batch, update: int = 1) -> Metrics:
         return self.predict(batch, update).sums
@@ -333,6 +360,13 @@ class DownstreamTask(Task):
 def is_downstream(task_name: str) -> bool:
     """Whether a run of this task is fine-tuning. False for a task that is not registered."""
     return task_name in TASKS and issubclass(TASKS[task_name].module, DownstreamTask)
+
+
+def stored_readout(kind: type[Config], settings: Mapping[str, Any]) -> Config:
+    """A readout's config, from all the settings of a stored task."""
+    values = {field.name: settings[field.name] for field in fields(kind) if field.name in settings}
+    check_types(kind, values, "task")
+    return from_dict(kind, values)
 
 
 def readout_settings(task: Mapping[str, Any]) -> dict[str, Any]:

@@ -177,7 +177,8 @@ class LayerRanks:
         task = self.step.task
         is_frozen = isinstance(task, DownstreamTask) and task.is_frozen(update)
         if is_frozen and len(stored := example.extras["features"]):  # the encoder need not run
-            return {task.config.layer: torch.tensor(stored)}
+            # Pooled features have one row, and so no rank.
+            return {task.config.layer: torch.tensor(stored)} if len(stored) > 1 else {}
         model = task.model
         names = [name for name in model.layer_names() if name != "codes"]
         waveforms = torch.tensor(example.audio, device=self.step.device)[None]

@@ -18,7 +18,8 @@ from w2v.checkpoints.convert.importing import are_capitals, last_layer, renamed
 from w2v.checkpoints.pretrained import Pretrained, flat_weights
 from w2v.errors import W2VError, import_extra, require
 from w2v.models.base import Encoder
-from w2v.models.recogniser import ReadoutConfig, Recogniser
+from w2v.models.classifier import Classifier, PooledConfig
+from w2v.models.recogniser import AUTO, FineTuned, ReadoutConfig
 from w2v.models.w2v_bert import ADAPTER, BINS, JOINED
 from w2v.tasks.masked_contrastive import MaskedContrastiveConfig, MaskedContrastiveTask
 from w2v.text.tokens import Tokens
@@ -58,6 +59,17 @@ def hf_problem(
     # A head on an inner block is exported as a shallower model, unless a final norm would follow.
     is_block = readout.layer.startswith("block.") and not getattr(encoder, "norm_first", False)
     is_read = len(readout.layers) == 1 and (readout.layer in ("c", last) or is_block)
+    if isinstance(readout, PooledConfig):
+        if (
+            is_linear
+            and readout.spans == 1
+            and (readout.layer in (AUTO, "c") or (is_block and is_read))
+        ):
+            return None
+        return (
+            "transformers' classifier is linear, and reads the mean of one block or of a mix of "
+            f"all. For that, fine-tune without head=, task.spans and task.layer. {_ELSEWHERE}"
+        )
     if not (is_linear and is_read and "tokens" in vocabulary):
         return (
             "transformers has only a linear CTC head, straight on the last layer. For that, "
@@ -92,7 +104,7 @@ def export_hf(pretrained: Pretrained, out: Path) -> str:
         f"out={out} exists already. Give the name of a new folder.",
     )
     family = FAMILIES[_MODEL_TYPES[config.name]]
-    layer = readout.layer if readout else model.layer_names()[-1]
+    layer = readout.layers[0] if readout else model.layer_names()[-1]
     settings = _settings(model, layer)
     preprocessor = _preprocessor(config)
     files: dict[str, Any] = {"config.json": settings, "preprocessor_config.json": preprocessor}
@@ -101,7 +113,16 @@ def export_hf(pretrained: Pretrained, out: Path) -> str:
         for name, weight in model.weights_for(layer).items()
     }
     kind = "Model"
-    if recogniser:
+    if isinstance(recogniser, Classifier):
+        kind = "ForSequenceClassification"
+        weights |= _classifier_head(recogniser)
+        settings |= {
+            "id2label": dict(enumerate(recogniser.labels)),
+            "label2id": {label: number for number, label in enumerate(recogniser.labels)},
+            "classifier_proj_size": len(recogniser.labels),
+            "use_weighted_layer_sum": "layer_weights" in weights,
+        }
+    elif recogniser:
         kind = "ForCTC"
         tokens = Tokens.of(recogniser.vocabulary)
         weights |= _linear_head(recogniser)
@@ -206,7 +227,18 @@ def _in_their_shape(name: str, weight: Tensor) -> Tensor:
     return weight[None] if name.endswith("gate_gain") else weight
 
 
-def _linear_head(recogniser: Recogniser) -> dict[str, Tensor]:
+def _classifier_head(classifier: Classifier) -> dict[str, Tensor]:
+    """transformers has two linear layers, so the second one changes nothing."""
+    shares, weight, bias = classifier.readout.as_linear()
+    return {
+        "projector.weight": weight,
+        "projector.bias": bias,
+        "classifier.weight": torch.eye(len(bias)),
+        "classifier.bias": torch.zeros(len(bias)),
+    } | ({"layer_weights": shares.log()} if len(shares) > 1 else {})
+
+
+def _linear_head(recogniser: FineTuned) -> dict[str, Tensor]:
     """With any standardisation of channels folded in."""
     readout = recogniser.readout
     weight = readout.head.output.weight.detach()

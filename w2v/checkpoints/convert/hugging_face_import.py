@@ -1,4 +1,4 @@
-"""Models from a folder that transformers saved: bare, for pre-training or with a CTC head.
+"""Models from a folder that transformers saved: bare, or with a head of one of three kinds.
 
 MMS has many languages in one folder. Each has a file of adapters with its CTC head, and its part
 of vocab.json.
@@ -6,9 +6,11 @@ of vocab.json.
 
 import json
 import logging
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from w2v.checkpoints.convert.hugging_face_families import (
@@ -25,9 +27,13 @@ from w2v.checkpoints.convert.importing import (
     outline_of,
 )
 from w2v.checkpoints.convert.inert_pickle import load_inert
-from w2v.checkpoints.pretrained import Pretrained, check_tensors, settings_in, stored_config
+from w2v.checkpoints.pretrained import Pretrained, assign, check_tensors, settings_in, stored_config
 from w2v.errors import W2VError, import_extra, require, suggest
 from w2v.models import Wav2Vec2Config
+from w2v.models.classifier import MIX_GAIN, PooledConfig
+from w2v.models.limits import shapes_only
+from w2v.models.recogniser import AUTO
+from w2v.tasks.classify import ClassifyTask
 from w2v.text.tokens import BLANK
 from w2v.utils.settings import SAMPLE_RATE
 
@@ -44,6 +50,7 @@ _WEIGHT_NORM = {
     "parametrizations.weight.original1": "weight_v",
 }
 _LANGUAGES_SHOWN = 20
+_CLASSIFIER = ("projector", "classifier")
 
 
 class ModelFolder:
@@ -124,6 +131,35 @@ class HuggingFaceReader(ForeignReader):
                 outputs = len(self.weights["lm_head.weight"])
                 vocabulary = read_vocabulary(folder, outputs, language or folder.default_language())
         self.outline = outline_of(config, vocabulary, "quantizer.codevectors" in self.weights)
+        # A model for x-vectors has a projector too, and another objective.
+        if "projector.weight" in self.weights and "objective.weight" not in self.weights:
+            self._outline_classifier()
+
+    def take_heads(self, pretrained: Pretrained) -> None:
+        super().take_heads(pretrained)
+        if self.outline.task.get("name") != "classify":
+            return
+        outline = self.outline
+        with shapes_only():
+            model = ClassifyTask.inference_model(
+                pretrained.model, outline.task, outline.vocabulary, {}
+            )
+        state = model.readout.state_dict()
+        first, second = (self.weights.pop(f"{name}.weight").float() for name in _CLASSIFIER)
+        inner, outer = (self.weights.pop(f"{name}.bias").float() for name in _CLASSIFIER)
+        # Nothing but a mean lies between their two linear layers, so those are one.
+        weights = {
+            "head.output.weight": second @ first,
+            "head.output.bias": second @ inner + outer,
+            "mixing": self.weights.pop("layer_weights", torch.zeros(1)).float() / MIX_GAIN,
+            "channel_mean": torch.zeros(state["channel_mean"].shape),
+            "channel_deviation": torch.ones(state["channel_deviation"].shape),
+            "temperature": torch.ones(()),
+        }
+        assign(model.readout, weights)
+        pretrained.task = outline.task
+        pretrained.heads |= model.readout.state_dict(prefix="readout.")
+        pretrained.recogniser = model
 
     def load(self) -> Pretrained:
         pretrained = super().load()
@@ -136,6 +172,23 @@ class HuggingFaceReader(ForeignReader):
             assumption = _assumed_input(self.outline.config)
             logger.warning(f"{self.path} has no preprocessor_config.json, so {assumption}")
         return pretrained
+
+    def _outline_classifier(self) -> None:
+        theirs = self.folder.json("config.json")
+        names = theirs.get("id2label") or {}
+        outputs = range(len(self.weights["classifier.bias"]))
+        labels = [str(names.get(str(number), f"LABEL_{number}")) for number in outputs]
+        is_single = theirs.get("problem_type") in (None, "single_label_classification")
+        if not (is_single and 1 < len(labels) == len(set(labels))):
+            self.head_problem = (
+                f"The head in {self.path} does not choose one of several different labels, and "
+                "w2v runs no other kind. Check problem_type and id2label in its config.json."
+            )
+            return
+        layer = AUTO if theirs.get("use_weighted_layer_sum") else "c"
+        readout = PooledConfig(layer=layer, standardise_channels=False)
+        self.outline.task = {"name": "classify", "recipe": "full", **asdict(readout)}
+        self.outline.vocabulary = {"outputs": labels, "by_folder": False}
 
     def _weight_files(self) -> list[Path]:
         path = self.path

@@ -40,15 +40,21 @@ class ForeignReader:
     pre_training_heads: Names
     ctc_head: str  # the name of that linear layer
     described_by: str  # what the weights must agree with, for messages
-    head_problem: str | None = None  # why the CTC head's outputs have no names
+    head_problem: str | None = None  # why a trained head cannot be used
 
     def load(self) -> Pretrained:
         pretrained = self._take_encoder()
+        self.take_heads(pretrained)
+        if self.head_problem:
+            pretrained.head_problem = self.head_problem
+            logger.warning(f"{self.head_problem} Until then, only its encoder is loaded.")
+        self._announce_unused()
+        return pretrained
+
+    def take_heads(self, pretrained: Pretrained) -> None:
         self.take_pre_training_heads(pretrained)
         if f"{self.ctc_head}.weight" in self.weights:
             self._take_ctc_head(pretrained)
-        self._announce_unused()
-        return pretrained
 
     def key_of(self, name: str) -> str:
         """The other toolkit's name for one of the encoder's weights."""
@@ -85,8 +91,6 @@ class ForeignReader:
     def _take_ctc_head(self, pretrained: Pretrained) -> None:
         linear = {name: self.weights.pop(f"{self.ctc_head}.{name}") for name in ("weight", "bias")}
         if self.head_problem:
-            pretrained.head_problem = self.head_problem
-            logger.warning(f"{self.head_problem} Until then, only its encoder is loaded.")
             return
         model = pretrained.model
         with shapes_only():

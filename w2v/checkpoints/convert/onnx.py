@@ -16,12 +16,14 @@ from torch import Tensor, nn
 from w2v.decoding.chain import ChainUnits
 from w2v.errors import W2VError, import_extra, require
 from w2v.models.base import Encoder
-from w2v.models.recogniser import LOGITS, Recogniser
+from w2v.models.classifier import Classifier
+from w2v.models.recogniser import LOGITS, FineTuned, Recogniser
 from w2v.models.wav2vec import GruAggregator
 from w2v.models.windows import CONTEXT_SAMPLES, KEPT_SAMPLES, WHOLE_SAMPLES
 from w2v.ops.backend import use_backend
 from w2v.ops.cpu.int8 import NARROWEST
 from w2v.ops.lengths import Lengths
+from w2v.registry import TASKS
 from w2v.tasks.asr.ctc import CtcTask
 from w2v.tasks.asr.recognition import task_of
 from w2v.text.tokens import Tokens
@@ -67,9 +69,13 @@ class _Outputs(nn.Module):
             [LOGITS] if LOGITS in known else [n for n in ("z", "c", "codes") if n in known]
         )
         self.names = [*self.layers[:2], "frames", *self.layers[2:]]
+        if isinstance(model, Classifier):
+            self.names = [LOGITS, "probabilities"]
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
         outputs = self.model.layers(self.layers, waveforms, lengths)
+        if isinstance(self.model, Classifier):
+            return outputs[LOGITS][:, 0], outputs[LOGITS][:, 0].softmax(1)
         geometry = self.model.layer_geometry(self.layers[0])
         outputs["frames"] = geometry.lengths(Lengths(lengths)).each
         return tuple(outputs[name] for name in self.names)
@@ -185,7 +191,7 @@ def _quantised(exact: Path, out: Path, is_large: bool) -> Path:
 
 
 def _description(model: Encoder, layer: str) -> dict[str, Any]:
-    geometry = model.layer_geometry(layer)
+    geometry = model.geometry if isinstance(model, Classifier) else model.layer_geometry(layer)
     about: dict[str, Any] = {"version": _VERSION, "sample_rate": SAMPLE_RATE, **asdict(geometry)}
     about["whole_samples"] = 2**62 if model.is_exact_in_chunks(layer) else WHOLE_SAMPLES
     about |= {"window_samples": KEPT_SAMPLES, "context_samples": CONTEXT_SAMPLES}
@@ -193,6 +199,9 @@ def _description(model: Encoder, layer: str) -> dict[str, Any]:
         about["vocabulary"] = _vocabulary(model.vocabulary)
     elif isinstance(model, Recogniser):
         about["pdfs"] = ChainUnits(**model.vocabulary["units"]).pdf_names()
+    elif isinstance(model, FineTuned):
+        task = TASKS[model.task_settings["name"]].module
+        about["labels"] = task.output_names(model.vocabulary)
     return about
 
 
@@ -231,7 +240,8 @@ def _vocabulary(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sample(model: Encoder, frames: list[int]) -> tuple[Tensor, Tensor]:
-    geometry = model.layer_geometry(model.layer_names()[-1])
+    last = "c" if isinstance(model, Classifier) else model.layer_names()[-1]
+    geometry = model.layer_geometry(last)
     lengths = torch.tensor([geometry.samples(count) + 7 for count in frames])
     noise = torch.Generator().manual_seed(0)
     return torch.randn(len(frames), int(lengths.max()), generator=noise), lengths

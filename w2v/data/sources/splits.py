@@ -26,6 +26,14 @@ def splits_of(paths: Collection[str]) -> dict[str, str]:
     return splits if len(names) > 1 else {}
 
 
+def subfolder_of(utterance_id: str) -> str | None:
+    """The folder that may name its class: the first, unless that is a split with others in it."""
+    folders = utterance_id.split("/")[:-1]
+    if len(folders) > 1 and _NAME.fullmatch(folders[0].lower()):
+        return folders[1]
+    return folders[0] if folders else None
+
+
 def folder_of(utterance_id: str) -> str:
     """With its last slash, or empty for an id that has none."""
     return utterance_id[: utterance_id.rfind("/") + 1]

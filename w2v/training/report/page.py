@@ -13,6 +13,7 @@ from w2v.training.verdict import FAILURES, State
 from w2v.utils.log import counted, duration
 
 _REJECTS_SHOWN = 200
+_CLASSES_SHOWN = 40
 _STATE_COLOURS = {
     **dict.fromkeys((State.BETTER, State.LEARNT), "#e3f4e8"),
     **dict.fromkeys((State.NO_BETTER, State.NO_BETTER_THAN_START), "#fdf3d7"),
@@ -106,6 +107,8 @@ def _details(record: RunRecord, number: int) -> str:
         parts.append(f"<p>No feature picture: {_text(record.picture)}</p>")
     if samples := next((row["samples"] for row in reversed(record.rows) if "samples" in row), None):
         parts.append(_table(samples[0], (sample.values() for sample in samples)))
+    if record.confusions:
+        parts.append(_confusion_matrix(record.confusions))
     parts.append('<div class="grid">')
     if record.index is not None:
         length = duration(3600 * record.index.hours())
@@ -122,6 +125,18 @@ def _details(record: RunRecord, number: int) -> str:
         )
     settings = _table(["setting", "value"], record.settings.items())
     return "\n".join([*parts, f"<details><summary>Settings</summary>{settings}</details>"])
+
+
+def _confusion_matrix(counts: Counter[tuple[str, str]]) -> str:
+    errors: Counter[str] = Counter()
+    for (label, answer), count in counts.items():
+        errors.update(dict.fromkeys((label, answer), count * (label != answer)))
+    shown = sorted(label for label, _ in errors.most_common(_CLASSES_SHOWN))
+    rows = ([label, *(counts[label, answer] or "" for answer in shown)] for label in shown)
+    title = f"Confusion matrix of {counted(counts.total(), 'validation utterance')}"
+    title += f": the {len(shown)} classes with most errors" if len(shown) < len(errors) else ""
+    table = _table(["label \\ answer", *shown], rows)
+    return f'<b>{title}</b><div class="comparison">{table}</div>'
 
 
 def _figure(title: str, uri: str) -> str:

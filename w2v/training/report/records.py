@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from w2v.data.rejects import read_rejects
 from w2v.data.utterance import Reject
 from w2v.data.workers import WorkerPool
 from w2v.errors import W2VError
+from w2v.models.base import Encoder
+from w2v.models.classifier import Classifier
 from w2v.models.log_mel import LogMel
 from w2v.registry import TASKS
 from w2v.tasks.base import Task
@@ -57,6 +60,7 @@ class RunRecord:
     rejects: list[tuple[str, str]]
     index: CorpusIndex | None
     picture: Picture | str  # or why there is none
+    confusions: Counter[tuple[str, str]] | None = None  # a classifier's, by (label, answer)
 
     def series(self, name: str) -> tuple[list[int], list[float]]:
         rows = [row for row in self.rows if row.get(name) is not None]
@@ -113,20 +117,31 @@ def read_run(path: Path, name: str) -> RunRecord:
         if checkpoint := latest_checkpoint(path):
             choices = checkpoint.defaults.get("presets", {}) | choices
             asked_for = [key for key in choices if key not in checkpoint.defaults.get("keys", [])]
-    index = None
+    index = confusions = None
     try:
         index = CorpusIndex.load(path / "data.index", verify=False)
-        picture = _picture(path, index)
+        pretrained = open_checkpoint(path).load()
+        if isinstance(pretrained.recogniser, Classifier):
+            confusions = pretrained.recogniser.confusions
+        picture = _picture(pretrained.model, index)
     except W2VError as error:  # the curves are worth having without it
         picture = _FOLDERS.sub("", str(error))
     return RunRecord(
-        path, name, read_rows(path), settings, choices, asked_for, rejects, index, picture
+        path,
+        name,
+        read_rows(path),
+        settings,
+        choices,
+        asked_for,
+        rejects,
+        index,
+        picture,
+        confusions,
     )
 
 
 @torch.no_grad()
-def _picture(folder: Path, index: CorpusIndex) -> Picture | str:
-    model = open_checkpoint(folder).load().model
+def _picture(model: Encoder, index: CorpusIndex) -> Picture | str:
     # Try the first utterances that are long enough to fill the picture, or else the longest.
     rows = np.argsort(-index.samples.clip(max=_PICTURED_SAMPLES), kind="stable")[:_PICTURE_TRIES]
     read = functools.partial(read_or_reject, crop=_PICTURED_SAMPLES)
