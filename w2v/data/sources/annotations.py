@@ -6,7 +6,7 @@ import logging
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from w2v.utils.settings import as_paths
 
 logger = logging.getLogger(__name__)
 
-READERS = {".eaf": Eaf, ".textgrid": TextGrid}
+READERS: dict[str, Callable[[Place, str], Document]] = {".eaf": Eaf, ".textgrid": TextGrid}
 _SUFFIXES = [".wav", *sorted(AUDIO_SUFFIXES - FALLBACK_SUFFIXES), *sorted(FALLBACK_SUFFIXES)]
 _TIERS_SHOWN = 30
 
@@ -47,7 +47,7 @@ class Annotated:
         self.file = file
         lines = read_lines(file.path, keep_blank=True, encoding=config.encoding)
         text = "".join(f"{line.text}\n" for line in lines)
-        self.document: Document = READERS[file.path.suffix.lower()](file.path, text)
+        self.document = READERS[file.path.suffix.lower()](file.path, text)
         self.tiers = self._named(config.tier) if config.tier is not None else self._only_choice()
         self._find_media(config)
 

@@ -133,8 +133,9 @@ class Folder:
     def annotation_files(self) -> list[AnnotationFile]:
         by_stem = defaultdict(list)
         for item in self._contents if self._annotations else ():
-            for name in item.names.split("/") if isinstance(item, _AudioFiles) else ():
-                by_stem[_stem(name)].append(os.path.join(item.folder, name))
+            if isinstance(item, _AudioFiles):
+                for name in item.names.split("/"):
+                    by_stem[_stem(name)].append(os.path.join(item.folder, name))
         files = self._annotations.items()
         return [AnnotationFile(as_place(path), name, by_stem) for name, path in files]
 
