@@ -25,11 +25,14 @@ TINY = {
     "model=wav2vec2_base": shlex.join(smallest("wav2vec2")),
     "trainer.devices=8": "",
     "layer=block.13 clusters=256": "layer=block.1 clusters=8",
+    "clusters=100": "clusters=8",
+    "evaluate.data=": "evaluate.layer=c evaluate.data=",
     "python examples/": f"python {REPO}/examples/",
 }
 SHORT = {
     "train": ["trainer.max_updates=3", "trainer.batch_seconds=2", "trainer.device=cpu"],
     "finetune": ["trainer.max_updates=3", "trainer.device=cpu"],
+    "evaluate": ["layer=c"],
     "doctor": ["trial_seconds=0.1", "trainer.device=cpu"],
 }
 
@@ -68,6 +71,8 @@ def follow(w2v, files, trained, recognisers, tmp_path):
             if name in code and f"run_dir={name}\n" not in code.replace(" ", "\n"):
                 is_encoder = name in ("runs/encoder", "runs/student")
                 shutil.copytree(trained if is_encoder else recognisers("ctc"), name)
+        if "runs/words" in code and "run_dir=runs/words" not in code:
+            save_variant("hubert", tmp_path / "runs/words", "ForSequenceClassification")
         if "bert" in code:
             save_variant("w2v-bert", tmp_path / "bert", "Model")
         if "align checkpoint=english" in code:  # which takes a recogniser that knows the words

@@ -45,7 +45,7 @@ class LfmmiConfig(FinetuningConfig):
     biphone_min_count: float = setting(100.0, "rarer pairs share their phone's pdfs")
     phone_lm_order: int = setting(3, "of the denominator's n-gram, 1 to 4")
     den_graph: str | None = setting(
-        None, "an OpenFst file in place of that n-gram's graph", role="input", alias="den_graph"
+        None, "LF-MMI's denominator, as an OpenFst file", role="input", alias="den_graph"
     )
     leaky_hmm: float = setting(0.1, "share of the denominator's mass that may jump each frame")
     l2: float = setting(5e-5, "weight of the outputs' squares")
