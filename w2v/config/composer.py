@@ -19,6 +19,7 @@ from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigNode, ConfigStore
+from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.core.utils import setup_globals
 from hydra.types import RunMode
@@ -50,6 +51,7 @@ class _RunSchema(TrainConfig):
 @contextlib.contextmanager
 def private_hydra() -> Iterator[None]:
     """Hydra keeps its state in singletons, and the caller may be a Hydra application too."""
+    Plugins.instance()  # its search is slow, so it is made once, and outlasts this block
     store = ConfigStore.instance()
     stored = store.repo
     instances = dict(Singleton._instances)
@@ -70,6 +72,12 @@ def private_hydra() -> Iterator[None]:
         Singleton._instances.update(instances)
 
 
+class _Repository(ConfigRepository):
+    def __deepcopy__(self, memo: object) -> "_Repository":
+        """Each composition copies it, to give it other sources. That need not copy every schema."""
+        return copy.copy(self)
+
+
 class Composer(ConfigLoaderImpl):
     """`settings` is the command's dataclass. A command about a run takes a run's settings too."""
 
@@ -84,6 +92,7 @@ class Composer(ConfigLoaderImpl):
             require(folder.is_dir(), f"The folder of configs {folder} does not exist. Check it.")
             search_path.prepend("command-line", f"file://{folder}", SearchPathQuery("schema"))
         super().__init__(search_path)
+        self.repository = _Repository(search_path)
         self.command = command
         self.settings = settings
         self.has_config_dir = bool(config_dir)
@@ -235,7 +244,7 @@ class Composer(ConfigLoaderImpl):
         searched = {element.path for element in self.config_search_path.get_path()}
         if registration.presets and folder not in searched:
             self.config_search_path.prepend("plug-in", folder, SearchPathQuery("schema"))
-            self.repository = ConfigRepository(self.config_search_path)
+            self.repository = _Repository(self.config_search_path)
         if self.repository.config_exists(f"{kind}/{name}"):
             return
         defaults: list[Any] = [f"/schema/{kind}_{name}@{kind}"]

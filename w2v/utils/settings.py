@@ -202,7 +202,8 @@ def _is_of_type(value: Any, hint: Any) -> bool:
 
 def check_choice(group: str, settings: object, name: str, choices: Collection[str]) -> None:
     value = getattr(settings, name)
-    require(value in choices, f"{_key(group, name)}={value} is unknown. {suggest(value, choices)}")
+    if value not in choices:
+        raise W2VError(f"{_key(group, name)}={value} is unknown. {suggest(value, choices)}")
 
 
 def check_layers(group: str, settings: object, names: str) -> None:
