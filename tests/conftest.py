@@ -9,13 +9,15 @@ import signal
 import sys
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 
 from tests.helpers import FINETUNE, MICRO, run, write_corpus, write_spoken
 from w2v.cli.main import main
+from w2v.data.workers import WorkerPool
 from w2v.errors import HAS_BEAM_WHEELS
+from w2v.evaluation import ctc_probe
+from w2v.recipes import layer_search
 from w2v.utils.log import console_log
 
 # One thread everywhere: results are then bit-equal between processes, and two tests fit two cores.
@@ -25,6 +27,7 @@ torch.set_num_threads(1)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "starts_first: so long that it should not start last")
+    config.addinivalue_line("markers", "forks: its pools have real worker processes")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -44,34 +47,29 @@ def _private_cache(tmp_path_factory):
     os.environ["W2V_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-class MemoryTrimmer:
-    """Keeps the test process small, because each reader that it forks costs 0.1 ms a megabyte."""
-
-    SLACK_BYTES = 96 << 20
-
-    def __init__(self):
-        self.process = psutil.Process()
-        self.trim()
-
-    def trim(self):
-        gc.collect()
-        gc.freeze()  # what is left is mostly modules, which later collections can skip
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # only glibc has it
-        self.trimmed_bytes = self.process.memory_info().rss
-
-    def trim_if_grown(self):
-        if self.process.memory_info().rss > self.trimmed_bytes + self.SLACK_BYTES:
-            self.trim()
-
-
-@pytest.fixture(scope="session")
-def _trimmer():
-    return MemoryTrimmer()
+@pytest.fixture(scope="session", autouse=True)
+def _quick_collections():
+    """What exists once the tests are collected is mostly modules, which the collector can skip."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture(autouse=True)
-def _small_process(_trimmer):
-    _trimmer.trim_if_grown()  # before a test, as pytest has let go of the last one's fixtures
+def _readers(request, monkeypatch):
+    """Forking this large process takes longer than most commands do, so pools get no workers.
+
+    They have them in tests that are marked `forks`, and in the processes of `run` and `start`.
+    """
+    start_pool = WorkerPool.__init__
+
+    def without_workers(pool, work, workers, timeout):
+        start_pool(pool, work, 0, timeout)
+
+    if request.node.get_closest_marker("forks"):
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # only glibc has it
+    else:
+        monkeypatch.setattr(WorkerPool, "__init__", without_workers)
 
 
 @pytest.fixture(autouse=True)
@@ -198,6 +196,9 @@ class Command:
 
 @pytest.fixture
 def w2v(capfd, monkeypatch, tmp_path):
+    """Its search for a layer is brief, because a tiny encoder has no best layer to find."""
+    brief = mock.patch.object(ctc_probe, "_UPDATES", 10)(ctc_probe.probe_losses)
+    monkeypatch.setattr(layer_search, "probe_losses", brief)
     monkeypatch.chdir(tmp_path)
     return Command(capfd, monkeypatch)
 

@@ -197,6 +197,7 @@ def _main():
     commands = pkgutil.walk_packages(w2v.commands.__path__, "w2v.commands.")
     for module in [*PRELOADED, *(command.name for command in commands)]:
         importlib.import_module(module)
+    w2v.api.resolve("train", {"model": "wav2vec_tiny", "data": "none"})  # fills Hydra's caches
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -9,6 +9,7 @@ import yaml
 from tests.helpers import MICRO, REPO, checkpoint_of, rows_of, run, speech, write_audio
 from w2v.cli.main import COMMANDS
 from w2v.utils.log import muted
+from w2v.utils.process import tuned_environment
 from w2v.utils.settings import flatten
 
 PRESETS = sorted(path.stem for path in (REPO / "configs" / "model").glob("*.yaml"))
@@ -208,16 +209,20 @@ def test_too_much_rejected_stops_the_run_and_is_listed(w2v, micro, tmp_path):
     w2v(*micro, "data=audio", "loader.max_rejected_share=0.8")
 
 
-@pytest.mark.parametrize(
-    ("chosen", "spins"),
-    [({}, "3000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "passive"}, "0")],
-)
-def test_idle_threads_spin_briefly_unless_the_user_chose(chosen, spins, monkeypatch):
+def test_idle_threads_spin_briefly(monkeypatch):
     monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
-    done = run("check", "--help", env={"OMP_DISPLAY_ENV": "verbose", **chosen})
+    done = run("check", "--help", env={"OMP_DISPLAY_ENV": "verbose"})
     if "GOMP_SPINCOUNT" not in done.stdout + done.stderr:
         pytest.skip("this torch does not use GNU OpenMP")
-    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stdout + done.stderr
+    assert "GOMP_SPINCOUNT = '3000'" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("chosen", [("GOMP_SPINCOUNT", "7"), ("OMP_WAIT_POLICY", "passive")])
+def test_idle_threads_wait_as_the_user_chose(chosen, monkeypatch):
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    assert "GOMP_SPINCOUNT" in tuned_environment()
+    monkeypatch.setenv(*chosen)
+    assert "GOMP_SPINCOUNT" not in tuned_environment()
 
 
 @pytest.mark.parametrize(

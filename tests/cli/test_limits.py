@@ -107,7 +107,7 @@ def test_sizes_beyond_the_limits_are_refused_before_they_take_memory(tmp_path):
     rows = gzip.compress(b'{"audio_filepath": "a.wav"},\n' * 400_000, 1) * 100
     (tmp_path / "rows.json.gz").write_bytes(gzip.compress(b"[") + rows)
     (tmp_path / "tokens.txt").write_text("".join(f"t{number}\n" for number in range(10**6)))
-    said = run(json.dumps(list(COMMANDS)), program=("-c", CAPPED), cwd=tmp_path).stdout
+    said = run(json.dumps(list(COMMANDS)), program=("-c", CAPPED), cwd=tmp_path, forked=True).stdout
     refusals = [line for line in said.splitlines() if line.startswith("refused: error: ")]
     assert len(refusals) == len(COMMANDS), said
     for (command, expected), refusal in zip(COMMANDS.items(), refusals, strict=True):

@@ -300,6 +300,7 @@ def test_a_list_is_sniffed_once_and_its_reader_opens_no_audio(folder, monkeypatc
     assert capsys.readouterr().out.count("skipped as a title") == 1
 
 
+@pytest.mark.forks
 def test_a_scan_starts_no_more_workers_than_it_has_jobs(folder, monkeypatch):
     forks = []
     fork = os.fork

@@ -87,6 +87,7 @@ def test_segments_rates_and_scales_keep_their_sound_source_and_times(w2v, monkey
         assert np.abs(written).max() > 0.05
 
 
+@pytest.mark.forks
 def test_jobs_that_share_the_work_or_are_killed_write_the_same_shards(w2v, tmp_path):
     members = {f"{n}.flac": CLIPS[f"u{n % 12:02d}"] for n in range(300)}
     command = ["prepare", f"data={write_tar(tmp_path / 'in.tar', members)}", "shard_hours=0.001"]

@@ -14,6 +14,8 @@ from w2v.data.scan import scan
 from w2v.errors import W2VError
 from w2v.utils import remote
 
+pytestmark = pytest.mark.forks
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -261,6 +261,7 @@ def test_a_manifest_names_the_rows_that_a_cut_has_lost(make, tar, tmp_path):
 
 
 @pytest.mark.parametrize("is_packed", [True, False])
+@pytest.mark.forks
 def test_a_recording_that_hangs_its_decoder_costs_only_itself(is_packed, tmp_path, monkeypatch):
     def hanging(read):
         return lambda *call: time.sleep(99) if "u01" in repr(call) else read(*call)
@@ -361,6 +362,7 @@ def many_groups(folder):
 
 
 @pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.forks
 def test_an_epoch_reads_each_row_group_once(workers, tmp_path, monkeypatch):
     index = scan([many_groups(tmp_path / "groups"), str(packing.webdataset(tmp_path / "tars"))])
     task = make_task()

@@ -17,6 +17,8 @@ from w2v.data.workers import WorkerPool
 from w2v.utils import remote
 from w2v.utils.process import on_heartbeat
 
+pytestmark = pytest.mark.forks
+
 NOW = "Sun, 06 Nov 1994 08:49:37 GMT"  # the server's clock
 PAGE = 2  # objects
 TEXT = b"a line of a list\n" * 500

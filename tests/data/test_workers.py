@@ -12,6 +12,8 @@ from w2v.data.utterance import Reject, kind_of
 from w2v.data.workers import WorkerPool
 from w2v.utils.process import heartbeat
 
+pytestmark = pytest.mark.forks
+
 
 @pytest.mark.parametrize(
     ("fault", "kind"), [(signal.SIGKILL, "crashes the reader"), (signal.SIGSTOP, "timed out")]

@@ -129,7 +129,8 @@ def test_a_module_beside_the_user_extends_wav2vec(corpus, tmp_path):
     (tmp_path / "my_task.py").write_text(EXTENSION.replace("DECAY", "0.5"))
     (tmp_path / "mine.yaml").write_text("defaults: [override /task: taught]\nplugins: [my_task]\n")
     train = f"data={corpus}", "run_dir=run", *MICRO, "trainer.validate_every=2"
-    script = {"program": [str(Path(sys.executable).with_name("w2v"))], "cwd": tmp_path}
+    command = Path(sys.executable).with_name("w2v")
+    script = {"program": [str(command)], "cwd": tmp_path, "forked": True}
     ranks = "plugins=[my_task]", "task=taught", "trainer.devices=2", "trainer.max_updates=6"
     assert "It is getting late." in run("train", *train, *ranks, **script).stdout
     rows = rows_of(tmp_path / "run")
@@ -141,7 +142,6 @@ def test_a_module_beside_the_user_extends_wav2vec(corpus, tmp_path):
 
     # The same run from an experiment file, after its plug-in's default has changed.
     (tmp_path / "my_task.py").write_text(EXTENSION.replace("DECAY", "0.25"))
-    script["forked"] = True
     out = run("train", *train, "experiment=mine.yaml", "trainer.max_updates=7", **script).stdout
     assert "keeps its task.decay=0.5" in out and "Resuming after update 6" in out
     refused = run("train", *train, "trainer.max_updates=8", status=1, **script)

@@ -3,6 +3,7 @@
 pin.py wrote v1/ with release 0.1.0, and v3/ with 0.2.0. Never write them again with later code.
 """
 
+import functools
 import json
 import re
 import shutil
@@ -21,6 +22,7 @@ from w2v.commands import COMMANDS
 from w2v.config.composer import Composer, private_hydra
 from w2v.data import loader
 from w2v.migrations import CHANGED_SINCE_V1, REMOVED_SETTINGS
+from w2v.training.report.records import read_run
 from w2v.utils.settings import flatten
 
 HERE = Path(__file__).parent
@@ -90,7 +92,7 @@ def test_a_released_run_gives_the_same_outputs(name, w2v, record):
         for transcript in found:
             timed = [word for word in transcript.words if word.start < word.end]
             assert len(timed) == len(transcript.text.split())
-    assert "At update 3" in w2v("report", f"run_dir=runs/{name}")
+    assert "At update 3" in str(read_run(Path("runs", name), name).verdict)
 
 
 @pytest.mark.parametrize("release", ["v1"])
@@ -167,6 +169,7 @@ def test_released_units_prepared_corpora_and_onnx_files_still_serve(w2v, record)
     assert printed == f"s0.wav\t{record['transcripts']['ctc'][0]}\n"
 
 
+@functools.cache  # several releases have the same line
 def settings_of(command, *words):
     with private_hydra():
         composer = Composer(command, COMMANDS[command].load().Config)

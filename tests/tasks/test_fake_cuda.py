@@ -50,8 +50,11 @@ def test_every_encoder_has_a_case():
     assert set(SMALLEST) == {name for name, model in MODELS.items() if model.is_built_in}
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-@pytest.mark.parametrize("name", BUILDS)
+# The two precisions have the same rules of autocast. Only attention's kernel depends on the card.
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [*((name, "bf16") for name in BUILDS), *((f"ctc {name}", "fp16") for name in SMALLEST)],
+)
 def test_every_task_and_encoder_runs_under_cudas_autocast(name, precision):
     task = BUILDS[name]()
     task(batch_for(task, [4000]), 1).sum.backward()

@@ -1,7 +1,6 @@
 """Faults on one rank."""
 
 import os
-import resource
 import shutil
 import signal
 
@@ -128,7 +127,8 @@ def test_a_run_without_a_whole_checkpoint_is_not_started_afresh(w2v, micro, copy
 def test_a_full_disk_loses_nothing_saved(w2v, micro, copy):
     saved = {path: path.read_bytes() for path in (copy / "checkpoints").iterdir()}
     size = (copy / "checkpoints" / "last.pt").stat().st_size // 2
-    limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))}
+    capped = f"import resource as r, w2v.cli.main as m; r.setrlimit(r.RLIMIT_FSIZE, [{size}] * 2)"
+    limit = {"program": ["-c", f"{capped}; m.main()"], "forked": True}
     done = run(*micro, "trainer.max_updates=14", "trainer.keep_checkpoints=1", status=1, **limit)
     assert done.stderr.startswith(f"error: Cannot write {copy}/checkpoints/update_00000014.pt")
     assert {path: path.read_bytes() for path in (copy / "checkpoints").iterdir()} == saved
@@ -161,6 +161,7 @@ def test_a_changed_corpus_is_named_but_a_moved_or_decayed_one_resumes(
     assert "u03.wav\tmissing" in (copy / "rejected.tsv").read_text()
 
 
+@pytest.mark.forks
 def test_files_that_go_bad_in_mid_run_are_rejected(
     w2v, micro, corpus_copy, before_forward, tmp_path
 ):
@@ -190,6 +191,7 @@ def test_a_corpus_that_vanishes_stops_the_run(w2v, micro, corpus_copy, before_fo
     )
 
 
+@pytest.mark.forks
 def test_killing_workers_does_not_change_the_run(w2v, micro, trained, before_forward, tmp_path):
     bystanders, killed = set(psutil.Process().children()), []
 

@@ -114,6 +114,7 @@ def test_held_out_transcripts_stay_out_of_lfmmis_counts(w2v, tmp_path):
     assert "Resuming" in w2v(*finetune, *FINETUNE, "trainer.max_updates=3")
 
 
+@pytest.mark.forks
 def test_a_stalled_file_is_left_alone_and_tried_again_later(tmp_path):
     os.mkfifo(path := tmp_path / "a.wav")  # opening it never returns
     pieces = [Piece(Utterance("a", str(path)), 9000, None, (0,))]
@@ -140,6 +141,7 @@ def gated(tmp_path):
     return "data=calls"
 
 
+@pytest.mark.forks
 def test_a_silent_crop_is_drawn_again_from_the_plan(w2v, micro, gated):
     out = w2v("check", gated, *MICRO)
     assert "rejected: 0" in out and "WARNING" not in out

@@ -58,6 +58,7 @@ def test_the_tiny_preset_learns_real_speech(w2v, tmp_path):
     "setting",
     ["loader.workers=0", "loader.workers=3", "trainer.validate_every=5", "trainer.recompute=true"],
 )
+@pytest.mark.forks
 def test_how_the_work_is_done_does_not_change_the_run(setting, w2v, micro, trained, tmp_path):
     w2v(*micro, setting)
     assert_same_run(tmp_path / "run", trained)
