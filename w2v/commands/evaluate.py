@@ -9,17 +9,16 @@ from pathlib import Path
 
 from w2v.checkpoints import open_checkpoint
 from w2v.errors import require
+from w2v.evaluation.picture import PICTURES, check_picture, draw_by_layer
 from w2v.evaluation.scores import SCORES, EvaluationConfig, LabelledSet, Scores, beats, best_layer
 from w2v.inference.featurizer import InferenceConfig
 from w2v.ops.backend import tuned_for
-from w2v.utils.files import atomic_file, write_text
+from w2v.utils.files import write_text
 from w2v.utils.log import results_on_stdout
 from w2v.utils.outputs import Output, guard
 from w2v.utils.settings import CHECKPOINT_HELP, paths_of, setting
 
 logger = logging.getLogger(__name__)
-
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 @dataclass
@@ -35,10 +34,7 @@ class Config(InferenceConfig, EvaluationConfig):
             self.checkpoint and self.data,
             "Say what to score: w2v evaluate checkpoint=RUN data=AUDIO.",
         )
-        require(
-            not self.plot or Path(self.plot).suffix.lower() in _PICTURES,
-            f"plot={self.plot} must end in one of {', '.join(_PICTURES)}.",
-        )
+        check_picture(self.plot)
 
 
 def run(config: Config) -> None:
@@ -46,7 +42,7 @@ def run(config: Config) -> None:
     labelled = LabelledSet(config, config)
     lists = [str(file) for source in labelled.sources for file in source.files]
     inputs: list[str | Path] = [*paths_of(config, "input"), *checkpoint.files, *lists]
-    kinds = {"out": ("JSON", [".json"]), "plot": ("a picture", list(_PICTURES))}
+    kinds = {"out": ("JSON", [".json"]), "plot": ("a picture", list(PICTURES))}
     paths = {key: Path(name).expanduser() for key in kinds if (name := getattr(config, key))}
     with contextlib.ExitStack() as guards, results_on_stdout():
         for key, path in paths.items():
@@ -61,7 +57,7 @@ def run(config: Config) -> None:
         if "out" in paths:
             write_text(paths["out"], _as_json(layers | baselines))
         if "plot" in paths:
-            _draw(labelled, layers, baselines, paths["plot"])
+            draw_by_layer(_panels(labelled, layers | baselines), layers, paths["plot"])
         for path in paths.values():
             logger.info(f"Wrote {path}.")
 
@@ -121,25 +117,11 @@ def _as_json(rows: dict[str, Scores]) -> str:
     return json.dumps(plain, indent=2) + "\n"
 
 
-def _draw(
-    labelled: LabelledSet, layers: dict[str, Scores], baselines: dict[str, Scores], path: Path
-) -> None:
-    from matplotlib.figure import Figure  # slow to import
-
-    names = labelled.names
-    columns = min(2, len(names))
-    rows = math.ceil(len(names) / columns)
-    size = columns * max(4.5, 0.2 * len(layers)), 0.4 + 2.8 * rows
-    figure = Figure(figsize=size, layout="constrained")
-    for place, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, place)
-        axes.plot(list(layers), [one[name] for one in layers.values()], "o-", label="each layer")
-        for (baseline, scores), style in zip(baselines.items(), ("--", ":"), strict=False):
-            axes.axhline(scores[name], color="grey", linestyle=style, label=baseline)
+def _panels(labelled: LabelledSet, rows: dict[str, Scores]) -> dict[str, Scores]:
+    panels = {}
+    for name in labelled.names:
         better = "lower" if SCORES[name].lower_is_better else "higher"
         doubt = "; too small a set" * (labelled.amounts[name] < SCORES[name].enough)
-        axes.set_title(f"{SCORES[name].title} ({better} is better{doubt})")
-        axes.tick_params("x", labelrotation=90)
-    figure.legend(handles=list(axes.lines), loc="outside upper center", ncols=3, frameon=False)
-    with atomic_file(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
+        title = f"{SCORES[name].title} ({better} is better{doubt})"
+        panels[title] = {row: scores[name] for row, scores in rows.items()}
+    return panels

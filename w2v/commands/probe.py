@@ -8,18 +8,18 @@ from pathlib import Path
 
 from w2v.checkpoints import open_checkpoint
 from w2v.errors import require
-from w2v.evaluation.probe import BASELINES, WEIGHTED, Probe, ProbeConfig
+from w2v.evaluation.picture import PICTURES, check_picture, draw_by_layer
+from w2v.evaluation.probe import WEIGHTED, Probe, ProbeConfig
+from w2v.evaluation.scores import BASELINES
 from w2v.inference.extract import ALL
 from w2v.ops.backend import tuned_for
 from w2v.utils.devices import DEVICES, pick_device
-from w2v.utils.files import atomic_file, write_text
+from w2v.utils.files import write_text
 from w2v.utils.log import results_on_stdout
 from w2v.utils.outputs import Output, guard
 from w2v.utils.settings import CHECKPOINT_HELP, CommandConfig, check_choice, paths_of, setting
 
 logger = logging.getLogger(__name__)
-
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 @dataclass
@@ -39,10 +39,7 @@ class Config(CommandConfig, ProbeConfig):
         )
         check_choice("", self, "device", DEVICES)
         require(self.layer == ALL or not self.plot, "plot= compares layers. Add layer=all.")
-        require(
-            not self.plot or Path(self.plot).suffix.lower() in _PICTURES,
-            f"plot={self.plot} must end in one of {', '.join(_PICTURES)}.",
-        )
+        check_picture(self.plot)
 
     def output(self) -> Output | None:
         if not self.out:
@@ -56,7 +53,7 @@ class Config(CommandConfig, ProbeConfig):
             return None
         path = Path(self.plot) if self.plot else Path(self.out or "probe").with_suffix(".png")
         return Output(
-            path.expanduser(), "a picture", _PICTURES, key="plot", overwrite=self.overwrite
+            path.expanduser(), "a picture", PICTURES, key="plot", overwrite=self.overwrite
         )
 
 
@@ -91,23 +88,7 @@ def _write_results(config: Config, probe: Probe, scores: dict[str, float], in_sw
         write_text(Path(config.out).expanduser(), json.dumps(scores | weights | job) + "\n")
         logger.info(f"Wrote {config.out}.")
     if plot := config.plot_output():
-        _draw(scores, unit, plot.path)
+        layers = [name for name in scores if name not in (WEIGHTED, *BASELINES)]
+        in_per_cent = {name: 100 * accuracy for name, accuracy in scores.items()}
+        draw_by_layer({f"Accuracy on {unit}, %": in_per_cent}, layers, plot.path)
         logger.info(f"Wrote {plot.path}.")
-
-
-def _draw(scores: dict[str, float], unit: str, path: Path) -> None:
-    from matplotlib.figure import Figure  # slow to import
-
-    levels = [name for name in (WEIGHTED, *BASELINES) if name in scores]
-    layers = [name for name in scores if name not in levels]
-    figure = Figure(figsize=(max(6, 2 + 0.3 * len(layers)), 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(layers, [100 * scores[name] for name in layers], "o-", label="each layer")
-    for name, style in zip(reversed(levels), (":", "--", "-"), strict=False):
-        colour = "#d55e00" if name == WEIGHTED else "grey"
-        axes.axhline(100 * scores[name], color=colour, linestyle=style, label=name)
-    axes.set(ylabel=f"accuracy on {unit}, %")
-    axes.tick_params("x", labelrotation=90)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
-    with atomic_file(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)

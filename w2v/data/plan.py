@@ -109,6 +109,17 @@ class Plan:
         slots = list(enumerate(self.members(update)))[rank::ranks]
         return [self._piece(member, (self.seed, update, slot)) for slot, member in slots]
 
+    def first_pieces(self, samples: float) -> list[Piece]:
+        """The start of the first epoch, up to the piece that brings it to this much audio."""
+        pieces = []
+        updates = range(1, self.updates_per_epoch + 1)
+        for piece in itertools.chain.from_iterable(map(self.pieces, updates)):
+            pieces.append(piece)
+            samples -= piece.crop or piece.samples
+            if samples <= 0:
+                break
+        return pieces
+
     def largest_pieces(self, ranks: int) -> list[Piece]:
         """A rank's share of a full batch of the longest utterance."""
         fitting = self.batch_samples // max(1, self.longest)

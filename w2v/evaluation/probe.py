@@ -21,6 +21,7 @@ from w2v.data.sources import Source, open_source
 from w2v.data.sources.config import SourceConfig
 from w2v.errors import W2VError, require
 from w2v.evaluation import linear
+from w2v.evaluation.scores import BASELINES, random_twin
 from w2v.inference.alignments import Alignments
 from w2v.inference.extract import ALL
 from w2v.inference.featurizer import Featurizer, Found
@@ -41,7 +42,6 @@ from w2v.utils.settings import (
 logger = logging.getLogger(__name__)
 
 WEIGHTED = "weighted sum"
-BASELINES = ("random weights", "log-mel")
 _MOST_VALUES = 1 << 28  # of all layers' frames in one set: 1 GiB
 _BASELINE_BINS = 40  # a stronger baseline on spoken digits than 80
 
@@ -127,9 +127,7 @@ class Probe:
         trained = Featurizer(model, every_layer if is_all else layer)
         geometry = model.layer_geometry(layer)
         if baselines:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
-                untrained = Featurizer(type(model)(model.config).to(trained.device).eval(), layer)
+            untrained = Featurizer(random_twin(model), layer)
             log_mel = LogMel(geometry, _BASELINE_BINS)
 
         def features(local: LocalBatch) -> Iterator[Found]:

@@ -4,7 +4,6 @@ The layers are compared by a linear CTC probe on each, and all the probes are tr
 """
 
 import contextlib
-import itertools
 import logging
 import time
 from collections import Counter
@@ -63,7 +62,7 @@ def starting_counts(
 ) -> Counter[str]:
     """Validation's counts, such as its errors, on a little of the training audio."""
     sums: Counter[str] = Counter()
-    batches = _batches(task, _some_pieces(plan, _CER_SECONDS), loader)
+    batches = _batches(task, plan.first_pieces(_CER_SECONDS * SAMPLE_RATE), loader)
     task.to(machine.device)
     for batch in batches:
         with torch.no_grad(), evaluating(task), autocast(machine.device, machine.precision):
@@ -81,7 +80,7 @@ def survey_encoder(
     device, precision, _ = machine
     is_auto = task.config.layer == AUTO
     names = layers_like_c(task.model) if is_auto else task.config.layers
-    pieces = _some_pieces(plan, _SURVEY_SECONDS)
+    pieces = plan.first_pieces(_SURVEY_SECONDS * SAMPLE_RATE)
     if is_auto and not task.label_text(pieces[0].utterance):  # the middle layers suit most tasks
         names = names[max(0, len(names) // 2 - 1) :][:2]
     searches = is_auto and len(names) > 2
@@ -108,18 +107,6 @@ def survey_encoder(
         logger.info(f"The head reads task.layer={layers}.{took if searches else ''}")
     mean, deviation = (values[chosen].flatten().cpu() for values in (mean, deviation))
     return Survey([names[i] for i in chosen], mean.numpy(), deviation.numpy())
-
-
-def _some_pieces(plan: Plan, seconds: float) -> list[Piece]:
-    """The start of the first epoch."""
-    pieces: list[Piece] = []
-    samples = 0
-    updates = range(1, plan.updates_per_epoch + 1)
-    for piece in itertools.chain.from_iterable(map(plan.pieces, updates)):
-        pieces.append(piece)
-        if (samples := samples + piece.samples) >= seconds * SAMPLE_RATE:
-            break
-    return pieces
 
 
 def _batches(task: DownstreamTask, pieces: list[Piece], config: LoaderConfig) -> list[Batch]:

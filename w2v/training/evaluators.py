@@ -14,7 +14,7 @@ from torch import Tensor
 from w2v.data.batch import Batch, Example, collate
 from w2v.data.index import CorpusIndex
 from w2v.data.loader import Loader
-from w2v.data.plan import Piece, Plan
+from w2v.data.plan import Plan
 from w2v.data.sources import Source
 from w2v.errors import W2VError, require
 from w2v.evaluation.probe import Probe
@@ -146,7 +146,7 @@ class LayerRanks:
 
     @torch.no_grad()
     def __call__(self, update: int) -> dict[str, float]:
-        (local,) = self.loader.local_batches([self._pieces()])
+        (local,) = self.loader.local_batches([self.plan.first_pieces(_RANK_SAMPLES)])
         utterances: dict[str, list[Tensor]] = defaultdict(list)  # by layer, each [T, C]
         with evaluating(self.step.task):
             for example in local.examples:
@@ -161,17 +161,6 @@ class LayerRanks:
                 values[_RANK_FIELDS[name]] = float(np.average(ratios, weights=[*map(len, parts)]))
             heartbeat()
         return values
-
-    def _pieces(self) -> list[Piece]:
-        pieces = []
-        samples = 0
-        for update in range(1, self.plan.updates_per_epoch + 1):
-            for piece in self.plan.pieces(update):
-                pieces.append(piece)
-                samples += piece.crop or piece.samples
-                if samples >= _RANK_SAMPLES:
-                    return pieces
-        return pieces
 
     def _layers(self, example: Example, update: int) -> dict[str, Tensor]:
         task = self.step.task
