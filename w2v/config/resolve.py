@@ -58,9 +58,7 @@ class Resolved:
     @functools.cached_property
     def values(self) -> dict[str, Any]:
         """Plain and nested. Read them inside the job, where `${hydra:...}` has its value."""
-        settings = OmegaConf.masked_copy(self.config, list(_plain(self.config)))
-        values: Any = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
-        return values
+        return _plain(self.config, resolve=True)
 
     @property
     def awaits_job(self) -> bool:
@@ -293,8 +291,11 @@ def _select(config: DictConfig, key: str) -> Any:
     return OmegaConf.select(config, key, throw_on_resolution_failure=False)
 
 
-def _plain(config: DictConfig) -> dict[str, Any]:
-    """With its interpolations as they are written."""
-    values: Any = OmegaConf.to_container(config)
-    del values["hydra"]
+def _plain(config: DictConfig, resolve: bool = False) -> dict[str, Any]:
+    """Without Hydra's own node, which is larger than all the settings."""
+    values = {}
+    for key, value in config.items_ex(resolve, keys=[key for key in config if key != "hydra"]):
+        if OmegaConf.is_config(value):
+            value = OmegaConf.to_container(value, resolve=resolve, throw_on_missing=resolve)
+        values[str(key)] = value
     return values
