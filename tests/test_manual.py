@@ -116,6 +116,7 @@ def test_the_examples_of_a_page_run(page, follow):
     follow(page.read_text())
 
 
+@pytest.mark.forks  # so that every command runs once with real workers
 def test_the_examples_in_help_run(follow, w2v):
     in_order = dict.fromkeys(["train", "finetune", *COMMANDS])
     examples = [re.search(r"For example: (.*\n)", w2v(name, "--help"))[1] for name in in_order]
