@@ -15,7 +15,6 @@ import torch
 from tests.helpers import FINETUNE, MICRO, run, write_corpus, write_spoken
 from w2v.cli.main import main
 from w2v.data.workers import WorkerPool
-from w2v.errors import HAS_BEAM_WHEELS
 from w2v.evaluation import ctc_probe
 from w2v.recipes import layer_search
 from w2v.utils.log import console_log
@@ -36,8 +35,6 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "cuda" in item.keywords and not has_device:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        if item.get_closest_marker("beam") and not HAS_BEAM_WHEELS:
-            item.add_marker(pytest.mark.skip(reason="flashlight-text has no wheel for this Python"))
         if "optin" in item.keywords and "optin" not in config.getoption("markexpr"):
             item.add_marker(pytest.mark.skip(reason="opt-in: run with -m optin"))
 

@@ -8,8 +8,6 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from types import ModuleType
 
-HAS_BEAM_WHEELS = sys.version_info < (3, 13)  # as the extra `beam` says in pyproject.toml
-
 
 class W2VError(Exception):
     """Something the user can put right. The message names the cause and the fix."""
@@ -55,12 +53,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        require(
-            extra != "beam" or HAS_BEAM_WHEELS,
-            "lm= and lexicon= need flashlight-text for a CTC model, and it has no wheels for "
-            "Python 3.13 or later. Leave them out to decode greedily, or install w2v with the "
-            "extra `beam` on Python 3.10 to 3.12, which opens the same checkpoints.",
-        )
         raise W2VError(
             f"This needs {module}, which is optional ({error}). "
             f'In the w2v checkout, run: pip install ".[{extra}]"'
