@@ -19,14 +19,17 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 import soundfile as sf
 import torch
 import yaml
 
 import w2v
+from w2v.checkpoints.convert.onnx import _description
 from w2v.cli.fairseq_flags import parser
 from w2v.cli.main import COMMANDS, main
 from w2v.data.demo import speak
+from w2v.training.saving import Saver
 
 ROOT = Path("/tmp/w2v-release")
 LAST = "checkpoints/last.pt"
@@ -53,19 +56,23 @@ RUNS = {
         optim.name=sgd""",
     "frozen": f"finetune checkpoint=runs/wav2vec {_HEAD} task.layer=c trainer.precision=fp32",
 }
+UNFINISHED = "frozen"  # as after a kill, so that its encoder is still in a file of its own
 RUNS = {name: f"{arguments} {_RECIPE}" for name, arguments in RUNS.items()}
 # These leave their batch, regularisers and objective to defaults, which may change.
 _DEFAULTS = f"""data=audio/list.tsv trainer.device=cpu trainer.log_every=1 loader.crop_seconds=0.6
     optim.warmup_updates=1 optim.decay_updates={RESUMED}"""
 _POSITIONS = f"{_CONVS} model.position_kernel=4 model.position_groups=2"
 RUNS |= {
-    "wav2vec2_base": f"train model=wav2vec2_base {_BLOCKS} {_POSITIONS} {_DEFAULTS}",
     "hubert_base": f"""train model=hubert_base units=units task.final_dim=4 {_BLOCKS} {_POSITIONS}
         model.vq_type=none {_DEFAULTS}""",
-    "best_rq": f"""train model=best_rq_small model.width=8 model.layers=1 model.feed_forward=8
-        task.codebook_size=4 augment.speeds=[0.9,1.1] augment.speaker_prob=0.5 {_DEFAULTS}""",
-    "continued": f"train init_from=runs/ctc {_DEFAULTS}",
+    "dinosr": f"""train model=dinosr_small model.width=8 model.layers=1 model.feed_forward=8
+        task.codebook_size=4 task.target_blocks=1 task.teacher_blocks=1 {_DEFAULTS}""",
+    "data2vec2": f"""train model=data2vec2_base {_BLOCKS} {_POSITIONS} model.vq_type=none
+        task.target_blocks=1 task.decoder_width=4 task.decoder_groups=2 {_DEFAULTS}""",
+    "classify": f"""finetune task=classify checkpoint=runs/wav2vec {_DEFAULTS} data=audio/labels.tsv
+        valid=audio/labels.tsv allow_overlap=true task.layer=c trainer.precision=fp32""",
 }
+RECOGNISERS = ("ctc", "lfmmi", "frozen")
 FEATURES = {"npy": "wav2vec", "h5": "conformer", "kaldi": "wav2vec2"}  # each format's encoder
 
 
@@ -85,6 +92,7 @@ def write_audio():
         rows.append(f"s{number}.flac\t{sentence}\n")
     Path("audio/list.tsv").write_text("path\ttext\n" + "".join(rows))
     Path("audio/half.tsv").write_text("path\ttext\n" + "".join(rows[:4]))
+    Path("audio/labels.tsv").write_text("path\tlabel\n" + "".join(rows[:3] + rows[6:]))
 
 
 @torch.no_grad()
@@ -96,9 +104,16 @@ def outputs(run):
 
 def pin_run(name, arguments):
     """The run after STORED updates, and what the release makes of it when it goes on."""
-    command(*arguments, f"run_dir=runs/{name}", f"trainer.max_updates={STORED}")
+    with pytest.MonkeyPatch.context() as patch:
+        if name == UNFINISHED:
+            patch.setattr(Saver, "save_last", lambda *given: Saver.save(*given[:3], wait=True))
+        command(*arguments, f"run_dir=runs/{name}", f"trainer.max_updates={STORED}")
     resumed = shutil.copytree(f"runs/{name}", Path("resumed", name))
-    command(*arguments, f"run_dir={resumed}", f"trainer.max_updates={RESUMED}")
+    for last in (
+        STORED + 1,
+        RESUMED,
+    ):  # as the test does: a teacher's decay follows the end
+        command(*arguments, f"run_dir={resumed}", f"trainer.max_updates={last}")
     rows = [json.loads(line) for line in (resumed / "metrics.jsonl").read_text().splitlines()]
     expected = {f"stored/{layer}": x for layer, x in outputs(f"runs/{name}").items()}
     expected |= {f"resumed/{layer}": x for layer, x in outputs(resumed / LAST).items()}
@@ -115,7 +130,8 @@ def surface():
         for group in own.split():
             options = sorted(path.stem for path in (configs / group).glob("*.yaml"))
             if group == "task":
-                options = [o for o in options if (o in ("ctc", "lfmmi")) == (name == "finetune")]
+                downstream = ("classify", "ctc", "lfmmi")
+                options = [o for o in options if (o in downstream) == (name == "finetune")]
             lines += [f"{name} {group}={option}" for option in options]
     return {
         "settings": {
@@ -142,13 +158,15 @@ def pin(out):
         inputs = f"checkpoint=runs/{run}", "data=audio/half.tsv", "device=cpu"
         command("extract", *inputs, f"out=features/{files}", f"format={files}")
     command("export", "checkpoint=runs/ctc", "format=onnx", "out=ctc.onnx")
-    recognisers = [name for name, arguments in commands.items() if arguments[0] == "finetune"]
-    words = {name: w2v.transcribe(f"runs/{name}", "audio/list.tsv") for name in recognisers}
+    words = {name: w2v.transcribe(f"runs/{name}", "audio/list.tsv") for name in RECOGNISERS}
+    with_heads = {name: w2v.load(f"runs/{name}") for name in (*RECOGNISERS, "classify")}
     record = {
         "root": str(ROOT),
         "commands": commands,
         "features": FEATURES,
         "transcripts": {name: [t.text for t in found] for name, found in words.items()},
+        "labels": w2v.classify("runs/classify", "audio/half.tsv"),
+        "onnx": {name: _description(model, "logits") for name, model in with_heads.items()},
     }
     Path("expected/record.json").write_text(json.dumps(record, indent=1) + "\n")
     Path("expected/surface.json").write_text(json.dumps(surface()) + "\n")

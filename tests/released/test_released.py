@@ -1,6 +1,7 @@
 """What a release stored still opens and resumes, and what it accepted is still accepted.
 
-pin.py wrote v1/ with release 0.1.0, and v3/ with 0.2.0. Never write them again with later code.
+pin.py wrote v1/ with release 0.1.0, v3/ with 0.2.0, and v4/ with 0.3.0. Never write them again with
+later code.
 """
 
 import functools
@@ -17,16 +18,19 @@ import torch
 
 import w2v as package
 from tests.helpers import REPO, assert_near, kaldi_matrices, rows_of, run
+from w2v.checkpoints import native
+from w2v.checkpoints.convert.onnx import _description
 from w2v.cli.fairseq_flags import parser
 from w2v.commands import COMMANDS
 from w2v.config.composer import Composer, private_hydra
-from w2v.data import loader
+from w2v.data import index, loader
+from w2v.data.stores import features, shards, units
 from w2v.migrations import CHANGED_SINCE_V1, REMOVED_SETTINGS
 from w2v.training.report.records import read_run
 from w2v.utils.settings import flatten
 
 HERE = Path(__file__).parent
-RELEASES = ("v1", "v3")
+RELEASES = ("v1", "v3", "v4")
 RECORDS, SURFACES = (
     {v: json.loads((HERE / v / "expected" / f"{name}.json").read_text()) for v in RELEASES}
     for name in ("record", "surface")
@@ -153,7 +157,7 @@ def test_a_released_feature_folder_feeds_fine_tuning(files, w2v, record):
     assert "does not hold layer c of this encoder" in w2v.refuses(*finetune, *other)
 
 
-@pytest.mark.parametrize("release", ["v3"])
+@pytest.mark.parametrize("release", RELEASES[1:])
 def test_released_units_prepared_corpora_and_onnx_files_still_serve(w2v, record):
     codebook = Path("units/codebook.pt").read_bytes()
     w2v("units", "data=audio/list.tsv", "out=units", "clusters=4")
@@ -167,6 +171,44 @@ def test_released_units_prepared_corpora_and_onnx_files_still_serve(w2v, record)
         "ctc.onnx", "s0.wav", program=[REPO / "examples" / "transcribe_onnx.py"], forked=True
     ).stdout
     assert printed == f"s0.wav\t{record['transcripts']['ctc'][0]}\n"
+
+
+@pytest.mark.parametrize("release", RELEASES[2:])
+def test_a_released_classifier_gives_the_same_labels(record):
+    lines = package.classify("runs/classify", "audio/half.tsv", workers=0)
+    for line, recorded in zip(lines, record["labels"], strict=True):
+        assert (line["id"], line["label"]) == (recorded["id"], recorded["label"])
+        assert line["probabilities"] == pytest.approx(recorded["probabilities"], abs=1e-3)
+
+
+@pytest.mark.parametrize("release", RELEASES[2:])
+def test_an_export_has_the_metadata_that_deployed_programs_read(record):
+    for name, recorded in record["onnx"].items():
+        written = json.loads(json.dumps(_description(package.load(f"runs/{name}"), "logits")))
+        assert flatten(recorded).items() <= flatten(written).items()
+
+
+@pytest.mark.parametrize("release", RELEASES[2:])
+def test_what_a_release_wrote_is_still_w2vs_own_to_replace(w2v, record):
+    w2v("prepare", "data=audio/list.tsv", "out=prepared")
+    shard = Path("prepared/shard-000000.tar")
+    shard.write_bytes(shard.read_bytes() + bytes(512))
+    assert "was edited" in w2v.refuses("prepare", "data=audio/list.tsv", "out=prepared")
+
+
+def test_the_newest_pin_has_todays_versions():
+    """When a format's version rises, pin it in a new folder, and migrate the earlier ones."""
+    folder = HERE / RELEASES[-1]
+    for module, file in {
+        native: "runs/ctc/checkpoints/last.pt",
+        index: "runs/ctc/data.index",
+        features: "features/npy/features.json",
+        units: "units/units.json",
+        shards: "prepared/prepared.json",
+    }.items():
+        path = folder / file
+        stored = json.loads(path.read_text()) if path.suffix == ".json" else torch.load(path)
+        assert (stored["format"], stored["version"]) == (module.FORMAT, module.VERSION)
 
 
 @functools.cache  # several releases have the same line

@@ -1,0 +1,234 @@
+audio_root: null
+encoding: null
+list_format: auto
+columns:
+  path: null
+  id: null
+  text: null
+  label: null
+  speaker: null
+  start: null
+  end: null
+  duration: null
+  channel: null
+  ignore: null
+tier: null
+time_unit: auto
+first_channel: null
+list_settings_for: null
+allow_urls: false
+split: auto
+data:
+- audio/list.tsv
+valid: null
+valid_share: null
+allow_overlap: false
+weights: null
+temperature: null
+min_seconds: null
+max_seconds: null
+seed: 1
+loader:
+  crop_seconds: 0.6
+  workers: null
+  prefetch: null
+  timeout_seconds: 60.0
+  max_rejected_share: 0.25
+augment:
+  noise: null
+  noise_prob: 0.5
+  noise_snr:
+  - 0.0
+  - 20.0
+  rooms: null
+  room_prob: 0.3
+  speaker_prob: 0.0
+  speaker_snr:
+  - -5.0
+  - 5.0
+  speeds: []
+plugins: []
+overwrite: false
+run_dir: runs/data2vec2
+init_from: null
+tracker: null
+model:
+  vq_type: none
+  vq_vars: 4
+  vq_groups: 2
+  vq_dim: 4
+  combine_groups: false
+  vq_temp:
+  - 2.0
+  - 0.5
+  - 0.999995
+  name: data2vec2
+  width: 8
+  layers: 1
+  heads: 2
+  feed_forward: 8
+  dropout: 0.1
+  dropout_attention: 0.1
+  final_dim: 4
+  normalize: true
+  normalize_epsilon: 1.0e-05
+  conv_feature_layers:
+  - - 4
+    - 10
+    - 5
+  - - 4
+    - 8
+    - 4
+  - - 4
+    - 4
+    - 2
+  - - 4
+    - 4
+    - 2
+  - - 8
+    - 4
+    - 2
+  conv_norm: layer
+  conv_bias: false
+  conv_gradient: 1.0
+  position_kernel: 4
+  position_groups: 2
+  norm_first: false
+  dropout_inputs: 0.0
+  dropout_activation: 0.0
+  adapter_width: null
+  position_layers: 5
+  norm_epsilon: 1.0e-05
+task:
+  name: data2vec2
+  mask_share: 0.5
+  mask_ms: 100.0
+  layerdrop: 0.05
+  target_blocks: 1
+  teacher_blocks: null
+  targets: feed_forward
+  teacher:
+    decay: 0.999
+    end_decay: 0.99999
+    ramp: linear
+    ramp_share: 0.1875
+    stop_share: null
+  masks: 8
+  overlap_share: 0.05
+  decoder_width: 4
+  decoder_layers: 4
+  decoder_kernel: 7
+  decoder_groups: 2
+  decoder_noise: 0.01
+optim:
+  name: adam
+  lr: 0.00075
+  schedule: cosine
+  warmup_updates: 1
+  warmup_init_lr: 0.0
+  min_lr: 0.0
+  final_share: 0.05
+  decay_updates: 6
+  power: 1.0
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-06
+  momentum: 0.9
+  weight_decay: 0.01
+  clip_norm: 0.0
+  head_updates: 0
+  encoder_ratio: 1.0
+trainer:
+  max_updates: 3
+  max_epochs: null
+  batch_seconds: 500.0
+  paper_hours: 55556.0
+  micro_batch_seconds: null
+  cpu_micro_batch_seconds: 20.0
+  device: cpu
+  devices: 1
+  precision: auto
+  log_every: 1
+  validate_every: 5000
+  early_stop: null
+  average_best: 1
+  best_by: null
+  save_every: 5000
+  save_every_minutes: 30.0
+  keep_checkpoints: 3
+  keep_every: null
+  share_frozen: false
+  stall_seconds: 600.0
+  max_failed_updates: 20
+  loss_scale: 4096.0
+  patience: 10000
+  compile: false
+  recompute: false
+  half_precision_reduction: false
+  overlap_reduction: true
+  profile: false
+  ops: auto
+  plain_ops: []
+probe:
+  audio_root: null
+  encoding: null
+  list_format: auto
+  columns:
+    path: null
+    id: null
+    text: null
+    label: null
+    speaker: null
+    start: null
+    end: null
+    duration: null
+    channel: null
+    ignore: null
+  tier: null
+  time_unit: auto
+  first_channel: null
+  list_settings_for: null
+  allow_urls: false
+  split: auto
+  train: null
+  test: null
+  alignments: null
+  layer: c
+  spans: 4
+  max_frames: 100000
+evaluate:
+  audio_root: null
+  encoding: null
+  list_format: auto
+  columns:
+    path: null
+    id: null
+    text: null
+    label: null
+    speaker: null
+    start: null
+    end: null
+    duration: null
+    channel: null
+    ignore: null
+  tier: null
+  time_unit: auto
+  first_channel: null
+  list_settings_for: null
+  allow_urls: false
+  split: auto
+  data: null
+  phones: null
+  words: null
+  layer: all
+  minutes: 30.0
+  silences:
+  - sil
+  - sp
+  - spn
+  - nsn
+  - pau
+  - epi
+  - h#
+  - <eps>

@@ -1,0 +1,196 @@
+audio_root: null
+encoding: null
+list_format: auto
+columns:
+  path: null
+  id: null
+  text: null
+  label: null
+  speaker: null
+  start: null
+  end: null
+  duration: null
+  channel: null
+  ignore: null
+tier: null
+time_unit: auto
+first_channel: null
+list_settings_for: null
+allow_urls: false
+split: auto
+data:
+- audio/list.tsv
+valid: null
+valid_share: null
+allow_overlap: false
+weights: null
+temperature: null
+min_seconds: null
+max_seconds: null
+seed: 1
+loader:
+  crop_seconds: 0.6
+  workers: null
+  prefetch: null
+  timeout_seconds: 60.0
+  max_rejected_share: 0.25
+augment:
+  noise: null
+  noise_prob: 0.5
+  noise_snr:
+  - 0.0
+  - 20.0
+  rooms: null
+  room_prob: 0.3
+  speaker_prob: 0.0
+  speaker_snr:
+  - -5.0
+  - 5.0
+  speeds: []
+plugins: []
+overwrite: false
+run_dir: runs/dinosr
+init_from: null
+tracker: null
+model:
+  name: convnet
+  bins: 40
+  subsampling: 4
+  width: 8
+  layers: 1
+  kernel: 5
+  feed_forward: 8
+  dropout: 0.0
+task:
+  name: dinosr
+  mask_share: 0.3
+  mask_ms: 80.0
+  layerdrop: 0.0
+  target_blocks: 1
+  teacher_blocks: 1
+  targets: block
+  teacher:
+    decay: 0.999
+    end_decay: 0.9999
+    ramp: linear
+    ramp_share: 0.5
+    stop_share: 0.5
+  heads_read: last
+  codebook_size: 4
+  codebook_decay: 0.95
+  restart_codes: true
+  whiten_above: 0.002
+  unmasked_weight: 0.5
+  front_end_share: 0.5
+optim:
+  name: adam
+  lr: 0.003
+  schedule: cosine
+  warmup_updates: 1
+  warmup_init_lr: 1.0e-07
+  min_lr: 1.0e-06
+  final_share: 0.05
+  decay_updates: 6
+  power: 1.0
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-08
+  momentum: 0.9
+  weight_decay: 0.01
+  clip_norm: 5.0
+  head_updates: 0
+  encoder_ratio: 1.0
+trainer:
+  max_updates: 3
+  max_epochs: null
+  batch_seconds: 32.0
+  paper_hours: null
+  micro_batch_seconds: null
+  cpu_micro_batch_seconds: 100.0
+  device: cpu
+  devices: 1
+  precision: auto
+  log_every: 1
+  validate_every: 1000
+  early_stop: null
+  average_best: 1
+  best_by: null
+  save_every: 1000
+  save_every_minutes: 30.0
+  keep_checkpoints: 3
+  keep_every: null
+  share_frozen: false
+  stall_seconds: 600.0
+  max_failed_updates: 20
+  loss_scale: 4096.0
+  patience: 1500
+  compile: false
+  recompute: false
+  half_precision_reduction: false
+  overlap_reduction: true
+  profile: false
+  ops: auto
+  plain_ops: []
+probe:
+  audio_root: null
+  encoding: null
+  list_format: auto
+  columns:
+    path: null
+    id: null
+    text: null
+    label: null
+    speaker: null
+    start: null
+    end: null
+    duration: null
+    channel: null
+    ignore: null
+  tier: null
+  time_unit: auto
+  first_channel: null
+  list_settings_for: null
+  allow_urls: false
+  split: auto
+  train: null
+  test: null
+  alignments: null
+  layer: c
+  spans: 4
+  max_frames: 100000
+evaluate:
+  audio_root: null
+  encoding: null
+  list_format: auto
+  columns:
+    path: null
+    id: null
+    text: null
+    label: null
+    speaker: null
+    start: null
+    end: null
+    duration: null
+    channel: null
+    ignore: null
+  tier: null
+  time_unit: auto
+  first_channel: null
+  list_settings_for: null
+  allow_urls: false
+  split: auto
+  data: null
+  phones: null
+  words: null
+  layer: all
+  minutes: 30.0
+  silences:
+  - sil
+  - sp
+  - spn
+  - nsn
+  - pau
+  - epi
+  - h#
+  - <eps>
