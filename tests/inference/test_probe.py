@@ -132,6 +132,15 @@ def test_the_weighted_sum_finds_the_layer_that_tells():
     assert fit.accuracy > 0.82 and fit.shares[1] > 0.8
 
 
+def test_the_weighted_sum_shares_among_layers_that_tell_as_much():
+    torch.manual_seed(0)
+    labels = torch.arange(440) % 2
+    x = torch.randn(3, 440, 200) + 0.1 * (2 * labels[:, None] - 1)
+    parts = [(x[:, part], labels[part]) for part in (slice(40), slice(40, None))]
+    fit = linear.fit_and_score(parts[0], torch.arange(40), parts[1])
+    assert max(fit.shares) < 0.5
+
+
 @pytest.mark.parametrize("frames", [False, True])
 def test_all_layers_give_what_each_gives_alone_and_a_plot(frames, w2v, trained, spoken, tmp_path):
     rows = [f"s{n}\t{spoken.parent}/s{n:02d}.wav\t{n % 9}\n" for n in (0, 1, 9, 10, 18, 19)]

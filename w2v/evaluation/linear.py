@@ -65,7 +65,9 @@ def _fit(x: Tensor, labels: Tensor, penalty: float, start: _Model) -> _Model:
     def objective() -> Tensor:
         search.zero_grad()
         loss = F.cross_entropy(model.logits(x), labels)
-        loss = loss + penalty * model.weights[:-1].square().sum()
+        # A mix varies less than one layer, and so needs larger weights. Unless the mix had a
+        # penalty too, the weights' penalty would drive all of it to one layer.
+        loss = loss + penalty * (model.weights[:-1].square().sum() + model.mixing.square().sum())
         loss.backward()
         heartbeat()
         return loss
