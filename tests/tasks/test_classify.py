@@ -108,6 +108,7 @@ def test_each_recipe_goes_out_to_transformers(recipe, words, w2v):
     length = ["trainer.max_updates=4", "trainer.batch_seconds=20", "optim.lr=0.02"]
     log = w2v("finetune", *start, *length, *QUICK, "run_dir=run")
     assert "3 classes, by subfolder" in log
+    assert "w2v classify checkpoint=run" in log
     assert "Running the frozen encoder once" in log or recipe != "frozen"
     w2v("export", "checkpoint=run/checkpoints/last.pt", "format=hf", "out=hf")
     theirs = transformers.AutoModelForAudioClassification.from_pretrained("hf").eval()
@@ -135,6 +136,17 @@ def test_transformers_classifiers_come_in_and_go_out(variant, mixes, tmp_path, w
     assert_near(ours.layer("logits", torch.from_numpy(audio)[None])[0][:, 0], expected)
     w2v("export", "checkpoint=in", "format=hf", "out=out")
     assert_near(type(theirs).from_pretrained("out").eval()(**inputs).logits, expected)
+
+
+def test_a_classifier_keeps_the_labels_that_it_knows_and_crops_long_audio(words, tmp_path, w2v):
+    names = {"id2label": {0: "TEN", 1: "SIX"}}
+    save_variant("hubert", tmp_path / "in", "ForSequenceClassification", **names)
+    settings = ["recipe=frozen", "loader.crop_seconds=0.7", "trainer.batch_seconds=20", *QUICK]
+    still = ["trainer.max_updates=4", "optim.lr=1e-6"]
+    w2v("finetune", "checkpoint=in", f"data={words / 'list.tsv'}", "run_dir=run", *settings, *still)
+    before, after = (package.load(name).readout.as_linear()[1] for name in ("in", "run"))
+    assert len(after) == 3
+    assert_near(after[1] / after[1].norm(), before[1] / before[1].norm(), 1e-3)
 
 
 def test_a_head_for_several_labels_at_once_is_refused(tmp_path):

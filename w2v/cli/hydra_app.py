@@ -160,7 +160,8 @@ def _suggest_next(run: Run, is_recogniser: bool, in_sweep: bool) -> None:
     if is_recogniser:
         # Its training data would flatter it.
         audio = [f"data={config.valid[0]}", *config.as_overrides()] if config.valid else None
-        commands = [["transcribe", checkpoint, *(audio or [_data("NEW_AUDIO", is_demo)])]]
+        command = "classify" if config.task.name == "classify" else "transcribe"
+        commands = [[command, checkpoint, *(audio or [_data("NEW_AUDIO", is_demo)])]]
     else:
         audio = [f"data={as_typed(config.data)}", *config.as_overrides()]
         commands = [["extract", checkpoint, *audio, "out=features"]]

@@ -207,6 +207,11 @@ class ClassifyTask(DownstreamTask):
         """A small validation set has many ties, which the loss breaks."""
         return 100 * (1 - values["macro_f1"]) + values["loss"]
 
+    @classmethod
+    def symptoms(cls, row: Row, patience: int) -> dict[str, bool]:
+        """With cached features, which have no rank, reading the audio is all the work there is."""
+        return {"slow_data": "rank_c" in row} if "valid_loss" in row else {}
+
     def thin_outputs(self, outputs: list[_Answer]) -> list[_Answer]:
         most = min(_KEPT_UTTERANCES, _KEPT_LOGITS // len(self.numbers))
         return sorted(outputs, key=lambda answer: answer.key)[:most]

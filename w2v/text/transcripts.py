@@ -51,7 +51,7 @@ class TranscriptStats:
             stats.words,
             "The corpus has no transcripts. Give a list with text, such as a table with `path` and "
             "`text` columns, a Kaldi data folder or a LibriSpeech folder. If the text's column has "
-            "another heading, give columns.text=HEADING.",
+            "another heading, give columns.text=HEADING. For a classifier, give task=classify.",
         )
         stats.sentences = [words for _, words in sorted(sample)]
         return stats

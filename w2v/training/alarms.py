@@ -70,7 +70,8 @@ class Health:
             **self._loss_symptoms(row),
             "collapse": self._is_under_floor(row) or self._task_symptoms.get("collapse", False),
             "loss_scale": self._scale_has_shrunk(row),
-            "slow_data": row["data_wait_share"] > 0.1,
+            "slow_data": self._task_symptoms.get("slow_data", True)
+            and row["data_wait_share"] > 0.1,
         }
         self._update = row["update"]
         for name in self.alarms:
