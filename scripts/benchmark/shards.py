@@ -209,6 +209,9 @@ class _Whole:
     def admit(self, utterance: Utterance, samples: int) -> Accept:
         return Accept(1, croppable=False)
 
+    def class_of(self, utterance: Utterance) -> None:
+        return None
+
     def prepare(self, utterance: Utterance, audio: np.ndarray, rng: object) -> Example:
         return Example(utterance, audio)
 

@@ -14,6 +14,7 @@ from w2v.data.stores.feature_store import Features
 from w2v.data.stores.features import audio_digest, weights_digest
 from w2v.data.utterance import Reject
 from w2v.inference.featurizer import Featurizer, InferenceConfig, apply_precision
+from w2v.models.classifier import Classifier
 from w2v.models.log_mel import LogMel
 from w2v.models.recogniser import Recogniser
 from w2v.tasks.asr.recognition import task_of
@@ -27,7 +28,8 @@ def load_featurizer(
 ) -> Featurizer:
     device = config.pick_device()
     pretrained = checkpoint.load()
-    recogniser = pretrained.recogniser
+    # A classifier's logits are no frames, so only its encoder has features.
+    recogniser = None if isinstance(pretrained.recogniser, Classifier) else pretrained.recogniser
     model = (recogniser or pretrained.model).to(device)
     usual = task_of(recogniser).default_layer if isinstance(recogniser, Recogniser) else "c"
     layers = as_paths(layer) or [usual]

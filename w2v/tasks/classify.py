@@ -189,15 +189,10 @@ class ClassifyTask(DownstreamTask):
         logits, labels = self._answer(batch, self.layer_inputs(batch, update))
         answers = torch.zeros_like(labels).scatter(1, logits.argmax(1, True), labels.sum(1, True))
         counts = torch.stack([labels, answers, labels * answers]).sum(1)
-        outputs = [
-            _Answer(
-                stable_hash(f"{e.utterance.id} {e.utterance.crop_start}"), *e.extras["label"], x
-            )
-            for e, x in zip(examples, logits.cpu().numpy(), strict=False)
-        ]
-        return Predictions(
-            _cross_entropy(logits, labels).totals() | {"counts": counts}, [], outputs
-        )
+        keys = (stable_hash(f"{e.utterance.id} {e.utterance.crop_start}") for e in examples)
+        outputs = list(map(_Answer, keys, labels.argmax(1).tolist(), logits.cpu().numpy()))
+        sums = _cross_entropy(logits, labels).totals() | {"counts": counts}
+        return Predictions(sums, [], outputs)
 
     def summarise(self, sums: Sums) -> dict[str, float]:
         values = {"loss": float(sums["sum"] / sums["count"])}
@@ -230,7 +225,7 @@ class ClassifyTask(DownstreamTask):
         return {"temperature": temperature}
 
     def pack_outputs(self, outputs: list[_Answer]) -> dict[str, Any]:
-        return {"pairs": [[int(answer.label), int(answer.logits.argmax())] for answer in outputs]}
+        return {"pairs": [[answer.label, int(answer.logits.argmax())] for answer in outputs]}
 
 
 def class_scores(labels: np.ndarray, answers: np.ndarray, right: np.ndarray) -> dict[str, float]:

@@ -364,7 +364,8 @@ def is_downstream(task_name: str) -> bool:
 
 def stored_readout(kind: type[Config], settings: Mapping[str, Any]) -> Config:
     """A readout's config, from all the settings of a stored task."""
-    values = {field.name: settings[field.name] for field in fields(kind) if field.name in settings}
+    names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    values = {name: settings[name] for name in names if name in settings}
     check_types(kind, values, "task")
     return from_dict(kind, values)
 

@@ -200,7 +200,7 @@ def _description(model: Encoder, layer: str) -> dict[str, Any]:
     elif isinstance(model, Recogniser):
         about["pdfs"] = ChainUnits(**model.vocabulary["units"]).pdf_names()
     elif isinstance(model, FineTuned):
-        task = TASKS[model.task_settings["name"]].module
+        task: Any = TASKS[model.task_settings["name"]].module
         about["labels"] = task.output_names(model.vocabulary)
     return about
 
