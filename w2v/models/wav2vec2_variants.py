@@ -5,6 +5,7 @@ data2vec-audio (version 1) has a stack of narrow positional convolutions.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -143,16 +144,20 @@ class Data2VecConfig(Wav2Vec2Config):
         super().__post_init__()
 
 
-class _StackedPositions(nn.Module):
-    def __init__(self, config: Data2VecConfig) -> None:
+class NormedConvs(nn.Module):
+    """Grouped convolutions, each with a norm and a GELU. Their input must be zero on padding."""
+
+    def __init__(self, convs: Iterable[nn.Conv1d], residual: bool = False) -> None:
         super().__init__()
-        self.convs = nn.ModuleList(position_conv(config) for _ in range(config.position_layers))
+        self.convs = nn.ModuleList(convs)
+        self.residual = residual
 
     def forward(self, x: Tensor, frames: Lengths) -> Tensor:
         for conv in self.convs:
             assert isinstance(conv, nn.Conv1d)
             y = grouped_conv(x, conv.weight, conv.bias)
-            x = F.gelu(F.layer_norm(y, y.shape[2:])) * frames.mask(y.shape[1])
+            y = F.gelu(F.layer_norm(y, y.shape[2:])) * frames.mask(y.shape[1])
+            x = y + x if self.residual and y.shape == x.shape else y
         return x
 
 
@@ -161,4 +166,4 @@ class Data2Vec(Wav2Vec2):
     default_preset = "published/data2vec"
 
     def build_positions(self) -> nn.Module:
-        return _StackedPositions(self.config)
+        return NormedConvs(position_conv(self.config) for _ in range(self.config.position_layers))

@@ -14,8 +14,9 @@ from w2v.errors import require
 from w2v.models.base import Features, Mask, Request
 from w2v.models.data2vec2 import Data2Vec2, Packing
 from w2v.models.limits import MOST_CHANNELS, MOST_LAYERS
-from w2v.ops.conv import grouped_conv
+from w2v.models.wav2vec2_variants import NormedConvs
 from w2v.ops.lengths import Lengths
+from w2v.ops.norm import standardise
 from w2v.tasks.base import Display, Loss, Sums
 from w2v.tasks.teacher import DistillationConfig, DistillationTask, TeacherConfig
 from w2v.utils.settings import check_limit, check_range, setting
@@ -47,29 +48,18 @@ class Data2Vec2TaskConfig(DistillationConfig):
         check_limit("task", self, "decoder_layers", MOST_LAYERS)
 
 
-class Decoder(nn.Module):
+class Decoder(NormedConvs):
     def __init__(self, config: Data2Vec2TaskConfig, width: int) -> None:
-        super().__init__()
         inner, groups = config.decoder_width, config.decoder_groups
         require(
             width % groups == 0 == inner % groups,
             f"task.decoder_groups={groups} must divide both model.width={width} and "
             f"task.decoder_width={inner}.",
         )
-        self.convs = nn.ModuleList(
-            nn.Conv1d(inner if number else width, inner, config.decoder_kernel, groups=groups)
-            for number in range(config.decoder_layers)
-        )
-        self.projection = nn.Linear(inner, width)
-
-    def forward(self, x: Tensor, frames: Lengths, wanted: Packing) -> Tensor:
-        """[B, T, C] to the wanted frames' predictions [1, N, C]."""
-        for conv in self.convs:
-            assert isinstance(conv, nn.Conv1d)
-            y = grouped_conv(x * frames.mask(x.shape[1]), conv.weight, conv.bias)
-            y = F.gelu(F.layer_norm(y, y.shape[2:]))
-            x = y + x if y.shape == x.shape else y
-        return self.projection(wanted.pack(x))
+        inputs = [width] + [inner] * (config.decoder_layers - 1)
+        convs = (nn.Conv1d(size, inner, config.decoder_kernel, groups=groups) for size in inputs)
+        super().__init__(convs, residual=True)
+        self.projection = nn.Linear(inner, width)  # the task applies it to the hidden frames only
 
 
 class Data2Vec2Task(DistillationTask):
@@ -147,7 +137,8 @@ class Data2Vec2Task(DistillationTask):
         noise = batch.extra("noise", frames).to(c.dtype).transpose(1, 2)
         noise = noise.expand(rows, copies, frames, width).flatten(0, 1)
         filled = visible.unpack(self.model.drop(c), noise)
-        return self.decoder(filled, lengths, hidden)[0].float(), hidden
+        decoded = hidden.pack(self.decoder(filled, lengths))[0]
+        return self.decoder.projection(decoded).float(), hidden
 
     @torch.no_grad()
     def targets(self, batch: Batch, front: Features, update: int) -> Tensor:
@@ -160,15 +151,12 @@ class Data2Vec2Task(DistillationTask):
         zeros = torch.zeros_like(z, dtype=torch.float32)
         total = zeros
         for layer in teacher.packed_layers(z, front.frames, real, request):
-            total = total + self.standardised(real.unpack(layer.float(), zeros), front.frames)
+            total = total + standardise(real.unpack(layer.float(), zeros), front.frames, True)
         return total / len(self.target_layers)
 
     def _frame_counts(self, batch: Batch) -> list[int]:
         """Attention needs a frame, so audio that is too short for one counts as having one."""
         return [max(1, len(example.extras["mask"])) for example in batch.examples]
-
-    def after_update(self, update: int) -> None:
-        self.teacher.follow(self.model, update / self.last_update)
 
     def summarise(self, sums: Sums) -> dict[str, float]:
         """`chance` is the loss of predicting the targets' mean."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from w2v.data.batch import Batch
 from w2v.errors import require
 from w2v.models.base import Encoder
+from w2v.ops.norm import standardise
 from w2v.tasks.base import Display, Loss, Sums
 from w2v.tasks.prediction import UNMASKED_WEIGHT_HELP, ScoredFrames, entropy, prediction_summary
 from w2v.tasks.teacher import DistillationConfig, DistillationTask, TeacherConfig
@@ -169,7 +170,7 @@ class DinoSrTask(DistillationTask):
         length = student.layers[read_layers[0]].shape[1]
         scored = ScoredFrames(batch, length, self.config.unmasked_weight)
 
-        targets = (self.standardised(x, teacher.frames) for x in teacher.layers.values())
+        targets = (standardise(x, teacher.frames, True) for x in teacher.layers.values())
         frames = torch.stack([scored.gather(x).flatten(0, 1) for x in targets])
         codes = self.codebooks.nearest(frames)  # [codebooks, B K]
         inputs = {name: scored.gather(x) for name, x in student.layers.items()}
@@ -196,7 +197,7 @@ class DinoSrTask(DistillationTask):
         return 0.0 if is_frozen else 1.0
 
     def after_update(self, update: int, sums: Sums) -> None:  # type: ignore[override]
-        self.teacher.follow(self.model, update / self.last_update)
+        super().after_update(update)
         self.codebooks.follow(sums)
 
     def summarise(self, sums: Sums) -> dict[str, float]:

@@ -7,14 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
-from torch.optim.swa_utils import get_ema_multi_avg_fn
+from torch import nn
 
 from w2v.data.batch import Batch
 from w2v.errors import require
 from w2v.models.base import Encoder, Features
-from w2v.ops.lengths import Lengths
-from w2v.ops.norm import standardise
 from w2v.tasks.masks import SpanConfig, SpanTask
 from w2v.utils.settings import Settings, check_choice, check_range, setting
 
@@ -79,19 +76,12 @@ class Teacher(nn.Module):
     @torch.no_grad()
     def follow(self, student: Encoder, progress: float) -> None:
         """Call it after each update, with the share of the run that is done."""
-        averages = []
-        latest = []
-        weights = zip(self.model.parameters(), student.parameters(), strict=True)
-        for is_averaged, (weight, students) in zip(self._is_averaged, weights, strict=True):
-            if is_averaged:
-                averages.append(weight)
-                latest.append(students.to(weight.dtype))
-            else:
-                weight.copy_(students)
-        for buffer, source in zip(self.model.buffers(), student.buffers(), strict=True):
-            buffer.copy_(source)
-        if averages:
-            get_ema_multi_avg_fn(self.config.decay_at(progress))(averages, latest, None)
+        step = 1 - self.config.decay_at(progress)
+        weights = zip(self.model.parameters(), student.parameters(), self._is_averaged, strict=True)
+        for weight, latest, is_averaged in weights:
+            weight.lerp_(latest.to(weight.dtype), step if is_averaged else 1.0)
+        for buffer, latest in zip(self.model.buffers(), student.buffers(), strict=True):
+            buffer.copy_(latest)
 
     def start_from(self, student: Encoder) -> None:
         self.model.load_state_dict(student.state_dict())
@@ -113,7 +103,10 @@ class DistillationConfig(SpanConfig):
 
 
 class DistillationTask(SpanTask):
-    """The student fills in hidden frames with what the teacher's last blocks make of them."""
+    """The student fills in hidden frames with what the teacher's last blocks make of them.
+
+    Each target's channels are standardised over time, so the teacher cannot gain by shrinking them.
+    """
 
     has_moving_targets: ClassVar = True
 
@@ -136,10 +129,8 @@ class DistillationTask(SpanTask):
         self.target_layers = layers[depth - config.target_blocks : depth]
         self.teacher = Teacher(model, config.teacher, copied)
 
-    @staticmethod
-    def standardised(layer: Tensor, frames: Lengths) -> Tensor:
-        """Each channel over its utterance, so that the teacher cannot gain by shrinking it."""
-        return standardise(layer, frames, per_channel=True)
+    def after_update(self, update: int) -> None:
+        self.teacher.follow(self.model, update / self.last_update)
 
     def compile(self, **options: Any) -> None:  # type: ignore[override]
         self.model.compile_blocks(**options)
