@@ -5,5 +5,8 @@ defaults:
   - _self_
   - override /task: dinosr_short_spans
 
+optim:
+  weight_decay: 0.2
 trainer:
-  max_updates: 1500
+  precision: fast
+  max_updates: 2500

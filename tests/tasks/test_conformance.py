@@ -23,6 +23,7 @@ LARGE = {"conv_norm": "layer", "conv_bias": True, "norm_first": True, "normalize
 BEST_RQ = {"name": "best_rq", "codebook_size": 16}
 DINOSR = {"name": "dinosr", "target_blocks": 2, "codebook_size": 8, "mask_ms": 60.0}
 SMALL_DINOSR = DINOSR | {"targets": "block", "restart_codes": True, "unmasked_weight": 0.5}
+SMALL_DINOSR |= {"frequency_warp": 0.15}
 DATA2VEC2 = {"name": "data2vec2", "target_blocks": 2, "masks": 3}
 DATA2VEC2 |= {"decoder_width": 8, "decoder_groups": 2, "decoder_layers": 2}
 HEAD = {"layers": [[8, 4], [8, 3]], "dropout": 0.0}

@@ -31,9 +31,11 @@ from w2v.checkpoints.pretrained import Pretrained
 from w2v.commands.doctor.trial import training_flops
 from w2v.data.batch import collate
 from w2v.errors import W2VError
+from w2v.models.log_mel import EVERY_10_MS, LogMel
 from w2v.ops.backend import use_backend
 from w2v.registry import TASKS
 from w2v.tasks.base import call_after_update, summary_of
+from w2v.tasks.masks import frequency_warp
 from w2v.tasks.teacher import Teacher, TeacherConfig
 from w2v.testing import check_task
 from w2v.training.alarms import Health
@@ -229,6 +231,29 @@ def test_whitened_codes_are_nearest_by_mahalanobis_distance():
         assert not torch.equal(nearest[book], apart.norm(dim=2).argmin(1))
 
 
+@pytest.mark.parametrize("hertz", [600, 1500, 4000])
+def test_a_warp_moves_a_tone_as_scaling_its_frequency_would(hertz):
+    def centre(hertz, warp=None):
+        tone = torch.sin(2 * math.pi * hertz / 16_000 * torch.arange(1600))
+        energies = LogMel(EVERY_10_MS, 40).of(tone)[5].exp().numpy()
+        return np.average(np.arange(40), weights=energies if warp is None else energies @ warp)
+
+    rise = np.random.default_rng(4).uniform(-0.15, 0.15)
+    warp = frequency_warp(np.random.default_rng(4), 40, 0.15)
+    assert abs(centre(hertz, warp) - centre(hertz)) > 0.8
+    assert centre(hertz, warp) == pytest.approx(centre(hertz / (1 + rise)), abs=0.3)
+
+
+def test_only_the_student_hears_the_warp():
+    task = CASES["dinosr small"]()
+    batch = batch_for(task, [9000])
+    warped = task(batch, 1)
+    del batch.extras["bin_mixing"]
+    plain = task(batch, 1)
+    assert torch.equal(warped.metrics["code_sums"], plain.metrics["code_sums"])
+    assert warped.sum != plain.sum
+
+
 def test_a_shallow_teacher_gives_targets_from_its_own_last_blocks():
     task = make_task(SMALL_DINOSR | {"teacher_blocks": 3}, "convnet", layers=5)
     assert task.target_layers == ["block.1", "block.2"]
@@ -275,6 +300,7 @@ def test_a_collapsed_teacher_raises_the_alarm(name):
         (DINOSR, "conformer", "task.targets=block"),
         (DINOSR | {"heads_read": "same", "layerdrop": 0.1}, "data2vec", "task.layerdrop=0"),
         (DINOSR | {"teacher": {"decay": 1.5}}, "data2vec", "at most 1"),
+        (SMALL_DINOSR, "data2vec", "task.frequency_warp=0"),
         (DATA2VEC2, "data2vec", "model=data2vec2_base"),
         (DATA2VEC2 | {"decoder_groups": 3}, "data2vec2", "must divide"),
     ],

@@ -27,6 +27,7 @@ class Mask:
     channels: Tensor | None = None  # [B, C] of the front end's output
     z_channels: Tensor | None = None  # [B, C] of z, hidden in the masked frames too
     blocks: Collection[int] = ()  # the blocks that LayerDrop skips for the whole batch
+    bin_mixing: Tensor | None = None  # [B, bins, bins], which multiplies a convnet's log-mel
 
     def over(self, frames: int) -> Tensor:
         """[B, frames, 1]."""

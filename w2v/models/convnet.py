@@ -94,9 +94,11 @@ class ConvNet(Encoder, Recomputable):
         if x is None:
             x = standardise_bins(*self.log_mel(waveforms, lengths)).to(waveforms.dtype)
         yield "front_end", x
+        mask = request.mask
+        if mask and mask.bin_mixing is not None:
+            x = x @ mask.bin_mixing.to(x.dtype)
         x = F.pad(x, (0, 0, 0, joined))[:, : joined * steps]
         x = x.unflatten(1, (steps, joined)).flatten(2)  # [B, T, joined * bins]
-        mask = request.mask
         z = self.projection(mask.zero(x) if mask else x)
         z = mask.zero_z_channels(z) if mask else z
         yield "z", z

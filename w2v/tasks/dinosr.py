@@ -12,14 +12,17 @@ from torch import Tensor, nn
 from w2v.data.batch import Batch
 from w2v.errors import require
 from w2v.models.base import Encoder
+from w2v.models.convnet import ConvNet
 from w2v.ops.norm import standardise
 from w2v.tasks.base import Display, Loss, Sums
+from w2v.tasks.masks import band_mask, frequency_warp
 from w2v.tasks.prediction import UNMASKED_WEIGHT_HELP, ScoredFrames, entropy, prediction_summary
 from w2v.tasks.teacher import DistillationConfig, DistillationTask, TeacherConfig
 from w2v.utils.devices import full_precision
 from w2v.utils.settings import check_choice, check_range, setting
 
 _FRONT_END = "encoder_front_end"  # a group of weights
+_WIDEST_BAND = 0.2  # as a share of the bins
 _RARE = 0.1  # a code with less than this share of the mean use is restarted
 _LIGHT = 0.001  # a first count, so small that one frame outweighs it
 _SPLIT = 0.01  # how far from a busy code a restarted one begins, towards its old place
@@ -42,6 +45,9 @@ class DinoSrConfig(DistillationConfig):
         None, "directions with over this share of the variance weigh alike; null: plain distances"
     )
     unmasked_weight: float = setting(0.0, UNMASKED_WEIGHT_HELP)
+    frequency_warp: float = setting(
+        0.0, "a convnet student hears frequencies scaled by up to this share, and a band hidden"
+    )
     front_end_share: float = setting(0.5, "share of the run in which the front end learns")
 
     def __post_init__(self) -> None:
@@ -50,6 +56,7 @@ class DinoSrConfig(DistillationConfig):
         check_range("task", self, "codebook_size", at_least=2, below=2**16 + 1)
         check_range("task", self, "codebook_decay whiten_above", above=0, below=1)
         check_range("task", self, "unmasked_weight front_end_share", at_least=0, below=1e3)
+        check_range("task", self, "frequency_warp", at_least=0, below=1)
         require(
             self.heads_read == "last" or not self.layerdrop,
             "With task.heads_read=same, a skipped block would leave its head nothing to read. Set "
@@ -154,11 +161,20 @@ class DinoSrTask(DistillationTask):
     def __init__(self, config: DinoSrConfig, model: Encoder) -> None:
         positions = getattr(model, "positions", None)  # of wav2vec 2.0 and its relatives
         super().__init__(config, model, [positions] if isinstance(positions, nn.Module) else [])
+        require(
+            isinstance(model, ConvNet) or not config.frequency_warp,
+            f"A {model.config.name} model's input cannot be warped. Set task.frequency_warp=0.",
+        )
         self.codebooks = Codebooks(config, model.layer_widths()["c"])
 
     def draw_extras(self, rng: np.random.Generator, frames: int) -> dict[str, np.ndarray]:
         mask = super().draw_extras(rng, frames)["mask"]
-        return ScoredFrames.extras(mask, self.config.unmasked_weight)
+        extras = ScoredFrames.extras(mask, self.config.unmasked_weight)
+        if self.config.frequency_warp:
+            bins = self.model.config.bins
+            is_heard = ~band_mask(rng, bins, 1, round(_WIDEST_BAND * bins))
+            extras["bin_mixing"] = frequency_warp(rng, bins, self.config.frequency_warp) * is_heard
+        return extras
 
     def forward(self, batch: Batch, update: int) -> Loss:
         if not len(batch.waveforms):

@@ -19,12 +19,13 @@ _FEWEST_FRAMES = 2  # one to hide, and one to predict it from
 
 
 class MaskedTask(Task):
-    """Its config has `layerdrop`, and its examples have a "mask" and may have a "channel_mask"."""
+    """Its config has `layerdrop`, and its examples have a "mask" and may have more of a `Mask`."""
 
     def masked_features(self, batch: Batch, layers: Sequence[str] = ("c",)) -> Features:
         """These layers of the encoder, and its extras."""
-        mask = self.with_layerdrop(Mask(batch.extras["mask"], batch.extras.get("channel_mask")))
-        return self.model(batch.waveforms, batch.lengths, mask, layers=layers)
+        extras = batch.extras
+        mask = Mask(extras["mask"], extras.get("channel_mask"), bin_mixing=extras.get("bin_mixing"))
+        return self.model(batch.waveforms, batch.lengths, self.with_layerdrop(mask), layers=layers)
 
     def with_layerdrop(self, mask: Mask) -> Mask:
         if self.training and self.config.layerdrop:
@@ -144,3 +145,12 @@ def band_mask(rng: np.random.Generator, channels: int, bands: int, widest: int) 
         start = rng.integers(0, channels - width + 1)
         mask[start : start + width] = True
     return mask
+
+
+def frequency_warp(rng: np.random.Generator, bins: int, most: float) -> np.ndarray:
+    """[bins, bins]: times log-mel, it scales the frequencies as another vocal tract would."""
+    places = np.arange(bins)
+    # The lowest third of the mel scale is linear, and the rest logarithmic.
+    shifts = rng.uniform(-most, most) * np.minimum(places + 1, bins / 3)
+    distances = abs(places[:, None] - (places + shifts).clip(0, bins - 1))
+    return (1 - distances).clip(min=0).astype(np.float32)
