@@ -39,7 +39,7 @@ class Packing:
         rows, frames = is_chosen.shape
         chosen_first = is_chosen.byte().argsort(dim=1, descending=True, stable=True)
         row_starts = frames * torch.arange(rows, device=is_chosen.device)[:, None]
-        places = row_starts + chosen_first
+        places = (row_starts + chosen_first).contiguous()  # attention's bias inherits the layout
         # Neighbouring rows with equal counts form a group, which attention takes in one call.
         self.groups: list[Tensor] = []  # each [rows, count]: places among the B * T frames
         first = 0
@@ -68,7 +68,7 @@ class _AlibiAttention(Attention):
         if not isinstance(positions, list):
             return super().attend(x, parts, padding, positions)
         shapes = [group.real.shape[:2] for group in padding]
-        split_parts = [part[0].split([shape.numel() for shape in shapes]) for part in parts]
+        split_parts = [part.squeeze(0).split([shape.numel() for shape in shapes]) for part in parts]
         outputs = []
         for group, shape in enumerate(shapes):
             rows = [part[group].unflatten(0, shape) for part in split_parts]
@@ -119,8 +119,8 @@ class Data2Vec2(Data2Vec):
         for places in packing.groups:
             rows, count = places.shape
             paddings.append(Padding.of(Lengths(places.new_full((rows,), count), count), count))
-            apart = (places[:, None, :, None] - places[:, None, None]).abs()  # [rows, 1, K, K]
-            biases.append(as_product_input(slopes * apart))
+            apart = (places[:, :, None] - places[:, None]).abs().to(slopes.dtype)  # [rows, K, K]
+            biases.append(as_product_input(slopes * apart[:, None]))
         x = packing.pack(self.with_positions(z, frames))
         layers = self.through_blocks(x, paddings, biases, request)
         return (layer for name, layer in layers if name in request.layers)

@@ -132,9 +132,11 @@ def tiled_grouped_conv(x: Tensor, weight: Tensor) -> Tensor:
     count = math.ceil(frames / hop)
     if rows > 1 and rows * count > _GROUPED_TILES:
         return torch.cat([tiled_grouped_conv(half, weight) for half in x.chunk(2)])
-    x = F.pad(x, (0, 0, kernel // 2, count * hop - frames + (kernel - 1) // 2))
-    tiles = x.unflatten(2, (-1, width)).unfold(1, inputs.shape[1], hop)  # [B, N, G, width, tile]
-    points = inputs @ tiles.permute(4, 2, 0, 1, 3).flatten(1)
+    x = F.pad(x, (0, 0, kernel // 2, (count + 1) * hop - frames - kernel // 2))
+    hops = x.reshape(rows, count + 1, hop, -1, width).permute(2, 3, 0, 1, 4)
+    # A tile is one hop and the start of the next. `unfold` gives the same, with a slow backward.
+    tiles = torch.cat([hops[:, :, :, :-1], hops[: kernel - 1, :, :, 1:]])  # [tile, G, B, N, width]
+    points = inputs @ tiles.flatten(1)
     weights = taps @ weight.flatten(0, 1).T
     with strided_products():
         products = points.view(-1, rows * count, width) @ weights.view(-1, width, width).mT
