@@ -187,7 +187,8 @@ def test_a_second_round_takes_two_more_commands(w2v, corpus, tmp_path):
     layer = ["checkpoint=first", "layer=block.1"]
     w2v("units", data, *layer, "out=second", "clusters=5", "write_km=true")
     out = w2v(*HUBERT, data, "units=second", "run_dir=run", "init_from=first")
-    assert "other sizes or labels for task=hubert's embeddings, projection" in out
+    assert "The head (embeddings, projection) is new and random" in out
+    assert "has weights of other sizes or labels for it" in out
     assert 0 < rows_of(tmp_path / "run")[-1]["chance"] <= np.log2(5)
     again = "train", data, "init_from=first", "run_dir=on", "trainer.max_updates=2"
     assert "give units=FOLDER" in w2v.refuses(*again)
