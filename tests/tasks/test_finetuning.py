@@ -129,6 +129,10 @@ def test_the_encoders_masks_act_in_training_alone(setting):
 def test_alarms_from_the_trend_of_validations(valid_loss, valid_wer, alarms):
     keys = "update", "loss", "valid_loss", "valid_wer"
     rows = [(0, None, 2, 40), (10, 1, 1, 30), (20, 0.2, valid_loss, valid_wer)]
+    assert not FinetuningTask.trends([dict(zip(keys, row, strict=True)) for row in rows])[
+        "overfitting"
+    ]
+    rows.append((30, *rows[-1][1:]))
     trends = FinetuningTask.trends([dict(zip(keys, row, strict=True)) for row in rows])
     assert {name for name, holds in trends.items() if holds} == alarms
 

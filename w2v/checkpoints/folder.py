@@ -22,11 +22,13 @@ logger = logging.getLogger(__name__)
 
 LAST = "last.pt"
 BEST = "best.pt"
+SELF_TRAINED = "self-trained.pt"  # the student of a run, if validation prefers it
+SELF_TRAINING = "self-training"  # the folder in a run that has that student's own run
 _KEPT = "kept"  # begins the names of the checkpoints that are never deleted
 _RUN_FILES = """
     config.yaml metrics.jsonl rejected.tsv train.log data.index valid.index trace-rank*.json
     tracker.log wandb.json mlflow.json tensorboard/events.* augment.*.index frozen-features/**/*
-    private/*.pt overlap.json
+    private/*.pt overlap.json self-training/**/*
 """
 
 
@@ -63,7 +65,9 @@ def latest_checkpoint(run: Path) -> Checkpoint | None:
 
 
 def chosen_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
-    """What a run's folder stands for: best.pt if the run ended so, and otherwise the newest."""
+    """What a run's folder stands for: its student, best.pt if it ended so, or else the newest."""
+    if (folder / SELF_TRAINED).is_file():
+        return folder / SELF_TRAINED, Checkpoint.read(folder / SELF_TRAINED)
     newest = newest_whole(folder, verify=False)
     if not newest:
         return None
@@ -77,6 +81,16 @@ def chosen_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
     except DamagedFile:
         return newest_whole(folder)
     return newest
+
+
+def adopt(run: Path, student: Path) -> Path:
+    """Make a run's folder stand for what another run's does, until the first is launched again."""
+    chosen = chosen_checkpoint(student / "checkpoints")
+    assert chosen
+    for file in (student / PRIVATE_FOLDER).glob("*.pt"):
+        link_or_copy(file, run / PRIVATE_FOLDER / file.name)
+    link_or_copy(chosen[0], run / "checkpoints" / SELF_TRAINED)
+    return run / "checkpoints" / SELF_TRAINED
 
 
 def is_run(folder: Path) -> bool:
@@ -105,7 +119,7 @@ def files_of_run_around(path: Path) -> list[Path]:
 
 
 def _checkpoints_in(folder: Path) -> list[Path]:
-    named = [folder / LAST, folder / BEST, folder / FROZEN_FILE]
+    named = [folder / LAST, folder / BEST, folder / SELF_TRAINED, folder / FROZEN_FILE]
     return [*numbered(folder), *numbered(folder, _KEPT), *named]
 
 
@@ -183,6 +197,12 @@ class CheckpointWriter:
                 break
             path.replace(path.with_suffix(".damaged"))
         self._frozen_id = checkpoint.frozen_id
+        if (self.folder / SELF_TRAINED).exists():
+            (self.folder / SELF_TRAINED).unlink()
+            logger.info(
+                f"{self.folder.parent} stands for its own recogniser again, until self-training "
+                f"ends. The last student stays in its {SELF_TRAINING}/ folder."
+            )
         self._tidy(resumed, checkpoint)
 
     def _check_finite(self, checkpoint: Checkpoint) -> None:

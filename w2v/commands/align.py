@@ -7,13 +7,13 @@ from typing import Any
 from w2v.checkpoints import open_checkpoint
 from w2v.data.index import CorpusIndex
 from w2v.data.sources.annotations import READERS
+from w2v.decoding.search import SearchOptions
 from w2v.errors import require
 from w2v.inference.align import Aligner, markup_problem, summarise
 from w2v.inference.journal_store import recipe_of
 from w2v.inference.passes import Work, check_before_work, run_pass, scan_corpus
 from w2v.inference.scoring import RecognitionConfig, open_scorer
 from w2v.inference.transcript_files import TranscriptFilesConfig, TranscriptStore
-from w2v.tasks.asr.recognition import SearchOptions
 from w2v.utils.lines import read_lines
 from w2v.utils.log import results_on_stdout
 from w2v.utils.settings import CHECKPOINT_HELP, free_setting, setting

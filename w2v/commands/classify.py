@@ -67,7 +67,8 @@ def classify_audio(
     model = source if isinstance(source, Encoder) else open_checkpoint(source)
     with open_scorer(model, config, Classifier) as scorer:
         labels = scorer.model.vocabulary["outputs"]
-        return [_answer(name, _probabilities(x), labels) for name, x in scorer.audio(audio, config)]
+        results = scorer.audio(audio, config, _probabilities)
+        return [_answer(name, probabilities, labels) for name, probabilities in results]
 
 
 class _LabelStore(JournalStore[list[float]]):

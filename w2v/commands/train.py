@@ -8,7 +8,9 @@ from typing import Any
 from w2v.checkpoints.folder import is_run, latest_checkpoint, run_files
 from w2v.data.sources import locate
 from w2v.data.sources.patterns import corpus_name
+from w2v.recipes.self_training import SelfTraining
 from w2v.recipes.set_up import Job
+from w2v.tasks.asr.recognition import FinetuningConfig
 from w2v.training.config import TrainConfig
 from w2v.training.distributed.launch import launch
 from w2v.training.distributed.signals import Interrupted
@@ -53,8 +55,10 @@ def run(job: Job) -> Run:
         [folder.suffix.lower()] if folder.name.endswith(corpus_name(config.data[0])) else []
     )
     output = Output(folder, "a run's folder", extensions, run_files(folder), "run_dir")
+    self_trains = isinstance(config.task, FinetuningConfig) and config.task.self_trains
+    work = SelfTraining(job) if self_trains else job
     with contextlib.nullcontext() if RankInfo.current().rank else guard(output, inputs):
-        finished = launch(job, config)  # each rank runs `Job.__call__`
+        finished = launch(work, config)  # each rank calls it
     if not finished:
         raise Interrupted(f"A signal stopped the run in {folder}. The same call resumes it.")
     stored = latest_checkpoint(folder)  # it has the settings that `fit` chose

@@ -1,5 +1,6 @@
 """`w2v transcribe`: turn audio into words or subtitles, and score them."""
 
+import functools
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -45,9 +46,9 @@ def run(config: Config) -> None:
         with open_transcriber(checkpoint, config) as transcriber:
             rows = scan_corpus(config, output)
             normalise = _scoring(config, transcriber, rows.index)
-            store = TranscriptStore(
-                rows, config, output, recipe, lambda store: _publish(store, transcriber, normalise)
-            )
+            publish = functools.partial(_publish, transcriber, normalise)
+            calibrated = transcriber.is_calibrated
+            store = TranscriptStore(rows, config, output, recipe, publish, calibrated=calibrated)
             work = Work(
                 lambda todo: transcriber.corpus(rows.index, todo),
                 doing="transcribing",
@@ -71,7 +72,7 @@ def _scoring(config: Config, transcriber: Transcriber, index: CorpusIndex) -> No
 
 
 def _publish(
-    store: TranscriptStore, transcriber: Transcriber, normalise: Normaliser | None
+    transcriber: Transcriber, normalise: Normaliser | None, store: TranscriptStore
 ) -> None:
     if not normalise:
         store.write()

@@ -29,6 +29,7 @@ _ADVICE = {
         " Cut the recordings into utterances with `w2v align checkpoint=RECOGNISER data=THESE "
         "out=segments.tsv`, or raise task.longest_seconds."
     ),
+    "no transcript": " To self-train on the rows without text, give lm= or unlabelled=.",
     "unknown token": " Add it to tokens=, or leave that out to take the transcripts' own.",
     "word not in the lexicon": " Add the missing words; `w2v check` lists the commonest.",
 }
@@ -38,6 +39,7 @@ class UtteranceFilter(Protocol):
     """The part of a task that chooses its audio."""
 
     admits_by_length: ClassVar[bool]
+    spares_untranscribed: bool
 
     def admit(self, utterance: Utterance, samples: int) -> Accept | Reject: ...
 
@@ -251,6 +253,8 @@ def check_enough_left(
     unreadable = average * (len(samples) - np.count_nonzero(known))
     unreadable += lost_with_shards(selection.index, average)
     wanted = known & ~np.concatenate([limits.outside(part) for part in in_parts(samples)])
+    if task.spares_untranscribed:
+        wanted &= np.array([bool((utterance.text or "").strip()) for utterance in selection.index])
     lost = unreadable + samples.sum(where=wanted & ~_is_selected(selection))
     lost /= max(1, unreadable + samples.sum(where=wanted))
     if not len(selection) or lost > max_share:

@@ -70,7 +70,7 @@ def _levels(tables: list[np.ndarray], scores: list[array.array], size: int) -> I
         pairs = zip(histories, tables[level:], strict=True)
         begun = [history * size + table[:, level] for history, table in pairs]
         keys = np.unique(np.concatenate(begun))
-        rows, *histories = map(keys.searchsorted, begun)
+        rows, *histories = (np.searchsorted(keys, wanted) for wanted in begun)
         listed = np.asarray(values).reshape(-1, 2)
         likeliest_last = listed[:, 0].argsort(kind="stable")
         filled = np.tile(np.array([math.nan, 0], np.float32), (len(keys), 1))

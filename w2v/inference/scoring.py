@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from w2v.data.batch import Example, LocalBatch
 from w2v.data.index import CorpusIndex
 from w2v.data.scan import scan
 from w2v.data.sources import open_source
-from w2v.data.stores.base import Rows
+from w2v.data.stores.base import Result, Rows
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import W2VError, require
 from w2v.inference.featurizer import Featurizer, InferenceConfig, apply_precision
@@ -65,16 +65,17 @@ class FrameScorer:
         example = self._featurizer.prepare(Utterance("", ""), audio)
         return next(self._score(LocalBatch(self._featurizer.batcher.micro_batches([example]))))[1]
 
-    def audio(self, audio: Any, config: RecognitionConfig) -> list[tuple[str, Scored | Reject]]:
-        """Each id with its logits, in order, for a caller's paths or waveforms."""
+    def audio(
+        self, audio: Any, config: RecognitionConfig, finish: Callable[[Scored | Reject], Result]
+    ) -> list[tuple[str, Result]]:
+        """For a caller's paths or waveforms: each id with what `finish` makes of its logits."""
         waveforms = audio if isinstance(audio, list | tuple) else [audio]
         if waveforms and all(hasattr(waveform, "shape") for waveform in waveforms):
-            return [("", self.waveform(_samples(one))) for one in waveforms]
+            return [("", finish(self.waveform(_samples(one)))) for one in waveforms]
         index = scan([open_source(name, config) for name in as_paths(audio) or []])
-        results = dict(self.corpus(index, np.arange(len(index))))
-        return [
-            (name, results[row]) for row, name in enumerate(map(Rows(index).distinct_id, index))
-        ]
+        results = {row: finish(scored) for row, scored in self.corpus(index, np.arange(len(index)))}
+        names = map(Rows(index).distinct_id, index)
+        return [(name, results[row]) for row, name in enumerate(names)]
 
     def seconds_at(self, frame: int, scored: Scored) -> float:
         """Where that frame begins, in seconds from the utterance's start."""
@@ -88,12 +89,12 @@ class FrameScorer:
             rest = [e for e in local.examples if not any(e is other for other in long)]
             local = LocalBatch(featurizer.batcher.micro_batches(rest))
         for example, logits in featurizer(local):
-            yield example, _scored(example, logits, bool(np.isfinite(logits).all()))
+            yield example, as_scored(example, logits)
         for example in long:
             audio = torch.from_numpy(example.audio).to(featurizer.device)
             with autocast(featurizer.device, featurizer.precision):
                 lazy = LongLogits.of(self.model, audio)
-            yield example, _scored(example, lazy, lazy.is_finite())
+            yield example, as_scored(example, lazy)
 
 
 def _samples(waveform: Any) -> np.ndarray:
@@ -102,8 +103,8 @@ def _samples(waveform: Any) -> np.ndarray:
     return samples
 
 
-def _scored(example: Example, logits: Any, is_finite: bool) -> Scored | Reject:
-    if not is_finite:
+def as_scored(example: Example, logits: Any) -> Scored | Reject:
+    if not (logits.is_finite() if isinstance(logits, LongLogits) else np.isfinite(logits).all()):
         return Reject("not finite: the model's output")
     return Scored(logits, len(example.audio), example.utterance)
 

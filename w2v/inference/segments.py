@@ -9,6 +9,7 @@ from typing import NamedTuple
 from w2v.data.index import CorpusIndex
 from w2v.data.sources.paths import listed_path
 from w2v.data.stores.base import Row
+from w2v.data.utterance import Utterance
 from w2v.errors import require
 from w2v.inference.timed_text import (
     NOT_HEARD,
@@ -61,6 +62,11 @@ def segments_of(
             yield Segment(start, end, run)
 
 
+class Listed(NamedTuple):
+    utterance: Utterance
+    confidence: float | None = None
+
+
 def segment_table(
     index: CorpusIndex,
     transcripts: Iterable[tuple[Row, Transcript]],
@@ -68,36 +74,21 @@ def segment_table(
     min_confidence: float,
 ) -> Iterator[str]:
     """The lines of a corpus for training."""
-    columns = ["id", "path", "start", "end", "channel", "speaker", "confidence", "text"]
-    for name in ("channel", "speaker"):
-        if all(getattr(utterance, name) is None for utterance in index):
-            columns.remove(name)
     confidences = []
     lengths: list[float] = []
-    taken = Counter[str]()  # rows that overlap may have segments with one start
-    for row, transcript in transcripts:
-        utterance = row.utterance
-        for start, end, words in segments_of(transcript.words, row.seconds, longest_seconds):
-            confidence = confidence_of(words) or 0
-            confidences.append(confidence)
-            if confidence < min_confidence or end - start > longest_seconds:
-                continue
-            if not lengths:
-                yield as_tsv([columns])
-            lengths.append(end - start)
-            name = _segment_id(transcript.id, utterance.offset, utterance.offset + start)
-            taken[name] += 1
-            cells = {
-                "id": name + (f"~{taken[name]}" if taken[name] > 1 else ""),
-                "path": listed_path(utterance),
-                "start": f"{utterance.offset + start:.3f}",
-                "end": f"{utterance.offset + end:.3f}",
-                "channel": _CHANNEL_NAMES.get(utterance.channel, utterance.channel),
-                "speaker": utterance.speaker or "",
-                "confidence": f"{confidence:.3f}",
-                "text": text_of(words),
-            }
-            yield as_tsv([[cells[name] for name in columns]])
+
+    def kept() -> Iterator[Listed]:
+        for row, transcript in transcripts:
+            utterance = row.utterance._replace(id=transcript.id)
+            for start, end, words in segments_of(transcript.words, row.seconds, longest_seconds):
+                confidences.append(confidence_of(words) or 0)
+                if confidences[-1] >= min_confidence and end - start <= longest_seconds:
+                    lengths.append(end - start)
+                    segment = segment_of(utterance, start, end)._replace(text=text_of(words))
+                    yield Listed(segment, confidences[-1])
+
+    fields = ("channel", "speaker")
+    yield from as_table(kept(), [f for f in fields if all(getattr(u, f) is None for u in index)])
     require(confidences, "No segment has words. Check that the recogniser and any text suit data=.")
     spread = f"Their confidences run from {min(confidences):.2f} to {max(confidences):.2f}."
     require(
@@ -110,9 +101,33 @@ def segment_table(
     )
 
 
-def _segment_id(row_id: str, row_start: float, start: float) -> str:
-    """If the row is a segment itself, the new start takes the place of the one in its id."""
-    before, old_suffix, after = row_id.rpartition(start_suffix(row_start))
-    if old_suffix and not after[:1].isdigit():
-        return before + start_suffix(start) + after
-    return row_id + start_suffix(start)
+def segment_of(utterance: Utterance, start: float, end: float) -> Utterance:
+    """The part between these seconds of it. Its id ends in its start, in place of any other."""
+    offset = utterance.offset + start
+    before, old_suffix, after = utterance.id.rpartition(start_suffix(utterance.offset))
+    if not old_suffix or after[:1].isdigit():
+        before, after = utterance.id, ""
+    name = before + start_suffix(offset) + after
+    return utterance._replace(id=name, offset=offset, duration=end - start)
+
+
+def as_table(rows: Iterable[Listed], without: Sequence[str] = ()) -> Iterator[str]:
+    """The lines of a table that `data=` reads from any folder. Without rows, it has none."""
+    taken = Counter[str]()  # rows that overlap may have segments with one start
+    for utterance, confidence in rows:
+        end = utterance.offset + (utterance.duration or 0)
+        taken[utterance.id] += 1
+        cells = {
+            "id": utterance.id + (f"~{taken[utterance.id]}" if taken[utterance.id] > 1 else ""),
+            "path": listed_path(utterance),
+            "start": f"{utterance.offset:.3f}" if utterance.is_segment else "",
+            "end": f"{end:.3f}" if utterance.duration else "",
+            "channel": _CHANNEL_NAMES.get(utterance.channel, utterance.channel),
+            "speaker": utterance.speaker or "",
+            "confidence": "" if confidence is None else f"{confidence:.3f}",
+            "text": utterance.text or "",
+        }
+        columns = [name for name in cells if name not in without]
+        if len(taken) == taken[utterance.id] == 1:
+            yield as_tsv([columns])
+        yield as_tsv([[cells[name] for name in columns]])

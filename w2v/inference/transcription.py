@@ -9,13 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from w2v.checkpoints import CheckpointSource, open_checkpoint
 from w2v.data.index import CorpusIndex
-from w2v.data.scan import scan
-from w2v.data.sources import open_source
-from w2v.data.stores.base import Rows
 from w2v.data.utterance import Reject
 from w2v.decoding.confidence import evidence_for
 from w2v.decoding.search import UNKNOWN_SCORE, Decoded, Search, SearchOptions
@@ -31,7 +27,7 @@ from w2v.tasks.asr.recognition import task_of
 from w2v.text.normalise import UNSPACED, Normaliser
 from w2v.text.tokens import Span, Tokens
 from w2v.utils.devices import enough_memory
-from w2v.utils.settings import SAMPLE_RATE, as_paths, check_range, setting
+from w2v.utils.settings import SAMPLE_RATE, check_range, setting
 
 _MOST_SETTINGS = 400
 _LONGEST_WORD_SECONDS = 2.0  # a longer one lacks its separators, in any script
@@ -127,10 +123,14 @@ class Transcriber:
     def waveform(self, audio: np.ndarray) -> Hypotheses | Reject:
         return self._decode(self._scorer.waveform(audio))
 
-    def transcript(self, name: str, result: Hypotheses | Reject) -> Transcript:
-        if isinstance(result, Reject):
-            return Transcript(name, problem=result.reason)
-        return Transcript(name, result[0], calibrated=self.is_calibrated)
+    def audio(self, audio: Any, config: DecodingConfig) -> list[Transcript]:
+        """Of a caller's paths or waveforms, in order."""
+        return [
+            Transcript(name, problem=result.reason)
+            if isinstance(result, Reject)
+            else Transcript(name, result[0], calibrated=self.is_calibrated)
+            for name, result in self._scorer.audio(audio, config, self._decode)
+        ]
 
     def _tune(
         self, config: DecodingConfig, options: SearchOptions, validation: ValidationScores
@@ -230,21 +230,7 @@ def transcribe_audio(
     """For `w2v.transcribe`, which returns its transcripts and so needs no store."""
     with open_transcriber(source, config) as transcriber:
         require(len(transcriber.settings) == 1, "Give one lm_weight and one word_score.")
-        waveforms = audio if isinstance(audio, list | tuple) else [audio]
-        if waveforms and all(hasattr(waveform, "shape") for waveform in waveforms):
-            return [
-                transcriber.transcript("", transcriber.waveform(_samples(w))) for w in waveforms
-            ]
-        index = scan([open_source(name, config) for name in as_paths(audio) or []])
-        results = dict(transcriber.corpus(index, np.arange(len(index))))
-    names = map(Rows(index).distinct_id, index)
-    return [transcriber.transcript(name, results[row]) for row, name in enumerate(names)]
-
-
-def _samples(waveform: Any) -> np.ndarray:
-    samples = torch.as_tensor(waveform).detach().float().cpu().numpy()
-    require(samples.ndim == 1, f"A waveform must have one axis, not {samples.ndim}.")
-    return samples
+        return transcriber.audio(audio, config)
 
 
 def _numbers(key: str, value: Any) -> list[float]:

@@ -5,11 +5,13 @@ import functools
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from w2v.data.batch import Batch, Batcher, Example, LocalBatch, collate
 from w2v.data.index import stable_hash
@@ -25,8 +27,10 @@ from w2v.data.stores.features import (
 )
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import require
-from w2v.inference.featurizer import BatchReader
+from w2v.inference.featurizer import BatchReader, Featurizer
 from w2v.inference.passes import Share, Work, run_pass
+from w2v.inference.scoring import FrameScorer, RecognitionConfig, Scored, as_scored
+from w2v.models.recogniser import Recogniser
 from w2v.tasks.downstream import DownstreamTask
 from w2v.training.distributed.process_group import ProcessGroup
 from w2v.utils.devices import autocast
@@ -34,10 +38,12 @@ from w2v.utils.files import atomic_file
 from w2v.utils.log import counted
 from w2v.utils.outputs import is_intact, seal_of
 from w2v.utils.process import heartbeat
+from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)
 
-Encoded = tuple[np.ndarray, np.ndarray]  # an utterance's audio, and its [frames, channels] features
+# An utterance's audio, and its [frames, channels] features unless the cache has them already.
+Encoded = tuple[np.ndarray, np.ndarray | None]
 _WORTH_IT_FROM_EPOCHS = 2
 
 
@@ -47,6 +53,10 @@ class FeatureCache(StoredFeatures):
     def path_of(self, audio: np.ndarray) -> Path:
         name = audio_digest(audio)
         return self.folder / name[:2] / f"{name[2:]}.npy"
+
+    def write(self, audio: np.ndarray, features: np.ndarray) -> None:
+        with atomic_file(self.path_of(audio), durable=False) as file:
+            write_npy(file, features)
 
     def _read(self, utterance: Utterance, audio: np.ndarray) -> np.ndarray | None:
         with contextlib.suppress(OSError, ValueError, EOFError):
@@ -79,6 +89,8 @@ class CacheStore(Store[Encoded]):
             entry = entries.get(row.fingerprint)
             if not entry or not is_intact(self.out / entry["file"], entry["seal"]):
                 unfinished.append(row.number)
+                if entry:
+                    (self.out / entry["file"]).unlink(missing_ok=True)
         batches = self._batch_of_row[share]
         return share[np.isin(batches, self._batch_of_row[unfinished])]
 
@@ -86,15 +98,44 @@ class CacheStore(Store[Encoded]):
         if isinstance(result, Reject):
             return  # training tries this audio again, and lists it if it still fails
         audio, features = result
+        if features is not None:
+            self._cache.write(audio, features)
         path = self._cache.path_of(audio)
-        with atomic_file(path, durable=False) as file:
-            write_npy(file, features)
         name = str(path.relative_to(self.out))
         self._journal.folder.mkdir(exist_ok=True)
         self._journal.append({"row": row.fingerprint, "file": name, "seal": seal_of(path)})
 
     def finish(self) -> list[Rejection]:
         return []
+
+
+class CachingScorer(FrameScorer):
+    """For a recogniser with a frozen encoder. It leaves the features for a run to train on."""
+
+    def __init__(self, model: Recogniser, config: RecognitionConfig, cache: FeatureCache) -> None:
+        super().__init__(model, config)
+        self._cache = cache
+        self._encoder = Featurizer(model.encoder, model.readout.config.layers, config.precision)
+
+    def _score(self, local: LocalBatch) -> Iterator[tuple[Example, Scored | Reject]]:
+        encoder = self._encoder
+        readout = self.model.readout
+        features = {id(e): self._cache.read(e.utterance, e.audio) for e in local.examples}
+        new = [example for example in local.examples if features[id(example)] is None]
+        layers: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        batches = LocalBatch(encoder.batcher.micro_batches(new))
+        for example, name, x in encoder.of_layers(batches, encoder.layers):
+            layers[id(example)][name] = torch.from_numpy(x)[None]
+        for example in new:
+            features[id(example)] = mixed = readout.mix(layers[id(example)])[0].numpy()
+            self._cache.write(example.audio, mixed)
+
+        for example in local.examples:
+            batch = collate([example]).to(encoder.device)
+            x = torch.as_tensor(features[id(example)], device=encoder.device)[None]
+            with torch.no_grad(), autocast(encoder.device, encoder.precision):
+                logits = readout.head.output(readout(x, batch.waveforms, batch.lengths)[0])
+            yield example, as_scored(example, logits[0].float().cpu().numpy())
 
 
 class _Stopped(Exception):
@@ -117,19 +158,11 @@ class FrozenFeatures:
 
     def choose_folder(self, updates: range) -> Path | None:
         """On rank 0: where to cache the features, if that pays and there is room."""
-        task = self.task
-        config = task.config
         # Counted from the run's start, so that a resume decides as the first launch did.
-        frozen_updates = min(updates.stop - 1, config.unfreeze_after or updates.stop)
-        pays = (
-            updates
-            and task.is_frozen(updates.start)
-            and config.cache
-            and not config.features
-            and not config.masks_encoder
-            and any(True for _ in task.model.parameters())
-            and frozen_updates >= _WORTH_IT_FROM_EPOCHS * self.plans[0].updates_per_epoch
-        )
+        frozen_updates = min(updates.stop - 1, self.task.config.unfreeze_after or updates.stop)
+        is_long = frozen_updates >= _WORTH_IT_FROM_EPOCHS * self.plans[0].updates_per_epoch
+        is_frozen = updates and self.task.is_frozen(updates.start)
+        pays = is_frozen and self._can_cache() and (is_long or self.root.exists())
         if pays and self.augments:
             logger.info(
                 "The frozen encoder runs in every epoch, which is slower: a cache cannot hold "
@@ -137,11 +170,18 @@ class FrozenFeatures:
             )
         if not pays or self.augments:
             return None
-        deepest = max(config.layers, key=task.model.layer_names().index)
-        weights = weights_digest(task.model.weights_for(deepest))
-        layout = stable_hash(f"{config.layer} {task.readout.layer_width}")
-        folder = self.root / f"{weights}-{layout % 2**32:08x}"
-        return folder if folder.exists() or self._make_room() else None
+        folder = self._folder()
+        if not folder.exists():
+            self.discard()  # what is there is another encoder's
+        return folder if folder.exists() or self._has_room(self._size()) else None
+
+    def lasting_folder(self, more_seconds: float) -> tuple[Path | None, int]:
+        """On rank 0: where to cache this much more audio for a later run, and all the bytes."""
+        if self.task.config.unfreeze_after is not None or self.augments or not self._can_cache():
+            return None, 0
+        needed = self._size(round(more_seconds * SAMPLE_RATE))
+        used = sum(file.stat().st_size for file in self.root.rglob("*.npy"))
+        return (self._folder(), needed) if self._has_room(needed - used) else (None, 0)
 
     def attach(self, folder: Path | None, updates: range) -> None:
         """Tell the task where its features are, or will be."""
@@ -184,9 +224,11 @@ class FrozenFeatures:
                     f"Running the frozen encoder once; {self.root} keeps its features till the end."
                 )
             started = time.monotonic()
-            for attempt in batcher.attempts(local):
-                with attempt, autocast(self.task.model.device, precision):
-                    features = [x for batch in local.batches for x in self._encode(batch)]
+            features: Sequence[np.ndarray | None] = [None] * len(local.examples)
+            if any(cache.read(e.utterance, e.audio) is None for e in local.examples):
+                for attempt in batcher.attempts(local):
+                    with attempt, autocast(self.task.model.device, precision):
+                        features = [x for batch in local.batches for x in self._encode(batch)]
             yield from ((e, (e.audio, x)) for e, x in zip(local.examples, features, strict=True))
             samples = sum(len(example.audio) for example in local.examples)
             samples_left -= samples
@@ -229,15 +271,25 @@ class FrozenFeatures:
     def _samples(self) -> int:
         return sum(int(plan.selection.lengths.sum()) for plan in self.plans)
 
-    def _size(self) -> int:
+    def _can_cache(self) -> bool:
+        config = self.task.config
+        has_weights = any(True for _ in self.task.model.parameters())
+        return has_weights and config.cache and not config.features and not config.masks_encoder
+
+    def _folder(self) -> Path:
+        task = self.task
+        deepest = max(task.config.layers, key=task.model.layer_names().index)
+        weights = weights_digest(task.model.weights_for(deepest))
+        layout = stable_hash(f"{task.config.layer} {task.readout.layer_width}")
+        return self.root / f"{weights}-{layout % 2**32:08x}"
+
+    def _size(self, more_samples: int = 0) -> int:
         readout = self.task.readout
         utterances = sum(len(plan.selection) for plan in self.plans)  # each has a frame at least
-        frames = max(utterances, self._samples() // readout.input_geometry.stride)
+        frames = max(utterances, (self._samples() + more_samples) // readout.input_geometry.stride)
         return 4 * readout.layer_width * frames
 
-    def _make_room(self) -> bool:
-        self.discard()  # what is there is another encoder's
-        needed = self._size()
+    def _has_room(self, needed: int) -> bool:
         if not (fits := 2 * needed < shutil.disk_usage(self.root.parent).free):
             logger.info(
                 f"The frozen encoder runs in every epoch: its features would take "

@@ -267,6 +267,13 @@ def _count_words(trial: DownstreamTask, corpus: Corpus) -> int:
     return len(words)
 
 
+def length_for_new_head(seconds: float) -> tuple[float, int]:
+    """A batch's seconds, and the updates: 60 epochs up to ten minutes, and 20 at ten hours."""
+    root = math.sqrt(seconds)
+    updates = max(600, min(100 * root, 500 * math.sqrt(root)))
+    return float(max(4, round(0.6 * root))), int(round(updates, -1))
+
+
 def _fit_to_labels(
     draft: _Draft, trial: DownstreamTask, corpus: Corpus, has_trained_head: bool
 ) -> None:
@@ -274,15 +281,12 @@ def _fit_to_labels(
     is_frozen = trial.config.recipe == "frozen"
     train, valid = corpus.split
     seconds = int(train.lengths.sum()) / SAMPLE_RATE
-    root = math.sqrt(seconds)
 
-    batch_seconds = max(4, round(0.6 * root))
+    batch_seconds, from_scratch = length_for_new_head(seconds)
     if utterances := trial.utterances_an_update:
-        batch_seconds = math.ceil(seconds * min(1, utterances / len(train)))
+        batch_seconds = max(1, int(seconds * min(1, utterances / len(train))))
     batch_seconds = draft.choose("trainer.batch_seconds", float(batch_seconds))
     an_epoch = max(1, min(len(train), round(seconds / batch_seconds)))  # an utterance is never cut
-    # A new head gets 60 epochs up to ten minutes of labels, and 20 at ten hours.
-    from_scratch = max(600, min(100 * root, 500 * math.sqrt(root)))
     is_quick = has_trained_head or (utterances and config.init_from)
     wanted = max(150, 6 * an_epoch) if is_quick else from_scratch
     if config.data == ["demo"]:

@@ -73,6 +73,8 @@ class Job:
     defaults: dict[str, Any]  # see `Checkpoint.defaults`
     source: CheckpointSource | None = None  # of the starting weights; a resume may lack it
     settings_files: Sequence[Path] = ()  # the user's own YAML files
+    cache_in: Path | None = None  # another run, whose frozen features it shares and leaves
+    must_learn: bool = True  # a run that has not is then an error
 
     @property
     def config(self) -> TrainConfig:
@@ -89,12 +91,16 @@ class Job:
         sources += FeatureScores(config).sources()
         yield from (str(file) for source in sources for file in source.files)
 
-    def __call__(self, group: ProcessGroup) -> bool:
+    def __call__(
+        self, group: ProcessGroup, on_set_up: Callable[["SetUp"], None] | None = None
+    ) -> bool:
         """True when the run is finished, and False when a signal stopped it."""
         logger.info(f"The run's folder is {self.config.run_dir}.")
         with contextlib.ExitStack() as resources:
-            trainer, forecast, cache = set_up(self, group, resources)
+            trainer, forecast, cache = ready = set_up(self, group, resources)
             resources.enter_context(on_stop_signals(trainer.request_stop))
+            if on_set_up:
+                on_set_up(ready)
             if trainer.has_work:
                 if cache and not _fill_cache(cache, trainer, forecast):
                     logger.info("Stopped by a signal. Run the same command to resume.")
@@ -102,10 +108,17 @@ class Job:
                 forecast.announce(trainer.plan.pieces(trainer.updates.start, 0, group.size))
             if not trainer.train():
                 return False
-            if cache:
+            if cache and not self.cache_in:
                 group.on_main(cache.discard)
-            trainer.give_verdict()
+            if self.must_learn:
+                trainer.give_verdict()
             return True
+
+
+class SetUp(NamedTuple):
+    trainer: Trainer
+    forecast: Forecast
+    cache: FrozenFeatures | None
 
 
 def check_settings(config: TrainConfig) -> None:
@@ -118,9 +131,7 @@ def check_settings(config: TrainConfig) -> None:
     FeatureScores(config).check(task.model)
 
 
-def set_up(
-    job: Job, group: ProcessGroup, resources: contextlib.ExitStack
-) -> tuple[Trainer, Forecast, FrozenFeatures | None]:
+def set_up(job: Job, group: ProcessGroup, resources: contextlib.ExitStack) -> SetUp:
     # 1. The device, and the trial task. Impossible settings end here, before any file is written.
     config = job.config
     device = pick_device(config.trainer.device, group.info.local_rank)
@@ -171,7 +182,7 @@ def set_up(
     group.on_main(lambda: folder.write_settings(config))
 
     # 5. The loader. Its workers are forked with the task as it is: on the host, with its cache.
-    cache = feature_cache(run)
+    cache = feature_cache(run, job.cache_in)
     if cache:
         cache.attach(group.on_main(lambda: cache.choose_folder(updates)), updates)
     compiles = _compiles(config, device)
@@ -223,7 +234,7 @@ def set_up(
         forecast.is_due = group.is_main
     else:
         logger.info(f"Its checkpoints take up to {size(checkpoint_bytes(config, task))} of disk.")
-    return trainer, forecast, cache
+    return SetUp(trainer, forecast, cache)
 
 
 # 1. The trial task
@@ -406,11 +417,13 @@ def _describe_run(run: PlannedRun) -> None:
 # 5. The loader
 
 
-def feature_cache(run: PlannedRun) -> FrozenFeatures | None:
+def feature_cache(run: PlannedRun, cache_in: Path | None = None) -> FrozenFeatures | None:
     if not isinstance(run.task, DownstreamTask):
         return None
     plans = [plan for plan in (run.plan, run.valid_plan) if plan]
-    return FrozenFeatures(run.task, run.config.run_path, plans, run.config.augment.is_on)
+    return FrozenFeatures(
+        run.task, cache_in or run.config.run_path, plans, run.config.augment.is_on
+    )
 
 
 def _compiles(config: TrainConfig, device: torch.device) -> bool:

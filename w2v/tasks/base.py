@@ -57,6 +57,7 @@ class Task(nn.Module, ABC):
     last_update: int = 1  # the run's; it is set before training, for schedules that need it
     # `admit` reads only the length, so it is asked once for each length and not for each row.
     admits_by_length: ClassVar[bool] = True
+    spares_untranscribed = False  # the run has another use for them, so they count as no loss
     counts_transcripts: ClassVar[bool] = False  # its vocabulary has statistics; see `recount`
     keeps_best: ClassVar[bool] = False  # a finished run's folder stands for its best.pt
     # With a teacher, the loss may rise in a good run, so losses of two updates are not compared.

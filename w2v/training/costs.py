@@ -24,8 +24,10 @@ from w2v.tasks.base import Task, is_waiting
 from w2v.tasks.downstream import DownstreamTask, is_downstream
 from w2v.training.config import TrainConfig
 from w2v.training.step import Step
+from w2v.utils.devices import autocast
 from w2v.utils.log import duration, size
 from w2v.utils.process import RankInfo
+from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)
 
@@ -226,6 +228,29 @@ class Forecast:
                 f"{folder} has only {size(free)} free. Make room, or lower "
                 "trainer.keep_checkpoints and trainer.average_best."
             )
+
+    def pace(self, is_cached: bool) -> tuple[float, float]:
+        """The seconds that all ranks take to encode a second of audio, and to train on one."""
+        step = self.step
+        task = step.task
+        assert isinstance(task, DownstreamTask)
+        local = next(self.loader.local_batches([self.plan.pieces(1)], augments=True))
+        local.batches = local.batches[:1]
+        if not local.examples:
+            return 0.0, 0.0
+        batch = step.to_device(local.batches[0])
+        for _ in range(2):  # the first pass also pays for reading the weights
+            started = time.monotonic()
+            with autocast(step.device, step.precision):
+                features = task.encode(batch, frozen=True).float().cpu().numpy()
+            encoding = (time.monotonic() - started) / sum(len(e.audio) for e in local.examples)
+        if is_cached:
+            for example, row in zip(local.examples, features, strict=False):
+                frames = task.readout.input_geometry.frames(len(example.audio))
+                example.extras["features"] = row[:frames]
+            local.batches = step.batcher.micro_batches(local.examples)
+        training = seconds_a_sample(step, local, task.last_update, math.inf)
+        return SAMPLE_RATE * encoding / step.group.size, SAMPLE_RATE * training / step.group.size
 
     def samples_an_update(self) -> float:
         """With an update's share of validation's audio, which costs only a forward pass."""

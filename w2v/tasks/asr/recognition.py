@@ -4,7 +4,7 @@ import logging
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -22,7 +22,7 @@ from w2v.models.recogniser import Readout, ReadoutConfig, Recogniser, Validation
 from w2v.ops.lengths import Lengths
 from w2v.registry import TASKS
 from w2v.tasks.base import Alarm, Display, Loss, Row, Sums, Vocabulary, too_short
-from w2v.tasks.downstream import DownstreamConfig, DownstreamTask, Predictions
+from w2v.tasks.downstream import DownstreamConfig, DownstreamTask, Predictions, stored_readout
 from w2v.text.error_rates import Scorer
 from w2v.text.lexicon import Lexicon, by_word, read_entries
 from w2v.text.normalise import NORMALISE_HELP, Normaliser
@@ -31,7 +31,12 @@ from w2v.text.transcripts import TranscriptStats, listing
 from w2v.utils.lines import check_encoding
 from w2v.utils.log import counted, muted
 from w2v.utils.process import heartbeat
-from w2v.utils.settings import SAMPLE_RATE, check_types, free_setting, from_dict, setting
+from w2v.utils.settings import (
+    SAMPLE_RATE,
+    check_range,
+    free_setting,
+    setting,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +69,8 @@ _ALARMS = {
     ),
     "small_validation": Alarm(
         f"The validation set has under {_FEW_CHARACTERS} characters, so its error rates are "
-        "rough. Unless the run fails or ends worse than it began, its folder stands for last.pt. "
+        "rough. Unless the run fails or ends worse than it began, naming its folder loads "
+        "last.pt. "
         "Give valid= with a few minutes of other speakers."
     ),
 }
@@ -79,9 +85,26 @@ class FinetuningConfig(DownstreamConfig):
     encoding: str | None = free_setting(
         None, "the code page of tokens and lexicon; null: encoding=", alias="encoding"
     )
+    unlabelled: Any = free_setting(
+        None, "audio without text, to self-train on", role="corpus", alias="unlabelled", common=True
+    )
+    lm: str | None = free_setting(
+        None, "text or an ARPA file, for transcribing it", role="input", alias="lm", common=True
+    )
+    min_confidence: float | None = free_setting(
+        None,
+        "of a transcript to learn from; null: half of validation's share of right words",
+        alias="min_confidence",
+    )
+
+    @property
+    def self_trains(self) -> bool:
+        """`lm` alone is enough, because the rows of data that have no text are unlabelled too."""
+        return bool(self.unlabelled or self.lm)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_range("task", self, "min_confidence", at_least=0, below=1)
         Normaliser.from_setting(self.normalise)
         check_encoding(self.encoding)
 
@@ -122,6 +145,7 @@ class FinetuningTask(DownstreamTask):
 
     def __init__(self, config: FinetuningConfig, model: Encoder) -> None:
         super().__init__(config, model)
+        self.spares_untranscribed = config.self_trains
         # The vocabulary brings the final one.
         self.normalise = Normaliser.from_setting(config.normalise, bool(config.lexicon))
         self._guesses_case = config.normalise is None  # neither the user nor a stored run chose it
@@ -251,11 +275,8 @@ class FinetuningTask(DownstreamTask):
         vocabulary: Vocabulary,
         validation: dict[str, Any],
     ) -> Recogniser:
-        names = [field.name for field in fields(ReadoutConfig)]
-        readout_values = {name: settings[name] for name in names if name in settings}
-        check_types(ReadoutConfig, readout_values, "task")
         outputs = len(cls.output_names(vocabulary))
-        readout = Readout(from_dict(ReadoutConfig, readout_values), encoder, outputs)
+        readout = Readout(stored_readout(ReadoutConfig, settings), encoder, outputs)
         scores = ValidationScores.of(validation, outputs)
         return Recogniser(encoder, readout, settings, vocabulary, scores)
 
@@ -272,12 +293,10 @@ class FinetuningTask(DownstreamTask):
         if isinstance(needed := self.fewest_frames(words), Reject):
             return needed
         geometry = self.readout.geometry
-        limit = self.config.longest_seconds
         if geometry.frames(samples) < needed:
             return too_short(samples, geometry.samples(needed), "its transcript")
-        if samples > limit * SAMPLE_RATE:
-            seconds = samples / SAMPLE_RATE
-            return Reject(f"too long: {seconds:.1f} s, and task.longest_seconds is {limit:g}")
+        if isinstance(verdict := super().admit(utterance, samples), Reject):
+            return verdict
         return Accept(self.terms(geometry.frames(samples)), croppable=False)
 
     def prepare(self, utterance: Utterance, audio: np.ndarray, rng: np.random.Generator) -> Example:
@@ -416,14 +435,17 @@ def _scored(example: Example, logits: np.ndarray, hypothesis: str | None) -> _Sc
 
 def _is_overfitting(rows: list[Row]) -> bool:
     """A rising validation loss alone is not enough: CTC's often rises while its words improve."""
-    if not rows:
+    if len(rows) < 2:
         return False
     lowest = min(rows, key=lambda row: row["valid_loss"])
-    last = rows[-1]
-    has_risen = last["valid_loss"] > 1.1 * lowest["valid_loss"] + 0.02
-    is_no_better = last["valid_wer"] >= lowest["valid_wer"]
-    knows_by_heart = last["loss"] < 0.05 * last["valid_loss"]
-    return has_risen and last["loss"] < lowest["loss"] and (is_no_better or knows_by_heart)
+
+    def is_past_its_best(row: Row) -> bool:
+        has_risen = row["valid_loss"] > 1.1 * lowest["valid_loss"] + 0.02
+        is_no_better = row["valid_wer"] >= lowest["valid_wer"]
+        knows_by_heart = row["loss"] < 0.05 * row["valid_loss"]
+        return has_risen and row["loss"] < lowest["loss"] and (is_no_better or knows_by_heart)
+
+    return all(map(is_past_its_best, rows[-2:]))  # one validation alone may be noise
 
 
 def task_of(recogniser: Recogniser) -> type[FinetuningTask]:

@@ -90,6 +90,10 @@ class ProcessGroup:
             dist.all_reduce(flat)
         return unpack(flat, values)
 
+    def any(self, vote: bool) -> bool:
+        """Whether it is true on any rank."""
+        return bool(self.sum({"votes": np.array(vote)})["votes"])
+
     def gather(self, items: list[Any]) -> list[Any]:
         """Every rank's items, on every rank."""
         if self.size == 1:
