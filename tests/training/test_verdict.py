@@ -144,8 +144,8 @@ def test_features_that_lose_to_log_mel_are_no_better_than_a_baseline(w2v, micro,
     assert row["loss"] < rows_of(Path("run"))[0]["loss"]
     assert row["probe_accuracy"] <= row["probe_accuracy_log_mel"]
     assert "Verdict: No better than a baseline, by probe accuracy" in said
-    (line,) = (line for line in said.splitlines() if line.startswith("update 12/12"))
-    assert f"(log-mel {row['probe_accuracy_log_mel']:.1%}, random weights" in line
+    last_update = said.partition("update 12/12")[2].partition("Finished")[0]
+    assert f"(log-mel {row['probe_accuracy_log_mel']:.1%}, random weights" in last_update
 
 
 def test_a_plug_in_whose_loss_falls_by_collapsing_has_failed(w2v, corpus):
