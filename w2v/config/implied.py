@@ -1,7 +1,7 @@
 """The presets and values that follow from a run's source checkpoint, or from having none."""
 
 import contextlib
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import yaml
 
 from w2v.checkpoints.pretrained import Outline
 from w2v.config.given import CONFIGS, Given
+from w2v.data.scan import scan
 from w2v.data.sources import open_source
 from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.records import RecordDraft, utterance_of
@@ -102,7 +103,8 @@ def _has_only_labels(given: Given) -> bool:
         config = from_dict(SourceConfig, {k: v for k, v in values.items() if v is not None})
         for name in as_paths(given.get("data")) or []:
             source = open_source(name, config)
-            for row in source.rows():
+            first_shard = replace(source, shards=source.shards[:1])  # it stands for the others
+            for row in scan(first_shard) if source.shards else source.rows():
                 utterance = utterance_of(row)
                 has_text_file = not isinstance(row, Utterance | RecordDraft)
                 if utterance.text or has_text_file:
