@@ -205,6 +205,7 @@ class _Whole:
     """A task that takes every clip as it is."""
 
     admits_by_length: ClassVar[bool] = True
+    learns_held_out = False
     spares_untranscribed = False
 
     def admit(self, utterance: Utterance, samples: int) -> Accept:

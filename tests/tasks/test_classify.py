@@ -2,6 +2,7 @@
 
 import json
 import re
+import tarfile
 from collections import Counter
 from unittest import mock
 
@@ -17,11 +18,12 @@ from tests.helpers import REPO, assert_near, make_task, rows_of, speech, write_a
 from tests.tasks.classifiers import make_classifier
 from w2v.api import resolve
 from w2v.checkpoints.native import Checkpoint
-from w2v.data.batch import collate
+from w2v.data.batch import Example, collate
 from w2v.data.demo import speak
 from w2v.data.selection import _groups_of_every_class
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
+from w2v.models.classifier import Classifier
 from w2v.registry import TASKS
 from w2v.tasks.classify import _Answer, class_scores
 
@@ -49,8 +51,9 @@ def classifier(words):
     """On log-mel, because random weights would hardly tell the words apart."""
     trainer = {"max_updates": 40, "validate_every": 20, "batch_seconds": 8, "device": "cpu"}
     optim = {"lr": 0.01}
+    task = {"silence_ms": 50}
     return package.finetune(
-        data=words / "list.tsv", run_dir=words / "run", trainer=trainer, optim=optim
+        data=words / "list.tsv", run_dir=words / "run", trainer=trainer, optim=optim, task=task
     )
 
 
@@ -110,7 +113,9 @@ def test_each_recipe_goes_out_to_transformers(recipe, words, w2v):
     assert "3 classes, by subfolder" in log
     assert "w2v classify checkpoint=run" in log
     assert "Running the frozen encoder once" in log or recipe != "frozen"
-    w2v("export", "checkpoint=run/checkpoints/last.pt", "format=hf", "out=hf")
+    assert ("training on 36 utterances" in log) == ("twin" in log) == (recipe == "frozen")
+    export = ["export", "checkpoint=run/checkpoints/last.pt", "format=hf", "out=hf"]
+    assert "lacks" not in w2v.shown(*export)
     theirs = transformers.AutoModelForAudioClassification.from_pretrained("hf").eval()
     assert list(theirs.config.id2label.values()) == list(WORDS)
     ours = package.load("run/checkpoints/last.pt")
@@ -172,6 +177,47 @@ def test_transcripts_keep_a_corpus_for_recognition(words, tmp_path):
         f"path\tlabel\ttext\n{words}/audio/ONE/0.wav\ta\t\n{words}/audio/ONE/1.wav\tb\tone\n"
     )
     assert resolve("finetune", {"data": table}).config.task.name == "ctc"
+
+
+def test_shards_with_only_labels_choose_the_task(words, tmp_path):
+    (tmp_path / "label").write_text("ONE")
+    with tarfile.open(tmp_path / "words.tar", "w") as tar:
+        tar.add(words / "audio" / "ONE" / "0.wav", "a.wav")
+        tar.add(tmp_path / "label", "a.cls")
+    assert resolve("finetune", {"data": tmp_path / "words.tar"}).config.task.name == "classify"
+
+
+def test_the_head_learns_from_held_out_audio_and_its_validated_twin_does_not():
+    task = make_classifier("hubert", learn_held_out=True)
+    task.held_out_ids = frozenset("a")
+    example = task.prepare(Utterance("a", "", label="1"), speech(4000), np.random.default_rng(0))
+    batch = collate([example])
+    loss = task(batch, 1)
+    loss.sum.backward()
+    assert task.readout.head.output.weight.grad.any()
+    assert not any(weight.grad.any() for weight in task.twin.parameters())
+    assert not loss.metrics["moments"].any()
+    with torch.no_grad():
+        (answer,) = task.eval().predict(batch, 1).outputs
+    assert_near(answer.logits, task.twin.head.output.bias)  # its weights are still zero
+    assert not make_classifier("hubert", learn_held_out=True, unfreeze_after=5).learns_held_out
+
+
+def test_added_silence_is_the_same_as_padding_by_hand(tmp_path, w2v):
+    task = make_classifier("hubert", silence_ms=100).eval()
+    settings = {"name": "classify", "silence_ms": 100}
+    model = Classifier(task.model, task.readout, settings, task.vocabulary)
+    audio = speech(4000)
+    batch = collate([Example(Utterance("", ""), x) for x in (audio, speech(6000))])
+    by_hand = collate([Example(Utterance("", ""), np.pad(audio, 1600))])
+    pooled = make_classifier("hubert").encode(by_hand, frozen=True)
+    assert_near(task.encode(batch, frozen=True)[:1], pooled)
+    layers = model.layers(["c", "logits"], batch.waveforms, batch.lengths)
+    expected = task.readout.logits(pooled, by_hand.waveforms, by_hand.lengths)
+    assert_near(layers["logits"][:1], expected)
+    assert_near(layers["c"], task.model(batch.waveforms, batch.lengths).c)
+    package.save(model, "model.pt")
+    assert "silence_ms=0" in w2v.refuses("export", "checkpoint=model.pt", "format=hf", "out=hf")
 
 
 def test_a_validation_label_that_training_lacks_is_named(words, tmp_path, w2v):

@@ -88,7 +88,7 @@ def _export(pretrained: Pretrained, config: Config) -> None:
 def _name_dropped_heads(pretrained: Pretrained) -> None:
     kept = dict(pretrained.recogniser.named_children()) if pretrained.recogniser else {}
     heads = {name.partition(".")[0] for name, weight in pretrained.heads.items() if weight.ndim > 1}
-    if dropped := sorted(heads - kept.keys()):
+    if dropped := sorted(heads - kept.keys() - {"twin"}):  # that one serves validation alone
         logger.warning(
             f"The export lacks these heads of task={pretrained.task.get('name')}: "
             f"{', '.join(dropped)}. Features do not need them. To export a head of your own, make "

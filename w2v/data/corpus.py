@@ -213,6 +213,9 @@ class Corpus:
         """The plans for training and for validation. A huge corpus takes long, so they are kept."""
         if batch_seconds not in self._plans:
             train, valid = self.split
+            if learnt := self.learnt_held_out:
+                everything = self.selections["data"]
+                train = everything.subset(np.isin(everything.rows, np.append(train.rows, learnt)))
             batch = round(batch_seconds * SAMPLE_RATE)
             plan = Plan(train, batch, self.config.seed, self.weights(train))
             valid_plan = Plan(valid, batch, _VALIDATION_SEED) if len(valid) else None
@@ -237,6 +240,16 @@ class Corpus:
         return train, valid
 
     @functools.cached_property
+    def learnt_held_out(self) -> list[int]:
+        """The held-out rows that are trained on too. Those of `valid=` never are."""
+        _, valid = self.split
+        return np.setdiff1d(valid.rows, self.overlap).tolist() if self._learns_held_out else []
+
+    @property
+    def _learns_held_out(self) -> bool:
+        return self.task.learns_held_out and "valid" not in self.selections
+
+    @functools.cached_property
     def overlap(self) -> list[int]:
         """The rows of data that are not trained on, because their audio is also held out."""
         if self.config.allow_overlap:
@@ -245,10 +258,13 @@ class Corpus:
         indexes = [self.indexes[key] for key in ("valid", "test") if key in self.indexes]
         indexes += self.scored
         held_out = [(index, np.flatnonzero(index.samples != UNUSABLE)) for index in indexes]
+        timeout = self.config.loader.timeout_seconds
+        tested = []
+        if self._learns_held_out:
+            tested = overlapping_rows(valid.index, valid.rows, held_out, timeout)
         if valid.index is train.index:
             held_out.append((valid.index, valid.rows))
-        timeout = self.config.loader.timeout_seconds
-        return overlapping_rows(train.index, train.rows, held_out, timeout)
+        return overlapping_rows(train.index, train.rows, held_out, timeout) + tested
 
     def stored_overlap(self, run: Path, is_resumed: bool) -> list[int]:
         """A run keeps the overlap that it began with, so that a lost file changes no plan."""
@@ -286,7 +302,7 @@ def length_histogram(index: CorpusIndex) -> list[tuple[str, int]]:
 
 
 def describe_plans(
-    train: Plan, valid: Plan | None, last_update: int, names: list[str]
+    train: Plan, valid: Plan | None, last_update: int, names: list[str], has_twin: bool
 ) -> list[str]:
     def size(plan: Plan) -> str:
         selection = plan.selection
@@ -295,7 +311,11 @@ def describe_plans(
 
     held = ""
     if valid and valid.selection.index is train.selection.index:
-        held = f" (held out{_speakers_held_out(train.selection, valid.selection)})"
+        rest = train.selection
+        if has_twin:
+            rest = rest.subset(~np.isin(rest.rows, valid.selection.rows))
+        twin = " from the head's twin, which is what validation scores" * has_twin
+        held = f" (held out{twin}{_speakers_held_out(rest, valid.selection)})"
         if len(valid.selection) < _FEW_HELD_OUT:
             held += ". So few choose best.pt largely by chance: give valid= for a better choice"
     epochs = last_update / train.updates_per_epoch

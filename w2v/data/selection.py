@@ -39,6 +39,7 @@ class UtteranceFilter(Protocol):
     """The part of a task that chooses its audio."""
 
     admits_by_length: ClassVar[bool]
+    learns_held_out: bool
     spares_untranscribed: bool
 
     def admit(self, utterance: Utterance, samples: int) -> Accept | Reject: ...

@@ -1,20 +1,22 @@
 """An encoder with a head that gives one answer for a whole utterance."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v.errors import require
-from w2v.models.base import BLOCKS_INPUT, Encoder, Features
+from w2v.models.base import BLOCKS_INPUT, Encoder, Features, Request
 from w2v.models.geometry import ENDLESS, Geometry
 from w2v.models.heads import Head
 from w2v.models.masked import MaskedEncoder
-from w2v.models.recogniser import AUTO, FineTuned, Readout, ReadoutConfig, layers_like_c
+from w2v.models.recogniser import AUTO, LOGITS, FineTuned, Readout, ReadoutConfig, layers_like_c
 from w2v.ops.lengths import Lengths
-from w2v.utils.settings import check_range, setting
+from w2v.utils.settings import SAMPLE_RATE, check_range, setting
 
 MIX_GAIN = 10.0  # at the head's learning rate, the layers' shares would hardly move in a short run
 
@@ -25,10 +27,12 @@ class PooledConfig(ReadoutConfig):
     standardise: bool = setting(False, "standardise the mix")
     standardise_channels: bool = setting(True, "standardise each layer's channels before the mix")
     spans: int = setting(1, "the layers are averaged over this many equal parts of an utterance")
+    silence_ms: int = setting(0, "silence that the encoder hears before and after each utterance")
 
     def check_layers(self, encoder: Encoder) -> None:
         super().check_layers(encoder)
         check_range("task", self, "spans", at_least=1, below=100)
+        check_range("task", self, "silence_ms", at_least=0, below=10_000)
         require(not self.log_mel, "A classifier reads only layers. Leave task.log_mel out.")
 
 
@@ -55,6 +59,14 @@ class PooledReadout(Readout):
         self.mixing = nn.Parameter(torch.zeros(len(self.mixed)))
         self.head = Head(config.head, self.width, config.head.frame_ms, outputs)
         nn.init.zeros_(self.head.output.weight)  # random ones would be noise to unlearn
+
+    def with_silence(self, waveforms: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
+        """What the encoder hears. `gather` takes these lengths, and so averages the silence too."""
+        if not (side := self.config.silence_ms * SAMPLE_RATE // 1000):
+            return waveforms, lengths
+        real = lengths.zero_padding(waveforms[..., None])[..., 0]
+        longer = Lengths(lengths.each + 2 * side, lengths.shortest + 2 * side)
+        return F.pad(real, (side, side)), longer
 
     def gather(self, features: Features, lengths: Lengths) -> Tensor:
         """[B, 1, layers * spans * C]. A frame on the edge of two spans is shared between them."""
@@ -109,6 +121,16 @@ class Classifier(FineTuned):
 
     readout: PooledReadout
     confusions: Counter[tuple[str, str]] | None = None  # in validation, by (label, answer)
+
+    def encode(
+        self, waveforms: Tensor, lengths: Lengths, request: Request
+    ) -> Iterator[tuple[str, Any]]:
+        if list(request.layers) != [LOGITS]:  # the encoder's own layers have no added silence
+            yield from self.encoder.encode(waveforms, lengths, request)
+        heard, heard_lengths = self.readout.with_silence(waveforms, lengths)
+        features = self.encoder(heard, heard_lengths, request.mask, self.readout.layers)
+        pooled = self.readout.gather(features, heard_lengths)
+        yield LOGITS, self.readout.logits(pooled, waveforms, lengths)
 
     @property
     def labels(self) -> list[str]:

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from w2v.checkpoints.pretrained import Pretrained
 from w2v.data.corpus import Corpus, Indexes
 from w2v.data.plan import Plan
@@ -18,6 +20,7 @@ from w2v.data.utterance import Utterance
 from w2v.models.recogniser import AUTO
 from w2v.recipes.layer_search import Machine, Survey, starting_counts, survey_encoder
 from w2v.tasks.base import Task, untrained_heads
+from w2v.tasks.classify import ClassifyTask
 from w2v.tasks.downstream import DownstreamTask
 from w2v.training.config import TrainConfig
 from w2v.utils.log import counted, duration, muted
@@ -44,6 +47,8 @@ _PUBLISHED_EPOCHS = 20
 _MOST_HEAD_UPDATES = 2_000
 
 _NEARLY_ALL = 0.98  # of the labels that a kept head must have outputs for, to count as trained
+_SILENCE_MS = 100  # on each side of a short clip; 300 gains less
+_SILENCE_FROM_BLOCKS = 12
 _NEW_HEAD_LR = 1e-3
 _KEPT_HEAD_LR = 1e-4
 _KEPT_HEAD_MASK_PROB = 0.1  # its run is too short to get used to heavy masks
@@ -274,6 +279,14 @@ def length_for_new_head(seconds: float) -> tuple[float, int]:
     return float(max(4, round(0.6 * root))), int(round(updates, -1))
 
 
+def _needs_silence(trial: DownstreamTask, lengths: np.ndarray) -> bool:
+    """The upper layers of a deep wav2vec 2.0 say little of a word that has no pause around it."""
+    model = trial.model.config
+    is_new_classifier = isinstance(trial, ClassifyTask) and not trial.inherited
+    is_deep = model.name == "wav2vec2" and model.layers >= _SILENCE_FROM_BLOCKS
+    return is_new_classifier and is_deep and bool(np.median(lengths) < SAMPLE_RATE)
+
+
 def _fit_to_labels(
     draft: _Draft, trial: DownstreamTask, corpus: Corpus, has_trained_head: bool
 ) -> None:
@@ -307,6 +320,8 @@ def _fit_to_labels(
 
     if is_frozen:
         draft.choose("task.head_lr_ratio", 0.2 if has_trained_head else 1.0)
+        if _needs_silence(trial, train.lengths):
+            draft.choose("task.silence_ms", _SILENCE_MS)
     else:
         # A new head learns alone for a quarter of the run up to an hour, and never from 100 hours.
         share = min(1, max(0, 1 - math.log(seconds / 3600, 100))) / 4

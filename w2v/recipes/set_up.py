@@ -371,6 +371,7 @@ def plan_run(
     task.check_corpus(corpus.sample())
     run = PlannedRun(config, task, *corpus.plans(config.trainer.batch_seconds))
     task.last_update = run.last_update
+    task.held_out_ids = frozenset(corpus.indexes["data"][row].id for row in corpus.learnt_held_out)
     _describe_run(run)
     return run
 
@@ -404,7 +405,8 @@ def _describe_start(config: TrainConfig, heads: list[str]) -> None:
 
 def _describe_run(run: PlannedRun) -> None:
     config, task, plan, valid_plan = run
-    for line in describe_plans(plan, valid_plan, run.last_update, config.data):
+    has_twin = bool(task.held_out_ids)
+    for line in describe_plans(plan, valid_plan, run.last_update, config.data, has_twin):
         logger.info(line)
     if not isinstance(task, DownstreamTask):
         compare_with_paper(config, plan)
@@ -420,7 +422,8 @@ def _describe_run(run: PlannedRun) -> None:
 def feature_cache(run: PlannedRun, cache_in: Path | None = None) -> FrozenFeatures | None:
     if not isinstance(run.task, DownstreamTask):
         return None
-    plans = [plan for plan in (run.plan, run.valid_plan) if plan]
+    valid_plan = None if run.task.held_out_ids else run.valid_plan  # training has those rows too
+    plans = [plan for plan in (run.plan, valid_plan) if plan]
     return FrozenFeatures(
         run.task, cache_in or run.config.run_path, plans, run.config.augment.is_on
     )

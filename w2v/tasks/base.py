@@ -55,6 +55,9 @@ class Task(nn.Module, ABC):
     config: Any
     model: Encoder
     last_update: int = 1  # the run's; it is set before training, for schedules that need it
+    # It trains on the held-out rows too, and so must keep them from whatever it validates.
+    learns_held_out: bool = False
+    held_out_ids: frozenset[str] = frozenset()  # of those rows; it is set before training
     # `admit` reads only the length, so it is asked once for each length and not for each row.
     admits_by_length: ClassVar[bool] = True
     spares_untranscribed = False  # the run has another use for them, so they count as no loss

@@ -1,9 +1,10 @@
 """One label for each utterance, such as its language, speaker, emotion or keyword."""
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from w2v.data.index import stable_hash
 from w2v.data.sources.splits import subfolder_of
 from w2v.data.utterance import Accept, Reject, Utterance
 from w2v.errors import W2VError, require, suggest
-from w2v.models.base import Encoder
+from w2v.models.base import Encoder, Mask
 from w2v.models.classifier import Classifier, PooledConfig, PooledReadout
 from w2v.tasks.base import Display, Loss, Row, Sums, Vocabulary
 from w2v.tasks.downstream import DownstreamConfig, DownstreamTask, Predictions, stored_readout
@@ -36,6 +37,9 @@ _TEMPERATURES = np.geomspace(1 / 16, 16, 65).tolist()
 class ClassifyConfig(PooledConfig, DownstreamConfig):
     name: str = "classify"
     label_smoothing: float = setting(0.3, "share of each target that is spread over all classes")
+    learn_held_out: bool = setting(
+        False, "on a frozen encoder, learn from the held-out audio too; a twin head is validated"
+    )
     longest_seconds: float = setting(
         86_400.0, "longer recordings are rejected; those over loader.crop_seconds are cropped"
     )
@@ -55,11 +59,13 @@ class _Answer(NamedTuple):
 class ClassifyTask(DownstreamTask):
     config: ClassifyConfig
     readout: PooledReadout
-    drawn: Tensor  # [classes]: the examples that training has seen
+    twin: PooledReadout  # with `learns_held_out`: trained alike, but never on held-out audio
+    drawn: Tensor  # [classes]: the examples that training has seen, but for held-out ones
     moments: Tensor  # [2 * layer_width]: the mean of their features, and of those squared
+    drawn_held_out: Tensor  # [classes], with `learns_held_out`
 
     utterances_an_update = 32
-    output_settings = ("spans",)
+    output_settings = ("spans", "silence_ms")
     error_rate = "balanced_error"
     displays: ClassVar = {
         "valid_accuracy": Display("Accuracy", "accuracy {:.1%}", headline=True),
@@ -97,6 +103,11 @@ class ClassifyTask(DownstreamTask):
         self.readout = PooledReadout(self.config, self.model, len(self.numbers))
         self.register_buffer("drawn", torch.zeros(len(self.numbers)))
         self.register_buffer("moments", torch.zeros(2 * self.readout.layer_width))
+        # An encoder that learnt from the held-out audio would pass it on to the twin.
+        self.learns_held_out = self.config.learn_held_out and self.config.unfreeze_after is None
+        if self.learns_held_out:
+            self.twin = copy.deepcopy(self.readout)
+            self.register_buffer("drawn_held_out", torch.zeros(len(self.numbers)))
 
     def class_of(self, utterance: Utterance) -> str | None:
         folder = subfolder_of(utterance.id)
@@ -122,8 +133,15 @@ class ClassifyTask(DownstreamTask):
     def load_heads(
         self, heads: Mapping[str, Tensor], settings: Mapping[str, Any], vocabulary: Vocabulary
     ) -> list[str]:
-        readout = {name: weight for name, weight in heads.items() if name.startswith("readout.")}
-        return super().load_heads(readout, settings, vocabulary)  # the counts were another corpus's
+        """From the head that was validated, as this run may hold out the same audio again."""
+        source = "twin." if "twin.mixing" in heads else "readout."
+        start = {
+            name.replace(source, head, 1): weight
+            for name, weight in heads.items()
+            for head in ("readout.", "twin.")
+            if name.startswith(source)  # the counts were another corpus's
+        }
+        return super().load_heads(start, settings, vocabulary)
 
     @classmethod
     def inference_model(
@@ -145,48 +163,71 @@ class ClassifyTask(DownstreamTask):
     def prepare(self, utterance: Utterance, audio: np.ndarray, rng: np.random.Generator) -> Example:
         example = super().prepare(utterance, audio, rng)
         example.extras["label"] = np.array([self.numbers.get(self.class_of(utterance), 0)])
+        example.extras["held_out"] = np.array([utterance.id in self.held_out_ids])
         return example
+
+    def encode(self, batch: Batch, frozen: bool, mask: Mask | None = None) -> Tensor:
+        waveforms, lengths = self.readout.with_silence(batch.waveforms, batch.lengths)
+        return super().encode(replace(batch, waveforms=waveforms, lengths=lengths), frozen, mask)
 
     def forward(self, batch: Batch, update: int) -> Loss:
         batch = batch if batch.examples else self.dummy_batch(batch)
         features = self.layer_inputs(batch, update)
-        logits, labels = self._answer(batch, features)
+        logits, labels = self._answer(self.readout, batch, features)
+        kept = labels * ~batch.extras["held_out"]
+        if self.learns_held_out:
+            loss = self._adjusted_loss(logits, labels, self.drawn + self.drawn_held_out)
+            twin_logits, _ = self._answer(self.twin, batch, features)
+            loss.sum = (loss.sum + self._adjusted_loss(twin_logits, kept, self.drawn).sum) / 2
+        else:
+            loss = self._adjusted_loss(logits, labels, self.drawn)
+        real = features.detach()[:, 0] * kept.sum(1, keepdim=True)
+        loss.metrics = {
+            "labels": kept.sum(0),
+            "held_out_labels": (labels - kept).sum(0),
+            "moments": torch.cat([real, real**2], 1).sum(0),
+        }
+        return loss
+
+    def _adjusted_loss(self, logits: Tensor, labels: Tensor, drawn: Tensor) -> Loss:
         # Logit adjustment (Menon et al., 2021): the head is given each class's frequency, and so
         # does not learn to favour the common ones.
-        prior = (self.drawn + 1) / (self.drawn + 1).sum()
-        is_real = labels.sum(1, keepdim=True)
+        prior = (drawn + 1) / (drawn + 1).sum()
         # Smoothing towards equal shares would teach it that a rare class is everywhere.
-        targets = labels.lerp(is_real * prior, self.config.label_smoothing)
-        loss = _cross_entropy(logits + prior.log(), targets)
-        real = features.detach()[:, 0] * is_real
-        loss.metrics = {"labels": labels.sum(0), "moments": torch.cat([real, real**2], 1).sum(0)}
-        return loss
+        targets = labels.lerp(labels.sum(1, keepdim=True) * prior, self.config.label_smoothing)
+        return _cross_entropy(logits + prior.log(), targets)
 
     def after_update(self, update: int, sums: Sums) -> None:  # type: ignore[override]
         super().after_update(update)
         self.drawn += self.drawn.new_tensor(sums["labels"])
+        if self.learns_held_out:
+            self.twin.head.keep_orthonormal()
+            self.drawn_held_out += self.drawn.new_tensor(sums["held_out_labels"])
         if self.config.standardise_channels and not self.inherited and update <= _MEASURING_UPDATES:
             seen = self.drawn.sum().clamp(min=1)
-            added = self.moments.new_tensor(sums["moments"]) - float(sums["count"]) * self.moments
-            self.moments += added / seen
+            count = float(np.sum(sums["labels"]))
+            self.moments += (self.moments.new_tensor(sums["moments"]) - count * self.moments) / seen
             mean, square = self.moments.chunk(2)
             # The last term keeps the variance of the first few examples from being near zero.
-            self.readout.set_statistics(mean, (square - mean**2).clamp(min=0) + square / seen**2)
+            variance = (square - mean**2).clamp(min=0) + square / seen**2
+            for readout in (self.readout, self.twin) if self.learns_held_out else (self.readout,):
+                readout.set_statistics(mean, variance)
 
-    def _answer(self, batch: Batch, features: Tensor) -> tuple[Tensor, Tensor]:
+    def _answer(self, readout: PooledReadout, batch: Batch, x: Tensor) -> tuple[Tensor, Tensor]:
         """The logits and the one-hot labels, both [B, classes]. An empty row has no label."""
-        (x,), frames = self.masked_views(batch, features)
-        hidden, _ = self.readout.head(x, frames)
+        (x,), frames = self.masked_views(batch, x, readout)
+        hidden, _ = readout.head(x, frames)
         classes = torch.arange(len(self.numbers), device=x.device)
         labels = (batch.extras["label"] == classes) & frames.mask(1)[:, 0]
-        return self.readout.head.output(hidden)[:, 0].float(), labels.float()
+        return readout.head.output(hidden)[:, 0].float(), labels.float()
 
     # Validation
 
     def predict(self, batch: Batch, update: int) -> Predictions:
         examples = batch.examples
         batch = batch if examples else self.dummy_batch(batch)
-        logits, labels = self._answer(batch, self.layer_inputs(batch, update))
+        readout = self.twin if self.held_out_ids else self.readout
+        logits, labels = self._answer(readout, batch, self.layer_inputs(batch, update))
         answers = torch.zeros_like(labels).scatter(1, logits.argmax(1, True), labels.sum(1, True))
         counts = torch.stack([labels, answers, labels * answers]).sum(1)
         keys = (stable_hash(f"{e.utterance.id} {e.utterance.crop_start}") for e in examples)

@@ -276,9 +276,11 @@ class DownstreamTask(Task):
             return batch.extra("features", frames)
         return self.encode(batch, frozen)
 
-    def masked_views(self, batch: Batch, x: Tensor) -> tuple[list[Tensor], Lengths]:
+    def masked_views(
+        self, batch: Batch, x: Tensor, readout: Readout | None = None
+    ) -> tuple[list[Tensor], Lengths]:
         extras = batch.extras
-        x, lengths = self.readout.head_input(x, batch.waveforms, batch.lengths)
+        x, lengths = (readout or self.readout).head_input(x, batch.waveforms, batch.lengths)
         if not self.training:
             return [x], lengths
         masks = [

@@ -3,6 +3,7 @@
 # change of speed would change the speaker.
 task:
   layer: auto
+  learn_held_out: true
   standardise: false
   standardise_channels: true
   time_mask_share: 0.0

@@ -60,6 +60,11 @@ def hf_problem(
     is_block = readout.layer.startswith("block.") and not getattr(encoder, "norm_first", False)
     is_read = len(readout.layers) == 1 and (readout.layer in ("c", last) or is_block)
     if isinstance(readout, PooledConfig):
+        if readout.silence_ms:
+            return (
+                "This classifier adds silence around the audio, which transformers cannot do. For "
+                f"that, fine-tune with task.silence_ms=0. {_ELSEWHERE}"
+            )
         if (
             is_linear
             and readout.spans == 1
