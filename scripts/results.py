@@ -10,9 +10,11 @@ import json
 import os
 import random
 import re
+import shutil
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -122,6 +124,19 @@ class Results:
                 done = w2v("transcribe", f"checkpoint={run}", f"data={data}", lm)
                 yield language, f"transcribe {decoder}", name, *done.rates.values(), *done.cost
 
+    def self_training(self) -> Iterator[Row]:
+        yield "recogniser", "decoder", "dev CER", "dev WER", "test CER", "test WER"
+        labels, dev = self.speech / "ten-minutes.tsv", self.speech / "dev.tsv"
+        run, small = self.runs / "self-trained", self.runs / "small-student"
+        start = f"checkpoint=hf:{W2V_BERT}", f"data={labels}", f"valid={dev}"
+        w2v("finetune", *start, f"unlabelled={self._unlabelled()}", self.books, f"run_dir={run}")
+        both = f"data=[{labels},{run}/self-training/transcripts.tsv]", f"valid={dev}"
+        length = "trainer.batch_seconds=30", "trainer.max_updates=4000", "task.unfreeze_after=0"
+        w2v("finetune", "model=best_rq_small", "recipe=full", *both, *length, f"run_dir={small}")
+        for recogniser, lm in itertools.product((run, small), ("lm=null", self.books)):
+            scores = (rates(recogniser, data, lm).values() for data in (dev, self.test))
+            yield recogniser.name, lm, *itertools.chain(*scores)
+
     def adapting(self) -> Iterator[Row]:
         yield "labels", "settings", "WER on digits", "WER on seven speakers", "minutes", "peak GiB"
         start, digits = f"hf:{PUBLISHED}", self.fsdd / "test.tsv"
@@ -188,6 +203,18 @@ class Results:
         done = w2v("transcribe", f"checkpoint=hf:{PUBLISHED}", f"data={self.test}", f"out={out}")
         errors = _time_errors(out, self.speech / "alignments" / "test-other.words.ctm")
         yield "w2v", done.rates["WER"], round(done.seconds), *errors
+
+    def _unlabelled(self) -> Path:
+        """A folder with the training audio alone, without any transcript."""
+        (folder := self.runs / "recordings").mkdir(exist_ok=True)
+        if not any(folder.iterdir()):
+            for file in (self.speech / "train-clean-5").rglob("*.flac"):
+                shutil.copy(file, folder)
+            for shard in (self.speech / "more-shards").glob("*.tar"):
+                with tarfile.open(shard) as tar:
+                    audio = [member for member in tar if member.name.endswith(".mp3")]
+                    tar.extractall(folder, audio, filter="data")
+        return folder
 
     def _digits(self, name: str) -> list[Labelled]:
         rows = csv.DictReader((self.fsdd / name).read_text().splitlines(), delimiter="\t")
@@ -268,7 +295,7 @@ def _time_errors(timed: Path, aligned: Path) -> Iterator[str]:
 
 
 def main() -> None:
-    tables = ["ten_minutes", "adapting", "confidence", "hotwords", "published"]
+    tables = ["ten_minutes", "adapting", "confidence", "hotwords", "self_training", "published"]
     parser = argparse.ArgumentParser("python -m scripts.results", description=__doc__)
     parser.add_argument("data", type=Path, help="holds librispeech/, malayalam/, fsdd/ and lang/")
     parser.add_argument("--runs", type=Path, default=cache_folder() / "runs")

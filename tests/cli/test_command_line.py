@@ -196,7 +196,7 @@ def test_check_describes_the_corpus_and_the_plan(w2v, corpus, tmp_path):
     assert "8 updates per epoch, of up to 2 s each; 1500 updates are 187.50 epochs" in out
     assert len(Path("rejects.tsv").read_text().splitlines()) == 3
     assert "largely by chance" not in out
-    assert "(held out). So few choose best.pt" in w2v("check", f"data={corpus}", *MICRO)
+    assert "(held out). With so few, best.pt" in w2v("check", f"data={corpus}", *MICRO)
 
 
 def test_too_much_rejected_stops_the_run_and_is_listed(w2v, micro, tmp_path):

@@ -317,7 +317,7 @@ def describe_plans(
         twin = " from the head's twin, which is what validation scores" * has_twin
         held = f" (held out{twin}{_speakers_held_out(rest, valid.selection)})"
         if len(valid.selection) < _FEW_HELD_OUT:
-            held += ". So few choose best.pt largely by chance: give valid= for a better choice"
+            held += ". With so few, best.pt is chosen largely by chance. Give valid= with more"
     epochs = last_update / train.updates_per_epoch
     return [
         f"training on {size(train)}",
