@@ -200,6 +200,10 @@ def test_the_head_learns_from_held_out_audio_and_its_validated_twin_does_not():
     with torch.no_grad():
         (answer,) = task.eval().predict(batch, 1).outputs
     assert_near(answer.logits, task.twin.head.output.bias)  # its weights are still zero
+    early = {"update": 1, "macro_f1": 0.9, "loss": 0.1}
+    assert task.selection_score(early | {"update": 2, "macro_f1": 0.8}) < task.selection_score(
+        early
+    )
     assert not make_classifier("hubert", learn_held_out=True, unfreeze_after=5).learns_held_out
 
 

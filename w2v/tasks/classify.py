@@ -240,8 +240,9 @@ class ClassifyTask(DownstreamTask):
         return values | (class_scores(*sums["counts"]) if "counts" in sums else {})
 
     def selection_score(self, values: Row) -> float:
-        """A small validation set has many ties, which the loss breaks."""
-        return 100 * (1 - values["macro_f1"]) + values["loss"]
+        if self.held_out_ids and not self.config.head.layers:
+            return -values["update"]  # a linear twin's best update is luck, and not the head's best
+        return 100 * (1 - values["macro_f1"]) + values["loss"]  # the loss breaks the many ties
 
     @classmethod
     def symptoms(cls, row: Row, patience: int) -> dict[str, bool]:
