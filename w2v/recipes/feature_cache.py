@@ -132,9 +132,9 @@ class CachingScorer(FrameScorer):
 
         for example in local.examples:
             batch = collate([example]).to(encoder.device)
-            x = torch.as_tensor(features[id(example)], device=encoder.device)[None]
+            frames = torch.as_tensor(features[id(example)], device=encoder.device)[None]
             with torch.no_grad(), autocast(encoder.device, encoder.precision):
-                logits = readout.head.output(readout(x, batch.waveforms, batch.lengths)[0])
+                logits = readout.head.output(readout(frames, batch.waveforms, batch.lengths)[0])
             yield example, as_scored(example, logits[0].float().cpu().numpy())
 
 

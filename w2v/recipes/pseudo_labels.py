@@ -114,8 +114,10 @@ def transcribe_segments(transcriber: Transcriber, notes: Notes, group: ProcessGr
 
     def transcribe(todo: np.ndarray) -> Generator[tuple[int, Any], None, None]:
         for row, words in transcriber.corpus(notes.rows.index, todo):
-            is_read = not isinstance(words, Reject)
-            yield row, (text_of(words[0]), confidence_of(words[0]) or 0) if is_read else words
+            if isinstance(words, Reject):
+                yield row, words
+            else:
+                yield row, (text_of(words[0]), confidence_of(words[0]) or 0)
             group.any(True)
 
     group.watchdog.begin("the transcription of the unlabelled audio")

@@ -41,11 +41,13 @@ from w2v.utils.cache import digest_of
 from w2v.utils.files import write_text
 from w2v.utils.log import counted, duration, muted, size
 from w2v.utils.places import file_stamp
-from w2v.utils.settings import SAMPLE_RATE, as_paths, flatten, value_of
+from w2v.utils.settings import SAMPLE_RATE, as_paths, flatten
 
 logger = logging.getLogger(__name__)
 
 _UNLABELLED_WORTH = 1 / 4  # of labelled audio, for sizing the student's run
+_MUCH_MORE = 5  # times the labelled audio
+_MOST_TIME_MASK_SHARE = 0.2
 # The tables name only audio that the user's own settings have let in, at a URL too.
 _TABLES = SourceConfig(time_unit="s", first_channel=0, allow_urls=True)
 
@@ -223,13 +225,11 @@ class SelfTraining:
         batch_seconds, updates = self._student_length(unlabelled_seconds)
         fitted = {"trainer.batch_seconds": batch_seconds, "trainer.max_updates": updates}
         task = self._config.task
-        if task.recipe == "frozen":
-            # Its masks and dropout suit minutes of audio, and keep a head from fitting hours.
-            share = (1 + unlabelled_seconds / _seconds(self._train)) ** (-1 / 3)
-            for key in ("task.time_mask_share", "task.channel_mask_share", "task.head.dropout"):
-                fitted[key] = round(share * value_of(self._config, key), 2)
-            if share < 0.5:  # a second view doubles the cost, and is then much like the first
-                fitted["task.consistency"] = 0.0
+        if task.recipe == "frozen" and unlabelled_seconds > _MUCH_MORE * _seconds(self._train):
+            # The recipe suits minutes of audio. Hours gain more from twice the updates than from a
+            # second view. Much lighter masks would help greedy decoding, and harm the search.
+            fitted["task.consistency"] = 0.0
+            fitted["task.time_mask_share"] = min(task.time_mask_share, _MOST_TIME_MASK_SHARE)
         return fitted
 
     def _student(self, tables: dict[str, Any], transcripts: str) -> Job:

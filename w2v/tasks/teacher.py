@@ -80,8 +80,8 @@ class Teacher(nn.Module):
         weights = zip(self.model.parameters(), student.parameters(), self._is_averaged, strict=True)
         for weight, latest, is_averaged in weights:
             weight.lerp_(latest.to(weight.dtype), step if is_averaged else 1.0)
-        for buffer, latest in zip(self.model.buffers(), student.buffers(), strict=True):
-            buffer.copy_(latest)
+        for buffer, students in zip(self.model.buffers(), student.buffers(), strict=True):
+            buffer.copy_(students)
 
     def start_from(self, student: Encoder) -> None:
         self.model.load_state_dict(student.state_dict())
