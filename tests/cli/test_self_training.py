@@ -188,4 +188,7 @@ def test_rows_without_text_are_a_loss_only_if_nothing_self_trains(w2v, spoken):
     Path("list.tsv").write_text("\n".join([header, *rows[:9], *empty]))
     check = "check", "data=list.tsv", f"audio_root={spoken.parent}", "task=ctc"
     assert "To self-train on the rows without text" in w2v.refuses(*check)
-    assert "training on" in w2v(*check, "lm=list.tsv")
+    said = w2v(*check, "lm=list.tsv")
+    assert "training on" in said and "no transcript" not in said
+    Path("list.tsv").write_text("\n".join([header, *empty]))
+    assert "transcript" in w2v.refuses(*check, "lm=list.tsv")

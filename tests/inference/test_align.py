@@ -383,6 +383,10 @@ def test_times_are_on_the_clock_of_a_video_whose_sound_starts_late(w2v, recognis
     for out in ("a.TextGrid", "cut.tsv"):
         w2v("align", *model, "data=late.mkv", "text=text.txt", f"out={out}")
     w2v("align", *model, "data=cut.tsv", "out=b.TextGrid")
+    Path("half.tsv").write_text("path\tstart\tend\nlate.mkv\t2\t2.5\n")
+    w2v("transcribe", *model, "data=half.tsv", "out=c.TextGrid")
+    whole, half = (textgrid.openTextgrid(f"{name}.TextGrid", False) for name in "ac")
+    assert half.maxTimestamp == whole.maxTimestamp > 2.6
     for name in ("a.TextGrid", "b.TextGrid"):
         entries = textgrid.openTextgrid(name, False).getTier("words").entries
         assert [entry.start for entry in entries] == pytest.approx(starts[1], abs=0.1)

@@ -339,7 +339,13 @@ def test_a_hotword_wins_where_it_is_nearly_heard_and_nowhere_else(lm, saved):
     logits = heard("green tabre", sureness=20)
     logits[20, TOKENS.label("a")] = 15
     assert with_hotwords("Bell", logits) != "green tabra"
-    for lines in ("Tabra", "# mine\r\nbell\r\n\r\nGreen  Tabra\r\n", '"tabra";1,5', "tabra\t2"):
+    for lines in (
+        "Tabra",
+        "Green-Tàbra.",
+        "# mine\r\nbell\r\n\r\nGreen  Tabra\r\n",
+        '"tabra";1,5',
+        "tabra\t2",
+    ):
         assert with_hotwords(lines, logits) == "green tabra"
     for lines in ("bell tabra", "abra"):
         assert "abra" not in with_hotwords(lines, logits)

@@ -119,7 +119,14 @@ def _log_scores(pairs: Counter[tuple[str, str | None]], known: list[str]) -> Non
     for (label, answer), count in pairs.items():
         labels[label] += count
         answers[answer] += count
-    if unknown := sorted(labels.keys() - set(known)):
+    unknown = sorted(labels.keys() - set(known))
+    if len(unknown) == len(labels):
+        logger.warning(
+            f"Nothing is scored, because the classifier has none of the data's labels, such as "
+            f"{unknown[:5]}. If another column holds its kind of label, give columns.label=NAME."
+        )
+        return
+    if unknown:
         logger.warning(
             f"The classifier lacks these labels, so they count as errors: {unknown[:20]}"
         )

@@ -48,6 +48,10 @@ def run(config: Config) -> None:
             normalise = _scoring(config, transcriber, rows.index)
             publish = functools.partial(_publish, transcriber, normalise)
             calibrated = transcriber.is_calibrated
+            if not calibrated and config.format not in ("text", "srt", "vtt"):
+                logger.info(
+                    "The confidences only rank the words: no validation set calibrates them."
+                )
             store = TranscriptStore(rows, config, output, recipe, publish, calibrated=calibrated)
             work = Work(
                 lambda todo: transcriber.corpus(rows.index, todo),

@@ -280,10 +280,8 @@ def _keep_stored_values(
     for key in sorted(keys & before.keys()):
         if before[key] != now[key]:
             OmegaConf.update(config, key, escaped(before[key]), merge=False)
-            kept.append(
-                f"The stored run keeps its {key}={before[key]}, where the preset has {now[key]}."
-            )
-    return kept
+            kept.append(f"{key}={before[key]}")
+    return [f"The stored run keeps its {' '.join(kept)}"] if kept else []
 
 
 def _select(config: DictConfig, key: str) -> Any:

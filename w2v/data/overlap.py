@@ -17,8 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from w2v.data.audio.read import read_header, read_or_reject
-from w2v.data.audio.recording import BadAudio
+from w2v.data.audio.read import length_of, read_or_reject
 from w2v.data.index import CorpusIndex
 from w2v.data.utterance import Reject, Utterance
 from w2v.data.workers import WorkerPool, available_cores
@@ -84,7 +83,7 @@ class _HeldOut:
 
     def __init__(self, held_out: Sequence[tuple[CorpusIndex, np.ndarray]]) -> None:
         # A recording's segments all ask for its length and its sketch.
-        self._length = functools.lru_cache(_MOST_READS)(_length)
+        self._length = functools.lru_cache(_MOST_READS)(length_of)
         self._sketch = functools.lru_cache(_MOST_READS)(_sketch)
         self._table = functools.cache(self._table_of_length)
         self.spans: dict[int, list[_Span]] = defaultdict(list)
@@ -151,12 +150,6 @@ def _size(utterance: Utterance) -> int:
     """The recording's bytes, or 0 for a file that is gone or at a URL."""
     with contextlib.suppress(OSError):
         return utterance.member.size if utterance.member else os.path.getsize(utterance.path)
-    return 0
-
-
-def _length(recording: Utterance) -> int:
-    with contextlib.suppress(BadAudio):
-        return read_header(recording.path, recording.member).samples(recording)
     return 0
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from w2v.data.index import NONE, UNUSABLE, CorpusIndex, in_parts, stable_hash
 from w2v.data.utterance import Accept, Reject, Utterance, kind_of
-from w2v.errors import W2VError
+from w2v.errors import W2VError, require
 from w2v.utils.settings import SAMPLE_RATE
 
 HELD_OUT_SHARE = 0.01
@@ -237,6 +237,8 @@ def rejections(
         utterance = index[row]
         if utterance.problem:
             yield utterance.where, utterance.problem
+        elif task.spares_untranscribed and not utterance.has_text:
+            continue
         elif isinstance(verdict := limits.admit(task, utterance, int(index.samples[row])), Reject):
             yield utterance.where, verdict.reason
 
@@ -255,11 +257,15 @@ def check_enough_left(
     unreadable += lost_with_shards(selection.index, average)
     wanted = known & ~np.concatenate([limits.outside(part) for part in in_parts(samples)])
     if task.spares_untranscribed:
-        wanted &= np.array([bool((utterance.text or "").strip()) for utterance in selection.index])
+        wanted &= np.array([utterance.has_text for utterance in selection.index])
     lost = unreadable + samples.sum(where=wanted & ~_is_selected(selection))
     lost /= max(1, unreadable + samples.sum(where=wanted))
     if not len(selection) or lost > max_share:
         rejected = rejections(selection, task, limits)
+        require(
+            not task.spares_untranscribed or any(row.has_text for row in selection.index),
+            f"No row of {name} has a transcript. Self-training needs some to start from.",
+        )
         if len(selection):
             rejected = (pair for pair in rejected if kind_of(pair[1]) != "outside the length range")
         share = f"{lost:.0%} of the audio" if len(selection) else "Everything"

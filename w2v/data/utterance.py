@@ -51,6 +51,10 @@ class Utterance(NamedTuple):
     def is_segment(self) -> bool:
         return bool(self.offset) or self.duration is not None
 
+    @property
+    def has_text(self) -> bool:
+        return bool(self.text and not self.text.isspace())
+
     def in_sound(self, time: float) -> float:
         """The seconds of the recording's sound that come before a time on its clock."""
         for gap in self.gaps:

@@ -1,11 +1,13 @@
 """The names and terms that a search should favour."""
 
+import itertools
 import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 from w2v.decoding.search import SearchOptions
+from w2v.decoding.spelling import simplified
 from w2v.errors import require
 from w2v.text.normalise import Normaliser
 from w2v.utils.lines import is_comment, read_lines, unquote
@@ -28,8 +30,21 @@ def read_hotwords(
     if not options.hotwords:
         return {}
     listed = _read(Path(options.hotwords).expanduser(), options.encoding, normalise)
-    hotwords = {phrase: weight for phrase, weight in listed.items() if all(map(spell, phrase))}
-    if lost := [repr(" ".join(phrase)) for phrase in listed if phrase not in hotwords]:
+    plain = Normaliser.from_setting([*normalise.steps, "punctuation"])
+
+    def spellable(word: str) -> list[str]:
+        """As it is written, or else without the marks and accents that have no token."""
+        forms = [word], plain.words(word), plain.words(simplified(word))
+        return next((words for words in forms if words and all(map(spell, words))), [])
+
+    hotwords = {}
+    lost = []
+    for phrase, weight in listed.items():
+        if all(parts := list(map(spellable, phrase))):
+            hotwords[tuple(itertools.chain(*parts))] = weight
+        else:
+            lost.append(repr(" ".join(phrase)))
+    if lost:
         problem = (
             f"The recogniser cannot spell {len(lost):,} of the {counted(len(listed), 'hotword')} "
             f"in {options.hotwords}: {', '.join(lost)}. Write each as it is spoken, in the letters "

@@ -57,7 +57,7 @@ class Speller(ABC):
     def _part(self, word: str) -> Spelt:
         if not any(unicodedata.category(c)[0] in "LNS" or c in "%&@#" for c in word):
             return []
-        for form in (word, word.strip("'"), _simplified(word)):
+        for form in (word, word.strip("'"), simplified(word)):
             if form and (units := self._whole(form)):
                 return units
         # The letters of 27th or £5m say little of how it sounds.
@@ -67,7 +67,7 @@ class Speller(ABC):
         return [unit for letter in word for unit in self._letter(letter)]
 
     def _letter(self, letter: str) -> Spelt:
-        for form in (letter, _simplified(letter)):
+        for form in (letter, simplified(letter)):
             if form and (units := self._whole(form)) is not None:
                 return units
         return [] if unicodedata.category(letter)[0] in "MC" or letter == "'" else [None]
@@ -131,7 +131,7 @@ class ChainSpeller(Speller):
         return [self._phones[phone] for phone in ways[0]] if ways else None
 
 
-def _simplified(text: str) -> str:
+def simplified(text: str) -> str:
     """Without accents and ligatures: é is e, and ß is ss."""
     parts = unicodedata.normalize("NFKD", text.casefold())
     return "".join(part for part in parts if not unicodedata.combining(part))

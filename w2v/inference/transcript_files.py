@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from w2v.data.audio.read import length_of
 from w2v.data.sources import open_source
 from w2v.data.sources.annotations import Annotated, AnnotationFile
 from w2v.data.sources.elan import write_eaf
@@ -26,6 +27,7 @@ from w2v.utils.log import counted
 from w2v.utils.outputs import Output
 from w2v.utils.places import absolute
 from w2v.utils.settings import (
+    SAMPLE_RATE,
     check_choice,
     check_range,
     free_setting,
@@ -183,6 +185,9 @@ class TranscriptStore(JournalStore[Hypotheses]):
         if self._config.format == "eaf":
             return write_eaf(tiers, None if recording.member else absolute(recording.path), folder)
         ends = (annotation.end for tier in tiers for annotation in tier.annotations)
+        if any(row.utterance.is_segment for row, _ in turns):  # Praat wants the whole recording
+            end = turns[0][0].utterance.on_clock(length_of(recording) / SAMPLE_RATE)
+            seconds = max(seconds, end)
         return write_text_grid(tiers, max([round(seconds, 3), *ends]))
 
     def _annotated_rows(self) -> Iterator[tuple[tuple[str, str], Utterance]]:

@@ -133,7 +133,7 @@ class SelfTraining:
         """All of unlabelled=, and the rows of data= that have no text."""
         yield from ((index, np.arange(len(index))) for index in self._unlabelled)
         index = self._train.index
-        lacks_text = np.array([not (utterance.text or "").strip() for utterance in index])
+        lacks_text = np.array([not utterance.has_text for utterance in index])
         if len(rows := np.flatnonzero(lacks_text & (index.samples != UNUSABLE))):
             yield index, rows
 

@@ -1,5 +1,6 @@
 """Reading an utterance, or a crop of it, as checked mono samples at 16 kHz."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -174,3 +175,10 @@ def _mix_down(block: np.ndarray) -> np.ndarray:
         mono += block[:, channel]
     mono /= block.shape[1]
     return mono
+
+
+def length_of(recording: Utterance) -> int:
+    """In samples, by its header. It is 0 if that cannot be read."""
+    with contextlib.suppress(BadAudio):
+        return read_header(recording.path, recording.member).samples(recording)
+    return 0
