@@ -158,9 +158,9 @@ def test_a_switch_that_w2v_lacks_is_refused_by_name(variant, change, tmp_path):
 
 
 def test_a_dropped_head_is_announced(tmp_path, capfd):
-    save_variant("wavlm", tmp_path, "ForSequenceClassification")
+    save_variant("wavlm", tmp_path, "ForAudioFrameClassification")
     package.load(tmp_path)
-    assert "are not used: classifier, projector." in "".join(capfd.readouterr())
+    assert "are not used: classifier." in "".join(capfd.readouterr())
 
 
 def test_mms_takes_a_language_after_its_name(w2v, spoken, tmp_path):

@@ -217,7 +217,7 @@ def test_a_url_that_only_a_list_names_gets_no_request(w2v, work, monkeypatch):
     monkeypatch.setattr("w2v.utils.remote.read_range", lambda url, *_: asked.append(url))
     Path("list.tsv").write_text("audio/0.wav\nhttp://127.0.0.1/a.wav\n")
     for command in (TRANSCRIBE, (*EXTRACT, "out=f"), (*UNITS, "out=u")):
-        assert "not fetched" in w2v(*command, "max_rejected_share=1")
+        assert "not fetched" in w2v.shown(*command, "max_rejected_share=1")
     assert not asked
 
 

@@ -174,7 +174,8 @@ from w2v.text.tokens import Span
 class Shouting(CtcTask):
     @classmethod
     def decoder(cls, vocabulary, options):
-        return lambda logits, *weights: [Span("hey", 0, len(logits))]
+        search = super().decoder(vocabulary, options)
+        return lambda x, *weights: search(x, *weights)._replace(words=[Span("hey", 0, len(x))])
 
 w2v.register_task("shouting", CtcConfig, Shouting)
 """)

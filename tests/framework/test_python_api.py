@@ -196,7 +196,7 @@ def test_mistakes_from_python_are_explained(w2v, corpus, trained):
     wrapped.aggregator = torch.nn.Sequential(wrapped.aggregator)
     for call, message in [
         (lambda: package.train(data=corpus, trainer={"max_update": 1}), "trainer.max_updates?"),
-        (lambda: package.train(data=corpus, seed="one"), "seed is impossible"),
+        (lambda: package.train(data=corpus, seed="one"), "seed=one is impossible"),
         (lambda: package.finetune(data=corpus, checkpoint=model), "w2v.save"),
         (lambda: package.load(model.state_dict()), "w2v.save"),
         (lambda: package.save(model.state_dict(), "x.pt"), "w2v.Encoder"),

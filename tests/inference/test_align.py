@@ -231,6 +231,8 @@ def test_a_pause_in_thai_ends_a_cue(command):
         )
     else:
         model = SimpleNamespace(vocabulary=vocabulary, log_prior=None, task_settings={})
+        model.validation = None
+        model.readout = SimpleNamespace(geometry=SimpleNamespace(stride=320))
         scorer = SimpleNamespace(
             model=model,
             waveform=lambda _: Scored(logits, 0, Utterance("", "")),

@@ -86,7 +86,7 @@ def test_a_slurm_task_that_sees_one_gpu_takes_it(monkeypatch):
     card |= {"get_device_capability": (8, 0), "get_arch_list": ["sm_80"]}
     for name, answer in card.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    with pytest.raises(W2VError, match="needs 4 CUDA"):
+    with pytest.raises(W2VError, match="needs GPU number 4"):
         pick_device("cuda", 3)
     monkeypatch.setenv("SLURM_GPUS_PER_TASK", "1")
     monkeypatch.setenv("SLURM_LOCALID", "3")
