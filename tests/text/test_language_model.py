@@ -323,9 +323,9 @@ def test_without_tuning_a_model_counts_only_as_far_as_it_has_the_words(saved):
 
 
 @pytest.mark.parametrize("text", ["在 家 里 吃 饭", "在家里吃饭了吗", "在 家里 吃饭"])
-@pytest.mark.parametrize("separator", [["|"], []])
+@pytest.mark.parametrize("separator", ["|", ""])
 def test_a_script_without_spaces_takes_a_model_of_characters_or_words(text, separator, saved):
-    tokens = Tokens(["<blank>", *"在再家里吃饭我了吗", *separator], 0)
+    tokens = Tokens(["<blank>", *"在再家里吃饭我了吗", *separator], 0, separator)
     logits = 12 * np.eye(len(tokens.names))[[7, 0, 1, 0, 3, 0, 4, 0, 5, 0, 6]]
     logits[2, 2] = 12.5  # it sounds alike
     assert said(searching(tokens, lm=saved(f"{text}\n" * 9)), logits) == "我在家里吃饭"

@@ -67,7 +67,8 @@ class BeamSearch:
                 graph.add_arc(ROOT, mark, ROOT)
         lexicon = options.read_lexicon(tokens.normalise)
         self._is_free = not (options.lm or lexicon)
-        self._is_open = bool(self._letters) and not lexicon and options.unknown_score is not None
+        can_spell = bool(self._letters) and (self._ends_words or self._is_unspaced)
+        self._is_open = can_spell and not lexicon and options.unknown_score is not None
         spellings = {} if self._is_free else self._add_words(graph, lexicon)
         if self._is_free:
             self._add_any_tokens(graph)
@@ -260,4 +261,5 @@ def _letter_labels(tokens: Tokens) -> list[int]:
         if label != tokens.blank and name not in marks
         if name in repeats or not TAG.fullmatch(name)
     ]
-    return [] if any(tokens.separator in tokens.names[label] for label in labels) else labels
+    has_pieces = tokens.separator and any(tokens.separator in tokens.names[n] for n in labels)
+    return [] if has_pieces else labels
