@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import time
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,9 @@ class MetricsLog:
         write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
         # An absolute path, so that TensorBoard takes nothing in it for a URL.
         folder = str(run.absolute() / "tensorboard")
+        # TensorBoard orders its files by their names, which begin with a time in whole seconds.
+        if any(Path(folder).glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1 - time.time() % 1)
         self._board = SummaryWriter(folder, purge_step=resumed_at + 1)
         # The settings are written by hand, because `add_hparams` would start a second run.
         plain = {k: v if isinstance(v, int | float) else str(v) for k, v in settings.items()}
