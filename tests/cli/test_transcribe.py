@@ -118,12 +118,12 @@ def test_lm_says_how_to_get_the_beam_search_before_it_reads_any_audio(
 
 @both_tasks
 def test_a_run_calibrates_its_confidence_and_a_shared_checkpoint_does_not(
-    task, recognisers, spoken
+    task, recognisers, spoken, tmp_path
 ):
     audio = sf.read(spoken.with_name("s03.wav"))[0]
     (calibrated,) = package.transcribe(recognisers(task), audio)
-    shutil.copy(recognisers(task) / "checkpoints/last.pt", "shared.pt")
-    (raw,) = package.transcribe("shared.pt", audio)
+    shutil.copy(recognisers(task) / "checkpoints/last.pt", tmp_path / "shared.pt")
+    (raw,) = package.transcribe(tmp_path / "shared.pt", audio)
     assert calibrated.calibrated and not raw.calibrated
     assert 0.8 < calibrated.confidence < 1  # the whole validation set was right
     assert 0 < raw.confidence <= 1 and raw.confidence != calibrated.confidence
