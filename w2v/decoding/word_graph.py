@@ -53,7 +53,7 @@ class WordGraph:
                 earned = bonus * done / total
                 if (node := self._children.setdefault(key, len(self._ahead))) == len(self._ahead):
                     self._ahead.append((lm, earned))
-                elif lm > self._ahead[node][0] or earned > self._ahead[node][1]:
+                else:
                     before = self._ahead[node]
                     self._ahead[node] = max(lm, before[0]), max(earned, before[1])
 

@@ -88,10 +88,10 @@ class Tuner:
 
     def _tuned(self, options: SearchOptions, start: Setting, axes: Axes | None) -> Tuning:
         search = self._unbiased_search(options)
-        best = _descend(functools.partial(self._rates, search), axes, start) if axes else start
-        rates = self._rates(search, best)
         if not axes:
-            return Tuning(best, rates, rates, self._calibration(search, best))
+            rates = self._rates(search, start)
+            return Tuning(start, rates, rates, self._calibration(search, start))
+        best, rates = _descend(functools.partial(self._rates, search), axes, start)
         with muted():
             plain = self.decoder(options.without_lm())
         before = self._rates(plain, PLAIN_SETTING)
@@ -134,7 +134,9 @@ class Tuner:
         return Calibration.fit(np.array(evidence), np.array(is_right)) if evidence else None
 
 
-def _descend(measure: Callable[[Setting], Rates], axes: Axes, start: Setting) -> Setting:
+def _descend(
+    measure: Callable[[Setting], Rates], axes: Axes, start: Setting
+) -> tuple[Setting, Rates]:
     """Step to the best neighbour on the grid, until none is better."""
 
     @functools.cache
@@ -152,5 +154,5 @@ def _descend(measure: Callable[[Setting], Rates], axes: Axes, start: Setting) ->
             near += [(here[0], score) for score in beside(axes[1], here[1])]
             best = min([here, *near], key=lambda pair: (sum(rates(pair)), rates(pair).wer))
             if best == here:
-                return here
+                return here, rates(here)
             here = best

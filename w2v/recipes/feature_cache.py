@@ -134,7 +134,7 @@ class CachingScorer(FrameScorer):
             batch = collate([example]).to(encoder.device)
             frames = torch.as_tensor(features[id(example)], device=encoder.device)[None]
             with torch.no_grad(), autocast(encoder.device, encoder.precision):
-                logits = readout.head.output(readout(frames, batch.waveforms, batch.lengths)[0])
+                logits = readout.logits(frames, batch.waveforms, batch.lengths)
             yield example, as_scored(example, logits[0].float().cpu().numpy())
 
 
