@@ -17,7 +17,7 @@ import pytest
 from w2v.data.utterance import Utterance
 from w2v.decoding.beam_search import BeamSearch
 from w2v.decoding.chain import ChainUnits
-from w2v.decoding.graph_search import GraphSearch
+from w2v.decoding.chain_search import ChainSearch
 from w2v.decoding.search import SearchOptions
 from w2v.errors import W2VError
 from w2v.text.lexicon import read_lexicon, read_tokens
@@ -90,7 +90,7 @@ def decode(kind, model, outputs, *arguments):
 
 def search(**files):
     decode(BeamSearch, TOKENS, len(TOKENS.names), SearchOptions(beam=5, **files))
-    decode(GraphSearch, UNITS, UNITS.pdf_count, SearchOptions(beam=5, **files))
+    decode(ChainSearch, UNITS, UNITS.pdf_count, SearchOptions(beam=5, **files))
 
 
 def use_lexicon(file, encoding, rng):

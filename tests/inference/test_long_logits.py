@@ -11,7 +11,6 @@ import torch
 import w2v as package
 from tests.helpers import finish, make_task, speech, start
 from w2v.data.utterance import Utterance
-from w2v.decoding import graph_search
 from w2v.inference import scoring
 from w2v.models.recogniser import Recogniser
 
@@ -42,15 +41,13 @@ def recogniser(characters, folder, name="ctc"):
         ("ctc", {"lm": "text.txt", "beam": 5}),
         ("lfmmi", {"beam": 5}),
     ],
-    ids=["greedy", "beam", "graph"],
+    ids=["greedy", "beam", "chain"],
 )
 def test_the_words_are_those_of_the_whole_array(task, search, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = recogniser(400, tmp_path, task)
     audio = np.tile(speech(16_000), 41)
-    monkeypatch.setattr(graph_search, "_BLOCK_FRAMES", 10**6)
     (whole,) = package.transcribe(model, audio, **search)
-    monkeypatch.setattr(graph_search, "_BLOCK_FRAMES", 300)
     monkeypatch.setattr(scoring, "_MOST_LOGITS", 0)
     assert scoring.LongLogits.suit(model, len(audio))
     assert package.transcribe(model, audio, **search) == [whole]
@@ -65,7 +62,7 @@ def test_the_words_are_those_of_the_whole_array(task, search, tmp_path, monkeypa
         ("ctc", ["lm=text.txt"]),
         ("lfmmi", ["beam=5"]),
     ],
-    ids=["greedy", "beam", "graph"],
+    ids=["greedy", "beam", "chain"],
 )
 def test_an_hour_with_5000_characters_stays_under_2_gib(task, search, tmp_path):
     package.save(recogniser(5000, tmp_path, task), tmp_path / "model.pt")

@@ -1,5 +1,7 @@
 """LF-MMI's graphs, and both searches on scores made by hand."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from tests.helpers import assert_near
 from w2v.data.utterance import Utterance
 from w2v.decoding.beam_search import BeamSearch
 from w2v.decoding.chain import EDGE, ChainUnits
-from w2v.decoding.graph_search import GraphSearch
+from w2v.decoding.chain_search import ChainSearch
 from w2v.decoding.openfst import read_graph, write_graph
 from w2v.decoding.search import SearchOptions
 from w2v.errors import W2VError
@@ -114,11 +116,41 @@ def lm(tmp_path):
 
 
 @pytest.mark.parametrize("biphones", [None, 0.9])
-def test_the_graph_search_lets_the_language_model_choose_and_times_the_words(lm, biphones):
+def test_the_chain_search_lets_the_language_model_choose_and_times_the_words(lm, biphones):
     units = ChainUnits.build(CENSUS, LEXICON, 3, biphones)
-    search = GraphSearch(units, SearchOptions(lm=lm))
+    search = ChainSearch(units, SearchOptions(lm=lm))
     spans = search(scores_along(units, "<sil> T UW EY <sil> T UW T EY T"), 1.0, 0.0).words
     assert spans == [("to", 2, 6), ("a", 6, 8), ("two", 10, 14), ("tate", 14, 20)]
+
+
+@pytest.mark.parametrize("biphones", [None, 0])
+def test_the_chain_search_finds_the_best_of_all_paths(biphones):
+    units = ChainUnits.build(CENSUS, LEXICON, 2, biphones)
+    ways = [((0,), None, np.log(0.2 / 0.8))]
+    for word, count in units.words.items():
+        ways += [(way, word, np.log(0.8 * count / 6)) for way in units.pronunciations(word)]
+
+    def paths(left, frames):
+        """The pdfs, the words and the score of each path that follows this phone."""
+        if not frames:
+            yield [], [], 0.0
+        for phones, word, score in ways if left else ways[1:]:
+            firsts = list(map(units.pdf, (left, *phones), phones))
+            for loops in itertools.product(range(frames), repeat=len(phones)):
+                pdfs = [
+                    p + (n > 0) for p, k in zip(firsts, loops, strict=True) for n in range(k + 1)
+                ]
+                for more, words, rest in paths(phones[-1], frames - len(pdfs)):
+                    yield pdfs + more, [word, *words], score + rest
+
+    pdfs, words, scores = zip(*paths(EDGE, 5), strict=True)
+    search = ChainSearch(units, SearchOptions())
+    for logits in np.random.default_rng(0).normal(0, 2, (20, 5, units.pdf_count)):
+        best = (logits[np.arange(5), pdfs].sum(1) + scores).argmax()
+        decoded = search(logits, 1.0, 0.0)
+        assert decoded.path.tolist() == pdfs[best]
+        assert len(decoded.words) == sum(map(bool, words[best]))
+    assert len(search(np.full((5, units.pdf_count), np.nan), 1.0, 0.0).path) == 5
 
 
 def test_the_beam_search_lets_the_language_model_choose_and_times_the_words(lm):
@@ -147,6 +179,6 @@ def test_a_bad_language_model_is_refused_by_both(text, message, tmp_path):
         Tokens.build(CENSUS, None, {}, "|", "", 0),
         ChainUnits.build(CENSUS, {}, 2, None),
     )
-    for search, model in ((BeamSearch, tokens), (GraphSearch, units)):
+    for search, model in ((BeamSearch, tokens), (ChainSearch, units)):
         with pytest.raises(W2VError, match=message):
             search(model, SearchOptions(lm=str(tmp_path / "lm")))

@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 
 from w2v.data.utterance import Utterance
-from w2v.decoding import chain, graph_search, language_model, viterbi
-from w2v.decoding.arpa import read_arpa
+from w2v.decoding import chain, language_model, viterbi
+from w2v.decoding.arpa import Ngram, read_arpa
 from w2v.decoding.beam_search import BeamSearch
 from w2v.decoding.chain import EDGE, ChainUnits
-from w2v.decoding.graph_search import GraphSearch
+from w2v.decoding.chain_search import ChainSearch
 from w2v.decoding.kneser_ney import kneser_ney
 from w2v.decoding.ngrams import START
 from w2v.decoding.search import SearchOptions
@@ -82,8 +82,8 @@ def searching(tokens=TOKENS, **options):
     return BeamSearch(tokens, SearchOptions(**options))
 
 
-def in_graph(**options):
-    return GraphSearch(UNITS, SearchOptions(**options))
+def in_phones(**options):
+    return ChainSearch(UNITS, SearchOptions(**options))
 
 
 @pytest.mark.parametrize(
@@ -144,11 +144,10 @@ def test_a_kenlm_binary_needs_to_be_whole_and_needs_the_binding(saved, monkeypat
     for size in (20, -3, -40):
         with pytest.raises(W2VError, match="cut short"):
             closed(saved(BINARY.read_bytes()[:size]))
-    with pytest.raises(W2VError, match="is a KenLM binary"):
-        in_graph(lm=str(BINARY))
     monkeypatch.setitem(sys.modules, "kenlm", None)
-    with pytest.raises(W2VError, match="pip install kenlm"):
-        closed(BINARY)
+    for search in (searching, in_phones):
+        with pytest.raises(W2VError, match="pip install kenlm"):
+            search(lm=str(BINARY))
 
 
 @pytest.mark.parametrize("arpa", [ARPA, ARPA.replace("-2\t<unk>\n", "")], ids=["unk", "none"])
@@ -205,7 +204,7 @@ def test_plain_text_for_lfmmi_and_without_a_cache(saved, cache, caplog):
     cache.write_text("not a folder")
     phones = [UNITS.phones.index(letter) for letter in "greentable"]
     pdfs = [UNITS.pdf(left, phone) for left, phone in zip([EDGE, *phones], phones, strict=False)]
-    search = in_graph(lm=saved("Green table.\nBell\n"))
+    search = in_phones(lm=saved("Green table.\nBell\n"))
     assert said(search, 25 * (np.eye(UNITS.pdf_count)[pdfs] - 1)) == "green table"
     assert "Set W2V_CACHE" in caplog.text
 
@@ -214,7 +213,18 @@ def test_plain_text_for_lfmmi_and_without_a_cache(saved, cache, caplog):
 def test_a_list_of_utterances_is_not_taken_for_sentences(name, tmp_path):
     (tmp_path / name).write_text("path,text\na.wav,green table\n")
     with pytest.raises(W2VError, match="paths and headings would become words"):
-        in_graph(lm=str(tmp_path / name))
+        in_phones(lm=str(tmp_path / name))
+
+
+def ngrams_of(model):
+    """By their words, shortest first."""
+    word, probability, backoff, _, longer = (column.tolist() for column in model.rows)
+    listed = [Ngram((), 0, 0)]
+    for history, extensions in enumerate(itertools.pairwise(longer)):
+        for row in range(*extensions):
+            words = (*listed[history].words, model.words[word[row]])
+            listed.append(Ngram(words, probability[row], backoff[row]))
+    return {ngram.words: ngram for ngram in listed[1:]}
 
 
 def probability(ngrams, words):
@@ -233,7 +243,7 @@ def random_sentences(count):
 @pytest.mark.parametrize(("sentences", "least_count"), [(1, 1), (300, 1), (300, 2)])
 def test_after_any_history_the_words_sum_to_one(sentences, least_count):
     model = kneser_ney(random_sentences(sentences), 4, least_count)
-    ngrams = {ngram.words: ngram for ngram in model.ngrams()}
+    ngrams = ngrams_of(model)
     words = [words for words in ngrams if len(words) == 1]
     for history in [(), *[h for h in ngrams if len(h) < 4][::17]]:
         assert sum(probability(ngrams, history + word) for word in words) == pytest.approx(1)
@@ -251,7 +261,8 @@ def test_a_bigram_model_equals_chen_and_goodmans_formulas():
         spare = sum(discount[min(count, 3)] for count in counts.values())
         return (counts[word] - discount[min(counts[word], 3)] + spare * lower) / counts.total()
 
-    for words, log_probability, _ in kneser_ney((s[1:-1] for s in sentences), 2).ngrams():
+    model = kneser_ney((s[1:-1] for s in sentences), 2)
+    for words, log_probability, _ in ngrams_of(model).values():
         expected = smoothed(continued, words[-1], continued, 1 / (len(continued) + 1))
         if len(words) == 2:
             after = Counter({b: n for (a, b), n in pairs.items() if a == words[0]})
@@ -263,7 +274,7 @@ def test_a_bigram_model_equals_chen_and_goodmans_formulas():
 
 def test_the_flat_rows_score_as_backing_off_does_even_where_prefixes_are_pruned(saved):
     rng = random.Random(0)
-    every = list(kneser_ney(random_sentences(200), 4).ngrams())
+    every = ngrams_of(kneser_ney(random_sentences(200), 4)).values()
     ngrams = {n.words: n for n in every if len(n.words) == 1 or rng.random() < 0.7}
     lines = ["\\data\\"]
     for order, group in itertools.groupby(ngrams.values(), lambda ngram: len(ngram.words)):
@@ -286,7 +297,7 @@ def test_a_wide_beam_finds_the_best_of_all_paths(saved):
     tokens = Tokens(["a", "b", "|", "<blank>"], 3)
     sentences = ["a ab", "ab b a", "aa b", "b ab"]
     search = searching(tokens, lm=saved("\n".join(sentences)), unknown_score=None, beam=10_000)
-    ngrams = {n.words: n for n in kneser_ney(map(str.split, sentences), 4).ngrams()}
+    ngrams = ngrams_of(kneser_ney(map(str.split, sentences), 4))
 
     @functools.cache
     def of_text(words):
@@ -368,16 +379,11 @@ def test_hotwords_that_cannot_serve_are_refused(lines, message, saved):
 
 
 def test_limits(saved, monkeypatch):
-    with pytest.raises(W2VError, match="over 10,000,000 n-grams"):
-        in_graph(lm=saved(ARPA.replace("2=1", "2=145000000")))
     with pytest.raises(W2VError, match="has no words"):
         closed(saved("...\n"))
     letters = " ".join(chr(0x4E00 + n) for n in range(chain.MOST_PHONES + 1))
     with pytest.raises(W2VError, match="10,001 different letters"):
         ChainUnits.build(TranscriptStats.of([Utterance("u", "", letters)]), {}, 3, None)
-    monkeypatch.setattr(graph_search, "MOST_NGRAMS", 6)
-    with pytest.raises(W2VError, match="over 6 n-grams"):
-        in_graph(lm=saved(ARPA.replace("1=6", "1=1")))
     monkeypatch.setattr(chain, "MOST_PHONE_NGRAMS", 10)
     with pytest.raises(W2VError, match=r"over 10 different 3-grams.*task\.phone_lm_order"):
         ChainUnits.build(STATS, {}, 3, None)

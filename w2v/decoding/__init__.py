@@ -1,1 +1,1 @@
-"""From scores to words: beam search, WFST search, n-grams and graphs."""
+"""From scores to words: the beam search, n-grams, confidence and forced alignment."""

@@ -7,20 +7,27 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from w2v.decoding.ngrams import NEVER, NOT_WORDS, Level, Ngram, NgramModel
+from w2v.decoding.ngrams import NEVER, NOT_WORDS, Level, NgramModel
 from w2v.errors import W2VError, require
 from w2v.utils.lines import Line, read_lines
 
 logger = logging.getLogger(__name__)
 
-HIGHEST_ORDER = 20
+_HIGHEST_ORDER = 20
 _PREAMBLE_LINES = 100
 _SECTION = re.compile(r"\\([1-9]\d?)-grams:", re.ASCII)
 _COUNT = re.compile(r"ngram\s+\d+\s*=\s*(\d{1,18})", re.ASCII)
 _FIELD = re.compile(r"[^ \t]+")  # any other space may be part of a word
+
+
+class Ngram(NamedTuple):
+    words: tuple[str, ...]
+    probability: float  # log10
+    backoff: float
 
 
 def looks_like_arpa(path: Path, encoding: str | None = None) -> bool:
@@ -29,12 +36,6 @@ def looks_like_arpa(path: Path, encoding: str | None = None) -> bool:
     return ".arpa" in path.suffixes or any(
         text == "\\data\\" or _SECTION.fullmatch(text) for text in texts
     )
-
-
-def declared_size(path: Path, encoding: str | None = None) -> int:
-    """The number of n-grams that the header promises."""
-    counts = (_COUNT.fullmatch(line.text.strip()) for line in _first_lines(path, encoding))
-    return sum(int(count[1]) for count in counts if count)
 
 
 def read_arpa(path: Path, encoding: str | None = None) -> NgramModel:
@@ -57,7 +58,8 @@ def read_arpa(path: Path, encoding: str | None = None) -> NgramModel:
         scores[-1].extend((probability, backoff))
     require(len(numbers) > len(NOT_WORDS), f"{path} has no words. Give a whole language model.")
     count = sum(map(len, scores)) // 2 - len(NOT_WORDS)
-    if count < (declared := declared_size(path, encoding)):
+    header = (_COUNT.fullmatch(line.text.strip()) for line in _first_lines(path, encoding))
+    if count < (declared := sum(int(match[1]) for match in header if match)):
         logger.warning(f"{path} has {count:,} of the {declared:,} n-grams that its header counts.")
     tables = [np.asarray(words).reshape(-1, order) for order, words in enumerate(spelt, 1)]
     return NgramModel.of(list(numbers), list(_levels(tables, scores, len(numbers))))
@@ -90,8 +92,10 @@ def _ngrams(path: Path, encoding: str | None) -> Iterator[tuple[Line, Ngram]]:
         if text == "\\end\\" and order:
             return
         if section := _SECTION.fullmatch(text):
-            if not order < int(section[1]) <= HIGHEST_ORDER:
-                raise line.error(f"the sections must rise from 1-grams, to {HIGHEST_ORDER} at most")
+            if not order < int(section[1]) <= _HIGHEST_ORDER:
+                raise line.error(
+                    f"the sections must rise from 1-grams, to {_HIGHEST_ORDER} at most"
+                )
             order = int(section[1])
         elif order:
             unread = line

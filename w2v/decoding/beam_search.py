@@ -1,64 +1,54 @@
-"""CTC beam search, with a language model of words, a lexicon or hotwords."""
+"""CTC's beam search, with a language model of words, a lexicon or hotwords."""
 
 import itertools
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from w2v.decoding import viterbi
 from w2v.decoding.confidence import evidence_for
-from w2v.decoding.hotwords import BONUS, read_hotwords
-from w2v.decoding.language_model import KenlmBinary, is_kenlm_binary, lm_path, load_ngrams
-from w2v.decoding.ngrams import NOT_WORDS, START, UNKNOWN, NgramModel
-from w2v.decoding.search import UNKNOWN_SCORE, Decoded, SearchOptions
-from w2v.decoding.viterbi import NONE, ROOT
-from w2v.decoding.word_graph import Spelling, WordGraph
+from w2v.decoding.language_model import KenlmBinary, open_language_model
+from w2v.decoding.ngrams import UNKNOWN, NgramModel
+from w2v.decoding.search import Decoded, SearchOptions
+from w2v.decoding.viterbi import NONE, ROOT, Topology
+from w2v.decoding.word_graph import WordGraph
+from w2v.decoding.word_search import IMPOSSIBLE, WordSearch
 from w2v.errors import require
 from w2v.text.lexicon import Lexicon
 from w2v.text.normalise import TAG, UNSPACED, unspaced_parts
 from w2v.text.tokens import Span, Tokens
 from w2v.text.transcripts import commonest
 from w2v.utils.log import counted
-from w2v.utils.process import heartbeat
 
 logger = logging.getLogger(__name__)
 
 _TEXT_ORDER = 4
-_MARGIN = 20.0  # nats behind the best hypothesis
 _LETTER_SCORE = -0.8  # log10, for each letter of a word outside the language model
-_WINDOW_FRAMES = 2000  # a long recording's path is settled this many at a time
-_LOOKAHEAD_FRAMES = 200
-_IMPOSSIBLE = -1e3
 _SURE = 0.9  # a greedy word with a lower raw confidence may be misspelt, and so proves no gap
 _COVERAGE_POWER = 6  # a model that has half of the words then counts for next to nothing
 
 
-class BeamSearch:
+class BeamSearch(WordSearch):
     """Without a lexicon, the words are the language model's, spelt as in training.
 
     Any other word then has the log10 probability `unknown_score`, plus that of its letters.
     With hotwords alone, any sequence of tokens is allowed, as in greedy decoding.
     """
 
+    _margin = 20.0
+
     def __init__(self, tokens: Tokens, options: SearchOptions) -> None:
+        lm = _language_model(tokens, options)
+        super().__init__(lm, _topology(tokens), options, tokens.normalise)
         self.tokens = tokens
-        self._options = options
         self._letters = _letter_labels(tokens)
         unspaced = sum(bool(UNSPACED.match(tokens.names[label])) for label in self._letters)
         self._is_unspaced = 2 * unspaced > len(self._letters)
         self._separator = tokens.label(tokens.separator) if tokens.separator else None
         self._ends_words = self._separator is not None and not self._is_unspaced
-        self._lm = _language_model(tokens, options)
-        self._unigrams = self._lm.unigrams()
-        # `The` and `the` are two words to the model, and one in the output.
-        self._numbers: dict[str, list[int]] = defaultdict(list)
-        for number, name in list(enumerate(self._lm.words))[len(NOT_WORDS) :]:
-            if len(words := tokens.normalise.words(name)) == 1:
-                self._numbers[words[0]].append(number)
         self._known = {part for word in self._numbers for part in unspaced_parts(word)}
 
         graph = WordGraph()
@@ -69,18 +59,21 @@ class BeamSearch:
         self._is_free = not (options.lm or lexicon)
         can_spell = bool(self._letters) and (self._ends_words or self._is_unspaced)
         self._is_open = can_spell and not lexicon and options.unknown_score is not None
-        spellings = {} if self._is_free else self._add_words(graph, lexicon)
+        spellings = {}
         if self._is_free:
             self._add_any_tokens(graph)
-        elif self._is_open:
-            self._add_unknown_words(graph)
-        self._add_hotwords(graph, spellings)
+        else:
+            spellings = self._spellings(lexicon or {word: [] for word in self._numbers})
+            self._add_words(graph, spellings)
+            if self._is_open:
+                self._add_unknown_words(graph)
+        self._favour_hotwords(graph, spellings)
         self._graph, self._texts = graph.packed()
 
     def __call__(self, logits: Any, lm_weight: float, word_score: float) -> Decoded:
         if self._options.weighs_by_coverage and self._is_open and not self._is_free:
             lm_weight *= self._coverage(logits) ** _COVERAGE_POWER
-        path, leads = self._best_path(logits, float(lm_weight), float(word_score))
+        path, leads = self._best_path(logits, self._options.beam, lm_weight, word_score)
         decoded = Decoded.of_ctc(path["label"][:-1], self.tokens)
         if self._is_free:
             return decoded
@@ -98,17 +91,6 @@ class BeamSearch:
         return decoded._replace(words=words)
 
     # The graph
-
-    def _add_words(self, graph: WordGraph, lexicon: Lexicon) -> dict[str, list[list[int]]]:
-        spellings = self._spellings(lexicon or {word: [] for word in self._numbers})
-        require(
-            not self._options.lm or any(word in self._numbers for word in spellings),
-            f"{self._options.lm} has none of the lexicon's words. Give a language model of words.",
-        )
-        for word, ways in spellings.items():
-            for number, labels in itertools.product(self._numbers.get(word, [UNKNOWN]), ways):
-                graph.add_phrase([Spelling(word, labels, number, self._unigrams[number])])
-        return spellings
 
     def _add_unknown_words(self, graph: WordGraph) -> None:
         """`unknown_score` replaces the model's own score for <unk>, which may be down to -100."""
@@ -131,21 +113,12 @@ class BeamSearch:
             for source in {ROOT, inside}:
                 graph.add_arc(source, label, ROOT if label == self._separator else inside)
 
-    def _add_hotwords(self, graph: WordGraph, spellings: dict[str, list[list[int]]]) -> None:
-        def spell(word: str) -> list[int] | None:
+    def _favour_hotwords(self, graph: WordGraph, spellings: dict[str, list[list[int]]]) -> None:
+        def spell(word: str) -> list[int]:
             trained = filter(None, map(self._labels, self.tokens.spellings(word)))
-            return next(itertools.chain(spellings.get(word, []), trained), None)
+            return next(itertools.chain(spellings.get(word, []), trained), [])
 
-        def spelling(word: str) -> Spelling:
-            number = self._numbers.get(word, [UNKNOWN])[0]
-            is_unknown = self._options.lm and number == UNKNOWN
-            correction = UNKNOWN_SCORE - self._unigrams[UNKNOWN] if is_unknown else 0.0
-            return Spelling(word, spell(word) or [], number, self._unigrams[number], correction)
-
-        hotwords = read_hotwords(self._options, self.tokens.normalise, spell)
-        for phrase, weight in hotwords.items():
-            parts = list(map(spelling, phrase))
-            graph.add_phrase(parts, weight * BONUS * sum(len(part.labels) for part in parts))
+        hotwords = self._add_hotwords(graph, spell)
         # Among words that sound alike, a path is read as the lexicon's first.
         lexicon = self.tokens.lexicon
         favoured = {word: lexicon[word] for word in itertools.chain(*hotwords) if word in lexicon}
@@ -199,43 +172,13 @@ class BeamSearch:
         known = [part in self._known for text in texts for part in unspaced_parts(text)]
         return sum(known) / len(known) if known else 1.0
 
-    def _best_path(
-        self, logits: Any, lm_weight: float, word_score: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """[T + 1] each, as `viterbi.best_path` gives them."""
-        binding = 0
-        if isinstance(self._lm, KenlmBinary):
-            self._lm.forget_states()
-            binding = id(self._lm)
-            viterbi.bindings[binding] = self._lm
-        scoring = (_MARGIN, lm_weight, word_score, binding)
-        settings = viterbi.Settings(self.tokens.blank, self._options.beam, *scoring)
-        last = np.zeros(1, viterbi.HYPOTHESIS)
-        last["label"] = self.tokens.blank
-        _, last["state"] = viterbi.advance(self._lm.rows, binding, 0, START)
-        parts = []
-        for start in itertools.count(0, _WINDOW_FRAMES):
-            heartbeat()
-            end = start + _WINDOW_FRAMES + _LOOKAHEAD_FRAMES
-            is_last = end >= len(logits)
-            emissions = self._emissions(logits[start:end], is_last)
-            found = viterbi.best_path(
-                emissions, last, is_last, self._graph, self._lm.rows, settings
-            )
-            parts.append([column[: None if is_last else _WINDOW_FRAMES] for column in found])
-            if is_last:
-                break
-            last = parts[-1][0][-1:]
-        path, leads = map(np.concatenate, zip(*parts, strict=True))
-        return path, leads
-
     def _emissions(self, logits: Any, is_last: bool) -> np.ndarray:
         """[frames, tokens]: log probabilities, in which the blank stands for all silent tokens."""
         scores = torch.tensor(np.asarray(logits, np.float32) + self._options.offsets).float()
-        scores = scores.log_softmax(1).clamp(min=_IMPOSSIBLE)
+        scores = scores.log_softmax(1).clamp(min=IMPOSSIBLE)
         scores[:, self.tokens.blank] = scores[:, self.tokens.silent].logsumexp(1)
         # A word ends at its separator, and training leaves the last one out, so a frame adds it.
-        ending = torch.full((int(is_last), scores.shape[1]), _IMPOSSIBLE)
+        ending = torch.full((int(is_last), scores.shape[1]), IMPOSSIBLE)
         ending[:, [n for n in (self.tokens.blank, self._separator) if n is not None]] = 0
         return torch.cat([scores, ending]).numpy()
 
@@ -243,10 +186,15 @@ class BeamSearch:
 def _language_model(tokens: Tokens, options: SearchOptions) -> NgramModel | KenlmBinary:
     if not options.lm:
         return NgramModel.without_words()
-    if is_kenlm_binary(path := lm_path(options.lm)):
-        return KenlmBinary(path)
     text_form = tokens.normalise.only_punctuation_of(tokens.names)
-    return load_ngrams(options.lm, options.encoding, text_form, _TEXT_ORDER)
+    return open_language_model(options.lm, options.encoding, text_form, _TEXT_ORDER)
+
+
+def _topology(tokens: Tokens) -> Topology:
+    """A token is its own label in any context, and blanks follow it."""
+    labels = np.arange(len(tokens.names))
+    blanks = np.full_like(labels, tokens.blank)
+    return Topology(tokens.blank, labels[None], np.zeros_like(labels), blanks, repeats=True)
 
 
 def _letter_labels(tokens: Tokens) -> list[int]:

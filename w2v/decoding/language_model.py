@@ -39,7 +39,16 @@ def lm_path(file: str) -> Path:
     return path
 
 
-def is_kenlm_binary(path: Path) -> bool:
+def open_language_model(
+    file: str, encoding: str | None, normalise: Normaliser, order: int
+) -> "NgramModel | KenlmBinary":
+    path = lm_path(file)
+    if _is_kenlm_binary(path):
+        return KenlmBinary(path)
+    return load_ngrams(file, encoding, normalise, order)
+
+
+def _is_kenlm_binary(path: Path) -> bool:
     try:
         with path.open("rb") as stream:
             return stream.read(len(_BINARY_MAGIC)) == _BINARY_MAGIC
@@ -137,7 +146,7 @@ def without_sentences(
 
 
 def _is_text(path: Path, encoding: str | None) -> bool:
-    return not (is_kenlm_binary(path) or looks_like_arpa(path, encoding))
+    return not (_is_kenlm_binary(path) or looks_like_arpa(path, encoding))
 
 
 def _sentences(path: Path, encoding: str | None, normalise: Normaliser) -> Iterator[list[str]]:

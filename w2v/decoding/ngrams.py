@@ -1,7 +1,6 @@
 """A back-off n-gram model as flat arrays, which a compiled search can read."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,12 +10,6 @@ import numpy as np
 NOT_WORDS = ("<unk>", "<s>", "</s>")  # every model's first three words
 UNKNOWN, START, END = range(3)
 NEVER = -99.0  # ARPA's log10 of zero
-
-
-class Ngram(NamedTuple):
-    words: tuple[str, ...]
-    probability: float  # log10
-    backoff: float
 
 
 class Level(NamedTuple):
@@ -74,9 +67,14 @@ class NgramModel:
         )
 
     @classmethod
+    def of_unigrams(cls, words: list[str], probabilities: Sequence[float]) -> "NgramModel":
+        level = Level(np.arange(len(words)), np.array(probabilities, float), np.zeros(len(words)))
+        return cls.of(words, [level])
+
+    @classmethod
     def without_words(cls) -> "NgramModel":
         """Every word is <unk>, and costs nothing."""
-        return cls.of(list(NOT_WORDS), [Level(np.arange(3), np.zeros(3), np.zeros(3))])
+        return cls.of_unigrams(list(NOT_WORDS), [0, 0, 0])
 
     @classmethod
     def load(cls, path: Path) -> "NgramModel":
@@ -91,12 +89,3 @@ class NgramModel:
 
     def unigrams(self) -> list[float]:
         return self.rows.probability[1 : len(self.words) + 1].tolist()
-
-    def ngrams(self) -> Iterator[Ngram]:
-        """Shortest first."""
-        word, probability, backoff, _, longer = (column.tolist() for column in self.rows)
-        spelt: list[tuple[str, ...]] = [()]
-        for history, extensions in enumerate(itertools.pairwise(longer)):
-            for row in range(*extensions):
-                spelt.append((*spelt[history], self.words[word[row]]))
-                yield Ngram(spelt[row], probability[row], backoff[row])

@@ -2,9 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,29 +15,21 @@ Arc = tuple[int, int, int, int, float]  # source, target, input, output, cost
 _MAGIC = (2125659606).to_bytes(4, "little")
 
 
-def build_fst(arcs: Iterable[Arc], finals: dict[int, float]) -> Any:
-    """A graph that starts in state 0."""
+def write_graph(graph: Graph, path: Path) -> None:
+    """The file's state 0 is the start, and its state n + 1 is the graph's n."""
     kaldifst = import_extra("kaldifst", "fst")
     fst = kaldifst.StdVectorFst()
-    states = 0
-    for source, target, label, output, cost in arcs:
-        while states <= max(source, target):
-            states = fst.add_state() + 1
-        fst.add_arc(source, kaldifst.StdArc(label, output, cost, target))
-    for state, cost in finals.items():
-        fst.set_final(state, cost)
-    fst.start = 0
-    return fst
-
-
-def write_graph(graph: Graph, path: Path) -> None:
+    fst.start = fst.add_state()
+    for weight in graph.last:
+        fst.set_final(fst.add_state(), -weight)
     labels = (graph.pdfs + 1).tolist()
     steps = [(-1, state, weight) for state, weight in enumerate(graph.first) if weight > -math.inf]
     steps += zip(graph.sources.tolist(), graph.targets.tolist(), graph.weights, strict=True)
-    arcs = ((a + 1, b + 1, labels[b], labels[b], -weight) for a, b, weight in steps)
-    finals = {state + 1: -weight for state, weight in enumerate(graph.last) if weight > -math.inf}
+    for source, target, weight in steps:
+        label = labels[target]
+        fst.add_arc(source + 1, kaldifst.StdArc(label, label, -weight, target + 1))
     with atomic_path(path) as scratch:
-        if not build_fst(arcs, finals).write(str(scratch)):
+        if not fst.write(str(scratch)):
             raise OSError("the disk did not take all of it")
 
 

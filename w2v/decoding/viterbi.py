@@ -1,4 +1,7 @@
-"""The inner loops of CTC's beam search, which numba compiles. `word_graph.py` has their graph."""
+"""The inner loops of the beam search, which numba compiles. `word_graph.py` has their graph.
+
+An arc has a unit, which is a token or a phone. A frame has a label, which is one of the outputs.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -15,7 +18,7 @@ ROOT = 0  # the graph's node between two words
 NONE = -1
 ARC = np.dtype(
     [
-        ("label", "i4"),
+        ("unit", "i4"),
         ("target", "i4"),
         ("word", "i4"),  # the language model's number for the word that this arc ends, or NONE
         ("lm", "f4"),  # log10, weighted as the language model is
@@ -43,8 +46,17 @@ class Graph(NamedTuple):
     arcs: np.ndarray
 
 
+class Topology(NamedTuple):
+    """Which label may follow which."""
+
+    start: int  # the label before the first frame
+    labels: np.ndarray  # [contexts, units]: that of a unit's first frame, or NONE if it cannot come
+    contexts: np.ndarray  # [labels]: the context that each gives the next unit
+    rests: np.ndarray  # [labels]: the label that fills the frames until the next unit
+    repeats: bool  # a first label may last for several frames too, as in CTC
+
+
 class Settings(NamedTuple):
-    blank: int
     beam: int
     margin: float  # nats; a hypothesis that is further behind the best is dropped
     lm_weight: float
@@ -98,9 +110,10 @@ def advance(rows: Rows, binding: int, state: int, word: int) -> tuple[float, int
 
 @_compiled
 def best_path(
-    emissions: np.ndarray,  # [T, tokens], log probabilities
+    emissions: np.ndarray,  # [T, labels], in nats
     survivors: np.ndarray,  # the one hypothesis to start from
     is_last: bool,  # the sentence ends with these frames
+    topology: Topology,
     graph: Graph,
     rows: Rows,
     settings: Settings,
@@ -108,7 +121,8 @@ def best_path(
     """[T] each: the winner's hypothesis, and its lead over any path with another word there."""
     lattice = []
     for emitted in emissions:
-        survivors, merged = _pruned(_extended(survivors, emitted, graph, rows, settings), settings)
+        candidates = _extended(survivors, emitted, topology, graph, rows, settings)
+        survivors, merged = _pruned(candidates, settings)
         lattice.append(merged)
     scores = np.empty(len(survivors))
     for place, last in enumerate(survivors):
@@ -121,9 +135,14 @@ def best_path(
 
 @_compiled
 def _extended(
-    survivors: np.ndarray, emitted: np.ndarray, graph: Graph, rows: Rows, settings: Settings
+    survivors: np.ndarray,
+    emitted: np.ndarray,
+    topology: Topology,
+    graph: Graph,
+    rows: Rows,
+    settings: Settings,
 ) -> np.ndarray:
-    """Each hypothesis goes on with a blank, with its label again, or along an arc."""
+    """Each hypothesis goes on with its rest, with its label again, or along an arc."""
     first_arcs, arcs = graph
     most = 0
     for old in survivors:
@@ -133,22 +152,25 @@ def _extended(
     floor = -np.inf
     for parent, old in enumerate(survivors):
         first = first_arcs[old.node]
+        rest = topology.rests[old.label]
+        context = topology.contexts[old.label]
+        held = old.label if topology.repeats and old.label != rest else NONE
         for step in range(first - 2, first_arcs[old.node + 1]):
             state = old.state
             node = old.node
             ends = NONE
             if step == first - 2:
-                label = settings.blank
+                label = rest
                 score = old.score + emitted[label]
             elif step == first - 1:
-                label = old.label
-                score = old.score + emitted[label] if label != settings.blank else -np.inf
+                label = held
+                score = old.score + emitted[label] if label != NONE else -np.inf
             else:
                 arc = arcs[step]
-                label = arc.label
+                label = topology.labels[context, arc.unit]
                 node = arc.target
                 score = old.score + emitted[label] + settings.lm_weight * arc.lm + arc.bonus
-                if label == old.label:  # the same label again needs a blank between
+                if label in (NONE, held):  # a label that is held needs a rest before it comes again
                     continue
                 if arc.word != NONE:
                     ends = step

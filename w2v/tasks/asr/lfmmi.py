@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from w2v.data.batch import Batch
 from w2v.data.utterance import Reject, Utterance
 from w2v.decoding.chain import ChainUnits, denominator_of
-from w2v.decoding.graph_search import GraphSearch
 from w2v.decoding.openfst import read_graph, write_graph
 from w2v.decoding.search import Search, SearchOptions
 from w2v.errors import require
@@ -67,8 +66,10 @@ class LfmmiTask(FinetuningTask):
 
     @classmethod
     def decoder(cls, vocabulary: Vocabulary, options: SearchOptions) -> Search:
+        from w2v.decoding.chain_search import ChainSearch  # it needs the extra `beam`
+
         units = ChainUnits(**vocabulary["units"])
-        return GraphSearch(units, options, Normaliser.of(vocabulary))
+        return ChainSearch(units, options, Normaliser.of(vocabulary))
 
     @classmethod
     def token_names(cls, vocabulary: Vocabulary) -> list[str]:
@@ -186,7 +187,7 @@ class LfmmiTask(FinetuningTask):
         return {name: float(value) for name, value in (values | self.error_rates(sums)).items()}
 
     @functools.cached_property
-    def _search(self) -> GraphSearch | None:
+    def _search(self) -> Search | None:
         """Training works without the decoder's extra, and then logs no WER."""
-        installed = importlib.util.find_spec("kaldi_decoder")
-        return GraphSearch(self.units, SearchOptions(beam=20)) if installed else None
+        installed = importlib.util.find_spec("numba")
+        return self.decoder(self.vocabulary, SearchOptions(beam=20)) if installed else None
