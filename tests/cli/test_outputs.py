@@ -388,7 +388,6 @@ def test_a_slow_jobs_words_are_on_disk_while_it_goes_on(w2v, work, monkeypatch):
         return decode(self, scored)
 
     monkeypatch.setattr(Transcriber, "_decode", counting)
-    monkeypatch.setattr("w2v.inference.journal_store._UNWRITTEN_SECONDS", -1)
     w2v(*TRANSCRIBE, "out=a.txt")
     assert entries == [0, 1, 2, 3]
 

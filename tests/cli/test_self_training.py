@@ -13,8 +13,10 @@ import w2v as package
 from tests.helpers import FINETUNE, WORDS, checkpoint_of, run, shared, smallest, write_audio
 from w2v.data.audio.read import read_audio
 from w2v.data.scan import scan
+from w2v.data.stores.base import Rows
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
+from w2v.inference.journal_store import JournalStore
 from w2v.inference.tuning import Rates
 from w2v.recipes import pseudo_labels, self_training
 from w2v.recipes.feature_cache import FeatureCache
@@ -86,6 +88,7 @@ def test_only_new_speech_is_learnt_from_and_validation_chooses(w2v, finetune, fi
     assert all(row["id"] == f"talk-{round(1000 * float(row['start'])):08}" for row in talk)
     (student,) = Path("run/self-training").glob("student-*")
     assert "training on 19 utterances" in said and "Starting from" not in said
+    assert "labelled-1.tsv: reading" not in said
     assert re.search(r"greedy +CER [\d.]+ -> [\d.]+ +WER", said)
 
     def stands_for():
@@ -96,7 +99,7 @@ def test_only_new_speech_is_learnt_from_and_validation_chooses(w2v, finetune, fi
         verdicts = iter([Rates(first, first), Rates(second, second)])
         monkeypatch.setattr(self_training, "_rates", lambda transcriber: [next(verdicts)])
         said = w2v(*finetune, *LEARNS)
-        assert "update 50/150" not in said
+        assert "update 50/150" not in said and "To train on" not in said
         return said
 
     assert "keeps the first one" in launched_again(10, 11)
@@ -117,21 +120,22 @@ def test_a_frozen_encoder_hears_each_segment_once_even_if_it_is_interrupted(
 ):
     encoded = []
     write = FeatureCache.write
-    put = pseudo_labels.Notes.put
+    put = JournalStore.put
 
     def writing(self, audio, features):
         encoded.append(self.path_of(audio))
         write(self, audio, features)
 
     def interrupting(self, row, result):
-        if "transcripts" in self.out.name and len(list(self.results())) == 4:
+        self.read()
+        if self.out.name == "transcripts" and len(list(self.results())) == 4:
             raise W2VError("The power fails.")
         put(self, row, result)
 
     arguments = *finetune, *LEARNS, f"checkpoint={encoder}", "recipe=frozen", *FROZEN
     monkeypatch.setattr(FeatureCache, "write", writing)
     with monkeypatch.context() as patch:
-        patch.setattr(pseudo_labels.Notes, "put", interrupting)
+        patch.setattr(JournalStore, "put", interrupting)
         assert "The power fails" in w2v.refuses(*arguments)
     said = w2v(*arguments)
     assert said.count("update 50/150") == 1 and f"Starting from the encoder in {encoder}" in said
@@ -154,7 +158,7 @@ def test_two_ranks_share_the_work_and_a_held_out_share_stays_held_out(finetune, 
     said = run(*arguments, *LEARNS, *more, cwd=tmp_path).stdout
     assert "gains little without lm=" in said and "Self-training, on" in said
     folder = tmp_path / "run/self-training"
-    assert len(list(folder.glob("journals/transcripts-*/*.jsonl"))) == 2
+    assert len(list(folder.glob("journals/transcripts/*.jsonl"))) == 2
     held_out, labelled = (table(folder / f"{name}.tsv") for name in ("valid", "labelled-1"))
     assert held_out and len({row["start"] for row in held_out + labelled}) == 9
     (student,) = folder.glob("student-*")
@@ -162,7 +166,7 @@ def test_two_ranks_share_the_work_and_a_held_out_share_stays_held_out(finetune, 
 
 
 def test_a_segment_that_quotes_the_validation_set_is_left_out(corpus, tmp_path):
-    notes = pseudo_labels.Notes(scan(str(corpus)), tmp_path)
+    notes = JournalStore(Rows(scan(str(corpus))), tmp_path)
     heard = [("and so it was the best of times then", 0.9), ("the best of all", 0.9), ("a", 0.2)]
     for row, note in zip(notes.rows, heard, strict=False):
         notes.put(row, note)

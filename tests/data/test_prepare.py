@@ -67,6 +67,7 @@ def test_segments_rates_and_scales_keep_their_sound_source_and_times(w2v, monkey
     write_audio(Path("faint.wav"), 1e-6 * audio, subtype="FLOAT")
     write_audio(Path("zeros.wav"), np.zeros(8000))
     rows = ["call.wav,1.5,2.5,B,a.b", "loud.wav,,,,", "faint.wav,0,1,,", "zeros.wav,,,,"]
+    rows.append("call.wav,3,5,B,")  # a segment that is cut again
     Path("list.csv").write_text("\n".join(["path,start,end,channel,text", *rows]))
     monkeypatch.setattr(prepare, "_STRETCH", 30000)
     out = w2v("prepare", "data=list.csv", "out=out", LENIENT)
@@ -78,6 +79,8 @@ def test_segments_rates_and_scales_keep_their_sound_source_and_times(w2v, monkey
         ("loud-00000000", 0, 1.5),
         ("loud-00001500", 1.5, 3),
         ("faint-00000000", 0, 1),
+        ("call-00003000", 3, 4),
+        ("call-00004000", 4, 5),
     ]
     for (about, written), (_, begin, end) in zip(clips, spans, strict=True):
         source = Utterance(

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from w2v.commands.check import command as check
 from w2v.data.batch import Batcher
 from w2v.data.index import CorpusIndex
 from w2v.data.loader import Loader, LoaderConfig
+from w2v.data.overlap import overlapping_rows
 from w2v.data.plan import Piece
 from w2v.data.rejects import read_rejects
 from w2v.data.utterance import Utterance
@@ -112,6 +114,17 @@ def test_held_out_transcripts_stay_out_of_lfmmis_counts(w2v, tmp_path):
         {word[:3].lower() for word in words} - trigrams == {word[:3] for word in held_out} != set()
     )
     assert "Resuming" in w2v(*finetune, *FINETUNE, "trainer.max_updates=3")
+
+
+def test_lfmmi_compares_its_audio_once_and_counts_nothing_that_is_scored(w2v, tmp_path):
+    listing = write_spoken(tmp_path, ["ONE", "TWO", "SIX", "NINE"])
+    scored = f"evaluate.data={listing.with_name('s01.wav')}"
+    finetune = "finetune", "task=lfmmi", f"data={listing}", "valid_share=0", scored, *FINETUNE
+    with mock.patch("w2v.data.corpus.overlapping_rows", wraps=overlapping_rows) as comparing:
+        w2v(*finetune, "run_dir=run", "trainer.max_updates=1")
+    assert comparing.call_count == 1
+    assert set(checkpoint_of(Path("run"))["vocabulary"]["units"]["words"]) == {"one", "six", "nine"}
+    assert "Resuming" in w2v(*finetune, "run_dir=run", "trainer.max_updates=2")
 
 
 @pytest.mark.forks

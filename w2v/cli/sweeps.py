@@ -90,8 +90,9 @@ def _check_job(composer: Composer, resolved: Resolved) -> None:
     if not resolved.is_run:
         resolved.as_config(composer.settings)
         return
-    config = resolved.job().config
-    check_settings(config)
+    job = resolved.job()
+    config = job.config
+    check_settings(job)
     if composer.settings is TrainConfig and (stored := latest_checkpoint(config.run_path)):
         check_same_run(stored, config, source=None)
 

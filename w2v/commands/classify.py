@@ -14,7 +14,7 @@ import torch
 from w2v.checkpoints import open_checkpoint
 from w2v.data.sources.splits import subfolder_of
 from w2v.data.utterance import Reject
-from w2v.inference.journal_store import JournalStore, recipe_of
+from w2v.inference.journal_store import PublishingStore, recipe_of
 from w2v.inference.passes import PassConfig, Work, check_before_work, run_pass, scan_corpus
 from w2v.inference.scoring import RecognitionConfig, Scored, open_scorer
 from w2v.models.base import Encoder
@@ -71,7 +71,7 @@ def classify_audio(
         return [_answer(name, probabilities, labels) for name, probabilities in results]
 
 
-class _LabelStore(JournalStore[list[float]]):
+class _LabelStore(PublishingStore[list[float]]):
     noun = "label"
     labels: list[str]
 

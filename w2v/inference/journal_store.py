@@ -1,16 +1,11 @@
-"""A store for small results that end in one output, such as transcripts or labels.
-
-Jobs append each utterance's result to a hidden journal. The job that finds the journal complete
-writes the output from it, one utterance at a time, and deletes it.
-"""
+"""Stores for small results, such as transcripts or labels, which jobs append to a journal."""
 
 import contextlib
-import itertools
+import functools
 import json
 import logging
 import os
 import tempfile
-import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -22,7 +17,7 @@ import numpy as np
 
 from w2v.checkpoints import CheckpointSource
 from w2v.data.index import stable_hash
-from w2v.data.stores.base import Entry, Journal, Rejection, Result, Row, Rows, Store
+from w2v.data.stores.base import NOT_WANTED, Journal, Rejection, Result, Row, Rows, Store
 from w2v.data.utterance import Reject
 from w2v.inference.passes import PassConfig
 from w2v.utils.cache import cache_folder, digest_of
@@ -34,9 +29,6 @@ from w2v.utils.places import file_stamp
 from w2v.utils.settings import deciding_values, paths_of
 
 logger = logging.getLogger(__name__)
-
-_UNWRITTEN_SECONDS = 1.0  # results that come this soon after a write wait for the next one
-_PRINTED_AT_ONCE = 1000  # utterances; standard output is flushed after each such group
 
 
 def recipe_of(config: PassConfig, checkpoint: CheckpointSource) -> str:
@@ -51,24 +43,86 @@ def recipe_of(config: PassConfig, checkpoint: CheckpointSource) -> str:
 
 
 class JournalStore(Store[Result]):
-    noun: ClassVar[str]  # what a result is; it names the journal's folder and its entries' field
+    """A result for each row, or for each `wanted` one. It holds while its row and `recipe` do."""
+
+    def __init__(
+        self, rows: Rows, folder: Path, recipe: str = "", wanted: np.ndarray | None = None
+    ) -> None:
+        self.rows = rows
+        self.out = folder
+        self.lock_folders = []  # inside a run, the run's own lock covers the journal
+        self._journal = Journal(folder)
+        self._recipe = recipe
+        self._wanted = np.arange(len(rows)) if wanted is None else wanted
+        self._places: dict[int, tuple[Path, int]] = {}  # of the results in the journal, by key
+        self._reasons: dict[int, str] = {}  # of the rejects, by key
+
+    def claim(self) -> None:
+        self._journal.folder.mkdir(parents=True, exist_ok=True)
+
+    def groups(self) -> np.ndarray:
+        groups = np.full(len(self.rows), NOT_WANTED)
+        groups[self._wanted] = self._wanted
+        return groups
+
+    def missing(self, share: np.ndarray) -> np.ndarray:
+        """A row that was rejected counts as missing, so it is tried again."""
+        self.read()
+        is_done = [self._keys[number] in self._places for number in share.tolist()]
+        return share[~np.array(is_done, bool)]
+
+    def put(self, row: Row, result: Result | Reject) -> None:
+        outcome = {"reason": result.reason} if isinstance(result, Reject) else {"result": result}
+        self._journal.append({"key": self._keys[row.number]} | outcome)
+
+    def finish(self) -> list[Rejection]:
+        self.read()
+        return [
+            (self.rows.index[number].where, self._reasons[key])
+            for number, key in enumerate(self._keys)
+            if key in self._reasons and key not in self._places
+        ]
+
+    def read(self) -> None:
+        """Take in what all jobs have appended so far."""
+        self._places.clear()
+        self._reasons.clear()
+        for entry, place in self._journal.entries():
+            if "result" in entry:
+                self._places[entry["key"]] = place
+            elif "reason" in entry:
+                self._reasons[entry["key"]] = entry["reason"]
+
+    def results(self, numbers: Sequence[int] | None = None) -> Iterator[tuple[Row, Any]]:
+        """A Reject or a result's plain values, for each of all or these rows that has either."""
+        keys = self._keys if numbers is None else [self._keys[number] for number in numbers]
+        entries = self._journal.read(self._places[key] for key in keys if key in self._places)
+        for row in self.rows if numbers is None else self.rows.take(numbers):
+            key = self._keys[row.number]
+            if key in self._places:
+                yield row, next(entries)["result"]
+            elif key in self._reasons:
+                yield row, Reject(self._reasons[key])
+
+    @functools.cached_property
+    def _keys(self) -> list[int]:
+        return [stable_hash(f"{self._recipe} {row.fingerprint}") for row in self.rows]
+
+
+class PublishingStore(JournalStore[Result]):
+    """The job that finds the hidden journal complete writes the output from it, and deletes it."""
+
+    noun: ClassVar[str]  # what a result is; it names the journal's folder
 
     def __init__(
         self, rows: Rows, config: PassConfig, output: Output | None, recipe: str, format: str
     ) -> None:
-        self.rows = rows
         self._output = output
         self._overwrite = config.overwrite
-        self._recipe = recipe
-        job = digest_of((recipe, os.getcwd(), config.sources(), format))
-        self._journal = Journal(self._journal_folder(job))
-        self.out = output.path if output else self._journal.folder
-        self.lock_folders = [self._journal.folder]
-        self._keys: list[int] = []  # of each row's entry
-        self._unwritten: list[Entry] = []
-        self._written_at = time.monotonic()
-        self._places: dict[int, tuple[Path, int]] = {}  # of the entries in the journal, by key
-        self._reasons: dict[int, str] = {}  # of the rejects, by key
+        folder = self._journal_folder(digest_of((recipe, os.getcwd(), config.sources(), format)))
+        super().__init__(rows, folder, recipe)
+        self.out = output.path if output else folder
+        self.lock_folders = [folder]
 
     @abstractmethod
     def publish(self) -> None:
@@ -81,40 +135,9 @@ class JournalStore(Store[Result]):
     def claim(self) -> None:
         check_replaceable(self.files(), self._overwrite)
 
-    def groups(self) -> np.ndarray:
-        return np.arange(len(self.rows))
-
-    def missing(self, share: np.ndarray) -> np.ndarray:
-        """A row that was rejected counts as missing, so it is tried again."""
-        self._keys = [stable_hash(f"{self._recipe} {row.fingerprint}") for row in self.rows]
-        self._read_journal()
-        is_done = [self._keys[number] in self._places for number in share.tolist()]
-        return share[~np.array(is_done, bool)]
-
-    def put(self, row: Row, result: Result | Reject) -> None:
-        outcome = {"reason": result.reason} if isinstance(result, Reject) else {self.noun: result}
-        self._unwritten.append({"key": self._keys[row.number]} | outcome)
-        # Short clips come in bursts, and a write for each would take a good part of their time.
-        if time.monotonic() - self._written_at > _UNWRITTEN_SECONDS:
-            self.close()
-
-    def close(self) -> None:
-        """Add the waiting entries to the journal. More may be put afterwards."""
-        unwritten, self._unwritten = self._unwritten, []
-        self._written_at = time.monotonic()
-        if unwritten:
-            self._journal.append(*unwritten)
-
     def finish(self) -> list[Rejection]:
-        self._read_journal()
-        done = 0
-        rejects = []
-        for number, key in enumerate(self._keys):
-            if key in self._places:
-                done += 1
-            elif key in self._reasons:
-                rejects.append((self.rows.index[number].where, self._reasons[key]))
-        if remaining := len(self.rows) - done - len(rejects):
+        rejects = super().finish()
+        if remaining := sum(key not in self._places for key in self._keys) - len(rejects):
             logger.info(
                 f"Other jobs have {counted(remaining, 'utterance')} of this corpus. The job that "
                 "finishes last writes the output."
@@ -132,17 +155,6 @@ class JournalStore(Store[Result]):
                 file.unlink()
         return rejects
 
-    def results(self, numbers: Sequence[int] | None = None) -> Iterator[tuple[Row, Any]]:
-        """Of all rows, or of those with these `numbers`: a Reject, or the result's plain values."""
-        keys = self._keys if numbers is None else [self._keys[number] for number in numbers]
-        entries = self._journal.read(self._places[key] for key in keys if key in self._places)
-        for row in self.rows if numbers is None else self.rows.take(numbers):
-            key = self._keys[row.number]
-            yield (
-                row,
-                next(entries)[self.noun] if key in self._places else Reject(self._reasons[key]),
-            )
-
     def _write_lines(self, lines: Iterable[str]) -> None:
         self._write_file(self._output.path if self._output else None, lines)
         if self._output:
@@ -150,21 +162,11 @@ class JournalStore(Store[Result]):
 
     def _write_file(self, path: Path | None, lines: Iterable[str]) -> None:
         if not path:
-            lines = iter(lines)
-            while group := list(itertools.islice(lines, _PRINTED_AT_ONCE)):
-                print_result("".join(group))
+            for line in lines:
+                print_result(line)
             return
         with output_path(path, self.scratch) as partial, partial.open("wb") as file:
             file.writelines(map(exact_bytes, lines))
-
-    def _read_journal(self) -> None:
-        self._places.clear()
-        self._reasons.clear()
-        for entry, place in self._journal.entries():
-            if self.noun in entry:
-                self._places[entry["key"]] = place
-            else:
-                self._reasons[entry["key"]] = entry["reason"]
 
     def _journal_folder(self, job: str) -> Path:
         if output := self._output:

@@ -16,6 +16,7 @@ from w2v.data.stores.shards import Clip, encode
 from w2v.data.utterance import Reject, Utterance
 from w2v.data.workers import WorkerPool, available_cores
 from w2v.inference.passes import PassConfig
+from w2v.inference.segments import segment_id
 from w2v.utils.places import absolute, is_url
 from w2v.utils.settings import (
     MOST_WORKERS,
@@ -94,10 +95,18 @@ class Converter:
 
     def _stretches(self, row: Row) -> Iterator[_Stretch]:
         utterance = row.utterance
-        count = 1 if utterance.text or not row.is_usable else -(-row.samples // _STRETCH)
+        stays_whole = utterance.text or not row.is_usable
+        stretches = [(0, row.samples)] if stays_whole else stretches_of(row.samples)
         origin = self.origin_of(utterance)
-        for start, end in itertools.pairwise(row.samples * n // count for n in range(count + 1)):
-            yield _Stretch(row.number, utterance, origin, start, end - start, count == 1)
+        for start, samples in stretches:
+            yield _Stretch(row.number, utterance, origin, start, samples, len(stretches) == 1)
+
+
+def stretches_of(samples: int) -> list[tuple[int, int]]:
+    """The start and the length of equal parts, each of which a worker can hold."""
+    count = max(1, -(-samples // _STRETCH))
+    edges = (samples * part // count for part in range(count + 1))
+    return [(start, end - start) for start, end in itertools.pairwise(edges)]
 
 
 def _convert(config: ConversionConfig, stretch: _Stretch) -> list[Clip] | Reject:
@@ -116,18 +125,20 @@ def _convert(config: ConversionConfig, stretch: _Stretch) -> list[Clip] | Reject
     clips = []
     for start, end in spans:
         piece = audio[start:end]
-        skipped = stretch.start + start
-        suffix = f"-{skipped * 1000 // SAMPLE_RATE:08d}" if is_cut or not stretch.is_whole else ""
-        sound_before = utterance.sound_offset + skipped / SAMPLE_RATE
+        sound_before = utterance.sound_offset + (stretch.start + start) / SAMPLE_RATE
+        source_start = utterance.on_clock(sound_before)
+        name = stretch.origin["id"]
+        if is_cut or not stretch.is_whole:
+            name = segment_id(name, utterance.offset, source_start)
         about = {
-            "id": stretch.origin["id"] + suffix,
+            "id": name,
             "text": None if is_cut else utterance.text,
             "speaker": utterance.speaker,
             "label": utterance.label,
             "source": stretch.origin["source"],
             "source_member": utterance.member and utterance.member.name,
             "source_channel": utterance.channel,
-            "source_start": utterance.on_clock(sound_before),
+            "source_start": source_start,
             "source_end": utterance.on_clock(sound_before + len(piece) / SAMPLE_RATE),
         }
         clips.append(encode(piece, {key: v for key, v in about.items() if v is not None}))

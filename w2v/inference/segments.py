@@ -102,13 +102,18 @@ def segment_table(
 
 
 def segment_of(utterance: Utterance, start: float, end: float) -> Utterance:
-    """The part between these seconds of it. Its id ends in its start, in place of any other."""
+    """The part between these seconds of it."""
     offset = utterance.offset + start
-    before, old_suffix, after = utterance.id.rpartition(start_suffix(utterance.offset))
-    if not old_suffix or after[:1].isdigit():
-        before, after = utterance.id, ""
-    name = before + start_suffix(offset) + after
+    name = segment_id(utterance.id, utterance.offset, offset)
     return utterance._replace(id=name, offset=offset, duration=end - start)
+
+
+def segment_id(row_id: str, row_offset: float, offset: float) -> str:
+    """The row's id, with the segment's start in the recording in place of the row's own."""
+    before, old_suffix, after = row_id.rpartition(start_suffix(row_offset))
+    if not old_suffix or after[:1].isdigit():
+        return row_id + start_suffix(offset)
+    return before + start_suffix(offset) + after
 
 
 def as_table(rows: Iterable[Listed], without: Sequence[str] = ()) -> Iterator[str]:

@@ -17,7 +17,7 @@ from w2v.data.stores.base import Names, Row, Rows
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import require
 from w2v.inference.alignments import ctm_id
-from w2v.inference.journal_store import JournalStore
+from w2v.inference.journal_store import PublishingStore
 from w2v.inference.passes import PassConfig
 from w2v.inference.segments import segment_table
 from w2v.inference.tiers import tiers_of
@@ -83,7 +83,7 @@ def _extensions(name: str) -> list[str]:
     return [extension.lower() for extension in FORMATS[name].extensions]
 
 
-class TranscriptStore(JournalStore[Hypotheses]):
+class TranscriptStore(PublishingStore[Hypotheses]):
     """`publish` is called once every row has an entry. It reads them, and calls `write`."""
 
     noun = "words"

@@ -6,7 +6,7 @@ import logging
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from w2v.data.batch import Batch, Batcher, Example, LocalBatch, collate
 from w2v.data.index import stable_hash
 from w2v.data.plan import Piece, Plan
 from w2v.data.selection import Selection
-from w2v.data.stores.base import JOURNALS, NOT_WANTED, Journal, Rejection, Row, Rows, Store
+from w2v.data.stores.base import JOURNALS, NOT_WANTED, Rejection, Rows
 from w2v.data.stores.features import (
     ExtractedFeatures,
     StoredFeatures,
@@ -28,9 +28,11 @@ from w2v.data.stores.features import (
 from w2v.data.utterance import Reject, Utterance
 from w2v.errors import require
 from w2v.inference.featurizer import BatchReader, Featurizer
-from w2v.inference.passes import Share, Work, run_pass
+from w2v.inference.journal_store import JournalStore
+from w2v.inference.passes import Work
 from w2v.inference.scoring import FrameScorer, RecognitionConfig, Scored, as_scored
 from w2v.models.recogniser import Recogniser
+from w2v.recipes.shared_pass import Stopped, run_shared_pass
 from w2v.tasks.downstream import DownstreamTask
 from w2v.training.distributed.process_group import ProcessGroup
 from w2v.utils.devices import autocast
@@ -42,8 +44,7 @@ from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)
 
-# An utterance's audio, and its [frames, channels] features unless the cache has them already.
-Encoded = tuple[np.ndarray, np.ndarray | None]
+Cached = tuple[str, str]  # a file's name in the cache, and its seal
 _WORTH_IT_FROM_EPOCHS = 2
 
 
@@ -58,21 +59,22 @@ class FeatureCache(StoredFeatures):
         with atomic_file(self.path_of(audio), durable=False) as file:
             write_npy(file, features)
 
+    def describe(self, audio: np.ndarray) -> Cached:
+        path = self.path_of(audio)
+        return str(path.relative_to(self.folder)), seal_of(path)
+
     def _read(self, utterance: Utterance, audio: np.ndarray) -> np.ndarray | None:
         with contextlib.suppress(OSError, ValueError, EOFError):
             return np.load(self.path_of(audio))
         return None
 
 
-class CacheStore(Store[Encoded]):
+class CacheStore(JournalStore[Cached]):
     """Fills the cache in whole batches, so the features do not depend on the number of ranks."""
 
     def __init__(self, cache: FeatureCache, selection: Selection, reader: BatchReader) -> None:
-        self.rows = Rows(selection.index)
+        super().__init__(Rows(selection.index), cache.folder / JOURNALS)
         self.out = cache.folder
-        self.lock_folders = []  # the run's own lock covers its cache
-        self._cache = cache
-        self._journal = Journal(cache.folder / JOURNALS)
         self._batch_of_row = np.full(len(self.rows), NOT_WANTED)
         is_whole = selection.lengths == selection.index.samples[selection.rows]  # crops vary
         windows = reader.batches(selection.index, np.sort(selection.rows[is_whole]))
@@ -83,30 +85,15 @@ class CacheStore(Store[Encoded]):
         return self._batch_of_row
 
     def missing(self, share: np.ndarray) -> np.ndarray:
-        entries = {entry["row"]: entry for entry, _ in self._journal.entries()}
-        unfinished = []
-        for row in self.rows.take(share):
-            entry = entries.get(row.fingerprint)
-            if not entry or not is_intact(self.out / entry["file"], entry["seal"]):
+        unfinished = super().missing(share).tolist()
+        for row, (name, seal) in self.results(np.setdiff1d(share, unfinished).tolist()):
+            if not is_intact(self.out / name, seal):
                 unfinished.append(row.number)
-                if entry:
-                    (self.out / entry["file"]).unlink(missing_ok=True)
-        batches = self._batch_of_row[share]
-        return share[np.isin(batches, self._batch_of_row[unfinished])]
-
-    def put(self, row: Row, result: Encoded | Reject) -> None:
-        if isinstance(result, Reject):
-            return  # training tries this audio again, and lists it if it still fails
-        audio, features = result
-        if features is not None:
-            self._cache.write(audio, features)
-        path = self._cache.path_of(audio)
-        name = str(path.relative_to(self.out))
-        self._journal.folder.mkdir(exist_ok=True)
-        self._journal.append({"row": row.fingerprint, "file": name, "seal": seal_of(path)})
+                (self.out / name).unlink(missing_ok=True)
+        return share[np.isin(self._batch_of_row[share], self._batch_of_row[unfinished])]
 
     def finish(self) -> list[Rejection]:
-        return []
+        return []  # training tries that audio again, and lists it if it still fails
 
 
 class CachingScorer(FrameScorer):
@@ -136,10 +123,6 @@ class CachingScorer(FrameScorer):
             with torch.no_grad(), autocast(encoder.device, encoder.precision):
                 logits = readout.logits(frames, batch.waveforms, batch.lengths)
             yield example, as_scored(example, logits[0].float().cpu().numpy())
-
-
-class _Stopped(Exception):
-    """A rank was signalled."""
 
 
 class FrozenFeatures:
@@ -211,25 +194,20 @@ class FrozenFeatures:
         samples_left = self._samples() / group.size
         batches_done = 0
 
-        def is_any_rank_busy(is_busy: bool) -> bool:
-            votes = group.sum({"busy": np.array(is_busy), "stop": np.array(stop_requested())})
-            if votes["stop"]:
-                raise _Stopped
-            return bool(votes["busy"])
-
-        def encode(local: LocalBatch) -> Iterator[tuple[Example, Encoded]]:
+        def encode(local: LocalBatch) -> Iterator[tuple[Example, Cached]]:
             nonlocal samples_left, batches_done
             if not batches_done:
                 logger.info(
                     f"Running the frozen encoder once; {self.root} keeps its features till the end."
                 )
             started = time.monotonic()
-            features: Sequence[np.ndarray | None] = [None] * len(local.examples)
             if any(cache.read(e.utterance, e.audio) is None for e in local.examples):
                 for attempt in batcher.attempts(local):
                     with attempt, autocast(self.task.model.device, precision):
                         features = [x for batch in local.batches for x in self._encode(batch)]
-            yield from ((e, (e.audio, x)) for e, x in zip(local.examples, features, strict=True))
+                for example, x in zip(local.examples, features, strict=True):
+                    cache.write(example.audio, x)
+            yield from ((example, cache.describe(example.audio)) for example in local.examples)
             samples = sum(len(example.audio) for example in local.examples)
             samples_left -= samples
             batches_done += 1
@@ -237,20 +215,15 @@ class FrozenFeatures:
             if batches_done == 2 and samples:
                 pieces = [Piece(e.utterance, len(e.audio), None, (0,)) for e in local.examples]
                 on_pace(pieces, max(0, samples_left) * (time.monotonic() - started) / samples)
-            is_any_rank_busy(True)
 
         try:
             for plan in self.plans:
-                store = CacheStore(cache, plan.selection, reader)
-                work = Work(
-                    functools.partial(reader.map, encode, plan.selection.index, workers=workers),
-                    doing="encoding",
+                compute = functools.partial(
+                    reader.map, encode, plan.selection.index, workers=workers
                 )
-                run_pass(work, store, Share(group.rank, group.size), max_rejected_share=1)
-                # A rank that is done goes on voting, so that no wait is longer than one batch.
-                while is_any_rank_busy(False):
-                    pass
-        except _Stopped:
+                store = CacheStore(cache, plan.selection, reader)
+                run_shared_pass(Work(compute, "encoding"), store, group, stop_requested)
+        except Stopped:
             return False
         return True
 

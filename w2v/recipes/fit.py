@@ -16,6 +16,7 @@ import numpy as np
 from w2v.checkpoints.pretrained import Pretrained
 from w2v.data.corpus import Corpus, Indexes
 from w2v.data.plan import Plan
+from w2v.data.selection import Selection
 from w2v.data.utterance import Utterance
 from w2v.models.recogniser import AUTO
 from w2v.recipes.layer_search import Machine, Survey, starting_counts, survey_encoder
@@ -272,6 +273,11 @@ def _count_words(trial: DownstreamTask, corpus: Corpus) -> int:
     return len(words)
 
 
+def seconds_of(selection: Selection) -> float:
+    """A long recording counts as one crop."""
+    return int(selection.lengths.sum()) / SAMPLE_RATE
+
+
 def length_for_new_head(seconds: float) -> tuple[float, int]:
     """A batch's seconds, and the updates: 60 epochs up to ten minutes, and 20 at ten hours."""
     root = math.sqrt(seconds)
@@ -293,7 +299,7 @@ def _fit_to_labels(
     config = draft.config
     is_frozen = trial.config.recipe == "frozen"
     train, valid = corpus.split
-    seconds = int(train.lengths.sum()) / SAMPLE_RATE
+    seconds = seconds_of(train)
 
     batch_seconds, from_scratch = length_for_new_head(seconds)
     if utterances := trial.utterances_an_update:
@@ -310,7 +316,7 @@ def _fit_to_labels(
     updates = config.trainer.last_update(an_epoch)
 
     # Where validation runs the encoder, it is kept to under a quarter of the run's time.
-    valid_seconds = int(valid.lengths.sum()) / SAMPLE_RATE
+    valid_seconds = seconds_of(valid)
     affordable = 0 if is_frozen else an_epoch * valid_seconds / seconds
     if utterances:  # such a head costs less than reading the audio, so validation is costly too
         affordable = 3 * an_epoch * valid_seconds / seconds

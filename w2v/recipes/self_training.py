@@ -21,17 +21,18 @@ from w2v.checkpoints.folder import LAST, SELF_TRAINING, adopt, latest_checkpoint
 from w2v.data.index import UNUSABLE, CorpusIndex
 from w2v.data.overlap import overlapping_rows
 from w2v.data.scan import scan
-from w2v.data.selection import Selection
 from w2v.data.sources.config import SourceConfig
+from w2v.data.stores.base import Rows
 from w2v.decoding.language_model import lm_path
 from w2v.errors import W2VError, require, require_extra
+from w2v.inference.journal_store import JournalStore
 from w2v.inference.scoring import open_scorer
 from w2v.inference.segments import Listed, as_table
 from w2v.inference.transcription import DecodingConfig, Transcriber
 from w2v.inference.tuning import Rates
 from w2v.recipes.feature_cache import CachingScorer, FeatureCache
-from w2v.recipes.fit import length_for_new_head
-from w2v.recipes.pseudo_labels import Notes, speech_segments, transcribe_segments, trusted_segments
+from w2v.recipes.fit import length_for_new_head, seconds_of
+from w2v.recipes.pseudo_labels import Heard, speech_segments, transcribe_segments, trusted_segments
 from w2v.recipes.set_up import Job, SetUp
 from w2v.tasks.asr.ctc import CtcTask
 from w2v.training.costs import checkpoint_bytes
@@ -41,7 +42,7 @@ from w2v.utils.cache import digest_of
 from w2v.utils.files import write_text
 from w2v.utils.log import counted, duration, muted, size
 from w2v.utils.places import file_stamp
-from w2v.utils.settings import SAMPLE_RATE, as_paths, flatten
+from w2v.utils.settings import as_paths, flatten
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class SelfTraining:
     """Each rank gets a copy and calls it, as it does a `Job`."""
 
     def __init__(self, job: Job) -> None:
-        self._job = replace(job, cache_in=job.config.run_path)
+        self._job = replace(job, cache_in=job.config.run_path, stage="teacher")
         self._folder = job.config.run_path / SELF_TRAINING
 
     def __call__(self, group: ProcessGroup) -> bool:
@@ -115,7 +116,7 @@ class SelfTraining:
             batch, updates = student or (trainer.config.trainer.batch_seconds, task.last_update)
             encoding, training = forecast.pace(is_cached=bool(folder))
             teaching = len(trainer.updates) * trainer.config.trainer.batch_seconds
-            labelled = _seconds(self._train) + _seconds(self._valid) if folder else 0
+            labelled = seconds_of(self._train) + seconds_of(self._valid) if folder else 0
             encoder = encoding * (unlabelled + labelled)
             total = encoder + training * (teaching + batch * updates)
             disk = 2 * checkpoint_bytes(trainer.config, task) + cache_bytes
@@ -156,7 +157,7 @@ class SelfTraining:
         """The unlabelled speech, without any that is transcribed, validated or tested on."""
         config = self._config
         timeout = config.loader.timeout_seconds
-        limits = self._folder / "journals", config.task.longest_seconds, timeout
+        limits = self._folder / "journals" / "speech", config.task.longest_seconds, timeout
         found = (speech_segments(index, rows, *limits) for index, rows in self._untranscribed())
         segments = list(dict.fromkeys(itertools.chain.from_iterable(found)))
         require(segments, "No speech was found in the unlabelled audio. Give other recordings.")
@@ -184,15 +185,16 @@ class SelfTraining:
             stamp = task.lm and file_stamp(str(lm_path(task.lm)))
             teacher = open_checkpoint(self._config.run_path).digest()
             recipe = digest_of((teacher, stamp, transcriber.settings))
-            notes = Notes(index, self._folder / "journals" / f"transcripts-{recipe}")
-            transcribe_segments(transcriber, notes, self._group)
+            journal = self._folder / "journals" / "transcripts"
+            store: JournalStore[Heard] = JournalStore(Rows(index), journal, recipe)
+            transcribe_segments(transcriber, store, self._group)
         # Speech that the teacher gets half as right as its validation set is another kind of sound.
         usual = max(0, 1 - rates[-1].wer / 100) / 2
         least = usual if task.min_confidence is None else task.min_confidence
 
         def write() -> str:
             held_out = (self._valid.index[row].text or "" for row in self._valid.rows)
-            trusted = list(trusted_segments(notes, least, held_out, transcriber.scoring))
+            trusted = list(trusted_segments(store, least, held_out, transcriber.scoring))
             require(trusted, "No transcript is left to learn from. Lower min_confidence.")
             return self._write("transcripts", trusted)
 
@@ -218,14 +220,14 @@ class SelfTraining:
     # The student
 
     def _student_length(self, unlabelled_seconds: float) -> tuple[float, int]:
-        return length_for_new_head(_seconds(self._train) + _UNLABELLED_WORTH * unlabelled_seconds)
+        return length_for_new_head(seconds_of(self._train) + _UNLABELLED_WORTH * unlabelled_seconds)
 
     def _fitted(self, unlabelled_seconds: float) -> dict[str, float]:
         """What a recipe that follows the amount of labels changes for the student."""
         batch_seconds, updates = self._student_length(unlabelled_seconds)
         fitted = {"trainer.batch_seconds": batch_seconds, "trainer.max_updates": updates}
         task = self._config.task
-        if task.recipe == "frozen" and unlabelled_seconds > _MUCH_MORE * _seconds(self._train):
+        if task.recipe == "frozen" and unlabelled_seconds > _MUCH_MORE * seconds_of(self._train):
             # The recipe suits minutes of audio. Hours gain more from twice the updates than from a
             # second view. Much lighter masks would help greedy decoding, and harm the search.
             fitted["task.consistency"] = 0.0
@@ -269,7 +271,7 @@ class SelfTraining:
             source = open_checkpoint(start) if start else None
         defaults = job.defaults | {"keys": left_out}
         cache_in = run if self._cache_folder else None
-        return Job(settings, defaults, source, cache_in=cache_in, must_learn=False)
+        return Job(settings, defaults, source, cache_in=cache_in, stage="student")
 
     def _keep_the_better(self, student: Path, before: list[Rates]) -> None:
         run = self._config.run_path
@@ -298,10 +300,6 @@ def _rates(transcriber: Transcriber) -> list[Rates]:
 def _put(settings: dict[str, Any], key: str, value: Any) -> None:
     *groups, name = key.split(".")
     functools.reduce(dict.__getitem__, groups, settings)[name] = value
-
-
-def _seconds(selection: Selection) -> float:
-    return int(selection.lengths.sum()) / SAMPLE_RATE
 
 
 def _held_out_names(run: Path) -> list[str]:

@@ -7,12 +7,13 @@ the settings. The task that trains is built only then. `w2v doctor` uses all of 
 """
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -29,6 +30,7 @@ from w2v.data.corpus import (
     open_corpora,
     scan_corpora,
 )
+from w2v.data.index import CorpusIndex
 from w2v.data.loader import Loader
 from w2v.data.plan import Plan
 from w2v.data.rejects import RejectLog
@@ -57,7 +59,7 @@ from w2v.training.saving import Saver
 from w2v.training.step import Step
 from w2v.training.trainer import Trainer
 from w2v.utils.devices import capability_of, pick_device, pick_precision
-from w2v.utils.log import counted, size, start_file_log
+from w2v.utils.log import counted, muted, size, start_file_log
 from w2v.utils.settings import declarations, flatten, freeze, paths_of
 
 logger = logging.getLogger(__name__)
@@ -74,21 +76,25 @@ class Job:
     source: CheckpointSource | None = None  # of the starting weights; a resume may lack it
     settings_files: Sequence[Path] = ()  # the user's own YAML files
     cache_in: Path | None = None  # another run, whose frozen features it shares and leaves
-    must_learn: bool = True  # a run that has not is then an error
+    stage: Literal["teacher", "student"] | None = None  # of self-training
 
     @property
     def config(self) -> TrainConfig:
         """The settings before `fit`."""
         return freeze(TrainConfig.from_dict(self.settings))
 
+    @functools.cached_property
+    def scores(self) -> FeatureScores:
+        """It is kept, because it indexes the corpora of evaluate.* and probe.* when first used."""
+        return FeatureScores(self.config)
+
     def inputs(self, corpora: Corpora) -> Iterator[str | Path]:
         """The files that it reads, for an output's guard. The scan finds the audio later."""
-        config = self.config
         yield from self.settings_files
-        yield from paths_of(config, "input")
+        yield from paths_of(self.config, "input")
         yield from self.source.files if self.source else ()
         sources = [source for sources in corpora.values() for source in sources]
-        sources += FeatureScores(config).sources()
+        sources += self.scores.sources()
         yield from (str(file) for source in sources for file in source.files)
 
     def __call__(
@@ -106,11 +112,13 @@ class Job:
                     logger.info("Stopped by a signal. Run the same command to resume.")
                     return False
                 forecast.announce(trainer.plan.pieces(trainer.updates.start, 0, group.size))
-            if not trainer.train():
-                return False
+            # A stage that an earlier launch finished must not advise training on.
+            with muted() if self.stage and not trainer.has_work else nullcontext():
+                if not trainer.train():
+                    return False
             if cache and not self.cache_in:
                 group.on_main(cache.discard)
-            if self.must_learn:
+            if self.stage != "student":  # a student that fails only leaves its teacher in place
                 trainer.give_verdict()
             return True
 
@@ -121,14 +129,15 @@ class SetUp(NamedTuple):
     cache: FrozenFeatures | None
 
 
-def check_settings(config: TrainConfig) -> None:
+def check_settings(job: Job) -> None:
     """Refuse what is wrong on any machine. It writes nothing, and builds no weights if it can."""
+    config = job.config
     for corpus in paths_of(config, "corpus"):
         locate(corpus)
     with torch.random.fork_rng(devices=[]):
         task = task_outline(config) or new_task(config, SkipRandomWeights)
     length_limits(config, task)
-    FeatureScores(config).check(task.model)
+    job.scores.check(task.model)
 
 
 def set_up(job: Job, group: ProcessGroup, resources: contextlib.ExitStack) -> SetUp:
@@ -144,8 +153,7 @@ def set_up(job: Job, group: ProcessGroup, resources: contextlib.ExitStack) -> Se
     # Only fine-tuning's `fit` runs the trial's encoder, so only that needs its random weights.
     draws_weights = is_downstream(config.task.name) and not config.init_from
     trial = new_task(config, nullcontext if draws_weights else SkipRandomWeights)
-    scores = FeatureScores(config)
-    group.on_main(lambda: scores.check(trial.model))
+    group.on_main(lambda: job.scores.check(trial.model))
     if config.tracker:
         require_extra(config.tracker, extra=config.tracker)
 
@@ -161,13 +169,17 @@ def set_up(job: Job, group: ProcessGroup, resources: contextlib.ExitStack) -> Se
 
     # 3. The corpus. Rank 0 indexes it, and every rank selects what the task can use.
     inherit_head(trial, job.source, resumed)
-    index_names, vocabulary = group.on_main(lambda: _index_corpus(folder, trial, resumed))
+    test_sets = job.scores.test_sets() if group.is_main else []
+    with muted() if job.stage == "student" else nullcontext():  # w2v wrote its tables itself
+        names, vocabulary = group.on_main(lambda: _index_corpus(folder, trial, resumed, test_sets))
     if group.is_main and resume_from and resumed:
         folder.writer.continue_from(resume_from, resumed)
     trial.set_vocabulary(vocabulary)
-    test_sets = scores.test_sets() if group.is_main else []
-    corpus = Corpus(config, trial, folder.load_indexes(index_names), test_sets)
+    corpus = Corpus(config, trial, folder.load_indexes(names), test_sets)
     corpus.overlap = group.on_main(lambda: _overlap(folder, corpus, bool(resumed)))
+    if not resumed and trial.counts_transcripts:
+        vocabulary = group.on_main(lambda: _recounted(trial, vocabulary, corpus))
+        _set_without_drawing(trial, vocabulary)
     rejects = _log_rejects(folder, corpus, bool(resumed)) if group.is_main else None
 
     # 4. The final settings, the task with its first weights, and the plan of every update.
@@ -209,7 +221,7 @@ def set_up(job: Job, group: ProcessGroup, resources: contextlib.ExitStack) -> Se
     # 7. What the run measures, logs and saves.
     evaluators: list[Evaluator] = [
         Measuring(step, LayerRanks(step, loader, valid_plan or plan)),
-        Measuring(step, lambda _: scores(task.model)),
+        Measuring(step, lambda _: job.scores(task.model)),
     ]
     if valid_plan:
         evaluators.append(Validation(step, loader, valid_plan))
@@ -264,7 +276,7 @@ def inherit_head(trial: Task, source: CheckpointSource | None, resumed: Checkpoi
 
 
 def _index_corpus(
-    folder: RunFolder, trial: Task, resumed: Checkpoint | None
+    folder: RunFolder, trial: Task, resumed: Checkpoint | None, test_sets: list[CorpusIndex]
 ) -> tuple[list[str], Vocabulary]:
     """Save the indexes for all ranks to map. Returns their names, and the vocabulary."""
     config = folder.config
@@ -272,30 +284,35 @@ def _index_corpus(
         indexes = folder.indexes_to_resume(resumed)
         vocabulary = resumed.vocabulary
         if not resumed.trusts_index:
-            check_vocabulary(vocabulary, build_vocabulary(config, trial, indexes, vocabulary))
+            rebuilt = trial.rebuild_vocabulary(vocabulary, vocabulary_text(trial, indexes))
+            if trial.counts_transcripts:
+                _set_without_drawing(trial, rebuilt)
+                corpus = Corpus(config, trial, indexes, test_sets)
+                corpus.overlap = corpus.stored_overlap(folder.path, is_resumed=True)
+                rebuilt = _recounted(trial, rebuilt, corpus)
+            check_vocabulary(vocabulary, rebuilt)
     else:
         indexes = scan_corpora(open_corpora(config), config)
-        vocabulary = build_vocabulary(config, trial, indexes)
+        vocabulary = build_vocabulary(trial, indexes)
     folder.save_indexes(indexes)
     return list(indexes), vocabulary
 
 
-def build_vocabulary(
-    config: TrainConfig, trial: Task, indexes: Indexes, stored: Vocabulary | None = None
-) -> Vocabulary:
-    """Of a new run, or of a resumed one, to be compared with the one that it `stored`."""
-    text = vocabulary_text(trial, indexes)
-    if stored is None:
-        vocabulary = trial.build_vocabulary(text)
-    else:
-        vocabulary = trial.rebuild_vocabulary(stored, text)
-    if not trial.counts_transcripts or ("valid" in indexes and config.allow_overlap):
-        return vocabulary
-    # The counts must leave out what is held out. That is chosen among the utterances that the task
-    # admits, so the task first needs a vocabulary with the right units.
-    with torch.random.fork_rng(devices=[]):  # only rank 0 comes here, and all must draw alike
+def build_vocabulary(trial: Task, indexes: Indexes) -> Vocabulary:
+    return trial.build_vocabulary(vocabulary_text(trial, indexes))
+
+
+def _set_without_drawing(trial: Task, vocabulary: Vocabulary) -> None:
+    """A vocabulary builds a head, whose random weights must not shift the run's own draws."""
+    with torch.random.fork_rng(devices=[]):
         trial.set_vocabulary(vocabulary)
-    train, _ = Corpus(config, trial, indexes).split
+
+
+def _recounted(trial: Task, vocabulary: Vocabulary, corpus: Corpus) -> Vocabulary:
+    """Without what is held out, which is known only once the task has a vocabulary to admit by."""
+    if "valid" in corpus.indexes and corpus.config.allow_overlap:
+        return vocabulary
+    train, _ = corpus.split
     if not len(train):  # `check_enough_left` will say why
         return vocabulary
     return trial.recount(vocabulary, (train.index[row] for row in train.rows))

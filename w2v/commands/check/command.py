@@ -31,7 +31,6 @@ from w2v.tasks.base import Task
 from w2v.tasks.downstream import is_downstream
 from w2v.text.transcripts import difference
 from w2v.training.config import TrainConfig
-from w2v.training.evaluators import FeatureScores
 from w2v.training.run_folder import check_same_run
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.files import write_text
@@ -62,7 +61,7 @@ class Config(Settings):
 def run(job: set_up.Job, options: Config) -> None:
     """Raises what would stop the run. What depends on its machine or folder is only a warning."""
     config = job.config
-    set_up.check_settings(config)
+    set_up.check_settings(job)
     corpora = open_corpora(config)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -104,11 +103,11 @@ def _audit(
     stored = latest_checkpoint(config.run_path)
     trial = set_up.new_task(config, encoder_mode)
     set_up.inherit_head(trial, job.source, stored)
-    vocabulary = set_up.build_vocabulary(config, trial, indexes)
+    vocabulary = set_up.build_vocabulary(trial, indexes)
     trial.set_vocabulary(vocabulary)
     _compare_vocabularies(job, trial)
 
-    corpus = Corpus(config, trial, indexes, FeatureScores(config).test_sets())
+    corpus = Corpus(config, trial, indexes, job.scores.test_sets())
     for name, selection in corpus.selections.items():
         _describe(name, selection.index)
     findings = _decode(config, corpus, options.decode)
