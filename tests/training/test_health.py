@@ -7,7 +7,7 @@ import torch
 
 from tests.helpers import checkpoint_of, rows_of, write_audio
 from w2v.tasks import Wav2VecTask
-from w2v.training.alarms import alarms_of
+from w2v.training.alarms import Health, alarms_of
 
 
 def assert_alarm(name, run_dir):
@@ -44,6 +44,14 @@ def test_noise_leaves_the_loss_at_chance(w2v, micro, tmp_path):
 def test_a_rate_far_too_high_diverges(w2v, micro, tmp_path):
     w2v.refuses(*micro, "optim.lr=300", "optim.warmup_updates=20000", "trainer.max_updates=250")
     assert_alarm("divergence", tmp_path / "run")
+
+
+def test_only_a_fatal_alarm_that_returns_warns_again(w2v, micro, monkeypatch):
+    both = ["divergence", "slow_data"]
+    by_update = {1: both, 2: both, 3: [], 4: both, 5: []}
+    monkeypatch.setattr(Health, "observe", lambda _, row: by_update[row["update"]])
+    said = w2v(*micro, "trainer.max_updates=5", "trainer.log_every=1", "loader.workers=0")
+    assert [said.count(alarms_of(Wav2VecTask)[name].advice) for name in both] == [2, 1]
 
 
 def test_slow_reads_are_noticed(w2v, micro, monkeypatch, tmp_path):

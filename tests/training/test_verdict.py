@@ -115,6 +115,21 @@ def test_a_small_validation_set_does_not_choose_the_recogniser(alarms, stands_fo
     assert Verdict(CtcTask, SETTINGS, rows, is_finished=True).stands_for_best is stands_for_best
 
 
+def test_the_verdict_gives_the_start_and_best_pt_only_where_they_add_something():
+    def said(start, best_update):
+        best = {"updates": [best_update], "cer": 9.0}
+        rows = [{"update": 0, **errors(start), "loss": None}]
+        rows.append({"update": 2000, **errors(10), "best": best})
+        return str(Verdict(CtcTask, SETTINGS, rows, is_finished=True))
+
+    result = "Learnt. At update 2000: loss 1.000, validation loss 1.000, CER 10.00."
+    assert said(start=100, best_update=2000) == result
+    assert said(start=20, best_update=1500) == (
+        f"{result} At the start: validation loss 1.000, CER 20.00. "
+        "Naming the folder loads best.pt, the weights of update 1500: CER 9.00."
+    )
+
+
 @pytest.mark.parametrize(
     ("task", "first", "last", "alarms"),
     [
@@ -171,7 +186,9 @@ def test_a_recogniser_of_shuffled_transcripts_did_not_learn(w2v, tmp_path):
     Path("valid.tsv").write_text("path\ttext\n" + "".join(lines[30:]))
     arguments = ["finetune", "data=train.tsv", "valid=valid.tsv", "run_dir=run", *FINETUNE]
     arguments += ["trainer.max_updates=100", "trainer.patience=100", "optim.lr=0.02"]
-    assert "has failed. Did not learn." in w2v.refuses(*arguments, "loader.workers=0")
+    message = w2v.refuses(*arguments, "loader.workers=0")
+    assert "has failed. Did not learn." in message
+    assert len(message) < 350 and "validation set has under" not in message
     rows = rows_of(Path("run"))
     assert rows[-1]["loss"] < rows[1]["loss"] / 2
     assert rows[-1]["valid_cer"] < 70  # which would be a fair result if the words were many

@@ -24,10 +24,10 @@ ALARMS = {
     "slow_data": Alarm(
         "Over 10% of the time goes on waiting for audio. Raise loader.workers, or convert the "
         "corpus with `w2v prepare`, to a local disk. Augmentation takes the workers' time too.",
-        lasts=20,
+        lasts=20,  # the first updates wait for the workers to start
     ),
 }
-_SMOOTHING_UPDATES = 50
+_SMOOTHING_UPDATES = 50  # so that the loss is judged alike at any trainer.log_every
 _COLLAPSED_RANK = 1.05  # a good wav2vec run dips to about 1.1 while its loss leaves chance
 # Targets that come from the model can be made trivial in a few directions. With no chance level to
 # reveal that, the sign is a rank this low together with a loss under this share of the first.
@@ -114,7 +114,7 @@ class Health:
         weight = min(1, (update - self._update) / _SMOOTHING_UPDATES)
         before = row["loss"] if self._loss is None else self._loss
         loss = self._loss = before + weight * (row["loss"] - before)
-        if chance is None or loss < 0.99 * chance:
+        if chance is None or loss < 0.99 * chance:  # nearer than that is noise
             self._last_below_chance = update
         lowest = self._lowest_loss = min(self._lowest_loss, loss)
 
@@ -132,6 +132,7 @@ class Health:
         if "loss_scale" not in row:
             return False
         self._highest_scale = max(self._highest_scale, row["loss_scale"])
+        # A healthy scale halves only a few times. At 8, it is three halvings from its floor.
         return row["loss_scale"] <= max(8, self._highest_scale / 1024)
 
 

@@ -1,7 +1,6 @@
 """What rank 0 tells the user: rows of metrics, rejects, alarms and the progress bar."""
 
 import logging
-import time
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -23,8 +22,7 @@ from w2v.utils.settings import SAMPLE_RATE, flatten
 
 logger = logging.getLogger(__name__)
 
-_REJECTS_SHOWN = 10
-_REMINDER_SECONDS = 600  # between repeats of an alarm that still holds
+_REJECTS_SHOWN = 10  # rejected.tsv has them all
 
 
 @dataclass
@@ -86,7 +84,7 @@ class MainMonitor(Monitor):
         self._totals: dict[str, float] = {}  # times and counts, since the last row
         self._counters = {"skipped_updates": 0, "fp32_redos": 0}
         self._pending: Report | None = None
-        self._warned: dict[str, float] = {}
+        self._warned: set[str] = set()
         self._rejects_shown = 0
         self._bar = Bar(disable=True)
         self._tracker = Tracker(config.tracker, config.run_path) if config.tracker else None
@@ -208,10 +206,16 @@ class MainMonitor(Monitor):
         for sample in row.get("samples", [])[:1]:  # the report and TensorBoard show the rest
             for name, text in sample.items():
                 logger.info(f"  {name + ':':12}{text[:200]}")
-        for alarm in row["alarms"]:
-            if time.monotonic() - self._warned.get(alarm, -np.inf) > _REMINDER_SECONDS:
-                self._warned[alarm] = time.monotonic()
-                logger.warning(f"at update {row['update']}: {self.health.alarms[alarm].advice}")
+        self._warn(row)
+
+    def _warn(self, row: Row) -> None:
+        """Each alarm warns once a launch. A fatal one warns again if it clears and returns."""
+        for name, alarm in self.health.alarms.items():
+            if name in row["alarms"] and name not in self._warned:
+                self._warned.add(name)
+                logger.warning(f"at update {row['update']}: {alarm.advice}")
+            elif name not in row["alarms"] and alarm.is_fatal:
+                self._warned.discard(name)
 
 
 def _explain_skip(report: Report) -> None:

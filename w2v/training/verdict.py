@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from w2v.evaluation.scores import SCORES, beats
-from w2v.tasks.base import Display, Row, Task, is_at_chance, loss_has_fallen
+from w2v.tasks.base import Row, Task, is_at_chance, loss_has_fallen
 from w2v.training.alarms import alarms_of
 
 _FEWEST_UPDATES = 100  # before which even a run that stopped early is too short to judge
@@ -46,9 +46,11 @@ class State(str, Enum):
 
 FAILURES = (State.NOT_LEARNT, State.COLLAPSED, State.DIVERGED, State.FAILED)
 _BY_ALARM = {"collapse": State.COLLAPSED, "divergence": State.DIVERGED, "stuck": State.NOT_LEARNT}
-_ADVICE = {
-    State.TOO_SHORT: "Raise trainer.max_updates.",
-    State.LOSS_FALLS: "To measure it, give labelled audio to `w2v evaluate` or evaluate.data=.",
+_LOSS_FORMATS = {
+    "loss": "loss {:.3f}",
+    "chance": "(chance {:.3f})",
+    "valid_loss": "validation loss {:.3f}",
+    "valid_chance": "(chance {:.3f})",
 }
 
 
@@ -78,10 +80,10 @@ class Verdict:
         return self.has_failed or self._prefers_best
 
     @property
-    def values(self) -> dict[str, Any]:
+    def values(self) -> Row:
         """The validation that is judged: best.pt's where that is the result, or else the latest."""
-        if self.is_finished and self._prefers_best and self.rows and self.rows[-1].get("best"):
-            return dict(self.rows[-1]["best"])
+        if self._prefers_best and self._best:
+            return self._best
         return _validation_of(self._latest_validation)
 
     @property
@@ -93,10 +95,13 @@ class Verdict:
             return State.TOO_EARLY
 
         values = self.values
-        if values.get(self.task.error_rate or "") is not None:
-            if is_at_chance(self.task.error_rate, values):
+        error_rate = self.task.error_rate
+        if error_rate and values.get(error_rate) is not None:
+            if is_at_chance(error_rate, values):
                 return self._without_progress
-            return State.LEARNT if self._has_improved else State.NO_BETTER_THAN_START
+            start = self._start.get(error_rate)
+            has_improved = start is None or values[error_rate] < start
+            return State.LEARNT if has_improved else State.NO_BETTER_THAN_START
         if any(values.get(name) is not None for name in _USEFULNESS):
             if not _beaten_scores(values):
                 return State.BETTER
@@ -104,27 +109,36 @@ class Verdict:
         return State.LOSS_FALLS if loss_has_fallen(self.rows) else self._without_progress
 
     def __str__(self) -> str:
+        """The alarms' advice is left to the warnings, which have given it already."""
         state = self.state
         if not self.rows:
             return f"{state.value}. No update has been logged yet."
         beaten = f", by {', '.join(_beaten_scores(self.values))}" * (state is State.NO_BETTER)
         latest = {name: v for row in self.rows for name, v in row.items() if v is not None}
-        best = self.rows[-1].get("best") if self.is_finished and self.stands_for_best else None
-        if best:  # the scores of the features are long, so they are given only for the result
+        best_is_earlier = self._best and self._best["updates"] != [self.update]
+        loads_other_weights = self.stands_for_best and best_is_earlier
+        if loads_other_weights:  # the features' scores are long, so only the result has them
             latest = {name: value for name, value in latest.items() if name not in COMPARISONS}
         sentences = [f"{state.value}{beaten}.", f"At update {self.update}: {self._facts(latest)}."]
-        if self.update and not self.rows[0]["update"]:
+        if self.update and self._start and not is_at_chance(self.task.error_rate, self._start):
             sentences.append(f"At the start: {self._facts(self.rows[0])}.")
-        if best:
-            sentences.append(_describe_best(best, self.task.displays))
-        sentences += map(self.advice, self.alarms)
-        if state in _ADVICE and not (state is State.LOSS_FALLS and self.task.error_rate):
-            sentences.append(_ADVICE[state])
+        if loads_other_weights:
+            sentences.append(self._describe_best())
+        if state is State.TOO_SHORT:
+            sentences.append("Raise trainer.max_updates.")
+        if self.has_failed and self.alarms:
+            sentences.append("The warnings in its train.log say what to try.")
         return " ".join(sentences)
 
-    def advice(self, alarm: str) -> str:
-        known = alarms_of(self.task)
-        return known[alarm].advice if alarm in known else f"The task raised its alarm {alarm}."
+    @property
+    def _start(self) -> Row:
+        """The validation before the first update, if there was one."""
+        return {} if self.rows[0]["update"] else _validation_of(self.rows[0])
+
+    @property
+    def _best(self) -> Row:
+        """best.pt's updates and scores, which only a finished run's last row has."""
+        return self.rows[-1].get("best", {}) if self.rows else {}
 
     @property
     def _prefers_best(self) -> bool:
@@ -153,20 +167,20 @@ class Verdict:
         return State.NOT_LEARNT if had_time else State.TOO_SHORT
 
     @property
-    def _has_improved(self) -> bool:
-        """Whether the error rate is under that of update 0, where there was such a validation."""
-        name = self.task.error_rate or ""
-        start = None if self.rows[0]["update"] else self.rows[0].get(f"valid_{name}")
-        return start is None or self.values[name] < start
+    def _headlines(self) -> dict[str, str]:
+        return {name: shown.line for name, shown in self.task.displays.items() if shown.headline}
 
     def _facts(self, row: Row) -> str:
-        formats = {
-            "loss": "loss {:.3f}",
-            "chance": "(chance {:.3f})",
-            "valid_loss": "validation loss {:.3f}",
-            "valid_chance": "(chance {:.3f})",
-        }
-        return _listed(row, formats | _headlines(self.task.displays))
+        return _listed(row, _LOSS_FORMATS | self._headlines)
+
+    def _describe_best(self) -> str:
+        *earlier, last = self._best["updates"]
+        what = f"the weights of update {last}" if last else "the weights that the run started with"
+        if earlier:
+            what = f"the mean of updates {', '.join(map(str, earlier))} and {last}"
+        formats = {name.removeprefix("valid_"): line for name, line in self._headlines.items()}
+        facts = _listed(self._best, formats)
+        return f"Naming the folder loads best.pt, {what}{': ' if facts else ''}{facts}."
 
 
 def describe_scores(row: Row) -> list[str]:
@@ -197,26 +211,12 @@ def _beaten_scores(values: Row) -> list[str]:
     return titles
 
 
-def _validation_of(row: Row) -> dict[str, Any]:
+def _validation_of(row: Row) -> Row:
     """As `Task.selection_score` gets it: the validation's values lose their prefix."""
     held_out = {n.removeprefix("valid_"): v for n, v in row.items() if n.startswith("valid_")}
     return {**row, **held_out}
 
 
-def _headlines(displays: Mapping[str, Display]) -> dict[str, str]:
-    return {name: display.line for name, display in displays.items() if display.headline}
-
-
 def _listed(row: Row, formats: Mapping[str, str]) -> str:
     facts = [form.format(row[name]) for name, form in formats.items() if row.get(name) is not None]
     return ", ".join(facts + describe_scores(row)).replace(", (", " (")
-
-
-def _describe_best(best: Row, displays: Mapping[str, Display]) -> str:
-    *earlier, last = best["updates"]
-    what = f"the weights of update {last}" if last else "the weights that the run started with"
-    if earlier:
-        what = f"the mean of updates {', '.join(map(str, earlier))} and {last}"
-    formats = {name.removeprefix("valid_"): line for name, line in _headlines(displays).items()}
-    facts = _listed(best, formats)
-    return f"best.pt has {what}{': ' if facts else ''}{facts}. Naming the folder loads it."

@@ -13,7 +13,7 @@ from w2v.training.verdict import BASELINE_SUFFIXES, COMPARISONS
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 # A chart's title, then its solid line and any others. The task's own come after the first.
-_CURVES = {
+_CURVES: dict[str, tuple[str, ...]] = {
     "Loss": ("loss", "valid_loss", "chance"),
     **{
         score.title[0].upper() + score.title[1:]: (name, f"{name}_log_mel", f"{name}_random")
@@ -29,41 +29,63 @@ _CURVES = {
     "Peak memory (GiB)": ("memory_gib",),
 }
 _LINE_STYLES = ("-", "o--", ":")
-BY_LAYER = {name: score.title for name, score in COMPARISONS.items()} | {"rank": "effective rank"}
 
 
 def colour(number: int) -> str:
     return _COLOURS[number % len(_COLOURS)]
 
 
-def charts_to_draw(runs: list[RunRecord]) -> dict[str, tuple[str, ...]]:
+def metric_charts(runs: list[RunRecord]) -> dict[str, str]:
     """Each chart that has values, by its title."""
     displays = {name: shown for record in runs for name, shown in record.task.displays.items()}
-    of_tasks = {}
+    curves = {"Loss": _CURVES["Loss"]}
+    families = {name: f"{score.title} by layer" for name, score in COMPARISONS.items()}
+    families["rank"] = "effective rank by layer"
     for name in _task_values(runs):
-        if not NUMBERED.fullmatch(name):
-            shown = displays.get(name) or displays.get(f"valid_{name}")
-            of_tasks[shown.title if shown else name] = (name, f"valid_{name}")
-    charts = {"Loss": _CURVES["Loss"]} | of_tasks | _CURVES
-    return {title: names for title, names in charts.items() if title and _logged(runs, names)}
+        shown = displays.get(name) or displays.get(f"valid_{name}")
+        if member := NUMBERED.fullmatch(name):
+            families[member[1]] = member[1].replace("_", " by ")
+        elif title := shown.title if shown else name:
+            curves[title] = (name, f"valid_{name}")
+
+    charts = {}
+    for title, names in (curves | _CURVES).items():
+        if _logged(runs, names):
+            charts[title] = _curves_chart(runs, names)
+    for family, title in families.items():
+        if any(members := [record.members(family) for record in runs]):
+            charts[f"Latest {title}"] = _members_chart(members)
+    charts["Median seconds of an update's phases"] = _members_chart([*map(_phase_seconds, runs)])
+    return charts
+
+
+def _task_values(runs: list[RunRecord]) -> list[str]:
+    """The names that the tasks log, in training or validation, besides the loss."""
+    rows = (row for record in runs for row in record.rows)
+    names = (name for row in rows for name in row if is_task_metric(name, row[name]))
+    plain = dict.fromkeys(name.removeprefix("valid_") for name in names)
+    return [name for name in plain if not any(name in names for names in _CURVES.values())]
 
 
 def _logged(runs: list[RunRecord], names: tuple[str, ...]) -> list[str]:
     return [name for name in names if any(record.series(name)[0] for record in runs)]
 
 
-def curves_chart(runs: list[RunRecord], names: tuple[str, ...]) -> str:
+def _phase_seconds(record: RunRecord) -> dict[str, float]:
+    return {phase: np.median(record.series(f"{phase}_seconds")[1] or [0]) for phase in PHASES}
+
+
+def _curves_chart(runs: list[RunRecord], names: tuple[str, ...]) -> str:
     figure, axes = _chart("update")
+    styles = dict(zip(names, _LINE_STYLES, strict=False))
     for number, record in enumerate(runs):
-        for name, style in zip(names, _LINE_STYLES, strict=False):
+        for name in names:
             updates, values = record.series(name)
-            style = "o" if len(values) == 1 else style
+            style = "o" if len(values) == 1 else styles[name]
             axes.plot(updates, values, style, color=colour(number), markersize=3, linewidth=1.2)
     if len(logged := _logged(runs, names)) > 1:
         for name in logged:
-            axes.plot(
-                [], [], _LINE_STYLES[names.index(name)], color="grey", markersize=3, label=name
-            )
+            axes.plot([], [], styles[name], color="grey", markersize=3, label=name)
         axes.legend(frameon=False, fontsize=8)
     if names[0] in ("grad_norm", "loss_scale"):
         axes.set_yscale("log", nonpositive="mask")
@@ -75,57 +97,19 @@ def curves_chart(runs: list[RunRecord], names: tuple[str, ...]) -> str:
     return _uri(figure, "svg")
 
 
-def families(runs: list[RunRecord]) -> list[str]:
-    """The numbered values, such as accuracy_step_N, which share a chart."""
-    members = (NUMBERED.fullmatch(name) for name in _task_values(runs))
-    return list(dict.fromkeys(member[1] for member in members if member))
-
-
-def family_chart(runs: list[RunRecord], family: str) -> str:
-    figure, axes = _chart("number")
-    for number, record in enumerate(runs):
-        last = record.rows[-1] if record.rows else {}
-        members = [m for m in map(NUMBERED.fullmatch, last) if m and m[1] == family]
-        values = np.array([last[member[0]] for member in members], float)
-        axes.plot([int(member[2]) for member in members], values, "o-", color=colour(number))
-    return _uri(figure, "svg")
-
-
-def layers_chart(runs: list[RunRecord], prefix: str) -> str:
+def _members_chart(of_each_run: list[dict[str, float]]) -> str:
+    """A point for each layer, step or phase. A baseline is a level line."""
     figure, axes = _chart("")
-    for number, record in enumerate(runs):
-        layers = record.by_layer(prefix)
-        axes.plot(list(layers), np.array(list(layers.values()), float), "o-", color=colour(number))
-        for suffix, style in zip(BASELINE_SUFFIXES.values(), ("--", ":"), strict=True):
-            for value in record.series(f"{prefix}_{suffix}")[1][-1:]:
-                axes.axhline(value, linestyle=style, color="grey", label=None if number else suffix)
+    baselines = dict(zip(BASELINE_SUFFIXES.values(), ("--", ":"), strict=True))
+    for number, members in enumerate(of_each_run):
+        points = {name: value for name, value in members.items() if name not in baselines}
+        axes.plot(list(points), np.array(list(points.values()), float), "o-", color=colour(number))
+        for name, style in baselines.items():
+            if (level := members.get(name)) is not None:
+                axes.axhline(level, linestyle=style, color="grey", label=None if number else name)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(frameon=False, fontsize=8)
     axes.tick_params("x", labelrotation=90, labelsize=8)
-    return _uri(figure, "svg")
-
-
-def _task_values(runs: list[RunRecord]) -> list[str]:
-    """The names that the tasks log, in training or validation, besides the loss."""
-    names = (
-        name
-        for record in runs
-        for row in record.rows
-        for name in row
-        if is_task_metric(name, row[name])
-    )
-    plain = dict.fromkeys(name.removeprefix("valid_") for name in names)
-    return [name for name in plain if not any(name in names for names in _CURVES.values())]
-
-
-def phases_chart(runs: list[RunRecord]) -> str:
-    figure, axes = _chart("seconds per update (median)")
-    height = 0.8 / len(runs)
-    for number, record in enumerate(runs):
-        seconds = [np.median(record.series(f"{phase}_seconds")[1] or [0]) for phase in PHASES]
-        axes.barh(np.arange(len(PHASES)) + number * height, seconds, height, color=colour(number))
-    axes.set_yticks(np.arange(len(PHASES)) + 0.4 - height / 2, PHASES)
-    axes.invert_yaxis()
     return _uri(figure, "svg")
 
 

@@ -6,14 +6,15 @@ from collections.abc import Iterable
 
 from w2v.data.corpus import length_histogram
 from w2v.data.utterance import kind_of
+from w2v.training.alarms import alarms_of
 from w2v.training.report import charts
 from w2v.training.report.comparison import comparison_table
 from w2v.training.report.records import Picture, RunRecord
 from w2v.training.verdict import FAILURES, State
 from w2v.utils.log import counted, duration
 
-_REJECTS_SHOWN = 200
-_CLASSES_SHOWN = 40
+_REJECTS_SHOWN = 200  # so that the page stays small
+_CLASSES_SHOWN = 40  # a wider confusion matrix does not fit a screen
 _STATE_COLOURS = {
     **dict.fromkeys((State.BETTER, State.LEARNT), "#e3f4e8"),
     **dict.fromkeys((State.NO_BETTER, State.NO_BETTER_THAN_START), "#fdf3d7"),
@@ -33,18 +34,7 @@ td, th { text-align: left; padding: .15rem 1.2rem .15rem 0; border-bottom: 1px s
 
 
 def render(runs: list[RunRecord]) -> str:
-    figures = [
-        _figure(title, charts.curves_chart(runs, names))
-        for title, names in charts.charts_to_draw(runs).items()
-    ]
-    for family in charts.families(runs):
-        figures.append(
-            _figure(f"Latest {family.replace('_', ' by ')}", charts.family_chart(runs, family))
-        )
-    for prefix, title in charts.BY_LAYER.items():
-        if any(record.by_layer(prefix) for record in runs):
-            figures.append(_figure(f"Latest {title} by layer", charts.layers_chart(runs, prefix)))
-    figures.append(_figure("Where the time goes", charts.phases_chart(runs)))
+    figures = [_figure(title, uri) for title, uri in charts.metric_charts(runs).items()]
     has_transcripts = any("samples" in row for record in runs for row in record.rows)
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
@@ -55,8 +45,8 @@ def render(runs: list[RunRecord]) -> str:
         _comparison(runs),
         *(_verdict(record, number) for number, record in enumerate(runs)),
         f'<h2>Curves</h2><div class="grid">{"".join(figures)}</div>',
-        _differences(runs),
         *(_details(record, number) for number, record in enumerate(runs)),
+        _settings(runs),
     ]
     return "\n".join(parts) + "\n</html>\n"
 
@@ -70,17 +60,12 @@ def _comparison(runs: list[RunRecord]) -> str:
 
 
 def _verdict(record: RunRecord, number: int) -> str:
-    current = record.rows[-1].get("alarms", []) if record.rows else []
-    history = "".join(
-        f"<p>Alarm <b>{_text(name)}</b> from update {_text(first)} to {_text(last)}."
-        + (
-            ""
-            if name in current
-            else f" It has cleared. It said: {_text(record.verdict.advice(name))}"
-        )
-        + "</p>"
-        for name, (first, last) in record.alarms().items()
-    )
+    known = alarms_of(record.task)  # it lacks the alarms of a plug-in that is not loaded
+    history = ""
+    for name, (first, last) in record.alarms().items():
+        span = f"from update {first} " + ("on" if name in record.verdict.alarms else f"to {last}")
+        advice = known[name].advice if name in known else ""
+        history += f"<p>Alarm <b>{_text(name)}</b> {_text(span)}. {_text(advice)}</p>"
     background = _STATE_COLOURS.get(record.verdict.state, "#f1f1f1")
     style = f"border-color: {charts.colour(number)}; background: {background}"
     name = _text(record.name)
@@ -88,13 +73,13 @@ def _verdict(record: RunRecord, number: int) -> str:
     return f'<div class="verdict" style="{style}"><b>{name}</b><p>{verdict}</p>{history}</div>'
 
 
-def _differences(runs: list[RunRecord]) -> str:
-    keys = dict.fromkeys(key for record in runs for key in record.settings if key != "run_dir")
+def _settings(runs: list[RunRecord]) -> str:
+    """A column for each run. The settings that differ come first."""
+    keys = dict.fromkeys(key for record in runs for key in record.settings)
     rows = [[key, *(record.settings.get(key) for record in runs)] for key in keys]
-    differing = [row for row in rows if any(value != row[1] for value in row[2:])]
-    header = ["setting", *(record.name for record in runs)]
-    summary = "<summary>All settings that differ</summary>"
-    return f"<details>{summary}{_table(header, differing)}</details>" if differing else ""
+    rows.sort(key=lambda row: all(value == row[1] for value in row[2:]))
+    table = _table(["setting", *(record.name for record in runs)], rows)
+    return f"<details><summary>Settings</summary>{table}</details>"
 
 
 def _details(record: RunRecord, number: int) -> str:
@@ -123,8 +108,7 @@ def _details(record: RunRecord, number: int) -> str:
         parts.append(
             f"<details><summary>{title}</summary>{_table(['path', 'reason'], shown)}</details>"
         )
-    settings = _table(["setting", "value"], record.settings.items())
-    return "\n".join([*parts, f"<details><summary>Settings</summary>{settings}</details>"])
+    return "\n".join(parts)
 
 
 def _confusion_matrix(counts: Counter[tuple[str, str]]) -> str:

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,17 +30,13 @@ from w2v.models.log_mel import LogMel
 from w2v.registry import TASKS
 from w2v.tasks.base import Task
 from w2v.training.metrics import Row, read_rows
-from w2v.training.verdict import BASELINE_SUFFIXES, Verdict
-from w2v.utils.settings import (
-    SAMPLE_RATE,
-    flatten,
-    map_nested,
-)
+from w2v.training.verdict import Verdict
+from w2v.utils.settings import SAMPLE_RATE, flatten, map_nested
 
 _FOLDERS = re.compile(r"(?<![\w.])/[^,;]*/")  # of an absolute path inside a message
 _PICTURED_SAMPLES = 4 * SAMPLE_RATE
-_PICTURE_TRIES = 5
-_READ_TIMEOUT = 10.0
+_PICTURE_TRIES = 5  # if so many files are unreadable, the corpus is on another machine
+_READ_TIMEOUT = 10.0  # the page is worth having without a picture
 
 
 @dataclass
@@ -55,24 +52,24 @@ class RunRecord:
     name: str  # for the page
     rows: list[Row]
     settings: dict[str, Any]
-    choices: dict[str, Any]  # its presets, and its settings with their whole paths: never shown
-    asked_for: list[str]  # those of `choices` that were not left to a preset or to w2v
     rejects: list[tuple[str, str]]
-    index: CorpusIndex | None
-    picture: Picture | str  # or why there is none
+    choices: dict[str, Any]  # its presets, and its settings with their whole paths: never shown
+    asked_for: Sequence[str] = ()  # those of `choices` that were not left to a preset or to w2v
+    index: CorpusIndex | None = None
+    picture: Picture | str = ""  # or why there is none
     confusions: Counter[tuple[str, str]] | None = None  # a classifier's, by (label, answer)
 
     def series(self, name: str) -> tuple[list[int], list[float]]:
         rows = [row for row in self.rows if row.get(name) is not None]
         return [row["update"] for row in rows], [row[name] for row in rows]
 
-    def by_layer(self, prefix: str) -> dict[str, float]:
-        """The latest values that are named PREFIX_LAYER, by their layer."""
-        row = next(
-            (row for row in reversed(self.rows) if f"{prefix}_z" in row or prefix in row), {}
-        )
-        values = {n.removeprefix(f"{prefix}_"): row[n] for n in row if n.startswith(f"{prefix}_")}
-        return {key: v for key, v in values.items() if key not in BASELINE_SUFFIXES.values()}
+    def members(self, family: str) -> dict[str, float]:
+        """The latest values that are named FAMILY_MEMBER, such as rank_c, by their member."""
+        prefix = f"{family}_"
+        for row in reversed(self.rows):
+            if names := [name for name in row if name.startswith(prefix)]:
+                return {name.removeprefix(prefix): row[name] for name in names}
+        return {}
 
     def alarms(self) -> dict[str, tuple[int, int]]:
         """Each alarm's first and last update."""
@@ -111,33 +108,21 @@ def read_run(path: Path, name: str) -> RunRecord:
     rejects = [
         (without_folders(where), _FOLDERS.sub("", reason)) for where, reason in read_rejects(path)
     ]
-    choices = flatten(stored)
-    asked_for = []
+    record = RunRecord(path, name, read_rows(path), settings, rejects, choices=flatten(stored))
     with contextlib.suppress(W2VError):
         if checkpoint := latest_checkpoint(path):
-            choices = checkpoint.defaults.get("presets", {}) | choices
-            asked_for = [key for key in choices if key not in checkpoint.defaults.get("keys", [])]
-    index = confusions = None
+            record.choices = checkpoint.defaults.get("presets", {}) | record.choices
+            left_out = checkpoint.defaults.get("keys", [])
+            record.asked_for = [key for key in record.choices if key not in left_out]
     try:
-        index = CorpusIndex.load(path / "data.index", verify=False)
+        record.index = CorpusIndex.load(path / "data.index", verify=False)
         pretrained = open_checkpoint(path).load()
         if isinstance(pretrained.recogniser, Classifier):
-            confusions = pretrained.recogniser.confusions
-        picture = _picture(pretrained.model, index)
+            record.confusions = pretrained.recogniser.confusions
+        record.picture = _picture(pretrained.model, record.index)
     except W2VError as error:  # the curves are worth having without it
-        picture = _FOLDERS.sub("", str(error))
-    return RunRecord(
-        path,
-        name,
-        read_rows(path),
-        settings,
-        choices,
-        asked_for,
-        rejects,
-        index,
-        picture,
-        confusions,
-    )
+        record.picture = _FOLDERS.sub("", str(error))
+    return record
 
 
 @torch.no_grad()
