@@ -22,6 +22,11 @@ def require(condition: object, message: str) -> None:
         raise W2VError(message)
 
 
+def cause_of(error: BaseException) -> str:
+    """Another library's error, as one short line to quote in a message."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:200].rstrip(":")
+
+
 def suggest(word: str, known: Iterable[str], otherwise: str | None = None) -> str:
     """A sentence that offers the nearest of `known`; when none is near, all of them or `otherwise`.
 
@@ -38,7 +43,7 @@ def suggest(word: str, known: Iterable[str], otherwise: str | None = None) -> st
         return part - (0.1 if group and not name.startswith(f"{group}.") else 0), whole
 
     nearest = max(known, key=nearness, default=None)
-    if nearest is not None and nearness(nearest)[0] >= 0.75:
+    if nearest is not None and nearness(nearest)[0] >= 0.75:  # one slip in four letters
         return f"Did you mean {nearest}?"
     return otherwise or f"Choose from: {', '.join(known)}."
 

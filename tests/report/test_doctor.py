@@ -12,7 +12,7 @@ from tests.helpers import MICRO, REPO, finish, run, smallest, start, write_corpu
 from w2v.commands.doctor import machine, trial
 from w2v.commands.doctor.ops import compare_ops
 from w2v.ops import norm
-from w2v.ops.backend import OPS
+from w2v.ops.backend import OPS, use_backend
 from w2v.tasks.wav2vec import Wav2VecTask
 from w2v.training import costs, step
 from w2v.training.distributed.process_group import ProcessGroup
@@ -66,14 +66,14 @@ def test_a_part_of_a_large_batch_is_timed_and_scaled(w2v, doctor, tmp_path, monk
     monkeypatch.setattr(Step, "forward_backward", count_passes)
     monkeypatch.setattr(Wav2VecTask, "forward", slowed(Wav2VecTask.forward, audio_seconds))
     monkeypatch.setattr(Optimizer, "step", slowed(Optimizer.step, lambda *_: 10))
-    monkeypatch.setattr(trial, "_timed_pieces", slowed(trial._timed_pieces, lambda *_: 1))
+    monkeypatch.setattr(trial, "_part_of", slowed(trial._part_of, lambda *_: 1))
     for module in (trial, costs, step):
         monkeypatch.setattr(module, "time", clock)
     write_corpus(tmp_path / "even", [8000] * 41)  # one is held out
     batch = ["trainer.batch_seconds=20", "trainer.micro_batch_seconds=1"]
     w2v(*doctor, "data=even", *batch, "trial_seconds=40")
     model = figures(tmp_path / "figures.json")["model"]
-    assert max(passes) == 3 and model["timed_share"] == pytest.approx(6 / 40)
+    assert max(passes) == 3 and model["timed_share"] == pytest.approx(1 / 7)
     assert model["audio_s_per_s"] == pytest.approx(20 / (20 + 10), rel=0.01)
 
 
@@ -97,7 +97,8 @@ def test_an_op_that_differs_is_named_with_a_setting_that_avoids_it(w2v, doctor, 
 
 
 def test_the_forms_that_cuda_would_pick_pass_its_checks():
-    findings = compare_ops(torch.device("cpu"), ["fp32", "bf16"], [], backend="cuda")
+    with use_backend("cuda"):
+        findings = compare_ops(torch.device("cpu"), ["fp32", "bf16"], [])
     assert [(op.figures["op"], op.problem) for op in findings] == [(op, None) for op in OPS]
 
 

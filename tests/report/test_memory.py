@@ -1,7 +1,6 @@
 """The memory that `w2v check` estimates, and the refusal of a run that cannot fit."""
 
 import contextlib
-import math
 import re
 from types import SimpleNamespace
 
@@ -151,7 +150,6 @@ def test_check_says_what_it_cannot_do_for_a_plug_in_that_needs_values(corpus, tm
     (tmp_path / "peeking.py").write_text(PLUG_IN)
     words = [f"data={corpus}", "model=wav2vec_tiny", "plugins=[peeking.py]", "task=peeking"]
     done = run("check", *words, *MICRO, "decode=false", cwd=tmp_path)
-    assert "starts again with real weights" in done.stdout
     assert "parameters: " in done.stdout and "Activations are not estimated" in done.stdout
     assert "Traceback" not in done.stderr
 
@@ -188,10 +186,6 @@ def test_a_gpu_must_hold_weights_gradients_and_moments(refusal):
     assert "needs at least 32.2 GiB, and this GPU has 32.0 GiB" in refusal(gpu=32)
     assert not refusal(gpu=33, ranks=8)
     assert "Saving a checkpoint needs 24.1 GiB" in refusal(gpu=80, host=16)
-
-
-def test_a_host_of_unknown_size_refuses_nothing(refusal):
-    assert not refusal(gpu=33, host=math.inf)
 
 
 def test_ranks_share_a_hosts_memory(refusal):

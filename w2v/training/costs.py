@@ -32,7 +32,7 @@ from w2v.utils.settings import SAMPLE_RATE
 logger = logging.getLogger(__name__)
 
 FORWARD_SHARE = 1 / 3  # of the time of a forward and a backward pass
-_UPDATES_SAMPLED = 50
+_UPDATES_SAMPLED = 50  # for their mean size; a large corpus's epoch has too many to list
 _WORTH_REPEATING_SECONDS = 2.0  # in a shorter pass, warming up is much of the time
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -113,26 +113,25 @@ def check_fits(
         )
 
 
-def host_bytes() -> float:
-    """With swap, and within a container's or a Slurm job's limit. Infinite if it is unknown."""
-    try:
-        listed = re.findall(r"^(\w+): +(\d+) kB", (_PROC / "meminfo").read_text(), re.M)
-    except OSError:  # macOS, whose swap grows as it is needed
-        return math.inf
+def host_bytes() -> int:
+    """With swap, and within a container's or a Slurm job's limit."""
+    listed = re.findall(r"^(\w+): +(\d+) kB", (_PROC / "meminfo").read_text(), re.M)
     sizes = {name: 1024 * int(kib) for name, kib in listed}
     return min([sizes["MemTotal"], *_cgroup_limits()]) + sizes.get("SwapTotal", 0)
 
 
 def memory_size(count: float) -> str:
     """A number of bytes, in the binary units that a GPU's memory comes in."""
-    if math.isinf(count):
-        return "no limit"
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{math.ceil(count / 2**20)} MiB"
+
+
+def is_built_in(config: TrainConfig) -> bool:
+    return TASKS[config.task.name].is_built_in and MODELS[config.model.name].is_built_in
 
 
 def task_outline(config: TrainConfig) -> Task | None:
     """The task with shapes but no weights. None for a plug-in, which may need real ones."""
-    if not (TASKS[config.task.name].is_built_in and MODELS[config.model.name].is_built_in):
+    if not is_built_in(config):
         return None
     with shapes_only():
         return build_task(config.task, config.model)
@@ -211,8 +210,7 @@ class Forecast:
         if not self.is_due:
             return
         self.is_due = False
-        local = next(self.loader.local_batches([pieces], augments=True))
-        local.batches = local.batches[:1]  # a whole update may be hundreds of micro-batches
+        local = self._first_pass(pieces)
         if not local.examples:
             return
         seconds = encoding_seconds + self._training_seconds(local)
@@ -234,8 +232,7 @@ class Forecast:
         step = self.step
         task = step.task
         assert isinstance(task, DownstreamTask)
-        local = next(self.loader.local_batches([self.plan.pieces(1)], augments=True))
-        local.batches = local.batches[:1]
+        local = self._first_pass(self.plan.pieces(1))
         if not local.examples:
             return 0.0, 0.0
         batch = step.to_device(local.batches[0])
@@ -255,9 +252,14 @@ class Forecast:
     def samples_an_update(self) -> float:
         """With an update's share of validation's audio, which costs only a forward pass."""
         valid_plan = self.valid_plan
-        validated = _mean_update(valid_plan) * valid_plan.updates_per_epoch if valid_plan else 0
+        validated = mean_update(valid_plan) * valid_plan.updates_per_epoch if valid_plan else 0
         share = FORWARD_SHARE * validated / self.config.trainer.validate_every
-        return _mean_update(self.plan) + share
+        return mean_update(self.plan) + share
+
+    def _first_pass(self, pieces: list[Piece]) -> LocalBatch:
+        local = next(self.loader.local_batches([pieces], augments=True))
+        local.batches = local.batches[:1]  # a whole update may be hundreds of micro-batches
+        return local
 
     def _training_seconds(self, local: LocalBatch) -> float:
         """Updates are timed twice if the encoder is frozen at first and learns later."""
@@ -291,7 +293,7 @@ def seconds_a_sample(step: Step, local: LocalBatch, update: int, repeat_within: 
     return seconds / sum(len(example.audio) for example in timed)
 
 
-def _mean_update(plan: Plan) -> float:
+def mean_update(plan: Plan) -> float:
     """In samples. It is counted in the plan, as a long recording gives several crops an epoch."""
     updates = range(1, plan.updates_per_epoch + 1, 1 + plan.updates_per_epoch // _UPDATES_SAMPLED)
     return sum(p.crop or p.samples for u in updates for p in plan.pieces(u)) / len(updates)

@@ -14,7 +14,7 @@ import torch
 
 from w2v.checkpoints.folder import latest_checkpoint
 from w2v.checkpoints.native import Checkpoint
-from w2v.commands.check.memory import cause, describe_sizes
+from w2v.commands.check.memory import describe_sizes
 from w2v.commands.check.samples import SAMPLED_READS, Findings, decode_corpus, reading_speed
 from w2v.data.corpus import Corpus, Indexes, length_histogram, open_corpora, scan_corpora
 from w2v.data.index import UNUSABLE, CorpusIndex
@@ -25,12 +25,13 @@ from w2v.data.utterance import kind_of
 from w2v.errors import W2VError, require, require_extra
 from w2v.models.limits import SkipRandomWeights, shapes_only
 from w2v.recipes import set_up
-from w2v.registry import MODELS, TASKS
+from w2v.registry import TASKS
 from w2v.tasks.asr.recognition import FinetuningTask
 from w2v.tasks.base import Task
 from w2v.tasks.downstream import is_downstream
 from w2v.text.transcripts import difference
 from w2v.training.config import TrainConfig
+from w2v.training.costs import is_built_in
 from w2v.training.run_folder import check_same_run
 from w2v.utils.devices import capability_of, pick_device, pick_precision
 from w2v.utils.files import write_text
@@ -40,10 +41,10 @@ from w2v.utils.settings import SAMPLE_RATE, Settings, as_typed, setting
 
 logger = logging.getLogger(__name__)
 
-_DECODE_UP_TO_HOURS = 20
+_DECODE_UP_TO_HOURS = 20  # which takes a few minutes
 _NEAR_THE_LIMIT = 0.6  # of loader.max_rejected_share
 _EXAMPLES_SHOWN = 5
-_LONG_SECONDS = 120
+_LONG_SECONDS = 120  # a recording of this length is no single utterance, and is slow to seek in
 _MOST_SENSIBLE_EPOCHS = 2_000  # in pre-training; fine-tuning on minutes of labels takes more
 _FED_FROM = 300  # audio seconds a second; published runs take 1,100 to 1,900 on an A100 or H100
 
@@ -73,33 +74,16 @@ def run(job: set_up.Job, options: Config) -> None:
         indexes = scan_corpora(corpora, config)
         if options.out:
             add_inputs(path for index in indexes.values() for path in index.audio_files())
-        _audit_without_weights(job, options, indexes)
+        _audit(job, options, indexes)
 
 
-def _audit_without_weights(job: set_up.Job, options: Config, indexes: Indexes) -> None:
-    """The encoder takes no memory where that is possible, so that any machine can check any run."""
-    config = job.config
-    model_is_built_in = MODELS[config.model.name].is_built_in
-    # Stored features are compared with the encoder's own, and a plug-in's weights are copied in.
-    copies_weights = config.init_from and not model_is_built_in
-    needs_weights = copies_weights or getattr(config.task, "features", None)
-    try:
-        _audit(job, options, indexes, SkipRandomWeights if needs_weights else shapes_only)
-    except (RuntimeError, TypeError) as error:  # what torch raises for a tensor without values
-        if needs_weights or (model_is_built_in and TASKS[config.task.name].is_built_in):
-            raise
-        logger.info(
-            f"A plug-in cannot be built on the meta device ({cause(error)}), so the check starts "
-            "again with real weights."
-        )
-        _audit(job, options, indexes, contextlib.nullcontext)
-
-
-def _audit(
-    job: set_up.Job, options: Config, indexes: Indexes, encoder_mode: set_up.EncoderMode
-) -> None:
+def _audit(job: set_up.Job, options: Config, indexes: Indexes) -> None:
     """Takes the steps of training's own set-up, and describes the result of each."""
     config = job.config
+    # Without weights, any machine can check any run. A plug-in may need real ones, and stored
+    # features are compared with the encoder's own.
+    needs_weights = not is_built_in(config) or getattr(config.task, "features", None)
+    encoder_mode: set_up.EncoderMode = SkipRandomWeights if needs_weights else shapes_only
     stored = latest_checkpoint(config.run_path)
     trial = set_up.new_task(config, encoder_mode)
     set_up.inherit_head(trial, job.source, stored)

@@ -8,7 +8,6 @@ import functools
 import logging
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -22,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from w2v.data.batch import Batch, Example, collate
 from w2v.data.plan import Plan
-from w2v.errors import W2VError
+from w2v.errors import W2VError, cause_of
 from w2v.models.base import Recomputable
 from w2v.ops.backend import use_backend
 from w2v.tasks.base import Task
@@ -109,7 +108,7 @@ def describe_sizes(config: TrainConfig, task: Task, plan: Plan, last_update: int
         logger.info(
             f"memory of each GPU: {memory_size(least)} for weights, gradients and the optimiser. "
             "Activations are not estimated, as the task cannot run on shapes alone "
-            f"({cause(error)}). `w2v doctor` measures them."
+            f"({cause_of(error)}). `w2v doctor` measures them."
         )
         return
     logger.info(
@@ -129,29 +128,21 @@ def estimate_memory(config: TrainConfig, task: Task, batch: Batch, update: int) 
     state = TrainingState.of(config, task, update)
     backend = "plain" if config.trainer.ops == "plain" else "cuda"
     with use_backend(backend, config.trainer.plain_ops):
-        passes = pass_memory(task, batch, update, _precision(config))
+        trace = _trace_pass(task, batch, update, _precision(config))
     return [
         {
             "weights": state.weights,
             "gradients": sum(state.gradients),
             "optimiser": state.optimizer,
-            "half-precision copies": one_pass.weight_copies,
-            "activations": one_pass.activations,
+            "half-precision copies": trace.copies[recompute].peak,
+            "activations": trace.activations[recompute].peak,
         }
-        for one_pass in passes
+        for recompute in (False, True)
     ]
 
 
-def with_margin(tensor_bytes: int) -> float:
-    return tensor_bytes * (1 + _MARGIN_SHARE) + _MARGIN_BYTES
-
-
-def cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
-
-
 def _precision(config: TrainConfig) -> str:
-    return pick_precision(config.trainer.precision, (8, 0))
+    return pick_precision(config.trainer.precision, A100)
 
 
 def _longest_example(task: Task, plan: Plan) -> Batch:
@@ -165,7 +156,7 @@ def _longest_example(task: Task, plan: Plan) -> Batch:
 
 
 def _print_totals(name: str, tensor_bytes: list[int]) -> None:
-    totals = [with_margin(count) for count in tensor_bytes]
+    totals = [count * (1 + _MARGIN_SHARE) + _MARGIN_BYTES for count in tensor_bytes]
     _print_row(f"{name}, with a margin", [memory_size(total) for total in totals])
     fitting = [[str(card) for card in CARDS if total <= card * 2**30] for total in totals]
     _print_row("  fits cards of (GB)", [", ".join(cards) or "none" for cards in fitting])
@@ -175,16 +166,8 @@ def _print_row(name: str, cells: list[str]) -> None:
     logger.info(f"  {name:31}" + "".join(f"{cell:>17}" for cell in cells))
 
 
-@dataclass
-class PassMemory:
-    """In bytes, each at its peak."""
-
-    weight_copies: int  # in half precision, mostly
-    activations: int
-
-
-def pass_memory(task: Task, batch: Batch, update: int, precision: str) -> list[PassMemory]:
-    """Without trainer.recompute, and with it. The task's weights may be on `meta`."""
+def _trace_pass(task: Task, batch: Batch, update: int, precision: str) -> "_Trace":
+    """The task's weights may be on `meta`."""
     # A build of torch without CUDA cannot index even a fake CUDA tensor.
     device = "cuda:0" if torch.version.cuda else "cpu"
     to_fake = functools.partial(fake, device=device)
@@ -196,10 +179,7 @@ def pass_memory(task: Task, batch: Batch, update: int, precision: str) -> list[P
         batch = batch.map(to_fake)
         with trace, blocks, autocast(torch.device(device), precision):
             torch.func.functional_call(task, weights, (batch, update))
-    return [
-        PassMemory(trace.copies[recompute].peak, trace.activations[recompute].peak)
-        for recompute in (False, True)
-    ]
+    return trace
 
 
 class _Ledger:

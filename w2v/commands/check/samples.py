@@ -18,11 +18,11 @@ from w2v.data.workers import WorkerPool, available_cores
 from w2v.utils.log import bar
 from w2v.utils.settings import SAMPLE_RATE
 
-SAMPLED_READS = 300
+SAMPLED_READS = 300  # they give the share of failures to within five points
 _SAMPLED_SECONDS = 30  # of a long recording, or a crop if that is longer
 _CROPS_TRIED = 16  # of a file that is damaged somewhere
-_TIMED_READS = 15
-_TIMED_SECONDS = 10
+_TIMED_READS = 15  # enough for a steady median
+_TIMED_SECONDS = 10  # a slow store is judged by fewer reads
 
 
 @dataclass
@@ -72,7 +72,7 @@ def decode_corpus(
             findings.failing_share += size * verdict.failing
             if verdict.reason:
                 findings.rejects.append((where, verdict.reason))
-            if verdict.failing > 0.01:
+            if verdict.failing > 0.01:  # a rarer failure is not worth naming the file
                 reason = verdict.reason or "constant: nearly all of it is digital silence"
                 findings.failures.append((where, reason))
             if verdict.silent is not None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from w2v.commands.doctor.machine import Finding
+from w2v.errors import cause_of
 from w2v.ops.attention import Padding, attention
 from w2v.ops.backend import use_backend
 from w2v.ops.conv import conv
@@ -91,9 +92,7 @@ _CASES = [
 ]
 
 
-def compare_ops(
-    device: torch.device, precisions: list[str], avoided: list[str], backend: str = "auto"
-) -> list[Finding]:
+def compare_ops(device: torch.device, precisions: list[str], avoided: list[str]) -> list[Finding]:
     """`avoided` are the ops whose fast forms the run will not use."""
     findings = []
     for op in dict.fromkeys(case.op for case in _CASES):
@@ -102,11 +101,11 @@ def compare_ops(
             continue
         cases = [case for case in _CASES if case.op == op]
         try:
-            errors = {p: max(_error(c, device, p, backend) for c in cases) for p in precisions}
+            errors = {p: max(_error(case, device, p) for case in cases) for p in precisions}
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError) as error:
-            fault = f"fails ({str(error).splitlines()[0]})"
+            fault = f"fails ({cause_of(error)})"
             findings.append(Finding("op", f"{op} {fault}", {"op": op}, fault))
             continue
         listed = ", ".join(f"{error:.1g} in {precision}" for precision, error in errors.items())
@@ -126,7 +125,7 @@ def compare_ops(
     return findings
 
 
-def _error(case: _Case, device: torch.device, precision: str, backend: str) -> float:
+def _error(case: _Case, device: torch.device, precision: str) -> float:
     """The worst of the output and the gradients, against the plain form in fp32."""
     generator = torch.Generator().manual_seed(0)
     activations, weights = (
@@ -135,14 +134,15 @@ def _error(case: _Case, device: torch.device, precision: str, backend: str) -> f
     )
     activations = [x.to(DTYPES[precision]) for x in activations]
 
-    def results(inputs: list[Tensor], backend: str, precision: str) -> list[Tensor]:
+    def results(inputs: list[Tensor], precision: str) -> list[Tensor]:
         inputs = [x.detach().requires_grad_() for x in inputs]
-        with use_backend(backend), autocast(device, precision):
+        with autocast(device, precision):
             y = case.run(*inputs)
         upstream = torch.randn(y.shape, generator=generator.manual_seed(1)).to(y)
         return [y.detach(), *torch.autograd.grad(y, inputs, upstream, materialize_grads=True)]
 
-    fast = results([*activations, *weights], backend, precision)
-    plain = results([*(x.float() for x in activations), *weights], "plain", "fp32")
+    fast = results([*activations, *weights], precision)
+    with use_backend("plain"):
+        plain = results([*(x.float() for x in activations), *weights], "fp32")
     errors = [(a - b).norm() / (b.norm() + 1e-12) for a, b in zip(fast, plain, strict=True)]
     return float(torch.stack(errors).max().nan_to_num(_NOT_FINITE, _NOT_FINITE))

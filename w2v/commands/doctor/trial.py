@@ -19,16 +19,22 @@ from w2v.data.batch import Batch, LocalBatch, collate
 from w2v.data.plan import Piece
 from w2v.ops.backend import use_backend
 from w2v.tasks.base import Task
-from w2v.training.costs import FORWARD_SHARE, Forecast, checkpoint_bytes, seconds_a_sample
-from w2v.training.step import PhaseTimes, Votes
+from w2v.training.costs import (
+    FORWARD_SHARE,
+    Forecast,
+    checkpoint_bytes,
+    mean_update,
+    seconds_a_sample,
+)
+from w2v.training.step import Outcome, PhaseTimes, Votes
 from w2v.training.trainer import Trainer
 from w2v.utils.devices import peak_memory_gib
 from w2v.utils.log import counted, duration, size
 from w2v.utils.settings import SAMPLE_RATE
 
 _BATCHES = 4  # kept in memory, so that the model is timed without the loader
-_MOST_PASSES = 3  # micro-batches of one rank in a timed update
-_GROWTH = 4  # from one size of a timed update to the next that is tried
+_MOST_PASSES = 3  # micro-batches of one rank in a timed update; further ones take as long
+_GROWTH = 4  # from one size of a timed update to the next, so that no try takes far too long
 # Dense half-precision FLOP/s, from NVIDIA's data sheets. The first name that matches holds.
 _PEAKS = {
     "H100 PCIe": 756e12,
@@ -50,6 +56,7 @@ def try_training(
     `run_dir` is the real run's, as the trainer has a scratch folder.
     """
     group = trainer.group
+    step = trainer.step
     parts = _parts_of_an_update(trainer, seconds / _BATCHES)
     batches, loader_speed = _time_loader(trainer, parts, seconds / 2)
     if not any(group.gather([bool(local.examples) for local in batches])):
@@ -58,25 +65,23 @@ def try_training(
         return
     yield [Finding("loader", f"{loader_speed:,.0f} audio s/s", {"audio_s_per_s": loader_speed})]
 
-    planned = [_planned_samples(trainer, len(batches), count) for count in (parts, 1)]
-    timed_share = planned[0] / planned[1]
-    speed, updates, applied = _time_model(trainer, batches, timed_share, seconds)
-    timed = counted(updates, "update")
-    if timed_share < 1:
-        timed += f" with {100 * timed_share:.2g}% of the batch, and scaled to all of it"
+    speed, outcomes = _time_model(trainer, batches, parts, seconds)
+    timed = counted(len(outcomes), "update")
+    if parts > 1:
+        timed += f" with 1/{parts} of the batch, and scaled to all of it"
     model = Finding(
         "model",
         f"{speed:,.1f} audio s/s without the loader, over {timed}",
-        {"audio_s_per_s": speed, "updates": updates, "timed_share": timed_share},
+        {"audio_s_per_s": speed, "updates": len(outcomes), "timed_share": 1 / parts},
     )
-    if not applied:
+    if not step.optimizer.steps:
         model.problem = (
-            f"No update had a finite loss and gradient in {trainer.step.precision}. Try "
+            f"No update had a finite loss and gradient in {step.precision}. Try "
             "trainer.precision=fp32, and look for damaged audio with `w2v check decode=true`."
         )
-    memory = max(group.gather([peak_memory_gib(trainer.step.device)]))
+    memory = max(group.gather([peak_memory_gib(step.device)]))
     passes = max(group.gather([len(local.batches) for local in batches]))
-    each = "a timed update" if timed_share < 1 else "an update"
+    each = "a timed update" if parts > 1 else "an update"
     room = f"{memory:.2f} GiB at the peak, in {passes} forward pass{'es' * (passes > 1)} {each}"
     share = group.on_main(lambda: _share_of_peak(trainer, batches, speed / group.size))
     yield [model, Finding("memory", room, {"gib": memory, "micro_batches": passes}), *share]
@@ -107,23 +112,14 @@ def _parts_of_an_update(trainer: Trainer, seconds: float) -> int:
         if most < 2 * rows:
             break
         rows = min(most, _GROWTH * rows)
-    # A small corpus may not fill the batch.
-    an_update = _planned_samples(trainer, 1, 1) / group.size
-    return 1 if most == len(largest) else math.ceil(an_update / (most * plan.longest))
+    if most == len(largest):
+        return 1
+    return math.ceil(mean_update(plan) / (group.size * most * plan.longest))
 
 
-def _timed_pieces(trainer: Trainer, update: int, rank: int, parts: int) -> list[Piece]:
+def _part_of(pieces: list[Piece], parts: int) -> list[Piece]:
     """A rank's pieces are sorted by length, so even steps through them give a fair sample."""
-    pieces = trainer.plan.pieces(update, rank, trainer.group.size)
     return pieces[min(parts - 1, len(pieces)) // 2 :: parts]
-
-
-def _planned_samples(trainer: Trainer, updates: int, parts: int) -> int:
-    """Of all ranks, in one part of each of the first updates."""
-    rank = trainer.group.rank
-    numbers = range(1, updates + 1)
-    pieces = [piece for u in numbers for piece in _timed_pieces(trainer, u, rank, parts)]
-    return sum(trainer.group.gather([sum(piece.crop or piece.samples for piece in pieces)]))
 
 
 def _time_loader(trainer: Trainer, parts: int, seconds: float) -> tuple[list[LocalBatch], float]:
@@ -135,7 +131,7 @@ def _time_loader(trainer: Trainer, parts: int, seconds: float) -> tuple[list[Loc
     updates = itertools.takewhile(
         lambda update: update == 1 or time.monotonic() - started < seconds, itertools.count(1)
     )
-    planned = (_timed_pieces(trainer, update, group.rank, parts) for update in updates)
+    planned = (_part_of(trainer.plan.pieces(u, group.rank, group.size), parts) for u in updates)
     batches: list[LocalBatch] = []
     samples = 0
     for local in trainer.loader.local_batches(planned, augments=True):
@@ -148,49 +144,39 @@ def _time_loader(trainer: Trainer, parts: int, seconds: float) -> tuple[list[Loc
 
 
 def _time_model(
-    trainer: Trainer, batches: list[LocalBatch], timed_share: float, seconds: float
-) -> tuple[float, int, bool]:
-    """Audio seconds a second in whole updates, the updates timed, and whether any was applied."""
+    trainer: Trainer, batches: list[LocalBatch], parts: int, seconds: float
+) -> tuple[float, list[Outcome]]:
+    """Audio seconds a second in whole updates, and the updates that were timed."""
     step = trainer.step
-    trainer.group.watchdog.begin("the trial of the model")
+    group = trainer.group
+    group.watchdog.begin("the trial of the model")
     # The last update is timed, since all weights learn in it. New ones might diverge at its rate.
     step.optimizer.config = replace(step.optimizer.config, lr=1e-7, min_lr=0.0)
-    applied = False
-    latest = 0.0  # the seconds that the latest update took
+    terms = trainer.plan.terms(1) // parts
 
-    def run(numbers: Iterable[int], times: PhaseTimes) -> list[float]:
-        """Until the time is up on any rank. Returns each update's samples."""
-        nonlocal applied, latest
-        started = time.monotonic()
-        samples = []
-        for number in numbers:
-            local = batches[number]
-            before = time.monotonic()
-            votes = Votes(stop=before + latest - started > seconds)
-            terms = round(timed_share * trainer.plan.terms(number + 1))
-            outcome = step(trainer.last_update, local, terms, votes, times)
-            latest = time.monotonic() - before
-            samples.append(outcome.samples)
-            applied |= outcome.applied
-            if outcome.votes.stop:
-                break
-        return samples
+    def train_on(some_batches: Iterable[LocalBatch], times: PhaseTimes) -> Iterator[Outcome]:
+        deadline = time.monotonic() + seconds
+        for local in some_batches:
+            yield step(trainer.last_update, local, terms, Votes(), times)
+            if group.any(time.monotonic() > deadline):
+                return
 
-    # Warm up first, so that cuDNN and the compiler have seen these shapes.
-    warm = len(run([0], PhaseTimes(step.device)))
-    if max(trainer.group.gather([latest])) < seconds or step.device.type == "cuda":
-        warm += len(run(range(1, len(batches)), PhaseTimes(step.device)))
+    # Only the batches that warmed up are timed, as cuDNN and the compiler know their shapes.
+    warm = batches[: len(list(train_on(batches, PhaseTimes(step.device))))]
     peak_memory_gib(step.device)
     times = PhaseTimes(step.device)
     started = time.monotonic()
-    samples = run(itertools.cycle(range(warm)), times)
+    outcomes = list(train_on(itertools.cycle(warm), times))
     float(step.optimizer.grad_norm())  # reading a value waits for a GPU
     took = time.monotonic() - started
+
     # A whole update has more passes, but it too sums its gradients and steps only once.
     phases = times.seconds()
-    in_passes = max(trainer.group.gather([phases["forward"] + phases["backward"]]))
-    took = in_passes + timed_share * (took - in_passes)
-    return sum(samples) / SAMPLE_RATE / took, len(samples), applied
+    in_passes = max(group.gather([phases["forward"] + phases["backward"]]))
+    samples = sum(outcome.samples for outcome in outcomes)
+    whole_updates = samples / mean_update(trainer.plan)
+    once_an_update = (took - in_passes) / len(outcomes)
+    return samples / SAMPLE_RATE / (in_passes + whole_updates * once_an_update), outcomes
 
 
 def _share_of_peak(trainer: Trainer, batches: list[LocalBatch], speed: float) -> list[Finding]:
