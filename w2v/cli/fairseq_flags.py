@@ -274,6 +274,7 @@ def _batch(flags: Flags, gpus: int, notes: list[str]) -> dict[str, Any]:
     half = [
         name for name in ("fp16", "memory_efficient_fp16", "amp", "bf16") if flags.pop(name, False)
     ]
+    precision = "bf16" if "bf16" in half else "fp16"
     if half and not gpus:
         notes.append(f"{_flag(half[0])}: there is no GPU, so this trains in fp32.")
     settings = {
@@ -285,11 +286,7 @@ def _batch(flags: Flags, gpus: int, notes: list[str]) -> dict[str, Any]:
         "trainer.paper_hours": None,  # the flags are the recipe, not the preset's paper
         "trainer.device": "cuda" if gpus else "cpu",
         "trainer.devices": min(ranks, max(1, gpus)),
-        "trainer.precision": "fp32"
-        if not (half and gpus)
-        else "bf16"
-        if "bf16" in half
-        else "fp16",
+        "trainer.precision": precision if half and gpus else "fp32",
     }
     if "min_sample_size" in flags:
         settings["min_seconds"] = flags.pop("min_sample_size") / SAMPLE_RATE

@@ -8,7 +8,6 @@ import shlex
 import signal
 import socket
 import sys
-from pathlib import Path
 
 from hydra import __version__ as hydra_version
 from hydra._internal.hydra import Hydra
@@ -19,11 +18,10 @@ from omegaconf import DictConfig
 
 from w2v import api
 from w2v.cli.help import help_text
-from w2v.cli.sweeps import check_jobs, job_title, separate_output
+from w2v.cli.sweeps import check_sweep, job_title, separate_output
 from w2v.commands import COMMANDS
 from w2v.commands.train import Run
 from w2v.config.composer import Composer, private_hydra
-from w2v.config.given import CONFIGS
 from w2v.config.mistakes import explained
 from w2v.data.sources.archives import is_cuts_name, is_shard_name
 from w2v.errors import W2VError, require
@@ -44,29 +42,26 @@ def run_command(command: str, arguments: list[str]) -> None:
     settings = COMMANDS[command].load().Config
 
     with private_hydra():
-        composer = Composer(command, settings, flags.config_dir, Path(flags.config_path or CONFIGS))
+        composer = Composer(command, settings, flags.config_dir)
         if unknown:
             raise _not_a_flag(unknown[0], composer)
         hydra = Hydra("w2v", composer)
         GlobalHydra.set_instance(GlobalHydra.__new__(GlobalHydra))  # for Hydra's own plug-ins
         GlobalHydra.instance().hydra = hydra
-        name = flags.config_name or command
         with explained(composer):
             overrides = composer.overrides_from_shell(flags.overrides, sweeps)
             if flags.help or flags.help_all:
-                config = composer.load_configuration(name, overrides, RunMode.RUN)
+                config = composer.load_configuration(command, overrides, RunMode.RUN)
                 print(help_text(composer, config, flags.help_all))
             elif flags.hydra_help:
-                hydra.hydra_help(name, parser, flags)
+                hydra.hydra_help(command, parser, flags)
             elif flags.cfg:
-                hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
+                hydra.show_cfg(command, overrides, flags.cfg, flags.package, flags.resolve)
             elif flags.info:
-                hydra.show_info(flags.info, name, overrides)
-            elif flags.shell_completion:
-                hydra.shell_completion(name, overrides)
+                hydra.show_info(flags.info, command, overrides)
             else:
                 sweeps = sweeps or composer.asks_for_sweep(overrides)
-                _run_jobs(hydra, composer, name, overrides, sweeps)
+                _run_jobs(hydra, composer, overrides, sweeps)
 
 
 def _hydras_flags(command: str) -> argparse.ArgumentParser:
@@ -83,9 +78,6 @@ def _hydras_flags(command: str) -> argparse.ArgumentParser:
     add("--package", "-p", help="with --cfg, the group to print")
     add("--run", "-r", action="store_true", help="run one job")
     add("--multirun", "-m", action="store_true", help="run a sweep")
-    add("--shell-completion", "-sc", action="store_true", help="install or remove completion")
-    add("--config-path", "-cp", help="a folder that replaces w2v's presets")
-    add("--config-name", "-cn", help="the primary YAML file")
     add("--config-dir", "-cd", help="a folder of your own presets")
     topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
     add("--info", "-i", const="all", nargs="?", choices=topics, help="describe Hydra's state")
@@ -115,21 +107,21 @@ def _not_a_flag(flag: str, composer: Composer) -> W2VError:
     )
 
 
-def _run_jobs(
-    hydra: Hydra, composer: Composer, name: str, overrides: list[str], sweeps: bool
-) -> None:
+def _run_jobs(hydra: Hydra, composer: Composer, overrides: list[str], sweeps: bool) -> None:
+    sweep_words = [*overrides, "hydra.mode=MULTIRUN"]
+    swept = check_sweep(composer, sweep_words) if sweeps else []
     failures: list[W2VError] = []
     launcher = (socket.gethostname(), os.getpid())
 
     def job(_config: DictConfig) -> None:
         """Hydra has called `composer.load_configuration`, which kept more than Hydra's config."""
-        title = job_title(composer, HydraConfig.get(), overrides) if sweeps else ""
+        title = job_title(HydraConfig.get(), swept) if sweeps else ""
         try:
             with own_process(), explained(composer):  # a launcher may have started a new process
                 if title and composer.is_run:
                     logger.info(title)
                 resolved = composer.for_job(HydraConfig.get())
-                separate_output(composer, resolved, HydraConfig.get(), overrides)
+                separate_output(composer, resolved, HydraConfig.get(), swept)
                 result = api.run(composer.command, resolved, in_sweep=sweeps)
                 if isinstance(result, Run) and not RankInfo.current().rank:
                     _suggest_next(result, composer.finetunes, sweeps)
@@ -142,11 +134,9 @@ def _run_jobs(
             failures.append(failure)  # and the rest of a sweep still runs
 
     if sweeps:
-        words = [*overrides, "hydra.mode=MULTIRUN"]
-        check_jobs(composer, name, words)
-        hydra.multirun(name, job, words)
+        hydra.multirun(composer.command, job, sweep_words)
     else:
-        hydra.run(name, job, overrides)
+        hydra.run(composer.command, job, overrides)
     if len(failures) > 1:
         raise W2VError(f"{len(failures)} jobs failed: " + " ".join(map(str, failures)))
     if failures:
@@ -157,23 +147,23 @@ def _suggest_next(run: Run, is_recogniser: bool, in_sweep: bool) -> None:
     config = run.config
     checkpoint = f"checkpoint={config.run_dir}"
     is_demo = config.data == ["demo"]
-    if is_recogniser:
-        # Its training data would flatter it.
-        audio = [f"data={config.valid[0]}", *config.as_overrides()] if config.valid else None
+    if is_recogniser:  # its training data would flatter it
+        audio = ["data=demo" if is_demo else "data=NEW_AUDIO"]
+        if config.valid:
+            audio = [f"data={config.valid[0]}", *config.as_overrides()]
         command = "classify" if config.task.name == "classify" else "transcribe"
-        commands = [[command, checkpoint, *(audio or [_data("NEW_AUDIO", is_demo)])]]
+        commands = [[command, checkpoint, *audio]]
     else:
         audio = [f"data={as_typed(config.data)}", *config.as_overrides()]
-        commands = [["extract", checkpoint, *audio, "out=features"]]
-        commands.append(["finetune", checkpoint, _data("TRANSCRIBED", is_demo)])
-        commands.insert(0, ["evaluate", checkpoint, _data("TRANSCRIBED", is_demo)])
+        transcribed = "data=demo" if is_demo else "data=TRANSCRIBED"
+        commands = [
+            ["evaluate", checkpoint, transcribed],
+            ["extract", checkpoint, *audio, "out=features"],
+            ["finetune", checkpoint, transcribed],
+        ]
     commands.append(["report", f"run_dir={run.path.parent if in_sweep else config.run_dir}"])
     plugins = [f"plugins=[{','.join(config.plugins)}]"] if config.plugins else []
     lines = [shlex.join(words + plugins) for words in commands]
     if is_demo and not is_recogniser:
-        lines += ["check data=YOUR_AUDIO", "train data=YOUR_AUDIO"]
+        lines.append("train data=YOUR_AUDIO")
     logger.info("Next:" + "".join(f"\n  w2v {line}" for line in lines))
-
-
-def _data(placeholder: str, is_demo: bool) -> str:
-    return f"data={'demo' if is_demo else placeholder}"

@@ -8,7 +8,6 @@ from typing import Any
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import OmegaConf, open_dict
 
@@ -28,14 +27,19 @@ _PER_JOB = re.compile(r"hydra[:.](job\.(num|id|override_dirname)|runtime\.output
 _PLAIN = re.compile(r"\w[\w.-]{0,59}")
 
 
-def check_jobs(composer: Composer, name: str, words: list[str]) -> None:
-    """Raise the first mistake in any job's settings, which might otherwise show a day later."""
-    sweep = composer.load_configuration(name, words, RunMode.MULTIRUN)
+def check_sweep(composer: Composer, words: list[str]) -> list[str]:
+    """Raise the first mistake in any job's settings, which might otherwise show a day later.
+
+    Returns the keys that are swept.
+    """
+    sweep = composer.load_configuration(composer.command, words, RunMode.MULTIRUN)
+    listed = [f"{key}={value}" for key, value in (sweep.hydra.sweeper.get("params") or {}).items()]
+    overrides = OverridesParser.create(composer).parse_overrides(listed + _words_of(sweep.hydra))
+    last = {override.key_or_group: override for override in overrides}
+    swept = [key for key, override in last.items() if override.is_sweep_override()]
     if not sweep.hydra.sweeper._target_.endswith(BasicSweeper.__name__):
-        return  # another sweeper chooses its jobs as it goes
-    overrides = _overrides(_words_of(sweep.hydra), sweep.hydra, composer)
+        return swept  # another sweeper chooses its jobs as it goes
     (jobs,) = BasicSweeper.split_arguments(overrides, max_batch_size=None)
-    swept = _swept_keys(overrides)
     for number, job_words in enumerate(jobs):
         try:
             with explained(composer), muted():
@@ -51,22 +55,21 @@ def check_jobs(composer: Composer, name: str, words: list[str]) -> None:
             ) from error
         finally:
             HydraConfig.instance().cfg = None
+    return swept
 
 
-def job_title(composer: Composer, hydra: Any, words: list[str]) -> str:
+def job_title(hydra: Any, swept: list[str]) -> str:
     """The running job's number, and the values that set it apart."""
-    swept = _swept_keys(_overrides(words, hydra, composer))
     return _title(hydra.job.num, _words_of(hydra), swept)
 
 
-def separate_output(composer: Composer, resolved: Resolved, hydra: Any, words: list[str]) -> None:
+def separate_output(composer: Composer, resolved: Resolved, hydra: Any, swept: list[str]) -> None:
     """`out` stays as it is where it already differs from job to job, or only `shard` does."""
     values = resolved.values
-    if hydra.mode != RunMode.MULTIRUN or not values.get("out"):
+    if not values.get("out"):
         return
     unresolved: Any = OmegaConf.to_container(resolved.config)
     template = str(unresolved["out"])
-    swept = _swept_keys(_overrides(words, hydra, composer))
     unnamed = [key for key in swept if key not in ("out", "shard") and not _names(template, key)]
     if not unnamed or _PER_JOB.search(template):
         return
@@ -105,16 +108,6 @@ def _words_of(hydra: Any) -> list[str]:
 
 def _title(number: int, job_words: list[str], swept: list[str]) -> str:
     return f"Job {number} ({' '.join(word for word in job_words if key_of(word) in swept)})"
-
-
-def _overrides(words: list[str], hydra: Any, composer: Composer) -> list[Override]:
-    listed = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
-    return OverridesParser.create(composer).parse_overrides([*listed, *words])
-
-
-def _swept_keys(overrides: list[Override]) -> list[str]:
-    last = {override.key_or_group: override for override in overrides}
-    return [key for key, override in last.items() if override.is_sweep_override()]
 
 
 def _names(template: str, key: str) -> bool:

@@ -83,10 +83,8 @@ class Composer(ConfigLoaderImpl):
 
     resolved: Resolved  # by the latest `load_configuration`
 
-    def __init__(
-        self, command: str, settings: type, config_dir: str | None = None, main: Path = CONFIGS
-    ) -> None:
-        search_path = create_config_search_path(str(main))
+    def __init__(self, command: str, settings: type, config_dir: str | None = None) -> None:
+        search_path = create_config_search_path(str(CONFIGS))
         if config_dir:
             folder = Path(config_dir).expanduser().absolute()
             require(folder.is_dir(), f"The folder of configs {folder} does not exist. Check it.")
@@ -142,7 +140,7 @@ class Composer(ConfigLoaderImpl):
         given = self._read_given(words)
         if self.command == "check":
             self.finetunes = _asks_for_finetuning(given)
-            if config_name in ("check", "finetune"):
+            if config_name:  # Hydra gives none when it composes only its own settings
                 config_name = "finetune" if self.finetunes else "check"
         _store("schema", "run" if self.is_run else "settings", _structured(self.schema))
 

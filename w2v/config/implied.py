@@ -24,7 +24,7 @@ from w2v.text.normalise import Normaliser
 from w2v.utils.log import muted
 from w2v.utils.settings import as_paths, declarations, flatten, from_dict
 
-_DEEP_FROM_BLOCKS = 12
+_DEEP_FROM_BLOCKS = 12  # the published base models have as many
 _SMALL_ENCODER = "convnet"
 
 

@@ -108,7 +108,7 @@ def resolve(given: Given, compose: Compose, finetunes: bool, sweep_job: int | No
     for key, value in (layer.fixed | layer.defaults).items():
         if key in keys:
             OmegaConf.update(config, key, escaped(value), merge=False)
-    if not start:  # a primary file may name it, or its name may need a preset's value
+    if not start:  # its name may need a preset's value
         start = _select(config, "checkpoint") or _select(config, "init_from")
         source = open_checkpoint(start) if start else None
     if start:
