@@ -39,7 +39,7 @@ _V1_MASKED_HEADS = ("model.predictor", "model.quantizer", "model.target_projecti
 _V1_NORMALISATION = {"steps": ["case"], "kept": "\u0307"}
 _INDEX_BLOCK_ROWS = 32
 _FEATURE_TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}  # of the features' norm
-_FEATURES_TRIED = 5
+_FEATURES_TRIED = 5  # one match is enough, but some audio may have been edited
 
 
 # Checkpoints

@@ -24,7 +24,7 @@ from w2v.checkpoints.convert.hugging_face_import import HuggingFaceReader, Model
 from w2v.checkpoints.folder import chosen_checkpoint, files_of, files_of_run_around
 from w2v.checkpoints.native import Checkpoint, NativeReader, is_native, plugin_modules
 from w2v.checkpoints.pretrained import Outline, Pretrained, Reader
-from w2v.errors import W2VError, require
+from w2v.errors import W2VError, cause_of, require
 from w2v.models.base import Encoder
 from w2v.models.recogniser import FineTuned
 from w2v.registry import MODELS
@@ -192,8 +192,7 @@ def _reading(name: str) -> Iterator[None]:
     except OSError as error:
         raise W2VError(f"Cannot read {name}: {error.strerror or error}. Check it.") from error
     except _MALFORMED as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
         raise W2VError(
-            f"{name} is damaged, or is not laid out as its kind should be ({cause}). Use another "
-            "copy of it."
+            f"{name} is damaged, or is not laid out as its kind should be ({cause_of(error)}). "
+            "Use another copy of it."
         ) from error

@@ -14,8 +14,8 @@ from w2v.tasks.base import Task
 from w2v.utils.settings import Settings, check_choice, check_range, setting
 
 GROWTH_INTERVAL = 2000  # clean updates before the loss scale doubles
-_LOWEST_SCALE = 1.0
-_HIGHEST_SCALE = 2.0**24
+_LOWEST_SCALE = 1.0  # a lower one would flush small gradients to zero
+_HIGHEST_SCALE = 2.0**24  # which lifts fp16's smallest number to 1
 _SCHEDULES = ("cosine", "polynomial", "inverse_sqrt", "tri_stage")
 
 

@@ -20,7 +20,6 @@ from w2v.data.index import UNUSABLE, CorpusIndex, stable_hash
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError, require
 from w2v.migrations import earlier_id
-from w2v.registry import MODELS, TASKS
 from w2v.tasks.base import Vocabulary
 from w2v.training.config import TrainConfig
 from w2v.utils import places
@@ -137,8 +136,6 @@ def check_same_run(
     stored: Checkpoint, config: TrainConfig, source: CheckpointSource | None
 ) -> None:
     """Refuse other settings than the stored run's, or other starting weights."""
-    for registry in (MODELS, TASKS):  # so that a missing plug-in is named
-        registry.find(stored.config[registry.kind]["name"], stored.plugins)
     # Through the dataclasses, so that a setting that is newer than the run has its default.
     before = flatten(TrainConfig.from_dict(stored.config).to_dict())
     changed = changes(before, deciding_values(config))

@@ -21,6 +21,7 @@ from typing import Any
 
 import yaml
 
+from w2v.data.workers import watch_parent
 from w2v.training.metrics import read_rows, scalars
 from w2v.utils.files import append_text, write_text
 from w2v.utils.process import heartbeat
@@ -29,7 +30,7 @@ from w2v.utils.settings import flatten
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 2.0
-_CLOSING_SECONDS = 60.0
+_CLOSING_SECONDS = 60.0  # for the last rows; a tracker that is down must not hold the job
 
 
 class _Wandb:
@@ -118,7 +119,8 @@ class Tracker:
 def _follow(name: str, run: Path, parent: int) -> None:
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):  # a scheduler signals everyone
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_outlive_briefly, args=(parent,), daemon=True).start()
+    # Even if the tracker hangs, this process ends soon after the trainer's.
+    watch_parent(parent, threading.Timer(_CLOSING_SECONDS, os._exit, [1]).start)
 
     path = run / f"{name}.json"  # the tracked run's id, and the last update that it has
     state = json.loads(path.read_text()) if path.exists() else {"update": 0}
@@ -141,14 +143,6 @@ def _follow(name: str, run: Path, parent: int) -> None:
                 state["update"] = row["update"]
         write_text(path, json.dumps(state))
     tracker.close()
-
-
-def _outlive_briefly(parent: int) -> None:
-    """End this process a minute after the trainer's, even if the tracker hangs."""
-    while os.getppid() == parent:
-        time.sleep(_POLL_SECONDS)
-    time.sleep(_CLOSING_SECONDS)
-    os._exit(1)
 
 
 if __name__ == "__main__":

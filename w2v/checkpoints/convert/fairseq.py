@@ -20,7 +20,7 @@ from w2v.checkpoints.pretrained import (
     settings_in,
     stored_config,
 )
-from w2v.errors import W2VError, require
+from w2v.errors import W2VError, cause_of, require
 from w2v.models import Wav2Vec, Wav2VecConfig
 from w2v.models.limits import MOST_LAYERS, shapes_only
 from w2v.tasks.wav2vec import Wav2VecTask, Wav2VecTaskConfig
@@ -60,9 +60,8 @@ class FairseqFile:
         try:
             contents = load_inert(path)
         except Exception as error:  # a file of any other kind can fail in any way
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
             raise W2VError(
-                f"{path} is damaged or is no torch checkpoint ({cause}). "
+                f"{path} is damaged or is no torch checkpoint ({cause_of(error)}). "
                 "Give a w2v checkpoint or one from fairseq."
             ) from error
         require(

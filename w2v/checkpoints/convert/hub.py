@@ -11,7 +11,7 @@ from w2v.checkpoints.convert.hugging_face_import import (
     adapter_names,
     choose_adapter,
 )
-from w2v.errors import W2VError, import_extra, require
+from w2v.errors import W2VError, cause_of, import_extra, require
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def fetch(address: str, language: str | None = None) -> ModelFolder:
     except W2VError:
         raise
     except Exception as error:  # the library raises many types, for names, access and the network
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        cause = cause_of(error)
         if cached:
             logger.info(
                 f"The hub gave no more of hf:{address} ({cause}), so {cached.path} is used."

@@ -28,7 +28,7 @@ from w2v.checkpoints.convert.importing import (
 )
 from w2v.checkpoints.convert.inert_pickle import load_inert
 from w2v.checkpoints.pretrained import Pretrained, assign, check_tensors, settings_in, stored_config
-from w2v.errors import W2VError, import_extra, require, suggest
+from w2v.errors import W2VError, cause_of, import_extra, require, suggest
 from w2v.models import Wav2Vec2Config
 from w2v.models.classifier import MIX_GAIN, PooledConfig
 from w2v.models.limits import shapes_only
@@ -49,7 +49,7 @@ _WEIGHT_NORM = {
     "parametrizations.weight.original0": "weight_g",
     "parametrizations.weight.original1": "weight_v",
 }
-_LANGUAGES_SHOWN = 20
+_LANGUAGES_SHOWN = 20  # MMS has over a thousand, which no message can list
 _CLASSIFIER = ("projector", "classifier")
 
 
@@ -309,8 +309,7 @@ def _map_weights(file: Path) -> dict[str, Tensor]:
     try:
         stored = read(file)
     except Exception as error:  # damage can surface as nearly any type
-        cause = " ".join(str(error).split())[:200] or type(error).__name__
-        raise W2VError(f"{file} is damaged ({cause}). Download it again.") from error
+        raise W2VError(f"{file} is damaged ({cause_of(error)}). Download it again.") from error
     weights = check_tensors(stored, file)
     for new, old in _WEIGHT_NORM.items():
         weights = {name.replace(new, old): weight for name, weight in weights.items()}

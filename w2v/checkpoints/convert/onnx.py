@@ -119,7 +119,7 @@ def export_onnx(model: Encoder, out: Path, int8: bool = False) -> float:
         del program
         error = error_of(path)
         require(
-            error < 1e-3,
+            error < 1e-3,  # far above rounding, and far below a wrong graph's
             f"The ONNX graph differs from the model by {error:.1e}, so it is not written. "
             "Upgrade torch, onnxscript and onnxruntime.",
         )

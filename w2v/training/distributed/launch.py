@@ -118,7 +118,7 @@ def _supervise(job: RankWork, config: TrainConfig) -> bool:
     size = config.trainer.devices
     environment = os.environ | tuned_environment()
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
-    environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     ranks: list[subprocess.Popen[bytes]] = []
 
     def forward() -> None:
@@ -152,14 +152,11 @@ def _supervise(job: RankWork, config: TrainConfig) -> bool:
 
 
 def _write_job(path: Path, job: RankWork, config: TrainConfig) -> None:
+    import cloudpickle  # it can also send the classes of a notebook or a script
+
     with path.open("wb") as file:
         pickle.dump((config.plugins, _stall_seconds(config)), file)
-        if registered := outside_registrations():
-            import cloudpickle  # it can also send the classes of a notebook or a script
-
-            cloudpickle.dump((registered, job), file)
-        else:
-            pickle.dump(([], job), file)
+        cloudpickle.dump((outside_registrations(), job), file)
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:

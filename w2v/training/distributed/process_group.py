@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 
 # Waiting ranks are more patient than the watchdog, so the rank that is stuck speaks first.
 EXTRA_PATIENCE = 10.0
-_ROLL_CALL_SECONDS = 2.0
+_ROLL_CALL_SECONDS = 2.0  # for every live rank to notice the loss, and answer
 _START_SECONDS = 300.0  # ranks may differ this much in how long they take to import torch
 # These errors are this rank's own. A peer that is gone gives ncclRemoteError or a timeout.
 _OWN_NCCL_FAULT = re.compile(r"nccl(System|UnhandledCuda|Internal)Error|ncclInvalid")

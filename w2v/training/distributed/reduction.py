@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from w2v.errors import W2VError
 from w2v.training.distributed.process_group import ProcessGroup
 
-_BUCKET_MIB = 25
+_BUCKET_MIB = 25  # DDP's default
 _FEWEST_BUCKETS = 4  # the last bucket is sent after backward has ended, so it should be small
 _DDP_SETTINGS = inspect.signature(DistributedDataParallel.__init__).parameters
 
