@@ -6,25 +6,25 @@ only shards need comes after them.
 """
 
 import contextlib
-import enum
 import functools
 import itertools
 import logging
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from w2v.data.audio.opener import OpenFile, open_file
+from w2v.data.audio.opener import open_file
 from w2v.data.audio.read import header_of, read_header
 from w2v.data.audio.recording import OUT_OF_RANGE, BadAudio, Header, check_regular, unreadable
 from w2v.data.index import CACHE_KIND, UNUSABLE, CorpusIndex, IndexBuilder, stable_hash
 from w2v.data.sources import Source, open_source, prepared
-from w2v.data.sources.archives import is_compressed_tar
+from w2v.data.sources.archives import LOST, ShardFile, is_compressed_tar
 from w2v.data.sources.config import ColumnsConfig, SourceConfig
 from w2v.data.sources.paths import Roots, roots_of
 from w2v.data.sources.records import Listed, utterance_of
@@ -36,15 +36,15 @@ from w2v.utils import remote
 from w2v.utils.cache import CacheEntry, digest_of
 from w2v.utils.lines import Line
 from w2v.utils.log import bar, counted, without_credentials
-from w2v.utils.places import Place, absolute, cannot_read, is_url, stamp_of, status_of
+from w2v.utils.places import Place, absolute, is_url, stamp_if_there, stamp_of
 from w2v.utils.process import heartbeat
 
 logger = logging.getLogger(__name__)
 
-LONGEST_OVERSHOOT = 0.5  # seconds that a segment may pass the end of its audio
-_ROWS_PER_JOB = 256
-_REMOTE_ROWS_PER_JOB = 32
-_REQUESTS_AT_ONCE = 32
+LONGEST_OVERSHOOT = 0.5  # seconds that a segment may pass its audio's end, as rounded times do
+_ROWS_PER_JOB = 256  # so that sending a job costs little beside doing it
+_REMOTE_ROWS_PER_JOB = 32  # each row waits for a request, so even a short list needs all workers
+_REQUESTS_AT_ONCE = 32  # hides a store's latency, and stays below its limits on the rate
 # These reasons may pass without the shard changing, so an index that has one is not cached.
 _PASSING = ("unreadable", TIMED_OUT, "crashes the reader", "needs PyAV", "not fetched")
 _NO_HEADER = Header(0, 0, 0, False)
@@ -52,16 +52,6 @@ _NO_HEADER = Header(0, 0, 0, False)
 _CACHED_HEADER = np.dtype(
     list(zip(("key", *Header._fields[:-1]), ("i8", "i8", "i4", "i2", "?", "i4"), strict=True))
 )
-_DETAILS = np.dtype([("header", _CACHED_HEADER), ("fit", "i1")])
-
-
-class _Fit(enum.IntEnum):
-    """How a row's times lie in its audio."""
-
-    NO_TIMES = 0
-    INSIDE = 1
-    CLIPPED = 2
-    OUTSIDE = 3
 
 
 class _Recording(NamedTuple):
@@ -75,7 +65,7 @@ class _Row(NamedTuple):
     utterance: Utterance
     recording: _Recording
     samples: int = UNUSABLE
-    fit: _Fit = _Fit.NO_TIMES
+    is_clipped: bool = False  # it passes the end of its audio, but by little
 
 
 class _RowsJob(NamedTuple):
@@ -83,16 +73,23 @@ class _RowsJob(NamedTuple):
     roots: Roots
 
 
+class _ShardJob(NamedTuple):
+    shard: Shard
+    roots: Roots  # for rows that name a file outside the shard
+    stamps: list[str | None]  # of the shard and its manifest
+    lines: list[Line] | None  # its part of a manifest of many shards
+
+
 @dataclass
 class _Part:
     """What a worker makes of one job."""
 
     index: CorpusIndex  # a shard's index has a stamp if it may be cached
-    details: bytes = b""  # the _DETAILS of a list's rows
-    was_read: bool = False  # whether the shard itself had to be read
+    headers: bytes = b""  # a _CACHED_HEADER for each of a list's rows
+    counts: Counter[str] = field(default_factory=Counter)  # for the log
 
 
-_Job = TypeVar("_Job")
+_Job = TypeVar("_Job", _RowsJob, _ShardJob)
 _Inspect = Callable[[str, Member | None], _Recording]  # from a path as listed to what is there
 
 
@@ -126,10 +123,12 @@ def scan(
     builder = IndexBuilder()
     for corpus, source in enumerate(sources):
         if source.shards:
-            scanner = _ShardScanner(source, timeout, in_order)
-            is_cacheable &= scanner.add_shards(builder, corpus, stamps[corpus])
+            parts = _parts_of_shards(source, stamps[corpus], timeout, in_order)
         else:
-            _add_rows(builder, corpus, source, timeout)
+            parts = _parts_of_list(source, timeout)
+        for part in parts:
+            builder.add(part, corpus)
+            is_cacheable &= part.stamp is not None
     index = builder.finish(digest_of((subject, state)) if is_cacheable else None)
     _report_notes(index)
     if is_cacheable and entry.store(index.save):
@@ -140,31 +139,40 @@ def scan(
 # A list or a folder
 
 
-def _add_rows(builder: IndexBuilder, corpus: int, source: Source, timeout: float) -> None:
-    headers = _HeaderCache(source)
+def _parts_of_list(source: Source, timeout: float) -> Iterator[CorpusIndex]:
+    cache = _HeaderCache(source)
 
     def scan_rows(job: _RowsJob, is_isolated: bool) -> _Part:  # runs in a worker
-        with _inspector(job.roots, headers, timeout, is_isolated) as inspect:
+        with _inspector(job.roots, cache.get, timeout, is_isolated) as inspect:
             return _part_of([_scan_row(row, inspect) for row in job.rows])
 
     packed = bytearray()
+    counts = Counter[str]()
     with bar("scanning", "file") as progress:
         for job, part in _in_workers(scan_rows, _rows_jobs(source), source, timeout):
             if isinstance(part, Reject):
                 part = _part_of([_unusable(utterance_of(row), part.reason) for row in job.rows])
-            builder.add(part.index, corpus)
-            packed += part.details
+            yield part.index
+            packed += part.headers
+            counts += part.counts
             progress.update(len(part.index))
-    details = np.frombuffer(packed, _DETAILS)
-    require(
-        len(details),
-        f"{source.name} holds no audio files. Give a folder that has some, or a list.",
-    )
-    utterances = counted(len(details), "utterance")
-    opened = counted(headers.replace(details["header"]), "file")
-    logger.info(f"{source.name}: {source.format}, {utterances}")
+    headers = np.frombuffer(packed, _CACHED_HEADER)
+    require(packed, f"{source.name} holds no audio files. Give a folder that has some, or a list.")
+    logger.info(f"{source.name}: {source.format}, {counted(len(headers), 'utterance')}")
+    opened = counted(cache.replace(headers), "file")
     logger.debug(f"The scan opened {opened}, and took the rest from its cache.")
-    _check_segments(source, details["fit"])
+    if clipped := counts["clipped"]:
+        what = "1 segment that passes" if clipped == 1 else f"{clipped} segments that pass"
+        logger.info(
+            f"{source.name}: clipped {what} the end of the audio by under {LONGEST_OVERSHOOT} s"
+        )
+    # With the wrong unit of time, the few segments that do fit would be cut in the wrong place.
+    require(
+        source.config.time_unit != "auto" or counts[OUT_OF_RANGE] <= max(2, len(headers) / 2),
+        f"{source.name}: {counts[OUT_OF_RANGE]} of its {len(headers)} rows do not fit in their "
+        "audio, so the times may be in another unit than was assumed. Name it with time_unit=s, "
+        "time_unit=ms or time_unit=samples.",
+    )
 
 
 def _rows_jobs(source: Source) -> Iterator[_RowsJob]:
@@ -200,24 +208,34 @@ def _in_workers(
 
 @contextlib.contextmanager
 def _inspector(
-    roots: Roots, headers: "_HeaderCache", timeout: float, is_isolated: bool
+    roots: Roots, cached: Callable[[int], Header | None], timeout: float, is_isolated: bool
 ) -> Iterator[_Inspect]:
-    """`_inspect` for one job. It remembers its answers, as segments share their recording.
+    """For one job. It remembers its answers, as segments share their recording.
 
     An isolated job opens its recordings in a further process, so that a bad one is lost alone.
     """
-    inspect = functools.partial(_inspect, roots, headers)
-    if not is_isolated:
-        yield functools.cache(inspect)
-        return
+
+    def inspect(listed: str, member: Member | None) -> _Recording:
+        heartbeat()
+        path = listed
+        try:
+            path, status = roots.locate(listed)
+            check_regular(status.st_mode)
+            key = stable_hash(f"{path}\0{stamp_of(status)}\0{member}")
+            header = cached(key) or read_header(path, member)
+            return _Recording(path, header, 0 if header.dropouts else key)
+        except OSError as error:
+            return _Recording(error.filename, problem=str(unreadable(error)))
+        except BadAudio as error:
+            return _Recording(path, problem=str(error))
 
     def inspect_apart(listed: str, member: Member | None) -> _Recording:
         result = pool.submit((listed, member)).result()
         return _Recording(listed, problem=result.reason) if isinstance(result, Reject) else result
 
     pool: WorkerPool[tuple[str, Member | None], _Recording]
-    with WorkerPool(lambda place: inspect(*place), 1, timeout / 4) as pool:
-        yield functools.cache(inspect_apart)
+    with WorkerPool(lambda place: inspect(*place), int(is_isolated), timeout / 4) as pool:
+        yield functools.cache(inspect_apart if is_isolated else inspect)
 
 
 # One row
@@ -231,54 +249,23 @@ def _scan_row(listed: Listed, inspect: _Inspect) -> _Row:
     recording = inspect(utterance.path, utterance.member)
     if recording.problem:
         return _unusable(utterance._replace(path=recording.path), recording.problem)
+    header = recording.header
     if not isinstance(listed, Utterance):  # a draft, which waited for the header
-        utterance = listed.complete(recording.header)
-    return _measure(utterance._replace(path=recording.path), recording)
-
-
-def _inspect(
-    roots: Roots, headers: "_HeaderCache", listed: str, member: Member | None
-) -> _Recording:
-    heartbeat()
-    path = listed
-    try:
-        path, status = roots.locate(listed)
-        check_regular(status.st_mode)
-        key = stable_hash(f"{path}\0{stamp_of(status)}\0{member}")
-        header = headers.get(key) or read_header(path, member)
-        return _Recording(path, header, 0 if header.dropouts else key)
-    except OSError as error:
-        return _Recording(error.filename, problem=str(unreadable(error)))
-    except BadAudio as error:
-        return _Recording(path, problem=str(error))
-
-
-def _measure(utterance: Utterance, recording: _Recording) -> _Row:
+        utterance = listed.complete(header)
+    utterance = utterance._replace(path=recording.path, gaps=header.gaps)
     if utterance.problem:
         return _unusable(utterance, utterance.problem)
-    header = recording.header
-    if header.gaps:
-        utterance = utterance._replace(gaps=header.gaps)
-    fit = _fit(utterance, header)
     try:
         samples = header.samples(utterance)
     except BadAudio as error:
-        return _Row(utterance._replace(problem=str(error)), recording, fit=fit)
-    if fit != _Fit.OUTSIDE:
-        return _Row(utterance, recording, samples, fit)
+        return _Row(utterance._replace(problem=str(error)), recording)
+    overshoot = utterance.sound_offset + (utterance.sound_duration or 0) - header.seconds
+    if overshoot < LONGEST_OVERSHOOT:
+        return _Row(utterance, recording, samples, is_clipped=overshoot * header.rate > 0.5)
     end = utterance.offset + (utterance.duration or 0)
     file_end = utterance.on_clock(header.seconds)
     reason = f"{OUT_OF_RANGE}: it ends at {end:.2f} s, and the file ends at {file_end:.2f} s"
-    return _Row(utterance._replace(problem=reason), recording, fit=fit)
-
-
-def _fit(utterance: Utterance, header: Header) -> _Fit:
-    if not header.frames or not utterance.is_segment:
-        return _Fit.NO_TIMES
-    overshoot = utterance.sound_offset + (utterance.sound_duration or 0) - header.seconds
-    if overshoot >= LONGEST_OVERSHOOT or header.starts_past_the_end(utterance):
-        return _Fit.OUTSIDE
-    return _Fit.CLIPPED if overshoot * header.rate > 0.5 else _Fit.INSIDE
+    return _Row(utterance._replace(problem=reason), recording)
 
 
 def _unusable(utterance: Utterance, problem: str) -> _Row:
@@ -288,8 +275,10 @@ def _unusable(utterance: Utterance, problem: str) -> _Row:
 
 
 def _part_of(rows: list[_Row]) -> _Part:
-    details = [((row.recording.key, *row.recording.header[:-1]), row.fit) for row in rows]
-    return _Part(_index_of(rows), np.array(details, _DETAILS).tobytes())
+    headers = [(row.recording.key, *row.recording.header[:-1]) for row in rows]
+    counts = Counter(kind_of(row.utterance.problem) for row in rows if row.utterance.problem)
+    counts["clipped"] = sum(row.is_clipped for row in rows)
+    return _Part(_index_of(rows), np.array(headers, _CACHED_HEADER).tobytes(), counts)
 
 
 def _index_of(rows: list[_Row], shard: str | None = None) -> CorpusIndex:
@@ -335,133 +324,115 @@ class _HeaderCache:
         return len(np.setdiff1d(readable, self._keys, assume_unique=True))
 
 
-def _check_segments(source: Source, fits: np.ndarray) -> None:
-    """With the wrong unit of time, the few segments that do fit would be cut in the wrong place."""
-    name = source.name
-    counts = np.bincount(fits, minlength=len(_Fit)).tolist()
-    if clipped := counts[_Fit.CLIPPED]:
-        what = "1 segment that passes" if clipped == 1 else f"{clipped} segments that pass"
-        logger.info(f"{name}: clipped {what} the end of the audio by under {LONGEST_OVERSHOOT} s")
-    outside = counts[_Fit.OUTSIDE]
-    require(
-        source.config.time_unit != "auto" or outside <= max(2, len(fits) / 2),
-        f"{name}: {outside} of its {len(fits)} rows do not fit in their audio, so the times may be "
-        "in another unit than was assumed. Name it with time_unit=s, time_unit=ms or "
-        "time_unit=samples.",
-    )
-
-
 # Shards
 
 
-class _ShardJob(NamedTuple):
-    shard: Shard
-    stamps: list[str | None]  # of the shard and its manifest
-    lines: list[Line] | None  # its part of a manifest of many shards
+def _parts_of_shards(
+    source: Source, stamps: list[list[str | None]], timeout: float, in_order: bool
+) -> Iterator[CorpusIndex]:
+    """A part has a stamp if it holds for as long as its shard is unchanged."""
+    if any(shard.kind == PARQUET for shard in source.shards):
+        require_extra("pyarrow", "parquet")
+
+    def scan_shard(job: _ShardJob, is_isolated: bool) -> _Part:  # runs in a worker
+        with _inspector(job.roots, lambda _: None, timeout, is_isolated) as inspect:
+            read = functools.partial(_read_shard, job, source.config, inspect, is_isolated)
+            return _index_shard(job, source, in_order, read)
+
+    roots = (roots_of(shard.path, source.config) for shard in source.shards)
+    jobs = map(_ShardJob, source.shards, roots, stamps, shared_lines(source.shards, source.config))
+    rows = newly_read = 0
+    with bar("indexing", "shard", len(source.shards)) as progress:
+        for job, part in _in_workers(scan_shard, jobs, source, timeout):
+            if isinstance(part, Reject):
+                part = _lost_shard(job.shard, part.reason)
+            yield part.index
+            rows += len(part.index)
+            newly_read += part.counts["read"]
+            progress.update()
+    require(rows, f"{source.name} holds no audio. Give shards that have some.")
+    _report_shards(source, rows, newly_read)
 
 
-@dataclass
-class _ShardScanner:
-    source: Source
-    timeout: float
-    in_order: bool
-
-    def add_shards(
-        self, builder: IndexBuilder, corpus: int, stamps: list[list[str | None]]
-    ) -> bool:
-        """Returns whether their index holds for as long as the shards are unchanged."""
-        source = self.source
-        if any(shard.kind == PARQUET for shard in source.shards):
-            require_extra("pyarrow", "parquet")
-        headers = _HeaderCache(source)
-
-        def scan_shard(job: _ShardJob, is_isolated: bool) -> _Part:  # runs in a worker
-            roots = roots_of(job.shard.path, source.config)
-            with _inspector(roots, headers, self.timeout, is_isolated) as inspect:
-                return self._index_shard(job, inspect, is_isolated)
-
-        jobs = map(_ShardJob, source.shards, stamps, shared_lines(source.shards, source.config))
-        rows = newly_read = 0
-        is_cacheable = True
-        with bar("indexing", "shard", len(source.shards)) as progress:
-            for job, part in _in_workers(scan_shard, jobs, source, self.timeout):
-                if isinstance(part, Reject):
-                    part = _lost_shard(job.shard, part.reason)
-                builder.add(part.index, corpus)
-                rows += len(part.index)
-                newly_read += part.was_read
-                is_cacheable &= part.index.stamp is not None
-                progress.update()
-        require(rows, f"{source.name} holds no audio. Give shards that have some.")
-        _report_shards(source, rows, newly_read)
-        return is_cacheable
-
-    def _index_shard(self, job: _ShardJob, inspect: _Inspect, is_isolated: bool) -> _Part:
-        """From the cache, from the index beside a prepared shard, or else from the shard itself."""
-        path = str(job.shard.path)
-        config = self.source.config
-        entry = CacheEntry(CACHE_KIND, (job.shard, _settings_of(self.source)), job.stamps)
-        stamp = entry.path.name
-        if index := entry.load(_load_index):
-            member = index[0].member
-            if self.in_order or not member or member.packing != IN_STREAM:
+def _index_shard(
+    job: _ShardJob,
+    source: Source,
+    in_order: bool,
+    read: Callable[[CorpusIndex | None], CorpusIndex],
+) -> _Part:
+    """From the cache, from the index beside a prepared shard, or else from the shard itself."""
+    path = str(job.shard.path)
+    entry = CacheEntry(CACHE_KIND, (job.shard, _settings_of(source)), job.stamps)
+    stamp = entry.path.name
+    if index := entry.load(_load_index):
+        member = index[0].member
+        if in_order or not member or member.packing != IN_STREAM:
+            return _Part(index)
+    try:
+        with open_file(path) as file:
+            if is_compressed_tar(file) and not in_order:
+                raise _needs_preparing(source.name, job.shard)
+            has_usual_names = source.config.columns == ColumnsConfig()
+            shipped = prepared.read_index(job.shard.path, file) if has_usual_names else None
+            if shipped and prepared.is_untouched(file, shipped):
+                return _Part(replace(shipped, stamp=stamp))
+            if shipped and prepared.is_a_copy(file, shipped):
+                index = replace(shipped, stamp=stamp, file=None)
+                entry.store(functools.partial(index.save, durable=False))
                 return _Part(index)
+            index = read(shipped if shipped and prepared.is_shorter(file, shipped) else None)
+    except FileNotFoundError as error:
+        # `_report_notes` counts missing shards in one warning, so this one needs no note.
+        index = _lost_shard(job.shard, str(unreadable(error))).index
+        return _Part(replace(index, stamp=stamp, notes=[]))
+    except OSError as error:
+        return _lost_shard(job.shard, str(unreadable(error)))
+    problems = (index[row].problem for row in np.flatnonzero(index.samples == UNUSABLE))
+    may_pass = any(kind_of(str(problem)) in _PASSING for problem in problems)
+    if not may_pass and set(index.audio_files()) == {path}:  # other files may change
+        index = replace(index, stamp=stamp)
+        entry.store(functools.partial(index.save, durable=False))
+    return _Part(index, counts=Counter(read=1))
+
+
+def _read_shard(
+    job: _ShardJob,
+    config: SourceConfig,
+    inspect: _Inspect,
+    is_isolated: bool,
+    uncut: CorpusIndex | None,
+) -> CorpusIndex:
+    """`uncut` is the index of a prepared shard that has become shorter."""
+    path = str(job.shard.path)
+    found: dict[Member | None, _Recording] = {}
+
+    def on_audio(member: Member, data: bytes | None) -> None:
         try:
-            with open_file(path) as file:
-                if is_compressed_tar(file) and not self.in_order:
-                    raise _needs_preparing(self.source.name, job.shard)
-                has_usual_names = config.columns == ColumnsConfig()
-                shipped = prepared.read_index(job.shard.path, file) if has_usual_names else None
-                if shipped and prepared.is_untouched(file, shipped):
-                    return _Part(replace(shipped, stamp=stamp))
-                if shipped and prepared.is_a_copy(file, shipped):
-                    index = replace(shipped, stamp=stamp, file=None)
-                    entry.store(functools.partial(index.save, durable=False))
-                    return _Part(index)
-            index = self._read_shard(job, shipped, inspect, is_isolated)
-        except FileNotFoundError as error:
-            # `_report_notes` counts missing shards in one warning, so this one needs no note.
-            index = _lost_shard(job.shard, str(unreadable(error))).index
-            return _Part(replace(index, stamp=stamp, notes=[]))
-        except OSError as error:
-            return _lost_shard(job.shard, str(unreadable(error)))
-        problems = (index[row].problem for row in np.flatnonzero(index.samples == UNUSABLE))
-        may_pass = any(kind_of(str(problem)) in _PASSING for problem in problems)
-        if not may_pass and set(index.audio_files()) == {path}:  # other files may change
-            index = replace(index, stamp=stamp)
-            entry.store(functools.partial(index.save, durable=False))
-        return _Part(index, was_read=True)
+            with file.audio(member, data) as audio:
+                found[member] = _Recording(path, header_of(audio))
+        except BadAudio as error:
+            found[member] = _Recording(path, problem=str(error))
 
-    def _read_shard(
-        self, job: _ShardJob, shipped: CorpusIndex | None, inspect: _Inspect, is_isolated: bool
-    ) -> CorpusIndex:
-        def header_in(shard: OpenFile, member: Member, data: bytes | None) -> Header:
-            if is_isolated:
-                recording = inspect(shard.path, member)
-                if recording.problem:
-                    raise BadAudio(recording.problem)
-                return recording.header
-            if data is not None:
-                return header_of(shard.in_memory(member, data))
-            with shard.window(member) as audio:
-                return header_of(audio)
-
-        path = str(job.shard.path)
-        with open_file(path, once_through=True) as file:
-            contents = read_shard(job.shard, file, self.source.config, job.lines, header_in)
-            if contents.damage and shipped and prepared.is_shorter(file, shipped):
-                contents.rows = prepared.with_lost_clips(contents.rows, shipped)
-                lost = counted(sum(not header for _, header in contents.rows), "utterance")
-                contents.notes.append(f"{path} is cut off, and has lost {lost}.")
-            elif contents.damage:  # a row with the shard's name stands for what cannot be named
-                damage = contents.damage[0]
-                contents.rows.append((Utterance(job.shard.path.name, path, problem=damage), None))
-                contents.notes.append(f"{path} cannot be read in full: {damage}. Copy it again.")
-        rows = [
-            _measure(row, _Recording(path, header)) if header else _scan_row(row, inspect)
-            for row, header in contents.rows
-        ]
-        return replace(_index_of(rows, path), notes=contents.notes)
+    with open_file(path, once_through=True) as file:
+        # An isolated job leaves all decoding to `inspect`.
+        opened = ShardFile(file, config, (lambda *_: None) if is_isolated else on_audio)
+        listed = read_shard(job.shard, opened, job.lines)
+    rows = [
+        _scan_row(row, lambda name, member: found.get(member) or inspect(name, member))
+        for row in listed
+    ]
+    if not rows and job.lines is None:
+        opened.damage.append("not audio: it holds no audio files")
+    if opened.damage and uncut:
+        whole = {(row.utterance.id, row.samples): row for row in rows}
+        clips = zip(uncut, uncut.samples.tolist(), strict=True)
+        rows = [whole.get((clip.id, samples)) or _unusable(clip, LOST) for clip, samples in clips]
+        lost = counted(sum(row.samples == UNUSABLE for row in rows), "utterance")
+        opened.notes.append(f"{path} is cut off, and has lost {lost}.")
+    elif opened.damage:  # a row with the shard's name stands for what cannot be named
+        rows.append(_unusable(Utterance(job.shard.path.name, path), opened.damage[0]))
+        opened.notes.append(f"{path} cannot be read in full: {opened.damage[0]}. Copy it again.")
+    return replace(_index_of(rows, path), notes=opened.notes)
 
 
 def _lost_shard(shard: Shard, reason: str) -> _Part:
@@ -496,12 +467,7 @@ def _stamps_of(shards: Sequence[Shard]) -> list[list[str | None]]:
     @functools.cache
     def stamp(file: Place) -> str | None:
         heartbeat()
-        try:
-            return stamp_of(status_of(file))
-        except OSError as error:
-            if is_url(str(file)) and not isinstance(error, FileNotFoundError):
-                raise cannot_read(error) from error
-            return None
+        return stamp_if_there(file)
 
     def stamps(shard: Shard) -> list[str | None]:
         return [stamp(file) for file in (shard.path, shard.manifest) if file]

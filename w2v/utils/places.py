@@ -195,6 +195,16 @@ def status_of(path: str | Place) -> os.stat_result | remote.Status:
     return remote.status(path)
 
 
+def stamp_if_there(place: Place) -> str | None:
+    """As `file_stamp`, but a store that fails is an error, because the object may well be there."""
+    try:
+        return stamp_of(status_of(place))
+    except (OSError, ValueError) as error:
+        if isinstance(place, Url) and isinstance(error, OSError) and error.errno != errno.ENOENT:
+            raise cannot_read(error) from error
+        return None
+
+
 def is_file(place: Place) -> bool:
     """Unlike `Path.is_file`, this never raises where the user may not look."""
     return place.is_file() if isinstance(place, Url) else os.path.isfile(place)

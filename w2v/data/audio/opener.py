@@ -30,6 +30,7 @@ class AudioFile:
     size: int
     stamp: str  # differs between any two recordings, and changes when this one does
     is_on_disk: bool = False  # `name` is its path, and `file` has a descriptor
+    is_deflated: bool = False  # any crop costs unpacking all of it
 
 
 @dataclass
@@ -44,18 +45,14 @@ class OpenFile:
     def as_file(self) -> BinaryIO:
         return cast(BinaryIO, Window(self.read_at, self.size, name=self.path))
 
-    def in_memory(self, member: Member, data: bytes) -> AudioFile:
-        return self._audio(io.BytesIO(data), member, len(data))
-
     def check_holds(self, member: Member) -> None:
         if (end := member.start + member.size) > self.size:
             raise corrupt(f"its shard ends at byte {self.size}, and it needs {end}")
 
     @contextlib.contextmanager
-    def window(self, member: Member) -> Iterator[AudioFile]:
-        """A decoder's callback cannot raise, so a failed read is raised afterwards."""
-        self.check_holds(member)
-        failures: list[Exception] = []
+    def audio(self, member: Member, data: bytes | None = None) -> Iterator[AudioFile]:
+        """A member, which is read in place unless its `data` is at hand."""
+        failures: list[Exception] = []  # a decoder's callback cannot raise, so these wait
 
         def read_at(start: int, size: int) -> bytes:
             try:
@@ -64,16 +61,18 @@ class OpenFile:
                 failures.append(error)
                 return b""
 
+        if data is None:
+            self.check_holds(member)
+        file: Any = Window(read_at, member.size, member.start) if data is None else io.BytesIO(data)
+        size = member.size if data is None else len(data)
+        suffix = os.path.splitext(member.name)[1].lower()
+        file.name = f"member{suffix if suffix in AUDIO_SUFFIXES else ''}"  # a hint for FFmpeg
         try:
-            yield self._audio(Window(read_at, member.size, member.start), member, member.size)
+            stamp = f"{self.stamp}\0{member[:5]}"
+            yield AudioFile(file, member.name, size, stamp, is_deflated=member.packing == DEFLATED)
         finally:
             if failures:
                 raise failures[0]
-
-    def _audio(self, file: Any, member: Member, size: int) -> AudioFile:
-        suffix = os.path.splitext(member.name)[1].lower()
-        file.name = f"member{suffix if suffix in AUDIO_SUFFIXES else ''}"  # a hint for FFmpeg
-        return AudioFile(file, member.name, size, f"{self.stamp}\0{member[:5]}")
 
 
 @contextlib.contextmanager
@@ -85,15 +84,15 @@ def open_audio(path: str, member: Member | None = None) -> Iterator[AudioFile]:
         return
     with open_file(path) as shard:
         member = member or Member(path, 0, shard.size)
+        data = None
         if member.packing:
-            yield shard.in_memory(member, unpack(shard, member))
-        elif member.size > _READ_WHOLE:
-            with shard.window(member) as audio:
-                yield audio
-        else:
+            data = unpack(shard, member)
+        elif member.size <= _READ_WHOLE:
             shard.check_holds(member)
             read = functools.partial(remote.read_range, path) if is_url(path) else shard.read_at
-            yield shard.in_memory(member, read(member.start, member.size))
+            data = read(member.start, member.size)
+        with shard.audio(member, data) as audio:
+            yield audio
 
 
 @contextlib.contextmanager

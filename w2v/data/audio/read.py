@@ -42,7 +42,7 @@ def read_header(path: str, member: Member | None = None) -> Header:
 def header_of(audio: AudioFile) -> Header:
     def checked_header(recording: Recording) -> Header:
         recording.check_end()
-        return recording.header
+        return recording.header._replace(seekable=False) if audio.is_deflated else recording.header
 
     return _with_recording(audio, checked_header)
 

@@ -37,7 +37,7 @@ from w2v.utils.places import (
     is_file,
     is_url,
     require_fetchable,
-    status_of,
+    stamp_if_there,
 )
 
 logger = logging.getLogger(__name__)
@@ -62,9 +62,7 @@ class Source:
     validation_files: Sequence[Place] = ()
     splits: dict[str, str] = field(default_factory=dict)  # by shard, or by the folder in an id
     split: str = ""  # the only one that is read, if the corpus has several
-    statuses: dict[str, remote.Status] = field(
-        default_factory=dict
-    )  # of objects in a store, by URL
+    statuses: dict[str, remote.Status] = field(default_factory=dict)  # by URL
 
     @functools.cached_property
     def validation(self) -> "Source | None":
@@ -269,7 +267,7 @@ def _expand(name: str) -> list[Place]:
 def _first_that_exists(name: str, places: list[Place]) -> Place:
     is_pattern = patterns.is_pattern(name)
     for place in places[:_TRIED_FILES]:
-        if _exists(place) and (not is_pattern or is_file(place)):
+        if stamp_if_there(place) and (not is_pattern or is_file(place)):
             return place
     problem = "matches no file" if is_pattern else "does not exist"
     advice = "Check the bucket or server, the path, and for S3 any AWS_ENDPOINT_URL."
@@ -279,14 +277,3 @@ def _first_that_exists(name: str, places: list[Place]) -> Place:
     if is_pattern and places:
         advice = f"The first is {places[0]}; a range needs the names' own leading zeros. {advice}"
     raise W2VError(f"{name or 'An empty path'} {problem}. {advice}")
-
-
-def _exists(place: Place) -> bool:
-    if isinstance(place, Path):
-        return os.path.exists(place)
-    try:
-        return bool(status_of(place))
-    except FileNotFoundError:
-        return False
-    except OSError as error:
-        raise cannot_read(error) from error

@@ -1,4 +1,4 @@
-"""One pass over a tar or a zip, for where each member lies, its audio's header or its text."""
+"""One pass over a tar or a zip, for where each member lies and for its text."""
 
 import os
 import re
@@ -6,19 +6,16 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from w2v.data.audio.opener import DAMAGED_STREAM, OpenFile, check_unpackable, unpack
-from w2v.data.audio.recording import AUDIO_SUFFIXES, BadAudio, Header, corrupt
+from w2v.data.audio.recording import AUDIO_SUFFIXES, BadAudio, corrupt
+from w2v.data.sources.columns import LABEL_NAMES
+from w2v.data.sources.config import SourceConfig
 from w2v.data.utterance import DEFLATED, IN_STREAM, Member, Utterance
 from w2v.utils.process import heartbeat
-
-# Takes a shard, a member, and the member's bytes if they were read already. Raises BadAudio.
-ReadHeader = Callable[[OpenFile, Member, bytes | None], Header]
-# A row without a header either has a problem, or names a file outside its shard.
-ShardRow = tuple[Utterance, Header | None]
 
 LOST = str(corrupt("it is in the part of its shard that is lost"))
 SHAR_CUTS = re.compile(r"cuts((?:\.\d+)?)\.jsonl(?:\.gz)?")
@@ -30,17 +27,29 @@ _COMPRESSED = re.compile(rb"\x1f\x8b|BZh\d1AY&SY|\xfd7zXZ")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # of a zip's member: a signature, and two lengths
 
 
+@dataclass
+class ShardFile:
+    """What every kind of shard's reader is given, and where it says what it has met."""
+
+    file: OpenFile
+    config: SourceConfig
+    # Gets each recording as the reader passes it, with its bytes if they had to be unpacked. So
+    # the scan can read all the headers without fetching or unpacking the shard again.
+    on_audio: Callable[[Member, bytes | None], None]
+    notes: list[str] = field(default_factory=list)  # for the log
+    damage: list[str] = field(default_factory=list)  # that belongs to no row
+
+
 class Item(NamedTuple):
     """A member, with what was read of it."""
 
     member: Member
     is_audio: bool
-    header: Header | None = None
     data: bytes = b""  # of a text
     problem: str | None = None
 
-    def as_row(self, row: Utterance) -> ShardRow:
-        return row._replace(member=self.member, problem=self.problem or row.problem), self.header
+    def as_row(self, row: Utterance) -> Utterance:
+        return row._replace(member=self.member, problem=self.problem or row.problem)
 
 
 def is_shard_name(name: str) -> bool:
@@ -52,21 +61,22 @@ def is_cuts_name(name: str) -> bool:
     return bool(SHAR_CUTS.fullmatch(name))
 
 
-@dataclass
 class Archive:
-    shard: OpenFile
-    read_header: ReadHeader
-    text_suffixes: Collection[str] = ()  # besides the usual
-    items: list[Item] = field(default_factory=list)
-    damage: list[str] = field(default_factory=list)  # that belongs to no member
-    other_suffixes: set[str] = field(default_factory=set)
-    _text_bytes: int = 0
+    """The members of a shard that are audio or text."""
 
-    def read(self) -> "Archive":
-        start = self.shard.read_at(0, 16)
+    def __init__(self, shard: ShardFile) -> None:
+        self.shard = shard
+        self.items: list[Item] = []
+        self.other_suffixes: set[str] = set()
+        self._file = shard.file
+        self._text_bytes = 0
+        # columns.text=normalized.txt names a member of each sample.
+        named = filter(None, (getattr(shard.config.columns, field) for field in LABEL_NAMES))
+        self._text_suffixes = _TEXT | {f".{str(name).lower().rpartition('.')[2]}" for name in named}
+        start = shard.file.read_at(0, 16)
         try:
             if not start:
-                self.damage.append("empty: the file has no bytes")
+                self.shard.damage.append("empty: the file has no bytes")
             elif start.startswith((b"PK\3\4", b"PK\5\6")):
                 self._read_zip()
             else:
@@ -75,17 +85,16 @@ class Archive:
             if getattr(e, "errno", None):  # the disk or the store fails, and not the archive
                 raise
             self._note(f"it cannot be read {self._after()} ({e})")
-        return self
 
     def audio(self) -> list[Item]:
         return [item for item in self.items if item.is_audio]
 
-    def locate(self, row: Utterance, name: str, item: Item | None) -> ShardRow:
+    def locate(self, row: Utterance, name: str, item: Item | None) -> Utterance:
         """A manifest's row with its member, or with the reason that it has none."""
         if item:
             return item.as_row(row)
-        problem = LOST if self.damage else "missing: its shard has no such audio"
-        return row._replace(member=Member(name, 0, 0), problem=problem), None
+        problem = LOST if self.shard.damage else "missing: its shard has no such audio"
+        return row._replace(member=Member(name, 0, 0), problem=problem)
 
     def _read_tar(self, packing: str) -> None:
         faults: set[str] = set()  # the names of tarfile's errors since the last member
@@ -104,7 +113,7 @@ class Archive:
                     raise error from None
 
         # With ignore_zeros it goes on past a damaged header, and through tars that were joined.
-        file = self.shard.as_file()
+        file = self._file.as_file()
         with tarfile.open(fileobj=file, ignore_zeros=True, tarinfo=Watched) as tar:
             while info := tar.next():
                 if "InvalidHeaderError" in faults:
@@ -115,7 +124,7 @@ class Archive:
                 if not info.isdir():
                     self._add_from_tar(tar, info, packing)
         if "InvalidHeaderError" in faults and not self.items:
-            self.damage.append("not audio: it is neither a tar nor a zip archive")
+            self.shard.damage.append("not audio: it is neither a tar nor a zip archive")
         elif "InvalidHeaderError" in faults:
             self._note(f"a member's header is damaged, {self._after()}")
         elif "EOFHeaderError" not in faults:
@@ -140,14 +149,14 @@ class Archive:
         self._add(member, info.size, contents)
 
     def _read_zip(self) -> None:
-        with zipfile.ZipFile(self.shard.as_file()) as archive:
+        with zipfile.ZipFile(self._file.as_file()) as archive:
             infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
         for info in infos:
             if not info.is_dir():
                 self._add_from_zip(info)
 
     def _add_from_zip(self, info: zipfile.ZipInfo) -> None:
-        head = self.shard.read_at(max(0, min(info.header_offset, self.shard.size)), 30)
+        head = self._file.read_at(max(0, min(info.header_offset, self._file.size)), 30)
         signature, *lengths = _LOCAL_HEADER.unpack(head.ljust(30, b"\0"))
         start = info.header_offset + 30 + sum(lengths)
         packing = DEFLATED if info.compress_type == zipfile.ZIP_DEFLATED else ""
@@ -167,7 +176,7 @@ class Archive:
             if not packing:
                 return None
             check_unpackable(info.file_size)
-            if zlib.crc32(data := unpack(self.shard, member)) != info.CRC:
+            if zlib.crc32(data := unpack(self._file, member)) != info.CRC:
                 raise corrupt("its checksum in the zip is wrong")
             return data
 
@@ -182,10 +191,8 @@ class Archive:
         item = Item(member, suffix in _AUDIO)
         try:
             if item.is_audio:
-                header = self.read_header(self.shard, member, contents())
-                seekable = header.seekable and member.packing != DEFLATED
-                item = item._replace(header=header._replace(seekable=seekable))
-            elif suffix in _TEXT or suffix in self.text_suffixes:
+                self.shard.on_audio(member, contents())
+            elif suffix in self._text_suffixes:
                 item = item._replace(data=self._text(member, size, contents))
             else:
                 self.other_suffixes.add(suffix)
@@ -201,14 +208,14 @@ class Archive:
         self._text_bytes += size
         if (data := contents()) is not None:
             return data
-        self.shard.check_holds(member)
-        return self.shard.read_at(member.start, member.size)
+        self._file.check_holds(member)
+        return self._file.read_at(member.start, member.size)
 
     def _after(self) -> str:
         return f"after {self.items[-1].member.name}" if self.items else "at its start"
 
     def _note(self, damage: str) -> None:
-        self.damage.append(str(corrupt(damage)))
+        self.shard.damage.append(str(corrupt(damage)))
 
 
 def is_compressed_tar(shard: OpenFile) -> bool:

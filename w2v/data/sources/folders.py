@@ -1,14 +1,13 @@
 """Folders of audio, with the transcripts that lie beside each file or in a table."""
 
 import functools
-import itertools
 import logging
 import mimetypes
 import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from w2v.data.audio.recording import AUDIO_SUFFIXES, FALLBACK_SUFFIXES, unreadable
@@ -20,6 +19,7 @@ from w2v.data.sources.kaldi import read_by_id
 from w2v.data.sources.list_file import ListFile
 from w2v.data.sources.prepared import INDEX_SUFFIX
 from w2v.data.sources.records import Listed, RecordDraft, utterance_of
+from w2v.data.sources.splits import folder_of
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.utils import remote
@@ -39,23 +39,6 @@ _BESIDE = (".lab", ".normalized.txt", ".txt")  # a transcript with its audio's n
 # TIMIT, HTK and Audacity start each line with the times of its words.
 _TIMES = re.compile(r"^\s*((0|\d{4,})\s+\d{4,}|\d+\.\d+\s+\d+\.\d+)\s")
 _PREFERRED_SUFFIXES = AUDIO_SUFFIXES - FALLBACK_SUFFIXES
-_FILE, _FOLDER, _LINKED_FOLDER = range(3)
-
-
-class _Table(NamedTuple):
-    """A file that describes the audio beside and below it."""
-
-    path: Place
-    prefix: str  # its folder, as the ids of the audio there start
-
-
-class _AudioFiles(NamedTuple):
-    """Audio files of one folder, which follow each other in name order."""
-
-    folder: str
-    prefix: str
-    names: str  # joined by slashes, since millions of separate strings would take gigabytes
-    transcripts: str  # likewise: for each, the text file beside it or an empty name
 
 
 class _TranscriptDraft(NamedTuple):
@@ -84,8 +67,11 @@ def is_audio_name(name: str) -> bool:
     return _suffix(name) in AUDIO_SUFFIXES
 
 
-def is_fallback_name(name: str) -> bool:
-    return _suffix(name) in FALLBACK_SUFFIXES
+def redundant_videos(audio: Collection[str]) -> set[str]:
+    """Those of these files that lie beside the audio which was taken from them."""
+    videos = {name for name in audio if _suffix(name) in FALLBACK_SUFFIXES}
+    stems = {_stem(name) for name in audio if name not in videos} if videos else ()
+    return {name for name in videos if _stem(name) in stems}
 
 
 def list_in(folder: Place) -> Place | None:
@@ -94,149 +80,122 @@ def list_in(folder: Place) -> Place | None:
         return scp
     if not is_file(train := folder / "train.tsv"):
         return None
-    names = _tree_of(folder)[str(folder)] if isinstance(folder, Url) else os.listdir(folder)
-    return None if any(_suffix(name) in _PREFERRED_SUFFIXES for name in names) else train
+    names = _objects_in(folder) if isinstance(folder, Url) else os.listdir(folder)
+    has_audio = any("/" not in name and _suffix(name) in _PREFERRED_SUFFIXES for name in names)
+    return None if has_audio else train
 
 
 class Folder:
-    """One walk over a folder, in name order. Hidden files are skipped."""
+    """The files at any depth of a folder. A name here is a file's path in the folder."""
 
     def __init__(self, root: Place) -> None:
         self.root = root
-        self.shard_files: list[Place] = []
-        self._contents: list[_Table | _AudioFiles | Utterance] = []  # an Utterance is a failure
-        self._annotations: dict[str, str] = {}  # the paths of ELAN and Praat files, by id
-        self._unread_tables: list[str] = []
-        self._unknown_suffixes = Counter[str]()
-        self._tree = _tree_of(root) if isinstance(root, Url) else None
-        self._visited: set[tuple[int, int]] = set()
-        self._linked = [(str(root), "")]
-        # Linked folders come last, so a folder with two routes is listed under its real name.
-        for folder, prefix in self._linked:
-            self._walk(folder, prefix)
-
-    @property
-    def prefixes(self) -> set[str]:
-        """The folders that hold audio, as the ids there start."""
-        return {item.prefix for item in self._contents if isinstance(item, _AudioFiles)}
+        self._unreadable: list[Utterance] = []  # a reject for each folder that cannot be listed
+        names = _objects_in(root) if isinstance(root, Url) else self._files_on_disk()
+        audio = list(filter(is_audio_name, names))
+        videos = redundant_videos(audio)
+        self._audio = [name for name in audio if name not in videos]
+        self._others = [name for name in names if name in videos or not is_audio_name(name)]
+        self.prefixes = set(map(folder_of, self._audio))  # as the ids in each folder of audio start
+        self.shard_files = [
+            self._place(name)
+            for name in self._others
+            if is_shard_name(name) or is_cuts_name(os.path.basename(name))
+        ]
+        tables = (name for name in self._others if is_read_table(os.path.basename(name)))
+        # A table that lies nearer to the audio is read later, and so wins.
+        self._tables = sorted(
+            (name for name in tables if is_file(self._place(name))),
+            key=lambda name: name.count("/"),
+        )
+        self._transcripts = {  # by the stem of their audio
+            name[: -len(suffix)]: name
+            for suffix in reversed(_BESIDE)
+            for name in self._others
+            if name.lower().endswith(suffix)
+        }
 
     @property
     def files(self) -> list[Place]:
         """The tables and text files that give the transcripts."""
-        files = [item.path for item in self._contents if isinstance(item, _Table)]
-        for item in self._contents:
-            if isinstance(item, _AudioFiles):
-                folder = as_place(item.folder)
-                files += [folder / name for name in item.transcripts.split("/") if name]
-        return files
+        beside = filter(None, map(self._transcripts.get, map(_stem, self._audio)))
+        return [self._place(name) for name in (*self._tables, *beside)]
 
     def annotation_files(self) -> list[AnnotationFile]:
+        names: dict[str, str] = {}
+        for name in (name for name in self._others if _suffix(name) in READERS):
+            # A TextGrid beside an .eaf file of its name is taken for an export of that.
+            if _suffix(name) == ".eaf" or _stem(name) not in names:
+                names[_stem(name)] = name
         by_stem = defaultdict(list)
-        for item in self._contents if self._annotations else ():
-            if isinstance(item, _AudioFiles):
-                for name in item.names.split("/"):
-                    by_stem[_stem(name)].append(os.path.join(item.folder, name))
-        files = self._annotations.items()
-        return [AnnotationFile(as_place(path), name, by_stem) for name, path in files]
+        for name in self._audio if names else ():
+            by_stem[_stem(os.path.basename(name))].append(self._path(name))
+        return [AnnotationFile(self._place(name), stem, by_stem) for stem, name in names.items()]
 
     def rows(self, config: SourceConfig) -> Iterator[Listed]:
         """An id is the path in the folder, whatever a table says."""
         tables = Tables(config, remedy="folder")
+        for name in self._tables:
+            tables.read(self._place(name), folder_of(name))
         has_text = False
-        for item in self._contents:
-            if isinstance(item, _Table):
-                tables.read(*item)
-            elif isinstance(item, Utterance):
-                yield item
+        for name in self._audio:
+            row = tables.added_to(Utterance(_stem(name), self._path(name)))
+            beside = self._transcripts.get(row.id)
+            has_text |= row.text is not None or bool(beside)
+            if beside and row.text is None:
+                is_optional = config.list_format == "folder"
+                yield _TranscriptDraft(row, self._place(beside), config.encoding, is_optional)
             else:
-                folder = as_place(item.folder)
-                for name, beside in zip(
-                    item.names.split("/"), item.transcripts.split("/"), strict=True
-                ):
-                    path = os.path.join(item.folder, name)
-                    row = tables.added_to(Utterance(item.prefix + _stem(name), path))
-                    has_text |= row.text is not None or bool(beside)
-                    if beside and row.text is None:
-                        is_optional = config.list_format == "folder"
-                        yield _TranscriptDraft(row, folder / beside, config.encoding, is_optional)
-                    else:
-                        yield row
+                yield row
+        yield from self._unreadable
         yield from tables.without_audio()
         self._report_unread(has_text)
 
-    def _walk(self, folder: str, prefix: str) -> None:
-        heartbeat()
-        try:
-            kinds = self._list(folder)
-        except OSError as error:
-            self._contents.append(Utterance(prefix, folder, problem=str(unreadable(error))))
-            return
-        names = sorted(name for name in kinds if not name.startswith("."))
-        for name in names:
-            if is_read_table(name) and is_file(path := as_place(os.path.join(folder, name))):
-                self._contents.append(_Table(path, prefix))
-        preferred = {_stem(name) for name in names if _suffix(name) in _PREFERRED_SUFFIXES}
-        transcripts = _transcripts_by_stem([name for name in names if kinds[name] == _FILE])
-        for kind, group in itertools.groupby(names, kinds.get):
-            if kind == _FILE:
-                self._add_files(folder, prefix, group, preferred, transcripts)
-                continue
-            for name in group:
-                inner = (os.path.join(folder, name), f"{prefix}{name}/")
-                if kind == _FOLDER:
-                    self._walk(*inner)
+    def _path(self, name: str) -> str:
+        return f"{str(self.root).rstrip('/')}/{name}"
+
+    def _place(self, name: str) -> Place:
+        return as_place(self._path(name))
+
+    def _files_on_disk(self) -> list[str]:
+        """In name order, without hidden files."""
+        visited = set()
+        # Linked folders come last, so a folder with two routes is listed under its real name.
+        starts = [""]
+
+        def walk(prefix: str) -> Iterator[str]:
+            heartbeat()
+            folder = str(self._place(prefix))
+            try:
+                status = os.stat(folder)
+                entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+            except OSError as error:
+                self._unreadable.append(Utterance(prefix, folder, problem=str(unreadable(error))))
+                return
+            if (status.st_dev, status.st_ino) in visited:
+                return
+            visited.add((status.st_dev, status.st_ino))
+            for entry in (entry for entry in entries if not entry.name.startswith(".")):
+                if entry.is_dir(follow_symlinks=False):
+                    yield from walk(f"{prefix}{entry.name}/")
+                elif entry.is_symlink() and os.path.isdir(entry.path):
+                    starts.append(f"{prefix}{entry.name}/")
                 else:
-                    self._linked.append(inner)
+                    yield prefix + entry.name
 
-    def _add_files(
-        self,
-        folder: str,
-        prefix: str,
-        names: Iterator[str],
-        preferred: set[str],
-        transcripts: dict[str, str],
-    ) -> None:
-        """A video is left out if its stem is that of a file in a `preferred` format."""
-        audio = []
-        for name in names:
-            suffix = _suffix(name)
-            if suffix in _PREFERRED_SUFFIXES or (
-                suffix in FALLBACK_SUFFIXES and _stem(name) not in preferred
-            ):
-                audio.append(name)
-                continue
-            path = os.path.join(folder, name)
-            if _OTHER_TABLE.fullmatch(name) and not is_read_table(name):
-                self._unread_tables.append(path)
-            if is_shard_name(name) or is_cuts_name(name):
-                self.shard_files.append(as_place(path))
-            elif suffix in READERS:
-                # A TextGrid beside an .eaf file of its name is taken for an export of that.
-                if suffix == ".eaf" or prefix + _stem(name) not in self._annotations:
-                    self._annotations[prefix + _stem(name)] = path
-            elif suffix and _may_hold_speech(suffix):
-                self._unknown_suffixes[suffix] += 1
-        if audio:
-            beside = (transcripts.get(_stem(name), "") for name in audio)
-            self._contents.append(_AudioFiles(folder, prefix, "/".join(audio), "/".join(beside)))
-
-    def _list(self, folder: str) -> dict[str, int]:
-        """The kind of each name in a folder. One that was visited already counts as empty."""
-        if self._tree is not None:
-            return self._tree.pop(folder, {})
-        status = os.stat(folder)
-        if (status.st_dev, status.st_ino) in self._visited:
-            return {}
-        self._visited.add((status.st_dev, status.st_ino))
-        return {entry.name: _kind_of(entry) for entry in os.scandir(folder)}
+        return [name for start in starts for name in walk(start)]
 
     def _report_unread(self, has_text: bool) -> None:
-        if self._unread_tables and not has_text:
-            first, *others = self._unread_tables
-            more = f" and {len(others)} more" if others else ""
+        tables = [
+            name
+            for name in self._others
+            if _OTHER_TABLE.fullmatch(base := os.path.basename(name)) and not is_read_table(base)
+        ]
+        if tables and not has_text:
+            more = f" and {len(tables) - 1} more" if len(tables) > 1 else ""
             logger.info(
-                f"{self.root} is read as audio alone, without {first}{more}. For a table's "
-                "transcripts, give that table, or save it as metadata.csv."
+                f"{self.root} is read as audio alone, without {self._path(tables[0])}{more}. For a "
+                "table's transcripts, give that table, or save it as metadata.csv."
             )
         names = (file.name for file in self.shard_files)
         if count := sum(is_shard_name(name) and name != "metadata.parquet" for name in names):
@@ -244,7 +203,8 @@ class Folder:
                 f"{self.root}: its audio files are read, and not the {counted(count, 'archive')} "
                 "beside them. For those instead, give list_format=shards."
             )
-        if commonest := self._unknown_suffixes.most_common(8):
+        unknown = Counter(filter(_may_hold_speech, map(_suffix, self._others)))
+        if commonest := unknown.most_common(8):
             kinds = ", ".join(f"{suffix} ({count})" for suffix, count in commonest)
             logger.info(
                 f"{self.root}: left out files ending in {kinds}, which are not known as audio, or "
@@ -254,7 +214,7 @@ class Folder:
 
 
 class Tables:
-    """What the tables met so far, in a folder or an archive, say of the audio still to come."""
+    """What the tables in a folder or an archive say of its audio."""
 
     def __init__(self, config: SourceConfig, remedy: str) -> None:
         """`remedy` is the list_format that reads the audio even if a table cannot be used."""
@@ -330,16 +290,6 @@ def _give_up_on(file: Place, error: W2VError, remedy: str, is_optional: bool) ->
     logger.warning(f"the audio is read without the transcripts of {file}. {error}")
 
 
-def _transcripts_by_stem(names: list[str]) -> dict[str, str]:
-    """For each stem, the best of the text files that could be its audio's transcript."""
-    return {
-        name[: -len(suffix)]: name
-        for suffix in reversed(_BESIDE)
-        for name in names
-        if name.lower().endswith(suffix)
-    }
-
-
 def _key(path: str) -> str:
     return unicodedata.normalize("NFC", os.path.normpath(path))
 
@@ -352,28 +302,15 @@ def _suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 
 
-def _kind_of(entry: os.DirEntry[str]) -> int:
-    if entry.is_dir(follow_symlinks=False):
-        return _FOLDER
-    return _LINKED_FOLDER if entry.is_symlink() and os.path.isdir(entry.path) else _FILE
-
-
-def _tree_of(root: Url) -> dict[str, dict[str, int]]:
-    """A store has only objects. This gives the kind of each name in each of their folders."""
-    tree: dict[str, dict[str, int]] = defaultdict(dict)
-    for url in remote.files_under(str(root)):
-        kind = _FILE
-        while len(url) > len(str(root)):
-            url, _, name = url.rpartition("/")
-            tree[url][name] = kind
-            kind = _FOLDER
-    return tree
+def _objects_in(folder: Url) -> list[str]:
+    """As `Folder._files_on_disk`, for a store, which lists all depths at once."""
+    names = (url.removeprefix(f"{folder}/") for url in remote.files_under(str(folder)))
+    visible = (name for name in names if "/." not in f"/{name}")
+    return sorted(visible, key=lambda name: name.split("/"))
 
 
 @functools.lru_cache(maxsize=1000)
 def _may_hold_speech(suffix: str) -> bool:
-    kind = mimetypes.guess_type(f"name{suffix}")[0]
-    is_known_otherwise = kind and not kind.startswith(("audio/", "video/"))
-    return not (
-        is_known_otherwise or suffix in (INDEX_SUFFIX, *_BESIDE) or _OTHER_TABLE.fullmatch(suffix)
-    )
+    kind = mimetypes.guess_type(f"name{suffix}")[0] or "audio/"
+    is_known = suffix in ("", ".gz", INDEX_SUFFIX, *_BESIDE, *READERS) or re.match(_TABLE, suffix)
+    return kind.startswith(("audio/", "video/")) and not is_known

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 
 from w2v.data.sources import json_lines
-from w2v.data.sources.archives import Archive, Item, ShardRow
+from w2v.data.sources.archives import Archive, Item
 from w2v.data.sources.columns import USUAL_NAMES
 from w2v.data.sources.json_lines import Entries, Entry
 from w2v.data.sources.kaldi import from_command
@@ -38,7 +38,7 @@ def read_manifest(file: ListFile, entries: Entries) -> Iterator[Utterance]:
     return distinct_ids((line, _read_entry(line, entry, recordings)) for line, entry in entries)
 
 
-def read_shar(archive: Archive, lines: Iterable[Line]) -> Iterator[ShardRow]:
+def read_shar(archive: Archive, lines: Iterable[Line]) -> Iterator[Utterance]:
     """A Shar tar has each cut's audio, which is cut already.
 
     Members are found by id and not by position, which damage would shift.
@@ -48,7 +48,7 @@ def read_shar(archive: Archive, lines: Iterable[Line]) -> Iterator[ShardRow]:
         audio[item.member.name.rpartition(".")[0]].append(item)
     for line, cut in json_lines.entries(lines):
         with _refusing_malformed(line):
-            row = Utterance(str(cut["id"]), archive.shard.path)
+            row = Utterance(str(cut["id"]), archive.shard.file.path)
             row = _supervised(row, cut.get("supervisions") or [])
         yield archive.locate(row, row.id, audio[row.id].popleft() if audio[row.id] else None)
 

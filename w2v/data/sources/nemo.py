@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from w2v.data.sources import json_lines
-from w2v.data.sources.archives import Archive, ShardRow
+from w2v.data.sources.archives import Archive
 from w2v.data.sources.columns import LABEL_NAMES, NEMO_NAMES, ColumnFinder
 from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.list_file import ListFile
@@ -42,14 +42,15 @@ def lines_by_shard(manifest: ListFile) -> dict[int, list[Line]]:
     return lines
 
 
-def read_tarred(
-    archive: Archive, lines: Iterable[Line], config: SourceConfig, say: Callable[[str], object]
-) -> Iterator[ShardRow]:
+def read_tarred(archive: Archive, lines: Iterable[Line]) -> Iterator[Utterance]:
     """Each line is read as in a plain manifest, and its path is then looked up in the tar."""
+    shard = archive.shard
     by_name = {item.member.name: item for item in archive.audio()}
     # With force_codec, the manifest keeps the old extension.
     by_stem = {os.path.splitext(name)[0]: item for name, item in by_name.items()}
-    finder = ColumnFinder(SourceConfig(columns=config.columns, time_unit="s"), say)
+    finder = ColumnFinder(
+        SourceConfig(columns=shard.config.columns, time_unit="s"), shard.notes.append
+    )
     for line, entry in json_lines.entries(lines):
         if entry.get("_skipme"):
             continue
@@ -61,7 +62,7 @@ def read_tarred(
         stem = os.path.splitext(row.path)[0]
         first_stem = re.sub(r"-sub\d+$", "", stem)  # NeMo names a recording's further rows so
         item = by_name.get(row.path) or by_stem.get(stem) or by_stem.get(first_stem)
-        yield archive.locate(row._replace(path=archive.shard.path), row.path, item)
+        yield archive.locate(row._replace(path=shard.file.path), row.path, item)
 
 
 def _shard_id(line: Line) -> int:

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from w2v.data.audio.opener import OpenFile
 from w2v.data.audio.recording import BadAudio
 from w2v.data.audio.row_groups import open_parquet, parquet_errors, read_group
-from w2v.data.sources.archives import Item, ReadHeader, ShardRow
+from w2v.data.sources.archives import ShardFile
 from w2v.data.sources.columns import LABEL_NAMES, ColumnFinder, typeable
 from w2v.data.sources.config import SourceConfig
 from w2v.data.utterance import IN_ROW_GROUP, Member, Utterance
@@ -21,20 +21,19 @@ from w2v.utils.process import heartbeat
 _PROBE_BYTES = 256  # of a value, by which it is looked for
 
 
-def read_parquet(
-    shard: OpenFile, config: SourceConfig, read_header: ReadHeader, say: Callable[[str], object]
-) -> list[ShardRow]:
+def read_parquet(shard: ShardFile) -> list[Utterance]:
+    file = shard.file
     with parquet_errors():
-        parquet = open_parquet(shard.as_file())
+        parquet = open_parquet(file.as_file())
     schema = parquet.schema_arrow
-    column = _audio_column(shard.path, schema, config)
+    column = _audio_column(file.path, schema, shard.config)
     others = tuple(name for name in schema.names if name != column)
-    finder = ColumnFinder(config, say)
+    finder = ColumnFinder(shard.config, shard.notes.append)
     wanted = list(finder.columns(others, (), LABEL_NAMES).fields(others).values())
     kind = schema.field(column).type
     has_path = str(kind).startswith("struct") and kind.get_field_index("path") >= 0
-    stem = as_place(shard.path).stem
-    rows: list[ShardRow] = []
+    stem = as_place(file.path).stem
+    rows: list[Utterance] = []
     file_ids = []
     for group in range(parquet.num_row_groups):
         count = parquet.metadata.row_group(group).num_rows
@@ -47,7 +46,7 @@ def read_parquet(
                 if names := [*wanted, *([f"{column}.path"] if has_path else [])]:
                     described = parquet.read_row_group(group, names, use_threads=False).to_pylist()
                 values = read_group(parquet, group, column)
-                members = _members(shard, parquet, group, column, values)
+                members = _members(file, parquet, group, column, values)
         except BadAudio as error:
             problem = str(error)
         for about, data, member in zip(described, values, members, strict=False):
@@ -56,30 +55,20 @@ def read_parquet(
             name = id_from_path(path) or f"{stem}/{len(rows)}"
             file_ids.append(name)
             member = member._replace(name=f"row {len(rows)}{path and f', {path}'}")
-            row = Utterance(name, shard.path, problem=problem, member=member)
+            row = Utterance(name, file.path, problem=problem, member=member)
             row = finder.labelled(row, {key: about.get(key) for key in others})
             if data is None and path and not problem:
-                rows.append((row._replace(path=path, member=None), None))
-            elif problem:
-                rows.append((row, None))
-            else:
-                rows.append(_with_header(shard, member, data or b"", read_header).as_row(row))
+                row = row._replace(path=path, member=None)
+            elif not problem:
+                shard.on_audio(member, data or b"")
+            rows.append(row)
     # FLEURS numbers its sentences, so all the readers of one sentence share an id.
-    different_ids = len({row.id for row, _ in rows})
-    if config.columns.id is None and different_ids < len(set(file_ids)):
-        say("the id column repeats, so ids come from the audio's file names (see columns.id=)")
-        return [
-            (row._replace(id=name), header)
-            for (row, header), name in zip(rows, file_ids, strict=True)
-        ]
+    if shard.config.columns.id is None and len({row.id for row in rows}) < len(set(file_ids)):
+        shard.notes.append(
+            "the id column repeats, so ids come from the audio's file names (see columns.id=)"
+        )
+        return [row._replace(id=name) for row, name in zip(rows, file_ids, strict=True)]
     return rows
-
-
-def _with_header(shard: OpenFile, member: Member, data: bytes, read_header: ReadHeader) -> Item:
-    try:
-        return Item(member, True, read_header(shard, member, data))
-    except BadAudio as error:
-        return Item(member, True, problem=str(error))
 
 
 def _audio_column(path: str, schema: Any, config: SourceConfig) -> str:

@@ -18,7 +18,6 @@ import numpy as np
 
 from w2v.data.audio.opener import OpenFile, open_file
 from w2v.data.index import CorpusIndex
-from w2v.data.sources.archives import LOST, ShardRow
 from w2v.data.utterance import Utterance
 from w2v.errors import W2VError
 from w2v.utils.places import Place, is_file, is_url
@@ -88,14 +87,6 @@ def is_a_copy(file: OpenFile, index: CorpusIndex) -> bool:
 
 def is_shorter(file: OpenFile, index: CorpusIndex) -> bool:
     return file.size < _mark_of(index).size
-
-
-def with_lost_clips(rows: list[ShardRow], index: CorpusIndex) -> list[ShardRow]:
-    """The whole clips of a shard that was cut off, and then those that only its index names."""
-    ids = {row.id for row in index}
-    whole = [(row, header) for row, header in rows if row.id in ids and not row.problem]
-    ids -= {row.id for row, _ in whole}
-    return whole + [(row._replace(problem=LOST), None) for row in index if row.id in ids]
 
 
 def _mark_of(index: CorpusIndex) -> _Mark:

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from errno import ENOENT
 
-from w2v.data.audio.opener import DAMAGED_STREAM, OpenFile, decompressed, open_file
+from w2v.data.audio.opener import DAMAGED_STREAM, decompressed, open_file
 from w2v.data.audio.recording import BadAudio
 from w2v.data.sources import lhotse, nemo, webdataset
-from w2v.data.sources.archives import SHAR_CUTS, Archive, ReadHeader, ShardRow, is_shard_name
+from w2v.data.sources.archives import SHAR_CUTS, Archive, ShardFile, is_shard_name
 from w2v.data.sources.config import SourceConfig
 from w2v.data.sources.list_file import ListFile
 from w2v.data.sources.parquet import read_parquet
@@ -40,13 +41,6 @@ class Shard:
     def files(self) -> list[Place]:
         """The files that are opened to read this shard."""
         return [self.path, self.manifest or index_path(self.path)]
-
-
-@dataclass
-class Contents:
-    rows: list[ShardRow] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # for the log
-    damage: list[str] = field(default_factory=list)  # that belongs to no row
 
 
 def as_shards(files: Iterable[Place]) -> list[Shard]:
@@ -95,53 +89,34 @@ def shared_lines(shards: Iterable[Shard], config: SourceConfig) -> Iterator[list
         yield None if shard.number is None else read(shard.manifest).get(shard.number, [])
 
 
-def read_shard(
-    shard: Shard,
-    file: OpenFile,
-    config: SourceConfig,
-    lines: list[Line] | None,
-    read_header: ReadHeader,
-) -> Contents:
-    """The shard's rows with their headers. `lines` is its item of `shared_lines`."""
-    contents = Contents()
+def read_shard(shard: Shard, opened: ShardFile, lines: list[Line] | None) -> list[Utterance]:
+    """The shard's rows. `lines` is its item of `shared_lines`."""
     if shard.kind == PARQUET:
         try:
-            contents.rows = read_parquet(file, config, read_header, contents.notes.append)
+            return read_parquet(opened)
         except BadAudio as error:
-            contents.damage = [str(error)]
-    else:
-        archive = Archive(file, read_header, webdataset.named_suffixes(config)).read()
-        if shard.manifest is None:
-            contents.rows = webdataset.read_samples(archive, config, contents.notes.append)
-        else:
-            manifest = ListFile(shard.manifest, config).content() if lines is None else lines
-            if shard.kind == NEMO:
-                rows = nemo.read_tarred(archive, manifest, config, contents.notes.append)
-            else:
-                rows = lhotse.read_shar(archive, manifest)
-            _add_manifests_rows(contents, rows, archive)
-        contents.damage = archive.damage
-    if not contents.rows and not contents.damage and lines is None:
-        contents.damage = ["not audio: it holds no audio files"]
-    return contents
-
-
-def _add_manifests_rows(contents: Contents, rows: Iterator[ShardRow], archive: Archive) -> None:
-    """A damaged line costs only the audio that no earlier line has described."""
+            opened.damage.append(str(error))
+            return []
+    archive = Archive(opened)
+    if shard.manifest is None:
+        return webdataset.read_samples(archive)
+    read = nemo.read_tarred if shard.kind == NEMO else lhotse.read_shar
+    manifest = ListFile(shard.manifest, opened.config).content() if lines is None else lines
+    rows = []
     try:
-        for row in rows:
-            contents.rows.append(row)
-    except W2VError as error:
-        if isinstance(cause := error.__cause__, OSError) and cause.errno not in (None, 2):
+        for row in read(archive, manifest):
+            rows.append(row)
+    except W2VError as error:  # a damaged line costs only the audio that no earlier line describes
+        if isinstance(cause := error.__cause__, OSError) and cause.errno not in (None, ENOENT):
             raise cause from None  # the disk or the store fails, and the manifest may be whole
         problem = f"{webdataset.DAMAGED}: {error}"
-        path = archive.shard.path
-        described = {utterance.member for utterance, _ in contents.rows}
+        described = {row.member for row in rows}
         for item in archive.audio():
             if item.member not in described:
                 name = item.member.name.rpartition(".")[0]
-                contents.rows.append(item.as_row(Utterance(name, path, problem=problem)))
-        contents.notes.append(f"{path} cannot be read in full ({problem})")
+                rows.append(item.as_row(Utterance(name, str(shard.path), problem=problem)))
+        opened.notes.append(f"{shard.path} cannot be read in full ({problem})")
+    return rows
 
 
 class _Beside:

@@ -4,11 +4,11 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from w2v.data.sources import folders
-from w2v.data.sources.archives import Archive, Item, ShardRow
+from w2v.data.sources.archives import Archive, Item
 from w2v.data.sources.columns import LABEL_NAMES, ColumnFinder
 from w2v.data.sources.config import SourceConfig
 from w2v.data.utterance import Member, Utterance
@@ -21,44 +21,36 @@ _USUAL_FIELDS = {"txt": "text", "text": "text", "lab": "text", "cls": "label"}
 _KEY = re.compile(r"(.*/)?[^./]*")  # up to the first dot of the file's name
 
 
-def named_suffixes(config: SourceConfig) -> list[str]:
-    """columns.text=normalized.txt names a member of each sample."""
-    names = (getattr(config.columns, field) for field in LABEL_NAMES)
-    return ["." + str(name).lower().rpartition(".")[2] for name in names if name]
-
-
-def read_samples(
-    archive: Archive, config: SourceConfig, say: Callable[[str], object]
-) -> list[ShardRow]:
-    path = archive.shard.path
+def read_samples(archive: Archive) -> list[Utterance]:
+    shard = archive.shard
+    path = shard.file.path
+    config = shard.config
     tables = folders.Tables(config, remedy="shards")
-    finder = ColumnFinder(config, say)
+    finder = ColumnFinder(config, shard.notes.append)
     items = []
     for item in archive.items:
         folder, name = os.path.split(item.member.name)
         if not folders.is_read_table(name):
             items.append(item)
         elif item.problem:
-            archive.damage.append(f"{DAMAGED}: {item.member.name} is {item.problem}")
+            shard.damage.append(f"{DAMAGED}: {item.member.name} is {item.problem}")
         else:
             tables.read(InMemory(f"{path}/{item.member.name}", item.data), folder and f"{folder}/")
 
     names = [item.member.name for item in items if item.is_audio]
     stems = {os.path.splitext(name)[0] for name in names}
-    preferred = {os.path.splitext(name)[0] for name in names if not folders.is_fallback_name(name)}
+    videos = folders.redundant_videos(names)
     # Files of one name belong together wherever they lie, unless that name comes twice.
     counts = Counter(item.member.name for item in items)
     anywhere = _by_owner([item for item in items if counts[item.member.name] == 1], stems)
 
-    rows: list[ShardRow] = []
+    rows = []
     described = 0
     for sample in _samples(items):
         adjacent = _by_owner(sample, stems)
-        for audio in (item for item in sample if item.is_audio):
+        for audio in (item for item in sample if item.is_audio and item.member.name not in videos):
             name = audio.member.name
             stem = os.path.splitext(name)[0]
-            if folders.is_fallback_name(name) and stem in preferred:
-                continue
             beside = anywhere if counts[name] == 1 else adjacent
             # For a.b.flac, a.b.txt wins over a.txt.
             fields = {} if _key(audio) in stems else beside.get(_key(audio), {})
@@ -71,12 +63,13 @@ def read_samples(
         for key in sorted(anywhere.keys() - keys - stems):
             member = next(iter(anywhere[key].values())).member
             problem = "missing: its sample has no audio"
-            rows.append((Utterance(key, path, problem=problem, member=member), None))
+            rows.append(Utterance(key, path, problem=problem, member=member))
     for row in tables.without_audio():
         member = Member(row.path.removeprefix(f"{path}/"), 0, 0)
-        rows.append((row._replace(path=path, member=member), None))
+        rows.append(row._replace(path=path, member=member))
     if suffixes := sorted(filter(None, archive.other_suffixes))[:50]:
-        say(f"ignoring the members that end in {', '.join(suffix[:60] for suffix in suffixes)}")
+        shown = ", ".join(suffix[:60] for suffix in suffixes)
+        shard.notes.append(f"ignoring the members that end in {shown}")
     return rows
 
 
