@@ -230,3 +230,10 @@ def test_punctuation_takes_no_time(text, tmp_path):
         search = BeamSearch(tokens, SearchOptions(lm=str(tmp_path / "lm.txt")))
         spans = search(30 * np.eye(len(tokens.names))[path], 0.5, 0.0).words
     assert spans == [("no.", 1, 3)]
+
+
+def test_the_notice_on_case_says_what_comes_out():
+    notice = str(Normaliser.from_setting("all"))
+    assert "learnt and scored without regard to case" in notice
+    assert "Output is in upper case if all the training text was" in notice
+    assert "Output" not in str(Normaliser.from_setting("none"))

@@ -167,10 +167,12 @@ class Normaliser:
         return "case" not in self.steps or any(map(str.isupper, self.kept))
 
     def __str__(self) -> str:
-        done = ["lower-cased" if "case" in self.steps else "kept in its case"]
+        done = ["without regard to case" if "case" in self.steps else "in its own case"]
         done.append("without punctuation" if "punctuation" in self.steps else "with punctuation")
         done += ["without tags"] if "tags" in self.steps else []
-        text = f"Text is {', '.join(done)} (normalise={self.name})."
+        text = f"Text is learnt and scored {', '.join(done)} (normalise={self.name})."
+        if not self.keeps_case:
+            text += " Output is in upper case if all the training text was, or else in lower case."
         if self.kept:
             text += f" These stay as they are, because they are tokens: {self.kept[:80]!r}."
         return text
