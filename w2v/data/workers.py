@@ -38,9 +38,7 @@ _forking = threading.Lock()  # a worker forked meanwhile would keep its sibling'
 
 
 def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return len(os.sched_getaffinity(0))
 
 
 class WorkerPool(Generic[Job, Result]):

@@ -228,7 +228,7 @@ def _read_lines(file: str, encoding: str | None, most: int, kind: str) -> list[L
 
 def _as_json(lines: list[Line]) -> Any:
     """The object or array that the lines hold, or None, since `{` and `[` are also tokens."""
-    is_named_json = bool(lines) and ".json" in lines[0].file.suffixes
+    is_named_json = bool(lines) and ".json" in Path(lines[0].file.name).suffixes
     if not is_named_json and not (lines and lines[0].text.lstrip().startswith(("{", "["))):
         return None
     try:

@@ -7,7 +7,6 @@ import platform
 import re
 import resource
 import subprocess
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 
@@ -178,5 +177,4 @@ def peak_memory_gib(device: torch.device) -> float:
         peak = torch.cuda.max_memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
         return peak / 2**30
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts KiB

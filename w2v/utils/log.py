@@ -81,6 +81,7 @@ class _Lines(logging.Handler):
 
     def __init__(self, level: int, path: Path | None = None) -> None:
         super().__init__(level)
+        self.addFilter(_is_heard)
         self.path = path  # None: the terminal
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -148,6 +149,7 @@ class _Forward(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__(_logger.getEffectiveLevel())
+        self.addFilter(_is_heard)
         self.caller = logging.Logger("w2v")
         self.caller.handlers = _logger.handlers
         self.caller.parent = _logger.parent if _logger.propagate else None
@@ -180,25 +182,17 @@ def console_log(always: bool = False) -> Iterator[None]:
 
 def start_file_log(path: Path) -> None:
     """Append the log to a file too, with its debug lines, until `console_log` ends."""
-    handler = _Lines(logging.DEBUG, path)
-    handler.addFilter(_is_heard)
-    _logger.addHandler(handler)
+    _logger.addHandler(_Lines(logging.DEBUG, path))
 
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """For the ranks after the first, which would repeat its lines. Errors still pass."""
-    # Calls may nest, and each removes only the filters that it added.
-    handlers = [handler for handler in _logger.handlers if _is_heard not in handler.filters]
     token = _muted.set(True)
-    for handler in handlers:
-        handler.addFilter(_is_heard)
     try:
         yield
     finally:
         _muted.reset(token)
-        for handler in handlers:
-            handler.removeFilter(_is_heard)
 
 
 def _is_heard(record: logging.LogRecord) -> bool:

@@ -82,10 +82,6 @@ class Url:
         return PurePosixPath(self.name).suffix
 
     @property
-    def suffixes(self) -> list[str]:
-        return PurePosixPath(self.name).suffixes
-
-    @property
     def parent(self) -> "Url":
         return self / ".."
 

@@ -24,11 +24,12 @@ def write_stored(file: IO[bytes], kind: str, version: int, contents: dict[str, A
 
 def torch_save(contents: dict[str, Any], file: IO[bytes]) -> None:
     """`torch.save`, with the system's own error if the disk is full."""
-    writer = _Writer(file)
     try:
-        torch.save(contents, writer)  # type: ignore
-    except RuntimeError as error:
-        raise writer.failure or error from None
+        torch.save(contents, file)
+    except RuntimeError as error:  # closing the archive fails next, and gives no cause
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
 
 
 def zip_members(path: Path) -> list[zipfile.ZipInfo]:
@@ -91,19 +92,3 @@ def _reporting_damage(path: Path) -> Iterator[None]:
     except Exception as error:  # damage can surface as nearly any type
         cause = str(error).splitlines()[0] if str(error) else type(error).__name__
         raise DamagedFile(f"{path} is damaged ({cause}). Use another copy of it.") from error
-
-
-class _Writer:
-    """Remembers the system's error, which torch.save replaces with one that gives no cause."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        self.flush = file.flush
-        self.failure: OSError | None = None
-
-    def write(self, data: bytes) -> int:
-        try:
-            return self.file.write(data)
-        except OSError as error:
-            self.failure = error
-            raise

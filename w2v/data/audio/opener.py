@@ -8,7 +8,7 @@ import os
 import tarfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any, BinaryIO, cast
 
 from w2v.data.audio import row_groups
@@ -33,12 +33,12 @@ class AudioFile:
     is_deflated: bool = False  # any crop costs unpacking all of it
 
 
-@dataclass
+@dataclass(frozen=True)
 class OpenFile:
     """A shard, or a recording by itself."""
 
     path: str
-    read_at: ReadAt
+    read_at: ReadAt = field(compare=False)
     size: int
     stamp: str
 
@@ -114,15 +114,13 @@ def open_file(path: str, once_through: bool = False) -> Iterator[OpenFile]:
         yield OpenFile(path, read_from_disk, status.st_size, _stamp(path, status))
 
 
+@functools.lru_cache(maxsize=1)  # a long recording is read part by part
 def unpack(shard: OpenFile, member: Member) -> bytes:
     """The bytes of a member that cannot be read in place."""
     if member.packing == IN_ROW_GROUP:
         return row_groups.read_row(shard.as_file(), shard.stamp, member)
-    if (key := (shard.stamp, member)) not in _latest:
-        _latest.clear()
-        check_unpackable(member.size)
-        _latest[key] = {DEFLATED: _inflate, IN_STREAM: _from_stream}[member.packing](shard, member)
-    return _latest[key]
+    check_unpackable(member.size)
+    return {DEFLATED: _inflate, IN_STREAM: _from_stream}[member.packing](shard, member)
 
 
 def check_unpackable(size: int) -> None:
@@ -146,7 +144,7 @@ def decompressed(shard: OpenFile) -> IO[bytes]:
 
 def forget() -> None:
     """Drop all that this process remembers of shards and stores."""
-    _latest.clear()
+    unpack.cache_clear()
     _stream.close()
     row_groups.forget()
     remote.forget()
@@ -171,8 +169,6 @@ class _OpenStream:
         self._resources.close()
 
 
-# The member that was unpacked last is kept, because a long recording is read part by part.
-_latest: dict[tuple[str, Member], bytes] = {}
 _stream = _OpenStream()
 
 

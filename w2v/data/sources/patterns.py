@@ -1,6 +1,5 @@
 """Globs and brace ranges, on a disk or in an object store."""
 
-import contextlib
 import glob
 import itertools
 import math
@@ -9,7 +8,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from w2v.errors import W2VError, import_extra, require
+from w2v.errors import import_extra, require
 from w2v.utils import remote
 from w2v.utils.places import absolute, is_url
 
@@ -19,7 +18,6 @@ _BRACES = re.compile(
     r"(?:\{|_OP_|[(\[<])(\d{1,18})\.\.(\d{1,18})(?:\}|_CL_|[)\]>])|\{([^{},]*,[^{}]*)\}"
 )
 _WILDCARD = re.compile(r"[*?]|\[[^/]+\](?!:\d)")  # but not an IPv6 host
-_LISTED_FROM = 100  # objects; fewer are asked for one by one
 
 
 def is_pattern(source: str) -> bool:
@@ -37,15 +35,8 @@ def fixed_folder(pattern: str) -> str:
 def expand(pattern: str) -> list[str]:
     """A range names its files whether or not they exist, and a glob only those that do."""
     pattern = absolute(pattern) if pattern.startswith("~") else pattern
-    if not is_url(pattern):
-        names = [os.path.abspath(name) for one in _unbraced(pattern) for name in _local(one)]
-        return list(dict.fromkeys(names))
-    urls = list(dict.fromkeys(url for one in _unbraced(pattern) for url in _remote(one)))
-    braces = _BRACES.search(pattern)
-    if braces and len(urls) >= _LISTED_FROM and not _WILDCARD.search(_BRACES.sub("", pattern)):
-        with contextlib.suppress(OSError, W2VError):  # it only spares a request for each
-            _under(pattern[: braces.start()])
-    return urls
+    matching = _remote if is_url(pattern) else _local
+    return list(dict.fromkeys(name for one in _unbraced(pattern) for name in matching(one)))
 
 
 def _unbraced(pattern: str) -> list[str]:
@@ -71,25 +62,21 @@ def _unbraced(pattern: str) -> list[str]:
 
 def _local(pattern: str) -> list[str]:
     folder, name = os.path.split(pattern)
-    if os.path.isdir(folder or "."):  # brackets in its name are then no pattern
-        if not _WILDCARD.search(name):
-            return [pattern]
-        pattern = os.path.join(glob.escape(folder), name)
-    return sorted(glob.glob(pattern, recursive=True)) if _WILDCARD.search(pattern) else [pattern]
+    is_literal = os.path.isdir(folder or ".")  # brackets in the folder's name are then no pattern
+    if not _WILDCARD.search(name if is_literal else pattern):
+        return [os.path.abspath(pattern)]
+    pattern = os.path.join(glob.escape(folder), name) if is_literal else pattern
+    return list(map(os.path.abspath, sorted(glob.glob(pattern, recursive=True))))
 
 
 def _remote(pattern: str) -> list[str]:
     if not (wildcard := _WILDCARD.search(pattern)):
         return [pattern]
-    objects = _under(pattern[: wildcard.start()])
+    folder, _, start = pattern[: wildcard.start()].rpartition("/")
+    require(not folder.endswith("/"), f"{pattern} does not name one bucket. Spell it out.")
+    objects = remote.files_under(folder, start)
     matches = re.compile(import_extra("fsspec.utils", "http").glob_translate(pattern)).match
     return list(filter(matches, objects))
-
-
-def _under(prefix: str) -> list[str]:
-    folder, _, start = prefix.rpartition("/")
-    require(not folder.endswith("/"), f"{prefix}... does not name one bucket. Spell it out.")
-    return remote.files_under(folder, start)
 
 
 def corpus_name(source: str) -> str:
