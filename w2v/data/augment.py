@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 NOISE = "augment.noise"
 ROOMS = "augment.rooms"
 _ROOM_SAMPLES = 2 * SAMPLE_RATE  # of an impulse response; the rest of its tail is left out
-_CLIP_DRAWS = 16
+_CLIP_DRAWS = 16  # so many failures in a row mean a broken corpus, and not bad luck
 _NEIGHBOURS = 256  # rows on either side, among which those of a Parquet row group are sought
 
 

@@ -45,7 +45,7 @@ Indexes = dict[str, CorpusIndex]
 SPEECH = ("data", "valid")
 _ROWS_TRIED = 2_000  # where a sample stands for a whole corpus
 _VALIDATION_SEED = 0  # the same crops and negatives in every validation of every run
-_FEW_HELD_OUT = 10
+_FEW_HELD_OUT = 10  # utterances; with fewer, a single one can decide which update is best
 _BIN_EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600)
 
 

@@ -28,9 +28,9 @@ REASON = "held out: its audio is also validated or tested on"
 # With more rows to compare than this, only files of equal size in bytes are read.
 _MOST_READS = 20_000
 _MOST_SLOW_READS = 300  # from an object store, or from Parquet's row groups
-_ROWS_PER_JOB = 64
+_ROWS_PER_JOB = 64  # so that sending a job costs little beside doing it
 _WINDOWS = (4 * SAMPLE_RATE, 600 * SAMPLE_RATE)  # the second is for a sound with a silent middle
-_SKETCH_SIZE = 64
+_SKETCH_SIZE = 64  # unrelated sounds then correlate by about 1/8, far from _SAME_SOUND
 _SAME_SOUND = 0.99  # a correlation, which a change of gain, bit depth or rate leaves higher
 _ROUNDING_SECONDS = 0.001  # segments that only touch may intersect by this much
 _ROUNDING_SAMPLES = 2  # by which a change of sample rate may change a length

@@ -23,9 +23,9 @@ from w2v.data.utterance import Utterance
 
 CROP_DRAWS = 32  # starts that a piece's crop may try, while it meets only digital silence
 MOST_SHUFFLED = 1 << 24  # draws of an epoch; a longer epoch gets a `ComputedOrder`
-_BUCKET_RATIO = 1.02
+_BUCKET_RATIO = 1.02  # of a bucket's longest length to its shortest, which bounds its padding
 _LARGEST_AMONG = 1000  # crops from the longest buckets, to build the largest batch from
-_ROUNDS = 6
+_ROUNDS = 6  # of the Feistel network; four suffice for large ranges, and small ones need more
 _WORD = 2**64 - 1
 
 

@@ -14,10 +14,10 @@ from w2v.errors import W2VError, require
 from w2v.utils.settings import SAMPLE_RATE
 
 HELD_OUT_SHARE = 0.01
-HELD_OUT_MAX_SECONDS = 3600
-HELD_OUT_MIN_ROWS = 8
+HELD_OUT_MAX_SECONDS = 3600  # more would slow every validation, and hardly steady its score
+HELD_OUT_MIN_ROWS = 8  # a smaller corpus cannot spare a row
 MOST_ROWS_BY_SPEAKER = 1_000_000  # each row's record is parsed for its speaker
-_ENOUGH_SECONDS = 60
+_ENOUGH_SECONDS = 60  # of validation; an error rate on less is mostly chance
 _MOST_OF_A_CLASS = 0.6  # that whole speakers may take from training: one of two, roughly
 _ANSWER = np.dtype([("terms", "i4"), ("croppable", "?")])
 _ADVICE = {

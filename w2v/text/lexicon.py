@@ -22,9 +22,9 @@ logger = logging.getLogger(__name__)
 
 Lexicon = dict[str, list[list[str]]]  # a normalised word's spellings, in the file's order
 
-MOST_ENTRIES = 3_000_000
-MOST_TOKENS = 100_000
-LONGEST_LINE = 2000  # characters
+MOST_ENTRIES = 3_000_000  # far above any real lexicon; it keeps a wrong file from filling memory
+MOST_TOKENS = 100_000  # above any vocabulary of word pieces that CTC is trained with
+LONGEST_LINE = 2000  # characters; a longer line holds many entries, or is no entry
 _HEADER_ROWS = 5  # a header is among this many first rows
 _MOST_PROBABILITIES = 4  # one for the pronunciation, and three for the silences around it
 

@@ -13,8 +13,8 @@ from w2v.text.normalise import TAG, Normaliser, fold, is_removable
 from w2v.utils.log import counted
 from w2v.utils.process import heartbeat
 
-_SENTENCES_KEPT = 20_000
-_TOKENS_SHOWN = 500
+_SENTENCES_KEPT = 20_000  # enough for n-grams of phones, and little to hold in memory
+_TOKENS_SHOWN = 500  # any alphabet fits, and Chinese does not flood the log
 _TURKISH_SHARE = 0.01  # of all letters; Turkish has several times more, and a few names far less
 _INNER_CAPITALS_SHARE = 0.1  # names such as McCoy stay far below it
 

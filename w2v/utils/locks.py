@@ -24,7 +24,7 @@ _WAIT_SECONDS = 3.0  # a killed job's processes take a moment to go
 _WAIT_FOR_OTHER_HOST = 180.0
 # NFS 3 holds it for ever. So a run touches its lock, and one that has stopped doing so is dead.
 _BEAT_SECONDS = 5.0
-_DEAD_AFTER_SECONDS = 120.0
+_DEAD_AFTER_SECONDS = 120.0  # twice as long as NFS may cache a file's time
 _BEATS = "\nwith a heartbeat"
 
 

@@ -19,7 +19,7 @@ from w2v.errors import W2VError
 
 EVERY_RANK = {"every_rank": True}  # `extra=` for a line that only one rank can know
 
-_FILES_SHOWN = 20
+_FILES_SHOWN = 20  # so that a message stays readable
 _CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _NOT_A_BYTE = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|(?<=[^\s?*])\?\w[\w-]*=[^\s'\"]*")

@@ -28,9 +28,9 @@ _PAUSES = (0.1, 0.3, 0.9, 2.7)  # seconds before each further attempt
 # Seconds that one request may spend on the waits that a server asks for. Other ranks wait for this
 # one meanwhile, so it is well under the default of trainer.stall_seconds.
 _LONGEST_WAIT = 120
-_HEARTBEAT_SECONDS = 0.1
+_HEARTBEAT_SECONDS = 0.1  # well under any timeout that watches for a stall
 _CACHE_KIND = "remote-v1"
-_BUCKET_BYTES = 32 << 20
+_BUCKET_BYTES = 32 << 20  # holds several requests, and is quick to list at each write
 _VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "LastModified")
 
 _clients: dict[tuple[int, str], Any] = {}  # by process: a connection does not survive a fork

@@ -19,8 +19,8 @@ _BLOCK = 1 << 16  # frames handed on at once
 BARE_FORMATS = ("mp3", "aac")  # no container, so a reader can start at any packet's byte
 _SEEK_POINT_SECONDS = 1  # also how long a decoder gets to catch up after a seek
 _STORED_FROM_SECONDS = 60  # a shorter file is surveyed again in milliseconds
-_EDGE_PACKETS = 4
-_REMEMBERED = 64
+_EDGE_PACKETS = 4  # at the end, which are decoded because padding may span several
+_REMEMBERED = 64  # surveys in memory, as a long recording's segments come in turn
 # Codecs whose decoder catches up soon after a seek.
 _SEEKABLE = ("mp3", "mp2", "aac", "ac3", "eac3", "opus", "vorbis", "flac", "alac", "wavpack", "pcm")
 # The containers and codecs whose timestamps count samples.
@@ -31,8 +31,8 @@ _STATES_DURATION = ("mp3", "mov", "matroska", "asf", "flac", "nistsphere", "ape"
 _CLOCKED = ("matroska", "mov", "ogg", "flv", "avi", "mpeg", "mpegts")
 _SPLICE_SECONDS = 10  # a longer jump of an MPEG stream's clock is a splice, which players skip
 _SLACK_SECONDS = 0.2  # encoders' delay and padding
-_LONGEST_VORBIS_DELAY = 2048
-_GAP_SECONDS = 0.1
+_LONGEST_VORBIS_DELAY = 2048  # samples: a quarter of the longest block that Vorbis allows
+_GAP_SECONDS = 0.1  # a smaller jump of the clock is jitter, or rounding by the container
 _FRAMING_BYTES = 300  # the most that a container puts before a page of packets
 
 

@@ -27,7 +27,7 @@ from w2v.data.utterance import OUT_OF_MEMORY, Member, Reject, Utterance
 from w2v.errors import W2VError
 from w2v.utils.settings import SAMPLE_RATE
 
-LARGEST_SAMPLE = 2.0**31
+LARGEST_SAMPLE = 2.0**31  # floats that hold 32-bit integers unscaled are still audio
 _CANCELLED = 0.01  # a mix-down with under this share of a channel's range is silent
 
 Result = TypeVar("Result")

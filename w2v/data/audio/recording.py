@@ -31,10 +31,10 @@ _SIGNATURE = re.compile(
 )
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _PLACEHOLDER_SIZE = 0x7F000000  # a program that streams a WAV declares about 2 or 4 GB
-_MOST_CHUNKS = 1000
+_MOST_CHUNKS = 1000  # real files have a few before the audio, and damage may read as millions
 _PADDING = 4096  # bytes after the audio that are too few to be missed audio
 _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
-LOWEST_RATE = 1_000
+LOWEST_RATE = 1_000  # Hz; no recorder works outside these two, so such a header is damaged
 HIGHEST_RATE = 768_000
 OUT_OF_RANGE = "segment out of range"
 

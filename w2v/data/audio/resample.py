@@ -11,7 +11,7 @@ import torch
 from w2v.errors import import_torchaudio
 from w2v.utils.settings import SAMPLE_RATE
 
-_FILTER_WIDTH = 16
+_FILTER_WIDTH = 16  # zero crossings a side; torchaudio's default of 6 lets more alias
 _BLOCK = 1 << 20  # input samples filtered at once; bounds the memory for long recordings
 
 

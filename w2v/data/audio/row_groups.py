@@ -10,7 +10,7 @@ from w2v.errors import import_extra
 from w2v.utils.process import heartbeat
 
 LANES = 8  # row groups that training reads from at a time; each lane holds one in memory
-_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE = 64  # so that a group is not held twice, by Arrow and as bytes
 
 _lanes: dict[int, tuple[tuple[str, int], list[bytes | None]]] = {}
 

@@ -13,7 +13,7 @@ from w2v.data.audio.recording import Container, Header, Understated, bytes_at, c
 from w2v.utils.process import heartbeat
 
 _BLOCK = 1 << 18  # frames per read, so that a false length cannot exhaust memory
-_UNKNOWN_LENGTH = 2**62
+_UNKNOWN_LENGTH = 2**62  # libsndfile gives its largest count for a stream that states none
 _TAG_BYTES = 4096  # allowed after a FLAC's last frame
 _READ_AHEAD = 1 << 14  # bytes that the FLAC decoder may have read past its last frame
 # Ogg, and MPEG audio bare or in a WAV. libsndfile guesses their length, seeks in them inexactly,
@@ -42,6 +42,7 @@ def open_sound(audio: AudioFile, container: Container) -> sf.SoundFile | None:
             sound = sf.SoundFile(os.dup(file.fileno()))
     except sf.LibsndfileError:
         return None
+    # A file that states no frames, and is larger than any header, was written to a pipe.
     has_length = sound.frames < _UNKNOWN_LENGTH and (sound.frames or container.size <= 1024)
     if has_length and not sound.subtype.startswith("MPEG"):
         return sound

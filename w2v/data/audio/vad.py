@@ -13,7 +13,7 @@ from w2v.utils.process import heartbeat
 from w2v.utils.settings import SAMPLE_RATE
 
 _POWER_FRAME = SAMPLE_RATE // 50  # 20 ms
-SILENT_DECIBELS = 35  # below the speech level
+SILENT_DECIBELS = 35  # below the speech level; the weakest consonants lie about 30 below it
 _SPEECH_PERCENTILE = 95  # of the frames' power; a few clicks above it do not count
 FRAME = 512  # samples for each of the model's probabilities
 MARGIN_FRAMES = 4  # kept before and after speech, whose weak edges the model misses
@@ -21,8 +21,8 @@ _SHORTEST_FRAMES = 6  # less speech than this, alone, is a click
 _HYSTERESIS = 0.7  # speech goes on down to this share of the threshold
 _LANE_FRAMES = 1000  # a long recording is cut into lanes that run as one batch, for speed
 _WARM_UP_FRAMES = 100  # from the lane before, to give the model its state
-_MOST_LANES = 64
-_LEVEL = 0.5  # the peak that audio is brought to
+_MOST_LANES = 64  # bounds the batch; a longer recording gets longer lanes instead
+_LEVEL = 0.5  # the peak that audio is brought to, so that its gain has no say
 
 
 def silent_share(audio: np.ndarray) -> float:

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 READERS: dict[str, Callable[[Place, str], Document]] = {".eaf": Eaf, ".textgrid": TextGrid}
 _SUFFIXES = [".wav", *sorted(AUDIO_SUFFIXES - FALLBACK_SUFFIXES), *sorted(FALLBACK_SUFFIXES)]
-_TIERS_SHOWN = 30
+_TIERS_SHOWN = 30  # so that a message stays readable
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from w2v.utils.process import heartbeat
 LOST = str(corrupt("it is in the part of its shard that is lost"))
 SHAR_CUTS = re.compile(r"cuts((?:\.\d+)?)\.jsonl(?:\.gz)?")
 _SHARD = re.compile(r".+\.(tar|zip|parquet|tgz|tbz2?|txz|tar\.(gz|bz2|xz))", re.I)
-MOST_TEXT_BYTES = 1 << 30  # in one archive
+MOST_TEXT_BYTES = 1 << 30  # in one archive, whose texts are all held in memory
 _AUDIO = AUDIO_SUFFIXES | {".audio", ".original"}  # fields that do not name the format
 _TEXT = {".txt", ".text", ".lab", ".cls", ".json", ".jsonl", ".csv", ".tsv"}
 _COMPRESSED = re.compile(rb"\x1f\x8b|BZh\d1AY&SY|\xfd7zXZ")

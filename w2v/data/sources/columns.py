@@ -50,6 +50,7 @@ _CHANNEL_NAME = re.compile(
     r"(audio_)?(ch|chan|channel|side|track)(_?(id|idx|index|no|num|number))?"
 )
 _SPEECHBRAIN = {"id", "duration", "wav", "start", "stop"}
+_NOT_MILLISECONDS = 2000  # a span per second of duration; speech has at least 8,000 samples
 
 
 def plain_name(cell: str) -> str:
@@ -92,7 +93,7 @@ class ColumnFinder:
         self, names: tuple[str, ...], cells: Sequence[Any], usual: Mapping[str, str]
     ) -> "Columns":
         if names not in self._by_names:
-            if len(self._by_names) > 1000:
+            if len(self._by_names) > 1000:  # JSON may have other keys on every line
                 self._by_names.popitem()
             self._by_names[names] = Columns(names, cells, self._config, usual)
             if not set(names) <= self._described:
@@ -203,7 +204,7 @@ class Columns:
             return self.config.time_unit
         # SpeechBrain's start and stop count samples, beside a duration in seconds.
         is_speechbrain = name in ("start", "stop") and set(self.names) >= _SPEECHBRAIN
-        if is_speechbrain and span_per_second(self.fields(first_cells)) > 2000:
+        if is_speechbrain and span_per_second(self.fields(first_cells)) > _NOT_MILLISECONDS:
             return "samples"
         return "s"
 

@@ -16,7 +16,7 @@ from w2v.errors import W2VError, require
 from w2v.utils.lines import Line, is_comment, unquote
 from w2v.utils.places import Place, is_url
 
-_SNIFFED_LINES = 30
+_SNIFFED_LINES = 30  # enough for any title and comments, and a wrong file is soon refused
 _GUESSED = ("auto", "folder", "shards")  # the values of list_format that name no kind of list
 _SCP_ROW = re.compile(
     r"\S+\s+\S*(flac|sox|sph2pipe|ffmpeg)\s+[-/].*\||[^\s/\\]+\s+(\.{0,2}|\w+:/)/\S+"

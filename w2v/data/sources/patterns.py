@@ -12,7 +12,7 @@ from w2v.errors import import_extra, require
 from w2v.utils import remote
 from w2v.utils.places import absolute, is_url
 
-MOST_FILES = 1_000_000
+MOST_FILES = 1_000_000  # a larger range is a typing error, and would fill the memory
 # NeMo also spells a range's braces in ways that a shell or a scheduler leaves alone.
 _BRACES = re.compile(
     r"(?:\{|_OP_|[(\[<])(\d{1,18})\.\.(\d{1,18})(?:\}|_CL_|[)\]>])|\{([^{},]*,[^{}]*)\}"

@@ -24,7 +24,7 @@ from w2v.utils.places import Place, is_file, is_url
 from w2v.utils.settings import SAMPLE_RATE
 
 INDEX_SUFFIX = ".index"
-_HEAD_BYTES = 4096
+_HEAD_BYTES = 4096  # the first clip's header and start, which tell this shard from others
 _MARK = re.compile(r"(-?\d{1,20}:){3}\d{1,20}")
 
 

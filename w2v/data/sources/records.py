@@ -23,6 +23,7 @@ _TIME_NAMES = {"start": "the offset", "end": "the end", "duration": "the duratio
 _SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 _NUMBERED = r"(?:(?:ch|chan|channel)[ _-]?)?[0-9]{1,3}(?:\.0)?"  # pandas writes 1.0
 _CHANNEL = re.compile(rf"{'|'.join(_SIDES)}|average|{_NUMBERED}|\[[0-9, ]{{1,999}}\]", re.I)
+_NOT_SECONDS = 200  # a span per second of duration; milliseconds give 1,000, and samples more
 _SHARED_RECORDING = (
     "shares its recording with {}, and neither has both a start and an end; name their columns "
     "with columns.start= and columns.end=, or give time_unit=none if each row does mean the whole "
@@ -160,7 +161,7 @@ def _times(record: Record, columns: Columns, fields: dict[str, str]) -> _Times:
             "that cell empty, with its delimiter"
         )
     is_assumed = columns.config.time_unit == "auto" and set(columns.units.values()) == {"s"}
-    if is_assumed and "duration" in fields and span_per_second(fields) > 200:
+    if is_assumed and "duration" in fields and span_per_second(fields) > _NOT_SECONDS:
         raise line.error(
             "beside its duration, the start and end are too large for seconds; give "
             "time_unit=ms or time_unit=samples, or insist with time_unit=s"

@@ -35,7 +35,7 @@ VERSION = 2
 DESCRIPTION = "features.json"
 TABLE = "utterances.tsv"
 EXTENSIONS = {"npy": ".npy", "h5": ".h5context", "kaldi": ".ark"}
-_READ_TIMEOUT = 60.0
+_READ_TIMEOUT = 60.0  # seconds, as the loader allows by default
 
 
 def write_npy(file: IO[bytes], features: np.ndarray) -> None:
