@@ -153,3 +153,13 @@ SUPERVISION = {"id": "u", "recording_id": "r", "start": 0, "duration": 1}
 def test_a_source_names_all_the_files_that_it_reads(source, files, corpus):
     folder = Path(corpus(files | {"hypotheses.tsv": "u\thi"}))
     assert sorted(open_source(str(folder / source)).files) == sorted(map(folder.joinpath, files))
+
+
+def test_files_and_folders_come_in_one_name_order_and_the_nearer_table_wins(corpus):
+    files = dict.fromkeys(["a.wav", "train.wav", "train-2/b.wav", "z.wav"], "")
+    files["transcripts.txt"] = "train/data/one far\n"
+    files["train/data/transcripts.txt"] = "one near\n"
+    Path(corpus({}), "train-2").mkdir()
+    by_id = texts(corpus(files))
+    assert list(by_id) == ["a", "train/data/one", "train/data/two", "train-2/b", "train", "z"]
+    assert by_id["train/data/one"] == "near"
