@@ -88,9 +88,8 @@ class Verdict:
 
     @property
     def state(self) -> State:
-        for name, alarm in alarms_of(self.task).items():
-            if alarm.is_fatal and name in self.alarms:
-                return _BY_ALARM.get(name, State.FAILED)
+        if self._fatal_alarm:
+            return _BY_ALARM.get(self._fatal_alarm, State.FAILED)
         if not self.is_finished and self._latest_validation.get("update", 0) <= self._warm_up:
             return State.TOO_EARLY
 
@@ -109,7 +108,7 @@ class Verdict:
         return State.LOSS_FALLS if loss_has_fallen(self.rows) else self._without_progress
 
     def __str__(self) -> str:
-        """The alarms' advice is left to the warnings, which have given it already."""
+        """Only an alarm that fails the run gives its advice again. The rest have warned."""
         state = self.state
         if not self.rows:
             return f"{state.value}. No update has been logged yet."
@@ -126,9 +125,16 @@ class Verdict:
             sentences.append(self._describe_best())
         if state is State.TOO_SHORT:
             sentences.append("Raise trainer.max_updates.")
-        if self.has_failed and self.alarms:
+        elif self._fatal_alarm:
+            sentences.append(alarms_of(self.task)[self._fatal_alarm].advice)
+        elif self.has_failed and self.alarms:
             sentences.append("The warnings in its train.log say what to try.")
         return " ".join(sentences)
+
+    @property
+    def _fatal_alarm(self) -> str | None:
+        fatal = (name for name, alarm in alarms_of(self.task).items() if alarm.is_fatal)
+        return next((name for name in fatal if name in self.alarms), None)
 
     @property
     def _start(self) -> Row:
