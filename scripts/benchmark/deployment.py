@@ -13,7 +13,8 @@ from scripts.benchmark.bench import Bench
 from scripts.benchmark.scaling import Row, row_of
 from scripts.results import PUBLISHED
 from w2v.data.audio.read import read_audio
-from w2v.inference.transcription import DecodingConfig, open_transcriber
+from w2v.inference.scoring import open_scorer
+from w2v.inference.transcription import DecodingConfig, Transcriber
 from w2v.utils.process import own_process
 from w2v.utils.settings import SAMPLE_RATE
 
@@ -29,8 +30,9 @@ def int8(bench: Bench) -> Iterator[Row]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     config = DecodingConfig(precision="int8", device="cpu")
-    with own_process(), open_transcriber(f"hf:{PUBLISHED}", config) as transcriber:
-        tools = [_onnx_runtime(bench.scratch), transcriber.waveform]
+    with own_process(), open_scorer(f"hf:{PUBLISHED}", config) as scorer:
+        transcriber = Transcriber(scorer, config)
+        tools = [_onnx_runtime(bench.scratch), lambda clip: transcriber.audio(clip, config)]
         seconds = np.zeros((1 + bench.rounds, len(tools)))  # the first round warms up
         for spent, timed in zip(seconds, [clips[:1], *[clips] * bench.rounds], strict=True):
             for clip in timed:

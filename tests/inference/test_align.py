@@ -235,11 +235,11 @@ def test_a_pause_in_thai_ends_a_cue(command):
         model.readout = SimpleNamespace(geometry=SimpleNamespace(stride=320))
         scorer = SimpleNamespace(
             model=model,
-            waveform=lambda _: Scored(logits, 0, Utterance("", "")),
+            audio=lambda audio, _, finish: [("", finish(Scored(audio, 0, Utterance("", ""))))],
             seconds_at=lambda frame, scored: frame / 50,
         )
         with mock.patch("w2v.inference.transcription.task_of", return_value=CtcTask):
-            (words,) = Transcriber(scorer, DecodingConfig()).waveform(None)
+            words = Transcriber(scorer, DecodingConfig()).audio(logits, None)[0].words
     cues = list(srt.parse(FORMATS["srt"].of_recording(words, 9)))
     assert [cue.content for cue in cues] == [first, second]
     assert cues[1].start.total_seconds() == pytest.approx(len(spelt[0]) / 50 + 2, abs=0.07)
@@ -462,14 +462,13 @@ def test_cues_are_short_and_break_at_pauses(seed, tmp_path):
     ["นี้", "น้ำ", "เก้", "ക്കു", "か\u3099", "\u1112\u1161\u11ab", "👩\u200d🔬"],
     ids=["thai tone", "thai am", "thai leading vowel", "malayalam", "kana", "hangul", "emoji"],
 )
-@pytest.mark.parametrize("part", [1000, 100, 1], ids=["one word", "long parts", "code points"])
-def test_lines_of_unspaced_text_break_between_graphemes(grapheme, part, tmp_path):
+@pytest.mark.parametrize("is_aligned", [False, True])
+def test_lines_of_unspaced_text_break_between_graphemes(grapheme, is_aligned, tmp_path):
     for lead in range(3):
         text = "x" * lead + grapheme * 70
-        words = [
-            Word(text[at : at + part], at / 20, min(at + part, len(text)) / 20, is_joined=at > 0)
-            for at in range(0, len(text), part)
-        ]
+        parts = [word.text for word in written_words(text, SPELLER)] if is_aligned else [text]
+        edges = np.cumsum([0, *map(len, parts)]) / 20
+        words = [Word(part, *edges[n : n + 2], is_joined=n > 0) for n, part in enumerate(parts)]
         cues = list(srt.parse(subtitles(words, "srt", tmp_path / "a.srt").read_text()))
         lines = [line for cue in cues for line in cue.content.splitlines()]
         assert "".join(lines) == text and max(map(len, lines)) <= 42

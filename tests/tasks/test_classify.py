@@ -77,6 +77,13 @@ def test_a_table_of_labels_trains_a_classifier_that_knows_its_rare_class(classif
     assert "task=classify" in w2v.refuses("transcribe", *arguments[1:])
 
 
+def test_labels_of_another_kind_are_not_scored(classifier, words, w2v):
+    data = f"data={words / 'list.tsv'}", "columns.label=speaker", "workers=0"
+    said = w2v.shown("classify", f"checkpoint={classifier.path}", *data, "out=labels.jsonl")
+    assert "Nothing is scored" in said and "'s0'" in said and "columns.label=NAME" in said
+    assert "accuracy" not in said
+
+
 def test_the_report_has_the_confusion_matrix(classifier, w2v):
     w2v("report", f"run_dir={classifier.path}", "out=page.html")
     with open("page.html") as page:

@@ -1,7 +1,6 @@
 """`w2v classify`: give each utterance a label, and score the labels."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,8 +15,7 @@ from w2v.data.sources.splits import subfolder_of
 from w2v.data.utterance import Reject
 from w2v.inference.journal_store import PublishingStore, recipe_of
 from w2v.inference.passes import PassConfig, Work, check_before_work, run_pass, scan_corpus
-from w2v.inference.scoring import RecognitionConfig, Scored, open_scorer
-from w2v.models.base import Encoder
+from w2v.inference.scoring import ModelSource, RecognitionConfig, Scored, open_scorer
 from w2v.models.classifier import Classifier
 from w2v.tasks.classify import class_scores
 from w2v.utils.files import as_tsv, json_line
@@ -61,11 +59,10 @@ def run(config: Config) -> None:
 
 
 def classify_audio(
-    source: str | os.PathLike[str] | Encoder, audio: Any, config: RecognitionConfig
+    source: ModelSource, audio: Any, config: RecognitionConfig
 ) -> list[dict[str, Any]]:
     """For `w2v.classify`, which returns its answers and so needs no store."""
-    model = source if isinstance(source, Encoder) else open_checkpoint(source)
-    with open_scorer(model, config, Classifier) as scorer:
+    with open_scorer(source, config, Classifier) as scorer:
         labels = scorer.model.vocabulary["outputs"]
         results = scorer.audio(audio, config, _probabilities)
         return [_answer(name, probabilities, labels) for name, probabilities in results]

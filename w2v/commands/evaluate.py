@@ -78,13 +78,13 @@ def _print(labelled: LabelledSet, layers: dict[str, Scores], baselines: dict[str
     if labelled.config.phones:
         across, within = (labelled.amounts[name] for name in ("abx_across", "abx_within"))
         logger.info(f"ABX has {across:,} cells across speakers, and {within:,} within.")
-    if names != ["rank"]:
-        logger.info(conclusion(layers, baselines))
     if names == ["rank"]:
         logger.info(
             "Rank cannot say which layer is best, or whether any is useful. For that, "
             "give data= with transcripts, or words= or phones=."
         )
+    else:
+        logger.info(conclusion(layers, baselines))
     for caution in labelled.cautions:
         logger.warning(caution)
 

@@ -63,11 +63,11 @@ def run(config: Config) -> None:
     source = open_checkpoint(str(config.checkpoint))
     output = config.output()
     with guard(output, [*source.files, *paths_of(config, "input")]):
-        _export(source.load(), config)
+        logger.info(f"Converting {config.checkpoint} to format={config.format}.")
+        _export(source.load(), output.path, config)
 
 
-def _export(pretrained: Pretrained, config: Config) -> None:
-    out = config.output().path
+def _export(pretrained: Pretrained, out: Path, config: Config) -> None:
     if config.format == "hf":
         with locked(beside(out.absolute(), "lock"), out):
             kind = export_hf(pretrained, out)
@@ -108,6 +108,8 @@ def _export_graph(pretrained: Pretrained, out: Path, overwrite: bool) -> None:
 def _export_onnx(pretrained: Pretrained, out: Path, int8: bool, overwrite: bool) -> None:
     require(not pretrained.head_problem, str(pretrained.head_problem))
     with replacing([weights_file(out)], overwrite) as written:
+        steps = "Tracing it, and checking the graph with onnxruntime"
+        logger.info(f"{steps}{', then rounding it to int8' * int8}. A large model takes minutes.")
         error = export_onnx(pretrained.recogniser or pretrained.model, out, int8)
     logger.info(f"Wrote {out}. In fp32, onnxruntime agrees with the model to {error:.0e}.")
     _name_dropped_heads(pretrained)

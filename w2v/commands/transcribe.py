@@ -10,8 +10,9 @@ from w2v.data.index import CorpusIndex
 from w2v.errors import require
 from w2v.inference.journal_store import recipe_of
 from w2v.inference.passes import Work, check_before_work, run_pass, scan_corpus
+from w2v.inference.scoring import open_scorer
 from w2v.inference.transcript_files import TranscriptFilesConfig, TranscriptStore
-from w2v.inference.transcription import DecodingConfig, Transcriber, open_transcriber
+from w2v.inference.transcription import DecodingConfig, Transcriber
 from w2v.text.error_rates import Scorer
 from w2v.text.normalise import NORMALISE_HELP, Normaliser, words_of
 from w2v.text.transcripts import TranscriptStats
@@ -43,7 +44,8 @@ def run(config: Config) -> None:
     with results_on_stdout(alone=not output):
         check_before_work(output, config, checkpoint)
         recipe = recipe_of(config, checkpoint)
-        with open_transcriber(checkpoint, config) as transcriber:
+        with open_scorer(checkpoint, config) as scorer:
+            transcriber = Transcriber(scorer, config)
             rows = scan_corpus(config, output)
             normalise = _scoring(config, transcriber, rows.index)
             publish = functools.partial(_publish, transcriber, normalise)

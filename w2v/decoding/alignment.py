@@ -25,12 +25,12 @@ _LONGEST_STEP = 4  # from a word's last unit to the next word's first
 # Two bits that are stored beside each step.
 _JUMPED = 8  # this pause was reached by a jump
 _LEADS = 16  # no earlier pause is a better start for a jump
-_BLOCK_FRAMES = 100
+_BLOCK_FRAMES = 100  # that share one band of states
 # An anchor is a run of units that the guess and the text share: the shortest of these that is rare.
 _ANCHOR_UNITS = (6, 12, 24)
 _RARE = 8  # times in the text
-_NEAR_UNITS = 300
-_MARGIN_STATES = 300
+_NEAR_UNITS = 300  # anchors that are further apart have a mismatch between them
+_MARGIN_STATES = 300  # the band is this much wider than its anchors, which may be false
 _MARGIN_FRAMES = 200
 _WIDEST = 4_000  # states a frame, where nothing matches for long
 
@@ -41,8 +41,8 @@ _OPENING = 2.2  # for each stretch of either
 _OPENING_AT_BREAK = 1.2  # where it begins between sentences
 _OPENING_AT_ASIDE = 0.01  # of a jump; at 0, rounding could make staying in place look like one
 _SILENCE_IN_WORD = 0.03  # a frame, or a word could stretch over any pause
-_WORST_FRAME = 1.5
-_LEAST_AGREEMENT = 0.55
+_WORST_FRAME = 1.5  # so that one badly heard frame cannot throw a word out
+_LEAST_AGREEMENT = 0.55  # or a very poor recogniser could never doubt the text
 _LEAST_LETTERS = 2  # one alone may be a neighbour's, misspelt
 
 

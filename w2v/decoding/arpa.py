@@ -17,8 +17,8 @@ from w2v.utils.lines import Line, read_lines
 
 logger = logging.getLogger(__name__)
 
-_HIGHEST_ORDER = 20
-_PREAMBLE_LINES = 100
+_HIGHEST_ORDER = 20  # far above any real model's
+_PREAMBLE_LINES = 100  # that may come before \data\, as some toolkits write a comment
 _SECTION = re.compile(r"\\([1-9]\d?)-grams:", re.ASCII)
 _COUNT = re.compile(r"ngram\s+\d+\s*=\s*(\d{1,18})", re.ASCII)
 _FIELD = re.compile(r"[^ \t]+")  # any other space may be part of a word

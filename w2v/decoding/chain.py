@@ -25,9 +25,9 @@ from w2v.utils.process import heartbeat
 SILENCE = 0
 EDGE = -1
 SILENCE_NAME = "<sil>"
-SILENCE_AT_EDGES = 0.8
+SILENCE_AT_EDGES = 0.8  # the chance of one, as in Kaldi's flat-start recipes
 SILENCE_BETWEEN = 0.2
-MOST_PHONES = 10_000
+MOST_PHONES = 10_000  # beyond these two, the denominator would not fit in memory
 MOST_PHONE_NGRAMS = 1_000_000
 _STAY = math.log(0.5)  # in a phone for another frame; leaving it costs the same
 _UNSEEN = math.log(1e-4)  # an n-gram that only a validation transcript has

@@ -11,11 +11,11 @@ from w2v.decoding.search import Decoded
 from w2v.text.normalise import Normaliser, unspaced_parts
 from w2v.text.tokens import Span
 
-_BLOCK_FRAMES = 1000
+_BLOCK_FRAMES = 1000  # a long recording's logits need not fit in memory
 _EDGE_FRAMES = 3  # beside a word, where a letter that it lacks would be
 _LEAST_NATS = 0.01  # keeps a logarithm finite
-_NEWTON_STEPS = 20
-_RIDGE = 1.0
+_NEWTON_STEPS = 20  # more than so few weights need to converge
+_RIDGE = 1.0  # a small validation set would otherwise give extreme weights
 
 
 def token_probability(probabilities: np.ndarray, tokens: np.ndarray) -> float:

@@ -17,8 +17,8 @@ logger = logging.getLogger(__name__)
 
 Hotwords = dict[tuple[str, ...], float]  # each phrase's words, with its weight
 BONUS = 1.5  # nats for each token of a phrase of weight 1
-_MOST_WEIGHT = 10
-_MOST_PHRASES = 100_000
+_MOST_WEIGHT = 10  # a larger number is more likely part of the phrase
+_MOST_PHRASES = 100_000  # a longer file is running text, given by mistake
 _MOST_CHARACTERS = 200  # in a line
 _WEIGHTED = re.compile(r'(.*?)[\s,;:]+"?([-+]?\d*[.,]?\d+)"?')
 

@@ -20,10 +20,10 @@ from w2v.utils.places import file_stamp
 
 logger = logging.getLogger(__name__)
 
-MOST_TEXT_WORDS = 50_000_000
+MOST_TEXT_WORDS = 50_000_000  # its n-grams are counted in memory
 _PRUNE_ABOVE_BYTES = 1 << 20  # of the file of text
 _LIST_SUFFIXES = (".tsv", ".csv", ".json", ".jsonl")
-_SAMPLE_SENTENCES = 1000
+_SAMPLE_SENTENCES = 1000  # that show whether the text has spaces between its words
 _LONGEST_MEAN_WORD = 5  # characters; longer runs of a script without spaces are clauses
 # KenLM's binary, version 5: the magic, test values, the order, and whether the words are listed.
 _BINARY_MAGIC = b"mmap lm "

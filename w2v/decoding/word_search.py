@@ -20,7 +20,7 @@ from w2v.utils.process import heartbeat
 
 IMPOSSIBLE = -1e3  # nats; it is finite, so that some path always remains
 _WINDOW_FRAMES = 2000  # a long recording's path is settled this many at a time
-_LOOKAHEAD_FRAMES = 200
+_LOOKAHEAD_FRAMES = 200  # beyond a window, in which its last words are decided
 
 
 class WordSearch(ABC):

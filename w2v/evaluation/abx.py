@@ -18,7 +18,7 @@ from w2v.ops.dtw import dtw
 from w2v.utils.process import heartbeat
 
 _STRIP_ITEMS = 32  # are compared with the rest of their context in one matrix product
-_VALUES_AT_ONCE = 1 << 23
+_VALUES_AT_ONCE = 1 << 23  # these two bound the memory
 _WARPED_AT_ONCE = 1 << 20
 
 

@@ -17,13 +17,13 @@ _LEAST_DEVIATION = 1e-2  # of the layer's mean one, so that a nearly dead channe
 
 Spoken = tuple[Tensor, str]  # standardised features [layers, T, C], and their text
 _FOLDS = 3
-_UPDATES = 150
+_UPDATES = 150  # enough to rank layers, though not to converge
 _WEIGHT_LR, _BIAS_LR = 3e-3, 3e-2
 _BATCH_FRAMES = 150
-_DROPOUT = 0.5
+_DROPOUT = 0.5  # of channels, as minutes of audio are easily overfitted
 _BLANK_BIAS = 3.0  # without it, the alignments smear each letter over many frames
 _BLANK_PENALTIES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0)
-_USUAL_WIDTH = 768
+_USUAL_WIDTH = 768  # a Base model's, whose inputs are not rescaled
 _PAIRED_FROM = 2.5  # with this many frames a letter, each two frames are averaged
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.98, "eps": 1e-8, "weight_decay": 0.0}
 _ADAM |= {"fused": True, "amsgrad": False, "maximize": False}

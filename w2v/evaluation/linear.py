@@ -9,7 +9,7 @@ from torch import Tensor
 from w2v.utils.process import heartbeat
 
 _PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
-_TUNING_ROWS = 20_000
+_TUNING_ROWS = 20_000  # the penalty is chosen on about this many, to save time
 
 
 class Fit(NamedTuple):

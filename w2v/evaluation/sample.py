@@ -29,7 +29,7 @@ Label = TypeVar("Label")
 
 _SPEAKERS_AT_ONCE = 20
 _LONGEST_GAP = 0.015  # seconds between two phones that touch, but for the rounding of their times
-_SLACK_SECONDS = 0.1
+_SLACK_SECONDS = 0.1  # by which an aligner's frames may pass the end of the audio
 _LONGEST_TRANSCRIBED = 60  # seconds; CTC's memory grows with the square of the length
 _normalise = Normaliser.from_setting("all")
 

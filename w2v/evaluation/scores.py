@@ -61,9 +61,9 @@ SCORES = {
 BASELINES = ("random weights", "log-mel")
 _LEAST_LEAD = 0.02  # of a baseline's score, which is about what another seed changes
 _FITTED_FRAMES = 12_800  # for the rank, and for k-means
-_CLUSTERS = 100
+_CLUSTERS = 100  # as in HuBERT's first round
 _FOLDS = 2
-_SIMILARITIES_AT_ONCE = 1 << 22
+_SIMILARITIES_AT_ONCE = 1 << 22  # bounds the memory
 
 
 def best_layer(layers: dict[str, Scores], name: str) -> str:

@@ -17,10 +17,10 @@ from w2v.utils.stored import read_stored, write_stored
 STANDARDISATIONS = ("utterance", "corpus", "none")
 _FORMAT = "w2v codebook"
 _VERSION = 1
-_PASSES = 40
+_PASSES = 40  # at most; `_SETTLED` may end the fit sooner
 _SETTLED = 0.005  # the fit ends once only this share of the frames changes cluster in a pass
 _SEEDING_FRAMES = 40  # for each cluster
-_DISTANCES_AT_ONCE = 1 << 22
+_DISTANCES_AT_ONCE = 1 << 22  # bounds the memory
 
 
 @dataclass

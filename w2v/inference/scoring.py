@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v.checkpoints import CheckpointSource
-from w2v.data.batch import Example, LocalBatch
+from w2v.checkpoints import CheckpointSource, open_checkpoint
+from w2v.data.batch import Example, LocalBatch, collate
 from w2v.data.index import CorpusIndex
 from w2v.data.scan import scan
 from w2v.data.sources import open_source
@@ -32,6 +33,8 @@ _CPU_BATCH_SECONDS = 20.0  # a larger batch would not stay in the processor's ca
 _GPU_BATCH_SECONDS = 200.0
 _MOST_LOGITS = 1 << 25  # that are held at once: 128 MiB
 _BLOCK_FRAMES = 1000
+
+ModelSource = str | os.PathLike[str] | CheckpointSource | Encoder
 
 
 @dataclass
@@ -61,17 +64,13 @@ class FrameScorer:
         """Each row's number with its logits, in any order."""
         return self._featurizer.map(self._score, index, rows, self._workers)
 
-    def waveform(self, audio: np.ndarray) -> Scored | Reject:
-        example = self._featurizer.prepare(Utterance("", ""), audio)
-        return next(self._score(LocalBatch(self._featurizer.batcher.micro_batches([example]))))[1]
-
     def audio(
         self, audio: Any, config: RecognitionConfig, finish: Callable[[Scored | Reject], Result]
     ) -> list[tuple[str, Result]]:
         """For a caller's paths or waveforms: each id with what `finish` makes of its logits."""
         waveforms = audio if isinstance(audio, list | tuple) else [audio]
         if waveforms and all(hasattr(waveform, "shape") for waveform in waveforms):
-            return [("", finish(self.waveform(_samples(one)))) for one in waveforms]
+            return [("", finish(self._score_waveform(one))) for one in waveforms]
         index = scan([open_source(name, config) for name in as_paths(audio) or []])
         results = {row: finish(scored) for row, scored in self.corpus(index, np.arange(len(index)))}
         names = map(Rows(index).distinct_id, index)
@@ -81,6 +80,12 @@ class FrameScorer:
         """Where that frame begins, in seconds from the utterance's start."""
         sample = min(max(0, self._featurizer.geometry.centre(frame - 0.5)), scored.samples)
         return scored.utterance.elapsed(sample / SAMPLE_RATE)
+
+    def _score_waveform(self, waveform: Any) -> Scored | Reject:
+        samples = torch.as_tensor(waveform).detach().float().cpu().numpy()
+        require(samples.ndim == 1, f"A waveform must have one axis, not {samples.ndim}.")
+        example = self._featurizer.prepare(Utterance("", ""), samples)
+        return next(self._score(LocalBatch([collate([example])])))[1]
 
     def _score(self, local: LocalBatch) -> Iterator[tuple[Example, Scored | Reject]]:
         featurizer = self._featurizer
@@ -97,12 +102,6 @@ class FrameScorer:
             yield example, as_scored(example, lazy)
 
 
-def _samples(waveform: Any) -> np.ndarray:
-    samples = torch.as_tensor(waveform).detach().float().cpu().numpy()
-    require(samples.ndim == 1, f"A waveform must have one axis, not {samples.ndim}.")
-    return samples
-
-
 def as_scored(example: Example, logits: Any) -> Scored | Reject:
     if not (logits.is_finite() if isinstance(logits, LongLogits) else np.isfinite(logits).all()):
         return Reject("not finite: the model's output")
@@ -111,11 +110,11 @@ def as_scored(example: Example, logits: Any) -> Scored | Reject:
 
 @contextlib.contextmanager
 def open_scorer(
-    source: CheckpointSource | Encoder,
-    config: RecognitionConfig,
-    kind: type[FineTuned] = Recogniser,
+    source: ModelSource, config: RecognitionConfig, kind: type[FineTuned] = Recogniser
 ) -> Iterator[FrameScorer]:
     """A model that the caller gives is left as it was. It stays on its device unless one is set."""
+    if not isinstance(source, CheckpointSource | Encoder):
+        source = open_checkpoint(source)
     is_callers = isinstance(source, Encoder)
     model = source if isinstance(source, Encoder) else _load(source)
     device = model.device if is_callers and config.device == "auto" else config.pick_device()
@@ -146,8 +145,8 @@ def _load(checkpoint: CheckpointSource) -> Encoder:
 class LongLogits:
     """Stands for a long recording's [T, tokens], which for thousands of tokens would not fit.
 
-    It keeps the last layer's input, and multiplies on demand. A slice of frames is another such
-    view, so a search that goes in blocks holds one block at a time.
+    It keeps the last layer's input, and multiplies a slice of frames on demand. So a search that
+    goes in blocks holds one block at a time.
     """
 
     hidden: Tensor  # [T, C]
@@ -180,20 +179,15 @@ class LongLogits:
     def __len__(self) -> int:
         return len(self.hidden)
 
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, slice):
-            return LongLogits(self.hidden[key], self.weight, self.bias)
-        return np.asarray(self)[key]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(F.linear(self.hidden, self.weight, self.bias).numpy(), dtype)
+    def __getitem__(self, frames: slice) -> np.ndarray:
+        return F.linear(self.hidden[frames], self.weight, self.bias).numpy()
 
     def argmax(self, axis: int) -> np.ndarray:
         assert axis == 1
         best = np.empty(len(self), np.int64)
         for start in range(0, len(self), _BLOCK_FRAMES):
             block = slice(start, start + _BLOCK_FRAMES)
-            best[block] = np.asarray(self[block]).argmax(1)
+            best[block] = self[block].argmax(1)
         return best
 
     def is_finite(self) -> bool:

@@ -26,7 +26,7 @@ from w2v.utils.log import counted, duration
 logger = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 2.0  # a pause this long always ends a segment
-_MARGIN_SECONDS = 0.2
+_MARGIN_SECONDS = 0.2  # of the pause, as a word's times may miss its weak edges
 _FEWEST_WORDS = 3  # between two disagreements; fewer may have matched by chance
 _CHANNEL_NAMES = {None: "", 0: "A", 1: "B"}  # a reader cannot tell which channel a lone 1 means
 

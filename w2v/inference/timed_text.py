@@ -18,11 +18,11 @@ NOT_HEARD = "not heard"  # text that the audio lacks
 NOT_WRITTEN = "not written"  # speech that the text lacks; it has no text
 GUESSED = "guessed"  # the recogniser cannot spell it, so it takes the speech between its neighbours
 
-_LINE_CHARACTERS = 42
+_LINE_CHARACTERS = 42  # two such lines are the usual limit for subtitles
 _CUE_LINES = 2
 _CUE_SECONDS = 6.0
 _CUE_PAUSE_SECONDS = 0.8  # one this long always ends a cue
-_LINGER_SECONDS = 0.4
+_LINGER_SECONDS = 0.4  # after its last word, so that a cue can be read to its end
 _LEAST_CUE_SECONDS = 1.0
 _ROUNDING_SECONDS = 0.002  # by which rows that only touch may seem to overlap
 _ENDS_SENTENCE = re.compile(r"[.!?\u2026\u3002\uff01\uff1f\u061f\u0964\u06d4]\W*$")
@@ -154,6 +154,17 @@ def graphemes(text: str) -> list[str]:
     return regex.findall(r"\p{Logical_Order_Exception}*\X", text)
 
 
+def pieces_of(text: str, size: int) -> list[str]:
+    """Of up to `size` characters. No grapheme is cut."""
+    pieces: list[str] = []
+    for grapheme in graphemes(text):
+        if pieces and len(pieces[-1] + grapheme) <= size:
+            pieces[-1] += grapheme
+        else:
+            pieces.append(grapheme)
+    return pieces
+
+
 def _wrap(text: str, width: int) -> list[str]:
     """Breaks at spaces, or between the graphemes of a word that no line could hold."""
     lines: list[str] = []
@@ -178,40 +189,22 @@ def _lines(text: str) -> list[str]:
     return fewest
 
 
-def _shown(words: Iterable[Word]) -> list[Word]:
-    """Those that are said. The aligner may part an unspaced word anywhere, so stray marks go back
-    to their letter."""
-    mended: list[Word] = []
-    has_space = False  # a word that is left out leaves its space to the next
+def _shown(words: Iterable[Word]) -> Iterator[Word]:
+    """Those that are said. A word that is left out leaves its space to the next."""
+    has_space = False
     for word in words:
-        text = word.text
-        has_space |= bool(text) and not word.is_joined
-        if not word.is_said:
-            continue
-        if mended and not has_space:
-            before = mended[-1].text
-            last = graphemes(before)[-1]
-            stray = len(graphemes(last + text)[0]) - len(last)
-            mended[-1] = mended[-1]._replace(text=before + text[:stray])
-            text = text[stray:]
-        if text:
-            mended.append(word._replace(text=text, is_joined=not has_space))
-        has_space = False
-    return mended
+        has_space |= bool(word.text) and not word.is_joined
+        if word.is_said:
+            yield word._replace(is_joined=not has_space)
+            has_space = False
 
 
 def _in_pieces(word: Word) -> Iterator[Word]:
     """A recogniser of a script without spaces gives one long word. Its time is shared evenly."""
     size = _LINE_CHARACTERS // 2 if len(word.text) > _LINE_CHARACTERS else _LINE_CHARACTERS
-    texts: list[str] = []
-    for grapheme in graphemes(word.text):
-        if texts and len(texts[-1] + grapheme) <= size:
-            texts[-1] += grapheme
-        else:
-            texts.append(grapheme)
     pace = (word.end - word.start) / max(1, len(word.text))
     at = 0
-    for text in texts:
+    for text in pieces_of(word.text, size):
         start = word.start + pace * at
         yield Word(text, start, start + pace * len(text), is_joined=word.is_joined or at > 0)
         at += len(text)

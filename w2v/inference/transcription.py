@@ -3,24 +3,21 @@
 import contextlib
 import functools
 import itertools
-import os
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from w2v.checkpoints import CheckpointSource, open_checkpoint
 from w2v.data.index import CorpusIndex
 from w2v.data.utterance import Reject
 from w2v.decoding.confidence import evidence_for
 from w2v.decoding.search import UNKNOWN_SCORE, Decoded, Search, SearchOptions
 from w2v.errors import require
-from w2v.inference.scoring import FrameScorer, RecognitionConfig, Scored, open_scorer
+from w2v.inference.scoring import FrameScorer, ModelSource, RecognitionConfig, Scored, open_scorer
 from w2v.inference.timed_text import Hypotheses, Transcript, Word
 from w2v.inference.tuning import PLAIN_SETTING, Setting, Tuner, Tuning
 from w2v.inference.word_times import Mark, letters_in, parted, widened
-from w2v.models.base import Encoder
 from w2v.models.recogniser import Recogniser, ValidationScores
 from w2v.tasks.asr.ctc import CtcTask
 from w2v.tasks.asr.recognition import task_of
@@ -29,7 +26,7 @@ from w2v.text.tokens import Span, Tokens
 from w2v.utils.devices import enough_memory
 from w2v.utils.settings import SAMPLE_RATE, check_range, setting
 
-_MOST_SETTINGS = 400
+_MOST_SETTINGS = 400  # each decodes the whole corpus, and has its words stored
 _LONGEST_WORD_SECONDS = 2.0  # a longer one lacks its separators, in any script
 
 
@@ -119,9 +116,6 @@ class Transcriber:
         """Each row's number with its words, in any order."""
         with contextlib.closing(self._scorer.corpus(index, rows)) as results:
             yield from ((row, self._decode(scored)) for row, scored in results)
-
-    def waveform(self, audio: np.ndarray) -> Hypotheses | Reject:
-        return self._decode(self._scorer.waveform(audio))
 
     def audio(self, audio: Any, config: DecodingConfig) -> list[Transcript]:
         """Of a caller's paths or waveforms, in order."""
@@ -214,21 +208,10 @@ def _prior_offsets(model: Recogniser, config: DecodingConfig, default: float) ->
     return -weight * model.log_prior.numpy()
 
 
-@contextlib.contextmanager
-def open_transcriber(
-    source: str | os.PathLike[str] | CheckpointSource | Encoder, config: DecodingConfig
-) -> Iterator[Transcriber]:
-    if not isinstance(source, CheckpointSource | Encoder):
-        source = open_checkpoint(source)
-    with open_scorer(source, config) as scorer:
-        yield Transcriber(scorer, config)
-
-
-def transcribe_audio(
-    source: str | os.PathLike[str] | Encoder, audio: Any, config: DecodingConfig
-) -> list[Transcript]:
+def transcribe_audio(source: ModelSource, audio: Any, config: DecodingConfig) -> list[Transcript]:
     """For `w2v.transcribe`, which returns its transcripts and so needs no store."""
-    with open_transcriber(source, config) as transcriber:
+    with open_scorer(source, config) as scorer:
+        transcriber = Transcriber(scorer, config)
         require(len(transcriber.settings) == 1, "Give one lm_weight and one word_score.")
         return transcriber.audio(audio, config)
 

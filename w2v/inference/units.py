@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 MFCC = "MFCC"
 _DESCRIBED = ("checkpoint", "weights", "layer", "frame_shift_seconds", "first_frame_centre_seconds")
 _FEWEST_FITTED = 20  # recordings, however long they are
-_FRAMES_A_CLUSTER = 10
+_FRAMES_A_CLUSTER = 10  # with fewer, the centres would be noise
 _USUAL_RATES = (100.0, 50.0, 25.0)  # labels a second: of MFCCs, a Transformer, and a Conformer
 _SLACK_SECONDS = 0.1  # fairseq lets labels and audio differ in length by this much
 

@@ -12,7 +12,15 @@ import regex
 
 from w2v.decoding.alignment import Placed, align
 from w2v.decoding.spelling import Speller, Spelt
-from w2v.inference.timed_text import GUESSED, NOT_HEARD, NOT_WRITTEN, Word, ends_sentence, graphemes
+from w2v.inference.timed_text import (
+    GUESSED,
+    NOT_HEARD,
+    NOT_WRITTEN,
+    Word,
+    ends_sentence,
+    graphemes,
+    pieces_of,
+)
 from w2v.text.normalise import UNSPACED, is_removable
 
 _LONGEST_WORD = 100  # characters; the search's band is at least a word wide
@@ -128,14 +136,13 @@ def _parts(token: str) -> Iterator[str]:
     """Chinese and Japanese have no spaces, so each of their characters is timed. A dash parts two
     words too."""
     for piece in re.split(r"(?<=[\u2014\u2026])(?=\w)|(?<=--)(?=\w)", token):
-        for is_wide, letters in itertools.groupby(piece, _stands_alone):
+        for is_wide, letters in itertools.groupby(graphemes(piece), _stands_alone):
             run = "".join(letters)
-            size = 1 if is_wide else _LONGEST_WORD
-            yield from (run[at : at + size] for at in range(0, len(run), size))
+            yield from graphemes(run) if is_wide else pieces_of(run, _LONGEST_WORD)
 
 
-def _stands_alone(character: str) -> bool:
-    name = "" if character.isascii() else unicodedata.name(character, "")
+def _stands_alone(grapheme: str) -> bool:
+    name = unicodedata.name(grapheme[0], "")
     return name.startswith(("CJK UNIFIED", "HIRAGANA LETTER", "KATAKANA LETTER"))
 
 

@@ -45,7 +45,7 @@ from w2v.utils.settings import SAMPLE_RATE
 logger = logging.getLogger(__name__)
 
 Cached = tuple[str, str]  # a file's name in the cache, and its seal
-_WORTH_IT_FROM_EPOCHS = 2
+_WORTH_IT_FROM_EPOCHS = 2  # filling the cache costs one
 
 
 class FeatureCache(StoredFeatures):

@@ -35,22 +35,22 @@ CPU_MODEL = "wav2vec_small"
 DEMO_MODEL = "wav2vec_tiny"
 
 _DEMO_UPDATES = 400  # enough to show that a run learns, in pre-training and fine-tuning alike
-_FEWEST_UPDATES = 1_000
+_FEWEST_UPDATES = 1_000  # even a tiny corpus needs a warm-up and a decay
 _PAPER_CORPUS_HOURS = 960  # of LibriSpeech
 _LEAST_GPU_BATCH_SECONDS = 93.75  # one GPU's share of wav2vec's batch
 _CPU_CORPUS_HOURS = 5  # up to which the CPU preset's own length is enough
-_MOST_CPU_EPOCHS = 20
+_MOST_CPU_EPOCHS = 20  # a small corpus is not worth more of a CPU's time
 _MOST_CPU_UPDATES = 100_000
 
 _CONTINUING_BATCH_SECONDS = 87.5  # one GPU's share of wav2vec 2.0's batch
-_PUBLISHED_ENCODER_RATIO = 0.1
+_PUBLISHED_ENCODER_RATIO = 0.1  # the whole learning rate would erase what it knows
 _PUBLISHED_EPOCHS = 20
 _MOST_HEAD_UPDATES = 2_000
 
 _NEARLY_ALL = 0.98  # of the labels that a kept head must have outputs for, to count as trained
 _SILENCE_MS = 100  # on each side of a short clip; 300 gains less
-_SILENCE_FROM_BLOCKS = 12
-_NEW_HEAD_LR = 1e-3
+_SILENCE_FROM_BLOCKS = 12  # a Base model's; see `_needs_silence`
+_NEW_HEAD_LR = 1e-3  # random weights need more than the encoder's learning rate
 _KEPT_HEAD_LR = 1e-4
 _KEPT_HEAD_MASK_PROB = 0.1  # its run is too short to get used to heavy masks
 # A recogniser gets the recipe's whole learning rate if it starts with a CER this high, and the

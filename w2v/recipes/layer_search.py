@@ -29,8 +29,8 @@ from w2v.utils.settings import SAMPLE_RATE
 
 logger = logging.getLogger(__name__)
 
-_SURVEY_SECONDS = 150
-_CER_SECONDS = 60
+_SURVEY_SECONDS = 150  # every layer's features of it are held in memory
+_CER_SECONDS = 60  # a rough CER is enough to choose a learning rate
 _BATCH_SECONDS = 20
 
 

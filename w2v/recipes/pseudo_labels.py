@@ -29,8 +29,8 @@ from w2v.utils.settings import SAMPLE_RATE
 logger = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 2.0  # a pause this long ends a segment, and is dropped
-_PIECE_SECONDS = 20.0
-_VAD_THRESHOLD = 0.5
+_PIECE_SECONDS = 20.0  # well below the length from which audio goes in windows
+_VAD_THRESHOLD = 0.5  # Silero's own default
 _QUOTED_WORDS = 6  # in a row, by which a segment is taken for a validation utterance
 
 Spans = list[list[int]]  # each piece's start and end, in samples

@@ -48,7 +48,7 @@ logger = logging.getLogger(__name__)
 
 _UNLABELLED_WORTH = 1 / 4  # of labelled audio, for sizing the student's run
 _MUCH_MORE = 5  # times the labelled audio
-_MOST_TIME_MASK_SHARE = 0.2
+_MOST_TIME_MASK_SHARE = 0.2  # see `_fitted`
 # The tables name only audio that the user's own settings have let in, at a URL too.
 _TABLES = SourceConfig(time_unit="s", first_channel=0, allow_urls=True)
 
@@ -207,7 +207,7 @@ class SelfTraining:
         config = DecodingConfig(
             lm=task.lm, encoding=task.encoding, device=device, precision=self._precision
         )
-        with open_scorer(open_checkpoint(run), config) as scorer:
+        with open_scorer(run, config) as scorer:
             if self._cache_folder:
                 scorer = CachingScorer(scorer.model, config, FeatureCache(self._cache_folder))
             yield Transcriber(scorer, config)
