@@ -3,6 +3,7 @@
 import math
 import shutil
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -33,6 +34,7 @@ from w2v.data.batch import collate
 from w2v.errors import W2VError
 from w2v.models.log_mel import EVERY_10_MS, LogMel
 from w2v.ops.backend import use_backend
+from w2v.ops.cpu.dropout_attention import DropoutAttention
 from w2v.registry import TASKS
 from w2v.tasks.base import call_after_update, summary_of
 from w2v.tasks.masks import frequency_warp
@@ -127,6 +129,20 @@ def test_recomputing_the_blocks_changes_no_gradient(name):
     stored = gradients(task, task(batch, 1).sum)
     task.model.recompute = True
     torch.testing.assert_close(gradients(task, task(batch, 1).sum), stored)
+
+
+def test_data2vec2s_long_rows_get_the_plain_gradients():
+    task = CASES["data2vec2"]()
+    task.model.config.dropout_attention = 1e-9  # which takes the CPU's kernel, and drops nothing
+    for block in task.model.blocks:
+        block.attention.dropout = 1e-9
+    batch = batch_for(task, [task.model.geometry.samples(n) for n in (530, 40)])
+    with mock.patch.object(DropoutAttention, "apply", wraps=DropoutAttention.apply) as kernel:
+        fast = gradients(task, task(batch, 1).sum)
+    assert kernel.call_count == len(task.model.blocks)
+    with use_backend("auto", ["attention"]):
+        plain = gradients(task, task(batch, 1).sum)
+    torch.testing.assert_close(fast, plain, rtol=1e-3, atol=1e-3)
 
 
 def test_data2vec2s_blocks_never_run_on_hidden_or_padded_frames():

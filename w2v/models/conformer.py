@@ -15,7 +15,7 @@ from w2v.models.geometry import batch_frames
 from w2v.models.layers import Attention, RelativeAttention, relative_positions
 from w2v.models.limits import MOST_CHANNELS, MOST_TAPS
 from w2v.models.log_mel import EVERY_10_MS, MOST_BINS, LogMel, standardise_bins
-from w2v.models.masked import MaskedConfig, MaskedEncoder, feed_forward
+from w2v.models.masked import FeedForward, MaskedConfig, MaskedEncoder
 from w2v.ops.attention import Padding
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import check_limit, check_range, setting
@@ -85,7 +85,7 @@ class ConformerBlock(nn.Module):
         build_conv: Callable[[], ConvModule],
     ) -> None:
         super().__init__()
-        self.first, self.last = (feed_forward(config, nn.SiLU(), config.dropout) for _ in range(2))
+        self.first, self.last = (FeedForward(config, nn.SiLU(), config.dropout) for _ in range(2))
         self.attention = build_attention()
         self.conv = build_conv()
         self.norms = nn.ModuleList(nn.LayerNorm(config.width) for _ in range(5))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from w2v.models.base import Mask, Request
 from w2v.models.layers import Attention, distances
 from w2v.models.wav2vec2_variants import Data2Vec, Data2VecConfig
-from w2v.ops.attention import Padding
+from w2v.ops.attention import Padding, SlopedScores, runs_by_head
 from w2v.ops.lengths import Lengths
 from w2v.utils.devices import as_product_input
 from w2v.utils.settings import check_range, setting
@@ -114,13 +114,17 @@ class Data2Vec2(Data2Vec):
     ) -> Iterator[Tensor]:
         """The requested layers [1, N, C], from blocks that run on the packed frames alone."""
         slopes = self._slopes()
+        dropout = self.config.dropout_attention if self.training else 0.0
         paddings = []
-        biases = []
+        biases: list[Tensor | SlopedScores] = []
         for places in packing.groups:
             rows, count = places.shape
             paddings.append(Padding.of(Lengths(places.new_full((rows,), count), count), count))
             apart = (places[:, :, None] - places[:, None]).abs().to(slopes.dtype)  # [rows, K, K]
-            biases.append(as_product_input(slopes * apart[:, None]))
+            if runs_by_head(z, count, dropout):
+                biases.append(SlopedScores(slopes.flatten(), apart[:, None]))
+            else:
+                biases.append(as_product_input(slopes * apart[:, None]))
         x = packing.pack(self.with_positions(z, frames))
         layers = self.through_blocks(x, paddings, biases, request)
         return (layer for name, layer in layers if name in request.layers)

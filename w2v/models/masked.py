@@ -13,8 +13,11 @@ from w2v.errors import require
 from w2v.models.base import Encoder, Mask, Recomputable, Request
 from w2v.models.limits import MOST_CHANNELS, MOST_INNER, MOST_LAYERS
 from w2v.models.quantizers import CodebookConfig
+from w2v.ops.backend import uses_cpu_kernels
+from w2v.ops.cpu.tuning import LARGEST_HEAP_BYTES
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import check_choice, check_limit, check_range, setting
+from w2v.utils.torch_private import has_hooks
 
 
 @dataclass
@@ -141,7 +144,20 @@ class MaskVectorEncoder(MaskedEncoder):
         return torch.where(mask.over(z.shape[1]), self.mask_vector, z)
 
 
-def feed_forward(config: MaskedConfig, activation: nn.Module, dropout: float) -> nn.Sequential:
-    widen = nn.Linear(config.width, config.inner_width)
-    narrow = nn.Linear(config.inner_width, config.width)
-    return nn.Sequential(widen, activation, nn.Dropout(dropout), narrow)
+class FeedForward(nn.Sequential):
+    def __init__(self, config: MaskedConfig, activation: nn.Module, dropout: float) -> None:
+        widen = nn.Linear(config.width, config.inner_width)
+        narrow = nn.Linear(config.inner_width, config.width)
+        super().__init__(widen, activation, nn.Dropout(dropout), narrow)
+        self.inner_width = config.inner_width
+
+    def forward(self, x: Tensor) -> Tensor:
+        """A CPU trains on many frames in parts, whose inner tensors can reuse freed memory."""
+        whole = super().forward
+        if not (self.training and uses_cpu_kernels(x)) or has_hooks(self):
+            return whole(x)
+        frames = x.flatten(0, 1)
+        parts = 1 + len(frames) * self.inner_width * x.element_size() // LARGEST_HEAP_BYTES
+        if parts == 1:
+            return whole(x)
+        return torch.cat([whole(part) for part in frames.tensor_split(parts)]).view(x.shape)

@@ -15,7 +15,7 @@ from w2v.models.fbank import FBANK, Fbank
 from w2v.models.geometry import Geometry, batch_frames
 from w2v.models.layers import Attention, Conv, distances
 from w2v.models.limits import MOST_TAPS
-from w2v.models.masked import MaskedConfig, MaskVectorEncoder, feed_forward
+from w2v.models.masked import FeedForward, MaskedConfig, MaskVectorEncoder
 from w2v.ops.attention import Padding
 from w2v.ops.lengths import Lengths
 from w2v.utils.settings import check_limit, check_range, setting
@@ -86,7 +86,7 @@ class _AdapterLayer(nn.Module):
         self.attention = Attention(config.width, config.heads, config.dropout_attention)
         self.drop = nn.Dropout(config.dropout_conv)
         self.norm = nn.LayerNorm(config.width)
-        self.feed_forward = feed_forward(config, nn.ReLU(), config.dropout)
+        self.feed_forward = FeedForward(config, nn.ReLU(), config.dropout)
 
     def forward(self, x: Tensor, frames: Lengths) -> Tensor:
         y = self.attended(x, frames)

@@ -14,7 +14,7 @@ from w2v.models.base import Request
 from w2v.models.geometry import Geometry, batch_frames, pad_audio
 from w2v.models.layers import Attention, Conv, is_observed
 from w2v.models.limits import MOST_CHANNELS, MOST_TAPS, check_waveform_layers
-from w2v.models.masked import MaskedConfig, MaskVectorEncoder, feed_forward
+from w2v.models.masked import FeedForward, MaskedConfig, MaskVectorEncoder
 from w2v.ops.attention import Padding
 from w2v.ops.conv import grouped_conv
 from w2v.ops.lengths import Lengths
@@ -125,7 +125,7 @@ class _Block(nn.Module):
     def __init__(self, config: Wav2Vec2Config, attention: type[Attention]) -> None:
         super().__init__()
         self.attention = attention(config.width, config.heads, config.dropout_attention)
-        self.feed_forward = feed_forward(config, nn.GELU(), config.dropout_activation)
+        self.feed_forward = FeedForward(config, nn.GELU(), config.dropout_activation)
         self.norms = nn.ModuleList(nn.LayerNorm(config.width) for _ in range(2))
         self.drop = nn.Dropout(config.dropout)
         self.norm_first = config.norm_first

@@ -41,17 +41,30 @@ class Padding(NamedTuple):
         return cls(frames.mask(width), bias, F.pad(runs.cumsum(0, dtype=torch.int32), (1, 0)))
 
 
+class SlopedScores(NamedTuple):
+    """Two factors of the scores of unpadded rows, for use where `runs_by_head` holds.
+
+    Their product and its gradient, which are a block's largest tensors, are then never stored.
+    """
+
+    slopes: Tensor  # [heads]
+    distances: Tensor  # [B, 1, T, T]
+
+
 def attention(
     query: Tensor,  # [B, heads, T, D], as are key, value and the result
     key: Tensor,
     value: Tensor,
     padding: Padding,
-    scores: Tensor | None,  # [B, heads, T, T], to add to the scaled scores
+    scores: Tensor | SlopedScores | None,  # [B, heads, T, T], to add to the scaled scores
     dropout: float,
 ) -> Tensor:
     """The outputs for padded queries are finite, and mean nothing."""
     rows, heads, frames, channels = query.shape
     scale = channels**-0.5
+    if isinstance(scores, SlopedScores):
+        distances = scores.distances.expand(rows, heads, frames, frames)
+        return DropoutAttention.apply(query * scale, key, value, distances, scores.slopes, dropout)
     if is_plain("attention"):
         total = query * scale @ key.mT
         for term in (scores, padding.bias):
@@ -76,9 +89,9 @@ def attention(
             scores = bias if scores is None else bias + scores
         if on_cpu and not dropout and _pays_as_products(query):
             return _as_products(query * scale, key, value, scores)
-        if on_cpu and dropout and _pays_by_head(query):
+        if runs_by_head(query, frames, dropout):
             scores = None if scores is None else scores.expand(rows, heads, frames, frames)
-            return DropoutAttention.apply(query * scale, key, value, scores, dropout)
+            return DropoutAttention.apply(query * scale, key, value, scores, None, dropout)
         y = F.scaled_dot_product_attention(query, key, value, scores, dropout, scale=scale)
     return y if y.shape[3] == channels else y[..., :channels]
 
@@ -89,9 +102,11 @@ def _pays_as_products(query: Tensor) -> bool:
     return is_inference and query.shape[2] in _PRODUCT_FRAMES and has_onednn_products()
 
 
-def _pays_by_head(query: Tensor) -> bool:
-    is_full_precision = query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_full_precision and query.shape[2] >= _FEWEST_DROPOUT_FRAMES
+def runs_by_head(x: Tensor, frames: int, dropout: float) -> bool:
+    """Whether attention among this many frames takes `DropoutAttention`."""
+    is_full_precision = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    pays = dropout > 0 and is_full_precision and frames >= _FEWEST_DROPOUT_FRAMES
+    return pays and uses_cpu_kernels(x) and not is_plain("attention")
 
 
 def _as_products(query: Tensor, key: Tensor, value: Tensor, scores: Tensor | None) -> Tensor:

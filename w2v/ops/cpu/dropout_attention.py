@@ -25,13 +25,20 @@ def _draw_kept(shape: torch.Size, kept_levels: int) -> Tensor:
 
 
 class DropoutAttention(torch.autograd.Function):
-    """dropout(softmax(query @ key.mT + scores)) @ value, all with [B, heads] in front."""
+    """dropout(softmax(query @ key.mT + slopes * scores)) @ value."""
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, scores: Tensor | None, dropout: float
+        ctx: Any,
+        query: Tensor,  # [B, heads, T, D], as are key and value
+        key: Tensor,
+        value: Tensor,
+        scores: Tensor | None,  # [B, heads, T, T]
+        slopes: Tensor | None,  # [heads]. If they are given, the scores get no gradient.
+        dropout: float,
     ) -> Tensor:
         rows, heads, frames, _ = query.shape
+        factors = [1.0] * heads if slopes is None else slopes.tolist()
         kept_levels = max(1, round((1 - dropout) * _LEVELS))
         ctx.gain = _LEVELS / kept_levels
         spare = -frames % _KEY_ALIGNMENT
@@ -44,19 +51,19 @@ class DropoutAttention(torch.autograd.Function):
             torch.mm(query[head], key[head].T, out=total)
             total[:, frames:] = -math.inf
             if scores is not None:
-                total[:, :frames] += scores[head]
+                total[:, :frames].add_(scores[head], alpha=factors[head[1]])
             weights = total.softmax(1)
             kept = _draw_kept(weights.shape, kept_levels)
             torch.mm(torch.mul(weights, kept, out=total), value[head], out=y[head])
             stored += [weights, kept]
         y *= ctx.gain
-        ctx.save_for_backward(query, key, value, y, *stored)
+        ctx.save_for_backward(query, key, value, None if slopes is None else scores, y, *stored)
         return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, y, *stored = ctx.saved_tensors
+        query, key, value, scores, y, *stored = ctx.saved_tensors
         rows, heads, frames, _ = query.shape
         # Softmax's gradient subtracts each query's weighted mean, which the output gives cheaply.
         means = (grad * y).sum(3, keepdim=True)  # [B, heads, T, 1]
@@ -65,6 +72,7 @@ class DropoutAttention(torch.autograd.Function):
         grad_scores = None
         if ctx.needs_input_grad[3]:
             grad_scores = query.new_empty(rows, heads, frames, key.shape[2])
+        grad_slopes = query.new_zeros(heads) if ctx.needs_input_grad[4] else None
         dropped = query.new_empty(frames, key.shape[2])
         grad_total = torch.empty_like(dropped)
         each_head = zip(np.ndindex(rows, heads), stored[::2], stored[1::2], strict=True)
@@ -76,5 +84,8 @@ class DropoutAttention(torch.autograd.Function):
             grad_total.mul_(dropped).addcmul_(weights, means[head], value=-1)
             torch.mm(grad_total, key[head], out=grad_query[head])
             torch.mm(grad_total.T, query[head], out=grad_key[head])
+            if grad_slopes is not None:
+                grad_slopes[head[1]] += grad_total[:, :frames].mul_(scores[head]).sum()
         grad_scores = None if grad_scores is None else grad_scores[..., :frames]
-        return grad_query, grad_key[:, :, :frames], grad_value[:, :, :frames], grad_scores, None
+        grad_key, grad_value = grad_key[:, :, :frames], grad_value[:, :, :frames]
+        return grad_query, grad_key, grad_value, grad_scores, grad_slopes, None

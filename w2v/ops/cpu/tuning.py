@@ -16,6 +16,8 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 _DEFAULT_MMAP_MAX = 65536
+_NEVER = -1
+LARGEST_HEAP_BYTES = 32 << 20  # glibc's limit: a larger tensor gets new pages, which fault in
 
 
 def onednn_products() -> AbstractContextManager[None]:
@@ -38,8 +40,8 @@ def strided_products() -> AbstractContextManager[None]:
 
 def keep_freed_memory() -> None:
     """Stop glibc from returning freed tensors to the kernel, as each step would fault them in."""
-    _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-    _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    _mallopt(_M_MMAP_THRESHOLD, LARGEST_HEAP_BYTES)
+    _mallopt(_M_TRIM_THRESHOLD, _NEVER)
 
 
 @contextmanager
