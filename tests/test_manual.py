@@ -7,11 +7,13 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pympi
 import pytest
 
 import w2v as package
 from tests.checkpoints.published import save_variant
-from tests.helpers import REPO, run, smallest, write_audio
+from tests.data.test_annotations import write_interview
+from tests.helpers import REPO, run, shared, smallest, write_audio
 from w2v.commands import COMMANDS
 from w2v.data.audio.read import read_audio
 from w2v.data.scan import scan
@@ -51,6 +53,14 @@ def files(spoken, tmp_path):
     write_audio(Path("talk.wav").absolute(), np.concatenate([read_audio(u) for u in utterances]))
     write_audio(tmp_path / "noise" / "hiss.wav", np.random.default_rng(0).normal(0, 0.1, 16_000))
     Path("calls.csv").write_text("clip,begin,until\ntalk.wav,0,900\ntalk.wav,900,2000\n")
+    write_interview(Path("sessions/talk.eaf"), Path("talk.wav").absolute().as_uri())
+    Path("annotated").mkdir()
+    for utterance in utterances:
+        eaf = pympi.Eaf()
+        eaf.add_linked_file(Path(utterance.path).as_uri())
+        eaf.add_tier("tx@Jo")
+        eaf.add_annotation("tx@Jo", 0, len(read_audio(utterance)) // 16, utterance.text)
+        eaf.to_file(f"annotated/{utterance.id}.eaf")
     for name in ("talk.txt", "books.txt"):
         Path(name).write_text("\n".join(f"{u.text.capitalize()}." for u in utterances))
     yield
@@ -73,6 +83,11 @@ def follow(w2v, files, trained, recognisers, tmp_path):
                 shutil.copytree(trained if is_encoder else recognisers("ctc"), name)
         if "runs/words" in code and "run_dir=runs/words" not in code:
             save_variant("hubert", tmp_path / "runs/words", "ForSequenceClassification")
+        if "unlabelled=recordings" in code:  # real speech, because the VAD must find some
+            Path("recordings").mkdir()
+            shutil.copy(
+                shared("data/librispeech/test-other/367/130732/367-130732-0000.flac"), "recordings"
+            )
         if "bert" in code:
             save_variant("w2v-bert", tmp_path / "bert", "Model")
         if "align checkpoint=english" in code:  # which takes a recogniser that knows the words
@@ -123,6 +138,14 @@ def test_the_examples_in_help_run(follow, w2v):
     # The README's test reads the demo itself, which is far larger.
     script = "".join(examples).replace("data=demo", "data=train.tsv")
     follow(f"```sh\n{script.replace('align checkpoint=runs/demo', 'align checkpoint=runs/asr')}```")
+
+
+def test_every_command_outside_the_results_is_in_a_block_that_runs():
+    unmarked = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
+    pages = {page.name: page.read_text() for page in PAGES if page.name != "results.md"}
+    for name, text in pages.items():
+        for language, block in unmarked.findall(text):
+            assert language == "sh" or not re.search(r"^w2v \w+ \w+=", block, re.M), name
 
 
 def anchors(page):
