@@ -147,6 +147,7 @@ def test_groups_override_the_recipe_and_users_add_their_own(w2v, tmp_path):
     (tmp_path / "conf" / "experiment" / "mine.yaml").write_text(mine)
     own = settings(w2v, "experiment=mine", "--config-dir", "conf")
     assert (own["seed"], len(own["model"]["conv_aggregator_layers"])) == (7, 9)
+    assert "experiment=FILE.yaml" in w2v.refuses("train", "-cd", "conf", "-cn", "mine")
 
 
 @pytest.mark.parametrize("preset", PRESETS)

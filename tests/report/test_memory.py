@@ -21,6 +21,7 @@ from w2v.training.config import TrainConfig, TrainerConfig
 from w2v.training.costs import check_fits
 from w2v.training.optim import LossScale, Optimizer
 from w2v.training.step import PhaseTimes, Step
+from w2v.utils import devices
 from w2v.utils.process import RankInfo
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -235,6 +236,6 @@ def test_the_host_has_its_jobs_limit_and_its_swap(line, file, tmp_path, monkeypa
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(costs, "_PROC", tmp_path)
-    monkeypatch.setattr(costs, "_CGROUPS", tmp_path)
-    assert costs.host_bytes() == 4096 + 1024
+    monkeypatch.setattr(devices, "_PROC", tmp_path)
+    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
+    assert devices.host_bytes() == 4096 + 1024

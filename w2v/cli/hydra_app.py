@@ -37,6 +37,11 @@ def run_command(command: str, arguments: list[str]) -> None:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     parser = _hydras_flags(command)
     flags, unknown = parser.parse_known_intermixed_args(arguments)
+    require(
+        flags.own_config is None,
+        "w2v keeps its own primary config. Give your settings as experiment=FILE.yaml, and a "
+        "folder of your own presets with --config-dir.",
+    )
     _refuse_expanded_braces(flags.overrides)
     sweeps = flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides
     settings = COMMANDS[command].load().Config
@@ -79,6 +84,7 @@ def _hydras_flags(command: str) -> argparse.ArgumentParser:
     add("--run", "-r", action="store_true", help="run one job")
     add("--multirun", "-m", action="store_true", help="run a sweep")
     add("--config-dir", "-cd", help="a folder of your own presets")
+    add("--config-name", "-cn", "--config-path", "-cp", dest="own_config", help=argparse.SUPPRESS)
     topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
     add("--info", "-i", const="all", nargs="?", choices=topics, help="describe Hydra's state")
     return parser

@@ -4,7 +4,6 @@ A model is first built without memory, on the `meta` device, so that its size ca
 """
 
 import contextlib
-import os
 import resource
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from w2v.errors import require
 from w2v.models.geometry import Geometry
+from w2v.utils.devices import host_bytes
 from w2v.utils.settings import SAMPLE_RATE
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -102,7 +102,7 @@ def _check_parameters(what: str, count: int) -> None:
 
 def _check_memory(what: str, parameters: int) -> None:
     """Weights that exceed this machine would be drawn until the kernel ends the process."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = host_bytes()
     cap = resource.getrlimit(resource.RLIMIT_AS)[0]
     if cap != resource.RLIM_INFINITY:
         memory = min(memory, cap)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from w2v.ops.cpu.tuning import keep_freed_memory, onednn_products
+from w2v.ops.cpu.tuning import keep_freed_memory, onednn_products, release_freed_memory
 
 OPS = ("attention", "conv", "norm", "scores", "waveform_layer")
 _selected = "auto"
@@ -34,6 +34,8 @@ def tuned_for(device: torch.device, training: bool = False) -> Iterator[None]:
         keep_freed_memory()
         with onednn_products():
             yield
+        if training:
+            release_freed_memory()
         return
     # Training's shapes come from a small set, so cuDNN's search for each is paid once.
     had_search = torch.backends.cudnn.benchmark

@@ -1,14 +1,11 @@
 """What a run costs in memory, disk and time, and refusing a run that cannot fit."""
 
 import bisect
-import contextlib
 import logging
 import math
-import re
 import shutil
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -24,7 +21,7 @@ from w2v.tasks.base import Task, is_waiting
 from w2v.tasks.downstream import DownstreamTask, is_downstream
 from w2v.training.config import TrainConfig
 from w2v.training.step import Step
-from w2v.utils.devices import autocast
+from w2v.utils.devices import autocast, host_bytes
 from w2v.utils.log import duration, size
 from w2v.utils.process import RankInfo
 from w2v.utils.settings import SAMPLE_RATE
@@ -34,8 +31,6 @@ logger = logging.getLogger(__name__)
 FORWARD_SHARE = 1 / 3  # of the time of a forward and a backward pass
 _UPDATES_SAMPLED = 50  # for their mean size; a large corpus's epoch has too many to list
 _WORTH_REPEATING_SECONDS = 2.0  # in a shorter pass, warming up is much of the time
-_PROC = Path("/proc")
-_CGROUPS = Path("/sys/fs/cgroup")
 
 
 # Memory
@@ -113,13 +108,6 @@ def check_fits(
         )
 
 
-def host_bytes() -> int:
-    """With swap, and within a container's or a Slurm job's limit."""
-    listed = re.findall(r"^(\w+): +(\d+) kB", (_PROC / "meminfo").read_text(), re.M)
-    sizes = {name: 1024 * int(kib) for name, kib in listed}
-    return min([sizes["MemTotal"], *_cgroup_limits()]) + sizes.get("SwapTotal", 0)
-
-
 def memory_size(count: float) -> str:
     """A number of bytes, in the binary units that a GPU's memory comes in."""
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{math.ceil(count / 2**20)} MiB"
@@ -144,22 +132,6 @@ def _fixes(config: TrainConfig, sharers: int) -> str:
     if is_downstream(config.task.name) and config.task.unfreeze_after is not None:
         fixes.append("train fewer weights with recipe=frozen or recipe=lora")
     return f"{', or '.join(fixes)}. `w2v check` with the same settings estimates all that it needs."
-
-
-def _cgroup_limits() -> list[int]:
-    """The memory limits of this process's control group and its parents, in cgroup v1 or v2."""
-    limits = []
-    with contextlib.suppress(OSError):
-        for line in (_PROC / "self/cgroup").read_text().splitlines():
-            _, controller, name = line.split(":", 2)
-            if controller not in ("", "memory"):
-                continue
-            group = Path(name.lstrip("/"))
-            file = "memory.limit_in_bytes" if controller else "memory.max"
-            for folder in (group, *group.parents):
-                with contextlib.suppress(OSError, ValueError):  # no such file, or it says "max"
-                    limits.append(int((_CGROUPS / controller / folder / file).read_text()))
-    return limits
 
 
 # Disk

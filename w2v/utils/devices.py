@@ -1,4 +1,4 @@
-"""Choosing the device and the precision."""
+"""Choosing the device and the precision, and the memory that the machine has."""
 
 import contextlib
 import errno
@@ -9,6 +9,7 @@ import resource
 import subprocess
 import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
@@ -19,6 +20,8 @@ DEVICES = ("auto", "cpu", "cuda")
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _CUDA_12_BUILD = "torch==2.9.1 torchaudio==2.9.1"
 _DRIVER_FOR_CUDA = {"12": 525, "13": 580}  # the oldest driver for each major version of CUDA
+_PROC = Path("/proc")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def pick_device(wanted: str = "auto", index: int = 0) -> torch.device:
@@ -178,3 +181,26 @@ def peak_memory_gib(device: torch.device) -> float:
         torch.cuda.reset_peak_memory_stats(device)
         return peak / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts KiB
+
+
+def host_bytes() -> int:
+    """With swap, and within a container's or a Slurm job's limit."""
+    listed = re.findall(r"^(\w+): +(\d+) kB", (_PROC / "meminfo").read_text(), re.M)
+    sizes = {name: 1024 * int(kib) for name, kib in listed}
+    return min([sizes["MemTotal"], *_cgroup_limits()]) + sizes.get("SwapTotal", 0)
+
+
+def _cgroup_limits() -> list[int]:
+    """The memory limits of this process's control group and its parents, in cgroup v1 or v2."""
+    limits = []
+    with contextlib.suppress(OSError):
+        for line in (_PROC / "self/cgroup").read_text().splitlines():
+            _, controller, name = line.split(":", 2)
+            if controller not in ("", "memory"):
+                continue
+            group = Path(name.lstrip("/"))
+            file = "memory.limit_in_bytes" if controller else "memory.max"
+            for folder in (group, *group.parents):
+                with contextlib.suppress(OSError, ValueError):  # no such file, or it says "max"
+                    limits.append(int((_CGROUPS / controller / folder / file).read_text()))
+    return limits

@@ -44,6 +44,12 @@ def keep_freed_memory() -> None:
     _mallopt(_M_TRIM_THRESHOLD, _NEVER)
 
 
+def release_freed_memory() -> None:
+    """After training, whose activations would otherwise stay taken from other processes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 @contextmanager
 def recycled_memory() -> Iterator[None]:
     """Even the largest CPU tensors come from the heap, whose pages are already faulted in.
