@@ -117,7 +117,9 @@ def test_a_recogniser_keeps_its_words_and_gains_letters(w2v, recognisers, spoken
     rows = rows_of(tmp_path / "run")
     assert rows[0]["valid_wer"] == 0 < rows[-1]["valid_wer"]
     assert "worse_than_start" in rows[-1]["alarms"]
-    assert "worse than before the first update" in w2v("report", "run_dir=run")
+    assert "the weights that the run started with" in w2v("report", "run_dir=run")
+    for text in (said, (tmp_path / "run/report.html").read_text()):
+        assert "worse than before the first update" in text
     assert_near(logits("run")[:, :-1], logits(start))
 
     assert "head and tokens are dropped" in w2v(*arguments, "run_dir=new", "task.keep_head=false")

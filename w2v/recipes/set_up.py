@@ -108,10 +108,10 @@ class Job:
             if on_set_up:
                 on_set_up(ready)
             if trainer.has_work:
-                if cache and not _fill_cache(cache, trainer, forecast):
+                forecast.announce(cache.cached_samples() if cache else 0)
+                if cache and not _fill_cache(cache, trainer):
                     logger.info("Stopped by a signal. Run the same command to resume.")
                     return False
-                forecast.announce(trainer.plan.pieces(trainer.updates.start, 0, group.size))
             # A stage that an earlier launch finished must not advise training on.
             with muted() if self.stage and not trainer.has_work else nullcontext():
                 if not trainer.train():
@@ -492,7 +492,7 @@ def _describe_task(
     on_gpu = device.type == "cuda"
     weights = sum(weight.numel() for weight in task.parameters())
     learning = sum(weight.numel() for weight in task.parameters() if weight.requires_grad)
-    part = f" ({learning / 1e6:.2f}M learn)" if learning < weights else ""
+    part = f" ({learning:,} learn)" if learning < weights else ""
     ranks = counted(group.size, "rank")
     where = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
     logger.info(f"{weights / 1e6:.2f}M parameters{part} in {precision}, {ranks} on {where}")
@@ -551,7 +551,7 @@ def _describe_resume(resumed: Checkpoint, config: TrainConfig, plan: Plan, updat
 # Between the set-up and the first update
 
 
-def _fill_cache(cache: FrozenFeatures, trainer: Trainer, forecast: Forecast) -> bool:
+def _fill_cache(cache: FrozenFeatures, trainer: Trainer) -> bool:
     """False if a signal stopped it."""
     step = trainer.step
     return cache.encode_corpus(
@@ -560,5 +560,4 @@ def _fill_cache(cache: FrozenFeatures, trainer: Trainer, forecast: Forecast) -> 
         step.precision,
         _workers(trainer.config, trainer.group, step.device, trainer.plan),
         stop_requested=lambda: trainer.stop_requested,
-        on_pace=forecast.announce,
     )
