@@ -25,6 +25,7 @@ PRESETS = ("wav2vec2_base", "dinosr_base", "data2vec2_base")
 _SAMPLES = 250_000  # wav2vec2_base's crop
 _CROPS = {"wav2vec2_base": 2, "dinosr_base": 2, "data2vec2_base": 1}  # it makes 8 copies of one
 _PRODUCT_SIDE = 1024
+_WARM_UP = 3  # rounds, in which the heap still grows and new pages fault in
 
 
 def peak(bench: Bench) -> Iterator[Row]:
@@ -39,16 +40,17 @@ def peak(bench: Bench) -> Iterator[Row]:
             square = torch.randn(_PRODUCT_SIDE, _PRODUCT_SIDE)
             fastest = min(_cpu_seconds(lambda: square @ square) for _ in range(50))
             flops, updates = zip(*(_update_of(preset, audio) for preset in PRESETS), strict=True)
-            rounds = [[_cpu_seconds(update) for update in updates] for _ in range(1 + bench.rounds)]
+            count = _WARM_UP + bench.rounds
+            rounds = np.array([[_cpu_seconds(update) for update in updates] for _ in range(count)])
     finally:
         torch.set_num_threads(threads)
-    seconds = np.mean(rounds[1:], axis=0)  # the first round warms up
+    seconds = rounds[_WARM_UP:].mean(0)
     rate = 2 * _PRODUCT_SIDE**3 / fastest
     shares = 100 * np.array(flops) / seconds / rate
     for preset, share in zip(PRESETS[1:], shares[1:], strict=True):
         what = f"per cent of {rate / 1e9:.0f} GFLOP/s in an update: `{PRESETS[0]}`, then `{preset}`"
         yield row_of(what, shares[0], share)
-    for preset, spent in zip(PRESETS, np.array(rounds[1:]).T, strict=True):
+    for preset, spent in zip(PRESETS, rounds[_WARM_UP:].T, strict=True):
         yield row_of(f"CPU seconds for `{preset}`: fastest, then slowest", min(spent), max(spent))
 
 
@@ -57,6 +59,8 @@ def _update_of(preset: str, audio: np.ndarray) -> tuple[float, Callable[[], None
     with shapes_only():  # counting needs no values
         config, outline = preset_task(preset)
     task = build_task(config.task, config.model)
+    # With LayerDrop, the timed updates would run other blocks than the counted one.
+    outline.config.layerdrop = task.config.layerdrop = 0.0
     task.last_update = config.trainer.max_updates or 1
     optimizer = Optimizer(config.optim, task, task.last_update)
     batch = _batch(task, audio[: _CROPS[preset] * _SAMPLES].reshape(-1, _SAMPLES))
