@@ -29,6 +29,8 @@ from w2v.checkpoints.convert.onnx import _description
 from w2v.cli.fairseq_flags import parser
 from w2v.cli.main import COMMANDS, main
 from w2v.data.demo import speak
+from w2v.inference.tuning import Rates
+from w2v.recipes import self_training
 from w2v.training.saving import Saver
 
 ROOT = Path("/tmp/w2v-release")
@@ -109,16 +111,27 @@ def pin_run(name, arguments):
             patch.setattr(Saver, "save_last", lambda *given: Saver.save(*given[:3], wait=True))
         command(*arguments, f"run_dir=runs/{name}", f"trainer.max_updates={STORED}")
     resumed = shutil.copytree(f"runs/{name}", Path("resumed", name))
-    for last in (
-        STORED + 1,
-        RESUMED,
-    ):  # as the test does: a teacher's decay follows the end
+    # Twice, as the test does, because a teacher's decay follows the end.
+    for last in (STORED + 1, RESUMED):
         command(*arguments, f"run_dir={resumed}", f"trainer.max_updates={last}")
     rows = [json.loads(line) for line in (resumed / "metrics.jsonl").read_text().splitlines()]
     expected = {f"stored/{layer}": x for layer, x in outputs(f"runs/{name}").items()}
     expected |= {f"resumed/{layer}": x for layer, x in outputs(resumed / LAST).items()}
     losses = [row["loss"] for row in rows if row["update"]]
     np.savez_compressed(f"expected/{name}.npz", losses=losses, **expected)
+
+
+def pin_self_training():
+    """Three updates make no better recogniser, so the verdict is given."""
+    verdicts = iter([Rates(50, 50), Rates(40, 40)])
+    arguments = f"""{RUNS["frozen"]} data=audio/half.tsv unlabelled=audio/list.tsv min_confidence=0
+        trainer.max_updates={STORED} run_dir=runs/self-trained""".split()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(self_training, "_rates", lambda _: [next(verdicts)])
+        command(*arguments)
+    expected = {f"stored/{layer}": x for layer, x in outputs("runs/self-trained").items()}
+    np.savez_compressed("expected/self-trained.npz", **expected)
+    return arguments
 
 
 def surface():
@@ -163,6 +176,7 @@ def pin(out):
     record = {
         "root": str(ROOT),
         "commands": commands,
+        "self-training": pin_self_training(),
         "features": FEATURES,
         "transcripts": {name: [t.text for t in found] for name, found in words.items()},
         "labels": w2v.classify("runs/classify", "audio/half.tsv"),
@@ -174,7 +188,7 @@ def pin(out):
     # These name the machine that wrote them.
     for path in Path().rglob("*.lock"):
         path.unlink()
-    for path in Path("runs").glob("*/tensorboard/*"):
+    for path in Path("runs").rglob("tensorboard/*"):
         path.rename(path.with_name("events.out.tfevents.0.release"))
     exported = onnx.load("ctc.onnx")
     for node in exported.graph.node:

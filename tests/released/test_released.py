@@ -24,6 +24,7 @@ from w2v.cli.fairseq_flags import parser
 from w2v.commands import COMMANDS
 from w2v.config.composer import Composer, private_hydra
 from w2v.data import index, loader
+from w2v.data.scan import scan
 from w2v.data.stores import features, shards, units
 from w2v.migrations import CHANGED_SINCE_V1, REMOVED_SETTINGS
 from w2v.training.report.records import read_run
@@ -48,9 +49,9 @@ every_format = each("files", RECORDS, "features")
 
 @pytest.fixture
 def record(release, w2v, tmp_path):
-    """With a copy in the working folder, whose features' tables are as if it was made there."""
+    """With a copy in the working folder, whose tables are as if it was made there."""
     shutil.copytree(HERE / release, tmp_path, dirs_exist_ok=True)
-    for path in (tmp_path / "features").rglob("*"):
+    for path in [*tmp_path.glob("features/**/*"), *tmp_path.glob("runs/*/self-training/*")]:
         if path.suffix in (".json", ".jsonl", ".tsv", ".scp"):
             path.write_text(path.read_text().replace(RECORDS[release]["root"], str(tmp_path)))
     return RECORDS[release]
@@ -179,6 +180,16 @@ def test_a_released_classifier_gives_the_same_labels(record):
     for line, recorded in zip(lines, record["labels"], strict=True):
         assert (line["id"], line["label"]) == (recorded["id"], recorded["label"])
         assert line["probabilities"] == pytest.approx(recorded["probabilities"], abs=1e-3)
+
+
+@pytest.mark.parametrize("release", RELEASES[2:])
+def test_a_released_self_trained_run_stands_for_its_student_and_stays_finished(w2v, record):
+    assert_outputs("runs/self-trained", "self-trained", "stored", 1e-4)
+    (student,) = Path("runs/self-trained/self-training").glob("student-*")
+    assert_outputs(student, "self-trained", "stored", 1e-4)
+    heard = list(scan("runs/self-trained/self-training/transcripts.tsv"))
+    assert heard and all(row.text and not row.problem for row in heard)
+    assert "update 3/3" not in w2v(*record["self-training"])
 
 
 @pytest.mark.parametrize("release", RELEASES[2:])

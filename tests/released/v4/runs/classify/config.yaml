@@ -135,8 +135,10 @@ task:
   mask_channel_length: 64
   layerdrop: 0.0
   spans: 4
+  silence_ms: 0
   name: classify
   label_smoothing: 0.3
+  learn_held_out: true
 optim:
   name: adam
   lr: 0.002
@@ -159,7 +161,7 @@ optim:
 trainer:
   max_updates: 3
   max_epochs: null
-  batch_seconds: 4.0
+  batch_seconds: 3.0
   paper_hours: null
   micro_batch_seconds: null
   cpu_micro_batch_seconds: 100.0

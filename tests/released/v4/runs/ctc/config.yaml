@@ -137,6 +137,9 @@ task:
   lexicon: null
   normalise: null
   encoding: null
+  unlabelled: null
+  lm: null
+  min_confidence: null
   name: ctc
   tokens: null
   word_separator: '|'

@@ -73,14 +73,15 @@ task:
     decay: 0.999
     end_decay: 0.9999
     ramp: linear
-    ramp_share: 0.5
+    ramp_share: 0.3
     stop_share: 0.5
   heads_read: last
   codebook_size: 4
-  codebook_decay: 0.95
+  codebook_decay: 0.97
   restart_codes: true
   whiten_above: 0.002
   unmasked_weight: 0.5
+  frequency_warp: 0.15
   front_end_share: 0.5
 optim:
   name: adam
@@ -97,7 +98,7 @@ optim:
   - 0.98
   eps: 1.0e-08
   momentum: 0.9
-  weight_decay: 0.01
+  weight_decay: 0.2
   clip_norm: 5.0
   head_updates: 0
   encoder_ratio: 1.0
@@ -110,7 +111,7 @@ trainer:
   cpu_micro_batch_seconds: 100.0
   device: cpu
   devices: 1
-  precision: auto
+  precision: fast
   log_every: 1
   validate_every: 1000
   early_stop: null

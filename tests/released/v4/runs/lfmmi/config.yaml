@@ -140,6 +140,9 @@ task:
   lexicon: null
   normalise: null
   encoding: null
+  unlabelled: null
+  lm: null
+  min_confidence: null
   name: lfmmi
   units: monophone
   biphone_min_count: 100.0
