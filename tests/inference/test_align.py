@@ -142,6 +142,24 @@ def timed(text, said):
     return words
 
 
+@pytest.mark.parametrize(
+    ("written", "said"), [("Mr.", "mister"), ("Dr", "doctor"), ("km", "kilometres")]
+)
+@pytest.mark.parametrize("unwritten", ["", "and several other things"])
+def test_an_abbreviation_gets_all_of_its_spoken_word(written, said, unwritten):
+    text = "they walked with {} Hale along the road"
+    spoken = text.format(f"{said} {unwritten}").lower()
+    short, spelt_out = (timed(text.format(word), spoken) for word in (written, said))
+    assert [word[1:3] for word in short] == [word[1:3] for word in spelt_out]
+    assert [word.flag for word in short] == [word.flag for word in spelt_out]
+
+
+def test_a_cue_does_not_end_at_an_abbreviation():
+    text = "I do not think that you have done at all right, Mr. Hale, in bringing such a man here"
+    words = timed(text, text.replace("Mr.", "mister").replace(",", "").lower())
+    assert "Mr.\n\n" not in FORMATS["srt"].of_recording(words, 10.0)
+
+
 NUMBERS = ["12 ", "0:04\n", "(1:02:03) ", "[3]", "¹²", "0:04\n[Music]\n0:09\n"]
 NOTES = ["[Music] ", "[a dog barks] ", "(laughs) ", "♪ ", ">> ", "<unk> ", "[...] "]
 

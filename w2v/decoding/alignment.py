@@ -77,7 +77,7 @@ def align(
         probabilities[block] = np.exp(chosen) / np.exp(relative).sum(1)
 
     kinds = line.kinds[states]
-    owners = line.owners[states]  # ascending
+    owners = _in_whole_words(line.owners[states], kinds, heard)  # ascending
     edges = owners.searchsorted(np.arange(2 * len(words) + 2))
     placed: list[Placed | None] = []
     extra: list[tuple[int, int] | None] = []
@@ -90,6 +90,20 @@ def align(
         else:
             placed.append(None)
     return Alignment(placed, extra)
+
+
+def _in_whole_words(owners: np.ndarray, kinds: np.ndarray, heard: "_Heard") -> np.ndarray:
+    """A written word that lies within one heard word gets all of it, as `Mr.` does of `mister`."""
+    is_unit = kinds == FIRST
+    unit_frames = np.bincount(owners[is_unit])
+    for word in heard.words:
+        span = slice(word.start, word.end)
+        written = np.unique(owners[span][owners[span] % 2 == 1])
+        if len(written) == 1 and (kinds[span] == EXTRA).any():
+            inside = is_unit[span].sum()
+            if inside and inside == unit_frames[written[0]]:
+                owners[span] = written[0]
+    return owners
 
 
 class _Line:
@@ -160,6 +174,7 @@ class _Heard:
             best[block] = relative.argmax(1)
             wrong[block] = -line.of_classes(relative) @ shares
         self.is_speech = ~np.isin(best, speller.pause)
+        self.words = speller.heard_words(best.tolist())
         # The cost of a wrong unit: the mean cost of the text's units over all frames of speech.
         self.scale = max(1.0, float(wrong[self.is_speech].mean())) if self.is_speech.any() else 1.0
 
@@ -317,7 +332,7 @@ def _place(
     is_peaky: bool,
 ) -> Placed:
     is_known = kinds[frames] == FIRST
-    is_spoken = is_known | ((kinds[frames] == UNKNOWN) & heard.is_speech[frames])
+    is_spoken = is_known | (np.isin(kinds[frames], (UNKNOWN, EXTRA)) & heard.is_speech[frames])
     if not is_peaky:
         is_spoken |= (kinds[frames] == REST) & heard.is_speech[frames]
     spoken = frames[is_spoken] if is_spoken.any() else frames[:1]

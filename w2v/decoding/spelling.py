@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from w2v.decoding.chain import SILENCE, ChainUnits
 from w2v.text.lexicon import Lexicon
-from w2v.text.normalise import TAG, Normaliser, is_removable
-from w2v.text.tokens import Tokens
+from w2v.text.normalise import TAG, UNSPACED, Normaliser, is_removable
+from w2v.text.tokens import Span, Tokens
 
 _LONGEST_NUMBER = 15  # characters
 Outputs = tuple[int, ...]  # any one of them will do
@@ -49,6 +49,10 @@ class Speller(ABC):
                 u for unknown, run in runs for u in ([None] if unknown else run)
             ]
         return self._known[written]
+
+    def heard_words(self, path: list[int]) -> list[Span]:
+        """The words in the best output of each frame, if the recogniser marks where they end."""
+        return []
 
     @abstractmethod
     def _whole(self, word: str) -> Spelt | None:
@@ -88,6 +92,11 @@ class CtcSpeller(Speller):
         self._alike: dict[str, Outputs] = defaultdict(tuple)
         for label, name in enumerate(tokens.names):
             self._alike[self._without_case(name)] += (label,)
+
+    def heard_words(self, path: list[int]) -> list[Span]:
+        if not self._tokens.separator:
+            return []
+        return [word for word in self._tokens.words(path) if not UNSPACED.search(word.text)]
 
     def _whole(self, word: str) -> Spelt | None:
         tokens = self._tokens

@@ -133,7 +133,9 @@ def cut_at_pauses(
 
     def worth(end: int) -> float:
         last = words[end - 1].text
-        marked = 0.5 * ends_sentence(last) + 0.2 * bool(_ENDS_CLAUSE.search(last[-8:]))
+        # A full stop without any pause after it is an abbreviation's.
+        is_stop = ends_sentence(last) and pause(end) > _ROUNDING_SECONDS
+        marked = 0.5 * is_stop + 0.2 * bool(_ENDS_CLAUSE.search(last[-8:]))
         return pause(end) + marked + 0.3 * (end - start) / (reach - start)
 
     start = 0
