@@ -44,6 +44,7 @@ from w2v.utils.outputs import Output, check_replaceable
 from w2v.utils.settings import (
     CHECKPOINT_HELP,
     as_paths,
+    as_typed,
     changes,
     check_choice,
     check_limit,
@@ -269,4 +270,5 @@ def _report(config: Config, store: UnitsStore, alignments: Alignments | None) ->
             logger.info(f"Wrote {counted(lines, 'line')} to {path}, at {rate:g} labels a second.")
         if lacking:
             logger.info(f"{lacking} of them are empty: take those rows out for fairseq.")
-    logger.info(f"Next: w2v train model=hubert_small units={units.folder} data=THE_SAME")
+    data = as_typed(config.sources())
+    logger.info(f"Next: w2v train model=hubert_small units={units.folder} data={data}")

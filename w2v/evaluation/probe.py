@@ -27,7 +27,7 @@ from w2v.inference.extract import ALL
 from w2v.inference.featurizer import Featurizer, Found
 from w2v.models.base import Encoder, evaluating
 from w2v.models.geometry import Geometry
-from w2v.models.log_mel import LogMel
+from w2v.models.log_mel import EVERY_10_MS, LogMel
 from w2v.models.recogniser import layers_like_c
 from w2v.utils.log import bar, counted
 from w2v.utils.settings import (
@@ -128,7 +128,8 @@ class Probe:
         geometry = model.layer_geometry(layer)
         if baselines:
             untrained = Featurizer(random_twin(model), layer)
-            log_mel = LogMel(geometry, _BASELINE_BINS)
+            # For whole utterances, the baseline is the same beside any model.
+            log_mel = LogMel(geometry if self._alignments else EVERY_10_MS, _BASELINE_BINS)
 
         def features(local: LocalBatch) -> Iterator[Found]:
             for example, name, x in trained.of_layers(local, trained.layers):

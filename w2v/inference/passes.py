@@ -5,6 +5,7 @@ A command supplies the `Work`, which turns rows into results, and a `Store`, whi
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,10 +156,12 @@ def _judge(rejects: list[Rejection], index: CorpusIndex, max_rejected_share: flo
     unlisted = round(lost_with_shards(index, usual_samples) / usual_samples)
     count = f"{len(rejects)} of {counted(len(index), 'utterance')}"
     count += f" (and about {unlisted} more in damaged shards)" if unlisted else ""
+    share = (len(rejects) + unlisted) / (len(index) + unlisted)
     require(
-        len(rejects) + unlisted <= max_rejected_share * (len(index) + unlisted),
-        f"{count} were rejected. {commonest_reason(rejects)} The rest are written. To accept "
-        "that, raise max_rejected_share.",
+        share <= max_rejected_share,
+        f"{count} were rejected, over the limit of {100 * max_rejected_share:g}%. "
+        f"{commonest_reason(rejects)} The rest are written. To accept that, give "
+        f"max_rejected_share={math.ceil(100 * share) / 100:g}.",
     )
     logger.warning(f"rejected {count}. {commonest_reason(rejects)}")
 

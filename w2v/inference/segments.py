@@ -90,15 +90,13 @@ def segment_table(
     fields = ("channel", "speaker")
     yield from as_table(kept(), [f for f in fields if all(getattr(u, f) is None for u in index)])
     require(confidences, "No segment has words. Check that the recogniser and any text suit data=.")
-    spread = f"Their confidences run from {min(confidences):.2f} to {max(confidences):.2f}."
+    spread = f"The confidences run from {min(confidences):.2f} to {max(confidences):.2f}."
     require(
         lengths, f"No segment is left. {spread} Lower min_confidence, or raise segment_seconds."
     )
-    logger.info(
-        f"Cut {duration(sum(lengths))} into {counted(len(lengths), 'segment')}. "
-        f"{len(confidences) - len(lengths)} more are left out, by min_confidence or "
-        f"segment_seconds. {spread}"
-    )
+    if left_out := len(confidences) - len(lengths):
+        spread += f" min_confidence and segment_seconds leave out {left_out} more."
+    logger.info(f"Cut {duration(sum(lengths))} into {counted(len(lengths), 'segment')}. {spread}")
 
 
 def segment_of(utterance: Utterance, start: float, end: float) -> Utterance:

@@ -429,7 +429,7 @@ def _describe_run(run: PlannedRun) -> None:
         compare_with_paper(config, plan)
     if (config.optim.warmup_updates or 0) >= run.last_update:
         logger.info(
-            "The run ends within its warm-up. To shorten that, set optim.warmup_updates=null."
+            "The run ends within its warm-up. optim.warmup_updates=null gives a shorter warm-up."
         )
 
 

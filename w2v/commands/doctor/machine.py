@@ -69,11 +69,14 @@ def describe_device(device: torch.device, group: ProcessGroup, chosen: str) -> F
         name = f"the CPU ({kind}), on {counted(torch.get_num_threads(), 'thread')}"
     rates = {p: product_rate(device, p) for p in dict.fromkeys([*precisions_of(device), chosen])}
     listed = ", ".join(f"{precision} {rate / 1e12:.3g}" for precision, rate in rates.items())
-    cores = counted(cores_of_rank(group.info), "core")
+    cores = cores_of_rank(group.info)
+    crowded = "This machine has more ranks than cores. Lower trainer.devices, or ask for more."
     return Finding(
         "device",
-        f"rank {group.rank}: {name}, {cores}; TFLOP/s in {listed}; it trains in {chosen}",
+        f"rank {group.rank}: {name}, {counted(cores, 'core')}; TFLOP/s in {listed}; it trains in "
+        f"{chosen}",
         {"rank": group.rank, "name": name, "flops": rates, "precision": chosen},
+        None if cores else crowded,
     )
 
 
