@@ -185,9 +185,12 @@ def peak_memory_gib(device: torch.device) -> float:
 
 def host_bytes() -> int:
     """With swap, and within a container's or a Slurm job's limit."""
-    listed = re.findall(r"^(\w+): +(\d+) kB", (_PROC / "meminfo").read_text(), re.M)
-    sizes = {name: 1024 * int(kib) for name, kib in listed}
-    return min([sizes["MemTotal"], *_cgroup_limits()]) + sizes.get("SwapTotal", 0)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    swap = 0
+    with contextlib.suppress(OSError):  # a sandbox may hide /proc
+        listed = re.findall(r"^SwapTotal: +(\d+) kB", (_PROC / "meminfo").read_text(), re.M)
+        swap = 1024 * sum(map(int, listed))
+    return min([memory, *_cgroup_limits()]) + swap
 
 
 def _cgroup_limits() -> list[int]:

@@ -152,11 +152,15 @@ def _supervise(job: RankWork, config: TrainConfig) -> bool:
 
 
 def _write_job(path: Path, job: RankWork, config: TrainConfig) -> None:
-    import cloudpickle  # it can also send the classes of a notebook or a script
-
     with path.open("wb") as file:
         pickle.dump((config.plugins, _stall_seconds(config)), file)
-        cloudpickle.dump((outside_registrations(), job), file)
+        if registered := outside_registrations():
+            # It can send the classes of a notebook or a script. Other runs do without the import.
+            import cloudpickle
+
+            cloudpickle.dump((registered, job), file)
+        else:
+            pickle.dump(([], job), file)
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:
