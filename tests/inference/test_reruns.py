@@ -91,7 +91,7 @@ def cache(out, layer="c", rank=0, ranks=1, stops=False):
     features = FrozenFeatures(task, Path(out), [plan], augments=False)
     features.attach(features.choose_folder(range(1, 99)), range(1, 99))
     group = SimpleNamespace(rank=rank, size=ranks, sum=dict, watchdog=mock.Mock())
-    filled = features.encode_corpus(group, Batcher(30_000), "fp32", 0, lambda: stops)
+    filled = features.encode_corpus(group, Batcher(30_000), "fp32", 0, lambda: stops, mock.Mock())
     assert filled != stops
     return {row.id: task.stored.read(row, read_audio(row)) for row in index}
 

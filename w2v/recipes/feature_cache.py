@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import shutil
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from w2v.data.batch import Batch, Batcher, Example, LocalBatch, collate
 from w2v.data.index import stable_hash
-from w2v.data.plan import Plan
+from w2v.data.plan import Piece, Plan
 from w2v.data.selection import Selection
 from w2v.data.stores.base import JOURNALS, NOT_WANTED, Rejection, Rows
 from w2v.data.stores.features import (
@@ -180,18 +181,26 @@ class FrozenFeatures:
         precision: str,
         workers: int,
         stop_requested: Callable[[], bool],
+        on_pace: Callable[[list[Piece], float], None],
     ) -> bool:
-        """Fill any cache, on every rank. False if a signal stopped that."""
+        """Fill any cache, on every rank. False if a signal stopped that.
+
+        `on_pace` gets a batch that is cached, and the seconds that the rest will take.
+        """
         if not isinstance(cache := self.task.stored, FeatureCache):
             return True
         group.watchdog.begin("the filling of the feature cache")
         reader = BatchReader(batcher)
-        if not (cache.folder / JOURNALS).exists():
-            logger.info(
-                f"Running the frozen encoder once; {self.root} keeps its features till the end."
-            )
+        samples_left = self._samples() / group.size
+        batches_done = 0
 
         def encode(local: LocalBatch) -> Iterator[tuple[Example, Cached]]:
+            nonlocal samples_left, batches_done
+            if not batches_done:
+                logger.info(
+                    f"Running the frozen encoder once; {self.root} keeps its features till the end."
+                )
+            started = time.monotonic()
             if any(cache.read(e.utterance, e.audio) is None for e in local.examples):
                 for attempt in batcher.attempts(local):
                     with attempt, autocast(self.task.model.device, precision):
@@ -199,6 +208,13 @@ class FrozenFeatures:
                 for example, x in zip(local.examples, features, strict=True):
                     cache.write(example.audio, x)
             yield from ((example, cache.describe(example.audio)) for example in local.examples)
+            samples = sum(len(example.audio) for example in local.examples)
+            samples_left -= samples
+            batches_done += 1
+            # The first batch is not timed, because it also pays for reading the weights.
+            if batches_done == 2 and samples:
+                pieces = [Piece(e.utterance, len(e.audio), None, (0,)) for e in local.examples]
+                on_pace(pieces, max(0, samples_left) * (time.monotonic() - started) / samples)
 
         try:
             for plan in self.plans:
@@ -214,9 +230,6 @@ class FrozenFeatures:
     def size(self) -> int:
         """In bytes, once the cache is full."""
         return self._size() if isinstance(self.task.stored, FeatureCache) else 0
-
-    def cached_samples(self) -> int:
-        return self._samples() if isinstance(self.task.stored, FeatureCache) else 0
 
     def discard(self) -> None:
         shutil.rmtree(self.root, ignore_errors=True)

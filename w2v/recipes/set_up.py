@@ -108,10 +108,10 @@ class Job:
             if on_set_up:
                 on_set_up(ready)
             if trainer.has_work:
-                forecast.announce(cache.cached_samples() if cache else 0)
-                if cache and not _fill_cache(cache, trainer):
+                if cache and not _fill_cache(cache, trainer, forecast):
                     logger.info("Stopped by a signal. Run the same command to resume.")
                     return False
+                forecast.announce(trainer.plan.pieces(trainer.updates.start, 0, group.size))
             # A stage that an earlier launch finished must not advise training on.
             with muted() if self.stage and not trainer.has_work else nullcontext():
                 if not trainer.train():
@@ -551,7 +551,7 @@ def _describe_resume(resumed: Checkpoint, config: TrainConfig, plan: Plan, updat
 # Between the set-up and the first update
 
 
-def _fill_cache(cache: FrozenFeatures, trainer: Trainer) -> bool:
+def _fill_cache(cache: FrozenFeatures, trainer: Trainer, forecast: Forecast) -> bool:
     """False if a signal stopped it."""
     step = trainer.step
     return cache.encode_corpus(
@@ -560,4 +560,5 @@ def _fill_cache(cache: FrozenFeatures, trainer: Trainer) -> bool:
         step.precision,
         _workers(trainer.config, trainer.group, step.device, trainer.plan),
         stop_requested=lambda: trainer.stop_requested,
+        on_pace=forecast.announce,
     )

@@ -12,7 +12,7 @@ from torch import nn
 
 from w2v.data.batch import LocalBatch
 from w2v.data.loader import Loader
-from w2v.data.plan import Plan
+from w2v.data.plan import Piece, Plan
 from w2v.errors import require
 from w2v.models.limits import shapes_only
 from w2v.registry import MODELS, TASKS
@@ -177,16 +177,14 @@ class Forecast:
     cache_bytes: int
     is_due: bool = False
 
-    def announce(self, cached_samples: int) -> None:
-        """`cached_samples` is the audio whose features the run caches before its first update."""
+    def announce(self, pieces: list[Piece], encoding_seconds: float = 0.0) -> None:
+        """Only once. If the run caches features, those of `pieces` must be in the cache."""
         if not self.is_due:
             return
-        local = self._first_pass(self.updates.start)
+        self.is_due = False
+        local = self._first_pass(pieces)
         if not local.examples:
             return
-        encoding_seconds = 0.0
-        if cached_samples and not len(local.examples[0].extras["features"]):
-            encoding_seconds = cached_samples * self._encoding_pace(local, keeps_features=True)
         seconds = encoding_seconds + self._training_seconds(local)
         parts = f", {duration(encoding_seconds)} of it for the encoder" if encoding_seconds else ""
         needed = self.cache_bytes + checkpoint_bytes(self.config, self.step.task)
@@ -204,12 +202,24 @@ class Forecast:
     def pace(self, is_cached: bool) -> tuple[float, float]:
         """The seconds that all ranks take to encode a second of audio, and to train on one."""
         step = self.step
-        local = self._first_pass(1)
+        task = step.task
+        assert isinstance(task, DownstreamTask)
+        local = self._first_pass(self.plan.pieces(1))
         if not local.examples:
             return 0.0, 0.0
-        encoding = self._encoding_pace(local, keeps_features=is_cached)
-        training = seconds_a_sample(step, local, step.task.last_update, math.inf) / step.group.size
-        return SAMPLE_RATE * encoding, SAMPLE_RATE * training
+        batch = step.to_device(local.batches[0])
+        for _ in range(2):  # the first pass also pays for reading the weights
+            started = time.monotonic()
+            with autocast(step.device, step.precision):
+                features = task.encode(batch, frozen=True).float().cpu().numpy()
+            encoding = (time.monotonic() - started) / sum(len(e.audio) for e in local.examples)
+        if is_cached:
+            for example, row in zip(local.examples, features, strict=False):
+                frames = task.readout.input_geometry.frames(len(example.audio))
+                example.extras["features"] = row[:frames]
+            local.batches = step.batcher.micro_batches(local.examples)
+        training = seconds_a_sample(step, local, task.last_update, math.inf)
+        return SAMPLE_RATE * encoding / step.group.size, SAMPLE_RATE * training / step.group.size
 
     def samples_an_update(self) -> float:
         """With an update's share of validation's audio, which costs only a forward pass."""
@@ -218,30 +228,10 @@ class Forecast:
         share = FORWARD_SHARE * validated / self.config.trainer.validate_every
         return mean_update(self.plan) + share
 
-    def _first_pass(self, update: int) -> LocalBatch:
-        pieces = self.plan.pieces(update, 0, self.step.group.size)
+    def _first_pass(self, pieces: list[Piece]) -> LocalBatch:
         local = next(self.loader.local_batches([pieces], augments=True))
         local.batches = local.batches[:1]  # a whole update may be hundreds of micro-batches
         return local
-
-    def _encoding_pace(self, local: LocalBatch, keeps_features: bool) -> float:
-        """The seconds that all ranks take to encode a sample."""
-        step = self.step
-        task = step.task
-        assert isinstance(task, DownstreamTask)
-        for _ in range(2):  # the first pass also pays for reading the weights
-            for attempt in step.batcher.attempts(local):
-                started = time.monotonic()
-                with attempt, autocast(step.device, step.precision):
-                    batch = step.to_device(local.batches[0])
-                    features = task.encode(batch, frozen=True).float().cpu().numpy()
-        seconds = time.monotonic() - started
-        if keeps_features:
-            for example, row in zip(batch.examples, features, strict=False):
-                frames = task.readout.input_geometry.frames(len(example.audio))
-                example.extras["features"] = row[:frames]
-            local.batches = step.batcher.micro_batches(batch.examples)
-        return seconds / sum(len(e.audio) for e in batch.examples) / step.group.size
 
     def _training_seconds(self, local: LocalBatch) -> float:
         """Updates are timed twice if the encoder is frozen at first and learns later."""
